@@ -1,0 +1,1 @@
+"""Orderings, elimination trees and cliques of the block graph. Integers only."""

@@ -1,0 +1,63 @@
+"""Every exception that factree raises on purpose."""
+
+from typing import Any
+
+
+class FactreeError(Exception):
+    """Base class: the message names the cause, the place and, where there is one, the cure."""
+
+
+class InvalidValueError(FactreeError, ValueError):
+    """A number is NaN, infinite or out of range, or a matrix is no rotation."""
+
+
+class ShapeError(FactreeError, ValueError):
+    """An array does not have the shape that its place needs."""
+
+
+class VariableTypeError(FactreeError, TypeError):
+    """A variable or value is not of the type that its place needs."""
+
+
+class NoiseError(FactreeError, ValueError):
+    """A noise model is missing, or its matrix is not a covariance or an information matrix."""
+
+
+class UnknownVariableError(FactreeError, LookupError):
+    """A variable is not in the graph or solution."""
+
+
+class MissingValueError(FactreeError, LookupError):
+    """A variable has no value, and none follows from its factors."""
+
+
+class HandleError(FactreeError, LookupError):
+    """A handle names factors of another graph, or factors that were removed."""
+
+
+class TraceError(FactreeError, TypeError):
+    """A residual or retraction does something that cannot be compiled."""
+
+
+class NumericalError(FactreeError, ArithmeticError):
+    """A residual or its derivative is not finite at the starting values."""
+
+
+class UnderconstrainedError(FactreeError, ArithmeticError):
+    """The factors do not determine some variable."""
+
+
+class FormatError(FactreeError, ValueError):
+    """A file cannot be read as a graph, or a graph cannot be written in a format."""
+
+
+class LimitError(FactreeError, MemoryError):
+    """The input is past a documented limit, or its solve would not fit in memory."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped a solve. `solution` holds the last accepted values."""
+
+    def __init__(self, solution: Any) -> None:
+        super().__init__("the solve was interrupted")
+        self.solution = solution

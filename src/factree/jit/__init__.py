@@ -1,0 +1,1 @@
+"""Compilation and threads: the only package that imports Numba or llvmlite."""

@@ -1,0 +1,53 @@
+"""Where compiled code is kept between runs."""
+
+import contextlib
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+import numba
+import platformdirs
+
+from factree.jit import host
+
+
+@functools.cache
+def folder() -> Path | None:
+    """The folder for this build's compiled code, or None where nothing can be written.
+
+    Numba's own check misses an edit to a callee in another file, so the folder is named by a hash
+    of every source file that holds compiled code.
+    """
+    digest = hashlib.sha256(f"{numba.__version__} {host.DESCRIPTION} {host.CHECK_BOUNDS}".encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        source = path.read_bytes()
+        if path.parent.name == "jit" or any(
+            mark in source for mark in (b"\n@kernel", b"\n@inline", b"\n@intrinsic")
+        ):
+            digest.update(source)
+    root = os.environ.get("FACTREE_CACHE_DIR") or platformdirs.user_cache_dir("factree")
+    path = Path(root, digest.hexdigest()[:16])
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return None
+    return path if os.access(path, os.W_OK) else None
+
+
+def load(name: str) -> bytes | None:
+    """What `store` kept under this name; None if it is absent or damaged."""
+    if (place := folder()) is None:
+        return None
+    try:
+        stored = (place / name).read_bytes()
+    except OSError:
+        return None
+    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+
+def store(name: str, content: bytes) -> None:
+    """Keep `content` if that is possible. The checksum makes a torn write read as absent."""
+    if (place := folder()) is not None:
+        with contextlib.suppress(OSError):
+            (place / name).write_bytes(hashlib.sha256(content).digest() + content)

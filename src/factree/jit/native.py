@@ -1,0 +1,66 @@
+"""Turns generated LLVM text into machine code, and runs that code over ranges of rows."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.jit import cache, host, team
+from factree.jit.kernel import kernel
+from factree.jit.simd import NOTHING, Code, intrinsic
+from factree.jit.spans import spans
+
+_lock = threading.Lock()
+_loaded: dict[str, tuple[int, Any]] = {}  # the engine owns the code at the address
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=2, jit=True)
+
+
+def address_of(identity: str, write_module: Callable[[str], str]) -> int:
+    """The address of a function, compiled unless the cache has it.
+
+    `identity` must determine the code. `write_module(name)` gives LLVM text that defines `name`.
+    """
+    name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with _lock:
+        if name not in _loaded:
+            machine = _target_machine()
+            code = cache.load(name)
+            if code is None:
+                module = llvm.parse_assembly(write_module(name))
+                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                module.verify()
+                code = machine.emit_object(module)
+                cache.store(name, code)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[name] = engine.get_function_address(name), engine
+        return _loaded[name][0]
+
+
+@intrinsic(NOTHING)
+def call_rows(code: Code, address: Any, arguments: Any, begin: Any, end: Any) -> None:
+    """Run generated code on rows `begin` to `end`; `arguments` is the address of its table."""
+    code.call(address, arguments, begin, end)
+
+
+@kernel
+def run_calls(crew: team.Crew, calls: NDArray[np.int64]) -> None:
+    """Make each call in a table whose rows are the four arguments of `call_rows`."""
+    crew, calls = spans((crew, calls))
+    count = len(calls) >> 2
+    task = team.first_task(crew)
+    while task < count:
+        call_rows(calls[4 * task], calls[4 * task + 1], calls[4 * task + 2], calls[4 * task + 3])
+        task = team.next_task(crew)
+    team.leave(crew, count)

@@ -1,0 +1,1 @@
+"""Sparse Gaussian elimination: dense frontal kernels driven over a clique tree."""

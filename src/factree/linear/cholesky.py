@@ -1,0 +1,226 @@
+"""Multifrontal Cholesky factorisation (Duff and Reid, 1983) of a system of records."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices, Lists
+from factree.elimination.tree import CliqueTree
+from factree.errors import LimitError
+from factree.jit import host, team
+from factree.jit.host import LANES
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans, tail
+from factree.linear import front as dense
+from factree.linear.front import TILE_SIZE, Floats, Front, Pivoting, strips
+from factree.linear.plan import Layout, Plan, front_of, lay_out
+from factree.linear.records import Destination, Records, RecordShapes, add_record
+from factree.linear.schedule import Schedule, schedule
+
+
+class _Progress(NamedTuple):
+    """By run."""
+
+    inputs_done: NDArray[np.int64]
+    strips_done: NDArray[np.int64]  # of a split front: the strips whose panel is finished
+
+
+@inline
+def _assemble(to: Destination, plan: Plan, entry: Any, records: Records) -> None:
+    dense.clear(to.storage, to.front, to.first, to.end)
+    child = entry.first_child
+    while child != NONE:
+        below = plan.fronts[child]
+        dense.add_update(
+            to.storage,
+            to.front,
+            to.first,
+            to.end,
+            front_of(below),
+            plan.row_targets,
+            below.first_row,
+        )
+        child = below.next_sibling
+    load = np.int64(entry.first_load)
+    while load < entry.end_load:
+        run = records.shapes.runs[plan.loads[load]]
+        record = run.first_record + plan.loads[load + 1] * run.record_size
+        add_record(to, records.values, record, records.shapes, run, plan.loads, load + 2)
+        load += 2 + run.arity
+
+
+@inline
+def _eliminate_in_step(
+    to: Destination, pivoting: Pivoting, done: NDArray[np.int64], run: int
+) -> None:
+    """Factorise some strips of a front while other threads do those above them."""
+    pivot_strips = strips(to.front.pivot_count)
+    for block in range(min(pivot_strips, to.first)):
+        team.wait_until(done, run, block + 1)
+        dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (block, block + 1))
+    dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (to.first, pivot_strips))
+    team.wait_until(done, run, to.first)
+    team.atomic_add(done, run, to.end - to.first)
+    dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (pivot_strips, to.end))
+
+
+@kernel
+def _factorize(
+    crew: team.Crew,
+    plan: Plan,
+    tasks: NDArray[Any],
+    progress: _Progress,
+    records: Records,
+    pivoting: Pivoting,
+    storage: Floats,
+) -> None:
+    crew, plan, tasks, progress = spans((crew, plan, tasks, progress))
+    records, pivoting, storage = spans((records, pivoting, storage))
+    index = team.first_task(crew)
+    while index < len(tasks):
+        task = tasks[index]
+        team.wait_until(progress.inputs_done, task.run, task.waits_for)
+        for current in range(task.first_front, task.end_front):
+            front = front_of(plan.fronts[current])
+            whole = task.end_strip == NONE
+            end = strips(front.pivot_count) + strips(front.row_count) if whole else task.end_strip
+            to = Destination(storage, front, np.int64(task.first_strip), end)
+            _assemble(to, plan, plan.fronts[current], records)
+            if whole:
+                dense.eliminate(storage, front, pivoting, to.first, end, (to.first, end))
+            else:
+                _eliminate_in_step(to, pivoting, progress.strips_done, task.run)
+        if task.next_run != NONE:
+            team.atomic_add(progress.inputs_done, task.next_run, 1)
+        index = team.next_task(crew)
+    team.leave(crew, len(tasks))
+
+
+@kernel
+def _substitute_back(
+    crew: team.Crew,
+    plan: Plan,
+    tasks: NDArray[Any],
+    done: NDArray[np.int64],
+    storage: Floats,
+    x: Floats,
+    work: Floats,
+    tallest: int,
+) -> None:
+    crew, plan, tasks, done, storage, x, work = spans((crew, plan, tasks, done, storage, x, work))
+    index = team.first_task(crew)
+    own = team.atomic_add(done, len(tasks), 1) * tallest
+    while index < len(tasks):
+        task = tasks[len(tasks) - 1 - index]
+        if task.first_strip == 0:
+            if task.next_run != NONE:
+                team.wait_until(done, task.next_run, 1)
+            for current in range(task.end_front - 1, task.first_front - 1, -1):
+                entry = plan.fronts[current]
+                dense.substitute_back(
+                    storage, front_of(entry), plan.row_unknowns, entry.first_row, x, tail(work, own)
+                )
+            team.atomic_add(done, task.run, 1)
+        index = team.next_task(crew)
+    team.leave(crew, len(tasks))
+
+
+@kernel
+def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) -> None:
+    plan, storage, y, work = spans((plan, storage, y, work))
+    for current in range(len(plan.fronts)):
+        entry = plan.fronts[current]
+        dense.substitute_forward(
+            storage, front_of(entry), plan.row_unknowns, entry.first_row, y, work
+        )
+
+
+@kernel
+def _read_diagonal(fronts: NDArray[Any], storage: Floats, reciprocals: Floats) -> None:
+    fronts, storage, reciprocals = spans((fronts, storage, reciprocals))
+    for current in range(len(fronts)):
+        front: Front = front_of(fronts[current])
+        for pivot in range(front.pivot_count):
+            at = dense.row_start(front, pivot, pivot) + pivot * LANES
+            reciprocals[front.first_pivot + pivot] = storage[at]
+
+
+class Symbolic(NamedTuple):
+    """Everything about a factorisation that does not depend on the numbers."""
+
+    layout: Layout
+    schedule: Schedule
+    shapes: RecordShapes
+    unknowns: Lists
+
+
+def analyze(
+    cliques: CliqueTree, factors: Lists, sizes: Indices, shapes: RecordShapes, threads: int
+) -> Symbolic:
+    layout, unknowns = lay_out(cliques, factors, sizes, shapes)
+    tasks = schedule(layout.plan.fronts, layout.panel_size, threads)
+    needed = 8 * (tasks.storage_size + shapes.total_size)
+    if needed > host.memory_bytes():
+        raise LimitError(
+            f"Factorising this graph needs {needed / 2**30:,.1f} GiB, "
+            f"and the machine has {host.memory_bytes() / 2**30:,.1f} GiB."
+        )
+    return Symbolic(layout, tasks, shapes, unknowns)
+
+
+class Cholesky:
+    """Storage for the records of a system H x = -g and for the factor of H + diag(shifts).
+
+    An unknown whose shift is infinite, or whose pivot is not above its floor, is held at zero.
+    """
+
+    def __init__(self, symbolic: Symbolic, memory: Floats | None = None) -> None:
+        """`memory` is that of an earlier, finished factorisation, to use again if it is enough."""
+        self.symbolic = symbolic
+        layout, record_count = symbolic.layout, symbolic.shapes.total_size
+        storage_size = symbolic.schedule.storage_size + TILE_SIZE  # tiles are read whole
+        needed = self.memory_needed(symbolic)
+        self.memory = memory if memory is not None and len(memory) >= needed else np.empty(needed)
+        start = -self.memory.ctypes.data % 64 // 8
+        self.storage = self.memory[start : start + storage_size]
+        values = self.memory[start + storage_size : start + storage_size + record_count]
+        self.records = Records(values, symbolic.shapes, symbolic.unknowns)
+        self.pivoting = Pivoting(*np.zeros((2, layout.unknown_count)))
+        self._work = np.empty(layout.tallest * symbolic.schedule.threads)
+
+    @staticmethod
+    def memory_needed(symbolic: Symbolic) -> int:
+        return symbolic.schedule.storage_size + symbolic.shapes.total_size + TILE_SIZE + 8
+
+    def factorize(self) -> None:
+        tasks, threads, _ = self.symbolic.schedule
+        progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
+        arguments = self.symbolic.layout.plan, tasks, progress, self.records, self.pivoting
+        team.run(_factorize, *arguments, self.storage, threads=threads)
+
+    def _padded_vector(self) -> Floats:
+        return np.zeros(self.symbolic.layout.unknown_count + self.symbolic.shapes.side_count + 1)
+
+    def solve(self, side: int = -1) -> Floats:
+        """x for one of the records' right-hand sides, or for the last `replace_gradient`."""
+        layout, (tasks, threads, _) = self.symbolic.layout, self.symbolic.schedule
+        x = self._padded_vector()
+        x[layout.unknown_count + side % self.symbolic.shapes.side_count] = 1.0
+        done = np.zeros(len(tasks) + 1, np.int64)
+        arguments = layout.plan, tasks, done, self.storage, x, self._work, layout.tallest
+        team.run(_substitute_back, *arguments, threads=threads)
+        return x[: layout.unknown_count]
+
+    def replace_gradient(self, gradient: Floats) -> Floats:
+        """Keep the factor, and make `gradient` the last right-hand side. Returns L^-1 gradient."""
+        y = self._padded_vector()
+        y[: len(gradient)] = gradient
+        _substitute_forward(self.symbolic.layout.plan, self.storage, y, self._work)
+        return y[: len(gradient)]
+
+    def reciprocal_diagonal(self) -> Floats:
+        """1 / L[k, k] for each unknown; 0 where it is held."""
+        reciprocals = np.empty(self.symbolic.layout.unknown_count)
+        _read_diagonal(self.symbolic.layout.plan.fronts, self.storage, reciprocals)
+        return reciprocals

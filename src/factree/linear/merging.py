@@ -1,0 +1,48 @@
+"""Merges small cliques where one larger front is quicker than two."""
+
+import numpy as np
+
+from factree.elimination.graph import NONE, Indices
+from factree.elimination.tree import EliminationTree
+from factree.jit.host import LANES
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans
+from factree.linear.front import strips
+
+_FRONT_OVERHEAD = 400
+_PIVOT_LATENCY = 40
+
+
+@inline
+def front_work(pivot_count: int, row_count: int) -> int:
+    """Roughly the cycles that a front takes, from assembly to back-substitution."""
+    pivot_strips, row_strips = strips(pivot_count), strips(row_count)
+    update_tiles = (row_strips * (row_strips + 1)) >> 1
+    panel_tiles = pivot_strips * row_strips + ((pivot_strips * (pivot_strips + 1)) >> 1)
+    products = pivot_count * (update_tiles + (panel_tiles >> 1))
+    moves = 8 * update_tiles + 3 * pivot_count * (pivot_strips + row_strips) // LANES
+    return _FRONT_OVERHEAD + _PIVOT_LATENCY * pivot_count + LANES * (products + moves)
+
+
+@kernel
+def _merge(tree: EliminationTree, top: Indices, pivots: Indices) -> None:
+    tree, top, pivots = spans((tree, top, pivots))
+    for k in range(len(top) - 1, -1, -1):
+        top[k] = top[tree.parent[k]] if tree.joins_parent[k] else k
+        pivots[top[k]] += tree.size[k]
+    for k in range(len(top)):
+        if top[k] == k and tree.parent[k] != NONE:
+            above = top[tree.parent[k]]
+            rows_above = tree.separator_size[above] + 1
+            apart = front_work(pivots[k], tree.separator_size[k] + 1)
+            apart += front_work(pivots[above], rows_above)
+            if front_work(pivots[k] + pivots[above], rows_above) < apart:
+                tree.joins_parent[k] = True
+                pivots[above] += pivots[k]
+
+
+def merge_cliques(tree: EliminationTree) -> EliminationTree:
+    """`tree` with more variables joined to their parents' cliques."""
+    merged = tree._replace(joins_parent=tree.joins_parent.copy())
+    _merge(merged, *np.zeros((2, len(tree.order)), np.int32))
+    return merged

@@ -1,0 +1,264 @@
+"""The linear system as the factors give it: one dense record for each factor.
+
+For a factor with Jacobian J and right-hand sides r, the record is the lower triangle of
+[J r]' [J r], row after row. Its last rows are therefore the gradients.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices, Lists
+from factree.jit.host import LANE_BITS, LANES
+from factree.jit.kernel import inline, kernel, subroutine
+from factree.jit.spans import spans
+from factree.linear.front import Floats, Front, row_start, strips
+
+_RUN = np.dtype(
+    [
+        ("first_factor", np.int64),
+        ("count", np.int64),
+        ("first_record", np.int64),
+        ("record_size", np.int64),
+        ("first_slot", np.int64),  # in `slot_sizes`
+        ("arity", np.int64),  # 0 for factors that take no part in this system
+        ("pair_size", np.int64),  # if it joins two variables of one size, that size
+    ]
+)
+
+
+class RecordShapes(NamedTuple):
+    """Consecutive factors whose records have one shape form a run."""
+
+    runs: NDArray[Any]
+    slot_sizes: Indices
+    side_count: int  # right-hand sides
+    total_size: int
+
+
+def record_size(columns: int) -> int:
+    return columns * (columns + 1) // 2
+
+
+def record_shapes(runs: list[tuple[int, tuple[int, ...]]], side_count: int = 1) -> RecordShapes:
+    """From each run's count of factors and the sizes of its variables."""
+    table, slot_sizes = [], list[int]()
+    factor = offset = 0
+    for count, sizes in runs:
+        size = record_size(sum(sizes) + side_count) if sizes else 0
+        pair_size = sizes[0] if len(sizes) == 2 and sizes[0] == sizes[1] else 0
+        table.append((factor, count, offset, size, len(slot_sizes), len(sizes), pair_size))
+        slot_sizes += sizes
+        factor += count
+        offset += count * size
+    return RecordShapes(np.array(table, _RUN), np.array(slot_sizes, np.int32), side_count, offset)
+
+
+def run_records(shapes: RecordShapes, records: Floats, run: int) -> Floats:
+    """The part of `records` that holds one run, with a row for each factor."""
+    _, count, offset, size, *_ = shapes.runs[run].item()
+    return records[offset : offset + count * size].reshape(count, size)
+
+
+@inline
+def _entry(row: int, column: int) -> int:
+    return ((row * (row + 1)) >> 1) + column
+
+
+class Destination(NamedTuple):
+    """The strips of a front that are being assembled."""
+
+    storage: Floats
+    front: Front
+    first: int
+    end: int
+
+
+class _Slot(NamedTuple):
+    column: int  # in the record
+    row: int  # in the front
+    size: int
+
+
+@inline
+def _add_block(to: Destination, records: Floats, record: int, rows: _Slot, columns: _Slot) -> None:
+    """Add the block of two slots, of which `rows` is not the earlier one in the front."""
+    for i in range(rows.size):
+        row = rows.row + i
+        if to.first <= row >> LANE_BITS < to.end:
+            start = row_start(to.front, row, columns.row) + columns.row * LANES
+            for j in range(i + 1 if rows.column == columns.column else columns.size):
+                a, b = rows.column + i, columns.column + j
+                to.storage[start + j * LANES] += records[record + _entry(max(a, b), min(a, b))]
+
+
+@inline
+def _add_pair(
+    to: Destination, records: Floats, record: int, rows: tuple[int, int, int], size: int, sides: int
+) -> None:
+    """`add_record` for two distinct free variables of one size. Constant sizes unroll it."""
+    a, b = _Slot(0, rows[0], size), _Slot(size, rows[1], size)
+    side = _Slot(2 * size, rows[2], sides)
+    _add_block(to, records, record, a, a)
+    _add_block(to, records, record, b, b)
+    if a.row < b.row:
+        _add_block(to, records, record, b, a)
+    else:
+        _add_block(to, records, record, a, b)
+    _add_block(to, records, record, side, a)
+    _add_block(to, records, record, side, b)
+
+
+@subroutine
+def _add_any(
+    to: Destination,
+    records: Floats,
+    record: int,
+    shapes: RecordShapes,
+    run: Any,
+    rows: Indices,
+    at: int,
+) -> None:
+    side_row = (strips(to.front.pivot_count) << LANE_BITS) + to.front.row_count - shapes.side_count
+    column = 0
+    for slot in range(run.arity + 1):
+        if slot < run.arity:
+            own = _Slot(
+                column,
+                np.int64(rows[at + slot]),
+                np.int64(shapes.slot_sizes[run.first_slot + slot]),
+            )
+        else:
+            own = _Slot(column, side_row, shapes.side_count)
+        column += own.size
+        other_column = 0
+        for other_slot in range(run.arity):
+            size = np.int64(shapes.slot_sizes[run.first_slot + other_slot])
+            other = _Slot(other_column, np.int64(rows[at + other_slot]), size)
+            other_column += size
+            if other.row == NONE or other.row > own.row:
+                continue
+            if other.row < own.row or other_slot == slot:
+                _add_block(to, records, record, own, other)
+                continue
+            for i in range(size):  # one variable in two slots: each adds its half of B + B'
+                if to.first <= (own.row + i) >> LANE_BITS < to.end:
+                    start = row_start(to.front, own.row + i, own.row) + own.row * LANES
+                    for j in range(i + 1):
+                        a, b = own.column + i, other.column + j
+                        to.storage[start + j * LANES] += records[
+                            record + _entry(max(a, b), min(a, b))
+                        ]
+
+
+@inline
+def add_record(
+    to: Destination,
+    records: Floats,
+    record: int,
+    shapes: RecordShapes,
+    run: Any,
+    rows: Indices,
+    at: int,
+) -> None:
+    """Add a record to a front, in which its variables start at rows[at], rows[at + 1] and so on."""
+    if run.pair_size and rows[at] != rows[at + 1] and min(rows[at], rows[at + 1]) != NONE:
+        sides = shapes.side_count
+        side_row = (strips(to.front.pivot_count) << LANE_BITS) + to.front.row_count - sides
+        places = np.int64(rows[at]), np.int64(rows[at + 1]), side_row
+        if run.pair_size == 2 and sides == 1:
+            _add_pair(to, records, record, places, 2, 1)
+            return
+        if run.pair_size == 3 and sides == 1:
+            _add_pair(to, records, record, places, 3, 1)
+            return
+        if run.pair_size == 6 and sides == 1:
+            _add_pair(to, records, record, places, 6, 1)
+            return
+    _add_any(to, records, record, shapes, run, rows, at)
+
+
+class Records(NamedTuple):
+    """Records with the index of the first unknown of each factor's variables (NONE if fixed)."""
+
+    values: Floats
+    shapes: RecordShapes
+    unknowns: Lists
+
+
+@kernel
+def sum_rows(records: Records, diagonal: bool, total: Floats) -> None:
+    """Sum the records' diagonals, or else their last right-hand sides, into `total`."""
+    records, total = spans((records, total))
+    shapes = records.shapes
+    for unknown in range(len(total)):
+        total[unknown] = 0.0
+    for index in range(len(shapes.runs)):
+        run = shapes.runs[index]
+        first_slot = records.unknowns.start[run.first_factor]
+        columns = shapes.side_count
+        for slot in range(run.arity):
+            columns += shapes.slot_sizes[run.first_slot + slot]
+        for factor in range(run.count if run.arity else 0):
+            record, column = run.first_record + factor * run.record_size, 0
+            for slot in range(run.arity):
+                unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
+                size = shapes.slot_sizes[run.first_slot + slot]
+                for k in range(size if unknown != NONE else 0):
+                    row = column + k if diagonal else columns - 1
+                    total[unknown + k] += records.values[record + _entry(row, column + k)]
+                column += size
+
+
+@kernel
+def curvature(records: Records, x: Floats, local: Floats) -> float:
+    """x' H x. `local` has room for the widest factor's unknowns."""
+    records, x, local = spans((records, x, local))
+    shapes, total = records.shapes, 0.0
+    for index in range(len(shapes.runs)):
+        run = shapes.runs[index]
+        first_slot = records.unknowns.start[run.first_factor]
+        for factor in range(run.count):
+            at, row = run.first_record + factor * run.record_size, 0
+            for slot in range(run.arity):
+                unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
+                for k in range(shapes.slot_sizes[run.first_slot + slot]):
+                    local[row] = 0.0 if unknown == NONE else x[unknown + k]
+                    product = records.values[at + row] * local[row]
+                    for column in range(row):
+                        product += 2 * records.values[at + column] * local[column]
+                    total += product * local[row]
+                    row += 1
+                    at += row
+    return total
+
+
+@kernel
+def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats) -> None:
+    """Records from each factor's [J r], stored by rows: the looped form, for wide factors."""
+    jacobians, records = spans((jacobians, records))
+    size = _entry(width, 0)
+    for factor in range(len(records) // size):
+        record = factor * size
+        for at in range(record, record + size):
+            records[at] = 0.0
+        for line in range(factor * height, (factor + 1) * height):
+            for row in range(width):
+                scale, at = jacobians[line * width + row], record + _entry(row, 0)
+                for column in range(row + 1 if scale != 0 else 0):
+                    records[at + column] += scale * jacobians[line * width + column]
+
+
+@kernel
+def dot(a: Floats, b: Floats) -> float:
+    """Summed in one fixed order, which a threaded BLAS does not promise."""
+    a, b = spans((a, b))
+    first = second = third = fourth = 0.0
+    whole = len(a) & ~3
+    for k in range(0, whole, 4):
+        first, second = first + a[k] * b[k], second + a[k + 1] * b[k + 1]
+        third, fourth = third + a[k + 2] * b[k + 2], fourth + a[k + 3] * b[k + 3]
+    for k in range(whole, len(a)):
+        first += a[k] * b[k]
+    return (first + second) + (third + fourth)
