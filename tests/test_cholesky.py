@@ -63,7 +63,7 @@ def test_solution_matches_dense(count, reach, choices, sides):
         expected = -np.linalg.solve(system.hessian, gradient)
         np.testing.assert_allclose(system.cholesky.solve(side), expected, atol=1e-10)
     diagonal = np.diag(np.linalg.cholesky(system.hessian))
-    np.testing.assert_allclose(1 / system.cholesky.reciprocal_diagonal(), diagonal, rtol=1e-10)
+    np.testing.assert_allclose(1 / system.cholesky.pivots()[0], diagonal, rtol=1e-10)
 
 
 @pytest.mark.parametrize(("count", "reach"), CASES)

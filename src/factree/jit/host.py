@@ -25,12 +25,13 @@ DESCRIPTION = f"{platform.machine()} {CPU_NAME} {CPU_FEATURES} {llvm.llvm_versio
 _MOST_DEFAULT_THREADS = 16
 
 
-def thread_count() -> int:
-    """FACTREE_THREADS if it is set, otherwise the cores that this process may use."""
-    setting = os.environ.get("FACTREE_THREADS")
+def thread_count(asked: int | None = None) -> int:
+    """As asked, or else FACTREE_THREADS, or else the cores that this process may use."""
+    setting = os.environ.get("FACTREE_THREADS") if asked is None else str(asked)
     if setting:
         if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
-            raise InvalidValueError(f"FACTREE_THREADS must be from 1 to 1024, not {setting!r}.")
+            name = "FACTREE_THREADS" if asked is None else "threads"
+            raise InvalidValueError(f"{name} must be from 1 to 1024, not {setting}.")
         return int(setting)
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     return min(cores, _MOST_DEFAULT_THREADS)

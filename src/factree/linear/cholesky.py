@@ -13,7 +13,7 @@ from factree.jit.host import LANES
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans, tail
 from factree.linear import front as dense
-from factree.linear.front import TILE_SIZE, Floats, Front, Pivoting, strips
+from factree.linear.front import TILE_SIZE, Floats, Pivoting, strips
 from factree.linear.plan import Layout, Plan, front_of, lay_out
 from factree.linear.records import Destination, Records, RecordShapes, add_record
 from factree.linear.schedule import Schedule, schedule
@@ -137,13 +137,20 @@ def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) ->
 
 
 @kernel
-def _read_diagonal(fronts: NDArray[Any], storage: Floats, reciprocals: Floats) -> None:
+def _read_pivots(fronts: NDArray[Any], storage: Floats, reciprocals: Floats) -> float:
+    """Fill in the diagonal's reciprocals, and return the squared length of the last row."""
     fronts, storage, reciprocals = spans((fronts, storage, reciprocals))
+    square = 0.0
     for current in range(len(fronts)):
-        front: Front = front_of(fronts[current])
+        front = front_of(fronts[current])
+        last_row = dense.row_start(
+            front, strips(front.pivot_count) * LANES + front.row_count - 1, 0
+        )
         for pivot in range(front.pivot_count):
             at = dense.row_start(front, pivot, pivot) + pivot * LANES
             reciprocals[front.first_pivot + pivot] = storage[at]
+            square += storage[last_row + pivot * LANES] ** 2
+    return square
 
 
 class Symbolic(NamedTuple):
@@ -219,8 +226,9 @@ class Cholesky:
         _substitute_forward(self.symbolic.layout.plan, self.storage, y, self._work)
         return y[: len(gradient)]
 
-    def reciprocal_diagonal(self) -> Floats:
-        """1 / L[k, k] for each unknown; 0 where it is held."""
+    def pivots(self) -> tuple[Floats, float]:
+        """1 / L[k, k] for each unknown (0 where it is held), and g' (L L')^-1 g."""
         reciprocals = np.empty(self.symbolic.layout.unknown_count)
-        _read_diagonal(self.symbolic.layout.plan.fronts, self.storage, reciprocals)
-        return reciprocals
+        return reciprocals, _read_pivots(
+            self.symbolic.layout.plan.fronts, self.storage, reciprocals
+        )

@@ -36,6 +36,10 @@ class RecordShapes(NamedTuple):
     side_count: int  # right-hand sides
     total_size: int
 
+    def matches(self, other: "RecordShapes") -> bool:
+        same_runs = self.runs.tobytes() == other.runs.tobytes()
+        return same_runs and self.slot_sizes.tobytes() == other.slot_sizes.tobytes()
+
 
 def record_size(columns: int) -> int:
     return columns * (columns + 1) // 2

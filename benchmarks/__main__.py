@@ -1,0 +1,23 @@
+"""Prints the tables of docs/benchmarks.md."""
+
+import argparse
+
+from benchmarks import pose_graphs, scaling, start_up
+from benchmarks.common import SCRATCH
+
+SUITES = {
+    "headline": lambda repeats: pose_graphs.run(pose_graphs.HEADLINE, repeats),
+    "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
+    "start-up": start_up.run,
+    "scaling": lambda _: scaling.run(),
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--repeats", type=int, default=11, help="timed runs after the warm-up")
+arguments = parser.parse_args()
+if unknown := set(arguments.suites) - set(SUITES):
+    parser.error(f"there is no suite {unknown.pop()}")
+SCRATCH.mkdir(parents=True, exist_ok=True)
+for suite in arguments.suites or SUITES:
+    SUITES[suite](arguments.repeats)

@@ -1,0 +1,20 @@
+"""Builds the Ceres driver against the environment that CERES_PREFIX names."""
+
+import os
+import subprocess
+from pathlib import Path
+
+
+def build(folder):
+    """The driver's path, or None if Ceres is not installed."""
+    if "CERES_PREFIX" not in os.environ:
+        return None
+    prefix, source = Path(os.environ["CERES_PREFIX"]), Path(__file__).with_name("ceres_driver.cc")
+    driver = folder / "ceres_driver"
+    if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
+        command = [prefix / "bin/c++", "-std=c++17", "-O3", "-march=native", "-DNDEBUG"]
+        # The library was built for 16-byte alignment, and frees what the driver allocates.
+        command += ["-DEIGEN_MAX_ALIGN_BYTES=16", "-DGLOG_USE_GLOG_EXPORT", source, "-o", driver]
+        command += [f"-I{prefix}/include", f"-I{prefix}/include/eigen3", f"-L{prefix}/lib"]
+        subprocess.run([*command, f"-Wl,-rpath,{prefix}/lib", "-lceres", "-lglog"], check=True)
+    return driver

@@ -1,0 +1,118 @@
+"""`solve`, `read` and `write`: they check their options and load what the job needs."""
+
+import os
+from collections.abc import Callable
+from numbers import Integral, Real
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from factree.errors import FormatError, InvalidValueError, VariableTypeError
+from factree.jit import host
+from factree.model.graph import Graph
+
+if TYPE_CHECKING:
+    from factree.batch.solution import Solution
+    from factree.batch.trust_region import Iteration
+
+Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
+Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance"]
+
+_OTHER_FORMATS = (
+    ".graph",
+    ".toro",
+    ".isam",
+    ".json",
+    ".csv",
+    ".npz",
+    ".tum",
+    ".kitti",
+    ".bal",
+    ".out",
+    ".zip",
+    ".zst",
+)
+
+
+def _require_graph(graph: object) -> None:
+    if not isinstance(graph, Graph):
+        raise VariableTypeError(f"Expected an ft.Graph, not {type(graph).__name__}.")
+
+
+def solve(
+    graph: Graph,
+    *,
+    method: Method = "levenberg-marquardt",
+    initialize: bool = True,
+    max_iterations: int | None = None,
+    tolerance: float | None = None,
+    callback: "Callable[[Iteration], object] | None" = None,
+    threads: int | None = None,
+) -> "Solution":
+    """Find the values of least cost. The graph is left as it is.
+
+    `initialize=False` starts from the graph's values as they are, and tries no other start.
+    The solve has converged when no step promises more than `tolerance` times the cost; the default
+    goes from 1e-14 for a few unknowns to 1e-6 for thousands, and that of `max_iterations` from
+    2,000 to 200. `callback` gets each `Iteration`, and stops the solve by returning True.
+    The count of `threads` never changes the result.
+    """
+    from factree.batch.methods import METHODS
+    from factree.batch.solver import solve_batch
+
+    _require_graph(graph)
+    if method not in METHODS:
+        raise InvalidValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+    if max_iterations is not None and not (
+        isinstance(max_iterations, Integral) and max_iterations >= 0
+    ):
+        raise InvalidValueError(f"max_iterations must be a count, not {max_iterations!r}.")
+    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
+        raise InvalidValueError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
+    if callback is not None and not callable(callback):
+        raise InvalidValueError(f"callback must be a function, not {callback!r}.")
+    threads = host.thread_count(threads)
+    return solve_batch(graph, method, initialize, max_iterations, tolerance, callback, threads)
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    dialect: Dialect | None = None,
+    skip_unknown: bool = False,
+    repair_information: bool = False,
+) -> Graph:
+    """Read a g2o, TORO or iSAM file, plain or compressed (.gz, .bz2, .xz).
+
+    Its families are `graph.variables["pose"]` and `["point"]`. `graph.notes` says what was assumed.
+    `skip_unknown` leaves out unknown records, and `repair_information` sets the negative
+    eigenvalues of indefinite information matrices to zero; either is an error otherwise.
+    """
+    from factree.io.g2o_reader import read_g2o
+
+    return read_g2o(Path(path), dialect, skip_unknown, repair_information)
+
+
+def check_output_name(path: Path) -> None:
+    """Refuse a name that promises a format which is not written."""
+    plain = path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+    if plain.suffix.lower() in _OTHER_FORMATS:
+        raise FormatError(f"{path}: only the g2o format is written. End the name in .g2o.")
+
+
+def write(path: str | os.PathLike[str], graph: Graph, solution: "Solution | None" = None) -> None:
+    """Write a graph as g2o text, with the solution's values in place of its own if one is given.
+
+    A name that ends in .gz, .bz2 or .xz is compressed. What g2o cannot hold is an error.
+    """
+    from factree.batch.solution import Solution
+    from factree.io.g2o_writer import write_g2o
+    from factree.model.problem import Problem
+
+    _require_graph(graph)
+    check_output_name(Path(path))
+    problem = Problem.of(graph)
+    if solution is not None:
+        if not isinstance(solution, Solution):
+            raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
+        problem = solution.applied_to(problem)
+    write_g2o(Path(path), problem, graph.source)

@@ -1,0 +1,174 @@
+"""Starting values for variables that have none, from the measurements that reach them."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.forest import Forest, grow_forest
+from factree.elimination.graph import NONE, Indices
+from factree.errors import MissingValueError, VariableTypeError
+from factree.factors.motion import follow, reverse
+from factree.geometry.manifold import LieGroup, Manifold
+from factree.geometry.spaces import Space
+from factree.linear.front import Floats
+from factree.model.links import Link
+from factree.model.problem import Batch, Problem
+from factree.model.residual import Residual, call_traced, flatten
+from factree.model.table import FIXED, HAS_VALUE
+from factree.trace.expr import Tape, Term, where
+from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.program import Program
+
+Mask = NDArray[np.bool_]
+
+NO_ROOTS = np.empty(0, np.int32)
+
+
+def _stored(value: object, space: Space, what: str) -> list[Term]:
+    if isinstance(value, LieGroup):
+        value = value.normalized()
+    terms = flatten(value.components if isinstance(value, Manifold) else value, what)
+    if len(terms) != space.size or (space.manifold and not isinstance(value, space.manifold)):
+        raise VariableTypeError(f"{what} must return {space}.")
+    return terms
+
+
+@functools.cache
+def _chain_kernel(space: Space) -> Compiled:
+    """Ports: the parent's value, the measurement, whether it is reversed, the child's value."""
+    tape = Tape()
+    parent, measured = tape.inputs(0, space.size), tape.inputs(1, space.size)
+    backward = _stored(reverse(space.wrap(measured)), space, "inverse")
+    motion = [where(tape.input(2, 0) > 0, *pair) for pair in zip(backward, measured, strict=True)]
+    child = _stored(follow(space.wrap(parent), space.wrap(motion)), space, "composition")
+    return compile_program(Program(3, [child], frozenset({0, 1, 2, 3}), sequential=True))
+
+
+class Chains:
+    """All the links between variables of one type, as one list of edges."""
+
+    def __init__(self, problem: Problem, links: Sequence[Link]) -> None:
+        self.problem, self.links, self.space = problem, links, links[0].space
+        self.a = np.concatenate([link.a for link in links])
+        self.b = np.concatenate([link.b for link in links])
+
+    @functools.cached_property
+    def measured(self) -> Floats:
+        columns = [
+            np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, self.space.size))
+            for link in self.links
+        ]
+        return np.ascontiguousarray(columns[0]) if len(columns) == 1 else np.concatenate(columns)
+
+    def follow(self, forest: Forest, values: Floats) -> None:
+        """Set the values of a forest's variables from their parents'. New roots are the origin."""
+        starts, is_root = self.problem.first_numbers, forest.parents == NONE
+        if is_root.any():
+            group = self.space.manifold
+            origin = group.identity().params if group and issubclass(group, LieGroup) else 0.0
+            numbers = starts[forest.variables[is_root], np.newaxis] + np.arange(self.space.size)
+            values[numbers] = origin
+            forest = Forest(*(column[~is_root] for column in forest))
+        ports = [
+            Port(values, starts.take(forest.parents)),
+            Port(self.measured, forest.arcs >> 1),
+            Port(np.array([0.0, 1.0]), forest.arcs & 1),
+            Port(values, starts.take(forest.variables)),
+        ]
+        Launch().add(_chain_kernel(self.space), ports, len(forest.variables)).run()
+
+    def anchors(self) -> Mask:
+        """The variables that are pinned, and one in each connected part that has none."""
+        anchors = self.problem.pinned()
+        forest = grow_forest(self.a, self.b, anchors.copy(), self.root_order())
+        anchors[forest.variables[forest.parents == NONE]] = True
+        return anchors
+
+    def root_order(self) -> Indices:
+        """Who starts a part of the graph that nothing anchors: fixed variables, then low ids."""
+        families = [f for f in self.problem.families.values() if f.space == self.space]
+        by_id = [
+            np.argsort(f.table.ids[: f.count], kind="stable") + f.variables.start for f in families
+        ]
+        order = np.concatenate(by_id).astype(np.int32)
+        is_fixed = self.problem.flags[order] & FIXED != 0
+        return np.concatenate([order[is_fixed], order[~is_fixed]])
+
+
+def chains_of(problem: Problem, links: Sequence[Link]) -> list[Chains]:
+    spaces = dict.fromkeys(link.space for link in links)
+    return [Chains(problem, [link for link in links if link.space == s]) for s in spaces]
+
+
+def _guess_kernel(residual: Residual, slot: int) -> Compiled | None:
+    tape, name = Tape(), residual.names[slot]
+    others = [
+        space.wrap(tape.inputs(port, space.size))
+        for port, space in enumerate(residual.spaces)
+        if port != slot
+    ]
+    what = f"the guess of `{name}` in {residual.name}"
+    guess = call_traced(residual.kind.guesses[name], others, what)
+    if residual.spaces[slot].manifold and not isinstance(guess, Manifold):
+        return None  # a rule that places a point says nothing of a pose's rotation
+    ports = len(residual.spaces)
+    indexed = frozenset({*residual.variable_slots, ports})
+    return compile_program(Program(ports, [_stored(guess, residual.spaces[slot], what)], indexed))
+
+
+def _apply_guesses(batch: Batch, values: Floats, known: Mask) -> None:
+    residual = batch.form.residual
+    for place, slot in enumerate(residual.variable_slots):
+        if residual.names[slot] not in residual.kind.guesses:
+            continue
+        family, rows = batch.variables[place]
+        usable = ~known[family.variables][rows]
+        for other, other_rows in batch.variables[:place] + batch.variables[place + 1 :]:
+            usable &= known[other.variables][other_rows]
+        candidates = np.flatnonzero(usable)
+        targets, firsts = np.unique(rows[candidates], return_index=True)
+        if len(targets) and (code := residual.derived(_guess_kernel, slot)):
+            ports = batch.ports(values)[: len(residual.spaces)]
+            Launch().add(code, [*ports, ports[slot]], candidates[firsts].astype(np.int32)).run()
+            known[family.variables][targets] = True
+
+
+def apply_guesses(problem: Problem, values: Floats, known: Mask) -> None:
+    """Give values to unknown variables by the factors' `guess` rules, and mark them known."""
+    for batch in problem.batches:
+        _apply_guesses(batch, values, known)
+
+
+def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
+    """The problem's values, with the missing ones derived unless `chains` is None."""
+    known = problem.flags & HAS_VALUE != 0
+    if known.all():
+        return problem.values
+    values, unset_anchors = problem.values.copy(), problem.flags & (HAS_VALUE | FIXED) == FIXED
+    needed = unset_anchors | (problem.structure.index != NONE)
+    may_root, count = False, np.count_nonzero(known)
+    while chains is not None and (needed & ~known).any():
+        apply_guesses(problem, values, known)
+        for chain in chains:
+            forest = grow_forest(
+                chain.a, chain.b, known, chain.root_order() if may_root else NO_ROOTS
+            )
+            chain.follow(forest, values)
+            unset_anchors[forest.variables[forest.parents == NONE]] = False
+        count, before = np.count_nonzero(known), count
+        if count == before and may_root:
+            break
+        may_root = count == before
+    if unset_anchors.any():
+        raise MissingValueError(
+            f"{problem.name_variables(unset_anchors)} is fixed but has no value. Call graph.set."
+        )
+    if (needed & ~known).any():
+        why = "initialize=False derives none" if chains is None else "none follows from its factors"
+        raise MissingValueError(
+            f"{problem.name_variables(needed & ~known)} has no initial value, and {why}. "
+            "Call graph.set."
+        )
+    return values

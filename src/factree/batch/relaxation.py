@@ -1,0 +1,193 @@
+"""A start for a pose graph from two linear problems: rotations, then translations.
+
+Rotations are relaxed to arbitrary matrices and projected back (Martinec and Pajdla, 2007). Both
+problems are weighted by the factors' own information, and reuse the main problem's cliques.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from factree.batch.guesses import Chains, Mask
+from factree.batch.sparse_system import SparseSystem
+from factree.elimination.forest import grow_forest
+from factree.elimination.graph import NONE
+from factree.geometry.manifold import LieGroup
+from factree.geometry.matrices import cross, dot
+from factree.geometry.planar import SE2, SO2
+from factree.geometry.rotation import SO3
+from factree.geometry.spaces import Space
+from factree.geometry.spatial import SE3
+from factree.linear.cholesky import Cholesky, analyze
+from factree.linear.front import Floats
+from factree.linear.records import record_shapes, run_records
+from factree.model.links import Link
+from factree.model.loss import Loss
+from factree.model.residual import Form, Residual, square_rows
+from factree.model.table import FIXED
+from factree.trace.derivatives import substitute
+from factree.trace.expr import Tape, apply
+from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.program import Program
+from factree.trace.scalars import atan2, sqrt, where
+
+# The size of the translation, for each group that can be relaxed.
+TRANSLATION_SIZES: dict[Any, int] = {SO2: 0, SE2: 2, SO3: 0, SE3: 3}
+
+
+def _rotation(pose: Any) -> Any:
+    return getattr(pose, "rotation", pose)
+
+
+def _relaxed(pose: Any) -> list[Sequence[Any]]:
+    """The unknowns of a rotation R: R', of which one column is enough in the plane."""
+    columns = list(zip(*_rotation(pose).rows(), strict=True))
+    return [column[:1] for column in columns] if len(columns) == 2 else list(columns)
+
+
+def _weights(form: Form, slot: int) -> list[list[Any]]:
+    """The whitened Jacobian by b, where a is the identity and b is what was measured.
+
+    A robust loss keeps the weight that it gives at the current values, so that a false loop closure
+    which it rejects does not bend the start.
+    """
+    residual = form.residual
+    a, b = residual.variable_slots
+    group: Any = residual.spaces[a].manifold
+    consistent = (*group.identity().components, *residual.inputs[slot])
+    nodes = (*residual.inputs[a], *residual.inputs[b])
+    rows = [row[group.dim :] for row in residual.jacobian((False, False))]
+    flat = iter(
+        substitute(
+            [e for row in rows for e in row],
+            {n.index: v for n, v in zip(nodes, consistent, strict=True)},
+        )
+    )
+    scale = apply("sqrt", form.cost_and_weight()[1])
+    return form.whiten([[next(flat) for _ in row] for row in rows], scale)
+
+
+def _record_kernel(
+    residual: Residual, diagonal_noise: bool, loss: type[Loss] | None, slot: int, rotations: bool
+) -> Compiled:
+    """Ports: those of the factor's kernels, then whether a and b are anchors."""
+    residual = residual.fresh()
+    weights = _weights(Form(residual, diagonal_noise, loss), slot)
+    space, ports = residual.spaces[slot], len(residual.spaces) + 3
+    a, b, measured = (
+        space.wrap(residual.inputs[port]) for port in (*residual.variable_slots, slot)
+    )
+    split = TRANSLATION_SIZES[space.manifold]
+    sides = len(_relaxed(a)[0])
+    rows: list[list[Any]] = []
+    if rotations:  # R_b' = Z' R_a', about zero for all but the anchors
+        weight = sqrt(sum(dot(row[split:], row[split:]) for row in weights))
+        from_a, from_b = residual.tape.input(ports, 0), residual.tape.input(ports + 1, 0)
+        for i, turn in enumerate(zip(*_rotation(measured).rows(), strict=True)):
+            errors = [
+                from_b * _relaxed(b)[i][k] - from_a * dot(turn, column)
+                for k, column in enumerate(zip(*_relaxed(a), strict=True))
+            ]
+            unit = [float(i == j) for j in range(len(turn))]
+            rows.append([weight * entry for entry in (*(-t for t in turn), *unit, *errors)])
+    else:
+        expected = a @ measured
+        error, axes = b.translation - expected.translation, expected.rotation.rows()
+        for row in weights:
+            slope = [dot(row[:split], axis) for axis in axes]
+            rows.append([*(-s for s in slope), *slope, *[0.0] * (sides - 1), dot(slope, error)])
+    indexed = frozenset({*residual.variable_slots, ports, ports + 1})
+    return compile_program(Program(ports + 2, [square_rows(rows)], indexed))
+
+
+def _project(unknowns: list[list[Any]]) -> Sequence[Any]:
+    """The components of the rotation nearest to relaxed unknowns, given by columns."""
+    if len(unknowns) == 1:
+        return [atan2(-unknowns[0][1], unknowns[0][0])]
+    largest = sum(abs(entry) for row in unknowns for entry in row)
+    rows = [[entry / largest for entry in row] for row in unknowns]
+    scale = sqrt(3 / sum(dot(row, row) for row in rows))
+    return SO3.nearest([tuple(scale * entry for entry in row) for row in rows], 6).components
+
+
+@functools.cache
+def _update_kernel(space: Space, rotations: bool) -> Compiled:
+    """Ports: the values, the solution for each right-hand side, the values again."""
+    group: Any = space.manifold
+    tape, split = Tape(), TRANSLATION_SIZES[group]
+    value: list[Any] = list(tape.inputs(0, space.size))
+    sides = len(_relaxed(group.identity())[0]) if rotations else 1
+    solutions: list[list[Any]] = [list(tape.inputs(1 + k, group.point_size)) for k in range(sides)]
+    if rotations:
+        value[split:] = _project(solutions)
+    else:
+        value[:split] = [a + b for a, b in zip(value[:split], solutions[0], strict=True)]
+    return compile_program(Program(1 + sides, [value], frozenset(range(1, 1 + sides))))
+
+
+@functools.cache
+def _turn_kernel(space: Space) -> Compiled:
+    """Ports: a, b, the measurement, and the square of the angle that it is off by."""
+    tape = Tape()
+    a, b, measured = (_rotation(space.wrap(tape.inputs(port, space.size))) for port in range(3))
+    error = (a @ measured).local(b)
+    return compile_program(Program(3, [[dot(error, error)]], frozenset({0, 1})))
+
+
+def largest_turn(links: Sequence[Link], values: Floats) -> float:
+    """The largest angle between a measured rotation and the one that `values` give."""
+    largest = 0.0
+    for link in links:
+        batch, squares = link.batch, np.empty((link.batch.count, 1))
+        ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
+        ports += Port(batch.columns[link.slot]), Port(squares)
+        Launch().add(_turn_kernel(link.space), ports, batch.count).run()
+        largest = max(largest, float(squares.max()))
+    return math.sqrt(largest)
+
+
+def relax(system: SparseSystem, chain: Chains, values: Floats, anchors: Mask) -> None:
+    """Overwrite the values of the chain's poses, except those of `anchors`, a mask."""
+    problem, (structure, threads, cliques, _) = system.problem, system.analysis
+    group: Any = chain.space.manifold
+    size, sides = group.point_size, len(_relaxed(group.identity())[0])
+    is_linked = np.zeros(len(anchors), np.bool_)
+    is_linked[chain.a] = is_linked[chain.b] = True
+    runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
+    for link in chain.links:
+        runs[link.run] = link.batch.count, (size, size)
+    sizes = is_linked[structure.index != NONE] * np.int32(size)
+    symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
+    cholesky = Cholesky(symbolic, system.cholesky.memory)
+    first_unknown = symbolic.layout.first_unknown.take(structure.index)
+    is_unknown = is_linked & (first_unknown != NONE)
+    held = first_unknown[anchors & is_unknown]
+    cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
+    anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
+
+    for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
+        launch = Launch()
+        for link in chain.links:
+            form, own = (
+                link.batch.form,
+                run_records(symbolic.shapes, cholesky.records.values, link.run),
+            )
+            code = form.residual.derived(
+                _record_kernel, form.diagonal_noise, form.loss, link.slot, rotations
+            )
+            flags = Port(anchor_flags, link.a), Port(anchor_flags, link.b)
+            launch.add(code, [*link.batch.ports(values), *flags, Port(own)], link.batch.count)
+        launch.run(threads)
+        cholesky.factorize()
+        solutions = [cholesky.solve(side) for side in (range(sides) if rotations else [-1])]
+        launch = Launch()
+        for family in problem.families.values():
+            if family.space == chain.space:
+                own, firsts = Port(family.rows_in(values)), first_unknown[family.variables]
+                ports = [own, *(Port(solution, firsts) for solution in solutions), own]
+                rows = moves[family.variables].nonzero()[0].astype(np.int32)
+                launch.add(_update_kernel(chain.space, rotations), ports, rows)
+        launch.run(threads)

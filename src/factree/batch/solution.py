@@ -1,0 +1,126 @@
+"""The result of a solve."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.sparse_system import Analysis
+from factree.batch.trust_region import Iteration
+from factree.elimination.graph import NONE, Indices
+from factree.errors import HandleError, UnknownVariableError
+from factree.linear.front import Floats
+from factree.model.graph import read_values
+from factree.model.group import Handle
+from factree.model.linearization import Evaluator
+from factree.model.problem import Family, Problem
+from factree.model.residual import Output
+from factree.model.table import FIXED, HAS_VALUE
+from factree.model.variables import Keys, require_keys
+
+if TYPE_CHECKING:
+    from factree.batch.covariance import Marginals
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """The values that a solve found. Later changes to the graph do not affect it."""
+
+    cost: float
+    """Half the sum of the whitened squares, after any losses."""
+    converged: bool
+    reason: str
+    """Why the solve stopped."""
+    history: Sequence[Iteration]
+    times: Mapping[str, float]
+    """Seconds in each phase."""
+    start: str
+    """Where the descent that gave these values began: "guess", "relaxation" or "growth"."""
+    problem: Problem
+    analysis: Analysis
+    values: Floats
+    _guess: Floats
+
+    @property
+    def iterations(self) -> int:
+        return len(self.history)
+
+    @cached_property
+    def initial_cost(self) -> float:
+        """The cost of the graph's own values, with any missing ones derived."""
+        return Evaluator(self.problem, self._guess, self.analysis.threads).cost()
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else "not converged"
+        return f"<Solution of cost {self.cost:.7g}, {state} after {self.iterations} iterations>"
+
+    @cached_property
+    def flags(self) -> NDArray[np.uint8]:
+        """The problem's flags, now that every variable that took part has a value."""
+        took_part = (self.analysis.structure.index != NONE) | (self.problem.flags & FIXED != 0)
+        flags: NDArray[np.uint8] = self.problem.flags | took_part * np.uint8(HAS_VALUE)
+        return flags
+
+    def _locate(self, keys: Keys) -> tuple[Family, Indices]:
+        family = self.problem.families.get(require_keys(keys).family.name)
+        if family is None or family.space != keys.family.space:
+            raise UnknownVariableError(f"The solution has no family {keys.family!r}.")
+        return family, family.table.rows_of(keys, family.count, "solution")
+
+    def __getitem__(self, keys: Keys) -> Any:
+        """The values of some variables: a group element, an array or a float."""
+        family, rows = self._locate(keys)
+        return read_values(keys, rows, family.rows_in(self.values), self.flags[family.variables])
+
+    def applied_to(self, problem: Problem) -> Problem:
+        """`problem` with this solution's values. All its variables must be in the solution."""
+        values, flags = problem.values.copy(), problem.flags.copy()
+        for target in problem.families.values():
+            family, rows = self._locate(Keys(target.table.family, target.table.ids[: target.count]))
+            solved = self.flags[family.variables][rows] & HAS_VALUE
+            target.rows_in(values)[solved != 0] = family.rows_in(self.values)[rows[solved != 0]]
+            flags[target.variables] |= solved
+        return replace(problem, values=values, flags=flags)
+
+    @cached_property
+    def _marginals(self) -> "Marginals":
+        from factree.batch.covariance import Marginals
+
+        return Marginals(self.problem, self.analysis, self.values)
+
+    def covariance(self, keys: Keys) -> Floats:
+        """Each variable's marginal covariance, with shape (..., dim, dim), in its own tangent."""
+        family, rows = self._locate(keys)
+        blocks = self._marginals.of(family, rows)
+        return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
+
+    def _evaluate(self, handle: Handle, output: Output) -> Floats:
+        if not isinstance(handle, Handle):
+            raise HandleError(f"Expected what Graph.add returned, not {type(handle).__name__}.")
+        wanted = handle.rows.ravel()
+        if len(wanted) == 0:
+            return np.empty(
+                (*handle.rows.shape, 1 if output == "cost" else handle.group.key.form.residual.size)
+            )
+        for batch in self.problem.batches:
+            if batch.group is handle.group:
+                solved = np.arange(batch.count) if batch.group_rows is None else batch.group_rows
+                rows = solved.searchsorted(wanted)
+                if np.array_equal(solved.take(rows, mode="clip"), wanted):
+                    return (
+                        batch.take(rows)
+                        .evaluate(self.values, output)
+                        .reshape(*handle.rows.shape, -1)
+                    )
+        raise HandleError(f"These {handle.name} factors were not all in the graph that was solved.")
+
+    def residuals(self, handle: Handle, *, whitened: bool = False) -> Floats:
+        """A row for each factor: what its function returns, or that in standard deviations."""
+        return self._evaluate(handle, "whitened" if whitened else "residual")
+
+    def costs(self, handle: Handle) -> Floats:
+        """Each factor's part of `cost`."""
+        return self._evaluate(handle, "cost")[..., 0]

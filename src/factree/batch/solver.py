@@ -1,0 +1,71 @@
+"""A batch solve from beginning to end."""
+
+from collections.abc import Callable
+
+from factree.batch.guesses import chains_of, complete
+from factree.batch.methods import METHODS
+from factree.batch.solution import Solution
+from factree.batch.sparse_system import SparseSystem, analyze_problem
+from factree.batch.starts import Starts
+from factree.batch.timing import Stopwatch
+from factree.batch.trust_region import Descent, Iteration, Outcome
+from factree.errors import Interrupted
+from factree.model.graph import Graph
+from factree.model.linearization import Evaluator
+from factree.model.links import links_of
+from factree.model.problem import Problem
+
+
+def default_tolerance(unknown_count: int) -> float:
+    """The cost grows with the problem while an iteration of a small one is nearly free, so small
+    problems are solved to rounding and large ones to a small part of a standard deviation."""
+    return min(1e-6, max(1e-14, 1e-6 * (unknown_count / 3000) ** 3))
+
+
+def solve_batch(
+    graph: Graph,
+    method: str,
+    initialize: bool,
+    max_iterations: int | None,
+    tolerance: float | None,
+    callback: Callable[[Iteration], object] | None,
+    threads: int,
+) -> Solution:
+    clock = Stopwatch("analyze")
+    problem = Problem.of(graph)
+    analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis)
+    clock.start("initialize")
+    chains = chains_of(problem, links_of(problem)) if initialize else None
+    guess = complete(problem, chains)
+    clock.start("compile")
+    system = SparseSystem(problem, analysis, guess, clock)
+    starts = Starts(system, chains or [], clock)
+    unknown_count = analysis.symbolic.layout.unknown_count
+    if tolerance is None:
+        tolerance = default_tolerance(unknown_count)
+    if max_iterations is None:
+        max_iterations = 2000 if unknown_count < 1000 else 200
+    descent = Descent(METHODS[method], tolerance, clock.began, callback)
+
+    def solution(outcome: Outcome, cost: float) -> Solution:
+        clock.start("")
+        times = dict(clock.seconds)
+        return Solution(
+            cost,
+            *outcome,
+            descent.history,
+            times,
+            starts.name,
+            problem,
+            analysis,
+            system.values,
+            guess,
+        )
+
+    try:
+        outcome = starts.descend(descent, max_iterations)
+    except KeyboardInterrupt:
+        # Helper threads may still be writing to the system's arrays, so cost the values afresh.
+        cost = Evaluator(problem, system.values, 1).cost()
+        raise Interrupted(solution(Outcome(False, "it was interrupted"), cost)) from None
+    return solution(outcome, descent.cost)

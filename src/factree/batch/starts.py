@@ -1,0 +1,86 @@
+"""Decides where the descent of a pose graph starts, and whether its result deserves another try."""
+
+import contextlib
+from collections.abc import Sequence
+
+from factree.batch.growth import grow
+from factree.batch.guesses import Chains, apply_guesses
+from factree.batch.relaxation import TRANSLATION_SIZES, largest_turn, relax
+from factree.batch.sparse_system import SparseSystem
+from factree.batch.timing import Stopwatch
+from factree.batch.trust_region import Descent, Outcome
+from factree.errors import NumericalError
+from factree.linear.front import Floats
+
+# Wrong minima come from loops that wind the wrong number of times. In radians: a guess whose
+# rotations are all within the first needs no help, and a result with one past the second is suspect.
+_SMALL_TURN, _SUSPECT_TURN = 0.2, 0.5
+_EASY_ITERATIONS, _FIRST_TRY_ITERATIONS = 15, 50
+
+
+class Starts:
+    """`name` says which start gave the values that the system holds."""
+
+    def __init__(self, system: SparseSystem, chains: Sequence[Chains], clock: Stopwatch) -> None:
+        self._system, self._clock, self.name = system, clock, "guess"
+        self._chains = [chain for chain in chains if chain.space.manifold in TRANSLATION_SIZES]
+        self._links = [link for chain in self._chains for link in chain.links]
+
+    def _relaxed(self) -> Floats:
+        system, problem = self._system, self._system.problem
+        values, placed = system.values.copy(), problem.pinned()
+        for chain in self._chains:
+            relax(system, chain, values, chain.anchors())
+            placed[chain.a] = placed[chain.b] = True
+        if not placed.all():  # landmarks move with the poses that saw them
+            apply_guesses(problem, values, placed)
+        return values
+
+    def _offer(self, name: str, values: Floats, cost_to_beat: float) -> bool:
+        wins = self._system.cost_at(values) < cost_to_beat
+        if wins:
+            self._system.restart(values)
+            self.name = name
+        return wins
+
+    def _exceeds_its_noise(self, cost: float) -> bool:
+        system = self._system
+        rows = sum(batch.count * batch.form.residual.size for batch in system.problem.batches)
+        return 2 * cost > max(rows - system.analysis.symbolic.layout.unknown_count, 1)
+
+    def _regrown(self, descent: Descent) -> Floats:
+        system = self._system
+        values = system.values
+        with contextlib.suppress(NumericalError):  # a start that is not finite simply loses
+            for chain in self._chains:
+                values = grow(system.problem, chain, values, system.analysis.threads)
+            rival = SparseSystem(system.problem, system.analysis, values, Stopwatch(""))
+            Descent(descent.method, descent.tolerance).run(rival, _FIRST_TRY_ITERATIONS)
+            values = rival.values
+        return values
+
+    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+        system, clock = self._system, self._clock
+        if not self._links:
+            return descent.run(system, max_iterations)
+        clock.start("initialize")
+        guess_is_close = largest_turn(self._links, system.values) < _SMALL_TURN
+        if not guess_is_close:
+            self._offer("relaxation", self._relaxed(), system.cost_at(system.values))
+        outcome = descent.run(system, min(max_iterations, _FIRST_TRY_ITERATIONS))
+        if descent.was_stopped or len(descent.history) == max_iterations:
+            return outcome
+
+        clock.start("initialize")
+        clear_gain, moved = descent.cost * (1 - 1e-4), False
+        # A guess can be close to a wrong minimum, for example if another solver left it there.
+        if guess_is_close and self._exceeds_its_noise(descent.cost):
+            moved = self._offer("relaxation", self._relaxed(), clear_gain)
+        plain_links = [link for link in self._links if link.batch.form.loss is None]
+        if not moved and (
+            len(descent.history) > _EASY_ITERATIONS
+            or (not guess_is_close and largest_turn(plain_links, system.values) > _SUSPECT_TURN)
+        ):
+            moved = self._offer("growth", self._regrown(descent), clear_gain)
+        unfinished = not outcome.converged and len(descent.history) == _FIRST_TRY_ITERATIONS
+        return descent.run(system, max_iterations) if moved or unfinished else outcome

@@ -1,0 +1,55 @@
+"""What the trust-region loop needs from a way of solving the linearised problem."""
+
+from typing import NamedTuple, Protocol
+
+from factree.errors import NumericalError
+from factree.linear.front import Floats
+
+
+class Step(NamedTuple):
+    vector: Floats
+    decrease: float  # of the cost, as the linear model predicts it
+    is_full: bool  # whether it goes all the way to the model's minimum
+
+
+class System(Protocol):
+    """It holds accepted values and trial values. H and g belong to the last `linearize`."""
+
+    def cost(self) -> float:
+        """At the trial values."""
+
+    def linearize(self) -> float:
+        """At the trial values. Returns the cost, or NaN if a derivative is not finite."""
+
+    def explain_failure(self) -> NumericalError:
+        """Which factor made the last cost NaN or infinite."""
+
+    def solve(self, damping: float) -> Step:
+        """Minimise the model plus damping * x' diag(scale) x / 2."""
+
+    def solve_again(self, worthwhile: float) -> Step | None:
+        """The step for this g with the last solve's H, unless it promises over `worthwhile`."""
+
+    def scale(self) -> Floats:
+        """The largest that each diagonal entry of H has been seen to be at accepted values."""
+
+    def gradient(self) -> Floats: ...
+
+    def curvature(self, vector: Floats) -> float:
+        """vector' H vector"""
+
+    def dot(self, left: Floats, right: Floats) -> float: ...
+
+    def rounding_cost(self) -> float:
+        """The cost that rounding the values to doubles can cause."""
+
+    def require_determined(self) -> None:
+        """Raise UnderconstrainedError if the last solve had to hold an unknown."""
+
+    def retract(self, vector: Floats) -> None:
+        """Move the trial values by a step."""
+
+    def accept(self) -> None: ...
+
+    def revert(self) -> None:
+        """Set the trial values to the accepted ones."""

@@ -1,0 +1,48 @@
+"""Fills the cache by running small jobs that reach the kernels of ordinary ones."""
+
+import numpy as np
+
+import factree as ft
+from factree.factors import g2o
+from factree.jit import cache
+
+
+def warm_up() -> str:
+    """Returns where the kernels are kept."""
+    if cache.folder() is None:
+        raise ft.FactreeError("No cache folder is writable. Set FACTREE_CACHE_DIR to one that is.")
+    for dimensions, edge in ((2, g2o.edge_se2), (3, g2o.edge_se3)):
+        truth = ft.simulate_pose_graph(6, dimensions=dimensions).truth
+        group, steps = type(truth), truth[:-1].inverse() @ truth[1:]
+        x = ft.Variables("pose", group)
+        for kind in (edge, ft.between):
+            for information in (np.eye(group.dim), np.eye(group.dim) + 0.1):
+                graph = ft.Graph()
+                graph.add(kind(x[0:5], x[1:6], steps, noise=ft.Noise.information(information)))
+                graph.add(
+                    kind(
+                        x[0],
+                        x[5],
+                        truth[5] @ group.exp([0.5] * group.dim),
+                        noise=ft.Noise.information(information),
+                    )
+                )
+                graph.fix(x[0])
+                ft.solve(graph).covariance(x[1])
+    _compile_rare_kernels()
+    return f"The kernels are compiled, in {cache.folder()}."
+
+
+def _compile_rare_kernels() -> None:
+    """Those of a shortened dog-leg step, of a factor too wide to unroll, and of a converged step."""
+    size = 20
+
+    @ft.factor
+    def saturating(value: ft.Vec) -> object:
+        return np.arctan(value)
+
+    v, graph = ft.Variables("v", ft.Vec(size)), ft.Graph()
+    graph.set(v[0], np.full(size, 3.0))
+    graph.add(saturating(v[0], noise=ft.Noise.sigma(1.0)))
+    ft.solve(graph, method="dog-leg")
+    ft.solve(ft.simulate_pose_graph(100).graph)

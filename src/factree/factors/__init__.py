@@ -1,0 +1,1 @@
+"""The built-in factors. They use `@factor`, as users' factors do."""

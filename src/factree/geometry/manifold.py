@@ -1,0 +1,167 @@
+"""The base classes of values that are not plain vectors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from factree.errors import ShapeError, VariableTypeError
+from factree.geometry import checks
+from factree.trace.scalars import stack, unstack
+
+
+class Manifold:
+    """One value, or an array of values, of a type that a solver can move by small steps.
+
+    A type of one's own sets `size` (numbers stored) and `dim` (degrees of freedom) and defines
+    `retract`. `local` is needed only for `ft.prior`.
+    """
+
+    size: ClassVar[int]
+    dim: ClassVar[int]
+
+    __slots__ = ("components",)
+    __array_ufunc__ = None  # so that `array @ pose` is refused, not looped over
+
+    components: tuple[Any, ...]
+    """The stored numbers: each a float, an array over the batch, or a traced value."""
+
+    def __init__(self, params: ArrayLike) -> None:
+        self.components = checks.components(params, self.size, f"{type(self).__name__}'s params")
+
+    @classmethod
+    def of(cls, components: Sequence[Any]) -> Self:
+        """Wrap components without checking or copying them."""
+        value = object.__new__(cls)
+        value.components = tuple(components)
+        return value
+
+    @classmethod
+    def from_plain(cls, array: Any) -> Self:
+        """What a bare array means where a value of this type is needed."""
+        return cls(array)
+
+    @property
+    def params(self) -> NDArray[Any]:
+        """The stored numbers, with shape (..., size)."""
+        return stack(self.components)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The batch axes."""
+        return np.broadcast_shapes(*(getattr(part, "shape", ()) for part in self.components))
+
+    def retract(self, delta: Any) -> Self:
+        """The value reached by a step of shape (..., dim). A step of zero changes nothing."""
+        raise VariableTypeError(f"{type(self).__name__} must define retract(self, delta).")
+
+    def local(self, other: Self) -> NDArray[Any]:
+        """The step from this value to `other`: the inverse of `retract`."""
+        raise VariableTypeError(f"{type(self).__name__} must define local(self, other) for this.")
+
+    def shift(self, delta: Any) -> Self:
+        """The retraction in whose coordinates single components are held fixed."""
+        return self.retract(delta)
+
+    def check(self, what: str) -> None:
+        """Raise if the stored numbers are not a value of this type."""
+
+    def _moved_by(self, transform: "LieGroup") -> Self:
+        raise VariableTypeError(f"{type(transform).__name__} @ {type(self).__name__} is undefined.")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise VariableTypeError(f"A single {type(self).__name__} has no length.")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: Any) -> Self:
+        shape = self.shape
+        if not shape:
+            raise VariableTypeError(
+                f"A single {type(self).__name__} cannot be indexed. Its numbers are in `.params`."
+            )
+        picked = [np.broadcast_to(part, shape)[index] for part in self.components]
+        return self.of([part if part.ndim else float(part) for part in picked])
+
+    def __iter__(self) -> Iterator[Self]:
+        len(self)
+        return (self.of(unstack(row)) for row in self.params)
+
+    @classmethod
+    def stack(cls, values: Sequence[Self]) -> Self:
+        """Values of one shape, joined along a new first axis."""
+        if any(type(value) is not cls for value in values):
+            raise VariableTypeError(f"{cls.__name__}.stack takes only {cls.__name__} values.")
+        return cls([value.params for value in values] or np.empty((0, cls.size)))
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        if self.shape:
+            return f"<{name} array of shape {self.shape}>"
+        return f"{name}({self.params.tolist()})"
+
+
+class LieGroup(Manifold):
+    """A group of transformations. Steps are on the right: `a.retract(d)` is `a @ exp(d)`."""
+
+    point_size: ClassVar[int]
+    _identity: ClassVar[tuple[float, ...]]
+
+    __slots__ = ()
+
+    @classmethod
+    def identity(cls, shape: int | tuple[int, ...] = ()) -> Self:
+        return cls.of(cls._identity if shape == () else [np.full(shape, c) for c in cls._identity])
+
+    @classmethod
+    def exp(cls, tangent: Any) -> Self:
+        """The group exponential of tangent vectors of shape (..., dim)."""
+        return cls._exp(*checks.components(tangent, cls.dim, f"The tangent of {cls.__name__}"))
+
+    def log(self) -> NDArray[Any]:
+        """The inverse of `exp`, with the rotation angle at most pi."""
+        return stack(self._log())
+
+    def inverse(self) -> Self:
+        raise NotImplementedError
+
+    def __matmul__(self, other: Any) -> Any:
+        """Compose with another element, or transform points of shape (..., 2) or (..., 3)."""
+        point = None
+        if type(other) is not type(self):
+            if isinstance(other, Manifold):
+                return other._moved_by(self)
+            point = checks.components(other, self.point_size, f"A point for {type(self).__name__}")
+        try:
+            return self._compose(other) if point is None else stack(self._act(*point))
+        except ValueError:
+            theirs = other.shape if point is None else np.shape(point[0])
+            raise ShapeError(f"Batches of shape {self.shape} and {theirs} do not match.") from None
+
+    def retract(self, delta: Any) -> Self:
+        return self._compose(self.exp(delta)).normalized()
+
+    def local(self, other: Self) -> NDArray[Any]:
+        step: NDArray[Any] = (self.inverse() @ other).log()
+        return step
+
+    def normalized(self) -> Self:
+        """The same element without the drift that rounding leaves after many compositions."""
+        raise NotImplementedError
+
+    @classmethod
+    def _exp(cls, *tangent: Any) -> Self:
+        raise NotImplementedError
+
+    def _log(self) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def _compose(self, other: Self) -> Self:
+        raise NotImplementedError
+
+    def _act(self, *point: Any) -> Sequence[Any]:
+        raise NotImplementedError

@@ -1,0 +1,65 @@
+"""Matrices to and from rows of scalars, with the checks that a user's matrix must pass."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.geometry import checks
+from factree.trace.scalars import stack, unstack
+
+Rows = list[tuple[Any, ...]]
+
+# Wide enough for a rotation printed to three decimals.
+TOLERANCE = 5e-3
+
+
+def rows_of(matrix: Any, size: int, what: str) -> Rows:
+    array = checks.shaped(matrix, (size, size), what)
+    return [unstack(array[..., row, :]) for row in range(size)]
+
+
+def matrix_of(rows: Sequence[Sequence[Any]]) -> NDArray[Any]:
+    flat = stack([entry for row in rows for entry in row])
+    return flat.reshape(*flat.shape[:-1], len(rows), len(rows[0]))
+
+
+def dot(a: Sequence[Any], b: Sequence[Any]) -> Any:
+    total = a[0] * b[0]
+    for left, right in zip(a[1:], b[1:], strict=True):
+        total = total + left * right
+    return total
+
+
+def cross(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, Any, Any]:
+    return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
+
+
+def require_rotation(rows: Rows, what: str) -> None:
+    with np.errstate(all="ignore"):
+        orthonormal: Any = True
+        for i, row in enumerate(rows):
+            for j in range(i + 1):
+                orthonormal = orthonormal & (abs(dot(row, rows[j]) - (i == j)) < TOLERANCE)
+    checks.require(orthonormal, what, "is no rotation: its rows are not orthonormal")
+    if len(rows) == 2:
+        determinant = rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0]
+    else:
+        determinant = dot(rows[0], cross(rows[1], rows[2]))
+    checks.require(determinant > 0, what, "is no rotation: it is a reflection (determinant -1)")
+
+
+def split_homogeneous(matrix: Any, size: int, what: str) -> tuple[Rows, list[Any]]:
+    """The linear part and the translation of a matrix that acts on points of `size` numbers."""
+    *rows, last = rows_of(matrix, size + 1, what)
+    fits: Any = True
+    for column, entry in enumerate(last):
+        fits = fits & (abs(entry - (column == size)) < 1e-6)
+    checks.require(fits, what, f"must end in the row {[0] * size + [1]}; it may be transposed")
+    return [row[:size] for row in rows], [row[size] for row in rows]
+
+
+def homogeneous(rows: Rows, translation: Sequence[Any]) -> NDArray[Any]:
+    upper = [(*row, offset) for row, offset in zip(rows, translation, strict=True)]
+    return matrix_of([*upper, (0.0,) * len(rows) + (1.0,)])

@@ -1,0 +1,110 @@
+"""One interface over scalars, vectors and manifolds, for the code that stores and traces them."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import FactreeError, InvalidValueError, VariableTypeError
+from factree.geometry import checks
+from factree.geometry.manifold import Manifold
+from factree.trace.scalars import stack, unstack
+
+MOST_COMPONENTS = 1000
+
+
+@dataclass(frozen=True, repr=False)
+class Space:
+    """A type of value, stored as `size` numbers with `dim` degrees of freedom."""
+
+    name: str
+    size: int
+    dim: int
+    manifold: type[Manifold] | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def wrap(self, components: Sequence[Any]) -> Any:
+        """The value that users and residuals see."""
+        if self.manifold is not None:
+            return self.manifold.of(components)
+        return components[0] if self.name == "Scalar" else stack(components)
+
+    def from_rows(self, rows: NDArray[np.float64]) -> Any:
+        return rows if isinstance(self, Vec) else self.wrap(unstack(rows))
+
+    def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
+        """A copy of a user's value with shape (..., size). The caller checks that it is finite."""
+        if isinstance(value, list | tuple) and value and isinstance(value[0], Manifold):
+            value = type(value[0]).stack(value)
+        if isinstance(value, Manifold):
+            if type(value) is not self.manifold:
+                raise VariableTypeError(f"{what} must be {self}, not {type(value).__name__}.")
+        elif self.manifold is not None:
+            try:
+                value = self.manifold.from_plain(value)
+            except FactreeError as error:
+                raise type(error)(f"{what}: {error}") from None
+        elif self.name == "Scalar":
+            return checks.as_array(value, what)[..., np.newaxis]
+        else:
+            return checks.shaped(value, (self.size,), what)
+        rows: NDArray[np.float64] = value.params
+        if np.isfinite(rows).all():
+            value.check(what)
+        return rows
+
+    def step(self, components: Sequence[Any], delta: Sequence[Any], *, shift: bool) -> list[Any]:
+        """The components after a step by `retract`, or by `shift`."""
+        if self.manifold is None:
+            return [a + b for a, b in zip(components, delta, strict=True)]
+        value = self.manifold.of(components)
+        moved = value.shift(stack(delta)) if shift else value.retract(stack(delta))
+        if type(moved) is not self.manifold:
+            raise VariableTypeError(
+                f"{self}.retract must return {self}, not {type(moved).__name__}."
+            )
+        return list(moved.components)
+
+
+class Vec(Space):
+    """The type of vectors of `size` numbers. Its values are plain NumPy arrays."""
+
+    def __init__(self, size: int) -> None:
+        if not 1 <= (size := operator.index(size)) <= MOST_COMPONENTS:
+            raise InvalidValueError(f"A vector has 1 to {MOST_COMPONENTS} components, not {size}.")
+        super().__init__(f"Vec({size})", size, size)
+
+
+SCALAR = Space("Scalar", 1, 1)
+
+if TYPE_CHECKING:  # a residual receives these as floats and arrays
+    Scalar: TypeAlias = float
+    Vec2: TypeAlias = NDArray[Any]
+    Vec3: TypeAlias = NDArray[Any]
+else:
+    Scalar, Vec2, Vec3 = SCALAR, Vec(2), Vec(3)
+
+
+def space_of(kind: Any) -> Space:
+    """The space that a type names: `ft.Scalar`, `ft.Vec(n)` or a subclass of `ft.Manifold`."""
+    if isinstance(kind, Space):
+        return kind
+    if kind is float:
+        return SCALAR
+    if not (isinstance(kind, type) and issubclass(kind, Manifold)):
+        raise VariableTypeError(
+            f"{kind!r} is not a type of variable. Use ft.Scalar, ft.Vec(n), ft.SE2 and the like, "
+            "or a subclass of ft.Manifold."
+        )
+    size, dim = getattr(kind, "size", None), getattr(kind, "dim", None)
+    if not (isinstance(size, int) and isinstance(dim, int) and 1 <= dim <= size <= MOST_COMPONENTS):
+        raise VariableTypeError(
+            f"{kind.__name__} must set the integers `size` and `dim`, "
+            f"with 1 <= dim <= size <= {MOST_COMPONENTS}."
+        )
+    return Space(kind.__name__, size, dim, kind)

@@ -1,0 +1,233 @@
+"""Rigid motions and similarities of space."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from numpy.typing import ArrayLike, NDArray
+
+from factree.geometry import checks, matrices, series
+from factree.geometry.manifold import LieGroup
+from factree.geometry.matrices import dot
+from factree.geometry.rotation import (
+    SO3,
+    quaternion_product,
+    refuse_plain_array,
+    rotate,
+    skew_polynomial,
+)
+from factree.trace.scalars import exp, expm1, log, polynomial, sqrt, stack, where
+
+if TYPE_CHECKING:
+    from scipy.spatial.transform import RigidTransform
+
+
+def _parts(translation: ArrayLike, rotation: SO3) -> list[Any]:
+    if not isinstance(rotation, SO3):
+        raise refuse_plain_array("SO3", "from_xyzw")
+    return [*checks.components(translation, 3, "The translation"), *rotation.components]
+
+
+class _SpatialPose(LieGroup):
+    """Stored: translation, quaternion, then whatever else the group has."""
+
+    point_size = 3
+
+    __slots__ = ()
+
+    @classmethod
+    def from_plain(cls, array: Any) -> Self:
+        raise refuse_plain_array(cls.__name__, "from_parts" if cls.size > 7 else "from_xyz_xyzw")
+
+    @property
+    def translation(self) -> NDArray[Any]:
+        return self.params[..., :3]
+
+    @property
+    def rotation(self) -> SO3:
+        return SO3.of(self.components[3:7])
+
+    def normalized(self) -> Self:
+        parts = self.components
+        return self.of((*parts[:3], *self.rotation.normalized().components, *parts[7:]))
+
+    def shift(self, delta: Any) -> Self:
+        parts, step = self.components, checks.components(delta, self.dim, "The step")
+        moved = [a + b for a, b in zip(parts[:3], step[:3], strict=True)]
+        turned = self.rotation.shift(stack(step[3:6])).components
+        scaled = [a * exp(b) for a, b in zip(parts[7:], step[6:], strict=True)]
+        return self.of((*moved, *turned, *scaled))
+
+    def check(self, what: str) -> None:
+        self.rotation.check(what)
+
+
+class SE3(_SpatialPose):
+    """A pose in space. Stored: x, y, z, then a unit quaternion x, y, z, w.
+
+    Tangent: translation, then rotation.
+    """
+
+    size, dim = 7, 6
+    _identity = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0)
+
+    __slots__ = ()
+
+    @classmethod
+    def from_parts(cls, *, translation: ArrayLike, rotation: SO3) -> Self:
+        return cls.of(_parts(translation, rotation))
+
+    @classmethod
+    def from_xyz_xyzw(cls, numbers: ArrayLike) -> Self:
+        parts = checks.components(numbers, 7, "xyz_xyzw")
+        return cls.of((*parts[:3], *SO3.from_components(parts[3:]).components))
+
+    @classmethod
+    def from_xyz_wxyz(cls, numbers: ArrayLike) -> Self:
+        parts = checks.components(numbers, 7, "xyz_wxyz")
+        return cls.of((*parts[:3], *SO3.from_components((*parts[4:], parts[3])).components))
+
+    @classmethod
+    def from_matrix(cls, matrix: ArrayLike) -> Self:
+        rows, translation = matrices.split_homogeneous(matrix, 3, "The matrix")
+        return cls.of((*translation, *SO3.from_rows(rows).components))
+
+    @classmethod
+    def from_scipy(cls, transform: "RigidTransform") -> Self:
+        rotation = SO3.from_scipy(transform.rotation)
+        return cls.from_parts(translation=transform.translation, rotation=rotation)
+
+    def to_xyz_xyzw(self) -> NDArray[Any]:
+        return stack(self.components)
+
+    def to_xyz_wxyz(self) -> NDArray[Any]:
+        parts = self.components
+        return stack((*parts[:3], parts[6], *parts[3:6]))
+
+    def to_matrix(self) -> NDArray[Any]:
+        return matrices.homogeneous(self.rotation.rows(), self.components[:3])
+
+    def to_scipy(self) -> "RigidTransform":
+        from scipy.spatial.transform import RigidTransform
+
+        return RigidTransform.from_components(self.translation, self.rotation.to_scipy())
+
+    def inverse(self) -> Self:
+        x, y, z, qx, qy, qz, qw = self.components
+        back = (-qx, -qy, -qz, qw)
+        return self.of((*rotate(back, (-x, -y, -z)), *back))
+
+    @classmethod
+    def _exp(cls, *tangent: Any) -> Self:
+        axis = tangent[3:]
+        square = dot(axis, axis)
+        coefficients = 1.0, series.cosine_remainder(square), series.sine_remainder(square)
+        translation = skew_polynomial(coefficients, axis, tangent[:3])
+        return cls.of((*translation, *SO3._exp(*axis).components))
+
+    def _log(self) -> Sequence[Any]:
+        axis, cotangent = self.rotation.log_and_cotangent()
+        coefficients = 1.0, -0.5, series.cotangent_remainder(dot(axis, axis), cotangent)
+        return [*skew_polynomial(coefficients, axis, self.components[:3]), *axis]
+
+    def _compose(self, other: Self) -> Self:
+        x, y, z, *turn = self.components
+        theirs = other.components
+        dx, dy, dz = rotate(turn, theirs[:3])
+        return self.of((x + dx, y + dy, z + dz, *quaternion_product(turn, theirs[3:])))
+
+    def _act(self, *point: Any) -> Sequence[Any]:
+        x, y, z, *turn = self.components
+        dx, dy, dz = rotate(turn, point)
+        return x + dx, y + dy, z + dz
+
+
+def _similarity_integral(growth: Any, square: Any) -> tuple[Any, Any, Any]:
+    """(exp(M) - I) / M for M = growth I + W, as the coefficients of I, W and W^2.
+
+    W is the cross product with a vector whose squared length is `square`, so W^3 = -square W.
+    """
+    reciprocals = [1 / math.factorial(k + 1) for k in range(12)]
+    flat = abs(growth) < 0.1
+    constant = where(flat, polynomial(growth, reciprocals), expm1(growth) / where(flat, 1, growth))
+
+    a, b, c = reciprocals[-1], 0.0, 0.0
+    for reciprocal in reciprocals[-2::-1]:
+        a, b, c = a * growth + reciprocal, a + b * growth - c * square, b + c * growth
+
+    size = growth * growth + square
+    near = size < 0.01
+    size, scale = where(near, 1.0, size), exp(growth)
+    sine = scale * series.sinc(square) - constant
+    cosine = scale * series.cosine_remainder(square)
+    return (
+        constant,
+        where(near, b, (growth * sine + square * cosine) / size),
+        where(near, c, (growth * cosine - sine) / size),
+    )
+
+
+class Sim3(_SpatialPose):
+    """A similarity, p -> s R p + t. Stored: t, a unit quaternion x, y, z, w, then s.
+
+    Tangent: translation, rotation, then the logarithm of the scale.
+    """
+
+    size, dim = 8, 7
+    _identity = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0)
+
+    __slots__ = ()
+
+    @classmethod
+    def from_parts(cls, *, translation: ArrayLike, rotation: SO3, scale: ArrayLike) -> Self:
+        value = cls.of((*_parts(translation, rotation), checks.scalar(scale, "The scale")))
+        checks.require(value.scale > 0, "The scale", "must be positive")
+        return value
+
+    @classmethod
+    def from_matrix(cls, matrix: ArrayLike) -> Self:
+        rows, translation = matrices.split_homogeneous(matrix, 3, "The matrix")
+        scale = sqrt(sum(dot(row, row) for row in rows) / 3)
+        checks.require(scale > 0, "The matrix", "is no similarity: its scale is not positive")
+        rotation = SO3.from_rows([tuple(entry / scale for entry in row) for row in rows])
+        return cls.of((*translation, *rotation.components, scale))
+
+    @property
+    def scale(self) -> Any:
+        return self.components[7]
+
+    def to_matrix(self) -> NDArray[Any]:
+        rows = [tuple(self.scale * entry for entry in row) for row in self.rotation.rows()]
+        return matrices.homogeneous(rows, self.components[:3])
+
+    def inverse(self) -> Self:
+        back, shrink = self.rotation.inverse().components, 1 / self.scale
+        return self.of((*(-shrink * t for t in rotate(back, self.components[:3])), *back, shrink))
+
+    def check(self, what: str) -> None:
+        super().check(what)
+        checks.require(self.scale > 0, what, "has a scale that is not positive")
+
+    @classmethod
+    def _exp(cls, *tangent: Any) -> Self:
+        axis, growth = tangent[3:6], tangent[6]
+        integral = _similarity_integral(growth, dot(axis, axis))
+        translation = skew_polynomial(integral, axis, tangent[:3])
+        return cls.of((*translation, *SO3._exp(*axis).components, exp(growth)))
+
+    def _log(self) -> Sequence[Any]:
+        axis, growth = self.rotation._log(), log(self.scale)
+        square = dot(axis, axis)
+        a, b, c = _similarity_integral(growth, square)
+        real = a - square * c
+        size = real * real + square * b * b
+        inverse = 1 / a, -b / size, (b * b - c * real) / (a * size)
+        return [*skew_polynomial(inverse, axis, self.components[:3]), *axis, growth]
+
+    def _compose(self, other: Self) -> Self:
+        turn = quaternion_product(self.components[3:7], other.components[3:7])
+        return self.of((*self._act(*other.components[:3]), *turn, self.scale * other.scale))
+
+    def _act(self, *point: Any) -> Sequence[Any]:
+        turned = rotate(self.components[3:7], point)
+        return [t + self.scale * p for t, p in zip(self.components[:3], turned, strict=True)]

@@ -1,0 +1,241 @@
+"""Builds a graph from a g2o, TORO or iSAM file."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.forest import grow_forest
+from factree.elimination.graph import NONE
+from factree.errors import FactreeError, FormatError, InvalidValueError
+from factree.factors import landmarks, motion
+from factree.geometry.spaces import Space
+from factree.io import g2o_records as records
+from factree.io import legacy
+from factree.io.g2o_records import EDGES, POINT, POSE, VERTICES, Edge, Source
+from factree.io.tagged import Table, read_tables
+from factree.linear.front import Floats
+from factree.model.factor import Factors, Origin
+from factree.model.graph import Graph
+from factree.model.noise import Noise, information_roots
+from factree.model.problem import Problem
+from factree.model.table import FIXED, HAS_VALUE
+from factree.model.variables import Keys, Variables
+
+T = TypeVar("T")
+
+DIALECTS = ("g2o", "gtsam", "toro", "isam", "covariance")
+_SYNTAXES = {**records.SYNTAXES, **legacy.SYNTAXES}
+
+
+def _distinct(rows: NDArray[Any]) -> NDArray[Any]:
+    """One row if all are the same, as a simulated file's weights are."""
+    return np.ascontiguousarray(rows[:1] if (rows == rows[0]).all() else rows)
+
+
+class _Builder:
+    def __init__(self, path: Path, dialect: str, repair_information: bool) -> None:
+        self.path, self.repair_information = path, repair_information
+        self.graph = Graph()
+        self.graph.source = self.source = Source(dialect, {}, None)
+
+    def error(self, table: Table, row: Any, complaint: str) -> FormatError:
+        return FormatError(f"{self.path}:{table.lines[row]}: {complaint}")
+
+    def locating(self, table: Table, convert: Callable[[Table], T]) -> T:
+        """`convert(table)`; if that refuses a value, the error names its line."""
+        try:
+            with np.errstate(all="ignore"):
+                return convert(table)
+        except FactreeError as error:
+            if len(table.lines) == 1:
+                complaint = (
+                    str(error).replace(" at index 0, ", " at index ").replace(" at index 0", "")
+                )
+                raise self.error(table, 0, f"{table.tag}: {complaint}") from None
+            for half in np.array_split(np.arange(len(table.lines)), 2):
+                self.locating(table.take(half), convert)
+            raise
+
+    def keys(self, table: Table, column: int, role: str, space: Space) -> Keys:
+        family = self.graph.variables.get(role) or Variables(role, space)
+        if family.space != space:
+            complaint = (
+                f"{table.tag} needs a {role} of type {space}, but others are {family.space}."
+            )
+            raise self.error(table, 0, complaint)
+        return Keys(family, np.ascontiguousarray(table.ids[:, column]))
+
+    def require_one_value_each(self, table: Table) -> None:
+        order = np.argsort(table.ids[:, 0], kind="stable")
+        repeats = np.flatnonzero(np.diff(table.ids[order, 0]) == 0)
+        first, second = order[repeats], order[repeats + 1]
+        differs = np.flatnonzero((table.numbers[first] != table.numbers[second]).any(axis=1))
+        if len(differs):
+            earlier, row = table.lines[first[differs[0]]], second[differs[0]]
+            complaint = f"{table.tag} {table.ids[row, 0]} has another value on line {earlier}."
+            raise self.error(table, row, complaint)
+
+    def add_offsets(self, table: Table) -> None:
+        self.require_one_value_each(table)
+        self.locating(table, lambda part: records.XYZ_XYZW.read(part.numbers))
+        numbers = map(tuple, table.numbers.tolist())
+        self.source.offsets.update(zip(table.ids[:, 0].tolist(), numbers, strict=True))
+
+    def add_vertices(self, table: Table) -> None:
+        role, encoding, extra = VERTICES[table.tag]
+        self.require_one_value_each(table)
+
+        def set_values(part: Table) -> None:
+            values = encoding.read(part.numbers[:, : encoding.count])
+            self.graph.set(Keys(family, np.ascontiguousarray(part.ids[:, 0])), values)
+
+        family = self.keys(table, 0, role, encoding.space).family
+        self.locating(table, set_values)
+        if extra:
+            extras = table._replace(numbers=table.numbers[:, encoding.count :])
+            self.graph.source = self.source = self.source._replace(vertex_extras=extras)
+
+    def noise(self, table: Table, edge: Edge, triangles: Floats) -> tuple[Noise, Floats]:
+        """Also returns the triangles to write back, which differ only if they were repaired."""
+        matrices = records.from_triangles(triangles, edge.size)
+        if abs(triangles).max() > 1e150:
+            row = abs(triangles).max(axis=1).argmax()
+            raise self.error(table, row, f"the information of {table.tag} is too large to square.")
+        roots, indefinite = information_roots(matrices)
+        if indefinite.any():
+            count = np.count_nonzero(np.broadcast_to(indefinite, len(table.lines)))
+            if not self.repair_information:
+                raise self.error(
+                    table,
+                    indefinite.argmax(),
+                    f"{count:,} {table.tag} information matrices are indefinite; this is the first. "
+                    "To set their negative eigenvalues to zero, pass repair_information=True "
+                    "(--repair-information).",
+                )
+            self.graph.notes.append(f"Repaired {count:,} indefinite {table.tag} matrices.")
+            repaired = records.to_triangles(roots.mT @ roots)
+            triangles = np.where(indefinite[:, np.newaxis], repaired, triangles)
+        if edge.encoding is records.SIM3_LOG:
+            return Noise.sqrt_information(roots[..., records.SIM3_ORDER]), triangles
+        return Noise.from_triangle(roots), triangles
+
+    def offsets(self, table: Table) -> Any:
+        used, first, inverse = np.unique(table.ids[:, -1], return_index=True, return_inverse=True)
+        for label, row in zip(used.tolist(), first, strict=True):
+            if label not in self.source.offsets:
+                raise self.error(table, row, f"no {records.OFFSET_TAG} record has the id {label}.")
+        numbers = np.array([self.source.offsets[label] for label in used.tolist()])
+        return records.XYZ_XYZW.read(numbers if len(used) == 1 else numbers[inverse])
+
+    def add_edges(self, table: Table) -> None:
+        edge = EDGES[table.tag]
+        measured, triangles = np.hsplit(table.numbers, [edge.encoding.count])
+        if triangles.size == 0:
+            triangles = records.to_triangles(np.eye(edge.size)[np.newaxis])
+        noise, triangles = self.noise(table, edge, _distinct(triangles))
+        arguments = [self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)]
+        data = [
+            self.locating(
+                table, lambda part: edge.encoding.read(part.numbers[:, : edge.encoding.count])
+            )
+        ]
+        kept = [np.ascontiguousarray(measured), triangles]
+        if edge.has_offset:
+            data.append(self.offsets(table))
+            kept.append(_distinct(table.ids[:, -1:]))
+        as_logarithm = self.source.dialect == "gtsam" and edge.kind.relative_pose
+        kind = motion.between if as_logarithm else edge.kind
+        self.add(table, kind(*arguments, *data, noise=noise), kept)
+
+    def add_bearing_ranges(self, table: Table) -> None:
+        variables = records.BEARING_RANGE_VARIABLES
+        keys = [self.keys(table, k, *variable) for k, variable in enumerate(variables)]
+        noise = self.locating(table, lambda part: Noise.sigma(part.numbers[:, 2:]))
+        factors = landmarks.bearing_range_2d(*keys, *table.numbers[:, :2].T, noise=noise)
+        self.add(table, factors, [table.numbers])
+
+    def add(self, table: Table, factors: Factors, kept: list[NDArray[Any]]) -> None:
+        factors.origin = Origin(str(self.path), table.tag)
+        factors.columns += [table.lines[:, np.newaxis], *kept]
+        self.graph.add(factors)
+
+    def fix(self, table: Table) -> None:
+        """A pose and a point may have one id; the record then means the pose."""
+        ids, left = table.ids[:, 0], np.ones(len(table.ids), np.bool_)
+        for role in (POSE, POINT):
+            if role in self.graph.tables:
+                here = left & (self.graph.tables[role].find(np.ascontiguousarray(ids)) != NONE)
+                self.graph.fix(self.graph.variables[role][ids[here]])
+                left &= ~here
+        if left.any():
+            raise self.error(table, left.argmax(), f"no vertex or edge has the id {ids[left][0]}.")
+
+    def anchor(self) -> None:
+        """Fix the lowest pose of each connected part that has no fixed variable and no prior."""
+        problem, graph = Problem.of(self.graph), self.graph
+        anchored, ends = problem.flags & FIXED != 0, []
+        for batch in problem.batches:
+            slots = batch.members()
+            if len(slots) == 1:
+                anchored[slots[0]] = True
+            else:
+                ends.append(slots)
+        if not ends:
+            return
+        poses = problem.families[POSE]
+        lacks_value = problem.flags[poses.variables] & HAS_VALUE == 0  # such poses come last
+        by_id = np.lexsort([poses.table.ids[: poses.count], lacks_value]) + poses.variables.start
+        forest = grow_forest(*np.concatenate(ends, axis=1), anchored, by_id.astype(np.int32))
+        roots = forest.variables[forest.parents == NONE]
+        if len(roots):
+            keys = poses.keys(roots - poses.variables.start)
+            graph.fix(keys)
+            graph.notes.append(f"Fixed {keys}: nothing else anchors that part of the graph.")
+
+
+def read_g2o(
+    path: Path, dialect: str | None, skip_unknown: bool, repair_information: bool
+) -> Graph:
+    if dialect not in (None, *DIALECTS):
+        raise InvalidValueError(
+            f"The dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}."
+        )
+    tables, notes = read_tables(path, _SYNTAXES, skip_unknown)
+    if not tables:
+        raise FormatError(f"{path}: it holds no vertex or edge.")
+    notes += _note_missing_weights(path, tables)
+    tables, choices = legacy.translate(path, tables, dialect)
+    builder = _Builder(path, "gtsam" if dialect == "gtsam" else "g2o", repair_information)
+    builder.graph.notes += notes + choices
+    steps = (
+        ([records.OFFSET_TAG], builder.add_offsets),
+        (VERTICES, builder.add_vertices),
+        (EDGES, builder.add_edges),
+        ([records.BEARING_RANGE_TAG], builder.add_bearing_ranges),
+        ([records.FIX_TAG], builder.fix),
+    )
+    for tags, add in steps:
+        for table in tables:
+            if table.tag in tags:
+                add(table)
+    builder.anchor()
+    return builder.graph
+
+
+def _note_missing_weights(path: Path, tables: list[Table]) -> list[str]:
+    notes, last_line = [], max(table.lines[-1] for table in tables)
+    for table in tables:
+        id_count, (full, *_) = _SYNTAXES[table.tag]
+        if table.numbers.shape[1] == full:
+            continue
+        has_weighted = sum(other.tag == table.tag for other in tables) > 1
+        if has_weighted and table.lines.tolist() == [last_line]:
+            raise FormatError(
+                f"{path}:{last_line}: {table.tag} needs {id_count + full} values like the others, "
+                f"found {id_count + table.numbers.shape[1]}. Is the file cut short?"
+            )
+        notes.append(f"{len(table.lines):,} {table.tag} records have no information: unit weight.")
+    return notes

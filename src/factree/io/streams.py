@@ -1,0 +1,78 @@
+"""Opening plain and compressed files, and replacing files atomically."""
+
+import bz2
+import gzip
+import lzma
+import os
+import secrets
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, cast
+
+from factree.errors import FormatError, LimitError
+
+MOST_CHARACTERS = 16 << 30
+LONGEST_LINE = 1 << 20
+_CHUNK = 1 << 22
+
+_OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def line_chunks(path: Path) -> Iterator[list[str]]:
+    """The lines of a UTF-8 text file, some thousands at a time."""
+    opener, total, line = _OPENERS.get(path.suffix.lower(), open), 0, 1
+    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
+        while True:
+            try:
+                text = stream.read(_CHUNK)
+                text += (rest := stream.readline(LONGEST_LINE))
+            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+                raise FormatError(f"{path}: it is cut short or damaged ({error}).") from None
+            if not text:
+                return
+            if "\0" in text:
+                raise FormatError(
+                    f"{path}: it is not UTF-8 text. Save it as that or, if it is compressed, "
+                    f"end its name in {', '.join(_OPENERS)}."
+                )
+            lines = text.removesuffix("\n").split("\n")
+            line, total = line + len(lines), total + len(text)
+            if len(rest) == LONGEST_LINE:
+                raise LimitError(f"{path}:{line - 1}: a line has over {LONGEST_LINE:,} characters.")
+            if total > MOST_CHARACTERS:
+                raise LimitError(f"{path}: it holds over {MOST_CHARACTERS >> 30} GiB of text.")
+            yield lines
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A binary stream whose content takes the place of `path` only once it is whole."""
+    suffix = path.suffix.lower()
+    if path.exists() and not path.is_file():  # a pipe or device must not be replaced by a file
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    draft = target.with_name(f".factree-{secrets.token_hex(6)}")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            if suffix == ".gz":  # with no name or time in it, so that equal graphs give equal files
+                with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                    yield cast(IO[bytes], packed)
+            elif suffix in _OPENERS:
+                with _OPENERS[suffix](file, "wb") as stream:
+                    yield stream
+            else:
+                yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Variables, factors and graphs, and the compiled kernels that evaluate them."""

@@ -1,0 +1,224 @@
+"""`@factor`: a residual function becomes a maker of factors."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import (
+    InvalidValueError,
+    LimitError,
+    NoiseError,
+    ShapeError,
+    VariableTypeError,
+)
+from factree.model.annotations import Parameter, argument_spaces, read_parameters
+from factree.model.loss import Loss
+from factree.model.noise import Noise
+from factree.model.residual import Form, Residual
+from factree.model.variables import Keys, Variables
+
+MOST_FACTORS = 200_000_000
+
+
+class Origin(NamedTuple):
+    """The kind of file record that factors were read from."""
+
+    path: str
+    tag: str
+
+
+@dataclass
+class Factors:
+    """Factors of one kind, checked and ready for `Graph.add`.
+
+    Each column has a row for every factor, or one row that they share: the ids or the data of each
+    argument, the noise, the loss's scale, and with an origin, the line and the record's numbers.
+    """
+
+    form: Form
+    families: tuple[Variables | None, ...]
+    shape: tuple[int, ...]
+    columns: list[NDArray[Any]] = field(repr=False)
+    origin: Origin | None = None
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} {self.form.residual.name} factors>"
+
+
+class FactorKind:
+    """What `@factor` returns. Call it with variables, data and `noise=` to make factors."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parameters: list[Parameter],
+        relative_pose: str | None,
+        guesses: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.name = function, function.__name__
+        self.relative_pose, self.guesses = relative_pose, guesses
+        self._parameters, self._signature = parameters, inspect.signature(function)
+        self._is_variadic = any(
+            p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
+        )
+        self._residuals: dict[Any, Residual] = {}
+        for name in (relative_pose, *guesses):
+            if name is not None and name not in self._signature.parameters:
+                raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
+
+    def __repr__(self) -> str:
+        return f"<factor {self.name}({', '.join(p.name for p in self._parameters)})>"
+
+    def __reduce__(self) -> str:
+        return self.function.__qualname__
+
+    def __call__(
+        self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
+    ) -> Factors:
+        parameters = self._parameters
+        if named or self._is_variadic or len(arguments) != len(parameters):
+            arguments, parameters = self._bind(arguments, named)
+        families = tuple(a.family if isinstance(a, Keys) else None for a in arguments)
+        spaces = argument_spaces(self.name, parameters, arguments)
+        if not any(families):
+            raise VariableTypeError(
+                f"{self.name} was given no variable. For the residual of plain values, or inside "
+                f"another factor, call {self.name}.function(...)."
+            )
+        if not isinstance(noise, Noise):
+            raise NoiseError(f"{self.name} needs noise=, for example ft.Noise.sigma(1.0).")
+        if loss is not None and not isinstance(loss, Loss):
+            raise VariableTypeError(f"loss= must be a loss such as ft.Huber(1.3), not {loss!r}.")
+
+        labels = [f"`{parameter.name}` of {self.name}" for parameter in parameters]
+        columns = [
+            argument.ids[..., np.newaxis] if family else space.to_rows(argument, label)
+            for argument, family, space, label in zip(
+                arguments, families, spaces, labels, strict=True
+            )
+        ]
+        key = spaces, tuple(family is not None for family in families)
+        residual = self._residuals.get(key)
+        if residual is None:
+            residual = self._residuals[key] = Residual(self, [p.name for p in parameters], *key)
+        columns += [self._noise_column(noise, residual.size), np.ones(1)]
+        if loss is not None:
+            columns[-1] = loss.scale[..., np.newaxis]
+        shape, columns = _flatten(columns, [*labels, "the noise", "the loss's scale"])
+        _require_finite(columns, families, labels)
+        form = Form(residual, noise.is_diagonal, None if loss is None else type(loss))
+        return Factors(form, families, shape, columns)
+
+    def _bind(self, arguments: Any, named: dict[str, Any]) -> tuple[Any, list[Parameter]]:
+        try:
+            bound = self._signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise VariableTypeError(f"{self.name}: {error}.") from None
+        bound.apply_defaults()
+        if not self._is_variadic:
+            return bound.args, self._parameters
+        *leading, rest = self._parameters
+        count = len(bound.args) - len(leading)
+        return bound.args, leading + [rest._replace(name=f"{rest.name}[{k}]") for k in range(count)]
+
+    def _noise_column(self, noise: Noise, size: int) -> NDArray[np.float64]:
+        if noise.size is None:
+            return noise.root.repeat(size, axis=-1)
+        if noise.size != size:
+            raise ShapeError(
+                f"The residual of {self.name} has length {size}, but its noise has {noise.size}. "
+                "One sigma for each factor has shape (n, 1)."
+            )
+        return noise.root
+
+
+def _flatten(
+    columns: Sequence[NDArray[Any]], labels: Sequence[str]
+) -> tuple[tuple[int, ...], list[NDArray[Any]]]:
+    """The batch shape, and each column with one row or a row for each factor."""
+    shape: tuple[int, ...] = ()
+    for column, label in zip(columns, labels, strict=True):
+        if column.ndim > 1 and column.shape[:-1] != shape:
+            own = column.shape[:-1]
+            # (n,) with (n, 1) would broadcast to n * n factors, which is never what was meant.
+            if shape and (len(own) != len(shape) or not _broadcasts(own, shape)):
+                raise ShapeError(
+                    f"The batch shape of {label} is {own}, but the arguments before it have {shape}."
+                )
+            shape = np.broadcast_shapes(shape, own)
+    count = math.prod(shape)
+    if count > MOST_FACTORS:
+        raise LimitError(f"That is {count:,} factors; one call makes at most {MOST_FACTORS:,}.")
+    flat = []
+    for column in columns:
+        width = column.shape[-1]
+        if column.size not in (width, width * count) or count == 0:
+            column = np.broadcast_to(column, (*shape, width))
+        flat.append(np.ascontiguousarray(column.reshape(-1, width)))
+    return shape, flat
+
+
+def _broadcasts(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return all(a == b or 1 in (a, b) for a, b in zip(first, second, strict=True))
+
+
+def _require_finite(
+    columns: Sequence[NDArray[Any]], families: Sequence[Variables | None], labels: Sequence[str]
+) -> None:
+    for column, family, label in zip(columns, families, labels, strict=False):
+        if family is None and not np.isfinite(column).all():
+            row = int(np.isfinite(column).all(axis=1).argmin())
+            variables = ", ".join(
+                str(family[ids[row % len(ids)]])
+                for ids, family in zip(columns, families, strict=False)
+                if family
+            )
+            raise InvalidValueError(
+                f"{label} is {column[row].tolist()} at index {row} (on {variables}): "
+                "NaN and infinity are not measurements."
+            )
+
+
+@overload
+def factor(function: Callable[..., Any], /) -> FactorKind: ...
+
+
+@overload
+def factor(
+    *, relative_pose: str | None = None, guess: Mapping[str, Callable[..., Any]] | None = None
+) -> Callable[[Callable[..., Any]], FactorKind]: ...
+
+
+def factor(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    relative_pose: str | None = None,
+    guess: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
+    """Make a kind of factor from a function that returns a residual.
+
+    An argument that is given variables is estimated; one that is given numbers is data.
+
+    `relative_pose` names the parameter that measures `a.inverse() @ b` for the first two variables,
+    so that they can be initialised. A function of just `(a, b, measured)` needs no declaration.
+    `guess` maps a parameter's name to a function of the other parameters, in order, that gives a
+    starting value for a variable that has none.
+    """
+
+    def decorate(function: Callable[..., Any], depth: int = 1) -> FactorKind:
+        parameters = read_parameters(function, dict(sys._getframe(depth).f_locals))
+        return FactorKind(function, parameters, relative_pose, guess or {})
+
+    return decorate if function is None else decorate(function, 2)

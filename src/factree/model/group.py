@@ -1,0 +1,92 @@
+"""The factors of a graph that share their code, stored as growing columns."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.model.factor import Origin
+from factree.model.residual import Form
+from factree.model.table import grown
+from factree.model.variables import Variables
+
+
+class GroupKey(NamedTuple):
+    form: Form
+    families: tuple[Variables | None, ...]
+    origin: Origin | None
+
+
+class Column:
+    """Rows that are never changed once written, so that a solution can keep a view of them.
+
+    While all factors have the same row, only that one is stored.
+    """
+
+    def __init__(self, rows: NDArray[Any]) -> None:
+        self._rows, self._is_shared = rows, len(rows) == 1
+
+    def view(self, count: int) -> NDArray[Any]:
+        return self._rows[:count]
+
+    def extend(self, count: int, rows: NDArray[Any], added: int) -> None:
+        if self._is_shared:
+            if len(rows) == 1 and rows.tobytes() == self._rows.tobytes():
+                return
+            self._rows, self._is_shared = self._rows.repeat(count, axis=0), False
+        if count + added > len(self._rows):
+            self._rows = grown(self._rows[:count], max(count + added, 2 * count))
+        self._rows[count : count + added] = rows
+
+    def replaced(self, count: int, where: NDArray[np.intp], rows: NDArray[Any]) -> "Column":
+        changed = np.broadcast_to(self.view(count), (count, rows.shape[1])).copy()
+        changed[where] = rows
+        return Column(changed)
+
+
+class FactorGroup:
+    """Its columns are those of `Factors`, with each id replaced by its variable's row."""
+
+    def __init__(self, key: GroupKey, columns: list[NDArray[Any]], count: int) -> None:
+        self.key, self.count = key, count
+        self.columns = [Column(rows) for rows in columns]
+        self.removed: NDArray[np.bool_] | None = None
+
+    def extend(self, columns: list[NDArray[Any]], added: int) -> None:
+        for column, rows in zip(self.columns, columns, strict=True):
+            column.extend(self.count, rows, added)
+        self.count += added
+
+    def is_removed(self) -> NDArray[np.bool_]:
+        """A writable mask over the factors."""
+        if self.removed is None or len(self.removed) < self.count:
+            old = np.zeros(0, np.bool_) if self.removed is None else self.removed
+            self.removed = grown(old, 2 * self.count)
+        return self.removed[: self.count]
+
+    def live_rows(self) -> NDArray[np.intp]:
+        return np.arange(self.count) if self.removed is None else np.flatnonzero(~self.is_removed())
+
+
+class Handle:
+    """Names factors of a graph, whatever else is added or removed. Index it for some of them."""
+
+    __slots__ = ("group", "rows")
+
+    def __init__(self, group: FactorGroup, rows: NDArray[np.intp]) -> None:
+        self.group, self.rows = group, rows
+
+    @property
+    def name(self) -> str:
+        """The name of the factors' function, or the tag of their record in a file."""
+        key = self.group.key
+        return key.origin.tag if key.origin else key.form.residual.name
+
+    def __len__(self) -> int:
+        return self.rows.size if self.rows.ndim == 0 else len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Handle":
+        return Handle(self.group, np.asarray(np.atleast_1d(self.rows)[index]))
+
+    def __repr__(self) -> str:
+        return f"<handle of {self.rows.size:,} {self.name} factors>"

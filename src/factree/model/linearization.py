@@ -1,0 +1,124 @@
+"""Runs a problem's kernels: its cost, its records, and steps of its variables."""
+
+import functools
+
+import numpy as np
+
+from factree.elimination.graph import NONE, Indices
+from factree.errors import NumericalError
+from factree.geometry.spaces import Space
+from factree.linear.front import Floats
+from factree.linear.records import (
+    Records,
+    RecordShapes,
+    record_shapes,
+    run_records,
+    square_jacobians,
+)
+from factree.model.problem import Batch, Problem
+from factree.model.residual import trace_step
+from factree.trace.expr import Tape
+from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.program import Program
+
+_JACOBIAN_CHUNK = 1 << 17  # numbers, so that a wide batch's Jacobians stay in the cache
+
+
+def shapes_of(problem: Problem) -> RecordShapes:
+    return record_shapes([(batch.count, batch.form.residual.dims) for batch in problem.batches])
+
+
+class Evaluator:
+    """The cost, and the records, at whatever the array `values` holds when they are asked for."""
+
+    def __init__(self, problem: Problem, values: Floats, threads: int) -> None:
+        self._problem, self._values, self._threads = problem, values, threads
+        self._costs = np.empty((sum(batch.count for batch in problem.batches), 1))
+        self._cost_launch, self._record_launch = Launch(), Launch()
+        self._wide: list[tuple[Launch, Floats, Batch, Floats]] = []
+        self._parts: list[tuple[Batch, list[Port], Floats]] = []
+        first = 0
+        for batch in problem.batches:
+            self._parts.append(
+                (batch, batch.ports(values), self._costs[first : first + batch.count])
+            )
+            first += batch.count
+        for batch, ports, costs in self._parts:
+            self._cost_launch.add(batch.kernel("cost"), [*ports, Port(costs)], batch.count)
+
+    def write_to(self, records: Records) -> None:
+        """Say where `linearize` puts the records."""
+        for run, (batch, ports, costs) in enumerate(self._parts):
+            own = run_records(records.shapes, records.values, run)
+            if batch.form.is_wide:
+                self._plan_wide(batch, own, costs)
+            else:
+                outputs = [Port(own), Port(costs)]
+                self._record_launch.add(batch.kernel("hessian"), [*ports, *outputs], batch.count)
+
+    def _plan_wide(self, batch: Batch, records: Floats, costs: Floats) -> None:
+        size = batch.form.residual.size * (sum(batch.form.residual.dims) + 1)
+        jacobians = np.empty((min(batch.count, max(_JACOBIAN_CHUNK // size, 8)), size))
+        for first in range(0, batch.count, len(jacobians)):
+            part = batch.take(np.arange(first, min(first + len(jacobians), batch.count)))
+            rows = slice(first, first + part.count)
+            ports = [*part.ports(self._values), Port(jacobians), Port(costs[rows])]
+            launch = Launch().add(part.kernel("jacobian"), ports, part.count)
+            self._wide.append((launch, jacobians, part, records[rows]))
+
+    def cost(self) -> float:
+        self._cost_launch.run(self._threads)
+        return self._total()
+
+    def linearize(self) -> float:
+        """Fill the records. The cost returned is NaN if a derivative is not finite."""
+        self._record_launch.run(self._threads)
+        for launch, jacobians, batch, records in self._wide:
+            launch.run()
+            residual = batch.form.residual
+            square_jacobians(jacobians, residual.size, sum(residual.dims) + 1, records)
+        return self._total()
+
+    def _total(self) -> float:
+        with np.errstate(all="ignore"):
+            return float(self._costs.sum())
+
+    def explain_failure(self) -> NumericalError:
+        """Name the factor that made the last cost NaN or infinite."""
+        worst = int(np.nan_to_num(self._costs, nan=np.inf, posinf=np.inf).argmax())
+        for batch, ports, _ in self._parts:
+            if worst >= batch.count:
+                worst -= batch.count
+                continue
+            inputs = ", ".join(
+                f"{name} = {array[worst % len(array) if index is None else index[worst]].tolist()}"
+                for name, (array, index) in zip(batch.form.residual.names, ports, strict=False)
+            )
+            residual = batch.evaluate(self._values, "residual")[worst]
+            fault = "has a cost or derivative that is not finite, with the residual"
+            fault = fault if np.isfinite(residual).all() else "has the residual"
+            return NumericalError(
+                f"{batch.describe(worst)} {fault} {residual.tolist()} at the start: {inputs}."
+            )
+        raise AssertionError("the costs are those of the batches")
+
+
+@functools.cache
+def _step_kernel(space: Space, shift: bool) -> Compiled:
+    tape = Tape()
+    moved = trace_step(space, tape.inputs(0, space.size), tape.inputs(1, space.dim), shift)
+    return compile_program(Program(2, [moved], frozenset({1})))
+
+
+def stepper(
+    problem: Problem, first_unknown: Indices, start: Floats, step: Floats, moved: Floats
+) -> Launch:
+    """What sets `moved` to `start` after `step`, for the variables that have unknowns."""
+    launch = Launch()
+    for family in problem.families.values():
+        unknowns = first_unknown[family.variables]
+        rows = (unknowns != NONE).nonzero()[0].astype(np.int32)
+        if len(rows):
+            ports = Port(family.rows_in(start)), Port(step, unknowns), Port(family.rows_in(moved))
+            launch.add(_step_kernel(family.space, family.shifts), ports, rows)
+    return launch

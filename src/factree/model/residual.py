@@ -1,0 +1,243 @@
+"""A residual traced for one set of argument types, and the kernels that follow from the trace.
+
+Every kernel reads these ports: the arguments, the noise, the loss's scale, a weight.
+"""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from factree.errors import LimitError, TraceError
+from factree.geometry.manifold import Manifold
+from factree.geometry.spaces import MOST_COMPONENTS, Space
+from factree.model.loss import Loss
+from factree.trace import expr
+from factree.trace.derivatives import Gradient, gradients, gradients_at_zero, substitute
+from factree.trace.expr import Expr, Tape, Term
+from factree.trace.launch import Compiled, compile_program
+from factree.trace.program import Program
+
+if TYPE_CHECKING:
+    from factree.model.factor import FactorKind
+
+T = TypeVar("T")
+Output: TypeAlias = Literal["cost", "residual", "whitened", "jacobian", "hessian"]
+
+# Products in one unrolled Hessian. Past this, compiling takes longer than a loop would lose.
+_MOST_UNROLLED_PRODUCTS = 2500
+
+
+def flatten(value: Any, what: str) -> list[Term]:
+    """The scalars in a number, an array, or a list or tuple of those."""
+    if isinstance(value, list | tuple):
+        return [term for item in value for term in flatten(item, what)]
+    if isinstance(value, np.ndarray):
+        return flatten(value.ravel().tolist(), what)
+    if isinstance(value, Expr | float | int | np.floating | np.integer):
+        return [expr.number(value)]
+    advice = " Return its .log()." if isinstance(value, Manifold) else ""
+    raise TraceError(f"{what} must return numbers, not {type(value).__name__}.{advice}")
+
+
+def call_traced(function: Callable[..., Any], arguments: Sequence[Any], what: str) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            return function(*arguments)
+    except TraceError as error:
+        raise TraceError(f"In {what}: {error}") from error
+    except (TypeError, ValueError) as error:
+        if isinstance(error.__cause__, TraceError):  # NumPy wraps what a conversion raises
+            raise TraceError(f"In {what}: {error.__cause__}") from error
+        raise
+
+
+def trace_step(
+    space: Space, value: Sequence[Term], step: Sequence[Term], shift: bool
+) -> list[Term]:
+    what = f"{space}.retract"
+    return flatten(
+        call_traced(functools.partial(space.step, shift=shift), (value, step), what), what
+    )
+
+
+def step_slopes(tape: Tape, space: Space, value: Sequence[Term], shift: bool) -> list[Gradient]:
+    """The derivative of each stored component by a step, at a step of zero."""
+    step = tape.inputs(-1, space.dim)
+    slopes = gradients_at_zero(trace_step(space, value, step, shift), step)
+    constants = [
+        term
+        for gradient in slopes
+        for node in (gradient.values(), *(n.operands for n in expr.walk(gradient.values())))
+        for term in node
+        if not isinstance(term, Expr)
+    ]
+    if not all(map(math.isfinite, constants)):
+        raise TraceError(
+            f"{space}.retract has no derivative at a step of zero. "
+            "Use ft.where to switch to a series for small steps."
+        )
+    return slopes
+
+
+def dot(left: Sequence[Term], right: Sequence[Term]) -> Term:
+    return functools.reduce(expr.add, map(expr.mul, left, right), 0.0)
+
+
+def square_rows(rows: Sequence[Sequence[Term]]) -> list[Term]:
+    """The record of a matrix M: the lower triangle of M' M, by rows."""
+    columns = list(zip(*rows, strict=True))
+    return [dot(a, b) for index, a in enumerate(columns) for b in columns[: index + 1]]
+
+
+class Residual:
+    """A factor kind's function, traced once for one choice of types and of variables."""
+
+    def __init__(
+        self,
+        kind: "FactorKind",
+        names: list[str],
+        spaces: tuple[Space, ...],
+        is_variable: tuple[bool, ...],
+    ) -> None:
+        self.kind, self.name, self.names, self.spaces = kind, kind.name, names, spaces
+        self.variable_slots = [slot for slot, variable in enumerate(is_variable) if variable]
+        self.dims = tuple(spaces[slot].dim for slot in self.variable_slots)
+        if sum(self.dims) > 2 * MOST_COMPONENTS:
+            raise LimitError(
+                f"{self.name} has over {2 * MOST_COMPONENTS:,} unknowns in one factor."
+            )
+        self.tape = Tape()
+        self.inputs = [self.tape.inputs(port, space.size) for port, space in enumerate(spaces)]
+        arguments = [space.wrap(inputs) for space, inputs in zip(spaces, self.inputs, strict=True)]
+        self.terms = flatten(call_traced(kind.function, arguments, self.name), self.name)
+        self.size = len(self.terms)
+        if not self.terms:
+            raise TraceError(f"{self.name} returns an empty residual.")
+        self._derived: dict[Any, Any] = {}
+
+    def __deepcopy__(self, _: Any) -> "Residual":
+        return self
+
+    def derived(self, make: Callable[..., T], *args: Any) -> T:
+        """`make(self, *args)`, computed once."""
+        key = make, args
+        if key not in self._derived:
+            self._derived[key] = make(self, *args)
+        result: T = self._derived[key]
+        return result
+
+    def fresh(self) -> "Residual":
+        """A copy with a tape of its own, to derive a kernel on.
+
+        Nodes are ordered by age, so a shared tape would let the code, and so the last bit of its
+        results, depend on which kernels had been derived before.
+        """
+        twin = copy.copy(self)
+        twin.tape = tape = Tape()
+        twin.inputs = [tape.inputs(port, space.size) for port, space in enumerate(self.spaces)]
+        twin.terms = expr.rewrite(self.terms, lambda node, args: tape.node(node.op, tuple(args)))
+        return twin
+
+    def jacobian(self, shifts: Sequence[bool]) -> list[list[Term]]:
+        """By rows. `shifts` says for each variable whether it moves by `shift`, not `retract`."""
+        seeds, first = {}, 0
+        for slot, shift in zip(self.variable_slots, shifts, strict=True):
+            slopes = step_slopes(self.tape, self.spaces[slot], self.inputs[slot], shift)
+            for component, gradient in zip(self.inputs[slot], slopes, strict=True):
+                seeds[component.index] = {first + k: slope for k, slope in gradient.items()}
+            first += self.spaces[slot].dim
+        return [[row.get(k, 0.0) for k in range(first)] for row in gradients(self.terms, seeds)]
+
+
+class Form(NamedTuple):
+    """Everything that decides the code of a factor."""
+
+    residual: Residual
+    diagonal_noise: bool
+    loss: type[Loss] | None
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its records come from the Jacobian by a loop."""
+        width = sum(self.residual.dims) + 1
+        return self.residual.size * width * (width + 1) // 2 > _MOST_UNROLLED_PRODUCTS
+
+    def whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:
+        """`scale` times the noise's root times a matrix with a row for each entry of the residual."""
+        tape, port, size = self.residual.tape, len(self.residual.spaces), len(rows)
+        if self.diagonal_noise:
+            roots = [expr.mul(scale, root) for root in tape.inputs(port, size)]
+            return [
+                [expr.mul(r, entry) for entry in row] for r, row in zip(roots, rows, strict=True)
+            ]
+        triangle = iter(tape.inputs(port, size * (size + 1) // 2))
+        whitened = []
+        for first in range(size):
+            weights = [expr.mul(scale, next(triangle)) for _ in range(first, size)]
+            whitened.append([dot(weights, column) for column in zip(*rows[first:], strict=True)])
+        return whitened
+
+    def _whitened(self) -> list[Term]:
+        return [entry for (entry,) in self.whiten([[term] for term in self.residual.terms])]
+
+    def cost_and_weight(self) -> tuple[Term, Term]:
+        """The weight is what the loss leaves of the factor's information at these values."""
+        whitened = self._whitened()
+        tape, port = self.residual.tape, len(self.residual.spaces) + 1
+        rho = square = dot(whitened, whitened)
+        slope: Term = 1.0
+        if self.loss is not None:
+            stand_in, name = tape.input(-2, 0), self.loss.__name__
+            (rho,) = flatten(
+                call_traced(self.loss.rho, (stand_in, tape.input(port, 0)), name), name
+            )
+            (gradient,) = gradients([rho], {stand_in.index: {0: 1.0}})
+            rho, slope = substitute([rho, gradient.get(0, 0.0)], {stand_in.index: square})
+            slope = expr.where(
+                expr.apply("lt", slope, 0.0), 0.0, slope
+            )  # rounding, where it is flat
+        weight = tape.input(port + 1, 0)
+        return expr.mul(0.5, expr.mul(weight, rho)), expr.mul(weight, slope)
+
+    def _outputs(self, output: Output, shifts: Sequence[bool]) -> list[list[Term]]:
+        terms = self.residual.terms
+        if output in ("residual", "whitened"):
+            return [terms if output == "residual" else self._whitened()]
+        cost, weight = self.cost_and_weight()
+        if output == "cost":
+            return [[cost]]
+        jacobian = self.residual.jacobian(shifts)
+        scale = expr.apply("sqrt", weight)
+        rows = self.whiten([[*row, term] for row, term in zip(jacobian, terms, strict=True)], scale)
+        entries = [entry for row in rows for entry in row]
+        if output == "hessian":
+            entries = square_rows(rows)
+            size = functools.reduce(expr.add, [dot(c, c) for c in zip(*rows, strict=True)])
+        else:
+            size = dot(entries, entries)
+        # A derivative that is not finite spoils the cost, so that one sum reveals both faults.
+        return [entries, [expr.where(expr.apply("lt", size, math.inf), cost, math.nan)]]
+
+    def kernel(self, output: Output, shifts: tuple[bool, ...] = ()) -> Compiled:
+        """The code for one output, compiled when first needed.
+
+        "jacobian" is the whitened and weighted [J r] by rows and "hessian" its record; both need
+        `shifts`, and write the cost as a second output.
+        """
+        return self.residual.derived(_compile, self.diagonal_noise, self.loss, output, shifts)
+
+
+def _compile(
+    residual: Residual,
+    diagonal_noise: bool,
+    loss: type[Loss] | None,
+    output: Output,
+    shifts: tuple[bool, ...],
+) -> Compiled:
+    outputs = Form(residual.fresh(), diagonal_noise, loss)._outputs(output, shifts)
+    ports = len(residual.spaces) + 3
+    return compile_program(Program(ports, outputs, frozenset(residual.variable_slots)))

@@ -1,0 +1,101 @@
+"""The variables of one family in a graph: a row for each id, in order of first mention."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices, indices
+from factree.errors import LimitError, UnknownVariableError
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
+from factree.model.variables import MOST_VARIABLES, Ids, Keys, Variables
+
+HAS_VALUE, FIXED = 1, 2
+
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+
+
+@kernel
+def _find_rows(slots: Indices, known: Ids, count: int, ids: Ids, rows: Indices) -> int:
+    """Look ids up by open addressing, giving new ones a row while `known` has room.
+
+    Returns the new count of rows. An id that finds no room gets the row NONE.
+    """
+    slots, known, ids, rows = spans((slots, known, ids, rows))
+    mask = len(slots) - 1
+    for index in range(len(ids)):
+        label = ids[index]
+        mixed = (label ^ (label >> np.uint64(32))) * _SCRAMBLE
+        slot = np.int64(mixed >> np.uint64(33)) & mask
+        while slots[slot] != NONE and known[slots[slot]] != label:
+            slot = (slot + 1) & mask
+        if slots[slot] == NONE and count < len(known):
+            slots[slot], known[count] = count, label
+            count += 1
+        rows[index] = slots[slot]
+    return count
+
+
+def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
+    larger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+class VariableTable:
+    def __init__(self, family: Variables) -> None:
+        self.family, self.count = family, 0
+        self.ids: Ids = np.empty(0, np.uint64)
+        self.values = np.empty((0, family.space.size))
+        self.flags = np.empty(0, np.uint8)
+        self.held: NDArray[np.bool_] | None = None  # by component, once any is held singly
+        self._slots = np.full(1, NONE, np.int32)
+
+    def find(self, ids: Ids) -> Indices:
+        """The rows of a flat array of ids; NONE for those that are absent."""
+        rows = indices(len(ids))
+        _find_rows(self._slots, self.ids[: self.count], self.count, ids, rows)
+        return rows
+
+    def rows_of(self, keys: Keys, count: int, where: str) -> Indices:
+        """The rows of variables that must be among the first `count`."""
+        ids = keys.ids.ravel()
+        rows = self.find(ids)
+        absent = (rows == NONE) | (rows >= count)
+        if absent.any():
+            raise UnknownVariableError(f"{self.family[ids[absent]]} is not in the {where}.")
+        return rows
+
+    def include(self, ids: Ids) -> Indices:
+        """The rows of a flat array of ids, with new rows for new ids."""
+        rows = indices(len(ids))
+        while True:
+            self.count = _find_rows(self._slots, self.ids, self.count, ids, rows)
+            if self.count < len(self.ids) or not (left := np.count_nonzero(rows == NONE)):
+                return rows
+            self._reserve(self.count + max(self.count, min(int(left), 1 << 20), 16))
+
+    def _reserve(self, capacity: int) -> None:
+        if self.count >= MOST_VARIABLES:
+            raise LimitError(f"A family holds at most {MOST_VARIABLES:,} variables.")
+        ids, slots = grown(self.ids, capacity), np.full(2 << capacity.bit_length(), NONE, np.int32)
+        _find_rows(slots, ids, 0, self.ids[: self.count], indices(self.count))
+        self.values, self.flags = grown(self.values, capacity), grown(self.flags, capacity)
+        self.held = None if self.held is None else grown(self.held, capacity)
+        self.ids, self._slots = ids, slots
+
+    def hold(self, rows: Indices, components: NDArray[np.intp] | None, held: bool) -> None:
+        """Fix or free whole variables, or the given components of them."""
+        if components is None:
+            whole: Any = held
+            if self.held is not None:
+                self.held[rows] = False
+        else:
+            if self.held is None:
+                self.held = np.zeros((len(self.ids), self.family.space.dim), np.bool_)
+            mask = self.held[rows] | (self.flags[rows, np.newaxis] & FIXED != 0)
+            mask[:, components] = held
+            whole = mask.all(axis=1)
+            self.held[rows] = mask & ~whole[:, np.newaxis]
+        self.flags[rows] = (self.flags[rows] & HAS_VALUE) | (whole * FIXED)

@@ -1,0 +1,1 @@
+"""Expression graphs: recording arithmetic, differentiating it and compiling it."""
