@@ -9,7 +9,7 @@ from factree.factors import g2o, landmarks, motion
 from factree.geometry.planar import SE2
 from factree.geometry.spaces import Space, Vec, space_of
 from factree.geometry.spatial import SE3, Sim3
-from factree.io.tagged import Syntax, Table
+from factree.io.tagged import ONLY_IDS, Syntax, Table
 from factree.linear.front import Floats
 from factree.model.factor import FactorKind
 
@@ -115,7 +115,7 @@ def for_quaternion_error(information: Floats) -> Floats:
 
 
 SYNTAXES = {
-    FIX_TAG: Syntax(-1),
+    FIX_TAG: Syntax(ONLY_IDS),
     OFFSET_TAG: Syntax(1, (7,)),
     BEARING_RANGE_TAG: Syntax(2, (4,)),
     **{tag: Syntax(1, (v.encoding.count + len(v.extra),)) for tag, v in VERTICES.items()},

@@ -16,14 +16,14 @@ from factree.errors import FormatError, LimitError
 
 MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
-_CHUNK = 1 << 22
+_CHUNK = 1 << 20
 
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def line_chunks(path: Path) -> Iterator[list[str]]:
-    """The lines of a UTF-8 text file, some thousands at a time."""
-    opener, total, line = _OPENERS.get(path.suffix.lower(), open), 0, 1
+def text_chunks(path: Path) -> Iterator[bytes]:
+    """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline."""
+    opener, total = _OPENERS.get(path.suffix.lower(), open), 0
     with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
         while True:
             try:
@@ -38,13 +38,12 @@ def line_chunks(path: Path) -> Iterator[list[str]]:
                     f"{path}: it is not UTF-8 text. Save it as that or, if it is compressed, "
                     f"end its name in {', '.join(_OPENERS)}."
                 )
-            lines = text.removesuffix("\n").split("\n")
-            line, total = line + len(lines), total + len(text)
+            total += len(text)
             if len(rest) == LONGEST_LINE:
-                raise LimitError(f"{path}:{line - 1}: a line has over {LONGEST_LINE:,} characters.")
+                raise LimitError(f"{path}: a line has over {LONGEST_LINE:,} characters.")
             if total > MOST_CHARACTERS:
                 raise LimitError(f"{path}: it holds over {MOST_CHARACTERS >> 30} GiB of text.")
-            yield lines
+            yield (text if text.endswith("\n") else text + "\n").encode()
 
 
 @contextmanager

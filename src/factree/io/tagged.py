@@ -1,22 +1,28 @@
 """Text whose lines are a tag, some ids and some numbers, read into a table for each tag."""
 
-import contextlib
 import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.elimination.graph import NONE, Indices
 from factree.errors import FormatError
-from factree.io.streams import line_chunks
+from factree.io import numbers
+from factree.io.numbers import LOWER_CASE, NEWLINE, SPACE, Bytes, ends_word, read_id, read_number
+from factree.io.streams import text_chunks
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans
+
+ONLY_IDS = 1 << 30
 
 
 class Syntax(NamedTuple):
-    id_count: int  # -1 for any number of ids and nothing else, which gives a row for each id
+    id_count: int  # with ONLY_IDS, each id of a record gets a row
     number_counts: tuple[int, ...] = (0,)  # the full count first
 
 
@@ -32,118 +38,205 @@ class Table(NamedTuple):
         return Table(self.tag, self.lines[rows], self.ids[rows], self.numbers[rows])
 
 
-def _parse(tag: str, id_count: int, count: int, lines: list[int], texts: list[str]) -> Table:
-    kind = np.dtype([("ids", np.uint64, (id_count,)), ("numbers", np.float64, (count,))])
-    rows = np.loadtxt(texts, kind, comments=None, ndmin=1)
-    return Table(tag, np.array(lines), rows["ids"], rows["numbers"])
+_LINE = np.dtype(
+    [
+        ("start", np.int32),
+        ("tag", np.int32),  # NONE if it is unknown; one past the last if the line is blank
+        ("first_value", np.int32),
+        ("value_count", np.int32),
+        ("held", np.int32),  # what its numbers held, as `read_number` reports it
+        ("malformed", np.int32),  # the first value that is, or NONE
+    ]
+)
+
+
+class _Tags(NamedTuple):
+    names: Bytes  # each followed by a space
+    starts: Indices
+    id_counts: Indices
+
+
+@inline
+def _skip_blanks(text: Bytes, at: int) -> int:
+    while text[at] <= SPACE and text[at] != NEWLINE:
+        at += 1
+    return at
+
+
+@inline
+def _find_tag(text: Bytes, at: int, tags: _Tags, likely: int) -> int:
+    for attempt in range(-1, len(tags.starts)):
+        tag = likely if attempt < 0 else attempt
+        name, length = tags.starts[tag], 0
+        while not ends_word(text[at + length]):
+            if text[at + length] | LOWER_CASE != tags.names[name + length] | LOWER_CASE:
+                break
+            length += 1
+        if ends_word(text[at + length]) and tags.names[name + length] == SPACE:
+            return tag
+    return NONE
+
+
+@kernel
+def _scan(
+    text: Bytes,
+    tags: _Tags,
+    lines: NDArray[Any],
+    ids: NDArray[np.uint64],
+    reals: NDArray[np.float64],
+    scratch: Bytes,
+) -> None:
+    """`text` ends in a newline. `ids` and `reals` are two views of the memory for the values."""
+    text, tags, lines, ids, reals, scratch = spans((text, tags, lines, ids, reals, scratch))
+    at = value = likely = 0
+    for index in range(len(lines)):
+        line = lines[index]
+        line.start, line.first_value, line.malformed, held = at, value, NONE, 0
+        at = _skip_blanks(text, at)
+        line.tag = len(tags.starts) if ends_word(text[at]) else _find_tag(text, at, tags, likely)
+        if 0 <= line.tag < len(tags.starts):
+            likely, found = np.int64(line.tag), 0
+            while True:
+                while not ends_word(text[at]):
+                    at += 1
+                at = _skip_blanks(text, at)
+                if ends_word(text[at]):
+                    break
+                if value - line.first_value < tags.id_counts[likely]:
+                    ids[value], at, found = read_id(text, at)
+                else:
+                    reals[value], at, found = read_number(text, at, scratch)
+                if found & numbers.IS_MALFORMED and line.malformed == NONE:
+                    line.malformed = value - line.first_value
+                value, held = value + 1, held | found
+        line.value_count, line.held = value - line.first_value, held
+        while text[at] != NEWLINE:
+            at += 1
+        at += 1
 
 
 class _Reader:
     def __init__(self, path: Path, syntaxes: Mapping[str, Syntax], skip_unknown: bool) -> None:
         self.path, self.syntaxes, self.skip_unknown = path, syntaxes, skip_unknown
+        self.names = list(syntaxes)
+        self.tags = _Tags(
+            np.frombuffer(" ".join([*syntaxes, ""]).encode(), np.uint8),
+            np.cumsum([0, *(len(name) + 1 for name in self.names[:-1])], dtype=np.int32),
+            np.array([syntax.id_count for syntax in syntaxes.values()], np.int32),
+        )
         self.parts: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
-        self.has_decimal_commas = False
+        self.first_line, self.held, self.doubtful_line = 1, 0, 0
 
-    def error(self, line: int, complaint: str) -> FormatError:
+    def error(self, line: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{line}: {complaint}")
 
-    def read(self, lines: list[str], first_line: int) -> None:
-        by_tag: dict[str, tuple[list[int], list[str]]] = {}
-        for number, line in enumerate(lines, first_line):
-            if words := line.partition("#")[0].split(None, 1):
-                numbers, texts = by_tag.get(words[0]) or by_tag.setdefault(words[0], ([], []))
-                numbers.append(number)
-                texts.append(words[1] if len(words) > 1 else "")
-        for written, (numbers, texts) in by_tag.items():
-            tag = written.upper()
-            if tag in self.syntaxes:
-                self.read_records(tag, numbers, texts)
-            elif self.skip_unknown:
-                self.skipped[written[:40]] += len(numbers)
-            else:
-                raise self.error(numbers[0], self.unknown(written))
-
-    def unknown(self, tag: str) -> str:
-        if re.search("[,;]", tag):
-            return f"{tag[:40]!r} is no record: values must be separated by spaces or tabs."
-        nearest = difflib.get_close_matches(tag[:40].upper(), self.syntaxes, 1, 0.85)
-        hint = f" Did you mean {nearest[0]}?" if nearest else ""
-        return (
-            f"{tag[:40]!r} is not a known record.{hint} "
-            "To leave such records out, pass skip_unknown=True (--skip-unknown)."
+    def read(self, text: bytes) -> None:
+        lines, values = np.empty(text.count(b"\n"), _LINE), np.empty(len(text) // 2, np.uint64)
+        scratch = np.empty(numbers.LONGEST_NUMBER + 8, np.uint8)
+        _scan(
+            np.frombuffer(text, np.uint8),
+            self.tags,
+            lines,
+            values,
+            values.view(np.float64),
+            scratch,
         )
+        shapes = lines["tag"] * np.int64(ONLY_IDS) + lines["value_count"]
+        is_wrong = lines["malformed"] != NONE
+        for shape in np.unique(shapes[np.diff(shapes, prepend=NONE) != 0]).tolist():
+            (index, count), rows = divmod(shape, ONLY_IDS), np.flatnonzero(shapes == shape)
+            if index == NONE and self.skip_unknown:
+                self.skipped.update(
+                    _words(text, start)[0] for start in lines["start"][rows].tolist()
+                )
+            elif index < len(self.names):
+                is_wrong[rows] |= index == NONE or not self.keep(
+                    self.names[index], count, rows, lines, values
+                )
+        if is_wrong.any():
+            row = is_wrong.argmax()
+            raise self.error(
+                self.first_line + row, self.complaint(lines[row], _words(text, lines["start"][row]))
+            )
+        doubtful = lines["held"] & numbers.HAS_DOUBTFUL_COMMA != 0
+        if not self.doubtful_line and doubtful.any():
+            self.doubtful_line = self.first_line + int(doubtful.argmax())
+        self.held |= int(np.bitwise_or.reduce(lines["held"]))
+        self.first_line += len(lines)
 
-    def read_records(self, tag: str, lines: list[int], texts: list[str]) -> None:
+    def keep(
+        self,
+        tag: str,
+        count: int,
+        rows: NDArray[np.intp],
+        lines: NDArray[Any],
+        values: NDArray[np.uint64],
+    ) -> bool:
+        """Store the records in `rows`, unless `count` values are not what their tag takes."""
+        id_count, number_counts = self.syntaxes[tag]
+        firsts, line_numbers = lines["first_value"][rows], rows + self.first_line
+        if id_count == ONLY_IDS and count:
+            firsts, line_numbers = (
+                (firsts[:, np.newaxis] + np.arange(count)).ravel(),
+                line_numbers.repeat(count),
+            )
+            id_count = count = 1
+        if count - id_count not in number_counts:
+            return False
+        table = np.lib.stride_tricks.sliding_window_view(values, count)[firsts]
+        self.parts[tag, count].append(
+            Table(tag, line_numbers, table[:, :id_count], table[:, id_count:].view(np.float64))
+        )
+        return True
+
+    def complaint(self, line: Any, words: list[str]) -> str:
+        if line["tag"] == NONE:
+            if re.search("[,;]", words[0]):
+                return f"{words[0]!r} is no record: values must be separated by spaces or tabs."
+            nearest = difflib.get_close_matches(words[0].upper(), self.names, 1, 0.92)
+            hint = f" Did you mean {nearest[0]}?" if nearest else ""
+            return (
+                f"{words[0]!r} is not a known record.{hint} "
+                "To leave such records out, pass skip_unknown=True (--skip-unknown)."
+            )
+        tag, found, place = self.names[line["tag"]], line["value_count"], line["malformed"]
         id_count, counts = self.syntaxes[tag]
-        if id_count < 0:
-            words = [text.split() or [""] for text in texts]
-            lines = [line for line, ids in zip(lines, words, strict=True) for _ in ids]
-            id_count, texts = 1, [word for ids in words for word in ids]
-        count = len(texts[0].split()) - id_count
-        if count in counts and all(texts):
-            with contextlib.suppress(ValueError):
-                self.parts[tag, count].append(_parse(tag, id_count, count, lines, texts))
-                return
-        by_count: defaultdict[int, tuple[list[int], list[str]]] = defaultdict(lambda: ([], []))
-        for line, text in zip(lines, texts, strict=True):
-            count = len(text.split()) - id_count
-            if count not in counts:
-                cut = " Is the file cut short?" if count < counts[0] else ""
-                needed, found = id_count + counts[0], id_count + count
-                raise self.error(line, f"{tag} needs {needed} values, found {found}.{cut}")
-            by_count[count][0].append(line)
-            by_count[count][1].append(text)
-        for count, (lines, texts) in by_count.items():
-            self.parts[tag, count].append(self.parse_slowly(tag, id_count, count, lines, texts))
+        needed = 1 if id_count == ONLY_IDS else id_count + counts[0]
+        if place == NONE or (place == found - 1 and found < needed):
+            cut = " Is the file cut short?" if found < needed else ""
+            return f"{tag} needs {needed} values, found {found}.{cut}"
+        wanted = "an id from 0 to 2**64 - 1" if place < id_count else "a finite number"
+        return f"value {place + 1} of {tag} must be {wanted}, not {words[place + 1]!r}."
 
-    def parse_slowly(
-        self, tag: str, id_count: int, count: int, lines: list[int], texts: list[str]
-    ) -> Table:
-        """Allow decimal commas, and find the value that cannot be read."""
-        for index, text in enumerate(texts):
-            if "," in text:
-                if "." in text:
-                    raise self.error(lines[index], "it mixes commas with decimal points.")
-                texts[index], self.has_decimal_commas = text.replace(",", "."), True
-        try:
-            return _parse(tag, id_count, count, lines, texts)
-        except ValueError:
-            if len(lines) > 1:
-                for part in (slice(len(lines) // 2), slice(len(lines) // 2, None)):
-                    self.parse_slowly(tag, id_count, count, lines[part], texts[part])
-        for place, word in enumerate(texts[0].split()):
-            is_id = place < id_count
-            try:
-                _parse(tag, int(is_id), int(not is_id), lines, [word])
-            except ValueError:
-                wanted = "an id from 0 to 2**64 - 1" if is_id else "a number"
-                complaint = f"value {place + 1} of {tag} must be {wanted}, not {word[:40]!r}."
-                raise self.error(lines[0], complaint) from None
-        raise self.error(lines[0], f"the values of {tag} must be separated by spaces or tabs.")
+
+def _words(text: bytes, start: int) -> list[str]:
+    line = text[start : text.index(b"\n", start)].partition(b"#")[0]
+    return [word[:40].decode(errors="replace") for word in re.findall(rb"[^\0- ]+", line)]
 
 
 def read_tables(
     path: Path, syntaxes: Mapping[str, Syntax], skip_unknown: bool
 ) -> tuple[list[Table], list[str]]:
     """The file's tables in order of first appearance, and notes on what was left out."""
-    reader, line = _Reader(path, syntaxes, skip_unknown), 1
-    for lines in line_chunks(path):
-        reader.read(lines, line)
-        line += len(lines)
+    reader = _Reader(path, syntaxes, skip_unknown)
+    for text in text_chunks(path):
+        reader.read(text)
+    has_commas = reader.held & numbers.HAS_DECIMAL_COMMA
+    if reader.doubtful_line and (reader.held & numbers.HAS_POINT or not has_commas):
+        complaint = (
+            "a comma here may be a decimal point or may group thousands. Write plain numbers."
+        )
+        raise reader.error(reader.doubtful_line, complaint)
     tables = []
     for (tag, _), parts in reader.parts.items():
-        table = Table(
-            tag, *(np.concatenate(column) for column in list(zip(*parts, strict=True))[1:])
-        )
+        table = Table(tag, *map(np.concatenate, list(zip(*parts, strict=True))[1:]))
         parts.clear()
-        if (np.diff(table.lines) < 0).any():  # one tag in several letter cases
-            table = table.take(np.argsort(table.lines, kind="stable"))
         if not np.isfinite(table.numbers).all():
             bad = np.isfinite(table.numbers).all(axis=1).argmin()
-            raise reader.error(table.lines[bad], f"{tag} holds NaN or infinity.")
+            raise reader.error(table.lines[bad], f"{tag} holds a number too large for a double.")
         tables.append(table)
-    notes = [f"Skipped {count:,} unknown {tag} records." for tag, count in reader.skipped.items()]
-    if reader.has_decimal_commas:
+    notes = [f"Skipped {count:,} unknown {tag!r} records." for tag, count in reader.skipped.items()]
+    if has_commas:
         notes.append("Read commas as decimal points.")
     return sorted(tables, key=lambda table: table.lines[0]), notes

@@ -15,8 +15,13 @@ CPU_FEATURES: str = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 )
 
+
+def has_feature(name: str) -> bool:
+    return f"+{name}" in CPU_FEATURES.split(",")
+
+
 # Four lanes suit NEON too: two registers a vector still leave room for a whole register tile.
-LANE_BITS = 3 if "+avx512f" in CPU_FEATURES.split(",") else 2
+LANE_BITS = 3 if has_feature("avx512f") else 2
 LANES = 1 << LANE_BITS
 
 CHECK_BOUNDS = bool(config.BOUNDSCHECK)

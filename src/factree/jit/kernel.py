@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, compiler, serialize
+from numba.core import caching, compiler, serialize, types
 
 from factree.jit import cache
 
@@ -66,11 +66,24 @@ def kernel(function: F) -> F:
     return cast(F, dispatcher)
 
 
+def _for_kernels(function: F, *, forceinline: bool) -> F:
+    dispatcher = numba.njit(no_cpython_wrapper=True, forceinline=forceinline, **_OPTIONS)(function)
+    template_for = dispatcher.get_call_template
+
+    def with_wide_integers(args: Any, keywords: Any) -> Any:
+        # Otherwise each width, and each literal, of an integer argument is compiled apart.
+        wide = (types.int64 if isinstance(arg, types.Integer) else arg for arg in args)
+        return template_for(tuple(wide), keywords)
+
+    dispatcher.get_call_template = with_wide_integers
+    return cast(F, dispatcher)
+
+
 def subroutine(function: F) -> F:
-    """Compile a function that only kernels call."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """Compile a function that only kernels call. Its integer arguments become int64."""
+    return _for_kernels(function, forceinline=False)
 
 
 def inline(function: F) -> F:
-    """Compile a function into each kernel that calls it, so that constant arguments fold."""
-    return cast(F, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    """A subroutine that is compiled into each caller, so that constant arguments fold."""
+    return _for_kernels(function, forceinline=True)

@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from factree.jit.host import LANES
+from factree.jit.host import LANES, has_feature
 from factree.jit.spans import element_pointer
 
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
@@ -30,6 +30,7 @@ class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
 VECTOR = _VectorType("Vector")
 TILE = types.UniTuple(VECTOR, LANES)
 INTEGER = types.int64
+REAL = types.float64
 NOTHING = types.none
 
 
@@ -100,8 +101,32 @@ class Code:
         return Vector(self.builder, replaced)
 
     def sqrt(self, scalar: Any) -> Any:
-        function = self.builder.module.declare_intrinsic("llvm.sqrt", [scalar.type])
-        return self.builder.call(function, [scalar])
+        return self._call_intrinsic("llvm.sqrt.f64", scalar)
+
+    def _pick_lanes(self, vector: Any, sources: Any) -> Any:
+        """LLVM has no portable permutation by indices that are known only at run time."""
+        builder = self.builder
+        if has_feature("avx512f"):
+            return self._call_intrinsic("llvm.x86.avx512.permvar.df.512", vector, sources)
+        if has_feature("avx2"):  # it permutes only 32-bit lanes, so move both halves of each double
+            halves = ir.VectorType(_INT32, 2 * LANES)
+            pairs = builder.mul(sources, sources.type([2 + (2 << 32)] * LANES))
+            pairs = builder.bitcast(builder.add(pairs, sources.type([1 << 32] * LANES)), halves)
+            moved = self._call_intrinsic(
+                "llvm.x86.avx2.permd", builder.bitcast(vector, halves), pairs
+            )
+            return builder.bitcast(moved, _DOUBLES)
+        moved = _DOUBLES(ir.Undefined)
+        for lane in map(_INT32, range(LANES)):
+            picked = builder.extract_element(vector, builder.extract_element(sources, lane))
+            moved = builder.insert_element(moved, picked, lane)
+        return moved
+
+    def _call_intrinsic(self, name: str, *args: Any) -> Any:
+        kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
+        return self.builder.call(
+            cgutils.get_or_insert_function(self.builder.module, kind, name), args
+        )
 
     def permute(self, vector: Vector, selector: Any) -> Vector:
         """Lane i takes the lane that byte i of `selector` names, less one; a zero byte gives 0."""
@@ -112,10 +137,7 @@ class Code:
         sources = builder.and_(
             builder.sub(choice, indices([1] * LANES)), indices([LANES - 1] * LANES)
         )
-        moved = _DOUBLES(ir.Undefined)
-        for lane in map(_INT32, range(LANES)):  # LLVM turns this into one permute instruction
-            picked = builder.extract_element(vector.value, builder.extract_element(sources, lane))
-            moved = builder.insert_element(moved, picked, lane)
+        moved = self._pick_lanes(vector.value, sources)
         wanted = builder.icmp_unsigned("!=", choice, indices(None))
         return Vector(builder, builder.select(wanted, moved, _DOUBLES(None)))
 
@@ -137,14 +159,15 @@ class Code:
         builder.branch(done)
         builder.position_at_end(done)
 
-    def call(self, callee: Any, *args: Any) -> None:
-        """Call a C function that returns nothing, given its symbol or its address."""
-        kind = ir.FunctionType(ir.VoidType(), [arg.type for arg in args])
+    def call(self, callee: Any, *args: Any, returns_double: bool = False) -> Any:
+        """Call a C function, given its symbol or its address."""
+        result = ir.DoubleType() if returns_double else ir.VoidType()
+        kind = ir.FunctionType(result, [arg.type for arg in args])
         if isinstance(callee, str):
             function = cgutils.get_or_insert_function(self.builder.module, kind, callee)
         else:
             function = self.builder.inttoptr(callee, kind.as_pointer())
-        self.builder.call(function, args)
+        return self.builder.call(function, args)
 
     def _wrap(self, kind: Any, value: Any) -> Any:
         if kind == TILE:

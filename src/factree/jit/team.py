@@ -5,7 +5,6 @@ serial. No result may depend on which thread ran a task.
 """
 
 import atexit
-import ctypes
 import itertools
 import os
 import queue
@@ -14,25 +13,19 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.jit import host
 from factree.jit.kernel import inline
-from factree.jit.simd import INTEGER, NOTHING, Code, intrinsic
+from factree.jit.library import give_way
+from factree.jit.simd import INTEGER, Code, intrinsic
 
 _CLAIMED, _FINISHED = 0, 8  # on separate cache lines
 
 # Waking a sleeping thread takes as long as a phase of a small solve, so a helper stays awake for
 # about a millisecond after each job.
 _LINGER_TURNS = 3000
-
-if sys.platform == "win32":
-    _yield = ctypes.windll.kernel32.SwitchToThread
-else:
-    _yield = ctypes.CDLL(None).sched_yield
-llvm.add_symbol("factree_yield", ctypes.cast(_yield, ctypes.c_void_p).value)
 
 
 class Crew(NamedTuple):
@@ -54,15 +47,10 @@ def _atomic_load(code: Code, span: Any, index: Any) -> Any:
     return code.builder.load_atomic(code.pointer(span, index), "acquire", 8)
 
 
-@intrinsic(NOTHING)
-def _give_way(code: Code) -> None:
-    code.call("factree_yield")
-
-
 @inline
 def wait_until(counters: NDArray[np.int64], index: int, target: int) -> None:
     while _atomic_load(counters, index) < target:
-        _give_way()
+        give_way()
 
 
 @inline
@@ -88,7 +76,7 @@ def leave(crew: Crew, task_count: int) -> None:
         return
     turns = 0
     while turns < _LINGER_TURNS and _atomic_load(crew.latest_job, 0) <= crew.job:
-        _give_way()
+        give_way()
         turns += _atomic_load(crew.counters, _FINISHED) >= task_count
 
 
