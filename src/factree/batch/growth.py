@@ -37,7 +37,9 @@ def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
     ]
 
 
-def grow(problem: Problem, chain: Chains, start: Floats, threads: int) -> Floats:
+def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
+    """Values for the whole problem. The stages borrow the memory of its factorisation."""
+    problem, threads, memory = whole.problem, whole.analysis.threads, whole.cholesky.memory
     values, anchors = start.copy(), chain.anchors()
     forest = grow_forest(chain.a, chain.b, anchors.copy(), NO_ROOTS)
     visits = _MOST_FACTOR_VISITS // sum(batch.count for batch in problem.batches)
@@ -60,7 +62,7 @@ def grow(problem: Problem, chain: Chains, start: Floats, threads: int) -> Floats
         part = replace(problem, batches=[batch for batch in parts if batch.count], flags=flags)
         apply_guesses(part, values, placed)
         placed |= part.structure.index != NONE
-        system = SparseSystem(part, analyze_problem(part, threads), values, Stopwatch(""))
+        system = SparseSystem(part, analyze_problem(part, threads), values, Stopwatch(""), memory)
         Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, _STAGE_ITERATIONS)
         values = system.values
     return values

@@ -161,7 +161,7 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
         if count == before and may_root:
             break
         may_root = count == before
-    if unset_anchors.any():
+    if unset_anchors.any() and chains is not None:
         raise MissingValueError(
             f"{problem.name_variables(unset_anchors)} is fixed but has no value. Call graph.set."
         )

@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from factree.batch.guesses import Chains, Mask
+from factree.batch.guesses import Chains
 from factree.batch.sparse_system import SparseSystem
-from factree.elimination.forest import grow_forest
 from factree.elimination.graph import NONE
 from factree.geometry.manifold import LieGroup
-from factree.geometry.matrices import cross, dot
+from factree.geometry.matrices import dot
 from factree.geometry.planar import SE2, SO2
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Space
@@ -25,14 +24,12 @@ from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.front import Floats
 from factree.linear.records import record_shapes, run_records
 from factree.model.links import Link
-from factree.model.loss import Loss
-from factree.model.residual import Form, Residual, square_rows
-from factree.model.table import FIXED
+from factree.model.residual import Residual, square_rows, whiten
 from factree.trace.derivatives import substitute
-from factree.trace.expr import Tape, apply
+from factree.trace.expr import Tape, Term
 from factree.trace.launch import Compiled, Launch, Port, compile_program
 from factree.trace.program import Program
-from factree.trace.scalars import atan2, sqrt, where
+from factree.trace.scalars import atan2, sqrt
 
 # The size of the translation, for each group that can be relaxed.
 TRANSLATION_SIZES: dict[Any, int] = {SO2: 0, SE2: 2, SO3: 0, SE3: 3}
@@ -48,44 +45,41 @@ def _relaxed(pose: Any) -> list[Sequence[Any]]:
     return [column[:1] for column in columns] if len(columns) == 2 else list(columns)
 
 
-def _weights(form: Form, slot: int) -> list[list[Any]]:
-    """The whitened Jacobian by b, where a is the identity and b is what was measured.
+def _slope_at_identity(residual: Residual) -> Floats:
+    """The residual's Jacobian by b where all poses are the identity, as one row of numbers.
 
-    A robust loss keeps the weight that it gives at the current values, so that a false loop closure
-    which it rejects does not bend the start.
+    It turns the factor's noise into weights on rotation and translation. As data, it lets all
+    kinds of factor share the kernels here. Other arguments are given the numbers of an identity too.
     """
-    residual = form.residual
-    a, b = residual.variable_slots
-    group: Any = residual.spaces[a].manifold
-    consistent = (*group.identity().components, *residual.inputs[slot])
-    nodes = (*residual.inputs[a], *residual.inputs[b])
-    rows = [row[group.dim :] for row in residual.jacobian((False, False))]
-    flat = iter(
-        substitute(
-            [e for row in rows for e in row],
-            {n.index: v for n, v in zip(nodes, consistent, strict=True)},
-        )
-    )
-    scale = apply("sqrt", form.cost_and_weight()[1])
-    return form.whiten([[next(flat) for _ in row] for row in rows], scale)
-
-
-def _record_kernel(
-    residual: Residual, diagonal_noise: bool, loss: type[Loss] | None, slot: int, rotations: bool
-) -> Compiled:
-    """Ports: those of the factor's kernels, then whether a and b are anchors."""
     residual = residual.fresh()
-    weights = _weights(Form(residual, diagonal_noise, loss), slot)
-    space, ports = residual.spaces[slot], len(residual.spaces) + 3
-    a, b, measured = (
-        space.wrap(residual.inputs[port]) for port in (*residual.variable_slots, slot)
-    )
+    numbers: dict[int, Term] = {}
+    for space, inputs in zip(residual.spaces, residual.inputs, strict=True):
+        group = space.manifold
+        neutral = (
+            group.identity().components
+            if group and issubclass(group, LieGroup)
+            else [1.0] * space.size
+        )
+        numbers.update({node.index: value for node, value in zip(inputs, neutral, strict=True)})
+    dim = residual.dims[0]
+    entries = [entry for row in residual.jacobian((False, False)) for entry in row[dim:]]
+    return np.array([substitute(entries, numbers)], np.float64)
+
+
+@functools.cache
+def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: bool) -> Compiled:
+    """Ports: a, b, whether each is an anchor, the measurement, noise, slope and weight."""
+    tape = Tape()
+    a, b, measured = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1, 4))
+    slope = tape.inputs(6, size * space.dim)
+    by_rows = [slope[first : first + space.dim] for first in range(0, len(slope), space.dim)]
+    weights: Any = whiten(tape, 5, diagonal_noise, by_rows, sqrt(tape.input(7, 0)))
     split = TRANSLATION_SIZES[space.manifold]
     sides = len(_relaxed(a)[0])
     rows: list[list[Any]] = []
     if rotations:  # R_b' = Z' R_a', about zero for all but the anchors
         weight = sqrt(sum(dot(row[split:], row[split:]) for row in weights))
-        from_a, from_b = residual.tape.input(ports, 0), residual.tape.input(ports + 1, 0)
+        from_a, from_b = tape.input(2, 0), tape.input(3, 0)
         for i, turn in enumerate(zip(*_rotation(measured).rows(), strict=True)):
             errors = [
                 from_b * _relaxed(b)[i][k] - from_a * dot(turn, column)
@@ -99,8 +93,23 @@ def _record_kernel(
         for row in weights:
             slope = [dot(row[:split], axis) for axis in axes]
             rows.append([*(-s for s in slope), *slope, *[0.0] * (sides - 1), dot(slope, error)])
-    indexed = frozenset({*residual.variable_slots, ports, ports + 1})
-    return compile_program(Program(ports + 2, [square_rows(rows)], indexed))
+    return compile_program(Program(8, [square_rows(rows)], frozenset(range(4))))
+
+
+def _record_ports(link: Link, values: Floats, anchor_flags: Floats) -> list[Port]:
+    """A robust loss keeps the weight that it gives at `values`, so that a false loop closure
+    which it rejects does not bend the start."""
+    batch = link.batch
+    ports, slots = batch.ports(values), batch.form.residual.variable_slots
+    weights = batch.evaluate(values, "weight") if batch.form.loss else batch.weights
+    return [
+        *(ports[slot] for slot in slots),
+        *(Port(anchor_flags, ends) for ends in (link.a, link.b)),
+        ports[link.slot],
+        ports[len(batch.families)],
+        Port(batch.form.residual.derived(_slope_at_identity)),
+        Port(weights),
+    ]
 
 
 def _project(unknowns: list[list[Any]]) -> Sequence[Any]:
@@ -149,8 +158,9 @@ def largest_turn(links: Sequence[Link], values: Floats) -> float:
     return math.sqrt(largest)
 
 
-def relax(system: SparseSystem, chain: Chains, values: Floats, anchors: Mask) -> None:
-    """Overwrite the values of the chain's poses, except those of `anchors`, a mask."""
+def relax(system: SparseSystem, chain: Chains, values: Floats) -> None:
+    """Overwrite the values of the chain's poses, except those of its anchors."""
+    anchors = chain.anchors()
     problem, (structure, threads, cliques, _) = system.problem, system.analysis
     group: Any = chain.space.manifold
     size, sides = group.point_size, len(_relaxed(group.identity())[0])
@@ -167,19 +177,15 @@ def relax(system: SparseSystem, chain: Chains, values: Floats, anchors: Mask) ->
     held = first_unknown[anchors & is_unknown]
     cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
     anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
+    inputs = [_record_ports(link, values, anchor_flags) for link in chain.links]
 
     for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
         launch = Launch()
-        for link in chain.links:
-            form, own = (
-                link.batch.form,
-                run_records(symbolic.shapes, cholesky.records.values, link.run),
-            )
-            code = form.residual.derived(
-                _record_kernel, form.diagonal_noise, form.loss, link.slot, rotations
-            )
-            flags = Port(anchor_flags, link.a), Port(anchor_flags, link.b)
-            launch.add(code, [*link.batch.ports(values), *flags, Port(own)], link.batch.count)
+        for link, ports in zip(chain.links, inputs, strict=True):
+            form = link.batch.form
+            code = _record_kernel(chain.space, form.residual.size, form.diagonal_noise, rotations)
+            own = Port(run_records(symbolic.shapes, cholesky.records.values, link.run))
+            launch.add(code, [*ports, own], link.batch.count)
         launch.run(threads)
         cholesky.factorize()
         solutions = [cholesky.solve(side) for side in (range(sides) if rotations else [-1])]

@@ -50,12 +50,17 @@ class SparseSystem:
     """A `System`. An unknown that the factors leave free keeps its value."""
 
     def __init__(
-        self, problem: Problem, analysis: Analysis, values: Floats, clock: Stopwatch
+        self,
+        problem: Problem,
+        analysis: Analysis,
+        values: Floats,
+        clock: Stopwatch,
+        memory: Floats | None = None,
     ) -> None:
         self.problem, self.analysis, self._clock = problem, analysis, clock
         self.values, self._trial, self._before_step = values.copy(), values.copy(), values.copy()
         self._is_on_trial = False
-        self.cholesky = Cholesky(analysis.symbolic)
+        self.cholesky = Cholesky(analysis.symbolic, memory)
         layout = analysis.symbolic.layout
         self.first_unknown = layout.first_unknown.take(analysis.structure.index)
         self._evaluator = Evaluator(problem, self._trial, analysis.threads)

@@ -1,12 +1,15 @@
 """Decides where the descent of a pose graph starts, and whether its result deserves another try."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
 
 from factree.batch.growth import grow
 from factree.batch.guesses import Chains, apply_guesses
 from factree.batch.relaxation import TRANSLATION_SIZES, largest_turn, relax
 from factree.batch.sparse_system import SparseSystem
+from factree.batch.swing import swing
 from factree.batch.timing import Stopwatch
 from factree.batch.trust_region import Descent, Outcome
 from factree.errors import NumericalError
@@ -26,15 +29,25 @@ class Starts:
         self._chains = [chain for chain in chains if chain.space.manifold in TRANSLATION_SIZES]
         self._links = [link for chain in self._chains for link in chain.links]
 
-    def _relaxed(self) -> Floats:
-        system, problem = self._system, self._system.problem
-        values, placed = system.values.copy(), problem.pinned()
+    def _with_poses_from(self, place: Callable[[Chains, Floats], None]) -> Floats:
+        problem = self._system.problem
+        values, placed = self._system.values.copy(), problem.pinned()
         for chain in self._chains:
-            relax(system, chain, values, chain.anchors())
+            place(chain, values)
             placed[chain.a] = placed[chain.b] = True
         if not placed.all():  # landmarks move with the poses that saw them
             apply_guesses(problem, values, placed)
         return values
+
+    def _relaxed(self) -> Floats:
+        return self._with_poses_from(functools.partial(relax, self._system))
+
+    def _swung(self) -> Floats:
+        system = self._system
+        system.linearize()
+        step = system.solve(0.0).vector
+        self._clock.start("initialize")
+        return self._with_poses_from(functools.partial(swing, system, step))
 
     def _offer(self, name: str, values: Floats, cost_to_beat: float) -> bool:
         wins = self._system.cost_at(values) < cost_to_beat
@@ -50,11 +63,11 @@ class Starts:
 
     def _regrown(self, descent: Descent) -> Floats:
         system = self._system
-        values = system.values
+        values, memory = system.values, system.cholesky.memory
         with contextlib.suppress(NumericalError):  # a start that is not finite simply loses
             for chain in self._chains:
-                values = grow(system.problem, chain, values, system.analysis.threads)
-            rival = SparseSystem(system.problem, system.analysis, values, Stopwatch(""))
+                values = grow(system, chain, values)
+            rival = SparseSystem(system.problem, system.analysis, values, Stopwatch(""), memory)
             Descent(descent.method, descent.tolerance).run(rival, _FIRST_TRY_ITERATIONS)
             values = rival.values
         return values
@@ -66,7 +79,9 @@ class Starts:
         clock.start("initialize")
         guess_is_close = largest_turn(self._links, system.values) < _SMALL_TURN
         if not guess_is_close:
-            self._offer("relaxation", self._relaxed(), system.cost_at(system.values))
+            cost = system.cost_at(system.values)
+            if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
+                self._offer("guess", self._swung(), cost)
         outcome = descent.run(system, min(max_iterations, _FIRST_TRY_ITERATIONS))
         if descent.was_stopped or len(descent.history) == max_iterations:
             return outcome

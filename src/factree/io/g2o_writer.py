@@ -15,7 +15,6 @@ from factree.geometry.spatial import SE3
 from factree.io import g2o_records as records
 from factree.io.g2o_records import EDGES, POINT, POSE, VERTICES, Edge, Source
 from factree.io.streams import replacing
-from factree.linear.front import Floats
 from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Family, Problem
 from factree.model.table import FIXED, HAS_VALUE

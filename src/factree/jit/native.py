@@ -22,7 +22,7 @@ def _target_machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=2, jit=True)
+    return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=1, jit=True)
 
 
 def address_of(identity: str, write_module: Callable[[str], str]) -> int:

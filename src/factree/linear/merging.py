@@ -7,10 +7,11 @@ from factree.elimination.tree import EliminationTree
 from factree.jit.host import LANES
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans
-from factree.linear.front import strips
+from factree.linear.front import panel_offset, strips
 
 _FRONT_OVERHEAD = 400
 _PIVOT_LATENCY = 40
+_PER_PANEL_ENTRY = 2  # it is written to fresh memory, and read again by each substitution
 
 
 @inline
@@ -20,8 +21,9 @@ def front_work(pivot_count: int, row_count: int) -> int:
     update_tiles = (row_strips * (row_strips + 1)) >> 1
     panel_tiles = pivot_strips * row_strips + ((pivot_strips * (pivot_strips + 1)) >> 1)
     products = pivot_count * (update_tiles + (panel_tiles >> 1))
-    moves = 8 * update_tiles + 3 * pivot_count * (pivot_strips + row_strips) // LANES
-    return _FRONT_OVERHEAD + _PIVOT_LATENCY * pivot_count + LANES * (products + moves)
+    panel = panel_offset(pivot_count, pivot_strips + row_strips)
+    arithmetic = LANES * (products + 8 * update_tiles) + _PIVOT_LATENCY * pivot_count
+    return _FRONT_OVERHEAD + arithmetic + _PER_PANEL_ENTRY * panel
 
 
 @kernel

@@ -86,8 +86,10 @@ class Batch:
         return self.form.kernel(output, tuple(f.shifts for f, _ in self.variables if moving))
 
     def evaluate(self, values: Floats, output: Output) -> Floats:
-        """A row for each factor: its cost, its residual or its whitened residual."""
-        result = np.empty((self.count, 1 if output == "cost" else self.form.residual.size))
+        """A row for each factor: its cost or its loss's weight, or its residual, plain or whitened."""
+        result = np.empty(
+            (self.count, 1 if output in ("cost", "weight") else self.form.residual.size)
+        )
         Launch().add(self.kernel(output), [*self.ports(values), Port(result)], self.count).run()
         return result
 

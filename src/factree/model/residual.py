@@ -5,6 +5,7 @@ Every kernel reads these ports: the arguments, the noise, the loss's scale, a we
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from factree.model.factor import FactorKind
 
 T = TypeVar("T")
-Output: TypeAlias = Literal["cost", "residual", "whitened", "jacobian", "hessian"]
+Output: TypeAlias = Literal["cost", "weight", "residual", "whitened", "jacobian", "hessian"]
 
 # Products in one unrolled Hessian. Past this, compiling takes longer than a loop would lose.
 _MOST_UNROLLED_PRODUCTS = 2500
@@ -91,6 +92,20 @@ def square_rows(rows: Sequence[Sequence[Term]]) -> list[Term]:
     """The record of a matrix M: the lower triangle of M' M, by rows."""
     columns = list(zip(*rows, strict=True))
     return [dot(a, b) for index, a in enumerate(columns) for b in columns[: index + 1]]
+
+
+def whiten(
+    tape: Tape, port: int, is_diagonal: bool, rows: Sequence[Sequence[Term]], scale: Term
+) -> list[list[Term]]:
+    """`scale` times the noise's root, which is read from `port`, times a matrix."""
+    size = len(rows)
+    root = (expr.mul(scale, tape.input(port, column)) for column in itertools.count())
+    whitened = []
+    for first in range(size):
+        band = rows[first : first + 1 if is_diagonal else size]
+        weights = [next(root) for _ in band]
+        whitened.append([dot(weights, column) for column in zip(*band, strict=True)])
+    return whitened
 
 
 class Residual:
@@ -166,25 +181,14 @@ class Form(NamedTuple):
         width = sum(self.residual.dims) + 1
         return self.residual.size * width * (width + 1) // 2 > _MOST_UNROLLED_PRODUCTS
 
-    def whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:
-        """`scale` times the noise's root times a matrix with a row for each entry of the residual."""
-        tape, port, size = self.residual.tape, len(self.residual.spaces), len(rows)
-        if self.diagonal_noise:
-            roots = [expr.mul(scale, root) for root in tape.inputs(port, size)]
-            return [
-                [expr.mul(r, entry) for entry in row] for r, row in zip(roots, rows, strict=True)
-            ]
-        triangle = iter(tape.inputs(port, size * (size + 1) // 2))
-        whitened = []
-        for first in range(size):
-            weights = [expr.mul(scale, next(triangle)) for _ in range(first, size)]
-            whitened.append([dot(weights, column) for column in zip(*rows[first:], strict=True)])
-        return whitened
+    def _whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:
+        residual = self.residual
+        return whiten(residual.tape, len(residual.spaces), self.diagonal_noise, rows, scale)
 
     def _whitened(self) -> list[Term]:
-        return [entry for (entry,) in self.whiten([[term] for term in self.residual.terms])]
+        return [entry for (entry,) in self._whiten([[term] for term in self.residual.terms])]
 
-    def cost_and_weight(self) -> tuple[Term, Term]:
+    def _cost_and_weight(self) -> tuple[Term, Term]:
         """The weight is what the loss leaves of the factor's information at these values."""
         whitened = self._whitened()
         tape, port = self.residual.tape, len(self.residual.spaces) + 1
@@ -207,12 +211,14 @@ class Form(NamedTuple):
         terms = self.residual.terms
         if output in ("residual", "whitened"):
             return [terms if output == "residual" else self._whitened()]
-        cost, weight = self.cost_and_weight()
-        if output == "cost":
-            return [[cost]]
+        cost, weight = self._cost_and_weight()
+        if output in ("cost", "weight"):
+            return [[cost if output == "cost" else weight]]
         jacobian = self.residual.jacobian(shifts)
         scale = expr.apply("sqrt", weight)
-        rows = self.whiten([[*row, term] for row, term in zip(jacobian, terms, strict=True)], scale)
+        rows = self._whiten(
+            [[*row, term] for row, term in zip(jacobian, terms, strict=True)], scale
+        )
         entries = [entry for row in rows for entry in row]
         if output == "hessian":
             entries = square_rows(rows)

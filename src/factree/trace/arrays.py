@@ -140,9 +140,14 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
+_NEED_LAPACK = {"cholesky", "det", "eig", "eigh", "inv", "lstsq", "pinv", "qr", "solve", "svd"}
+
+
 def apply_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in _FUNCTIONS:
         return traced(_FUNCTIONS[function](*_plain(args), **kwargs))
     # NumPy's own implementation, which reaches traced values through the ufuncs above.
     args = [np.asarray(a, object).view(TracedArray) if isinstance(a, Expr) else a for a in args]
+    if function.__module__ == "numpy.linalg" and function.__name__ in _NEED_LAPACK:
+        raise TraceError(f"np.linalg.{function.__name__} cannot be traced. Write out its formula.")
     return traced(function._implementation(*args, **kwargs))

@@ -203,6 +203,7 @@ def module_text(program: Program, name: str, lanes: int) -> str:
             "}",
             "declare i64 @llvm.smin.i64(i64, i64)",
             *sorted(writer.declarations),
-            'attributes #0 = { "probe-stack"="inline-asm" }',
+            # Tuning for a model adds a second scheduling pass, which gains nothing here.
+            'attributes #0 = { "probe-stack"="inline-asm" "tune-cpu"="generic" }',
         ]
     )

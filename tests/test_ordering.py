@@ -1,0 +1,89 @@
+"""Orderings and cliques against elimination carried out on sets."""
+
+import numpy as np
+import pytest
+
+from factree.elimination.graph import Lists, adjacency
+from factree.elimination.minimum_degree import minimum_degree
+from factree.elimination.tree import clique_tree, elimination_tree
+
+
+def graph_of(pairs, count):
+    pairs = np.array(pairs, np.int32).reshape(-1, 2)
+    factors = Lists(np.arange(0, pairs.size + 1, 2, dtype=np.int32), pairs.ravel())
+    return factors, adjacency(factors, count)
+
+
+def eliminate(pairs, count, order=None):
+    """Each variable's separator, in the given order or by exact minimum degree."""
+    neighbours = {variable: set() for variable in range(count)}
+    for a, b in pairs:
+        if a != b:
+            neighbours[a].add(b)
+            neighbours[b].add(a)
+    separators = {}
+    for step in range(count):
+        pivot = min(neighbours, key=lambda v: len(neighbours[v])) if order is None else order[step]
+        separators[pivot] = separator = neighbours.pop(pivot)
+        for other in separator:
+            neighbours[other] = (neighbours[other] | separator) - {other, pivot}
+    return separators
+
+
+def fill(separators):
+    return sum(map(len, separators.values()))
+
+
+def random_pairs(seed):
+    rng = np.random.default_rng(seed)
+    count = int(rng.integers(1, 200))
+    firsts = rng.integers(count, size=int(count * rng.uniform(0.3, 4)))
+    seconds = (firsts + rng.integers(rng.choice([3, 12, 200]), size=len(firsts))) % count
+    return np.column_stack([firsts, seconds]).tolist(), count
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_fill_is_near_exact_minimum_degree(seed):
+    pairs, count = random_pairs(seed)
+    order = minimum_degree(graph_of(pairs, count)[1], np.full(count, 3, np.int32)).tolist()
+    assert sorted(order) == list(range(count))
+    assert fill(eliminate(pairs, count, order)) <= 1.12 * fill(eliminate(pairs, count))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_groups_come_in_turn_and_cliques_are_exact(seed):
+    pairs, count = random_pairs(seed)
+    rng = np.random.default_rng(seed)
+    sizes, groups = (rng.integers(1, 5, count, np.int32) for _ in range(2))
+    factors, graph = graph_of(pairs, count)
+    order = minimum_degree(graph, sizes, groups)
+    assert sorted(order) == list(range(count))
+    assert (np.diff(groups[order]) >= 0).all()
+
+    separators = eliminate(pairs, count, order.tolist())
+    cliques = clique_tree(factors, graph, elimination_tree(graph, sizes, order))
+    assert eliminate(pairs, count, cliques.order.tolist()) == separators
+    found = []
+    for clique in range(len(cliques.parent)):
+        frontals = cliques.order[slice(*cliques.first_frontal[clique : clique + 2])].tolist()
+        separator = cliques.order[
+            cliques.separators.items[slice(*cliques.separators.start[clique : clique + 2])]
+        ]
+        found.append({*frontals, *separator.tolist()})
+        assert found[-1] == {frontals[0]} | separators[frontals[0]]
+    assert not any(a < b for a in found for b in found)
+
+
+def test_a_hub_goes_last_and_a_tree_has_no_fill():
+    count = 2000
+    pairs = [(0, leaf) for leaf in range(1, 1500)] + [(k - 1, k) for k in range(1500, count)]
+    order = minimum_degree(graph_of(pairs, count)[1], np.ones(count, np.int32)).tolist()
+    assert order[-1] == 0
+    assert fill(eliminate(pairs, count, order)) <= count - 1 + 501
+
+
+def test_a_dense_fill_survives_compaction_of_the_workspace():
+    count = 400
+    pairs = np.random.default_rng(0).integers(count, size=(3 * count, 2)).tolist()
+    order = minimum_degree(graph_of(pairs, count)[1], np.ones(count, np.int32)).tolist()
+    assert fill(eliminate(pairs, count, order)) <= 1.1 * fill(eliminate(pairs, count))
