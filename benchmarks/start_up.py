@@ -1,4 +1,4 @@
-"""Waiting that users feel: the first run, the whole command, and compiling a factor of one's own."""
+"""Waiting that users feel: the first run, the whole command, and compiling one's own factor."""
 
 import json
 import statistics
@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
+
+import numpy as np
 
 from benchmarks.common import DATA, ENVIRONMENT, ROOT, SCRATCH, print_table
 
@@ -38,8 +40,6 @@ def _own_factor_times():
         ft.solve(graph)
         return time.perf_counter() - began, tracing
 
-    import numpy as np
-
     results = []
     for dimensions in (2, 3):
         simulated, truth = ft.simulate_pose_graph(10_000, dimensions=dimensions)
@@ -71,16 +71,12 @@ def run(repeats):
             ("the same again", solve),
             ("`factree --help`", ("factree", "--help")),
         ):
-            rows.append(
-                [
-                    label,
-                    f"{statistics.median(_timed(cache, *command)[0] for _ in range(repeats)):.2f} s",
-                ]
-            )
+            times = [_timed(cache, *command)[0] for _ in range(repeats)]
+            rows.append([label, f"{statistics.median(times):.2f} s"])
         own_factors = json.loads(_timed(cache, "benchmarks.start_up")[1])
     for group, (seconds, ratio) in zip(("SE2", "SE3"), own_factors, strict=True):
         rows.append([f"compiling one's own {group} between factor", f"{seconds:.2f} s"])
-        rows.append([f"solving with it, against `ft.between`", f"{ratio:.2f}x"])
+        rows.append(["solving with it, against `ft.between`", f"{ratio:.2f}x"])
     print_table("Start-up and compilation", ["job", "time"], rows)
 
 

@@ -68,7 +68,19 @@ def records(text):
     return [[line.split()[0], *map(float, line.split()[1:])] for line in text.splitlines()]
 
 
-@pytest.mark.parametrize("text", [PLANAR, SPATIAL, SIMILARITIES], ids=["2d", "3d", "sim3"])
+def test_the_cost_of_similarities_is_g2os(read):
+    """g2opy has the types but not their tags, so this follows what g2o's reader does."""
+    g2o, rows = pytest.importorskip("g2opy"), records(SIMILARITIES)
+    a, b, measured = (
+        g2o.Sim3(np.array(n)).inverse() for n in (rows[0][2:9], rows[1][2:9], rows[3][3:10])
+    )
+    error, information = (measured * a * b.inverse()).log(), np.zeros((7, 7))
+    information[np.triu_indices(7)] = rows[3][10:]
+    expected = error @ (information + np.triu(information, 1).T) @ error / 2
+    assert cost(read(SIMILARITIES)) == pytest.approx(expected, rel=1e-9)
+
+
+@pytest.mark.parametrize("text", [PLANAR, SPATIAL], ids=["2d", "3d"])
 def test_the_cost_is_g2os(read, tmp_path, text):
     assert cost(read(text)) == pytest.approx(g2o_cost(tmp_path / "graph.g2o"), rel=1e-9)
 
@@ -228,7 +240,8 @@ def test_options_that_leave_things_out_say_so(read):
 
 def test_each_part_with_no_anchor_gets_one(read):
     graph = read(
-        "EDGE_SE2 5 3 1 0 0\nEDGE_SE2 8 9 1 0 0\nEDGE_SE2 20 21 1 0 0\nEDGE_PRIOR_SE2 21 4 0 0\nVERTEX_SE2 30 0 0 0\nEDGE_SE2_XY 5 5 0 1"
+        "EDGE_SE2 5 3 1 0 0\nEDGE_SE2 8 9 1 0 0\nEDGE_SE2 20 21 1 0 0\n"
+        "EDGE_PRIOR_SE2 21 4 0 0\nVERTEX_SE2 30 0 0 0\nEDGE_SE2_XY 5 5 0 1"
     )
     poses, solution = graph.keys("pose"), ft.solve(graph)
     assert poses[graph.is_fixed(poses)].ids.tolist() == [3, 8]

@@ -122,37 +122,89 @@ def test_each_way_of_giving_noise_weighs_alike():
 
 
 BAD_CALLS = [
-    (lambda g: g.set(x[5:7], ft.SE2.from_xytheta([[0, 0, 0], [0, np.nan, 0]])), ft.InvalidValueError, r"x\[6\]"),
+    (
+        lambda g: g.set(x[5:7], ft.SE2.from_xytheta([[0, 0, 0], [0, np.nan, 0]])),
+        ft.InvalidValueError,
+        r"x\[6\]",
+    ),
     (lambda g: g.set(x[5:7], ft.SE2.identity(3)), ft.ShapeError, r"x\[5\.\.6\]"),
     (lambda g: g.set(x[5], ft.SE3.identity()), ft.VariableTypeError, "must be SE2, not SE3"),
     (lambda g: g.set(p[5], [1, 2, 3]), ft.ShapeError, "value of p"),
     (lambda g: g.set(x[5:8], np.eye(3)), ft.VariableTypeError, "from_matrix"),
-    (lambda g: g.set(ft.Variables("q", ft.SE3)[0], np.ones(7)), ft.VariableTypeError, "from_xyz_xyzw"),
-    (lambda g: g.set(ft.Variables("q", ft.SO3)[0], ft.SO3([1, 1, 1, 1])), ft.InvalidValueError, "quaternion"),
+    (
+        lambda g: g.set(ft.Variables("q", ft.SE3)[0], np.ones(7)),
+        ft.VariableTypeError,
+        "from_xyz_xyzw",
+    ),
+    (
+        lambda g: g.set(ft.Variables("q", ft.SO3)[0], ft.SO3([1, 1, 1, 1])),
+        ft.InvalidValueError,
+        "quaternion",
+    ),
     (lambda g: g.set(ft.Variables("x", ft.Vec2)[9], [0, 0]), ft.VariableTypeError, "x is SE2"),
     (lambda g: g.set(x, STEP), ft.VariableTypeError, r"x\[ids\]"),
     (lambda g: g.fix(x[9], components=[3]), ft.InvalidValueError, "0 to 2"),
-    (lambda g: g.add(ft.between(x[8], p[0], STEP, noise=UNIT)), ft.VariableTypeError, r"`b` of between must be SE2, but p\[0\]"),
+    (
+        lambda g: g.add(ft.between(x[8], p[0], STEP, noise=UNIT)),
+        ft.VariableTypeError,
+        r"`b` of between must be SE2, but p\[0\]",
+    ),
     (lambda g: g.add(ft.between(x[8], x[9], STEP)), ft.NoiseError, "needs noise="),
     (lambda g: g.add(ft.between(x[8], x[9], noise=UNIT)), ft.VariableTypeError, "measured"),
-    (lambda g: g.add(ft.between(x[0:2], x[1:4], STEP, noise=UNIT)), ft.ShapeError, "`b` of between"),
-    (lambda g: g.add(ft.prior(s[0:3], np.ones((3, 1)), noise=UNIT)), ft.ShapeError, "`measured` of prior"),
-    (lambda g: g.add(ft.prior(p[0:5], [0, 0], noise=ft.Noise.sigma(np.ones(5)))), ft.ShapeError, r"\(n, 1\)"),
-    (lambda g: g.add(ft.prior(p[4:6], [[0, 0], [0, np.inf]], noise=UNIT)), ft.InvalidValueError, r"prior.*index 1 \(on p\[5\]\)"),
+    (
+        lambda g: g.add(ft.between(x[0:2], x[1:4], STEP, noise=UNIT)),
+        ft.ShapeError,
+        "`b` of between",
+    ),
+    (
+        lambda g: g.add(ft.prior(s[0:3], np.ones((3, 1)), noise=UNIT)),
+        ft.ShapeError,
+        "`measured` of prior",
+    ),
+    (
+        lambda g: g.add(ft.prior(p[0:5], [0, 0], noise=ft.Noise.sigma(np.ones(5)))),
+        ft.ShapeError,
+        r"\(n, 1\)",
+    ),
+    (
+        lambda g: g.add(ft.prior(p[4:6], [[0, 0], [0, np.inf]], noise=UNIT)),
+        ft.InvalidValueError,
+        r"prior.*index 1 \(on p\[5\]\)",
+    ),
     (lambda g: g.add(ft.position(x[8], [1, 2, 3], noise=UNIT)), ft.VariableTypeError, "dimensions"),
-    (lambda g: g.add(ft.factor(lambda a, b: a - b)(s[0], 1.0, noise=UNIT)), ft.VariableTypeError, "Annotate"),
-    (lambda g: g.add(ft.prior(ft.Variables("x", ft.Scalar)[9], 0.0, noise=UNIT)), ft.VariableTypeError, "x is SE2"),
-    (lambda g: g.remove(ft.Graph().add(ft.between(x[0], x[1], STEP, noise=UNIT))), ft.HandleError, "another graph"),
-    (lambda g: g.replace(g.factors[0], ft.prior(x[9], STEP, noise=UNIT)), ft.VariableTypeError, "differ"),
+    (
+        lambda g: g.add(ft.factor(lambda a, b: a - b)(s[0], 1.0, noise=UNIT)),
+        ft.VariableTypeError,
+        "Annotate",
+    ),
+    (
+        lambda g: g.add(ft.prior(ft.Variables("x", ft.Scalar)[9], 0.0, noise=UNIT)),
+        ft.VariableTypeError,
+        "x is SE2",
+    ),
+    (
+        lambda g: g.remove(ft.Graph().add(ft.between(x[0], x[1], STEP, noise=UNIT))),
+        ft.HandleError,
+        "another graph",
+    ),
+    (
+        lambda g: g.replace(g.factors[0], ft.prior(x[9], STEP, noise=UNIT)),
+        ft.VariableTypeError,
+        "differ",
+    ),
     (lambda g: g[x[9]], ft.UnknownVariableError, r"x\[9\]"),
     (lambda _: ft.Noise.sigma([1, 0]), ft.NoiseError, "index 1"),
     (lambda _: ft.Noise.sigma(np.nan), ft.InvalidValueError, "NaN"),
-    (lambda _: ft.Noise.covariance([np.eye(2), [[1, 2], [2, 1]]]), ft.NoiseError, "index 1 is not positive definite"),
+    (
+        lambda _: ft.Noise.covariance([np.eye(2), [[1, 2], [2, 1]]]),
+        ft.NoiseError,
+        "index 1 is not positive definite",
+    ),
     (lambda _: ft.Noise.covariance([[1, 0.5], [0, 1]]), ft.NoiseError, "symmetric"),
     (lambda _: ft.Noise.information(np.diag([1e8, -1])), ft.NoiseError, "indefinite"),
     (lambda _: ft.Noise.information([1, 2]), ft.ShapeError, "m, m"),
     (lambda _: ft.Huber(0), ft.InvalidValueError, "positive"),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("call", "error", "words"), BAD_CALLS)

@@ -37,8 +37,8 @@ def test_threads_that_solve_at_once(bits):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 def test_other_processes_and_their_forks(bits):
-    script = f"import os\n{SOLVE}\nimport sys; sys.stdout.flush()\nif os.fork(): os.wait()\nelse: {SOLVE}"
-    assert python("-c", script).stdout.split() == [bits, bits]
+    script = f"import os\n{SOLVE}\nif os.fork(): os.wait()\nelse: {SOLVE}"
+    assert python("-uc", script).stdout.split() == [bits, bits]
 
 
 def test_a_damaged_cache_entry_is_compiled_again(bits, tmp_path):

@@ -61,7 +61,7 @@ def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
         )
         part = replace(problem, batches=[batch for batch in parts if batch.count], flags=flags)
         apply_guesses(part, values, placed)
-        placed |= part.structure.index != NONE
+        placed |= part.structure.numbers != NONE
         system = SparseSystem(part, analyze_problem(part, threads), values, Stopwatch(""), memory)
         Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, _STAGE_ITERATIONS)
         values = system.values

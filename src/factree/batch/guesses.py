@@ -147,7 +147,7 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
     if known.all():
         return problem.values
     values, unset_anchors = problem.values.copy(), problem.flags & (HAS_VALUE | FIXED) == FIXED
-    needed = unset_anchors | (problem.structure.index != NONE)
+    needed = unset_anchors | (problem.structure.numbers != NONE)
     may_root, count = False, np.count_nonzero(known)
     while chains is not None and (needed & ~known).any():
         apply_guesses(problem, values, known)

@@ -49,7 +49,7 @@ def _slope_at_identity(residual: Residual) -> Floats:
     """The residual's Jacobian by b where all poses are the identity, as one row of numbers.
 
     It turns the factor's noise into weights on rotation and translation. As data, it lets all
-    kinds of factor share the kernels here. Other arguments are given the numbers of an identity too.
+    kinds of factor share the kernels here. Arguments that are no poses are set to ones.
     """
     residual = residual.fresh()
     numbers: dict[int, Term] = {}
@@ -169,10 +169,10 @@ def relax(system: SparseSystem, chain: Chains, values: Floats) -> None:
     runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
     for link in chain.links:
         runs[link.run] = link.batch.count, (size, size)
-    sizes = is_linked[structure.index != NONE] * np.int32(size)
+    sizes = is_linked[structure.numbers != NONE] * np.int32(size)
     symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
     cholesky = Cholesky(symbolic, system.cholesky.memory)
-    first_unknown = symbolic.layout.first_unknown.take(structure.index)
+    first_unknown = symbolic.layout.first_unknown.take(structure.numbers)
     is_unknown = is_linked & (first_unknown != NONE)
     held = first_unknown[anchors & is_unknown]
     cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf

@@ -60,7 +60,7 @@ class Solution:
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
         """The problem's flags, now that every variable that took part has a value."""
-        took_part = (self.analysis.structure.index != NONE) | (self.problem.flags & FIXED != 0)
+        took_part = (self.analysis.structure.numbers != NONE) | (self.problem.flags & FIXED != 0)
         flags: NDArray[np.uint8] = self.problem.flags | took_part * np.uint8(HAS_VALUE)
         return flags
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from factree.batch.guesses import chains_of, complete
 from factree.batch.methods import METHODS
 from factree.batch.solution import Solution
@@ -63,7 +65,8 @@ def solve_batch(
         )
 
     try:
-        outcome = starts.descend(descent, max_iterations)
+        with np.errstate(all="ignore"):  # a step that overflows simply fails
+            outcome = starts.descend(descent, max_iterations)
     except KeyboardInterrupt:
         # Helper threads may still be writing to the system's arrays, so cost the values afresh.
         cost = Evaluator(problem, system.values, 1).cost()

@@ -15,7 +15,7 @@ from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Symbolic, analyze
 from factree.linear.front import Floats
 from factree.model.linearization import Evaluator, shapes_of, stepper
-from factree.model.problem import Problem, Structure
+from factree.model.problem import Family, Problem, Structure
 
 EPSILON = float(np.finfo(np.float64).eps)
 
@@ -62,7 +62,7 @@ class SparseSystem:
         self._is_on_trial = False
         self.cholesky = Cholesky(analysis.symbolic, memory)
         layout = analysis.symbolic.layout
-        self.first_unknown = layout.first_unknown.take(analysis.structure.index)
+        self.first_unknown = layout.first_unknown.take(analysis.structure.numbers)
         self._evaluator = Evaluator(problem, self._trial, analysis.threads)
         self._evaluator.write_to(self.cholesky.records)
         self._step, self._scale, self._holds = np.zeros((3, layout.unknown_count))
@@ -162,14 +162,26 @@ class SparseSystem:
     def dot(self, left: Floats, right: Floats) -> float:
         return records.dot(left, right)
 
+    def is_leap(self, vector: Floats) -> bool:
+        leaps = 0
+        for family in self.problem.families.values():
+            if family.space.manifold is None:
+                unknowns, values = self._moving(family)
+                leaps += int(np.count_nonzero(abs(vector[unknowns]) > abs(values)))
+        return 10 * leaps > len(vector)
+
+    def _moving(self, family: Family) -> tuple[NDArray[np.intp], Floats]:
+        """The unknowns and the values of those of a family's variables that have unknowns."""
+        firsts = self.first_unknown[family.variables]
+        unknowns = firsts[firsts != NONE, np.newaxis] + np.arange(family.space.dim)
+        return unknowns, family.rows_in(self.values)[firsts != NONE]
+
     def rounding_cost(self) -> float:
         total = 0.0
         for family in self.problem.families.values():
-            firsts = self.first_unknown[family.variables]
-            sizes = abs(family.rows_in(self.values)[firsts != NONE])
+            unknowns, sizes = self._moving(family)
             if family.space.manifold is not None:
-                sizes = sizes.max(axis=1, keepdims=True, initial=1.0)
-            unknowns = firsts[firsts != NONE, np.newaxis] + np.arange(family.space.dim)
+                sizes = abs(sizes).max(axis=1, keepdims=True, initial=1.0)
             total += float((self._diagonal[unknowns] * sizes * sizes).sum())
         return 100 * EPSILON**2 * total
 
@@ -184,9 +196,9 @@ class SparseSystem:
 
     def undetermined(self, chosen: NDArray[np.bool_]) -> UnderconstrainedError:
         return UnderconstrainedError(
-            f"The factors do not determine {self.name_unknowns(chosen)}: it can move, alone or with "
-            "others, at no cost. If nothing anchors that part of the graph, call graph.fix or add "
-            "a prior; otherwise add measurements of it."
+            f"The factors do not determine {self.name_unknowns(chosen)}: it can move, alone or "
+            "with others, at no cost. If nothing anchors that part of the graph, call graph.fix "
+            "or add a prior; otherwise add measurements of it."
         )
 
     def require_determined(self) -> None:

@@ -16,7 +16,7 @@ from factree.errors import NumericalError
 from factree.linear.front import Floats
 
 # Wrong minima come from loops that wind the wrong number of times. In radians: a guess whose
-# rotations are all within the first needs no help, and a result with one past the second is suspect.
+# rotations are all within the first needs no help; a result with one past the second is suspect.
 _SMALL_TURN, _SUSPECT_TURN = 0.2, 0.5
 _EASY_ITERATIONS, _FIRST_TRY_ITERATIONS = 15, 50
 

@@ -40,6 +40,9 @@ class System(Protocol):
 
     def dot(self, left: Floats, right: Floats) -> float: ...
 
+    def is_leap(self, vector: Floats) -> bool:
+        """Whether a step changes many scalars and vector entries by more than their own size."""
+
     def rounding_cost(self) -> float:
         """The cost that rounding the values to doubles can cause."""
 

@@ -10,6 +10,8 @@ from factree.batch.system import Step, System
 
 _MOST_FAILURES_IN_A_ROW = 60
 _MOST_STEPS_UPHILL = 4
+_CLOSE_PREDICTION = 0.01
+_LEAST_TOLERANCE = 1e-20
 
 
 class Iteration(NamedTuple):
@@ -69,25 +71,33 @@ class Descent:
             cost = system.linearize()
         return cost
 
+    def _try(self, system: System, method: Method, step: Step, may_press_on: bool) -> float:
+        """Move the trial values. Returns their cost, or the present one if they are not trusted."""
+        system.retract(step.vector)
+        cost = system.linearize()  # most steps succeed, so linearise at once
+        if abs(self.cost - cost - step.decrease) <= _CLOSE_PREDICTION * step.decrease:
+            return cost
+        # A leap that the model did not foresee often lands where a parameter no longer matters.
+        if system.is_leap(step.vector):
+            return max(cost, self.cost)
+        return self._press_on(system, method, step, cost) if may_press_on else cost
+
     def run(self, system: System, last_number: int) -> Outcome:
         """Iterate until the history has `last_number` entries at the most."""
         method, self.cost = self.method(system), system.linearize()
         if not math.isfinite(self.cost):
             raise system.explain_failure()
-        negligible = 1e-26 * min(1.0, self.cost)
-        self._last_number = last_number
+        negligible, self._last_number = 1e-26 * min(1.0, self.cost), last_number
         failures, hit_nan, cheap_step = 0, False, None
-        while len(self.history) < self._last_number:
+        while len(self.history) < last_number:
             step = cheap_step or method.propose()
-            is_small = step.decrease <= self.tolerance * self.cost
+            is_small = step.decrease <= max(self.tolerance, _LEAST_TOLERANCE) * self.cost
             is_last = is_small and (step.is_full or failures > 0)
-            system.retract(step.vector)
-            # Most steps succeed, so the cost comes with the next linearisation.
-            cost = system.cost() if is_last else system.linearize()
-            is_rounding = cost >= self.cost and step.is_full and not is_last
-            is_rounding = is_rounding and step.decrease <= system.rounding_cost()
-            if not (is_last or is_rounding or cheap_step):
-                cost = self._press_on(system, method, step, cost)
+            if is_last:
+                system.retract(step.vector)
+                cost = system.cost()
+            else:
+                cost = self._try(system, method, step, not is_small)
             decrease = self.cost - cost
             if accepted := decrease > 0 or (decrease == 0 and is_last):
                 system.accept()
@@ -101,26 +111,26 @@ class Descent:
                 return Outcome(False, "every step that would lower the cost makes a residual NaN")
             if is_last:
                 return Outcome(True, "no step can lower the cost by more than the tolerance")
-            if is_rounding or self.cost <= negligible:
+            if self.cost <= negligible or (
+                not accepted and step.is_full and step.decrease <= system.rounding_cost()
+            ):
                 return Outcome(True, "what is left to gain is rounding error")
             if self.was_stopped:
                 return Outcome(False, "the callback stopped it")
 
-            gain = decrease / step.decrease if step.decrease > 0 else 1.0
+            gain, cheap_step = decrease / step.decrease if step.decrease > 0 else 1.0, None
             if accepted:
                 failures, hit_nan = 0, False
                 method.succeeded(step, gain)
             else:
                 system.linearize()
-                if cheap_step is None:
-                    failures, hit_nan = failures + 1, not math.isfinite(cost)
-                    method.failed(step)
+                failures, hit_nan = failures + 1, not math.isfinite(cost)
+                method.failed(step)
             if failures > _MOST_FAILURES_IN_A_ROW:
                 return Outcome(False, "no step lowers the cost, however short")
             if is_small:  # only the undamped step shows whether this is the minimum
                 method.loosen()
-            # Close to the minimum H hardly changes, and its factor can confirm convergence.
-            cheap_step = None
-            if accepted and step.is_full and abs(gain - 1) < 0.2 and decrease < self.cost:
+            elif accepted and step.is_full and abs(gain - 1) < 0.2 and decrease < self.cost:
+                # Close to the minimum H hardly changes, and its factor can confirm convergence.
                 cheap_step = system.solve_again(self.tolerance * self.cost)
         return Outcome(False, f"it reached max_iterations={last_number}")

@@ -1,6 +1,11 @@
 """Fills the cache by running small jobs that reach the kernels of ordinary ones."""
 
+import tempfile
+from pathlib import Path
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 import factree as ft
 from factree.factors import g2o
@@ -34,15 +39,17 @@ def warm_up() -> str:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of a shortened dog-leg step, of a factor too wide to unroll, and of a converged step."""
+    """Those of a shortened dog-leg step, a factor too wide to unroll, files and convergence."""
     size = 20
 
     @ft.factor
-    def saturating(value: ft.Vec) -> object:
+    def saturating(value: NDArray[Any]) -> Any:
         return np.arctan(value)
 
     v, graph = ft.Variables("v", ft.Vec(size)), ft.Graph()
     graph.set(v[0], np.full(size, 3.0))
     graph.add(saturating(v[0], noise=ft.Noise.sigma(1.0)))
     ft.solve(graph, method="dog-leg")
-    ft.solve(ft.simulate_pose_graph(100).graph)
+    with tempfile.TemporaryDirectory() as folder:
+        ft.write(Path(folder, "graph.g2o"), ft.simulate_pose_graph(100).graph)
+        ft.solve(ft.read(Path(folder, "graph.g2o")))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
+from factree.jit.spans import spans, wide
 
 _NODE = np.dtype(
     [
@@ -145,7 +145,7 @@ def _measure_elements(q: _Quotient, pivot: Any, stamp: int) -> None:
 def _prune(q: _Quotient, variable: int, pivot_index: int, stamp: int) -> None:
     """Drop what the new element covers from a neighbour's list, and bound its degree."""
     node, pivot = q.nodes[variable], q.nodes[pivot_index]
-    start, kept, degree, checksum = node.start, np.int64(node.start), 0, 0
+    start, kept, degree, checksum = node.start, wide(node.start), 0, 0
     for at in range(start, start + node.element_count):
         item = q.lists[at]
         element = q.nodes[item]
@@ -216,7 +216,7 @@ def _merge_twins(q: _Quotient, pivot: Any, marks: Indices) -> None:
 @inline
 def _requeue(q: _Quotient, pivot: Any, total: int, lowest: int) -> int:
     """Finish the neighbours' degrees and drop merged ones. Returns the lowest score."""
-    kept = np.int64(pivot.start)
+    kept = wide(pivot.start)
     for at in range(pivot.start, pivot.start + pivot.length):
         variable = q.lists[at]
         node = q.nodes[variable]

@@ -222,12 +222,19 @@ def clique_tree(factors: Lists, graph: Lists, tree: EliminationTree) -> CliqueTr
     count, factor_count = len(tree.order), len(factors.start) - 1
     separator_counts = tree.separator_count[~tree.joins_parent]
     clique_count = len(separator_counts)
+    order, position = indices(2 * count).reshape(2, count)
+    parent, first_child, next_sibling = indices(3 * clique_count).reshape(3, clique_count)
+    separators = Lists(indices(clique_count + 1), indices(int(separator_counts.sum())))
+    homes = Lists(np.zeros(clique_count + 1, np.int32), indices(factor_count))
     cliques = CliqueTree(
-        *indices(2 * count).reshape(2, count),
+        order,
+        position,
         indices(clique_count + 1),
-        *indices(3 * clique_count).reshape(3, clique_count),
-        Lists(indices(clique_count + 1), indices(int(separator_counts.sum()))),
-        Lists(np.zeros(clique_count + 1, np.int32), indices(factor_count)),
+        parent,
+        first_child,
+        next_sibling,
+        separators,
+        homes,
     )
     scratch = _Scratch(*np.empty((len(_Scratch._fields), count), np.int32))
     _form_cliques(factors, graph, tree, cliques, scratch, indices(factor_count))

@@ -26,7 +26,9 @@ class Unit3(Manifold):
         checks.require(dot(parts, parts) > 0, "The vector", "has no direction: it is zero or NaN")
         return cls.of(unit(parts))
 
-    from_plain = from_vector
+    @classmethod
+    def from_plain(cls, array: Any) -> Self:
+        return cls.from_vector(array)
 
     @property
     def vector(self) -> NDArray[Any]:

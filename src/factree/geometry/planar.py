@@ -35,7 +35,9 @@ class SO2(LieGroup):
     def from_angle(cls, angle: ArrayLike) -> Self:
         return cls.of([checks.scalar(angle, "The angle")])
 
-    from_plain = from_angle
+    @classmethod
+    def from_plain(cls, array: Any) -> Self:
+        return cls.from_angle(array)
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike) -> Self:

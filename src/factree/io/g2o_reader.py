@@ -89,13 +89,13 @@ class _Builder:
         self.require_one_value_each(table)
 
         def set_values(part: Table) -> None:
-            values = encoding.read(part.numbers[:, : encoding.count])
+            values = encoding.read(part.numbers[:, : encoding.width])
             self.graph.set(Keys(family, np.ascontiguousarray(part.ids[:, 0])), values)
 
         family = self.keys(table, 0, role, encoding.space).family
         self.locating(table, set_values)
         if extra:
-            extras = table._replace(numbers=table.numbers[:, encoding.count :])
+            extras = table._replace(numbers=table.numbers[:, encoding.width :])
             self.graph.source = self.source = self.source._replace(vertex_extras=extras)
 
     def noise(self, table: Table, edge: Edge, triangles: Floats) -> tuple[Noise, Floats]:
@@ -111,9 +111,9 @@ class _Builder:
                 raise self.error(
                     table,
                     indefinite.argmax(),
-                    f"{count:,} {table.tag} information matrices are indefinite; this is the first. "
-                    "To set their negative eigenvalues to zero, pass repair_information=True "
-                    "(--repair-information).",
+                    f"{count:,} {table.tag} information matrices are indefinite; the first is "
+                    "here. To set their negative eigenvalues to zero, pass "
+                    "repair_information=True (--repair-information).",
                 )
             self.graph.notes.append(f"Repaired {count:,} indefinite {table.tag} matrices.")
             repaired = records.to_triangles(roots.mT @ roots)
@@ -132,14 +132,14 @@ class _Builder:
 
     def add_edges(self, table: Table) -> None:
         edge = EDGES[table.tag]
-        measured, triangles = np.hsplit(table.numbers, [edge.encoding.count])
+        measured, triangles = np.hsplit(table.numbers, [edge.encoding.width])
         if triangles.size == 0:
             triangles = records.to_triangles(np.eye(edge.size)[np.newaxis])
         noise, triangles = self.noise(table, edge, _distinct(triangles))
         arguments = [self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)]
         data = [
             self.locating(
-                table, lambda part: edge.encoding.read(part.numbers[:, : edge.encoding.count])
+                table, lambda part: edge.encoding.read(part.numbers[:, : edge.encoding.width])
             )
         ]
         kept = [np.ascontiguousarray(measured), triangles]
@@ -188,7 +188,8 @@ class _Builder:
         poses = problem.families[POSE]
         lacks_value = problem.flags[poses.variables] & HAS_VALUE == 0  # such poses come last
         by_id = np.lexsort([poses.table.ids[: poses.count], lacks_value]) + poses.variables.start
-        forest = grow_forest(*np.concatenate(ends, axis=1), anchored, by_id.astype(np.int32))
+        a, b = np.concatenate(ends, axis=1)
+        forest = grow_forest(a, b, anchored, by_id.astype(np.int32))
         roots = forest.variables[forest.parents == NONE]
         if len(roots):
             keys = poses.keys(roots - poses.variables.start)

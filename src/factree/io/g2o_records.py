@@ -24,7 +24,7 @@ class Encoding(NamedTuple):
     """How a value is written as numbers."""
 
     space: Space
-    count: int
+    width: int
     read: Callable[[Floats], Any]
     write: Callable[[Floats], Floats] = lambda stored: stored
 
@@ -111,18 +111,19 @@ def to_triangles(matrices: Floats) -> Floats:
 def for_quaternion_error(information: Floats) -> Floats:
     """Information on translation and angles, as that on g2o's error, which has half-angles."""
     scale = np.array([1.0, 1.0, 1.0, 2.0, 2.0, 2.0])
-    return information * np.outer(scale, scale)
+    scaled: Floats = information * np.outer(scale, scale)
+    return scaled
 
 
 SYNTAXES = {
     FIX_TAG: Syntax(ONLY_IDS),
     OFFSET_TAG: Syntax(1, (7,)),
     BEARING_RANGE_TAG: Syntax(2, (4,)),
-    **{tag: Syntax(1, (v.encoding.count + len(v.extra),)) for tag, v in VERTICES.items()},
+    **{tag: Syntax(1, (v.encoding.width + len(v.extra),)) for tag, v in VERTICES.items()},
     **{
         tag: Syntax(
             len(edge.variables) + edge.has_offset,
-            (edge.encoding.count + triangle_count(edge.size), edge.encoding.count),
+            (edge.encoding.width + triangle_count(edge.size), edge.encoding.width),
         )
         for tag, edge in EDGES.items()
     },

@@ -31,12 +31,12 @@ _NEAREST_KINDS = {
 
 class _Records(NamedTuple):
     tag: str
-    count: int
+    record_count: int
     columns: list[NDArray[Any]]  # each with a row for every record, or one row for all
     lines: NDArray[np.int64] | None = None  # where they stood in the file that was read
 
     def text(self, rows: slice) -> list[bytes]:
-        count = len(range(self.count)[rows])
+        count = len(range(self.record_count)[rows])
         columns = [[self.tag.encode()] * count]
         for column in self.columns:
             shared = len(column) == 1
@@ -144,7 +144,7 @@ def _converted(
     means_logarithm = source.dialect == "gtsam" and residual.kind is motion.between
     if edge.encoding is records.XYZ_XYZW and residual.kind is not edge.kind and not means_logarithm:
         information = records.for_quaternion_error(information)
-    columns = [edge.encoding.write(data[0]), records.to_triangles(information)]
+    columns: list[NDArray[Any]] = [edge.encoding.write(data[0]), records.to_triangles(information)]
     if edge.has_offset:
         poses = data[1] if len(data) > 1 else SE3.identity(1).params
         distinct, inverse = np.unique(poses, axis=0, return_inverse=True)
@@ -163,7 +163,7 @@ def _converted(
 def _edges(batch: Batch, source: Source, offsets: dict[int, tuple[float, ...]]) -> _Records:
     if batch.form.loss is not None:
         raise FormatError(
-            f"A g2o file cannot hold the {batch.form.loss.__name__} loss of the {batch.describe(0)}."
+            f"g2o cannot hold the {batch.form.loss.__name__} loss of the {batch.describe(0)}."
         )
     ids = [family.table.ids[rows, np.newaxis] for family, rows in batch.variables]
     if (origin := batch.group.key.origin) is None:
@@ -195,7 +195,7 @@ def _in_file_order(parts: list[_Records]) -> Iterator[list[bytes]]:
 
 def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
     for part in parts:
-        for start in range(0, part.count, _LINES_AT_ONCE):
+        for start in range(0, part.record_count, _LINES_AT_ONCE):
             yield part.text(slice(start, start + _LINES_AT_ONCE))
 
 

@@ -61,7 +61,7 @@ def _information(table: Table, dialect: str) -> Floats:
     matrices = from_triangles(triangles, size)
     if dialect == "toro" and size == 6:
         return np.roll(matrices, 3, axis=(1, 2))
-    return np.linalg.inv(matrices) if dialect == "covariance" else matrices
+    return np.asarray(np.linalg.inv(matrices), np.float64) if dialect == "covariance" else matrices
 
 
 def _count_not_definite(table: Table, dialect: str) -> int:
@@ -73,7 +73,7 @@ def _count_not_definite(table: Table, dialect: str) -> int:
         roots, failed = information_roots(
             _information(table, "g2o" if dialect == "covariance" else dialect)
         )
-    return np.count_nonzero(failed | (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1))
+    return int((failed | (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1)).sum())
 
 
 def _candidates(weighted: Sequence[Table], has_vertices: bool) -> list[str]:

@@ -37,7 +37,7 @@ def read_id(text: Bytes, at: int) -> tuple[Any, int, int]:
     start, value, fits = at, np.uint64(0), True
     while _is_digit(text[at]):
         digit = np.uint64(text[at] - ZERO)
-        fits &= value <= (np.uint64(2**64 - 1) - digit) // np.uint64(10)
+        fits &= bool(value <= (np.uint64(2**64 - 1) - digit) // np.uint64(10))
         value = value * np.uint64(10) + digit
         at += 1
     return value, at, 0 if fits and at > start and ends_word(text[at]) else IS_MALFORMED

@@ -16,7 +16,7 @@ from factree.io import numbers
 from factree.io.numbers import LOWER_CASE, NEWLINE, SPACE, Bytes, ends_word, read_id, read_number
 from factree.io.streams import text_chunks
 from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
+from factree.jit.spans import spans, wide
 
 ONLY_IDS = 1 << 30
 
@@ -95,7 +95,7 @@ def _scan(
         at = _skip_blanks(text, at)
         line.tag = len(tags.starts) if ends_word(text[at]) else _find_tag(text, at, tags, likely)
         if 0 <= line.tag < len(tags.starts):
-            likely, found = np.int64(line.tag), 0
+            likely, found = wide(line.tag), 0
             while True:
                 while not ends_word(text[at]):
                     at += 1

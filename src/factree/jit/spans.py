@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
+import numpy as np
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
@@ -127,3 +128,6 @@ def _tail(_: Any, span: Any, _start: Any) -> Any:
 
 tail = cast(Callable[[Any, int], Any], _tail)
 """In a kernel: `span[start:]`."""
+
+wide = cast(Callable[[Any], int], np.int64)
+"""In a kernel: an integer as 64 bits, which Numba's `int` does not give."""

@@ -11,7 +11,7 @@ from factree.errors import LimitError
 from factree.jit import host, team
 from factree.jit.host import LANES
 from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans, tail
+from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
 from factree.linear.front import TILE_SIZE, Floats, Pivoting, strips
 from factree.linear.plan import Layout, Plan, front_of, lay_out
@@ -42,7 +42,7 @@ def _assemble(to: Destination, plan: Plan, entry: Any, records: Records) -> None
             below.first_row,
         )
         child = below.next_sibling
-    load = np.int64(entry.first_load)
+    load = wide(entry.first_load)
     while load < entry.end_load:
         run = records.shapes.runs[plan.loads[load]]
         record = run.first_record + plan.loads[load + 1] * run.record_size
@@ -85,7 +85,7 @@ def _factorize(
             front = front_of(plan.fronts[current])
             whole = task.end_strip == NONE
             end = strips(front.pivot_count) + strips(front.row_count) if whole else task.end_strip
-            to = Destination(storage, front, np.int64(task.first_strip), end)
+            to = Destination(storage, front, wide(task.first_strip), end)
             _assemble(to, plan, plan.fronts[current], records)
             if whole:
                 dense.eliminate(storage, front, pivoting, to.first, end, (to.first, end))

@@ -9,7 +9,7 @@ from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.elimination.tree import CliqueTree
 from factree.jit.host import LANES
 from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
+from factree.jit.spans import spans, wide
 from factree.linear.front import Front, panel_offset, strips
 from factree.linear.merging import front_work
 from factree.linear.records import RecordShapes
@@ -52,9 +52,9 @@ class Layout(NamedTuple):
 @inline
 def front_of(entry: Any) -> Front:
     return Front(
-        np.int64(entry.pivot_count),
-        np.int64(entry.row_count),
-        np.int64(entry.first_pivot),
+        wide(entry.pivot_count),
+        wide(entry.row_count),
+        wide(entry.first_pivot),
         entry.panel,
         entry.update,
     )

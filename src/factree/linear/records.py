@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from factree.elimination.graph import NONE, Indices, Lists
 from factree.jit.host import LANE_BITS, LANES
 from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans
+from factree.jit.spans import spans, wide
 from factree.linear.front import Floats, Front, row_start, strips
 
 _RUN = np.dtype(
@@ -130,16 +130,16 @@ def _add_any(
         if slot < run.arity:
             own = _Slot(
                 column,
-                np.int64(rows[at + slot]),
-                np.int64(shapes.slot_sizes[run.first_slot + slot]),
+                wide(rows[at + slot]),
+                wide(shapes.slot_sizes[run.first_slot + slot]),
             )
         else:
             own = _Slot(column, side_row, shapes.side_count)
         column += own.size
         other_column = 0
         for other_slot in range(run.arity):
-            size = np.int64(shapes.slot_sizes[run.first_slot + other_slot])
-            other = _Slot(other_column, np.int64(rows[at + other_slot]), size)
+            size = wide(shapes.slot_sizes[run.first_slot + other_slot])
+            other = _Slot(other_column, wide(rows[at + other_slot]), size)
             other_column += size
             if other.row == NONE or other.row > own.row:
                 continue
@@ -170,7 +170,7 @@ def add_record(
     if run.pair_size and rows[at] != rows[at + 1] and min(rows[at], rows[at + 1]) != NONE:
         sides = shapes.side_count
         side_row = (strips(to.front.pivot_count) << LANE_BITS) + to.front.row_count - sides
-        places = np.int64(rows[at]), np.int64(rows[at + 1]), side_row
+        places = wide(rows[at]), wide(rows[at + 1]), side_row
         if run.pair_size == 2 and sides == 1:
             _add_pair(to, records, record, places, 2, 1)
             return

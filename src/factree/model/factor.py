@@ -154,7 +154,7 @@ def _flatten(
             # (n,) with (n, 1) would broadcast to n * n factors, which is never what was meant.
             if shape and (len(own) != len(shape) or not _broadcasts(own, shape)):
                 raise ShapeError(
-                    f"The batch shape of {label} is {own}, but the arguments before it have {shape}."
+                    f"The batch shape of {label} is {own}, but those before it have {shape}."
                 )
             shape = np.broadcast_shapes(shape, own)
     count = math.prod(shape)

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from factree.errors import NoiseError, ShapeError
 from factree.geometry import checks
 
-Matrices = NDArray[np.float64]
+Matrices = NDArray[Any]
 
 # With the diagonal scaled to 1, rounding in a text file moves an eigenvalue by less than this.
 _ROUNDING = 1e-4
@@ -30,7 +30,7 @@ def _square_matrices(value: ArrayLike, what: str, *, symmetric: bool) -> Matrice
         scale = _diagonal_scale(matrices)
         lopsided = abs(matrices - matrices.mT) > 1e-6 * scale * scale.mT
         _refuse(lopsided.any(axis=(-2, -1)), what, "is not symmetric")
-        return (matrices + matrices.mT) / 2
+        matrices = (matrices + matrices.mT) / 2
     return matrices
 
 
@@ -40,6 +40,11 @@ def _diagonal_scale(matrices: Matrices) -> Matrices:
     least = 1e-8 * abs(matrices).max(axis=(-2, -1))[..., np.newaxis] + 1e-300
     scale: Matrices = np.sqrt(np.maximum(diagonal, least))[..., np.newaxis]
     return scale
+
+
+def _triangular(roots: Matrices) -> Matrices:
+    """Upper triangular R with R' R = W' W, for each W."""
+    return np.asarray(np.linalg.qr(roots, mode="r"))
 
 
 def information_roots(matrices: Matrices) -> tuple[Matrices, NDArray[np.bool_]]:
@@ -53,7 +58,7 @@ def information_roots(matrices: Matrices) -> tuple[Matrices, NDArray[np.bool_]]:
         scale = _diagonal_scale(matrices)
         eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.mT)
         root = np.sqrt(np.maximum(eigenvalues, 0))[..., np.newaxis] * (vectors * scale).mT
-        return np.linalg.qr(root, mode="r"), eigenvalues[..., 0] < -_ROUNDING
+        return _triangular(root), eigenvalues[..., 0] < -_ROUNDING
 
 
 class Noise:
@@ -121,7 +126,7 @@ class Noise:
     def sqrt_information(cls, root: ArrayLike) -> Self:
         """From matrices W of shape (..., m, m) whose W' W is the information."""
         matrices = _square_matrices(root, "The square-root information", symmetric=False)
-        return cls.from_triangle(np.linalg.qr(matrices, mode="r"))
+        return cls.from_triangle(_triangular(matrices))
 
     @property
     def size(self) -> int | None:
@@ -139,5 +144,6 @@ class Noise:
 def root_matrices(root: NDArray[np.float64], size: int, *, is_diagonal: bool) -> Matrices:
     """Rows of `Noise.root` as matrices."""
     matrices = np.zeros((len(root), size, size))
-    matrices[(..., *(np.diag_indices(size) if is_diagonal else np.triu_indices(size)))] = root
+    rows, columns = np.diag_indices(size) if is_diagonal else np.triu_indices(size)
+    matrices[:, rows, columns] = root
     return matrices

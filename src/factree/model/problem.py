@@ -86,7 +86,7 @@ class Batch:
         return self.form.kernel(output, tuple(f.shifts for f, _ in self.variables if moving))
 
     def evaluate(self, values: Floats, output: Output) -> Floats:
-        """A row for each factor: its cost or its loss's weight, or its residual, plain or whitened."""
+        """A row for each factor: its cost, its loss's weight, or its (whitened) residual."""
         result = np.empty(
             (self.count, 1 if output in ("cost", "weight") else self.form.residual.size)
         )
@@ -124,7 +124,7 @@ class Structure(NamedTuple):
 
     factors: Lists
     sizes: Indices
-    index: Indices  # of each of the problem's variables here, or NONE
+    numbers: Indices  # of each of the problem's variables here, or NONE
 
     def matches(self, other: "Structure") -> bool:
         mine, theirs = (*self.factors, *self[1:]), (*other.factors, *other[1:])
@@ -170,7 +170,9 @@ class Problem:
             variable, number = variables.stop, numbers.stop
         batches = []
         for key, group in graph.groups.items():
-            used = tuple(family and families[family.name] for family in key.families)
+            used = tuple(
+                None if family is None else families[family.name] for family in key.families
+            )
             columns = [column.view(group.count) for column in group.columns]
             batch = Batch(group, key.form, used, columns, group.count)
             batches.append(batch if group.removed is None else batch.take(group.live_rows()))
@@ -213,7 +215,7 @@ class Problem:
     def first_numbers(self) -> Indices:
         """Where each variable's numbers start in `values`."""
         starts = [
-            np.arange(f.numbers.start, f.numbers.stop, f.space.size, np.int32)
+            np.arange(f.numbers.start, f.numbers.stop, f.space.size, dtype=np.int32)
             for f in self.families.values()
         ]
         return np.concatenate(starts)

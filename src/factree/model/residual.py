@@ -85,7 +85,7 @@ def step_slopes(tape: Tape, space: Space, value: Sequence[Term], shift: bool) ->
 
 
 def dot(left: Sequence[Term], right: Sequence[Term]) -> Term:
-    return functools.reduce(expr.add, map(expr.mul, left, right), 0.0)
+    return functools.reduce(expr.add, [0.0, *map(expr.mul, left, right)])
 
 
 def square_rows(rows: Sequence[Sequence[Term]]) -> list[Term]:

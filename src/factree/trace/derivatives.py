@@ -1,6 +1,6 @@
 """Forward-mode derivatives of traced expressions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 from factree.trace.expr import (
@@ -87,7 +87,7 @@ def gradients(outputs: Sequence[Term], seeds: dict[int, Gradient]) -> list[Gradi
     return [of(output) for output in outputs]
 
 
-def substitute(outputs: list[Term], replacements: dict[int, Term]) -> list[Term]:
+def substitute(outputs: list[Term], replacements: Mapping[int, Term]) -> list[Term]:
     """`outputs` with the nodes of the given indices replaced, and simplified again."""
 
     def rule(node: Expr, operands: list[Term]) -> Term:

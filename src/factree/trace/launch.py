@@ -42,12 +42,12 @@ def compile_program(program: Program) -> Compiled:
 class Port(NamedTuple):
     """A float64 array that a program reads or writes.
 
-    A 2-D array has a row for each row of the job, or one row that they all share. With `index`
-    (int32), row i of the job uses row index[i]; in a flat array that is the row's first element.
+    A 2-D array has a row for each row of the job, or one row that they all share. With `rows`
+    (int32), row i of the job uses row rows[i]; in a flat array that is the row's first element.
     """
 
     array: NDArray[np.float64]
-    index: NDArray[np.int32] | None = None
+    rows: NDArray[np.int32] | None = None
 
 
 class Launch:

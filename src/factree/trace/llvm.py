@@ -185,7 +185,7 @@ def module_text(program: Program, name: str, lanes: int) -> str:
     writer.body()
     return "\n".join(
         [
-            f"define void @{name}(ptr noalias readonly %table, i64 %begin, i64 %end) nounwind #0 {{",
+            f"define void @{name}(ptr noalias readonly %table, i64 %begin, i64 %end) #0 {{",
             "entry:",
             "%last = sub i64 %end, 1",
             "%rows = load ptr, ptr %table",
@@ -204,6 +204,6 @@ def module_text(program: Program, name: str, lanes: int) -> str:
             "declare i64 @llvm.smin.i64(i64, i64)",
             *sorted(writer.declarations),
             # Tuning for a model adds a second scheduling pass, which gains nothing here.
-            'attributes #0 = { "probe-stack"="inline-asm" "tune-cpu"="generic" }',
+            'attributes #0 = { nounwind "probe-stack"="inline-asm" "tune-cpu"="generic" }',
         ]
     )
