@@ -4,7 +4,8 @@ import functools
 
 import numpy as np
 
-from factree.batch.sparse_system import EPSILON, Analysis, SparseSystem
+from factree.batch.moving_values import EPSILON
+from factree.batch.sparse_system import Analysis, SparseSystem
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import UnderconstrainedError

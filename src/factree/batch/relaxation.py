@@ -35,6 +35,10 @@ from factree.trace.scalars import atan2, sqrt
 TRANSLATION_SIZES: dict[Any, int] = {SO2: 0, SE2: 2, SO3: 0, SE3: 3}
 
 
+def dimension(space: Space) -> int:
+    return 2 if space.manifold in (SO2, SE2) else 3
+
+
 def _rotation(pose: Any) -> Any:
     return getattr(pose, "rotation", pose)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.sparse_system import Analysis
+from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
 from factree.elimination.graph import NONE, Indices
 from factree.errors import HandleError, UnknownVariableError
@@ -40,7 +40,8 @@ class Solution:
     start: str
     """Where the descent that gave these values began: "guess", "relaxation" or "growth"."""
     problem: Problem
-    analysis: Analysis
+    threads: int
+    analysis: Analysis | None  # for covariances, if the solve made one
     values: Floats
     _guess: Floats
 
@@ -51,7 +52,7 @@ class Solution:
     @cached_property
     def initial_cost(self) -> float:
         """The cost of the graph's own values, with any missing ones derived."""
-        return Evaluator(self.problem, self._guess, self.analysis.threads).cost()
+        return Evaluator(self.problem, self._guess, self.threads).cost()
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -60,7 +61,7 @@ class Solution:
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
         """The problem's flags, now that every variable that took part has a value."""
-        took_part = (self.analysis.structure.numbers != NONE) | (self.problem.flags & FIXED != 0)
+        took_part = (self.problem.structure.numbers != NONE) | (self.problem.flags & FIXED != 0)
         flags: NDArray[np.uint8] = self.problem.flags | took_part * np.uint8(HAS_VALUE)
         return flags
 
@@ -89,7 +90,9 @@ class Solution:
     def _marginals(self) -> "Marginals":
         from factree.batch.covariance import Marginals
 
-        return Marginals(self.problem, self.analysis, self.values)
+        return Marginals(
+            self.problem, analyze_problem(self.problem, self.threads, self.analysis), self.values
+        )
 
     def covariance(self, keys: Keys) -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim), in its own tangent."""

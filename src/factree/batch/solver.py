@@ -42,7 +42,7 @@ def solve_batch(
     clock.start("compile")
     system = SparseSystem(problem, analysis, guess, clock)
     starts = Starts(system, chains or [], clock)
-    unknown_count = analysis.symbolic.layout.unknown_count
+    unknown_count = system.unknown_count
     if tolerance is None:
         tolerance = default_tolerance(unknown_count)
     if max_iterations is None:
@@ -59,6 +59,7 @@ def solve_batch(
             times,
             starts.name,
             problem,
+            threads,
             analysis,
             system.values,
             guess,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from factree.batch.growth import grow
 from factree.batch.guesses import Chains, apply_guesses
-from factree.batch.relaxation import TRANSLATION_SIZES, largest_turn, relax
+from factree.batch.relaxation import TRANSLATION_SIZES, dimension, largest_turn, relax
 from factree.batch.sparse_system import SparseSystem
 from factree.batch.swing import swing
 from factree.batch.timing import Stopwatch
@@ -17,7 +17,8 @@ from factree.linear.front import Floats
 
 # Wrong minima come from loops that wind the wrong number of times. In radians: a guess whose
 # rotations are all within the first needs no help; a result with one past the second is suspect.
-_SMALL_TURN, _SUSPECT_TURN = 0.2, 0.5
+_SMALL_TURN = 0.2
+_SUSPECT_TURNS = {2: 0.5, 3: 1.5}  # by dimension: in space, noise adds up over three axes
 _EASY_ITERATIONS, _FIRST_TRY_ITERATIONS = 15, 50
 
 
@@ -59,7 +60,14 @@ class Starts:
     def _exceeds_its_noise(self, cost: float) -> bool:
         system = self._system
         rows = sum(batch.count * batch.form.residual.size for batch in system.problem.batches)
-        return 2 * cost > max(rows - system.analysis.symbolic.layout.unknown_count, 1)
+        return 2 * cost > max(rows - system.unknown_count, 1)
+
+    def _has_suspect_turn(self) -> bool:
+        return any(
+            largest_turn([link], self._system.values) > _SUSPECT_TURNS[dimension(link.space)]
+            for link in self._links
+            if link.batch.form.loss is None
+        )
 
     def _regrown(self, descent: Descent) -> Floats:
         system = self._system
@@ -91,11 +99,8 @@ class Starts:
         # A guess can be close to a wrong minimum, for example if another solver left it there.
         if guess_is_close and self._exceeds_its_noise(descent.cost):
             moved = self._offer("relaxation", self._relaxed(), clear_gain)
-        plain_links = [link for link in self._links if link.batch.form.loss is None]
-        if not moved and (
-            len(descent.history) > _EASY_ITERATIONS
-            or (not guess_is_close and largest_turn(plain_links, system.values) > _SUSPECT_TURN)
-        ):
+        is_hard = len(descent.history) > _EASY_ITERATIONS
+        if not moved and (is_hard or (not guess_is_close and self._has_suspect_turn())):
             moved = self._offer("growth", self._regrown(descent), clear_gain)
         unfinished = not outcome.converged and len(descent.history) == _FIRST_TRY_ITERATIONS
         return descent.run(system, max_iterations) if moved or unfinished else outcome

@@ -1,0 +1,106 @@
+"""The part of a `System` that does not depend on how its steps are found."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.timing import Stopwatch
+from factree.elimination.graph import NONE, Indices
+from factree.errors import NumericalError
+from factree.linear import records
+from factree.linear.front import Floats
+from factree.model.linearization import Evaluator, stepper
+from factree.model.problem import Family, Problem
+
+EPSILON = float(np.finfo(np.float64).eps)
+
+
+class MovingValues:
+    """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        values: Floats,
+        first_unknown: Indices,
+        threads: int,
+        clock: Stopwatch,
+    ) -> None:
+        """`first_unknown` is by variable of the problem, and NONE for those that do not move."""
+        self.problem, self.first_unknown = problem, first_unknown
+        self.threads, self.clock = threads, clock
+        self.unknown_count = int(problem.structure.sizes.sum())
+        self.values, self.trial, self._before_step = values.copy(), values.copy(), values.copy()
+        self.is_on_trial = False
+        self.evaluator = Evaluator(problem, self.trial, threads)
+        self._step, self._scale = np.zeros((2, self.unknown_count))
+        self._stepper = stepper(problem, first_unknown, self._before_step, self._step, self.trial)
+        self.held = np.zeros(self.unknown_count, np.bool_)
+        for family in problem.families.values():
+            if family.held is not None:
+                unknowns, rows = self.unknowns_of(family)
+                self.held[unknowns] = family.held[rows]
+
+    def unknowns_of(self, family: Family) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """A row of unknowns for each of a family's variables that move, and those variables."""
+        firsts = self.first_unknown[family.variables]
+        rows = np.flatnonzero(firsts != NONE)
+        return firsts[rows, np.newaxis] + np.arange(family.space.dim), rows
+
+    def diagonal(self) -> Floats:
+        """Of H at the last linearisation."""
+        raise NotImplementedError
+
+    def scale(self) -> Floats:
+        if not self.is_on_trial:
+            np.maximum(self._scale, self.diagonal(), out=self._scale)
+        return np.where(self._scale > 0, self._scale, 1.0)
+
+    def restart(self, values: Floats) -> None:
+        self.values[:] = self.trial[:] = values
+        self._scale[:], self.is_on_trial = 0, False
+
+    def cost_at(self, values: Floats) -> float:
+        self.trial[:] = values
+        cost = self.evaluator.cost()
+        self.revert()
+        return cost
+
+    def cost(self) -> float:
+        self.clock.start("evaluate")
+        return self.evaluator.cost()
+
+    def explain_failure(self) -> NumericalError:
+        return self.evaluator.explain_failure()
+
+    def dot(self, left: Floats, right: Floats) -> float:
+        return records.dot(left, right)
+
+    def is_leap(self, vector: Floats) -> bool:
+        leaps = 0
+        for family in self.problem.families.values():
+            if family.space.manifold is None:
+                unknowns, rows = self.unknowns_of(family)
+                sizes = abs(family.rows_in(self.values)[rows])
+                leaps += int(np.count_nonzero(abs(vector[unknowns]) > sizes))
+        return 10 * leaps > len(vector)
+
+    def rounding_cost(self) -> float:
+        total, scale = 0.0, self.diagonal()
+        for family in self.problem.families.values():
+            unknowns, rows = self.unknowns_of(family)
+            sizes = family.rows_in(self.values)[rows]
+            if family.space.manifold is not None:
+                sizes = abs(sizes).max(axis=1, keepdims=True, initial=1.0)
+            total += float((scale[unknowns] * sizes * sizes).sum())
+        return 100 * EPSILON**2 * total
+
+    def retract(self, vector: Floats) -> None:
+        self.clock.start("evaluate")
+        self._step[:], self._before_step[:], self.is_on_trial = vector, self.trial, True
+        self._stepper.run(self.threads)
+
+    def accept(self) -> None:
+        self.values[:], self.is_on_trial = self.trial, False
+
+    def revert(self) -> None:
+        self.trial[:], self.is_on_trial = self.values, False
