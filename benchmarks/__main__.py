@@ -2,12 +2,13 @@
 
 import argparse
 
-from benchmarks import pose_graphs, scaling, start_up
+from benchmarks import pose_graphs, scaling, start_up, uncertainty
 from benchmarks.common import SCRATCH
 
 SUITES = {
     "headline": lambda repeats: pose_graphs.run(pose_graphs.HEADLINE, repeats),
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
+    "uncertainty": uncertainty.run,
     "start-up": start_up.run,
     "scaling": lambda _: scaling.run(),
 }

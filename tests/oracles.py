@@ -104,3 +104,35 @@ def assert_derivatives_match(kind, values, variable_count, seed=0):
     square = expected.T @ expected
     np.testing.assert_allclose(record, square, atol=2e-7 * max(1, abs(square).max()))
     assert cost == pytest.approx(square[-1, -1] / 2, rel=1e-9, abs=1e-20)
+
+
+class Loop:
+    """A noisy loop with chords, and the same problem as a plain function of its poses."""
+
+    def __init__(self, group, count=9, seed=0):
+        rng = np.random.default_rng(seed)
+        self.group, self.x, self.graph = group, ft.Variables("x", group), ft.Graph()
+        self.truth = group.exp(rng.normal(0, 0.8, (count, group.dim)))
+        self.a = np.concatenate([np.arange(count), rng.integers(count, size=count)])
+        self.b = np.concatenate([(np.arange(count) + 1) % count, rng.integers(count, size=count)])
+        self.sigmas = rng.uniform(0.02, 0.1, (2 * count, group.dim))
+        exact = self.truth[self.a].inverse() @ self.truth[self.b]
+        self.measured = exact.retract(rng.normal(0, self.sigmas))
+        self.all = self.x[0:count]
+        self.graph.set(self.all, self.truth.retract(rng.normal(0, 0.1, (count, group.dim))))
+        self.graph.add(
+            ft.between(
+                self.x[self.a], self.x[self.b], self.measured, noise=ft.Noise.sigma(self.sigmas)
+            )
+        )
+
+    def residuals(self, poses):
+        errors = self.measured.inverse() @ poses[self.a].inverse() @ poses[self.b]
+        return (errors.log() / self.sigmas).ravel()
+
+    def around(self, poses):
+        """The residuals as a function of steps of all poses but the first."""
+        dim = self.group.dim
+        return lambda step: self.residuals(
+            poses.retract(np.append(np.zeros(dim), step).reshape(-1, dim))
+        )

@@ -1,3 +1,4 @@
+import csv
 import json
 import subprocess
 import sys
@@ -71,3 +72,58 @@ def test_help_loads_no_compiler():
 def test_warmup_leaves_nothing_to_compile():
     assert run("warmup").returncode == 0
     assert "compiling" not in run("solve", EXAMPLE, "--method", "dog-leg").stderr
+
+
+def test_solve_writes_covariances(tmp_path):
+    source = tmp_path / "in.g2o"
+    source.write_text("EDGE_SE2 0 1 1 0 1 4 0 0 16 0 100\nEDGE_SE2_XY 0 7 1 1 4 0 25\n")
+    done = run(
+        "solve",
+        source,
+        "--covariances",
+        tmp_path / "c.csv",
+        "--linear-solver",
+        "qr",
+        "--ordering",
+        "metis",
+    )
+    assert done.returncode == 0
+    fixed, pose, point = csv.DictReader((tmp_path / "c.csv").read_text().splitlines())
+    assert float(fixed["c_0_0"]) == 0
+    assert [float(pose[f"c_{k}_{k}"]) for k in range(3)] == pytest.approx([1 / 4, 1 / 16, 1 / 100])
+    assert (point["family"], point["id"], point["c_2_2"]) == ("point", "7", "")
+    assert float(point["c_1_1"]) == pytest.approx(1 / 25)
+
+
+def test_covariances_that_do_not_exist_leave_no_output(tmp_path):
+    source = tmp_path / "in.g2o"
+    source.write_text("EDGE_SE2 0 1 1 0 1 4 0 0 16 0 0\n")
+    done = run("solve", source, "-o", tmp_path / "out.g2o", "--covariances", tmp_path / "c.csv")
+    assert (done.returncode, list(tmp_path.iterdir())) == (1, [source])
+    assert "pose[1] can move alone" in done.stderr
+
+
+def test_inspect_finds_the_false_edge_and_the_loose_part(tmp_path):
+    lines = EXAMPLE.read_text().splitlines()
+    lines += (
+        "EDGE_SE2 10 12 2 3 0 400 0 0 400 0 400",
+        "EDGE_SE2 900 901 1 0 0",
+        "EDGE_PRIOR_SE2_XY 900 0 0",
+    )
+    (tmp_path / "in.g2o").write_text("\n".join(lines))
+    report = json.loads(run("inspect", tmp_path / "in.g2o", "--json").stdout)
+    assert [(part["size"], part["fixed"], part["priors"]) for part in report["components"]] == [
+        (500, "pose[0]", ""),
+        (2, "", "pose[900]"),
+    ]
+    assert (
+        f"in.g2o:{len(lines) - 2}: EDGE_SE2 on pose[10], pose[12]"
+        in report["worst_factors"][0]["factor"]
+    )
+    assert report["chi_square"]["verdict"] == "too large"
+    assert report["chi_square"]["degrees_of_freedom"] == 3 * (642 - 499)
+    assert report["orderings"]["amd"]["entries"] < report["orderings"]["natural"]["entries"]
+    assert (
+        "pose[900..901] can move together (1 rotation)"
+        in run("inspect", tmp_path / "in.g2o").stdout
+    )

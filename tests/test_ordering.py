@@ -5,6 +5,7 @@ import pytest
 
 from factree.elimination.graph import Lists, adjacency
 from factree.elimination.minimum_degree import minimum_degree
+from factree.elimination.orderings import METHOD_NAMES, BlockGraph, cost_of, ordered_tree
 from factree.elimination.tree import clique_tree, elimination_tree
 
 
@@ -87,3 +88,26 @@ def test_a_dense_fill_survives_compaction_of_the_workspace():
     pairs = np.random.default_rng(0).integers(count, size=(3 * count, 2)).tolist()
     order = minimum_degree(graph_of(pairs, count)[1], np.ones(count, np.int32)).tolist()
     assert fill(eliminate(pairs, count, order)) <= 1.1 * fill(eliminate(pairs, count))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_every_method_keeps_its_groups_and_counts_its_fill(seed):
+    pairs, count = random_pairs(seed)
+    graph = BlockGraph(*graph_of(pairs, count), np.full(count, 2, np.int32))
+    groups = np.random.default_rng(seed).integers(3, size=count, dtype=np.int32)
+    exact = eliminate(pairs, count)
+    assert ordered_tree(graph, "minimum-degree").order.tolist() == list(exact)
+    for method in METHOD_NAMES:
+        assert (np.diff(groups[ordered_tree(graph, method, groups).order]) >= 0).all()
+        tree = ordered_tree(graph, method)
+        separators, cost = eliminate(pairs, count, tree.order.tolist()), cost_of(graph, tree)
+        assert cost.new_edges == fill(separators) - len(
+            {frozenset(p) for p in pairs if p[0] != p[1]}
+        )
+        assert cost.entries == 4 * fill(separators) + 3 * count
+        assert cost.largest_clique == 1 + max(map(len, separators.values()))
+        if method != "natural":
+            # Dissection adds fill on thin graphs, and COLAMD counts repeated factors twice.
+            assert fill(separators) <= (1.6 if method in ("metis", "colamd") else 1.15) * fill(
+                exact
+            )

@@ -62,7 +62,16 @@ def test_no_writable_cache(tmp_path):
 
 def test_kernels_stay_in_bounds():
     files = [
-        f"tests/test_{name}.py" for name in ("cholesky", "ordering", "solve", "graph", "files")
+        f"tests/test_{name}.py"
+        for name in (
+            "cholesky",
+            "ordering",
+            "solve",
+            "graph",
+            "files",
+            "elimination",
+            "uncertainty",
+        )
     ]
     assert " passed" in python("-m", "pytest", "-qx", *files, NUMBA_BOUNDSCHECK="1").stdout
 
@@ -74,6 +83,7 @@ def test_kernels_stay_in_bounds():
 def test_narrower_instruction_sets(name, features):
     tests = (
         "tests/test_cholesky.py",
+        "tests/test_elimination.py",
         "tests/test_tracing.py::test_numpy_code_is_traced_and_differentiated",
     )
     done = python("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

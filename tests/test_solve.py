@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import GROUPS, UNIT, finite_differences
+from oracles import GROUPS, UNIT, Loop, finite_differences
 from scipy.optimize import least_squares
 
 import factree as ft
@@ -11,46 +11,15 @@ METHODS = ["levenberg-marquardt", "gauss-newton", "dog-leg"]
 s, v = ft.Variables("s", ft.Scalar), ft.Variables("v", ft.Vec2)
 
 
-class Loop:
-    """A noisy loop with chords, and the same problem as a plain function of its poses."""
-
-    def __init__(self, group, count=9, seed=0):
-        rng = np.random.default_rng(seed)
-        self.group, self.x, self.graph = group, ft.Variables("x", group), ft.Graph()
-        self.truth = group.exp(rng.normal(0, 0.8, (count, group.dim)))
-        self.a = np.concatenate([np.arange(count), rng.integers(count, size=count)])
-        self.b = np.concatenate([(np.arange(count) + 1) % count, rng.integers(count, size=count)])
-        self.sigmas = rng.uniform(0.02, 0.1, (2 * count, group.dim))
-        exact = self.truth[self.a].inverse() @ self.truth[self.b]
-        self.measured = exact.retract(rng.normal(0, self.sigmas))
-        self.all = self.x[0:count]
-        self.graph.set(self.all, self.truth.retract(rng.normal(0, 0.1, (count, group.dim))))
-        self.graph.add(
-            ft.between(
-                self.x[self.a], self.x[self.b], self.measured, noise=ft.Noise.sigma(self.sigmas)
-            )
-        )
-
-    def residuals(self, poses):
-        errors = self.measured.inverse() @ poses[self.a].inverse() @ poses[self.b]
-        return (errors.log() / self.sigmas).ravel()
-
-    def around(self, poses):
-        """The residuals as a function of steps of all poses but the first."""
-        dim = self.group.dim
-        return lambda step: self.residuals(
-            poses.retract(np.append(np.zeros(dim), step).reshape(-1, dim))
-        )
-
-
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("method", METHODS)
-def test_the_optimum_is_scipys(group, method):
+@pytest.mark.parametrize("linear_solver", ["auto", "qr"])
+def test_the_optimum_is_scipys(group, method, linear_solver):
     loop = Loop(group)
     loop.graph.fix(loop.x[0])
     start = loop.graph[loop.all]
     reference = least_squares(loop.around(start), np.zeros(8 * group.dim), ftol=1e-14, xtol=1e-14)
-    solution = ft.solve(loop.graph, method=method)
+    solution = ft.solve(loop.graph, method=method, linear_solver=linear_solver)
     assert solution.converged
     assert solution.cost == pytest.approx(reference.cost, rel=1e-9)
     np.testing.assert_allclose(loop.residuals(solution[loop.all]), reference.fun, atol=1e-5)
@@ -166,6 +135,7 @@ def one_variable(function, start):
 
 
 @pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("linear_solver", ["cholesky", "qr"])
 @pytest.mark.parametrize(
     ("function", "start", "optimum"),
     [
@@ -175,9 +145,9 @@ def one_variable(function, start):
         (lambda p: (p[0] - 1e6, p[1] - 2e-6, p[0] * p[1] - 2), [1, 1], [1e6, 2e-6]),
     ],
 )
-def test_hard_starts(method, function, start, optimum):
+def test_hard_starts(method, linear_solver, function, start, optimum):
     graph = one_variable(function, start)
-    solution = ft.solve(graph, method=method)
+    solution = ft.solve(graph, method=method, linear_solver=linear_solver)
     costs = [step.cost for step in solution.history]
     assert solution.converged
     assert costs == sorted(costs, reverse=True)
@@ -238,6 +208,8 @@ def test_a_callback_ctrl_c_and_the_limit_stop_it():
     "option",
     [
         {"method": "newton"},
+        {"linear_solver": "lu"},
+        {"ordering": "best"},
         {"max_iterations": -1},
         {"tolerance": np.nan},
         {"threads": 0},
@@ -264,12 +236,13 @@ def test_the_analysis_is_reused_until_the_structure_changes():
 
 
 @pytest.mark.parametrize("dimensions", [2, 3])
-def test_threads_change_no_bit_and_errors_fit_the_covariance(dimensions):
+@pytest.mark.parametrize("linear_solver", ["auto", "qr"])
+def test_threads_change_no_bit_and_errors_fit_the_covariance(dimensions, linear_solver):
     graph, truth = ft.simulate_pose_graph(
         4000, dimensions=dimensions, window=None, rotation_sigma=0.002
     )
     solutions, poses = (
-        [ft.solve(graph, threads=count) for count in (1, 2, 2, 5)],
+        [ft.solve(graph, threads=count, linear_solver=linear_solver) for count in (1, 2, 2, 5)],
         graph.keys("pose"),
     )
     assert all(np.array_equal(other.values, solutions[0].values) for other in solutions)

@@ -1,8 +1,11 @@
 from .api import read as read
 from .api import solve as solve
 from .api import write as write
+from .batch.diagnosis import Finding as Finding
+from .batch.fit import ChiSquare as ChiSquare
 from .batch.solution import Solution as Solution
 from .batch.trust_region import Iteration as Iteration
+from .elimination.orderings import OrderingCost as OrderingCost
 from .errors import FactreeError as FactreeError
 from .errors import FormatError as FormatError
 from .errors import HandleError as HandleError
@@ -23,6 +26,13 @@ from .factors.landmarks import position as position
 from .factors.landmarks import range as range
 from .factors.motion import between as between
 from .factors.motion import prior as prior
+from .gaussian.bayes_net import BayesNet as BayesNet
+from .gaussian.bayes_net import Conditional as Conditional
+from .gaussian.bayes_tree import BayesTree as BayesTree
+from .gaussian.bayes_tree import Clique as Clique
+from .gaussian.index import Steps as Steps
+from .gaussian.index import VariableIndex as VariableIndex
+from .gaussian.linear_graph import LinearGraph as LinearGraph
 from .geometry.direction import Unit3 as Unit3
 from .geometry.manifold import LieGroup as LieGroup
 from .geometry.manifold import Manifold as Manifold
@@ -36,6 +46,13 @@ from .geometry.spaces import Vec2 as Vec2
 from .geometry.spaces import Vec3 as Vec3
 from .geometry.spatial import SE3 as SE3
 from .geometry.spatial import Sim3 as Sim3
+from .inspection import condition as condition
+from .inspection import diagnose as diagnose
+from .inspection import linearize as linearize
+from .inspection import marginalize as marginalize
+from .inspection import ordering_cost as ordering_cost
+from .inspection import thin as thin
+from .model.dense import linear_factor as linear_factor
 from .model.factor import FactorKind as FactorKind
 from .model.factor import Factors as Factors
 from .model.factor import factor as factor
@@ -48,6 +65,7 @@ from .model.loss import Huber as Huber
 from .model.loss import Loss as Loss
 from .model.loss import Tukey as Tukey
 from .model.noise import Noise as Noise
+from .model.ordering import Ordering as Ordering
 from .model.variables import Keys as Keys
 from .model.variables import Variables as Variables
 from .simulate.pose_graph import simulate_pose_graph as simulate_pose_graph

@@ -4,17 +4,19 @@ import os
 from collections.abc import Callable
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, get_args
 
 from factree.errors import FormatError, InvalidValueError, VariableTypeError
 from factree.jit import host
-from factree.model.graph import Graph
+from factree.model.graph import Graph, require_graph
 
 if TYPE_CHECKING:
     from factree.batch.solution import Solution
     from factree.batch.trust_region import Iteration
+    from factree.model.ordering import OrderingLike
 
 Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
+LinearSolver = Literal["auto", "cholesky", "qr"]
 Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance"]
 
 _OTHER_FORMATS = (
@@ -33,15 +35,12 @@ _OTHER_FORMATS = (
 )
 
 
-def _require_graph(graph: object) -> None:
-    if not isinstance(graph, Graph):
-        raise VariableTypeError(f"Expected an ft.Graph, not {type(graph).__name__}.")
-
-
 def solve(
     graph: Graph,
     *,
     method: Method = "levenberg-marquardt",
+    linear_solver: LinearSolver = "auto",
+    ordering: "OrderingLike" = "auto",
     initialize: bool = True,
     max_iterations: int | None = None,
     tolerance: float | None = None,
@@ -59,9 +58,12 @@ def solve(
     from factree.batch.methods import METHODS
     from factree.batch.solver import solve_batch
 
-    _require_graph(graph)
+    require_graph(graph)
     if method not in METHODS:
         raise InvalidValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+    if linear_solver not in get_args(LinearSolver):
+        names = ", ".join(get_args(LinearSolver))
+        raise InvalidValueError(f"linear_solver must be one of {names}, not {linear_solver!r}.")
     if max_iterations is not None and not (
         isinstance(max_iterations, Integral) and max_iterations >= 0
     ):
@@ -71,7 +73,17 @@ def solve(
     if callback is not None and not callable(callback):
         raise InvalidValueError(f"callback must be a function, not {callback!r}.")
     threads = host.thread_count(threads)
-    return solve_batch(graph, method, initialize, max_iterations, tolerance, callback, threads)
+    return solve_batch(
+        graph,
+        method,
+        linear_solver,
+        ordering,
+        initialize,
+        max_iterations,
+        tolerance,
+        callback,
+        threads,
+    )
 
 
 def read(
@@ -108,7 +120,7 @@ def write(path: str | os.PathLike[str], graph: Graph, solution: "Solution | None
     from factree.io.g2o_writer import write_g2o
     from factree.model.problem import Problem
 
-    _require_graph(graph)
+    require_graph(graph)
     check_output_name(Path(path))
     problem = Problem.of(graph)
     if solution is not None:

@@ -1,5 +1,6 @@
 """Every exception that factree raises on purpose."""
 
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -44,7 +45,11 @@ class NumericalError(FactreeError, ArithmeticError):
 
 
 class UnderconstrainedError(FactreeError, ArithmeticError):
-    """The factors do not determine some variable."""
+    """The factors do not determine some variable. `findings` are those of `ft.diagnose`."""
+
+    def __init__(self, message: str, findings: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.findings = findings
 
 
 class FormatError(FactreeError, ValueError):

@@ -1,68 +1,152 @@
-"""The marginal covariance of each variable at a solution."""
+"""Covariances at a solution: of each variable, of several jointly, and of relative poses."""
 
-import functools
+from functools import cached_property
+from typing import Literal, TypeAlias
 
 import numpy as np
 
+from factree.batch.diagnosis import factorize_carefully, require_determined
 from factree.batch.moving_values import EPSILON
 from factree.batch.sparse_system import Analysis, SparseSystem
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
-from factree.errors import UnderconstrainedError
-from factree.geometry.spaces import Space
+from factree.errors import (
+    InvalidValueError,
+    LimitError,
+    ShapeError,
+    UnderconstrainedError,
+    VariableTypeError,
+)
+from factree.geometry.manifold import LieGroup
+from factree.geometry.spaces import Vec
 from factree.linear.front import Floats
 from factree.linear.inverse import SelectedInverse
+from factree.linear.paths import PathSolver
+from factree.model.charts import world_to_body
+from factree.model.dense import coordinate_slopes
 from factree.model.problem import Family, Problem
-from factree.model.residual import flatten, trace_step
 from factree.model.table import FIXED
-from factree.trace.derivatives import gradients_at_zero
-from factree.trace.expr import Tape
-from factree.trace.launch import Compiled, Launch, Port, compile_program
-from factree.trace.program import Program
+from factree.model.variables import Keys
 
-# Rounding H changes its inverse by about EPSILON * sum(H[k, k] * inverse[k, k]), relatively.
-# A free direction whose pivot is rounding error, and so escapes notice, makes that about 1.
-_MOST_RELATIVE_ERROR = 0.02
+Frame: TypeAlias = Literal["body", "world"]
 
+MOST_JOINT_UNKNOWNS = 20_000
 
-@functools.cache
-def _shift_to_retract_kernel(space: Space) -> Compiled:
-    """The matrix that takes a small `shift` to the `retract` that has the same effect."""
-    tape = Tape()
-    value, step = tape.inputs(0, space.size), tape.inputs(-1, space.dim)
-    local = space.wrap(value).local(space.wrap(trace_step(space, value, step, shift=True)))
-    rows = gradients_at_zero(flatten(local, f"{space}.local"), step)
-    return compile_program(
-        Program(1, [[row.get(k, 0.0) for row in rows for k in range(space.dim)]])
-    )
+# Squaring the Jacobian changes the inverse by up to EPSILON * sum(H[k, k] * inverse[k, k]),
+# relatively. Past this, QR takes over. A pivot that is only rounding error gives about 1.
+_MOST_CHOLESKY_ERROR = 1e-4
 
 
 class Marginals:
-    def __init__(self, problem: Problem, analysis: Analysis, values: Floats) -> None:
-        system = SparseSystem(problem, analysis, values, Stopwatch(""))
+    def __init__(self, problem: Problem, analysis: Analysis, values: Floats, use_qr: bool) -> None:
+        self._problem, self._analysis, self._values = problem, analysis, values
+        self._solver = "qr" if use_qr else "cholesky"
+        if not self._invert() and not use_qr:
+            self._solver = "qr"
+            self._invert()
+
+    def _factorized(self) -> SparseSystem:
+        system = SparseSystem(
+            self._problem, self._analysis, self._values, Stopwatch(""), None, self._solver
+        )
         if not np.isfinite(system.linearize()):
             raise system.explain_failure()
-        system.factorize(0.0)
-        system.require_determined()
-        diagonal = system.diagonal()
-        self._inverse = SelectedInverse(system.cholesky)
-        self._problem, self._values, self._first_unknown = problem, values, system.first_unknown
-        errors = self._inverse.blocks(np.arange(len(diagonal), dtype=np.int32), 1).ravel()
-        errors = abs(errors) * diagonal * EPSILON
-        if not errors.sum() < _MOST_RELATIVE_ERROR:
-            raise system.undetermined(~(errors < 1e-4 * errors.max()))
+        factorize_carefully(system)
+        return system
 
-    def of(self, family: Family, rows: Indices) -> Floats:
-        firsts, dim = self._first_unknown[family.variables][rows], family.space.dim
+    def _invert(self) -> bool:
+        """Returns whether the result can be trusted; with QR it can, or this raises."""
+        system = self._factorized()
+        if not system.is_determined():
+            if self._solver == "cholesky":
+                return False
+            require_determined(self._problem, self._values, self._analysis.threads)
+        diagonal, self._first_unknown = system.diagonal(), system.first_unknown
+        self._inverse = SelectedInverse(system.cholesky)
+        variances = self._inverse.blocks(np.arange(len(diagonal), dtype=np.int32), 1).ravel()
+        return bool(EPSILON * (abs(variances) * diagonal).sum() < _MOST_CHOLESKY_ERROR)
+
+    @cached_property
+    def _paths(self) -> PathSolver:
+        return PathSolver(self._factorized().cholesky)  # the inverse overwrote the first factor
+
+    def _locate(self, keys: Keys) -> tuple[Family, Indices, Floats]:
+        """The family, and each variable's first unknown and value."""
+        family, rows = self._problem.locate(keys, "solution")
+        firsts = self._first_unknown[family.variables][rows]
         unused = (firsts == NONE) & (self._problem.flags[family.variables][rows] & FIXED == 0)
         if unused.any():
             raise UnderconstrainedError(
-                f"{family.keys(rows[unused])} has no factor, and so no covariance."
+                f"{family.keys(rows[unused])} is in no factor. Add a measurement of it, or fix it."
             )
-        blocks = self._inverse.blocks(firsts, dim)
-        if not family.shifts:
-            return blocks
-        changes = np.empty_like(blocks)
-        ports = Port(family.rows_in(self._values)[rows]), Port(changes.reshape(-1, dim * dim))
-        Launch().add(_shift_to_retract_kernel(family.space), ports, len(rows)).run()
-        return changes @ blocks @ changes.mT
+        return family, firsts, family.rows_in(self._values)[rows]
+
+    def each(self, keys: Keys, frame: Frame) -> Floats:
+        family, firsts, values = self._locate(keys)
+        blocks = self._inverse.blocks(firsts, family.space.dim)
+        if (changes := _to_frame(family, values, frame)) is not None:
+            blocks = changes @ blocks @ changes.mT
+        return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
+
+    def _combined(self, unknowns: Indices, combinations: Floats) -> Floats:
+        return self._paths.covariance(unknowns[unknowns != NONE], combinations[:, unknowns != NONE])
+
+    def joint(self, selection: list[Keys], frame: Frame) -> Floats:
+        size = sum(keys.ids.size * keys.family.space.dim for keys in selection)
+        if size > MOST_JOINT_UNKNOWNS:
+            raise LimitError(
+                f"A joint covariance has at most {MOST_JOINT_UNKNOWNS:,} rows, not {size:,}."
+            )
+        unknowns, combinations, first = np.empty(size, np.int32), np.eye(size), 0
+        for keys in selection:
+            family, firsts, values = self._locate(keys)
+            places = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
+            unknowns[places], first = _unknowns(firsts, family.space.dim), first + places.size
+            if (changes := _to_frame(family, values, frame)) is not None:
+                combinations[places[..., np.newaxis], places[:, np.newaxis]] = changes
+        return self._combined(unknowns, combinations)
+
+    def relative(self, a: Keys, b: Keys, frame: Frame) -> Floats:
+        try:
+            a, b = map(Keys, (a.family, b.family), np.broadcast_arrays(a.ids, b.ids))
+        except ValueError:
+            raise ShapeError(f"{a} and {b} have different shapes.") from None
+        (first, a_firsts, a_values), (second, b_firsts, b_values) = self._locate(a), self._locate(b)
+        group, space = first.space.manifold, second.space
+        is_group = group is not None and issubclass(group, LieGroup)
+        if group is None and first.space == space:
+            slopes = np.tile(
+                np.hstack([np.eye(space.dim), -np.eye(space.dim)]), (len(a_firsts), 1, 1)
+            )
+        elif is_group and (space == first.space or space == Vec(getattr(group, "point_size", 0))):
+            seen, slopes = coordinate_slopes(second, b_values, (first, a_values))
+            if _is_world(frame):
+                slopes = _inverse(world_to_body(space, seen)) @ slopes
+        else:
+            raise VariableTypeError(f"{b} ({space}) cannot be seen from {a} ({first.space}).")
+        unknowns = np.hstack([_unknowns(b_firsts, space.dim), _unknowns(a_firsts, first.space.dim)])
+        blocks = np.array(list(map(self._combined, unknowns, slopes)))
+        return blocks.reshape(*a.ids.shape, space.dim, space.dim)
+
+
+def _unknowns(firsts: Indices, dim: int) -> Indices:
+    column = firsts[:, np.newaxis]
+    return np.where(column == NONE, column, column + np.arange(dim, dtype=np.int32))
+
+
+def _inverse(matrices: Floats) -> Floats:
+    return np.asarray(np.linalg.inv(matrices), np.float64)
+
+
+def _is_world(frame: Frame) -> bool:
+    if frame not in ("body", "world"):
+        raise InvalidValueError(f"frame must be 'body' or 'world', not {frame!r}.")
+    return frame == "world"
+
+
+def _to_frame(family: Family, values: Floats, frame: Frame) -> Floats | None:
+    """What takes the solver's steps to the frame asked for; None if they are in it."""
+    if _is_world(frame) == family.shifts or family.space.manifold is None:
+        return None
+    changes = world_to_body(family.space, values)
+    return changes if family.shifts else _inverse(changes)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from factree.factors.motion import follow, reverse
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space
 from factree.linear.front import Floats
-from factree.model.links import Link
+from factree.model.links import Link, links_of
 from factree.model.problem import Batch, Problem
 from factree.model.residual import Residual, call_traced, flatten
 from factree.model.table import FIXED, HAS_VALUE
@@ -139,6 +140,10 @@ def apply_guesses(problem: Problem, values: Floats, known: Mask) -> None:
     """Give values to unknown variables by the factors' `guess` rules, and mark them known."""
     for batch in problem.batches:
         _apply_guesses(batch, values, known)
+    for batch in problem.batches:
+        if not batch.form.residual.is_traced:  # a linear factor's vectors may start anywhere
+            for family, rows in batch.variables:
+                known[family.variables][rows] |= family.space.manifold is None
 
 
 def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
@@ -172,3 +177,13 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
             "Call graph.set."
         )
     return values
+
+
+def completed(problem: Problem) -> Problem:
+    """The problem with a value for every variable that takes part in it."""
+    return with_values(problem, complete(problem, chains_of(problem, links_of(problem))))
+
+
+def with_values(problem: Problem, values: Floats) -> Problem:
+    took_part = (problem.structure.numbers != NONE) | (problem.flags & FIXED != 0)
+    return replace(problem, values=values, flags=problem.flags | took_part * np.uint8(HAS_VALUE))

@@ -165,7 +165,7 @@ def largest_turn(links: Sequence[Link], values: Floats) -> float:
 def relax(system: SparseSystem, chain: Chains, values: Floats) -> None:
     """Overwrite the values of the chain's poses, except those of its anchors."""
     anchors = chain.anchors()
-    problem, (structure, threads, cliques, _) = system.problem, system.analysis
+    problem, (structure, threads, cliques, *_) = system.problem, system.analysis
     group: Any = chain.space.manifold
     size, sides = group.point_size, len(_relaxed(group.identity())[0])
     is_linked = np.zeros(len(anchors), np.bool_)

@@ -8,21 +8,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.batch.guesses import with_values
 from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
-from factree.elimination.graph import NONE, Indices
-from factree.errors import HandleError, UnknownVariableError
+from factree.errors import HandleError
 from factree.linear.front import Floats
 from factree.model.graph import read_values
 from factree.model.group import Handle
 from factree.model.linearization import Evaluator
-from factree.model.problem import Family, Problem
+from factree.model.problem import Problem
 from factree.model.residual import Output
-from factree.model.table import FIXED, HAS_VALUE
+from factree.model.table import HAS_VALUE
 from factree.model.variables import Keys, require_keys
 
 if TYPE_CHECKING:
-    from factree.batch.covariance import Marginals
+    from factree.batch.covariance import Frame, Marginals
+    from factree.batch.fit import ChiSquare
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +45,7 @@ class Solution:
     analysis: Analysis | None  # for covariances, if the solve made one
     values: Floats
     _guess: Floats
+    _use_qr: bool
 
     @property
     def iterations(self) -> int:
@@ -61,26 +63,20 @@ class Solution:
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
         """The problem's flags, now that every variable that took part has a value."""
-        took_part = (self.problem.structure.numbers != NONE) | (self.problem.flags & FIXED != 0)
-        flags: NDArray[np.uint8] = self.problem.flags | took_part * np.uint8(HAS_VALUE)
-        return flags
-
-    def _locate(self, keys: Keys) -> tuple[Family, Indices]:
-        family = self.problem.families.get(require_keys(keys).family.name)
-        if family is None or family.space != keys.family.space:
-            raise UnknownVariableError(f"The solution has no family {keys.family!r}.")
-        return family, family.table.rows_of(keys, family.count, "solution")
+        return with_values(self.problem, self.values).flags
 
     def __getitem__(self, keys: Keys) -> Any:
         """The values of some variables: a group element, an array or a float."""
-        family, rows = self._locate(keys)
+        family, rows = self.problem.locate(keys, "solution")
         return read_values(keys, rows, family.rows_in(self.values), self.flags[family.variables])
 
     def applied_to(self, problem: Problem) -> Problem:
         """`problem` with this solution's values. All its variables must be in the solution."""
         values, flags = problem.values.copy(), problem.flags.copy()
         for target in problem.families.values():
-            family, rows = self._locate(Keys(target.table.family, target.table.ids[: target.count]))
+            family, rows = self.problem.locate(
+                Keys(target.table.family, target.table.ids[: target.count]), "solution"
+            )
             solved = self.flags[family.variables][rows] & HAS_VALUE
             target.rows_in(values)[solved != 0] = family.rows_in(self.values)[rows[solved != 0]]
             flags[target.variables] |= solved
@@ -90,15 +86,33 @@ class Solution:
     def _marginals(self) -> "Marginals":
         from factree.batch.covariance import Marginals
 
-        return Marginals(
-            self.problem, analyze_problem(self.problem, self.threads, self.analysis), self.values
-        )
+        analysis = analyze_problem(self.problem, self.threads, self.analysis)
+        return Marginals(self.problem, analysis, self.values, self._use_qr)
 
-    def covariance(self, keys: Keys) -> Floats:
-        """Each variable's marginal covariance, with shape (..., dim, dim), in its own tangent."""
-        family, rows = self._locate(keys)
-        blocks = self._marginals.of(family, rows)
-        return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
+    def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
+        """Each variable's marginal covariance, with shape (..., dim, dim).
+
+        It is that of a step along the variable's own axes, or with `frame="world"` the world's.
+        """
+        return self._marginals.each(keys, frame)
+
+    def joint_covariance(self, *variables: Keys, frame: "Frame" = "body") -> Floats:
+        """One matrix, with a block for each of the variables in the order given."""
+        return self._marginals.joint(list(map(require_keys, variables)), frame)
+
+    def relative_covariance(self, a: Keys, b: Keys, *, frame: "Frame" = "body") -> Floats:
+        """Of `a.inverse() @ b`, or of `b - a`: along its own axes, or with "world" along a's."""
+        return self._marginals.relative(require_keys(a), require_keys(b), frame)
+
+    def chi_square(self) -> "ChiSquare":
+        """Whether the residuals are as large as the noise models say that they should be."""
+        from factree.batch.diagnosis import free_direction_count
+        from factree.batch.fit import chi_square
+
+        analysis = analyze_problem(self.problem, self.threads, self.analysis)
+        return chi_square(
+            self.problem, self.values, free_direction_count(self.problem, self.values, analysis)
+        )
 
     def _evaluate(self, handle: Handle, output: Output) -> Floats:
         if not isinstance(handle, Handle):

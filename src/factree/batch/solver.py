@@ -15,6 +15,7 @@ from factree.errors import Interrupted
 from factree.model.graph import Graph
 from factree.model.linearization import Evaluator
 from factree.model.links import links_of
+from factree.model.ordering import OrderingLike
 from factree.model.problem import Problem
 
 
@@ -27,6 +28,8 @@ def default_tolerance(unknown_count: int) -> float:
 def solve_batch(
     graph: Graph,
     method: str,
+    linear_solver: str,
+    ordering: OrderingLike,
     initialize: bool,
     max_iterations: int | None,
     tolerance: float | None,
@@ -35,12 +38,12 @@ def solve_batch(
 ) -> Solution:
     clock = Stopwatch("analyze")
     problem = Problem.of(graph)
-    analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis)
+    analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis, ordering)
     clock.start("initialize")
     chains = chains_of(problem, links_of(problem)) if initialize else None
     guess = complete(problem, chains)
     clock.start("compile")
-    system = SparseSystem(problem, analysis, guess, clock)
+    system = SparseSystem(problem, analysis, guess, clock, None, linear_solver)
     starts = Starts(system, chains or [], clock)
     unknown_count = system.unknown_count
     if tolerance is None:
@@ -63,6 +66,7 @@ def solve_batch(
             analysis,
             system.values,
             guess,
+            linear_solver == "qr",
         )
 
     try:
@@ -72,4 +76,8 @@ def solve_batch(
         # Helper threads may still be writing to the system's arrays, so cost the values afresh.
         cost = Evaluator(problem, system.values, 1).cost()
         raise Interrupted(solution(Outcome(False, "it was interrupted"), cost)) from None
+    if outcome.converged and not system.is_determined():
+        outcome = Outcome(
+            True, f"{outcome.reason}; the optimum is not unique, and ft.diagnose says why"
+        )
     return solution(outcome, descent.cost)

@@ -1,24 +1,25 @@
-"""The linearised problem, solved by sparse Cholesky factorisation."""
+"""The linearised problem, solved by a sparse Cholesky or QR factorisation."""
 
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.moving_values import EPSILON, MovingValues
+from factree.batch.moving_values import MovingValues
 from factree.batch.system import Step
 from factree.batch.timing import Stopwatch
+from factree.elimination.graph import NONE
 from factree.elimination.tree import CliqueTree
-from factree.errors import UnderconstrainedError
-from factree.linear import records
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Symbolic, analyze
 from factree.linear.front import Floats
 from factree.model.linearization import shapes_of
+from factree.model.ordering import OrderingLike, resolve
 from factree.model.problem import Problem, Structure
 
-# A pivot that is this small a part of its diagonal entry is rounding error.
-_LEAST_PIVOT = 8 * EPSILON
+# Normal equations lose the digits by which a pivot is smaller than its diagonal entry, and more.
+_DOUBTFUL_PIVOT = 1e-10
+_SMALL_PROBLEM = 1000  # unknowns; QR then costs too little to wait for
 
 
 class Analysis(NamedTuple):
@@ -28,24 +29,33 @@ class Analysis(NamedTuple):
     threads: int
     cliques: CliqueTree
     symbolic: Symbolic
+    method: str | None  # of the ordering, unless that had constraints
 
 
-def analyze_problem(problem: Problem, threads: int, earlier: Analysis | None = None) -> Analysis:
+def analyze_problem(
+    problem: Problem, threads: int, earlier: Analysis | None = None, ordering: OrderingLike = "auto"
+) -> Analysis:
     structure, shapes = problem.structure, shapes_of(problem)
+    method, groups = resolve(ordering, problem, structure.numbers != NONE)
     if (
         earlier is not None
-        and earlier.threads == threads
+        and groups is None
+        and (earlier.threads, earlier.method) == (threads, method)
         and earlier.symbolic.shapes.matches(shapes)
         and earlier.structure.matches(structure)
     ):
         return earlier
-    cliques = find_cliques(structure.factors, structure.sizes)
+    cliques = find_cliques(structure.factors, structure.sizes, method, groups)
     symbolic = analyze(cliques, structure.factors, structure.sizes, shapes, threads)
-    return Analysis(structure, threads, cliques, symbolic)
+    return Analysis(structure, threads, cliques, symbolic, method if groups is None else None)
 
 
 class SparseSystem(MovingValues):
-    """A `System`. An unknown that the factors leave free keeps its value."""
+    """A `System`. An unknown that the factors leave free keeps its value.
+
+    With `linear_solver` "auto" it goes over from Cholesky to QR when a pivot is in doubt: at once
+    if the problem is small, and otherwise before it would trust that pivot to declare convergence.
+    """
 
     def __init__(
         self,
@@ -54,25 +64,40 @@ class SparseSystem(MovingValues):
         values: Floats,
         clock: Stopwatch,
         memory: Floats | None = None,
+        linear_solver: str = "cholesky",
     ) -> None:
         first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
         super().__init__(problem, values, first_unknown, analysis.threads, clock)
-        self.analysis, self.cholesky = analysis, Cholesky(analysis.symbolic, memory)
-        self.evaluator.write_to(self.cholesky.records)
-        self._held = np.flatnonzero(self.held)
+        self.analysis, self._may_switch = analysis, linear_solver == "auto"
+        self._held, self._cost = np.flatnonzero(self.held), 0.0
         self._reciprocals = self._diagonal = np.empty(0)
         self._diagonal_is_current = False
+        if linear_solver == "qr":
+            self.use_qr(memory)
+        else:
+            self.cholesky = Cholesky(analysis.symbolic, memory)
+            self.evaluator.write_to(self.cholesky.records)
+
+    def use_qr(self, memory: Floats | None) -> None:
+        """From the next `linearize` on."""
+        from factree.linear.qr import QR
+
+        shapes = shapes_of(self.problem, jacobians=True)
+        self.cholesky = QR(self.analysis.symbolic._replace(shapes=shapes), memory)
+        self.evaluator.write_to(self.cholesky.records)
+        self._may_switch, self._diagonal = False, np.empty(0)
 
     def linearize(self) -> float:
         self.clock.start("evaluate")
-        self._diagonal_is_current = False
-        return self.evaluator.linearize()
+        self._diagonal_is_current, self._cost = False, self.evaluator.linearize()
+        return self._cost
 
     def diagonal(self) -> Floats:
         if not self._diagonal_is_current:
-            self._diagonal, self._diagonal_is_current = np.empty(self.unknown_count), True
-            records.sum_rows(self.cholesky.records, True, self._diagonal)
-            np.multiply(self._diagonal, _LEAST_PIVOT, out=self.cholesky.pivoting.floors)
+            self._diagonal, self._diagonal_is_current = self.cholesky.diagonal(), True
+            np.multiply(
+                self._diagonal, self.cholesky.LEAST_PIVOT, out=self.cholesky.pivoting.floors
+            )
         return self._diagonal
 
     def factorize(self, damping: float) -> float:
@@ -90,11 +115,35 @@ class SparseSystem(MovingValues):
             return self.factorize(damping)
         return square
 
+    def factorize_with(self, floors: Floats) -> None:
+        """Undamped, with these least pivots."""
+        self.cholesky.pivoting.floors[:] = floors
+        self.cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
+        self.cholesky.factorize()
+        self._reciprocals, _ = self.cholesky.pivots()
+
+    def free_unknowns(self) -> NDArray[np.intp]:
+        """Those that the last factorisation had to hold: one for each free direction."""
+        return np.flatnonzero((self._reciprocals == 0) & ~self.held)
+
     def is_determined(self) -> bool:
-        return bool(np.count_nonzero(self._reciprocals) + len(self._held) == self.unknown_count)
+        """Whether the last factorisation, if there was one, held only what the graph holds."""
+        held = len(self._reciprocals) - np.count_nonzero(self._reciprocals)
+        return bool(held <= len(self._held))
+
+    def _should_switch(self) -> bool:
+        if not self._may_switch:
+            return False
+        worst = (self._reciprocals * self._reciprocals * self._diagonal).max(initial=0)
+        return bool(worst * _DOUBTFUL_PIVOT > 1) or not self.is_determined()
 
     def solve(self, damping: float) -> Step:
         square = self.factorize(damping)
+        is_due = self.unknown_count < _SMALL_PROBLEM or square < 1e-4 * self._cost
+        if is_due and self._should_switch():
+            self.use_qr(self.cholesky.memory)
+            self.linearize()
+            square = self.factorize(damping)
         self.clock.start("substitute")
         vector = self.cholesky.solve()
         if damping:
@@ -105,29 +154,20 @@ class SparseSystem(MovingValues):
         self.clock.start("substitute")
         reduced = self.cholesky.replace_gradient(self.gradient())
         decrease = self.dot(reduced, reduced) / 2
-        return Step(self.cholesky.solve(), decrease, True) if decrease <= worthwhile else None
+        if not decrease <= worthwhile or self._should_switch():
+            return None
+        return Step(self.cholesky.solve(), decrease, True)
 
     def gradient(self) -> Floats:
-        gradient = np.empty(self.unknown_count)
-        records.sum_rows(self.cholesky.records, False, gradient)
+        gradient = self.cholesky.gradient()
         gradient[self._held] = 0
         return gradient
 
     def curvature(self, vector: Floats) -> float:
-        widest = max(sum(batch.form.residual.dims) for batch in self.problem.batches)
-        return records.curvature(self.cholesky.records, vector, np.empty(widest))
-
-    def undetermined(self, chosen: NDArray[np.bool_]) -> UnderconstrainedError:
-        mask = np.zeros(len(self.first_unknown), np.bool_)
-        for family in self.problem.families.values():
-            unknowns, rows = self.unknowns_of(family)
-            mask[family.variables][rows] = chosen[unknowns].any(axis=1)
-        return UnderconstrainedError(
-            f"The factors do not determine {self.problem.name_variables(mask)}: it can move, alone "
-            "or with others, at no cost. If nothing anchors that part of the graph, call graph.fix "
-            "or add a prior; otherwise add measurements of it."
-        )
+        return self.cholesky.curvature(vector)
 
     def require_determined(self) -> None:
         if not self.is_determined():
-            raise self.undetermined((self._reciprocals == 0) & ~self.held)
+            from factree.batch.diagnosis import require_determined
+
+            require_determined(self.problem, self.trial, self.threads)

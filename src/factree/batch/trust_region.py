@@ -111,6 +111,8 @@ class Descent:
                 return Outcome(False, "every step that would lower the cost makes a residual NaN")
             if is_last:
                 return Outcome(True, "no step can lower the cost by more than the tolerance")
+            if not accepted:
+                system.linearize()
             if self.cost <= negligible or (
                 not accepted and step.is_full and step.decrease <= system.rounding_cost()
             ):
@@ -123,7 +125,6 @@ class Descent:
                 failures, hit_nan = 0, False
                 method.succeeded(step, gain)
             else:
-                system.linearize()
                 failures, hit_nan = failures + 1, not math.isfinite(cost)
                 method.failed(step)
             if failures > _MOST_FAILURES_IN_A_ROW:

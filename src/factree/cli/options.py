@@ -2,14 +2,34 @@
 
 import errno
 from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Dialect = Annotated[
+    Literal["g2o", "gtsam", "toro", "isam", "covariance"] | None,
+    typer.Option(help="What the file's weights mean."),
+]
+SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out unknown records.")]
+RepairInformation = Annotated[
+    bool,
+    typer.Option(
+        "--repair-information", help="Set negative eigenvalues of information matrices to zero."
+    ),
+]
 
 
-def check_output(path: Path) -> None:
+def check_place(path: Path) -> None:
     """Refuse before the work, not after it."""
-    from factree.api import check_output_name
-
-    check_output_name(path)
     if path.is_dir():
         raise IsADirectoryError(errno.EISDIR, "It is a folder", str(path))
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(path.parent))
+
+
+def check_output(path: Path) -> None:
+    from factree.api import check_output_name
+
+    check_output_name(path)
+    check_place(path)

@@ -7,7 +7,14 @@ from typing import Annotated, Literal
 import typer
 
 import factree
-from factree.cli.options import check_output
+from factree.cli.options import (
+    AsJson,
+    Dialect,
+    RepairInformation,
+    SkipUnknown,
+    check_output,
+    check_place,
+)
 
 NOT_CONVERGED = 3
 
@@ -17,9 +24,22 @@ def solve(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the solved graph here, as g2o.")
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print the summary as one JSON object.")
-    ] = False,
+    covariances: Annotated[
+        Path | None, typer.Option(help="Write each variable's covariance here, as CSV.")
+    ] = None,
+    frame: Annotated[
+        Literal["body", "world"], typer.Option(help="The axes of the covariances.")
+    ] = "body",
+    as_json: AsJson = False,
+    linear_solver: Annotated[
+        Literal["auto", "cholesky", "qr"], typer.Option(help="How each step is found.")
+    ] = "auto",
+    ordering: Annotated[
+        Literal[
+            "auto", "natural", "minimum-degree", "multiple-minimum-degree", "amd", "colamd", "metis"
+        ],
+        typer.Option(help="The order of elimination."),
+    ] = "auto",
     method: Annotated[
         Literal["levenberg-marquardt", "gauss-newton", "dog-leg"],
         typer.Option(help="How a failed step is shortened."),
@@ -34,19 +54,9 @@ def solve(
         float | None,
         typer.Option(help="Stop when a step promises less than this part of the cost."),
     ] = None,
-    dialect: Annotated[
-        Literal["g2o", "gtsam", "toro", "isam", "covariance"] | None,
-        typer.Option(help="What the file's weights mean."),
-    ] = None,
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Leave out unknown records.")
-    ] = False,
-    repair_information: Annotated[
-        bool,
-        typer.Option(
-            "--repair-information", help="Set negative eigenvalues of information matrices to zero."
-        ),
-    ] = False,
+    dialect: Dialect = None,
+    skip_unknown: SkipUnknown = False,
+    repair_information: RepairInformation = False,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
     ] = None,
@@ -56,6 +66,10 @@ def solve(
 
     if output is not None:
         check_output(output)
+    if covariances is not None:
+        check_place(covariances)
+        if covariances.resolve() in (file.resolve(), output and output.resolve()):
+            raise typer.BadParameter("--covariances needs a file of its own.")
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
     )
@@ -65,6 +79,8 @@ def solve(
         solution = factree.solve(
             graph,
             method=method,
+            linear_solver=linear_solver,
+            ordering=ordering,
             initialize=initialize,
             max_iterations=max_iterations,
             tolerance=tolerance,
@@ -72,8 +88,18 @@ def solve(
             threads=threads,
         )
     written = output if solution.converged else None
+    blocks = []
+    if covariances is not None and solution.converged:  # they may not exist, so find them first
+        blocks = [
+            (keys, solution.covariance(keys, frame=frame))
+            for keys in map(graph.keys, graph.variables)
+        ]
     if written is not None:
         factree.write(written, graph, solution)
+    if covariances is not None and solution.converged:
+        from factree.io.covariances import write_covariances
+
+        write_covariances(covariances, blocks)
     print((summary.as_json if as_json else summary.as_text)(file, graph, solution, written))
     if not solution.converged:
         unwritten = f" {output} was not written." if output else ""

@@ -36,7 +36,7 @@ def progress() -> Iterator[Callable[[Iteration], None]]:
         yield lambda iteration: status.update(_line(iteration))
 
 
-def _counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
+def counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
     factors: dict[str, int] = {}
     for handle in graph.factors:
         factors[handle.name] = factors.get(handle.name, 0) + len(handle)
@@ -44,7 +44,7 @@ def _counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def as_json(file: Path, graph: Graph, solution: Solution, output: Path | None) -> str:
-    variables, factors = _counts(graph)
+    variables, factors = counts(graph)
     return json.dumps(
         {
             "file": str(file),
@@ -64,7 +64,7 @@ def as_json(file: Path, graph: Graph, solution: Solution, output: Path | None) -
 
 
 def as_text(file: Path, graph: Graph, solution: Solution, output: Path | None) -> str:
-    variables, factors = _counts(graph)
+    variables, factors = counts(graph)
     phases = ", ".join(f"{name} {1e3 * seconds:,.1f}" for name, seconds in solution.times.items())
     state = "converged" if solution.converged else "DID NOT CONVERGE"
     rows = [

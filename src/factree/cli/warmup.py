@@ -39,7 +39,7 @@ def warm_up() -> str:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of a shortened dog-leg step, a factor too wide to unroll, files and convergence."""
+    """Those of a shortened dog-leg step, a factor too wide to unroll, QR, files and convergence."""
     size = 20
 
     @ft.factor
@@ -50,6 +50,7 @@ def _compile_rare_kernels() -> None:
     graph.set(v[0], np.full(size, 3.0))
     graph.add(saturating(v[0], noise=ft.Noise.sigma(1.0)))
     ft.solve(graph, method="dog-leg")
+    ft.solve(graph, linear_solver="qr").joint_covariance(v[0])
     with tempfile.TemporaryDirectory() as folder:
         ft.write(Path(folder, "graph.g2o"), ft.simulate_pose_graph(100).graph)
         ft.solve(ft.read(Path(folder, "graph.g2o")))

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists, counts_to_ends, indices, prepend
+from factree.elimination.graph import (
+    NONE,
+    Indices,
+    Lists,
+    adjacency,
+    counts_to_ends,
+    indices,
+    prepend,
+)
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 
@@ -72,3 +80,15 @@ def grow_forest(a: Indices, b: Indices, reached: NDArray[np.bool_], roots: Indic
     forest = Forest(*np.zeros((4, len(reached)), np.int32))
     given, count = _grow(ends, arcs, reached, roots, forest)
     return Forest(*(column[given:count] for column in forest))
+
+
+def connected_parts(factors: Lists, variable_count: int) -> Indices:
+    """The number of the connected part that each variable is in."""
+    graph = adjacency(factors, variable_count)
+    variables = np.arange(variable_count, dtype=np.int32)
+    a, b = variables.repeat(np.diff(graph.start)), graph.items
+    a, b = (np.concatenate([ends[a < b], variables]) for ends in (a, b))  # so that each has an edge
+    forest = grow_forest(a, b, np.zeros(variable_count, np.bool_), variables)
+    parts = indices(variable_count)
+    parts[forest.variables] = (forest.parents == NONE).cumsum() - 1
+    return parts

@@ -96,3 +96,13 @@ def adjacency(factors: Lists, variable_count: int) -> Lists:
     graph = Lists(start, indices(pairs))
     _list_neighbours(factors, graph, np.full(variable_count, NONE, np.int32))
     return Lists(start, graph.items[: start[-1]])
+
+
+def bipartite(factors: Lists, variable_count: int) -> Lists:
+    """Each variable's factors, then each factor's variables. Factors are numbered last."""
+    factor_count = len(factors.start) - 1
+    owners = np.arange(variable_count, variable_count + factor_count, dtype=np.int32)
+    pairs = np.column_stack([factors.items, owners.repeat(np.diff(factors.start))])
+    pairs = pairs[factors.items != NONE].ravel()
+    edges = Lists(np.arange(0, len(pairs) + 1, 2, dtype=np.int32), pairs)
+    return adjacency(edges, variable_count + factor_count)

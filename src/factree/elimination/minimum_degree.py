@@ -1,266 +1,23 @@
-"""Constrained approximate minimum degree ordering (Amestoy, Davis and Duff, 1996).
-
-It works on the quotient graph: an eliminated variable becomes an *element* that stands for the
-clique of its neighbours. A variable's list holds its elements, then its variables. Variables with
-equal lists are merged, and a variable's weight is the size of all that it stands for.
-"""
+"""Constrained approximate minimum degree ordering (Amestoy, Davis and Duff, 1996)."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from factree.elimination import quotient
 from factree.elimination.graph import NONE, Indices, Lists, indices
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans, wide
-
-_NODE = np.dtype(
-    [
-        ("outside", np.int64),  # of an element: stamp + its weight outside the pivot's; 0 if dead
-        ("weight", np.int32),  # 0 once out of the graph; negated while next to the pivot
-        ("degree", np.int32),  # of an element: the weight of its variables
-        ("start", np.int32),
-        ("length", np.int32),
-        ("element_count", np.int32),
-        ("bucket", np.int32),  # its score bucket, or its hash bucket while next to the pivot
-        ("next", np.int32),
-        ("previous", np.int32),
-        ("next_member", np.int32),  # chains the variables that are eliminated together
-        ("last_member", np.int32),
-        ("group", np.int32),
-        ("next_in_group", np.int32),
-    ],
-    align=True,
-)
-
-
-class _Quotient(NamedTuple):
-    nodes: NDArray[Any]
-    lists: Indices  # the variables' lists, then the elements' in order of creation
-    score_heads: Indices
-    hash_heads: Indices
-    group_heads: Indices
-
-
-@inline
-def _enqueue(q: _Quotient, variable: int, score: int) -> None:
-    node, head = q.nodes[variable], q.score_heads[score]
-    node.bucket, node.next, node.previous = score, head, NONE
-    if head != NONE:
-        q.nodes[head].previous = variable
-    q.score_heads[score] = variable
-
-
-@inline
-def _dequeue(q: _Quotient, node: Any) -> None:
-    if node.next != NONE:
-        q.nodes[node.next].previous = node.previous
-    if node.previous != NONE:
-        q.nodes[node.previous].next = node.next
-    else:
-        q.score_heads[node.bucket] = node.next
-
-
-@inline
-def _adopt(q: _Quotient, leader: Any, variable: int) -> None:
-    """Have `variable` and its members eliminated right after `leader`'s."""
-    node = q.nodes[variable]
-    q.nodes[leader.last_member].next_member = variable
-    leader.last_member = node.last_member
-    node.weight = 0
-
-
-@inline
-def _set_up(q: _Quotient, graph: Lists, weights: Indices, groups: Indices) -> int:
-    """Returns the total weight. A very dense variable stays out and ends its group."""
-    count, total = len(weights), 0
-    dense = 16 + 10 * math.sqrt(count)
-    for variable in range(count):
-        node = q.nodes[variable]
-        node.start = graph.start[variable]
-        node.length = graph.start[variable + 1] - node.start
-        node.weight = weights[variable] if node.length < dense else 0
-        node.outside, node.element_count = 0, 0
-        node.next_member, node.last_member = NONE, variable
-        node.group, node.next_in_group = groups[variable], q.group_heads[groups[variable]]
-        q.group_heads[node.group] = variable
-        total += node.weight
-    for variable in range(count):
-        node, degree = q.nodes[variable], 0
-        for at in range(node.start, node.start + node.length):
-            q.lists[at] = graph.items[at]
-            degree += q.nodes[graph.items[at]].weight
-        node.degree = degree
-    return total
-
-
-@inline
-def _compact_elements(q: _Quotient, order: Indices, ordered: int, top: int) -> int:
-    for position in range(ordered):
-        element = q.nodes[order[position]]
-        if element.outside:
-            for k in range(element.length):
-                q.lists[top + k] = q.lists[element.start + k]
-            element.start = top
-            top += element.length
-    return top
-
-
-@inline
-def _form_element(q: _Quotient, pivot: Any, top: int) -> None:
-    """List the pivot's neighbours from `top` on, absorbing its elements."""
-    end, weight = top, 0
-    for k in range(pivot.element_count + 1):
-        if k < pivot.element_count:
-            element = q.nodes[q.lists[pivot.start + k]]
-            begin, length = element.start, element.length
-            element.outside = 0
-        else:
-            begin, length = pivot.start + k, pivot.length - k
-        for at in range(begin, begin + length):
-            node = q.nodes[q.lists[at]]
-            if node.weight > 0:
-                weight += node.weight
-                node.weight = -node.weight
-                q.lists[end] = q.lists[at]
-                end += 1
-                if node.group == pivot.group:
-                    _dequeue(q, node)
-    pivot.start, pivot.length, pivot.degree = top, end - top, weight
-
-
-@inline
-def _measure_elements(q: _Quotient, pivot: Any, stamp: int) -> None:
-    """Find how much of each nearby element lies outside the pivot's."""
-    for at in range(pivot.start, pivot.start + pivot.length):
-        node = q.nodes[q.lists[at]]
-        for k in range(node.start, node.start + node.element_count):
-            element = q.nodes[q.lists[k]]
-            outside = element.outside if element.outside >= stamp else stamp + element.degree
-            element.outside = outside + node.weight if element.outside else 0
-
-
-@inline
-def _prune(q: _Quotient, variable: int, pivot_index: int, stamp: int) -> None:
-    """Drop what the new element covers from a neighbour's list, and bound its degree."""
-    node, pivot = q.nodes[variable], q.nodes[pivot_index]
-    start, kept, degree, checksum = node.start, wide(node.start), 0, 0
-    for at in range(start, start + node.element_count):
-        item = q.lists[at]
-        element = q.nodes[item]
-        if element.outside > stamp:
-            degree += element.outside - stamp
-            checksum += item
-            q.lists[kept] = item
-            kept += 1
-        else:
-            element.outside = 0
-    elements_end = kept
-    for at in range(start + node.element_count, start + node.length):
-        item = q.lists[at]
-        weight = max(q.nodes[item].weight, 0)
-        q.lists[kept] = item
-        degree += weight
-        checksum += item if weight else 0
-        kept += weight > 0
-    if kept == start and node.group == pivot.group:  # it has no other neighbour: no more fill
-        pivot.degree += node.weight
-        _adopt(q, pivot, variable)
-        return
-    # The list lost the pivot or an absorbed element, so there is room for the new element.
-    q.lists[kept] = q.lists[elements_end]
-    q.lists[elements_end] = pivot_index
-    node.element_count, node.length = elements_end - start + 1, kept - start + 1
-    node.degree = min(node.degree, degree)
-    node.bucket = checksum & (len(q.hash_heads) - 1)
-    node.next = q.hash_heads[node.bucket]
-    q.hash_heads[node.bucket] = variable
-
-
-@inline
-def _same_lists(q: _Quotient, first: Any, second: Any, marks: Indices, owner: int) -> bool:
-    if second.length != first.length or second.group != first.group:
-        return False
-    for at in range(second.start, second.start + second.length):
-        marks[q.lists[at]] = NONE
-    for at in range(first.start, first.start + first.length):
-        marks[q.lists[at]] = owner
-    same = True
-    for at in range(second.start, second.start + second.length):
-        same &= marks[q.lists[at]] == owner
-    return same
-
-
-@inline
-def _merge_twins(q: _Quotient, pivot: Any, marks: Indices) -> None:
-    for at in range(pivot.start, pivot.start + pivot.length):
-        node = q.nodes[q.lists[at]]
-        if node.weight == 0:
-            continue
-        leader_index = q.hash_heads[node.bucket]
-        q.hash_heads[node.bucket] = NONE
-        while leader_index != NONE:
-            leader = before = q.nodes[leader_index]
-            while before.next != NONE:
-                other = q.nodes[before.next]
-                if _same_lists(q, leader, other, marks, leader_index):
-                    leader.weight += other.weight
-                    _adopt(q, leader, before.next)
-                    before.next = other.next
-                else:
-                    before = other
-            leader_index = leader.next
-
-
-@inline
-def _requeue(q: _Quotient, pivot: Any, total: int, lowest: int) -> int:
-    """Finish the neighbours' degrees and drop merged ones. Returns the lowest score."""
-    kept = wide(pivot.start)
-    for at in range(pivot.start, pivot.start + pivot.length):
-        variable = q.lists[at]
-        node = q.nodes[variable]
-        if node.weight == 0:
-            continue
-        node.weight = -node.weight
-        node.degree = min(node.degree + pivot.degree, total) - node.weight
-        q.lists[kept] = variable
-        kept += 1
-        if node.group == pivot.group:
-            _enqueue(q, variable, node.degree)
-            lowest = min(lowest, node.degree)
-    pivot.length = kept - pivot.start
-    return lowest
-
-
-@inline
-def _open_group(q: _Quotient, group: int) -> None:
-    variable = q.group_heads[group]
-    while variable != NONE:
-        if q.nodes[variable].weight:
-            _enqueue(q, variable, q.nodes[variable].degree)
-        variable = q.nodes[variable].next_in_group
-
-
-@inline
-def _emit(q: _Quotient, variable: int, order: Indices, ordered: int) -> int:
-    while variable != NONE:
-        order[ordered] = variable
-        ordered += 1
-        q.nodes[variable].group = NONE
-        variable = q.nodes[variable].next_member
-    return ordered
+from factree.elimination.quotient import Quotient, quotient_for
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
 
 
 @kernel
-def _order(
-    q: _Quotient, graph: Lists, weights: Indices, groups: Indices, marks: Indices, order: Indices
-) -> None:
-    q, graph, weights, groups, marks, order = spans((q, graph, weights, groups, marks, order))
-    total = _set_up(q, graph, weights, groups)
+def _order(q: Quotient, graph: Lists, weights: Indices, groups: Indices, order: Indices) -> None:
+    q, graph, weights, groups, order = spans((q, graph, weights, groups, order))
+    total = quotient.set_up(q, graph, weights, groups, 16 + 10 * math.sqrt(len(order)))
     top, stamp, ordered = len(graph.items), 2, 0
     for group in range(len(q.group_heads)):
-        _open_group(q, group)
+        quotient.open_group(q, group)
         waiting, variable, lowest = 0, q.group_heads[group], 0
         while variable != NONE:
             waiting += q.nodes[variable].weight
@@ -270,47 +27,38 @@ def _order(
                 lowest += 1
             pivot_index = q.score_heads[lowest]
             pivot = q.nodes[pivot_index]
-            _dequeue(q, pivot)
+            quotient.dequeue(q, pivot)
             weight, pivot.weight = pivot.weight, 0
             if top + len(order) > len(q.lists):
-                top = _compact_elements(q, order, ordered, len(graph.items))
-            _form_element(q, pivot, top)
+                top = quotient.compact_elements(q, order, ordered, len(graph.items))
+            quotient.form_element(q, pivot, top)
             around = pivot.degree
-            _measure_elements(q, pivot, stamp)
+            quotient.measure_elements(q, pivot, stamp)
             for at in range(pivot.start, pivot.start + pivot.length):
-                _prune(q, q.lists[at], pivot_index, stamp)
-            _merge_twins(q, pivot, marks)
-            lowest = _requeue(q, pivot, total, lowest)
+                quotient.prune(q, q.lists[at], pivot_index, stamp)
+            quotient.merge_twins(q, pivot)
+            lowest = quotient.requeue(q, pivot, total, lowest)
             waiting -= weight + around - pivot.degree
             top += pivot.length
             pivot.outside = 1
             stamp += total + 1
-            ordered = _emit(q, pivot_index, order, ordered)
+            ordered = quotient.emit(q, pivot_index, order, ordered)
         variable = q.group_heads[group]
         while variable != NONE:
             if q.nodes[variable].group != NONE:
-                ordered = _emit(q, variable, order, ordered)
+                ordered = quotient.emit(q, variable, order, ordered)
             variable = q.nodes[variable].next_in_group
 
 
 def minimum_degree(graph: Lists, sizes: Indices, groups: Indices | None = None) -> Indices:
     """An elimination order with little fill, for variables of the given positive sizes.
 
+    `graph` is an `adjacency`, or a `bipartite` graph for the column form of the method (COLAMD).
     With `groups`, numbered from 0, every variable of a group comes before those of the next.
     """
-    count = len(sizes)
-    order = indices(count)
-    if count == 0:
-        return order
-    weights = sizes // np.gcd.reduce(sizes[:1] if sizes.min() == sizes.max() else sizes)
-    quotient = _Quotient(
-        nodes=np.empty(count, _NODE),
-        # Live elements never hold more than the graph did; the rest makes compaction rare.
-        lists=indices(len(graph.items) * 5 // 2 + 2 * count),
-        score_heads=np.full(int(weights.sum()) + 1, NONE, np.int32),
-        hash_heads=np.full(1 << min(count.bit_length(), 14), NONE, np.int32),
-        group_heads=np.full(1 if groups is None else int(groups.max()) + 1, NONE, np.int32),
-    )
-    groups = np.zeros(count, np.int32) if groups is None else groups
-    _order(quotient, graph, weights, groups, indices(count), order)
+    order = indices(len(sizes))
+    if len(sizes):
+        groups = np.zeros(len(sizes), np.int32) if groups is None else groups
+        room, weights = quotient_for(graph, sizes, groups)
+        _order(room, graph, weights, groups, order)
     return order

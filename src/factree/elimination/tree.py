@@ -89,6 +89,13 @@ def elimination_tree(graph: Lists, sizes: Indices, order: Indices) -> Eliminatio
     return tree
 
 
+def cut_after(tree: EliminationTree, count: int) -> EliminationTree:
+    """`tree`, with none of its first `count` variables in a clique with a later one."""
+    joins = tree.joins_parent.copy()
+    joins[:count] &= tree.parent[:count] < count
+    return tree._replace(joins_parent=joins)
+
+
 class _Scratch(NamedTuple):
     top: Indices  # the last variable of each variable's clique
     frontals: Indices  # the rest are indexed by a clique's top

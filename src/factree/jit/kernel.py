@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, compiler, serialize, types
+from numba.core import caching, ccallback, compiler, serialize, types
 
 from factree.jit import cache
 
@@ -64,6 +64,22 @@ def kernel(function: F) -> F:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = _KernelCache(function)
     return cast(F, dispatcher)
+
+
+def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:
+    """Compile a function of three integers with C's convention. Call the result for its address."""
+
+    @functools.cache
+    def compiled() -> Any:
+        signature = (types.int64,) * 3, types.void
+        callback: Any = ccallback.CFunc(
+            function, signature, {}, {**_OPTIONS, "no_cfunc_wrapper": False}
+        )
+        callback._cache = _KernelCache(function)
+        callback.compile()
+        return callback
+
+    return lambda: int(compiled().address)
 
 
 def _for_kernels(function: F, *, forceinline: bool) -> F:

@@ -15,7 +15,14 @@ from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
 from factree.linear.front import TILE_SIZE, Floats, Pivoting, strips
 from factree.linear.plan import Layout, Plan, front_of, lay_out
-from factree.linear.records import Destination, Records, RecordShapes, add_record
+from factree.linear.records import (
+    Destination,
+    Records,
+    RecordShapes,
+    add_record,
+    curvature,
+    sum_rows,
+)
 from factree.linear.schedule import Schedule, schedule
 
 
@@ -163,9 +170,20 @@ class Symbolic(NamedTuple):
 
 
 def analyze(
-    cliques: CliqueTree, factors: Lists, sizes: Indices, shapes: RecordShapes, threads: int
+    cliques: CliqueTree,
+    factors: Lists,
+    sizes: Indices,
+    shapes: RecordShapes,
+    threads: int,
+    only: NDArray[np.bool_] | None = None,
 ) -> Symbolic:
+    """`only` marks the cliques to eliminate, with all below them; their last updates are kept."""
     layout, unknowns = lay_out(cliques, factors, sizes, shapes)
+    if only is not None:
+        fronts = layout.plan.fronts
+        fronts["parent"][~only[fronts["parent"]]] = fronts["first_child"][~only] = NONE
+        for name in ("pivot_count", "row_count", "end_load"):
+            fronts[name][~only] = 0
     tasks = schedule(layout.plan.fronts, layout.panel_size, threads)
     needed = 8 * (tasks.storage_size + shapes.total_size)
     if needed > host.memory_bytes():
@@ -181,6 +199,9 @@ class Cholesky:
 
     An unknown whose shift is infinite, or whose pivot is not above its floor, is held at zero.
     """
+
+    LEAST_PIVOT = 2e-15
+    """A pivot that is this small a part of its diagonal entry is rounding error."""
 
     def __init__(self, symbolic: Symbolic, memory: Floats | None = None) -> None:
         """`memory` is that of an earlier, finished factorisation, to use again if it is enough."""
@@ -205,6 +226,33 @@ class Cholesky:
         progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
         arguments = self.symbolic.layout.plan, tasks, progress, self.records, self.pivoting
         team.run(_factorize, *arguments, self.storage, threads=threads)
+
+    def _sum_rows(self, *, diagonal: bool) -> Floats:
+        total = np.empty(self.symbolic.layout.unknown_count)
+        sum_rows(self.records, diagonal, total)
+        return total
+
+    def gradient(self) -> Floats:
+        return self._sum_rows(diagonal=False)
+
+    def diagonal(self) -> Floats:
+        return self._sum_rows(diagonal=True)
+
+    def curvature(self, x: Floats) -> float:
+        """x' H x"""
+        return curvature(self.records, x, np.empty(self.symbolic.shapes.slot_sizes.sum()))
+
+    def update_rows(self, front: int) -> Floats:
+        """Rows [A r] whose record is the update of a front that has no parent."""
+        entry = self.symbolic.layout.plan.fronts[front]
+        rows, columns = np.tril_indices(size := int(entry["row_count"]))
+        strip = rows // LANES
+        places = strip * (strip + 1) // 2 * TILE_SIZE + columns * LANES + rows % LANES
+        record = np.zeros((size, size))
+        record[rows, columns] = self.storage[entry["update"] + places]
+        sizes, axes = np.linalg.eigh(record)
+        root: Floats = (axes * np.sqrt(np.maximum(sizes, 0))).T[sizes > 0]
+        return root
 
     def _padded_vector(self) -> Floats:
         return np.zeros(self.symbolic.layout.unknown_count + self.symbolic.shapes.side_count + 1)

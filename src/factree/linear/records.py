@@ -24,6 +24,7 @@ _RUN = np.dtype(
         ("first_slot", np.int64),  # in `slot_sizes`
         ("arity", np.int64),  # 0 for factors that take no part in this system
         ("pair_size", np.int64),  # if it joins two variables of one size, that size
+        ("height", np.int64),  # of [J r], if that is what its records are; else 0
     ]
 )
 
@@ -45,14 +46,17 @@ def record_size(columns: int) -> int:
     return columns * (columns + 1) // 2
 
 
-def record_shapes(runs: list[tuple[int, tuple[int, ...]]], side_count: int = 1) -> RecordShapes:
-    """From each run's count of factors and the sizes of its variables."""
+def record_shapes(
+    runs: list[tuple[int, tuple[int, ...]]], side_count: int = 1, heights: list[int] | None = None
+) -> RecordShapes:
+    """From each run's count of factors and the sizes of its variables; with `heights`, for QR."""
     table, slot_sizes = [], list[int]()
     factor = offset = 0
-    for count, sizes in runs:
-        size = record_size(sum(sizes) + side_count) if sizes else 0
+    for (count, sizes), height in zip(runs, heights or [0] * len(runs), strict=True):
+        width = sum(sizes) + side_count if sizes else 0
+        size = height * width or record_size(width)
         pair_size = sizes[0] if len(sizes) == 2 and sizes[0] == sizes[1] else 0
-        table.append((factor, count, offset, size, len(slot_sizes), len(sizes), pair_size))
+        table.append((factor, count, offset, size, len(slot_sizes), len(sizes), pair_size, height))
         slot_sizes += sizes
         factor += count
         offset += count * size
@@ -112,6 +116,7 @@ def _add_pair(
         _add_block(to, records, record, a, b)
     _add_block(to, records, record, side, a)
     _add_block(to, records, record, side, b)
+    _add_block(to, records, record, side, side)
 
 
 @subroutine
@@ -135,6 +140,7 @@ def _add_any(
             )
         else:
             own = _Slot(column, side_row, shapes.side_count)
+            _add_block(to, records, record, own, own)
         column += own.size
         other_column = 0
         for other_slot in range(run.arity):

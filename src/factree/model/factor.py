@@ -115,7 +115,7 @@ class FactorKind:
         columns += [self._noise_column(noise, residual.size), np.ones(1)]
         if loss is not None:
             columns[-1] = loss.scale[..., np.newaxis]
-        shape, columns = _flatten(columns, [*labels, "the noise", "the loss's scale"])
+        shape, columns = flatten_columns(columns, [*labels, "the noise", "the loss's scale"])
         _require_finite(columns, families, labels)
         form = Form(residual, noise.is_diagonal, None if loss is None else type(loss))
         return Factors(form, families, shape, columns)
@@ -143,7 +143,7 @@ class FactorKind:
         return noise.root
 
 
-def _flatten(
+def flatten_columns(
     columns: Sequence[NDArray[Any]], labels: Sequence[str]
 ) -> tuple[tuple[int, ...], list[NDArray[Any]]]:
     """The batch shape, and each column with one row or a row for each factor."""

@@ -109,7 +109,7 @@ class Graph:
         if not np.isfinite(numbers).all():
             bad = np.broadcast_to(~np.isfinite(numbers).all(axis=1), len(ids))
             raise InvalidValueError(f"The value of {family[ids[bad]]} holds NaN or infinity.")
-        table = self._table(family)
+        table = self.table_for(family)
         rows = table.include(ids)
         table.values[rows] = numbers
         table.flags[rows] |= HAS_VALUE
@@ -121,7 +121,7 @@ class Graph:
         """
         self._check_families([require_keys(keys).family])
         chosen = _components(keys, components)
-        table = self._table(keys.family)
+        table = self.table_for(keys.family)
         table.hold(table.include(keys.ids.ravel()), chosen, True)
 
     def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
@@ -167,7 +167,7 @@ class Graph:
         columns = list(factors.columns)
         for slot, family in enumerate(factors.families):
             if family is not None:
-                columns[slot] = self._table(family).include(columns[slot][:, 0])[:, np.newaxis]
+                columns[slot] = self.table_for(family).include(columns[slot][:, 0])[:, np.newaxis]
         return columns
 
     def _check_families(self, families: Iterable[Variables | None]) -> None:
@@ -180,7 +180,8 @@ class Graph:
                     f"The family {family.name} is {first.space} in this graph, not {family.space}."
                 )
 
-    def _table(self, family: Variables) -> VariableTable:
+    def table_for(self, family: Variables) -> VariableTable:
+        self._check_families([family])
         if family.name not in self.tables:
             self.tables[family.name] = VariableTable(family)
         return self.tables[family.name]
@@ -208,6 +209,12 @@ class Graph:
         if group.removed is not None and group.is_removed()[handle.rows].any():
             raise HandleError(f"Some of these {handle.name} factors were already removed.")
         return group
+
+
+def require_graph(graph: object) -> Graph:
+    if not isinstance(graph, Graph):
+        raise VariableTypeError(f"Expected an ft.Graph, not {type(graph).__name__}.")
+    return graph
 
 
 def _components(keys: Keys, components: Any) -> NDArray[np.intp] | None:

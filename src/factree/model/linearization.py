@@ -24,8 +24,9 @@ from factree.trace.program import Program
 _JACOBIAN_CHUNK = 1 << 17  # numbers, so that a wide batch's Jacobians stay in the cache
 
 
-def shapes_of(problem: Problem) -> RecordShapes:
-    return record_shapes([(batch.count, batch.form.residual.dims) for batch in problem.batches])
+def shapes_of(problem: Problem, *, jacobians: bool = False) -> RecordShapes:
+    runs = [(batch.count, batch.form.residual.dims) for batch in problem.batches]
+    return record_shapes(runs, 1, [b.form.residual.size for b in problem.batches if jacobians])
 
 
 class Evaluator:
@@ -47,14 +48,16 @@ class Evaluator:
             self._cost_launch.add(batch.kernel("cost"), [*ports, Port(costs)], batch.count)
 
     def write_to(self, records: Records) -> None:
-        """Say where `linearize` puts the records."""
+        """Say where `linearize` puts the records, and by their shapes, of which form they are."""
+        self._record_launch, self._wide = Launch(), []
         for run, (batch, ports, costs) in enumerate(self._parts):
             own = run_records(records.shapes, records.values, run)
-            if batch.form.is_wide:
+            is_jacobian = records.shapes.runs[run]["height"] > 0
+            if batch.form.is_wide and not is_jacobian:
                 self._plan_wide(batch, own, costs)
             else:
-                outputs = [Port(own), Port(costs)]
-                self._record_launch.add(batch.kernel("hessian"), [*ports, *outputs], batch.count)
+                code = batch.kernel("jacobian" if is_jacobian else "hessian")
+                self._record_launch.add(code, [*ports, Port(own), Port(costs)], batch.count)
 
     def _plan_wide(self, batch: Batch, records: Floats, costs: Floats) -> None:
         size = batch.form.residual.size * (sum(batch.form.residual.dims) + 1)
@@ -90,9 +93,10 @@ class Evaluator:
             if worst >= batch.count:
                 worst -= batch.count
                 continue
+            arguments = ports if batch.form.residual.is_traced else ports[1:]
             inputs = ", ".join(
                 f"{name} = {array[worst % len(array) if index is None else index[worst]].tolist()}"
-                for name, (array, index) in zip(batch.form.residual.names, ports, strict=False)
+                for name, (array, index) in zip(batch.form.residual.names, arguments, strict=False)
             )
             residual = batch.evaluate(self._values, "residual")[worst]
             fault = "has a cost or derivative that is not finite, with the residual"

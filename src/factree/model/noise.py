@@ -1,5 +1,6 @@
 """Gaussian noise on a residual."""
 
+import contextlib
 import math
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ Matrices = NDArray[Any]
 
 # With the diagonal scaled to 1, rounding in a text file moves an eigenvalue by less than this.
 _ROUNDING = 1e-4
+_NULL = 1e-14  # and that of doubles by less than this, whose root would be a false measurement
 
 
 def _refuse(bad: NDArray[np.bool_], what: str, complaint: str) -> None:
@@ -52,13 +54,17 @@ def information_roots(matrices: Matrices) -> tuple[Matrices, NDArray[np.bool_]]:
 
     Negative eigenvalues are taken as zero.
     """
-    try:
-        return np.linalg.cholesky(matrices, upper=True), np.zeros(matrices.shape[:-2], np.bool_)
-    except np.linalg.LinAlgError:
-        scale = _diagonal_scale(matrices)
-        eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.mT)
-        root = np.sqrt(np.maximum(eigenvalues, 0))[..., np.newaxis] * (vectors * scale).mT
-        return _triangular(root), eigenvalues[..., 0] < -_ROUNDING
+    with contextlib.suppress(np.linalg.LinAlgError):
+        roots = np.linalg.cholesky(matrices, upper=True)
+        pivots, diagonal = (np.diagonal(m, axis1=-2, axis2=-1) for m in (roots, matrices))
+        if (pivots * pivots > _NULL * diagonal).all():
+            return roots, np.zeros(matrices.shape[:-2], np.bool_)
+    scale = _diagonal_scale(matrices)
+    eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.mT)
+    lengths = np.sqrt(np.where(eigenvalues > _NULL, eigenvalues, 0))
+    return _triangular(lengths[..., np.newaxis] * (vectors * scale).mT), eigenvalues[
+        ..., 0
+    ] < -_ROUNDING
 
 
 class Noise:

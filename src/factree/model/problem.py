@@ -1,24 +1,30 @@
 """A graph as it stood at one moment, in the arrays that kernels read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, Lists, indices
+from factree.errors import UnknownVariableError
 from factree.geometry.manifold import Manifold
 from factree.geometry.spaces import Space
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear.front import Floats
+from factree.model.dense import DenseResidual
 from factree.model.graph import Graph
 from factree.model.group import FactorGroup
 from factree.model.residual import Form, Output
 from factree.model.table import FIXED, VariableTable
-from factree.model.variables import Keys
+from factree.model.variables import Keys, Variables, require_keys
 from factree.trace.launch import Compiled, Launch, Port
+
+Selection: TypeAlias = Keys | Variables | Sequence["Selection"]
+"""Some variables, a whole family, or a list of those."""
 
 _UNIT_WEIGHT = np.ones((1, 1))
 
@@ -79,6 +85,10 @@ class Batch:
             Port(column) if family is None else Port(family.rows_in(values), next(variables)[1])
             for family, column in zip((*self.families, None, None), self.columns, strict=False)
         ]
+        residual = self.form.residual
+        if isinstance(residual, DenseResidual):
+            shifts = tuple(family.shifts for family, _ in self.variables)
+            ports = [Port(residual.derived(DenseResidual.shape_table, shifts)), *ports[:-2]]
         return [*ports, Port(self.weights)]
 
     def kernel(self, output: Output) -> Compiled:
@@ -219,6 +229,33 @@ class Problem:
             for f in self.families.values()
         ]
         return np.concatenate(starts)
+
+    def locate(self, keys: Keys, where: str = "graph") -> tuple[Family, Indices]:
+        family = self.families.get(require_keys(keys).family.name)
+        if family is None or family.space != keys.family.space:
+            raise UnknownVariableError(f"The {where} has no family {keys.family!r}.")
+        return family, family.table.rows_of(keys, family.count, where)
+
+    def select(self, selection: Selection) -> Indices:
+        """Variables in the numbering of `flags`, in the order given. A family goes by id."""
+        if isinstance(selection, list | tuple):
+            return np.concatenate([indices(0), *map(self.select, selection)])
+        if isinstance(selection, Variables):
+            selection = self.locate(selection[0:0])[0].keys(slice(None))
+        family, rows = self.locate(require_keys(selection))
+        return rows + np.int32(family.variables.start)
+
+    def keys_of(self, variables: Indices) -> list[Keys]:
+        """The inverse of `select`: one `Keys` for each variable."""
+        families = list(self.families.values())
+        owners = np.searchsorted([f.variables.stop for f in families], variables, "right").tolist()
+        return [
+            Keys(
+                (table := families[owner].table).family,
+                np.array(table.ids[variable - families[owner].variables.start]),
+            )
+            for owner, variable in zip(owners, variables.tolist(), strict=True)
+        ]
 
     def name_variables(self, chosen: NDArray[np.bool_]) -> str:
         """Some variables, given as a mask in the numbering of `flags`."""

@@ -111,6 +111,8 @@ def whiten(
 class Residual:
     """A factor kind's function, traced once for one choice of types and of variables."""
 
+    is_traced = True
+
     def __init__(
         self,
         kind: "FactorKind",
@@ -144,6 +146,18 @@ class Residual:
             self._derived[key] = make(self, *args)
         result: T = self._derived[key]
         return result
+
+    def compile(
+        self,
+        diagonal_noise: bool,
+        loss: type[Loss] | None,
+        output: Output,
+        shifts: tuple[bool, ...],
+    ) -> Compiled:
+        outputs = Form(self.fresh(), diagonal_noise, loss)._outputs(output, shifts)
+        return compile_program(
+            Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
+        )
 
     def fresh(self) -> "Residual":
         """A copy with a tape of its own, to derive a kernel on.
@@ -179,7 +193,8 @@ class Form(NamedTuple):
     def is_wide(self) -> bool:
         """Whether its records come from the Jacobian by a loop."""
         width = sum(self.residual.dims) + 1
-        return self.residual.size * width * (width + 1) // 2 > _MOST_UNROLLED_PRODUCTS
+        products = self.residual.size * width * (width + 1) // 2
+        return products > _MOST_UNROLLED_PRODUCTS or not self.residual.is_traced
 
     def _whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:
         residual = self.residual
@@ -234,16 +249,6 @@ class Form(NamedTuple):
         "jacobian" is the whitened and weighted [J r] by rows and "hessian" its record; both need
         `shifts`, and write the cost as a second output.
         """
-        return self.residual.derived(_compile, self.diagonal_noise, self.loss, output, shifts)
-
-
-def _compile(
-    residual: Residual,
-    diagonal_noise: bool,
-    loss: type[Loss] | None,
-    output: Output,
-    shifts: tuple[bool, ...],
-) -> Compiled:
-    outputs = Form(residual.fresh(), diagonal_noise, loss)._outputs(output, shifts)
-    ports = len(residual.spaces) + 3
-    return compile_program(Program(ports, outputs, frozenset(residual.variable_slots)))
+        return self.residual.derived(
+            type(self.residual).compile, self.diagonal_noise, self.loss, output, shifts
+        )

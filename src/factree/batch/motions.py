@@ -1,0 +1,99 @@
+"""The rigid motions and scalings of each connected part of a graph that cost nothing."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE
+from factree.geometry.direction import Unit3
+from factree.geometry.planar import SE2, SO2
+from factree.geometry.rotation import SO3
+from factree.geometry.spatial import SE3, Sim3
+from factree.linear.front import Floats
+from factree.model.charts import world_to_body
+from factree.model.problem import Family, Problem
+
+# Planar types lie in z = 0, and ignore the motions that would leave that plane.
+KINDS = {"translation": 3, "rotation": 6, "scale": 7}  # where each kind's motions end
+
+_PLACES: dict[Any, int] = {SE2: 2, SE3: 3, Sim3: 3}
+_TURNS: dict[Any, list[int]] = {SO2: [2], SE2: [2], SO3: [0, 1, 2], SE3: [0, 1, 2], Sim3: [0, 1, 2]}
+
+
+def _place_size(family: Family) -> int:
+    is_point = family.space.manifold is None and family.space.size <= 3
+    return family.space.size if is_point else _PLACES.get(family.space.manifold, 0)
+
+
+def _motions(family: Family, values: Floats, centres: Floats) -> Floats:
+    """Shape (variables, dim, 7): the step that each motion about the centre gives each variable."""
+    space, rows, size = family.space, family.rows_in(values), _place_size(family)
+    steps = np.zeros((len(rows), space.dim, 7))
+    offsets = np.zeros((len(rows), 3))
+    offsets[:, :size] = rows[:, :size] - centres[:, :size]
+    steps[:, :size, :3] = np.eye(3)[:size]
+    turned = np.cross(np.eye(3), offsets[:, np.newaxis]).mT
+    steps[:, :size, 3:6], steps[:, :size, 6] = turned[:, :size] * (size > 1), offsets[:, :size]
+    for row, axis in enumerate(_TURNS.get(space.manifold, []), size):
+        steps[:, row, 3 + axis] = 1
+    if space.manifold is Sim3:
+        steps[:, 6, 6] = 1
+    if space.manifold is Unit3:
+        steps[..., 3:6] = Unit3(rows).basis().mT @ np.cross(np.eye(3), rows[:, np.newaxis]).mT
+    if family.held is not None:
+        steps[family.held] = 0
+    return steps if family.shifts else world_to_body(space, rows) @ steps
+
+
+def _add_by_part(totals: Floats, parts: NDArray[Any], matrices: Floats) -> None:
+    np.add.at(totals, parts, matrices.mT @ matrices)
+
+
+def _free_combinations(cost: Floats, effort: Floats) -> Floats:
+    """The combinations of motions that move something, and whose effects on each factor cancel."""
+    scale = 1 / np.sqrt(np.maximum(effort.diagonal(), 1e-300))
+    sizes, axes = np.linalg.eigh(effort * np.outer(scale, scale))
+    basis = scale[:, np.newaxis] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
+    costs, combinations = np.linalg.eigh(basis.T @ cost @ basis)
+    free: Floats = basis @ combinations[:, costs < 1e-14]
+    return free
+
+
+class FreeMotions:
+    def __init__(
+        self, problem: Problem, values: Floats, jacobians: Sequence[Floats], parts: NDArray[Any]
+    ) -> None:
+        """`parts` has the part of each variable that moves, and NONE for the others."""
+        count = int(parts.max(initial=NONE)) + 2  # the last gathers what does not move
+        centres = np.zeros((count, 3))
+        for family in problem.families.values():  # any one of its places will do
+            size = _place_size(family)
+            centres[parts[family.variables], :size] = family.rows_in(values)[:, :size]
+        self.steps = {}
+        for family in problem.families.values():
+            own = parts[family.variables]
+            with np.errstate(all="ignore"):  # a variable that does not move may have no value
+                steps = _motions(family, values, centres[own])
+            self.steps[family] = np.where((own != NONE)[:, np.newaxis, np.newaxis], steps, 0.0)
+        self._cost, self._effort = np.zeros((2, count, 7, 7))
+        for batch, jacobian in zip(problem.batches, jacobians, strict=True):
+            homes, total, first = (
+                parts[batch.members()].max(axis=0),
+                np.zeros((*jacobian.shape[:2], 7)),
+                0,
+            )
+            for family, rows in batch.variables:
+                effect = jacobian[..., first : first + family.space.dim] @ self.steps[family][rows]
+                _add_by_part(self._effort, homes, effect)
+                total, first = total + effect, first + family.space.dim
+            _add_by_part(self._cost, homes, total)
+
+    def of(self, part: int) -> tuple[dict[str, int], Floats]:
+        """How many free motions of each kind a part has, and all of them as columns."""
+        counts, found = {}, 0
+        for kind, end in KINDS.items():
+            free = _free_combinations(self._cost[part, :end, :end], self._effort[part, :end, :end])
+            counts[kind], found = free.shape[1] - found, free.shape[1]
+        return {kind: count for kind, count in counts.items() if count > 0}, free

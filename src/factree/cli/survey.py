@@ -1,0 +1,160 @@
+"""What `factree inspect` finds in a graph, as plain data and as text."""
+
+import contextlib
+from typing import Any, cast
+
+import numpy as np
+
+import factree as ft
+from factree.cli.summary import counts
+from factree.elimination.forest import connected_parts
+from factree.elimination.graph import adjacency
+from factree.elimination.orderings import METHOD_NAMES
+from factree.model.problem import Problem
+from factree.model.table import HAS_VALUE
+
+_MOST_PARTS_LISTED = 10
+_EXACT_DEGREES_UP_TO = 2e10  # operations; past that, true degrees take minutes to keep
+_COLUMNS = {"new edges": 14, "entries of R": 16, "operations": 20, "largest clique": 16}
+_ADVICE = {
+    "too large": "there are outliers, or the noise is understated",
+    "too small": "the noise is overstated, and so are the covariances",
+}
+
+
+def _structure(problem: Problem) -> dict[str, Any]:
+    factors, count = problem.incidence(), len(problem.flags)
+    degrees, parts = np.diff(adjacency(factors, count).start), connected_parts(factors, count)
+    fixed, with_prior = problem.pinned(), np.zeros(count, np.bool_)
+    with_prior[factors.items[factors.start[:-1][np.diff(factors.start) == 1]]] = True
+    sizes = np.bincount(parts)
+    return {
+        "component_count": len(sizes),
+        "components": [
+            {
+                "size": int(sizes[part]),
+                "variables": problem.name_variables(inside := parts == part),
+                "fixed": problem.name_variables(inside & fixed),
+                "priors": problem.name_variables(inside & with_prior),
+            }
+            for part in np.argsort(-sizes, kind="stable")[:_MOST_PARTS_LISTED].tolist()
+        ],
+        "degrees": {
+            name: {
+                "least": int(own.min()),
+                "median": float(np.median(own)),
+                "most": int(own.max()),
+                "most_at": str(family.keys(own.argmax())),
+            }
+            for name, family in problem.families.items()
+            if len(own := degrees[family.variables])
+        },
+    }
+
+
+def _orderings(graph: ft.Graph) -> dict[str, dict[str, int] | None]:
+    """None stands for one that is too costly even to count."""
+    costs: dict[str, dict[str, int] | None] = dict.fromkeys(METHOD_NAMES)
+    is_heavy = ft.ordering_cost(graph).operations > _EXACT_DEGREES_UP_TO
+    for method in costs:
+        if not (is_heavy and "minimum-degree" in method):
+            with contextlib.suppress(ft.LimitError):
+                costs[method] = ft.ordering_cost(graph, ft.Ordering(cast(Any, method)))._asdict()
+    return costs
+
+
+def _worst(solution: ft.Solution, count: int) -> list[dict[str, Any]]:
+    found = []
+    for batch in solution.problem.batches:
+        squares = (batch.evaluate(solution.values, "whitened") ** 2).sum(axis=1)
+        for row in np.argsort(-squares, kind="stable")[:count].tolist():
+            found.append({"factor": batch.describe(row), "chi_square": float(squares[row])})
+    return sorted(found, key=lambda entry: -cast(float, entry["chi_square"]))[:count]
+
+
+def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
+    variables, factors = counts(graph)
+    if solve:
+        solution = ft.solve(graph)
+    else:
+        has_all_values = (Problem.of(graph).flags & HAS_VALUE).all()
+        solution = ft.solve(graph, max_iterations=0, initialize=not has_all_values)
+    return {
+        "variables": variables,
+        "factors": factors,
+        "notes": graph.notes,
+        **_structure(solution.problem),
+        "orderings": _orderings(graph),
+        "solved": solve,
+        "cost": solution.cost,
+        "converged": solution.converged,
+        "chi_square": solution.chi_square()._asdict(),
+        "worst_factors": _worst(solution, worst),
+        "findings": [
+            {
+                "cause": found.cause,
+                "directions": found.count,
+                "description": found.description,
+                "cure": found.cure,
+            }
+            for found in ft.diagnose(graph, solution)
+        ],
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    lines = [report["file"], *(f"  {note}" for note in report["notes"])]
+    for title in ("variables", "factors"):
+        lines.append(
+            f"{title}: "
+            + (", ".join(f"{n:,} {name}" for name, n in report[title].items()) or "none")
+        )
+    for name, degree in report["degrees"].items():
+        lines.append(
+            f"neighbours of a {name}: {degree['least']} to {degree['most']:,} "
+            f"(at {degree['most_at']}), median {degree['median']:g}"
+        )
+    lines += "", f"components: {report['component_count']:,}"
+    for part in report["components"]:
+        anchors = [
+            f"{how} {part[key]}"
+            for how, key in (("fixed", "fixed"), ("priors on", "priors"))
+            if part[key]
+        ]
+        lines.append(f"  {part['variables']}: {'; '.join(anchors) or 'no anchor'}")
+    lines += (
+        "",
+        "ordering".ljust(24) + "".join(map(str.rjust, _COLUMNS, _COLUMNS.values())),
+    )
+    for method, cost in report["orderings"].items():
+        cells = (
+            map("{:>{},}".format, cost.values(), _COLUMNS.values())
+            if cost
+            else ["  too costly to count"]
+        )
+        lines.append(f"{method:<24}{''.join(cells)}")
+    fit = report["chi_square"]
+    where = (
+        "the file's values"
+        if not report["solved"]
+        else "the optimum"
+        if report["converged"]
+        else "the last step (not converged)"
+    )
+    advice = (
+        f": {_ADVICE[fit['verdict']]}" if fit["verdict"] in _ADVICE and report["solved"] else ""
+    )
+    lines += (
+        "",
+        f"chi-square at {where}: {fit['statistic']:,.6g} on {fit['degrees_of_freedom']:,} "
+        f"degrees of freedom, {fit['verdict']}{advice}",
+    )
+    lines += (
+        f"  {entry['chi_square']:>12.5g}  {entry['factor']}" for entry in report["worst_factors"]
+    )
+    lines += "", "diagnosis:" if report["findings"] else "diagnosis: every variable is determined"
+    lines += (
+        f"  {found['cause']}: {found['description']} {found['cure']}"
+        for found in report["findings"]
+    )
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Linear Gaussian graphs and their elimination, in the user's hands."""

@@ -1,0 +1,45 @@
+"""Linearises further factors at the point where a linear graph was."""
+
+import numpy as np
+
+from factree.batch.guesses import completed
+from factree.elimination.graph import NONE
+from factree.errors import VariableTypeError
+from factree.gaussian import blocks
+from factree.gaussian.index import VariableIndex
+from factree.model.factor import Factors
+from factree.model.graph import Graph
+from factree.model.problem import Problem
+from factree.model.rebuild import add_factors, add_variables
+from factree.model.table import HAS_VALUE
+
+
+def linearize_beside(
+    index: VariableIndex, addition: Graph | Factors
+) -> tuple[VariableIndex, list[blocks.Blocks]]:
+    """The index with the new variables at its end, and the new factors."""
+    if isinstance(addition, Factors):
+        factors, addition = addition, Graph()
+        addition.add(factors)
+    if not isinstance(addition, Graph):
+        raise VariableTypeError(f"Expected a graph or factors, not {type(addition).__name__}.")
+    old, new, graph = index.problem, Problem.of(addition), Graph()
+    for source, chosen in (
+        (old, old.flags >= 0),
+        (new, new.flags >= 0),
+        (old, old.flags & HAS_VALUE != 0),
+    ):
+        add_variables(
+            graph, source, chosen
+        )  # old ones keep their rows, and in the end their values
+    add_factors(graph, new.batches)
+    problem = completed(Problem.of(graph))
+    renumbered = np.empty(len(old.flags), np.int32)
+    for name, family in old.families.items():
+        renumbered[family.variables] = problem.families[name].variables.start + np.arange(
+            family.count
+        )
+    is_new = problem.structure.numbers != NONE
+    is_new[renumbered[index.members]] = False
+    members = np.concatenate([renumbered[index.members], np.flatnonzero(is_new)]).astype(np.int32)
+    return VariableIndex(problem, members), blocks.linearize(problem, 1)

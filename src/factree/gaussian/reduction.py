@@ -1,0 +1,134 @@
+"""Removes variables from a nonlinear graph, leaving priors on their neighbours."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices
+from factree.gaussian.blocks import Blocks
+from factree.gaussian.linear_graph import LinearGraph
+from factree.geometry.manifold import LieGroup
+from factree.geometry.spaces import Vec
+from factree.linear.front import Floats
+from factree.model.dense import coordinate_slopes, dense_factors
+from factree.model.factor import Factors
+from factree.model.graph import Graph
+from factree.model.problem import Family, Problem
+from factree.model.rebuild import add_factors, add_variables
+from factree.model.table import FIXED
+from factree.model.variables import Keys
+
+Mask = NDArray[np.bool_]
+
+
+def _can_be_relative(families: Sequence[Family]) -> bool:
+    group = families[0].space.manifold
+    if group is None or not issubclass(group, LieGroup) or len(families) == 1:
+        return False
+    return all(family.space in (families[0].space, Vec(group.point_size)) for family in families)
+
+
+def _priors(
+    problem: Problem, families: list[Family], members: Indices, parts: list[Floats]
+) -> Iterator[Factors]:
+    """Dense factors that have the linear factors `parts` (a block a slot, then r) at the point.
+
+    One that a rigid motion of all its variables leaves unchanged is stated relative to the first,
+    so that it stays true however far a later loop closure moves them.
+    """
+    rows = [own - family.variables.start for family, own in zip(families, members.T, strict=True)]
+    values = [
+        family.rows_in(problem.values)[own] for family, own in zip(families, rows, strict=True)
+    ]
+
+    def factors(
+        chosen: Mask, origins: list[Floats], blocks: list[Floats], is_relative: bool
+    ) -> Factors:
+        keys = [
+            Keys(f.table.family, f.table.ids[own[chosen]])
+            for f, own in zip(families, rows, strict=True)
+        ]
+        matrices = np.concatenate([*blocks, parts[-1]], axis=2)[chosen]
+        return dense_factors(keys, np.hstack(origins)[chosen], matrices, is_relative=is_relative)
+
+    is_relative = np.zeros(len(members), np.bool_)
+    if _can_be_relative(families):
+        origins, blocks, rest, size = (
+            [values[0]],
+            [np.zeros_like(parts[0])],
+            parts[0],
+            abs(parts[0]),
+        )
+        for family, value, part in zip(families[1:], values[1:], parts[1:-1], strict=True):
+            origin, slopes = coordinate_slopes(family, value, (families[0], values[0]))
+            by_value, by_frame = np.split(slopes, [family.space.dim], axis=2)
+            origins.append(origin)
+            blocks.append(part @ np.linalg.inv(by_value))
+            rest, size = rest - blocks[-1] @ by_frame, size + abs(blocks[-1]) @ abs(by_frame)
+        is_relative = abs(rest).max(axis=(1, 2)) <= 1e-10 * size.max(axis=(1, 2))
+        if is_relative.any():
+            yield factors(is_relative, origins, blocks, True)
+    if not is_relative.all():
+        blocks = [
+            part @ np.linalg.inv(coordinate_slopes(family, value, None)[1])
+            if family.shifts
+            else part
+            for family, value, part in zip(families, values, parts, strict=False)
+        ]
+        yield factors(~is_relative, values, blocks, False)
+
+
+def _as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
+    families = list(problem.families.values())
+    owners = np.searchsorted([family.variables.stop for family in families], run.members, "right")
+    for pattern in np.unique(owners, axis=0):
+        own = run.take((owners == pattern).all(axis=1))
+        parts = np.split(own.matrices, np.cumsum(run.sizes), axis=2)
+        order = np.argsort(
+            [families[owner].space.manifold is None for owner in pattern], kind="stable"
+        )
+        yield from _priors(
+            problem,
+            [families[k] for k in pattern[order]],
+            own.members[:, order],
+            [*(parts[k] for k in order), parts[-1]],
+        )
+
+
+def _with_kept_variables_free(problem: Problem, leaves: Mask, touches: list[Mask]) -> Problem:
+    """Only the factors that go. The priors must hold even if a fixed neighbour is freed later."""
+    families = {
+        name: f if f.held is None else replace(f, held=f.held & leaves[f.variables, np.newaxis])
+        for name, f in problem.families.items()
+    }
+    batches = [
+        replace(
+            batch.take(np.flatnonzero(goes)),
+            families=tuple(f and families[f.table.family.name] for f in batch.families),
+        )
+        for batch, goes in zip(problem.batches, touches, strict=True)
+        if goes.any()
+    ]
+    flags = np.where(leaves, problem.flags, problem.flags & ~np.uint8(FIXED))
+    return Problem(families, batches, problem.values, flags)
+
+
+def marginalize(problem: Problem, leaves: Mask) -> Graph:
+    """A graph without the variables in the mask, at the problem's values."""
+    touches: list[Any] = [leaves[batch.members()].any(axis=0) for batch in problem.batches]
+    graph = Graph()
+    add_variables(graph, problem, ~leaves)
+    add_factors(
+        graph,
+        (b.take(np.flatnonzero(~goes)) for b, goes in zip(problem.batches, touches, strict=True)),
+    )
+    part = _with_kept_variables_free(problem, leaves, touches)
+    eliminated = leaves & (part.structure.numbers != NONE)
+    selection = [family.keys(eliminated[family.variables]) for family in part.families.values()]
+    for run in LinearGraph.of(part).marginalize(selection).runs:
+        for factors in _as_factors(part, run) if run.sizes else ():
+            graph.add(factors)
+    return graph

@@ -1,0 +1,88 @@
+"""The public calls that look inside a graph: linearising, marginalising and diagnosing it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from factree.batch import diagnosis
+from factree.batch.guesses import completed
+from factree.batch.solution import Solution
+from factree.elimination.graph import NONE
+from factree.elimination.orderings import OrderingCost, cost_of, ordered_tree
+from factree.errors import VariableTypeError
+from factree.gaussian import reduction
+from factree.gaussian.linear_graph import LinearGraph
+from factree.jit import host
+from factree.linear.analysis import block_graph
+from factree.model.graph import Graph, require_graph
+from factree.model.ordering import OrderingLike, resolve
+from factree.model.problem import Problem, Selection
+from factree.model.rebuild import add_factors, add_variables
+from factree.model.variables import Keys
+
+
+def _problem_at(graph: Graph, solution: Solution | None) -> Problem:
+    problem = Problem.of(require_graph(graph))
+    if solution is not None and not isinstance(solution, Solution):
+        raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
+    return completed(problem if solution is None else solution.applied_to(problem))
+
+
+def linearize(graph: Graph, solution: Solution | None = None) -> LinearGraph:
+    """The linear problem at the solution's values, or else at the graph's own."""
+    return LinearGraph.of(_problem_at(graph, solution))
+
+
+def diagnose(graph: Graph, solution: Solution | None = None) -> list[diagnosis.Finding]:
+    """What the factors leave free, at the solution's values or the graph's. Empty if nothing."""
+    problem = _problem_at(graph, solution)
+    return diagnosis.diagnose(problem, problem.values, host.thread_count())
+
+
+def ordering_cost(graph: Graph, ordering: OrderingLike = "auto") -> OrderingCost:
+    """What eliminating the graph in an order takes. It needs no values."""
+    problem = Problem.of(require_graph(graph))
+    factors, sizes, numbers = problem.structure
+    blocks, members = block_graph(factors, sizes), np.flatnonzero(numbers != NONE)
+    return cost_of(blocks, ordered_tree(blocks, *resolve(ordering, problem, members)))
+
+
+def _marginalize(graph: Graph, problem: Problem, leaves: Any) -> Graph:
+    reduced = reduction.marginalize(problem, leaves)
+    reduced.source = graph.source
+    return reduced
+
+
+def marginalize(graph: Graph, variables: Selection, solution: Solution | None = None) -> Graph:
+    """A new graph without these variables, in which priors stand for the factors that they had.
+
+    The priors are exact to first order at the solution's values, or else at the graph's own.
+    """
+    problem = _problem_at(graph, solution)
+    leaves = np.zeros(len(problem.flags), np.bool_)
+    leaves[problem.select(variables)] = True
+    return _marginalize(graph, problem, leaves)
+
+
+def thin(graph: Graph, keyframes: Selection, solution: Solution | None = None) -> Graph:
+    """`marginalize` all variables of the keyframes' families except the keyframes."""
+    problem = _problem_at(graph, solution)
+    leaves = np.ones(len(problem.flags), np.bool_)
+    leaves[problem.select(keyframes)] = False
+    for family in problem.families.values():
+        leaves[family.variables] &= not leaves[family.variables].all()
+    return _marginalize(graph, problem, leaves)
+
+
+def condition(graph: Graph, values: Mapping[Keys, Any]) -> Graph:
+    """A new graph in which these variables are fixed at these values."""
+    problem, conditioned = Problem.of(require_graph(graph)), Graph()
+    problem.select(list(values))
+    add_variables(conditioned, problem, np.ones(len(problem.flags), np.bool_))
+    add_factors(conditioned, problem.batches)
+    for keys, value in values.items():
+        conditioned.set(keys, value)
+        conditioned.fix(keys)
+    conditioned.source = graph.source
+    return conditioned

@@ -1,0 +1,60 @@
+"""The factor R = L' as compressed sparse rows."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import Indices, indices
+from factree.jit.host import LANES
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
+from factree.linear.cholesky import Cholesky
+from factree.linear.front import Floats, row_start, strips
+from factree.linear.plan import Plan, front_of
+
+
+@kernel
+def _copy_rows(
+    plan: Plan,
+    storage: Floats,
+    starts: NDArray[np.int64],
+    unknowns: Indices,
+    entries: Floats,
+    sides: Floats,
+) -> None:
+    plan, storage, starts, unknowns, entries, sides = spans(
+        (plan, storage, starts, unknowns, entries, sides)
+    )
+    for current in range(len(plan.fronts)):
+        front, first_row = front_of(plan.fronts[current]), plan.fronts[current].first_row
+        below = strips(front.pivot_count) * LANES
+        for pivot in range(front.pivot_count):
+            at = starts[front.first_pivot + pivot]
+            for row in range(pivot, front.pivot_count):
+                value = storage[row_start(front, row, 0) + pivot * LANES]
+                unknowns[at], entries[at] = (
+                    front.first_pivot + row,
+                    1 / value if row == pivot and value else value,
+                )
+                at += 1
+            for row in range(front.row_count - 1):
+                unknowns[at] = plan.row_unknowns[first_row + row]
+                entries[at] = storage[row_start(front, below + row, 0) + pivot * LANES]
+                at += 1
+            sides[front.first_pivot + pivot] = storage[
+                row_start(front, below + front.row_count - 1, 0) + pivot * LANES
+            ]
+
+
+def export_rows(factor: Cholesky) -> tuple[NDArray[np.int64], Indices, Floats, Floats]:
+    """Where each row starts, the entries' columns and values, and L^-1 g. Whole blocks are kept."""
+    plan, count = factor.symbolic.layout.plan, factor.symbolic.layout.unknown_count
+    pivots, firsts, rows = (
+        plan.fronts[name].astype(np.int64) for name in ("pivot_count", "first_pivot", "row_count")
+    )
+    within = np.arange(pivots.sum()) - (pivots.cumsum() - pivots).repeat(pivots)
+    starts = np.zeros(count + 1, np.int64)
+    starts[firsts.repeat(pivots) + within + 1] = (pivots + rows - 1).repeat(pivots) - within
+    starts = starts.cumsum()
+    unknowns, entries, sides = indices(int(starts[-1])), np.empty(starts[-1]), np.zeros(count)
+    _copy_rows(plan, factor.storage, starts, unknowns, entries, sides)
+    return starts, unknowns, entries, sides

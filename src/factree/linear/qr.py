@@ -1,0 +1,256 @@
+"""Multifrontal QR. It leaves R' where Cholesky leaves L, so all that uses the factor is shared.
+
+It never squares the Jacobian, and so keeps twice as many digits of an ill-conditioned problem.
+Each record is a factor's [J r] by rows, and each update the rows of R below the pivots, packed.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices
+from factree.jit import team
+from factree.jit.host import LANES
+from factree.jit.kernel import inline, kernel, subroutine
+from factree.jit.spans import spans, tail, wide
+from factree.linear import front as dense
+from factree.linear.cholesky import Cholesky, Symbolic
+from factree.linear.front import Floats, Front, Pivoting, strips
+from factree.linear.plan import Plan, front_of
+from factree.linear.records import Records
+from factree.linear.reflections import Triangle, empty_triangle, fold, room_for, waiting_entry
+
+
+class _Pile(NamedTuple):
+    """A front's triangle, whose columns are its pivots and then its other rows, with no padding."""
+
+    triangle: Triangle
+    pivot_count: int
+    size: int
+    state: NDArray[np.int64]  # how many rows wait, and the first column that any of them has
+
+
+@inline
+def _column(pile: _Pile, front_row: int) -> int:
+    padding = strips(pile.pivot_count) * LANES - pile.pivot_count
+    return front_row if front_row < pile.pivot_count else front_row - padding
+
+
+@subroutine
+def _flush(pile: _Pile) -> None:
+    if pile.state[0]:
+        fold(pile.triangle, pile.state[0], pile.state[1], pile.size)
+    pile.state[0], pile.state[1] = 0, pile.size
+
+
+@inline
+def _put(pile: _Pile, column: int, value: float) -> None:
+    """Add to an entry of the row that is being written."""
+    pile.triangle.work[waiting_entry(pile.triangle, pile.state[0], column)] += value
+    pile.state[1] = min(pile.state[1], column)
+
+
+@inline
+def _end_row(pile: _Pile) -> None:
+    pile.state[0] += 1
+    if pile.state[0] == LANES:
+        _flush(pile)
+
+
+@inline
+def _add_child(pile: _Pile, storage: Floats, child: Front, targets: Indices, start: int) -> None:
+    """A row whose place in the triangle is still empty goes there with no arithmetic."""
+    work, at = pile.triangle.work, child.update
+    for row in range(child.row_count):
+        lead = _column(pile, targets[start + row])
+        place = lead * pile.triangle.width
+        if storage[at] != 0 and work[place + lead] == 0:
+            for k in range(row, child.row_count):
+                work[place + _column(pile, targets[start + k])] = storage[at + k - row]
+        elif storage[at] != 0:
+            for k in range(row, child.row_count):
+                _put(pile, _column(pile, targets[start + k]), storage[at + k - row])
+            _end_row(pile)
+        at += child.row_count - row
+
+
+@inline
+def _add_factors(pile: _Pile, plan: Plan, entry: Any, records: Records) -> None:
+    load = wide(entry.first_load)
+    while load < entry.end_load:
+        run = records.shapes.runs[plan.loads[load]]
+        at = run.first_record + plan.loads[load + 1] * run.record_size
+        for _ in range(run.height):
+            for slot in range(run.arity):
+                size, row = (
+                    records.shapes.slot_sizes[run.first_slot + slot],
+                    plan.loads[load + 2 + slot],
+                )
+                for k in range(size if row != NONE else 0):
+                    _put(pile, _column(pile, row) + k, records.values[at + k])
+                at += size
+            _put(pile, pile.size - 1, records.values[at])
+            at += 1
+            _end_row(pile)
+        load += 2 + run.arity
+
+
+@inline
+def _settle_pivots(pile: _Pile, pivoting: Pivoting, first_pivot: int) -> None:
+    """Add the damping, and fold the row of a held or tiny pivot into the rest (Heath, 1982)."""
+    work, width = pile.triangle.work, pile.triangle.width
+    for pivot in range(pile.pivot_count):
+        if 0 < pivoting.shifts[first_pivot + pivot] < np.inf:
+            _put(pile, pivot, np.sqrt(pivoting.shifts[first_pivot + pivot]))
+            _end_row(pile)
+    _flush(pile)
+    for pivot in range(pile.pivot_count):
+        row, unknown = pivot * width, first_pivot + pivot
+        if pivoting.shifts[unknown] == np.inf or work[row + pivot] ** 2 <= pivoting.floors[unknown]:
+            work[row + pivot] = 0.0
+            for column in range(pivot + 1, pile.size):
+                _put(pile, column, work[row + column])
+                work[row + column] = 0.0
+            _end_row(pile)
+            _flush(pile)
+
+
+@inline
+def _store(pile: _Pile, storage: Floats, front: Front) -> None:
+    work, width, pivot_strips = pile.triangle.work, pile.triangle.width, strips(front.pivot_count)
+    for at in range(front.panel, dense.panel_strip(front, pivot_strips + strips(front.row_count))):
+        storage[at] = 0.0
+    for column in range(pile.size):
+        row = (
+            column
+            if column < front.pivot_count
+            else column - front.pivot_count + pivot_strips * LANES
+        )
+        start = dense.row_start(front, row, 0)
+        for pivot in range(min(column + 1, front.pivot_count)):
+            value = work[pivot * width + column]
+            value = -value if work[pivot * width + pivot] < 0 else value
+            storage[start + pivot * LANES] = 1 / value if pivot == column and value else value
+    at = front.update
+    for row in range(front.pivot_count, pile.size):
+        for column in range(row, pile.size):
+            storage[at] = work[row * width + column]
+            at += 1
+
+
+@kernel
+def _factorize(
+    crew: team.Crew,
+    plan: Plan,
+    tasks: NDArray[Any],
+    done: NDArray[np.int64],
+    records: Records,
+    pivoting: Pivoting,
+    storage: Floats,
+    scratch: tuple[Floats, int, NDArray[np.int64]],
+) -> None:
+    crew, plan, tasks, done, records = spans((crew, plan, tasks, done, records))
+    pivoting, storage, (work, room, states) = spans((pivoting, storage, scratch))
+    index = team.first_task(crew)
+    worker = team.atomic_add(done, len(tasks), 1)
+    while index < len(tasks):
+        task = tasks[index]
+        if task.first_strip == 0:  # fronts are not split here, so one task does all of one
+            team.wait_until(done, task.run, task.waits_for)
+            for current in range(task.first_front, task.end_front):
+                entry = plan.fronts[current]
+                front = front_of(entry)
+                size = front.pivot_count + front.row_count
+                triangle = empty_triangle(tail(work, worker * room), strips(size) * LANES)
+                pile = _Pile(triangle, front.pivot_count, size, tail(states, 16 * worker))
+                _flush(pile)
+                child = entry.first_child
+                while child != NONE:
+                    below = plan.fronts[child]
+                    _add_child(pile, storage, front_of(below), plan.row_targets, below.first_row)
+                    child = below.next_sibling
+                _add_factors(pile, plan, entry, records)
+                _settle_pivots(pile, pivoting, front.first_pivot)
+                _store(pile, storage, front)
+        if task.next_run != NONE:
+            team.atomic_add(done, task.next_run, 1)
+        index = team.next_task(crew)
+    team.leave(crew, len(tasks))
+
+
+@kernel
+def _sweep_rows(records: Records, x: Floats, use_x: bool, total: Floats, diagonal: Floats) -> float:
+    """For v = J x, or else v = r: add J' v and the diagonal of J' J to the arrays; return v' v."""
+    records, x, total, diagonal = spans((records, x, total, diagonal))
+    shapes, values, square = records.shapes, records.values, 0.0
+    for index in range(len(shapes.runs)):
+        run = shapes.runs[index]
+        first_slot, width = records.unknowns.start[run.first_factor], run.record_size // run.height
+        for row in range(run.count * run.height):
+            start, slots = (
+                run.first_record + row * width,
+                first_slot + row // run.height * run.arity,
+            )
+            v = 0.0 if use_x else values[start + width - 1]
+            for is_adding in range(0 if use_x else 1, 2):
+                at = start
+                for slot in range(run.arity):
+                    unknown, size = (
+                        records.unknowns.items[slots + slot],
+                        shapes.slot_sizes[run.first_slot + slot],
+                    )
+                    for k in range(size if unknown != NONE else 0):
+                        if is_adding:
+                            total[unknown + k] += values[at + k] * v
+                            diagonal[unknown + k] += values[at + k] ** 2
+                        else:
+                            v += values[at + k] * x[unknown + k]
+                    at += size
+            square += v * v
+    return square
+
+
+class QR(Cholesky):
+    """For a `Symbolic` whose shapes have heights, and one right-hand side."""
+
+    LEAST_PIVOT = 1e-22
+
+    def __init__(self, symbolic: Symbolic, memory: Floats | None = None) -> None:
+        super().__init__(symbolic, memory)
+        room, threads = room_for(symbolic.layout.tallest), symbolic.schedule.threads
+        self._scratch = np.empty(room * threads), room, np.zeros(16 * threads, np.int64)
+
+    def factorize(self) -> None:
+        tasks, threads, _ = self.symbolic.schedule
+        done = np.zeros(len(tasks) + 1, np.int64)
+        arguments = self.symbolic.layout.plan, tasks, done, self.records, self.pivoting
+        team.run(_factorize, *arguments, self.storage, self._scratch, threads=threads)
+
+    def _sweep(self, x: Floats | None = None) -> tuple[Floats, Floats, float]:
+        total, diagonal = np.zeros((2, self.symbolic.layout.unknown_count))
+        return (
+            total,
+            diagonal,
+            _sweep_rows(self.records, total if x is None else x, x is not None, total, diagonal),
+        )
+
+    def gradient(self) -> Floats:
+        return self._sweep()[0]
+
+    def diagonal(self) -> Floats:
+        return self._sweep()[1]
+
+    def curvature(self, x: Floats) -> float:
+        return self._sweep(x)[2]
+
+    def times(self, x: Floats) -> Floats:
+        """H x"""
+        return self._sweep(x)[0]
+
+    def update_rows(self, front: int) -> Floats:
+        entry = self.symbolic.layout.plan.fronts[front]
+        size, start = int(entry["row_count"]), int(entry["update"])
+        triangle = np.zeros((size, size))
+        triangle[np.triu_indices(size)] = self.storage[start : start + size * (size + 1) // 2]
+        return triangle[np.flatnonzero(triangle.diagonal())]
