@@ -62,7 +62,9 @@ def _grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices) -> bool:
                 node = tree.parent[node]
         if blocks > _MOST_BLOCKS:
             return False
-    for k in range(count):  # at most one child whose separator is the parent's whole clique
+    for k in range(
+        count - 1, -1, -1
+    ):  # the last child whose separator is the parent's whole clique
         parent = tree.parent[k]
         joins = parent != NONE and tree.separator_count[k] == tree.separator_count[parent] + 1
         joins = joins and visitor[parent] != NONE
