@@ -2,13 +2,16 @@
 
 import argparse
 
-from benchmarks import pose_graphs, scaling, start_up, uncertainty
+from benchmarks import live, pose_graphs, scaling, start_up, uncertainty
 from benchmarks.common import SCRATCH
 
 SUITES = {
     "headline": lambda repeats: pose_graphs.run(pose_graphs.HEADLINE, repeats),
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
     "uncertainty": uncertainty.run,
+    "live": lambda _: live.run_full(),
+    "fixed-lag": lambda _: live.run_fixed_lag(),
+    "endurance": lambda _: live.run_endurance(),
     "start-up": start_up.run,
     "scaling": lambda _: scaling.run(),
 }

@@ -127,3 +127,15 @@ def test_inspect_finds_the_false_edge_and_the_loose_part(tmp_path):
         "pose[900..901] can move together (1 rotation)"
         in run("inspect", tmp_path / "in.g2o").stdout
     )
+
+
+def test_replay_reports_latency_and_the_batch_cost():
+    report = json.loads(run("replay", EXAMPLE, "--json").stdout)
+    assert report["cost"] == pytest.approx(ft.solve(ft.read(EXAMPLE)).cost, rel=0.01)
+    assert (report["steps"], report["skipped"]) == (500, 0)
+    assert 0 < report["latency"]["p50"] <= report["latency"]["p99"]
+    a, b = (graph := ft.read(EXAMPLE)).keys_of(graph.factors[0])
+    assert (
+        f"skipped    {np.count_nonzero(b.ids - a.ids > 20)} factors"
+        in run("replay", EXAMPLE, "--lag", 20).stdout
+    )

@@ -71,6 +71,8 @@ def test_kernels_stay_in_bounds():
             "files",
             "elimination",
             "uncertainty",
+            "smoother",
+            "archive",
         )
     ]
     assert " passed" in python("-m", "pytest", "-qx", *files, NUMBA_BOUNDSCHECK="1").stdout

@@ -1,4 +1,6 @@
+from .api import load as load
 from .api import read as read
+from .api import save as save
 from .api import solve as solve
 from .api import write as write
 from .batch.diagnosis import Finding as Finding
@@ -46,6 +48,9 @@ from .geometry.spaces import Vec2 as Vec2
 from .geometry.spaces import Vec3 as Vec3
 from .geometry.spatial import SE3 as SE3
 from .geometry.spatial import Sim3 as Sim3
+from .incremental.settings import Update as Update
+from .incremental.smoother import LiveHandle as LiveHandle
+from .incremental.smoother import Smoother as Smoother
 from .inspection import condition as condition
 from .inspection import diagnose as diagnose
 from .inspection import linearize as linearize

@@ -1,10 +1,10 @@
 """`solve`, `read` and `write`: they check their options and load what the job needs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.errors import FormatError, InvalidValueError, VariableTypeError
 from factree.jit import host
@@ -13,6 +13,7 @@ from factree.model.graph import Graph, require_graph
 if TYPE_CHECKING:
     from factree.batch.solution import Solution
     from factree.batch.trust_region import Iteration
+    from factree.incremental.smoother import Smoother
     from factree.model.ordering import OrderingLike
 
 Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
@@ -128,3 +129,21 @@ def write(path: str | os.PathLike[str], graph: Graph, solution: "Solution | None
             raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
         problem = solution.applied_to(problem)
     write_g2o(Path(path), problem, graph.source)
+
+
+def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> None:
+    """Write a graph, solution or smoother in factree's own format, which holds all of it."""
+    from factree.io import archive
+
+    archive.save(Path(path), item)
+
+
+def load(path: str | os.PathLike[str], *, factors: Iterable[Any] = ()) -> Any:
+    """Read what `save` wrote. No code is loaded from the file.
+
+    `factors` are the factor functions, variable types and losses of your own that it uses. Each
+    factor is found by its name, and must give the residuals that it gave when it was saved.
+    """
+    from factree.io import archive
+
+    return archive.load(Path(path), factors)

@@ -18,7 +18,7 @@ from factree.linear.analysis import block_graph
 from factree.model.graph import Graph, require_graph
 from factree.model.ordering import OrderingLike, resolve
 from factree.model.problem import Problem, Selection
-from factree.model.rebuild import add_factors, add_variables
+from factree.model.rebuild import graph_from
 from factree.model.variables import Keys
 
 
@@ -77,10 +77,9 @@ def thin(graph: Graph, keyframes: Selection, solution: Solution | None = None) -
 
 def condition(graph: Graph, values: Mapping[Keys, Any]) -> Graph:
     """A new graph in which these variables are fixed at these values."""
-    problem, conditioned = Problem.of(require_graph(graph)), Graph()
+    problem = Problem.of(require_graph(graph))
     problem.select(list(values))
-    add_variables(conditioned, problem, np.ones(len(problem.flags), np.bool_))
-    add_factors(conditioned, problem.batches)
+    conditioned = graph_from(problem)
     for keys, value in values.items():
         conditioned.set(keys, value)
         conditioned.fix(keys)

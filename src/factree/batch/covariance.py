@@ -1,7 +1,7 @@
 """Covariances at a solution: of each variable, of several jointly, and of relative poses."""
 
 from functools import cached_property
-from typing import Literal, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from factree.errors import (
     VariableTypeError,
 )
 from factree.geometry.manifold import LieGroup
-from factree.geometry.spaces import Vec
+from factree.geometry.spaces import Space, Vec
 from factree.linear.front import Floats
 from factree.linear.inverse import SelectedInverse
 from factree.linear.paths import PathSolver
@@ -84,7 +84,7 @@ class Marginals:
     def each(self, keys: Keys, frame: Frame) -> Floats:
         family, firsts, values = self._locate(keys)
         blocks = self._inverse.blocks(firsts, family.space.dim)
-        if (changes := _to_frame(family, values, frame)) is not None:
+        if (changes := to_frame(family, values, frame)) is not None:
             blocks = changes @ blocks @ changes.mT
         return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
 
@@ -102,7 +102,7 @@ class Marginals:
             family, firsts, values = self._locate(keys)
             places = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
             unknowns[places], first = _unknowns(firsts, family.space.dim), first + places.size
-            if (changes := _to_frame(family, values, frame)) is not None:
+            if (changes := to_frame(family, values, frame)) is not None:
                 combinations[places[..., np.newaxis], places[:, np.newaxis]] = changes
         return self._combined(unknowns, combinations)
 
@@ -144,7 +144,14 @@ def _is_world(frame: Frame) -> bool:
     return frame == "world"
 
 
-def _to_frame(family: Family, values: Floats, frame: Frame) -> Floats | None:
+class _Chart(Protocol):
+    @property
+    def space(self) -> Space: ...
+    @property
+    def shifts(self) -> bool: ...
+
+
+def to_frame(family: _Chart, values: Floats, frame: Frame) -> Floats | None:
     """What takes the solver's steps to the frame asked for; None if they are in it."""
     if _is_world(frame) == family.shifts or family.space.manifold is None:
         return None

@@ -219,7 +219,7 @@ class _Examination:
             lambda own: (motions.steps[own] @ combinations).transpose(2, 0, 1),
         )
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self, *, joint_only: bool = False) -> Iterator[Finding]:
         system = self.system
         factorize_carefully(system)
         free_as_weighted = system.free_unknowns()
@@ -229,7 +229,8 @@ class _Examination:
         self.level_rows()
         factorize_carefully(system)
         free, own_counts = system.free_unknowns(), np.zeros(len(self.moves), np.intp)
-        yield from self.under_observed(own_counts)
+        alone = list(self.under_observed(own_counts))
+        yield from () if joint_only else alone
         left = np.bincount(self.parts[self.owner[free]], minlength=self.parts.max() + 1)
         np.subtract.at(left, self.parts[self.moves], own_counts[self.moves])
         motions = FreeMotions(self.problem, self.values, self.jacobians, self.parts)
@@ -297,16 +298,26 @@ def free_direction_count(problem: Problem, values: Floats, analysis: Analysis) -
     return len(system.free_unknowns())
 
 
-def diagnose(problem: Problem, values: Floats, threads: int) -> list[Finding]:
+def diagnose(
+    problem: Problem, values: Floats, threads: int, *, joint_only: bool = False
+) -> list[Finding]:
+    """`joint_only` leaves out what variables can do alone."""
     examination = _Examination(problem, values, analyze_problem(problem, threads))
-    return [*examination.findings(), *examination.unused()]
+    return [
+        *examination.findings(joint_only=joint_only),
+        *(() if joint_only else examination.unused()),
+    ]
 
 
 def require_determined(problem: Problem, values: Floats, threads: int) -> None:
     """Raise the diagnosis, unless every variable that has a factor is determined."""
     findings = list(_Examination(problem, values, analyze_problem(problem, threads)).findings())
     if findings:
-        lines = [str(finding) for finding in findings[:_MOST_FINDINGS_SHOWN]]
-        if more := len(findings) - len(lines):
-            lines.append(f"ft.diagnose lists {more:,} more.")
-        raise UnderconstrainedError("\n".join(lines), findings)
+        raise refusal(findings)
+
+
+def refusal(findings: list[Finding]) -> UnderconstrainedError:
+    lines = [str(finding) for finding in findings[:_MOST_FINDINGS_SHOWN]]
+    if more := len(findings) - len(lines):
+        lines.append(f"ft.diagnose lists {more:,} more.")
+    return UnderconstrainedError("\n".join(lines), findings)

@@ -83,15 +83,15 @@ class GaussNewton:
 class DogLeg:
     """Powell's method: bends the undamped step toward the gradient to stay within a radius."""
 
-    def __init__(self, system: System) -> None:
-        self._system, self._radius = system, math.inf
+    def __init__(self, system: System, radius: float = math.inf) -> None:
+        self._system, self.radius = system, radius
         self._newton: Step | None = None
 
     def _length(self, step: Step) -> float:
         return math.sqrt(self._system.dot(step.vector * self._system.scale(), step.vector))
 
     def propose(self) -> Step:
-        system, radius = self._system, self._radius
+        system, radius = self._system, self.radius
         newton = self._newton = self._newton or system.solve(0.0)
         if radius == math.inf or self._length(newton) <= radius:
             return newton
@@ -114,16 +114,16 @@ class DogLeg:
 
     def succeeded(self, step: Step, gain: float) -> None:
         if gain < 0.25:
-            self._radius = self._length(step) / 2
-        elif gain > 0.75 and self._radius < math.inf:
-            self._radius = max(self._radius, 3 * self._length(step))
+            self.radius = self._length(step) / 2
+        elif gain > 0.75 and self.radius < math.inf:
+            self.radius = max(self.radius, 3 * self._length(step))
         self._newton = None
 
     def failed(self, step: Step) -> None:
-        self._radius = min(self._radius, self._length(step), 1e150) / 4
+        self.radius = min(self.radius, self._length(step), 1e150) / 4
 
     def loosen(self) -> None:
-        self._newton, self._radius = None, math.inf
+        self._newton, self.radius = None, math.inf
 
 
 METHODS: dict[str, Callable[[System], Method]] = {

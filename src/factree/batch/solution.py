@@ -44,8 +44,8 @@ class Solution:
     threads: int
     analysis: Analysis | None  # for covariances, if the solve made one
     values: Floats
-    _guess: Floats
-    _use_qr: bool
+    guess: Floats
+    use_qr: bool
 
     @property
     def iterations(self) -> int:
@@ -54,11 +54,25 @@ class Solution:
     @cached_property
     def initial_cost(self) -> float:
         """The cost of the graph's own values, with any missing ones derived."""
-        return Evaluator(self.problem, self._guess, self.threads).cost()
+        return Evaluator(self.problem, self.guess, self.threads).cost()
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
         return f"<Solution of cost {self.cost:.7g}, {state} after {self.iterations} iterations>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is laid out for this machine."""
+        return {name: value for name, value in vars(self).items() if name != "_marginals"} | {
+            "analysis": None
+        }
+
+    @property
+    def factors(self) -> list[Handle]:
+        """A handle for the factors of each kind that were solved."""
+        return [
+            Handle(b.group, np.arange(b.count) if b.group_rows is None else b.group_rows)
+            for b in self.problem.batches
+        ]
 
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
@@ -87,7 +101,7 @@ class Solution:
         from factree.batch.covariance import Marginals
 
         analysis = analyze_problem(self.problem, self.threads, self.analysis)
-        return Marginals(self.problem, analysis, self.values, self._use_qr)
+        return Marginals(self.problem, analysis, self.values, self.use_qr)
 
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim).

@@ -9,6 +9,7 @@ import typer
 
 import factree
 from factree.cli.inspect import inspect
+from factree.cli.replay import replay
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
 from factree.errors import FactreeError
@@ -37,7 +38,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, simulate):
+for _command in (solve, inspect, replay, simulate):
     app.command()(_command)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 import factree as ft
 from factree.factors import g2o
+from factree.incremental.replay import Replay, moments
 from factree.jit import cache
 
 
@@ -39,7 +40,7 @@ def warm_up() -> str:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of a shortened dog-leg step, a factor too wide to unroll, QR, files and convergence."""
+    """Those of a shortened dog-leg step, a factor too wide to unroll, QR, files and the smoother."""
     size = 20
 
     @ft.factor
@@ -53,4 +54,9 @@ def _compile_rare_kernels() -> None:
     ft.solve(graph, linear_solver="qr").joint_covariance(v[0])
     with tempfile.TemporaryDirectory() as folder:
         ft.write(Path(folder, "graph.g2o"), ft.simulate_pose_graph(100).graph)
-        ft.solve(ft.read(Path(folder, "graph.g2o")))
+        graph = ft.read(Path(folder, "graph.g2o"))
+    ft.solve(graph)
+    player = Replay(ft.Smoother(lag_steps=10))
+    for moment in moments(graph):
+        player.play(moment)
+    player.smoother.covariance(moment.pose.keys)

@@ -12,7 +12,9 @@ from factree.jit.spans import spans
 
 
 @kernel
-def _order(q: Quotient, graph: Lists, weights: Indices, groups: Indices, order: Indices) -> None:
+def order_into(
+    q: Quotient, graph: Lists, weights: Indices, groups: Indices, order: Indices
+) -> None:
     q, graph, weights, groups, order = spans((q, graph, weights, groups, order))
     total = quotient.set_up(q, graph, weights, groups, 16 + 10 * math.sqrt(len(order)))
     top, stamp, ordered = len(graph.items), 2, 0
@@ -60,5 +62,5 @@ def minimum_degree(graph: Lists, sizes: Indices, groups: Indices | None = None) 
     if len(sizes):
         groups = np.zeros(len(sizes), np.int32) if groups is None else groups
         room, weights = quotient_for(graph, sizes, groups)
-        _order(room, graph, weights, groups, order)
+        order_into(room, graph, weights, groups, order)
     return order

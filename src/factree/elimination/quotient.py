@@ -14,7 +14,7 @@ from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.jit.kernel import inline
 from factree.jit.spans import wide
 
-_NODE = np.dtype(
+NODE = np.dtype(
     [
         ("outside", np.int64),  # of an element: stamp + its weight outside the pivot's; 0 if dead
         ("weight", np.int32),  # 0 once out of the graph; negated while next to the pivot
@@ -76,7 +76,7 @@ def quotient_for(graph: Lists, sizes: Indices, groups: Indices) -> tuple[Quotien
     count, node_count = len(sizes), len(graph.start) - 1
     weights = sizes // np.gcd.reduce(sizes[:1] if sizes.min() == sizes.max() else sizes)
     quotient = Quotient(
-        nodes=np.empty(node_count, _NODE),
+        nodes=np.empty(node_count, NODE),
         # Live elements never hold more than the graph did; the rest makes compaction rare.
         lists=indices(len(graph.items) * 5 // 2 + 2 * count),
         score_heads=np.full(int(weights.sum()) + 1, NONE, np.int32),
@@ -91,8 +91,8 @@ def quotient_for(graph: Lists, sizes: Indices, groups: Indices) -> tuple[Quotien
 def set_up(q: Quotient, graph: Lists, weights: Indices, groups: Indices, dense: float) -> int:
     """Returns the total weight. A variable with `dense` neighbours stays out and ends its group.
 
-    Lists after the variables' are elements from the start. If there are any, the variables' own
-    lists hold only such elements.
+    Lists after the variables' are elements from the start. A variable's own list names them
+    before its neighbours.
     """
     count, total = len(weights), 0
     for index in range(len(q.nodes)):
@@ -102,7 +102,7 @@ def set_up(q: Quotient, graph: Lists, weights: Indices, groups: Indices, dense: 
         node.weight, node.outside = 0, index >= count
         if index < count:
             node.weight = weights[index] if node.length < dense else 0
-            node.element_count = node.length if len(q.nodes) > count else 0
+            node.element_count = 0
             node.next_member, node.last_member = NONE, index
             node.group, node.next_in_group = groups[index], q.group_heads[groups[index]]
             q.group_heads[node.group] = index
@@ -112,6 +112,7 @@ def set_up(q: Quotient, graph: Lists, weights: Indices, groups: Indices, dense: 
         for at in range(node.start, node.start + node.length):
             q.lists[at] = graph.items[at]
             other = q.nodes[graph.items[at]]
+            node.element_count += graph.items[at] >= count
             degree += other.degree - node.weight if graph.items[at] >= count else other.weight
         node.degree = min(degree, total)
     return total

@@ -40,7 +40,7 @@ class CliqueTree(NamedTuple):
 
 
 @kernel
-def _grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices) -> bool:
+def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices) -> bool:
     """Row k of the factor is the union of the paths up from k's earlier neighbours (Liu, 1986)."""
     graph, tree, visitor = spans((graph, tree, visitor))
     count, blocks = len(tree.order), 0
@@ -83,7 +83,7 @@ def elimination_tree(graph: Lists, sizes: Indices, order: Indices) -> Eliminatio
     tree = EliminationTree(
         order, position, parent, sizes[order], separator_count, separator_size, joins
     )
-    if not _grow_tree(graph, tree, visitor):
+    if not grow_tree(graph, tree, visitor):
         raise LimitError(
             f"Eliminating this graph would join over {_MOST_BLOCKS:,} pairs of variables: "
             "too many of its factors link distant parts."
@@ -98,7 +98,7 @@ def cut_after(tree: EliminationTree, count: int) -> EliminationTree:
     return tree._replace(joins_parent=joins)
 
 
-class _Scratch(NamedTuple):
+class Scratch(NamedTuple):
     top: Indices  # the last variable of each variable's clique
     frontals: Indices  # the rest are indexed by a clique's top
     variables_below: Indices
@@ -110,7 +110,7 @@ class _Scratch(NamedTuple):
 
 
 @inline
-def _measure_subtrees(tree: EliminationTree, s: _Scratch) -> None:
+def _measure_subtrees(tree: EliminationTree, s: Scratch) -> None:
     for k in range(len(tree.order) - 1, -1, -1):
         s.top[k] = s.top[tree.parent[k]] if tree.joins_parent[k] else k
         s.frontals[k] = s.variables_below[k] = s.cliques_below[k] = 0
@@ -131,7 +131,7 @@ def _measure_subtrees(tree: EliminationTree, s: _Scratch) -> None:
 
 
 @inline
-def _number_cliques(tree: EliminationTree, cliques: CliqueTree, s: _Scratch) -> None:
+def _number_cliques(tree: EliminationTree, cliques: CliqueTree, s: Scratch) -> None:
     """Give each subtree a range of positions and of cliques, from the roots down.
 
     A clique takes the end of its range. Its largest child takes the start, which keeps few update
@@ -211,12 +211,12 @@ def _place_factors(factors: Lists, cliques: CliqueTree, clique_at: Indices, home
 
 
 @kernel
-def _form_cliques(
+def form_cliques(
     factors: Lists,
     graph: Lists,
     tree: EliminationTree,
     cliques: CliqueTree,
-    s: _Scratch,
+    s: Scratch,
     home: Indices,
 ) -> None:
     factors, graph, tree, cliques, s, home = spans((factors, graph, tree, cliques, s, home))
@@ -245,6 +245,6 @@ def clique_tree(factors: Lists, graph: Lists, tree: EliminationTree) -> CliqueTr
         separators,
         homes,
     )
-    scratch = _Scratch(*np.empty((len(_Scratch._fields), count), np.int32))
-    _form_cliques(factors, graph, tree, cliques, scratch, indices(factor_count))
+    scratch = Scratch(*np.empty((len(Scratch._fields), count), np.int32))
+    form_cliques(factors, graph, tree, cliques, scratch, indices(factor_count))
     return cliques

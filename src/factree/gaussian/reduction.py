@@ -81,7 +81,7 @@ def _priors(
         yield factors(~is_relative, values, blocks, False)
 
 
-def _as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
+def as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
     families = list(problem.families.values())
     owners = np.searchsorted([family.variables.stop for family in families], run.members, "right")
     for pattern in np.unique(owners, axis=0):
@@ -129,6 +129,6 @@ def marginalize(problem: Problem, leaves: Mask) -> Graph:
     eliminated = leaves & (part.structure.numbers != NONE)
     selection = [family.keys(eliminated[family.variables]) for family in part.families.values()]
     for run in LinearGraph.of(part).marginalize(selection).runs:
-        for factors in _as_factors(part, run) if run.sizes else ():
+        for factors in as_factors(part, run) if run.sizes else ():
             graph.add(factors)
     return graph

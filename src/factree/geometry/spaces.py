@@ -1,5 +1,6 @@
 """One interface over scalars, vectors and manifolds, for the code that stores and traces them."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from factree.geometry.manifold import Manifold
 from factree.trace.scalars import stack, unstack
 
 MOST_COMPONENTS = 1000
+
+_is_float = float.__instancecheck__
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,6 +39,27 @@ class Space:
 
     def from_rows(self, rows: NDArray[np.float64]) -> Any:
         return rows if isinstance(self, Vec) else self.wrap(unstack(rows))
+
+    def single_row(self, value: Any) -> NDArray[np.float64] | None:
+        """A quick `to_rows` for one sound value in its usual form, as one row; else None."""
+        if type(value) is self.manifold:
+            numbers = value.components
+        elif self.manifold is not None:
+            return None
+        elif self.name == "Scalar":
+            numbers = [value]
+        else:
+            numbers = value.tolist() if type(value) is np.ndarray and value.ndim == 1 else value
+        if type(numbers) not in (list, tuple) or len(numbers) != self.size:
+            return None
+        if not all(map(_is_float, numbers)) or not math.isfinite(sum(numbers)):
+            return None
+        try:
+            if self.manifold is not None:
+                value.check("")
+        except FactreeError:
+            return None
+        return np.array([numbers])
 
     def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
         """A copy of a user's value with shape (..., size). The caller checks that it is finite."""

@@ -47,9 +47,9 @@ def text_chunks(path: Path) -> Iterator[bytes]:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, *, compress: bool = True) -> Iterator[IO[bytes]]:
     """A binary stream whose content takes the place of `path` only once it is whole."""
-    suffix = path.suffix.lower()
+    suffix = path.suffix.lower() if compress else ""
     if path.exists() and not path.is_file():  # a pipe or device must not be replaced by a file
         with path.open("wb") as stream:
             yield stream

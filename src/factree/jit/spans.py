@@ -129,5 +129,25 @@ def _tail(_: Any, span: Any, _start: Any) -> Any:
 tail = cast(Callable[[Any, int], Any], _tail)
 """In a kernel: `span[start:]`."""
 
+
+@intrinsic
+def _window(_: Any, span: Any, _start: Any, _length: Any) -> Any:
+    def write(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if host.CHECK_BOUNDS:
+            room = builder.add(builder.extract_value(args[0], 1), args[1].type(1))
+            cgutils.do_boundscheck(context, builder, builder.add(args[1], args[2]), room)
+        data = builder.gep(builder.extract_value(args[0], 0), [args[1]])
+        return cgutils.make_anonymous_struct(builder, [data, args[2]])
+
+    return span(span, types.int64, types.int64), write
+
+
+class _Slicer(Protocol):
+    def __call__(self, span: T, start: int, length: int, /) -> T: ...
+
+
+window = cast(_Slicer, _window)
+"""In a kernel: `span[start : start + length]`."""
+
 wide = cast(Callable[[Any], int], np.int64)
 """In a kernel: an integer as 64 bits, which Numba's `int` does not give."""

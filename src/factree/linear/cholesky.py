@@ -128,6 +128,8 @@ def _substitute_back(
                 dense.substitute_back(
                     storage, front_of(entry), plan.row_unknowns, entry.first_row, x, tail(work, own)
                 )
+                for pivot in range(entry.pivot_count):
+                    x[entry.first_pivot + pivot] = work[own + pivot]
             team.atomic_add(done, task.run, 1)
         index = team.next_task(crew)
     team.leave(crew, len(tasks))
@@ -141,6 +143,8 @@ def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) ->
         dense.substitute_forward(
             storage, front_of(entry), plan.row_unknowns, entry.first_row, y, work
         )
+        for pivot in range(entry.pivot_count):
+            storage[dense.last_row(front_of(entry)) + pivot * LANES] = y[entry.first_pivot + pivot]
 
 
 @kernel
@@ -150,9 +154,7 @@ def _read_pivots(fronts: NDArray[Any], storage: Floats, reciprocals: Floats) -> 
     square = 0.0
     for current in range(len(fronts)):
         front = front_of(fronts[current])
-        last_row = dense.row_start(
-            front, strips(front.pivot_count) * LANES + front.row_count - 1, 0
-        )
+        last_row = dense.last_row(front)
         for pivot in range(front.pivot_count):
             at = dense.row_start(front, pivot, pivot) + pivot * LANES
             reciprocals[front.first_pivot + pivot] = storage[at]

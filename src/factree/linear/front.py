@@ -113,6 +113,27 @@ def add_update(
 
 
 @inline
+def add_shuffled_update(storage: Floats, front: Front, child: Front, targets: Indices) -> None:
+    """`add_update` for a child whose rows come in another order in the front."""
+    for row in range(child.row_count):
+        source, target = (
+            child.update + triangle_size(row >> LANE_BITS) + (row & (LANES - 1)),
+            targets[row],
+        )
+        for column in range(row + 1):
+            lower, left = max(target, targets[column]), min(target, targets[column])
+            storage[row_start(front, lower, left) + left * LANES] += storage[
+                source + column * LANES
+            ]
+
+
+@inline
+def last_row(front: Front) -> int:
+    """Where the last right-hand side starts in the panel."""
+    return row_start(front, strips(front.pivot_count) * LANES + front.row_count - 1, 0)
+
+
+@inline
 def _tile_at(front: Front, strip: int, block: int) -> int:
     column = block * LANES
     return row_start(front, strip * LANES, column) + column * LANES
@@ -183,7 +204,7 @@ def eliminate(
 def substitute_back(
     storage: Floats, front: Front, unknowns: Indices, start: int, x: Floats, work: Floats
 ) -> None:
-    """Set the pivots' x to -L11^-T L21' x[rows], where row i is the unknown unknowns[start + i].
+    """Start `work` with -L11^-T L21' x[rows], where row i is the unknown unknowns[start + i].
 
     A right-hand side is a row like any other, so giving its unknown the value 1 selects it. The
     list of unknowns is padded to whole strips with one whose value is 0.
@@ -203,16 +224,13 @@ def substitute_back(
             tiles.column_sums(sums), storage, diagonal, front.pivot_count - first
         )
         tiles.store_vector(solved, work, first)
-    for pivot in range(front.pivot_count):
-        x[front.first_pivot + pivot] = work[pivot]
 
 
 @inline
 def substitute_forward(
     storage: Floats, front: Front, unknowns: Indices, start: int, y: Floats, work: Floats
 ) -> None:
-    """Solve L11 y[pivots] = y[pivots], subtract L21 y[pivots] from y[rows], and keep y[pivots] as
-    the front's last right-hand side."""
+    """Solve L11 y[pivots] = y[pivots], and subtract L21 y[pivots] from y[rows]."""
     pivot_count, pivot_strips = front.pivot_count, strips(front.pivot_count)
     for strip in range(pivot_strips + strips(front.row_count)):
         row, first = panel_strip(front, strip), strip * LANES
@@ -231,6 +249,3 @@ def substitute_forward(
             y[front.first_pivot + first + lane] = (
                 value * storage[row + (first + lane) * LANES + lane]
             )
-    last_row = row_start(front, pivot_strips * LANES + front.row_count - 1, 0)
-    for k in range(pivot_count):
-        storage[last_row + k * LANES] = y[front.first_pivot + k]

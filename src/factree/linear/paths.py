@@ -55,8 +55,6 @@ def _solve_on_path(
 
 
 class PathSolver:
-    """It overwrites the factorisation's right-hand side, and nothing else."""
-
     def __init__(self, factor: Cholesky) -> None:
         layout = factor.symbolic.layout
         self._plan, self._storage = layout.plan, factor.storage

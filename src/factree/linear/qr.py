@@ -18,11 +18,11 @@ from factree.linear import front as dense
 from factree.linear.cholesky import Cholesky, Symbolic
 from factree.linear.front import Floats, Front, Pivoting, strips
 from factree.linear.plan import Plan, front_of
-from factree.linear.records import Records
+from factree.linear.records import Records, RecordShapes
 from factree.linear.reflections import Triangle, empty_triangle, fold, room_for, waiting_entry
 
 
-class _Pile(NamedTuple):
+class Pile(NamedTuple):
     """A front's triangle, whose columns are its pivots and then its other rows, with no padding."""
 
     triangle: Triangle
@@ -32,40 +32,49 @@ class _Pile(NamedTuple):
 
 
 @inline
-def _column(pile: _Pile, front_row: int) -> int:
+def _column(pile: Pile, front_row: int) -> int:
     padding = strips(pile.pivot_count) * LANES - pile.pivot_count
     return front_row if front_row < pile.pivot_count else front_row - padding
 
 
 @subroutine
-def _flush(pile: _Pile) -> None:
+def _flush(pile: Pile) -> None:
     if pile.state[0]:
         fold(pile.triangle, pile.state[0], pile.state[1], pile.size)
     pile.state[0], pile.state[1] = 0, pile.size
 
 
 @inline
-def _put(pile: _Pile, column: int, value: float) -> None:
+def _put(pile: Pile, column: int, value: float) -> None:
     """Add to an entry of the row that is being written."""
     pile.triangle.work[waiting_entry(pile.triangle, pile.state[0], column)] += value
     pile.state[1] = min(pile.state[1], column)
 
 
 @inline
-def _end_row(pile: _Pile) -> None:
+def _end_row(pile: Pile) -> None:
     pile.state[0] += 1
     if pile.state[0] == LANES:
         _flush(pile)
 
 
 @inline
-def _add_child(pile: _Pile, storage: Floats, child: Front, targets: Indices, start: int) -> None:
-    """A row whose place in the triangle is still empty goes there with no arithmetic."""
+def empty_pile(work: Floats, front: Front, state: NDArray[np.int64]) -> Pile:
+    size = front.pivot_count + front.row_count
+    state[0], state[1] = 0, size
+    return Pile(empty_triangle(work, strips(size) * LANES), front.pivot_count, size, state)
+
+
+@inline
+def add_child(
+    pile: Pile, storage: Floats, child: Front, targets: Indices, start: int, ascends: bool
+) -> None:
+    """If the targets ascend, a row whose place is still empty goes there with no arithmetic."""
     work, at = pile.triangle.work, child.update
     for row in range(child.row_count):
         lead = _column(pile, targets[start + row])
         place = lead * pile.triangle.width
-        if storage[at] != 0 and work[place + lead] == 0:
+        if storage[at] != 0 and ascends and work[place + lead] == 0:
             for k in range(row, child.row_count):
                 work[place + _column(pile, targets[start + k])] = storage[at + k - row]
         elif storage[at] != 0:
@@ -76,28 +85,23 @@ def _add_child(pile: _Pile, storage: Floats, child: Front, targets: Indices, sta
 
 
 @inline
-def _add_factors(pile: _Pile, plan: Plan, entry: Any, records: Records) -> None:
-    load = wide(entry.first_load)
-    while load < entry.end_load:
-        run = records.shapes.runs[plan.loads[load]]
-        at = run.first_record + plan.loads[load + 1] * run.record_size
-        for _ in range(run.height):
-            for slot in range(run.arity):
-                size, row = (
-                    records.shapes.slot_sizes[run.first_slot + slot],
-                    plan.loads[load + 2 + slot],
-                )
-                for k in range(size if row != NONE else 0):
-                    _put(pile, _column(pile, row) + k, records.values[at + k])
-                at += size
-            _put(pile, pile.size - 1, records.values[at])
-            at += 1
-            _end_row(pile)
-        load += 2 + run.arity
+def add_rows(
+    pile: Pile, records: Floats, record: int, shapes: RecordShapes, run: Any, rows: Indices, at: int
+) -> None:
+    """`records.add_record` for a record that is [J r]."""
+    for _ in range(run.height):
+        for slot in range(run.arity):
+            size, row = shapes.slot_sizes[run.first_slot + slot], rows[at + slot]
+            for k in range(size if row != NONE else 0):
+                _put(pile, _column(pile, row) + k, records[record + k])
+            record += size
+        _put(pile, pile.size - 1, records[record])
+        record += 1
+        _end_row(pile)
 
 
 @inline
-def _settle_pivots(pile: _Pile, pivoting: Pivoting, first_pivot: int) -> None:
+def _settle_pivots(pile: Pile, pivoting: Pivoting, first_pivot: int) -> None:
     """Add the damping, and fold the row of a held or tiny pivot into the rest (Heath, 1982)."""
     work, width = pile.triangle.work, pile.triangle.width
     for pivot in range(pile.pivot_count):
@@ -117,7 +121,7 @@ def _settle_pivots(pile: _Pile, pivoting: Pivoting, first_pivot: int) -> None:
 
 
 @inline
-def _store(pile: _Pile, storage: Floats, front: Front) -> None:
+def _store(pile: Pile, storage: Floats, front: Front) -> None:
     work, width, pivot_strips = pile.triangle.work, pile.triangle.width, strips(front.pivot_count)
     for at in range(front.panel, dense.panel_strip(front, pivot_strips + strips(front.row_count))):
         storage[at] = 0.0
@@ -137,6 +141,26 @@ def _store(pile: _Pile, storage: Floats, front: Front) -> None:
         for column in range(row, pile.size):
             storage[at] = work[row * width + column]
             at += 1
+
+
+@inline
+def finish(pile: Pile, pivoting: Pivoting, storage: Floats, front: Front) -> None:
+    _settle_pivots(pile, pivoting, front.first_pivot)
+    _store(pile, storage, front)
+
+
+@inline
+def _assemble(pile: Pile, plan: Plan, entry: Any, records: Records, storage: Floats) -> None:
+    child, load = entry.first_child, wide(entry.first_load)
+    while child != NONE:
+        below = plan.fronts[child]
+        add_child(pile, storage, front_of(below), plan.row_targets, below.first_row, True)
+        child = below.next_sibling
+    while load < entry.end_load:
+        run = records.shapes.runs[plan.loads[load]]
+        record = run.first_record + plan.loads[load + 1] * run.record_size
+        add_rows(pile, records.values, record, records.shapes, run, plan.loads, load + 2)
+        load += 2 + run.arity
 
 
 @kernel
@@ -159,20 +183,10 @@ def _factorize(
         if task.first_strip == 0:  # fronts are not split here, so one task does all of one
             team.wait_until(done, task.run, task.waits_for)
             for current in range(task.first_front, task.end_front):
-                entry = plan.fronts[current]
-                front = front_of(entry)
-                size = front.pivot_count + front.row_count
-                triangle = empty_triangle(tail(work, worker * room), strips(size) * LANES)
-                pile = _Pile(triangle, front.pivot_count, size, tail(states, 16 * worker))
-                _flush(pile)
-                child = entry.first_child
-                while child != NONE:
-                    below = plan.fronts[child]
-                    _add_child(pile, storage, front_of(below), plan.row_targets, below.first_row)
-                    child = below.next_sibling
-                _add_factors(pile, plan, entry, records)
-                _settle_pivots(pile, pivoting, front.first_pivot)
-                _store(pile, storage, front)
+                front = front_of(plan.fronts[current])
+                pile = empty_pile(tail(work, worker * room), front, tail(states, 16 * worker))
+                _assemble(pile, plan, plan.fronts[current], records, storage)
+                finish(pile, pivoting, storage, front)
         if task.next_run != NONE:
             team.atomic_add(done, task.next_run, 1)
         index = team.next_task(crew)

@@ -70,7 +70,7 @@ def run_records(shapes: RecordShapes, records: Floats, run: int) -> Floats:
 
 
 @inline
-def _entry(row: int, column: int) -> int:
+def record_entry(row: int, column: int) -> int:
     return ((row * (row + 1)) >> 1) + column
 
 
@@ -98,7 +98,9 @@ def _add_block(to: Destination, records: Floats, record: int, rows: _Slot, colum
             start = row_start(to.front, row, columns.row) + columns.row * LANES
             for j in range(i + 1 if rows.column == columns.column else columns.size):
                 a, b = rows.column + i, columns.column + j
-                to.storage[start + j * LANES] += records[record + _entry(max(a, b), min(a, b))]
+                to.storage[start + j * LANES] += records[
+                    record + record_entry(max(a, b), min(a, b))
+                ]
 
 
 @inline
@@ -158,7 +160,7 @@ def _add_any(
                     for j in range(i + 1):
                         a, b = own.column + i, other.column + j
                         to.storage[start + j * LANES] += records[
-                            record + _entry(max(a, b), min(a, b))
+                            record + record_entry(max(a, b), min(a, b))
                         ]
 
 
@@ -217,7 +219,7 @@ def sum_rows(records: Records, diagonal: bool, total: Floats) -> None:
                 size = shapes.slot_sizes[run.first_slot + slot]
                 for k in range(size if unknown != NONE else 0):
                     row = column + k if diagonal else columns - 1
-                    total[unknown + k] += records.values[record + _entry(row, column + k)]
+                    total[unknown + k] += records.values[record + record_entry(row, column + k)]
                 column += size
 
 
@@ -248,14 +250,14 @@ def curvature(records: Records, x: Floats, local: Floats) -> float:
 def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats) -> None:
     """Records from each factor's [J r], stored by rows: the looped form, for wide factors."""
     jacobians, records = spans((jacobians, records))
-    size = _entry(width, 0)
+    size = record_entry(width, 0)
     for factor in range(len(records) // size):
         record = factor * size
         for at in range(record, record + size):
             records[at] = 0.0
         for line in range(factor * height, (factor + 1) * height):
             for row in range(width):
-                scale, at = jacobians[line * width + row], record + _entry(row, 0)
+                scale, at = jacobians[line * width + row], record + record_entry(row, 0)
                 for column in range(row + 1 if scale != 0 else 0):
                     records[at + column] += scale * jacobians[line * width + column]
 

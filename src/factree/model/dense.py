@@ -189,13 +189,19 @@ class DenseResidual(Residual):
         self.names = [f"variable {slot}" for slot in self.variable_slots]
         self._derived = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dense_residual, (self.spaces[:-2], self.size, self.is_relative)
+
     def compile(
         self, diagonal_noise: bool, loss: Any, output: Output, shifts: tuple[bool, ...]
     ) -> Compiled:
         code = {"cost": _costs, "jacobian": _jacobians}.get(output, _residuals)
         return Compiled(code(), 0)
 
-    def shape_table(self, shifts: tuple[bool, ...]) -> Floats:
+    def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:
+        return [Port(self.derived(DenseResidual._shape_table, shifts)), *ports[:-3], ports[-1]]
+
+    def _shape_table(self, shifts: tuple[bool, ...]) -> Floats:
         """The first port of its code: integers, in the guise of one row of doubles."""
         slots, origin, scratch = list[int](), 0, 0
         for slot, (space, shift) in enumerate(zip(self.spaces, shifts, strict=False)):
@@ -209,7 +215,9 @@ class DenseResidual(Residual):
         return np.array([[*head, *slots]], np.int64).view(np.float64)
 
 
-_dense_residual = functools.cache(DenseResidual)
+@functools.cache
+def dense_residual(spaces: tuple[Space, ...], height: int, is_relative: bool) -> DenseResidual:
+    return DenseResidual(spaces, height, is_relative)
 
 
 def dense_factors(
@@ -221,7 +229,7 @@ def dense_factors(
     columns: list[NDArray[Any]] = [key.ids[..., np.newaxis] for key in keys]
     columns += origins, matrices.reshape(*matrices.shape[:-2], -1), np.ones(1), np.ones(1)
     labels = [*map(str, keys), "the origins", "the coefficients", "", ""]
-    form = Form(_dense_residual(spaces, height, is_relative), True, None)
+    form = Form(dense_residual(spaces, height, is_relative), True, None)
     return Factors(form, (*families, None, None), *flatten_columns(columns, labels))
 
 

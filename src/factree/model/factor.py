@@ -18,6 +18,7 @@ from factree.errors import (
     ShapeError,
     VariableTypeError,
 )
+from factree.geometry.spaces import Space
 from factree.model.annotations import Parameter, argument_spaces, read_parameters
 from factree.model.loss import Loss
 from factree.model.noise import Noise
@@ -25,6 +26,8 @@ from factree.model.residual import Form, Residual
 from factree.model.variables import Keys, Variables
 
 MOST_FACTORS = 200_000_000
+
+_NO_SCALE = np.ones((1, 1))
 
 
 class Origin(NamedTuple):
@@ -51,6 +54,12 @@ class Factors:
     def __len__(self) -> int:
         return math.prod(self.shape)
 
+    def take(self, rows: NDArray[np.intp] | int) -> "Factors":
+        """Some of them, by their places in the flattened batch."""
+        chosen = np.atleast_1d(rows)
+        columns = [c if len(c) == 1 and len(chosen) else c[chosen] for c in self.columns]
+        return Factors(self.form, self.families, np.shape(rows), columns, self.origin)
+
     def __repr__(self) -> str:
         return f"<{len(self):,} {self.form.residual.name} factors>"
 
@@ -68,17 +77,18 @@ class FactorKind:
         functools.update_wrapper(self, function)
         self.function, self.name = function, function.__name__
         self.relative_pose, self.guesses = relative_pose, guesses
-        self._parameters, self._signature = parameters, inspect.signature(function)
+        self.parameters, self._signature = parameters, inspect.signature(function)
         self._is_variadic = any(
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
         self._residuals: dict[Any, Residual] = {}
+        self._seen: dict[Any, tuple[Residual, tuple[Variables | None, ...]]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
                 raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
 
     def __repr__(self) -> str:
-        return f"<factor {self.name}({', '.join(p.name for p in self._parameters)})>"
+        return f"<factor {self.name}({', '.join(p.name for p in self.parameters)})>"
 
     def __reduce__(self) -> str:
         return self.function.__qualname__
@@ -86,7 +96,58 @@ class FactorKind:
     def __call__(
         self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
     ) -> Factors:
-        parameters = self._parameters
+        shape = tuple([a.family if type(a) is Keys else type(a) for a in arguments])
+        if not named and (single := self._single(shape, arguments, noise, loss)) is not None:
+            return single
+        factors = self._general(arguments, noise, loss, named)
+        if not named and factors.shape == () and len(arguments) == len(factors.families):
+            self._seen[shape] = factors.form.residual, factors.families
+        return factors
+
+    def _single(
+        self, shape: tuple[Any, ...], arguments: Any, noise: Any, loss: Any
+    ) -> Factors | None:
+        """One factor like an earlier one, several times quicker. None if anything is unusual."""
+        if (
+            (seen := self._seen.get(shape)) is None
+            or type(noise) is not Noise
+            or noise.root.ndim != 1
+        ):
+            return None
+        residual, families = seen
+        columns = []
+        for argument, family, space in zip(arguments, families, residual.spaces, strict=True):
+            if family is None:
+                row = space.single_row(argument)
+            else:
+                row = None if argument.ids.ndim else argument.ids.reshape(1, 1)
+            if row is None:
+                return None
+            columns.append(row)
+        if loss is not None and (not isinstance(loss, Loss) or loss.scale.ndim):
+            return None
+        columns += (
+            self._noise_column(noise, residual.size)[np.newaxis],
+            _NO_SCALE if loss is None else loss.scale.reshape(1, 1),
+        )
+        return Factors(
+            Form(residual, noise.is_diagonal, None if loss is None else type(loss)),
+            families,
+            (),
+            columns,
+        )
+
+    def residual_for(
+        self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]
+    ) -> Residual:
+        if (spaces, is_variable) not in self._residuals:
+            self._residuals[spaces, is_variable] = Residual(self, names, spaces, is_variable)
+        return self._residuals[spaces, is_variable]
+
+    def _general(
+        self, arguments: Any, noise: Noise | None, loss: Loss | None, named: dict[str, Any]
+    ) -> Factors:
+        parameters = self.parameters
         if named or self._is_variadic or len(arguments) != len(parameters):
             arguments, parameters = self._bind(arguments, named)
         families = tuple(a.family if isinstance(a, Keys) else None for a in arguments)
@@ -108,10 +169,8 @@ class FactorKind:
                 arguments, families, spaces, labels, strict=True
             )
         ]
-        key = spaces, tuple(family is not None for family in families)
-        residual = self._residuals.get(key)
-        if residual is None:
-            residual = self._residuals[key] = Residual(self, [p.name for p in parameters], *key)
+        is_variable = tuple(family is not None for family in families)
+        residual = self.residual_for([p.name for p in parameters], spaces, is_variable)
         columns += [self._noise_column(noise, residual.size), np.ones(1)]
         if loss is not None:
             columns[-1] = loss.scale[..., np.newaxis]
@@ -127,8 +186,8 @@ class FactorKind:
             raise VariableTypeError(f"{self.name}: {error}.") from None
         bound.apply_defaults()
         if not self._is_variadic:
-            return bound.args, self._parameters
-        *leading, rest = self._parameters
+            return bound.args, self.parameters
+        *leading, rest = self.parameters
         count = len(bound.args) - len(leading)
         return bound.args, leading + [rest._replace(name=f"{rest.name}[{k}]") for k in range(count)]
 

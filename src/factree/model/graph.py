@@ -61,6 +61,9 @@ class Graph:
     def factor_count(self) -> int:
         return sum(map(len, self.factors))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "analysis": None}  # which is laid out for this machine
+
     def __repr__(self) -> str:
         return f"<Graph of {self.variable_count:,} variables and {self.factor_count:,} factors>"
 
@@ -99,16 +102,7 @@ class Graph:
         """Give variables their starting values: one for each, or one for all."""
         family, ids = require_keys(keys).family, keys.ids.ravel()
         self._check_families([family])
-        numbers = family.space.to_rows(values, f"The value of {family.name}")
-        if numbers.ndim > 1 and numbers.shape[:-1] != keys.ids.shape:
-            raise ShapeError(
-                f"{keys} has shape {keys.ids.shape}, but its {family.space} values have batch "
-                f"shape {numbers.shape[:-1]}."
-            )
-        numbers = numbers.reshape(-1, family.space.size)
-        if not np.isfinite(numbers).all():
-            bad = np.broadcast_to(~np.isfinite(numbers).all(axis=1), len(ids))
-            raise InvalidValueError(f"The value of {family[ids[bad]]} holds NaN or infinity.")
+        numbers = checked_values(keys, values)
         table = self.table_for(family)
         rows = table.include(ids)
         table.values[rows] = numbers
@@ -120,14 +114,14 @@ class Graph:
         The components of a pose or rotation are along, and about, the world's axes.
         """
         self._check_families([require_keys(keys).family])
-        chosen = _components(keys, components)
+        chosen = checked_components(keys, components)
         table = self.table_for(keys.family)
         table.hold(table.include(keys.ids.ravel()), chosen, True)
 
     def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
         """Undo `fix`."""
         table, rows = self._rows(keys)
-        table.hold(rows, _components(keys, components), False)
+        table.hold(rows, checked_components(keys, components), False)
 
     def add(self, factors: Factors) -> Handle:
         """Add factors. Their variables need not have values yet."""
@@ -211,13 +205,33 @@ class Graph:
         return group
 
 
+def checked_values(keys: Keys, values: Any) -> NDArray[np.float64]:
+    """A row of stored numbers for each of the variables, or one for all."""
+    family = keys.family
+    if (single := family.space.single_row(values)) is not None:
+        return single
+    numbers = family.space.to_rows(values, f"The value of {family.name}")
+    if numbers.ndim > 1 and numbers.shape[:-1] != keys.ids.shape:
+        raise ShapeError(
+            f"{keys} has shape {keys.ids.shape}, but its {family.space} values have batch "
+            f"shape {numbers.shape[:-1]}."
+        )
+    numbers = numbers.reshape(-1, family.space.size)
+    if not np.isfinite(numbers).all():
+        bad = np.broadcast_to(~np.isfinite(numbers).all(axis=1), keys.ids.size)
+        raise InvalidValueError(
+            f"The value of {family[keys.ids.ravel()[bad]]} holds NaN or infinity."
+        )
+    return numbers
+
+
 def require_graph(graph: object) -> Graph:
     if not isinstance(graph, Graph):
         raise VariableTypeError(f"Expected an ft.Graph, not {type(graph).__name__}.")
     return graph
 
 
-def _components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
+def checked_components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
     if components is None:
         return None
     chosen, space = np.atleast_1d(components), keys.family.space

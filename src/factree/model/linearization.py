@@ -86,6 +86,13 @@ class Evaluator:
         with np.errstate(all="ignore"):
             return float(self._costs.sum())
 
+    def blame(self) -> NumericalError:
+        """`explain_failure` for values that have not been evaluated here."""
+        shapes = shapes_of(self._problem, jacobians=True)
+        self.write_to(Records(np.empty(shapes.total_size), shapes, self._problem.structure.factors))
+        self.linearize()
+        return self.explain_failure()
+
     def explain_failure(self) -> NumericalError:
         """Name the factor that made the last cost NaN or infinite."""
         worst = int(np.nan_to_num(self._costs, nan=np.inf, posinf=np.inf).argmax())

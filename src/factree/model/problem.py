@@ -15,7 +15,6 @@ from factree.geometry.spaces import Space
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear.front import Floats
-from factree.model.dense import DenseResidual
 from factree.model.graph import Graph
 from factree.model.group import FactorGroup
 from factree.model.residual import Form, Output
@@ -85,11 +84,8 @@ class Batch:
             Port(column) if family is None else Port(family.rows_in(values), next(variables)[1])
             for family, column in zip((*self.families, None, None), self.columns, strict=False)
         ]
-        residual = self.form.residual
-        if isinstance(residual, DenseResidual):
-            shifts = tuple(family.shifts for family, _ in self.variables)
-            ports = [Port(residual.derived(DenseResidual.shape_table, shifts)), *ports[:-2]]
-        return [*ports, Port(self.weights)]
+        shifts = tuple(family.shifts for family, _ in self.variables)
+        return self.form.residual.input_ports([*ports, Port(self.weights)], shifts)
 
     def kernel(self, output: Output) -> Compiled:
         moving = output in ("jacobian", "hessian")
@@ -163,7 +159,7 @@ class Problem:
     flags: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, graph: Graph) -> "Problem":
+    def of(cls, graph: Graph, *, with_removed: bool = False) -> "Problem":
         families: dict[str, Family] = {}
         values, flags = [np.empty(0)], [np.empty(0, np.uint8)]
         variable = number = 0
@@ -185,7 +181,9 @@ class Problem:
             )
             columns = [column.view(group.count) for column in group.columns]
             batch = Batch(group, key.form, used, columns, group.count)
-            batches.append(batch if group.removed is None else batch.take(group.live_rows()))
+            batches.append(
+                batch if group.removed is None or with_removed else batch.take(group.live_rows())
+            )
         batches = [batch for batch in batches if batch.count]
         return cls(families, batches, np.concatenate(values), np.concatenate(flags))
 

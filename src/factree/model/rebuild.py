@@ -25,20 +25,23 @@ def add_variables(graph: Graph, problem: Problem, chosen: NDArray[np.bool_]) -> 
                 table.hold(targets[is_held], np.array([component]), True)
 
 
+def factors_from(batch: Batch) -> Factors:
+    columns = [
+        column.copy() if family is None else family.table.ids[column]
+        for family, column in itertools.zip_longest(batch.families, batch.columns)
+    ]
+    form, families, origin = batch.group.key
+    return Factors(form, families, (batch.count,), columns, origin)
+
+
 def add_factors(graph: Graph, batches: Iterable[Batch]) -> None:
     for batch in batches:
         if batch.count:
-            columns = [
-                column if family is None else family.table.ids[column]
-                for family, column in itertools.zip_longest(batch.families, batch.columns)
-            ]
-            key = batch.group.key
-            graph.add(
-                Factors(
-                    key.form,
-                    key.families,
-                    (batch.count,),
-                    [np.array(c) for c in columns],
-                    key.origin,
-                )
-            )
+            graph.add(factors_from(batch))
+
+
+def graph_from(problem: Problem) -> Graph:
+    graph = Graph()
+    add_variables(graph, problem, np.ones(len(problem.flags), np.bool_))
+    add_factors(graph, problem.batches)
+    return graph

@@ -3,7 +3,6 @@
 Every kernel reads these ports: the arguments, the noise, the loss's scale, a weight.
 """
 
-import copy
 import functools
 import itertools
 import math
@@ -19,7 +18,7 @@ from factree.model.loss import Loss
 from factree.trace import expr
 from factree.trace.derivatives import Gradient, gradients, gradients_at_zero, substitute
 from factree.trace.expr import Expr, Tape, Term
-from factree.trace.launch import Compiled, compile_program
+from factree.trace.launch import Compiled, Port, compile_program
 from factree.trace.program import Program
 
 if TYPE_CHECKING:
@@ -136,8 +135,9 @@ class Residual:
             raise TraceError(f"{self.name} returns an empty residual.")
         self._derived: dict[Any, Any] = {}
 
-    def __deepcopy__(self, _: Any) -> "Residual":
-        return self
+    def __reduce__(self) -> tuple[Any, ...]:
+        is_variable = tuple(slot in self.variable_slots for slot in range(len(self.spaces)))
+        return type(self.kind).residual_for, (self.kind, self.names, self.spaces, is_variable)
 
     def derived(self, make: Callable[..., T], *args: Any) -> T:
         """`make(self, *args)`, computed once."""
@@ -159,13 +159,18 @@ class Residual:
             Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
         )
 
+    def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:
+        """What its kernels read, given the arguments, noise, loss's scale and weight."""
+        return ports
+
     def fresh(self) -> "Residual":
         """A copy with a tape of its own, to derive a kernel on.
 
         Nodes are ordered by age, so a shared tape would let the code, and so the last bit of its
         results, depend on which kernels had been derived before.
         """
-        twin = copy.copy(self)
+        twin = object.__new__(Residual)
+        vars(twin).update(vars(self))
         twin.tape = tape = Tape()
         twin.inputs = [tape.inputs(port, space.size) for port, space in enumerate(self.spaces)]
         twin.terms = expr.rewrite(self.terms, lambda node, args: tape.node(node.op, tuple(args)))

@@ -1,0 +1,84 @@
+"""`factree replay`"""
+
+import json
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+import factree
+from factree.cli.options import AsJson, Dialect, RepairInformation, SkipUnknown
+
+_REFINEMENTS = 3
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(help="A pose graph file, plain or compressed.")],
+    lag: Annotated[int | None, typer.Option(min=1, help="Keep only this many poses.")] = None,
+    as_json: AsJson = False,
+    method: Annotated[
+        Literal["gauss-newton", "dog-leg"], typer.Option(help="How steps are taken.")
+    ] = "gauss-newton",
+    linear_solver: Annotated[
+        Literal["cholesky", "qr"], typer.Option(help="How each step is found.")
+    ] = "cholesky",
+    dialect: Dialect = None,
+    skip_unknown: SkipUnknown = False,
+    repair_information: RepairInformation = False,
+) -> None:
+    """Feed a file to the smoother pose by pose, and report the latency and the final cost."""
+    import numpy as np
+
+    from factree.incremental.replay import Replay, moments
+
+    graph = factree.read(
+        file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
+    )
+    script = moments(graph)
+    for part in (script[:3], script):  # the first round only loads the code
+        smoother = factree.Smoother(lag_steps=lag, method=method, linear_solver=linear_solver)
+        player, seconds = Replay(smoother), []
+        for moment in part:
+            began = time.perf_counter()
+            player.play(moment)
+            seconds.append(time.perf_counter() - began)
+    player.finish()
+    cost = smoother.cost
+    for _ in range(_REFINEMENTS):
+        smoother.update()
+    latency = dict(
+        zip(
+            ("p50", "p90", "p99", "max"),
+            np.percentile(seconds, [50, 90, 99, 100]).tolist(),
+            strict=True,
+        )
+    )
+    if as_json:
+        report = {
+            "file": str(file),
+            "notes": graph.notes,
+            "steps": len(seconds),
+            "seconds": sum(seconds),
+            "latency": latency,
+        }
+        report |= {
+            "cost": cost,
+            "refined_cost": smoother.cost,
+            "skipped": player.skipped,
+            "deferred": player.deferred,
+        }
+        print(json.dumps(report))
+        return
+    rows = [
+        ("file", file),
+        *(("note", note) for note in graph.notes),
+        ("steps", f"{len(seconds):,} in {sum(seconds):.3f} s"),
+        ("latency", ", ".join(f"{name} {1e3 * value:.3f} ms" for name, value in latency.items())),
+        ("cost", f"{cost:.7g}; {smoother.cost:.7g} after {_REFINEMENTS} empty updates"),
+    ]
+    if player.skipped:
+        rows.append(("skipped", f"{player.skipped:,} factors on poses that had left the window"))
+    if player.deferred:
+        rows.append(("deferred", f"{player.deferred:,} poses, until the graph was anchored"))
+    print("\n".join(f"{label:<10} {text}" for label, text in rows))

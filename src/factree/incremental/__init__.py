@@ -1,0 +1,1 @@
+"""Live estimation on the Bayes tree (Kaess et al., 2012)."""

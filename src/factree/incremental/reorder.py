@@ -1,0 +1,195 @@
+"""Orders the detached top and finds its cliques, with the batch solver's own routines."""
+
+from typing import NamedTuple
+
+from factree.elimination import minimum_degree, tree
+from factree.elimination.graph import NONE, Indices, Lists, counts_to_ends, prepend
+from factree.elimination.quotient import Quotient
+from factree.elimination.tree import CliqueTree, EliminationTree, Scratch
+from factree.incremental import state
+from factree.incremental.state import Tree, Work, members, separator
+from factree.jit.kernel import inline, subroutine
+from factree.jit.spans import window
+
+_LEAVING, _OTHER, _OBSERVED, _CREATED = range(4)
+_HASH_BUCKETS = 1 << 10
+
+
+class _Pool(NamedTuple):
+    """Hands out pieces of the scratch, in which the first word counts what is taken."""
+
+    words: Indices
+
+
+@subroutine
+def _take(pool: _Pool, count: int, fill: int) -> Indices:
+    piece = window(pool.words, pool.words[0], count)
+    pool.words[0] += count
+    for at in range(count):
+        piece[at] = fill
+    return piece
+
+
+@inline
+def _variables_of(t: Tree, w: Work, element: int) -> Indices:
+    """The top's factors come first, then its orphans."""
+    c = t.counters[0]
+    if element < c.gathered:
+        return members(t, t.factors[w.gathered[element]])
+    return separator(t, t.cliques[w.orphans[element - c.gathered]])
+
+
+@inline
+def _list_elements(t: Tree, w: Work, pool: _Pool, size: int) -> Lists:
+    c = t.counters[0]
+    for k in range(c.locals):
+        t.variables[w.locals[k]].local = k
+    elements, at = Lists(_take(pool, c.gathered + c.orphans + 1, 0), _take(pool, size, 0)), 0
+    for element in range(c.gathered + c.orphans):
+        own, first = _variables_of(t, w, element), at
+        for k in range(len(own)):
+            variable = t.variables[own[k]]
+            # `row` is free to say where a variable was listed last, so that repeats are left out.
+            if not (first <= variable.row < at and elements.items[variable.row] == variable.local):
+                elements.items[at], variable.row, at = variable.local, at, at + 1
+        elements.start[element + 1] = at
+    return elements
+
+
+@inline
+def _quotient_graph(elements: Lists, count: int, pool: _Pool) -> Lists:
+    """Pairs are edges, and anything wider is an element, which costs its size and not its square."""
+    start, items = elements
+    graph = Lists(_take(pool, count + len(start), 0), _take(pool, 2 * len(items), 0))
+    for filling in range(3):  # count; then fill in pairs, and before them the elements
+        for element in range(len(start) - 1):
+            size = start[element + 1] - start[element]
+            for at in range(start[element], start[element + 1] if size > 1 else 0):
+                if filling == 0:
+                    graph.start[items[at]] += 1
+                    graph.start[count + element] += size > 2
+                elif filling == 1 and size == 2:
+                    prepend(graph, items[at], items[2 * start[element] + 1 - at])
+                elif filling == 2 and size > 2:
+                    prepend(graph, items[at], count + element)
+                    prepend(graph, count + element, items[at])
+        if filling == 0:
+            counts_to_ends(graph.start)
+    return graph
+
+
+@subroutine
+def _order(t: Tree, w: Work, elements: Lists, pool: _Pool, order: Indices) -> int:
+    """Those that leave come first and the newest last. Returns how many leave."""
+    c, count, total, leaving = t.counters[0], len(order), 0, 0
+    weights, groups = _take(pool, count, 0), _take(pool, count, _OTHER)
+    for k in range(count):
+        variable = t.variables[w.locals[k]]
+        weights[k], total, leaving = (
+            variable.dim,
+            total + variable.dim,
+            leaving + (variable.left == c.now),
+        )
+        if variable.left == c.now:
+            groups[k] = _LEAVING
+        elif variable.created == c.now:
+            groups[k] = _CREATED
+        elif variable.observed >= c.first_pass:
+            groups[k] = _OBSERVED
+    graph, buckets = _quotient_graph(elements, count, pool), 1
+    while buckets < min(2 * count, _HASH_BUCKETS):
+        buckets *= 2
+    quotient = Quotient(
+        window(w.nodes, 0, len(graph.start) - 1),
+        _take(pool, 2 * len(graph.items) + 3 * count, 0),
+        _take(pool, total + 1, NONE),
+        _take(pool, buckets, NONE),
+        _take(pool, _CREATED + 1, NONE),
+        _take(pool, len(graph.start), 0),
+    )
+    minimum_degree.order_into(quotient, graph, weights, groups, order)
+    return leaving
+
+
+@inline
+def _stars(elements: Lists, order: Indices, position: Indices, pool: _Pool) -> Lists:
+    """Each variable's earlier neighbours. An edge from an element's first variable to each other
+    one fills in as the whole element does."""
+    start, items = elements
+    graph = Lists(_take(pool, len(order) + 1, 0), _take(pool, len(items), 0))
+    for k in range(len(order)):
+        position[order[k]] = k
+    for at in range(start[len(start) - 1]):
+        graph.start[items[at]] += 1
+    counts_to_ends(graph.start)
+    for element in range(len(start) - 1):
+        first = len(order)
+        for at in range(start[element], start[element + 1]):
+            first = min(first, position[items[at]])
+        for at in range(start[element], start[element + 1]):
+            prepend(graph, items[at], order[first])
+    return graph
+
+
+@subroutine
+def find_cliques(t: Tree, w: Work) -> CliqueTree:
+    """Its factors are the top's factors and orphans. The status says if there was no room."""
+    c, pool, size, unknowns = t.counters[0], _Pool(w.pool), 0, 0
+    count, element_count, w.pool[0] = c.locals, c.gathered + c.orphans, 1
+    for element in range(element_count):
+        size += len(_variables_of(t, w, element))
+    for k in range(count):
+        unknowns += t.variables[w.locals[k]].dim
+    c.culprit = 8 * size + 32 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
+    empty = _take(pool, 0, 0)
+    cliques = CliqueTree(
+        empty, empty, empty, empty, empty, empty, Lists(empty, empty), Lists(empty, empty)
+    )
+    if c.culprit > len(w.pool) or count + element_count > len(w.nodes):
+        c.status = state.NEEDS_POOL
+        return cliques
+    elements = _list_elements(t, w, pool, size)
+    order, position, sizes = _take(pool, count, 0), _take(pool, count, 0), _take(pool, count, 0)
+    leaving, graph = _order(t, w, elements, pool, order), _stars(elements, order, position, pool)
+    shape = EliminationTree(
+        order,
+        position,
+        _take(pool, count, 0),
+        sizes,
+        _take(pool, count, 0),
+        _take(pool, count, 0),
+        window(w.flags, 0, count),
+    )
+    tree.grow_tree(graph, shape, _take(pool, count, 0))
+    clique_count = separator_total = 0
+    for k in range(count):
+        shape.joins_parent[k] &= k >= leaving or shape.parent[k] < leaving
+        clique_count += not shape.joins_parent[k]
+        separator_total += 0 if shape.joins_parent[k] else shape.separator_count[k]
+    c.culprit += separator_total
+    if c.culprit > len(w.pool):
+        c.status = state.NEEDS_POOL
+        return cliques
+    cliques = CliqueTree(
+        _take(pool, count, 0),
+        _take(pool, count, 0),
+        _take(pool, clique_count + 1, 0),
+        _take(pool, clique_count, 0),
+        _take(pool, clique_count, 0),
+        _take(pool, clique_count, 0),
+        Lists(_take(pool, clique_count + 1, 0), _take(pool, separator_total, 0)),
+        Lists(_take(pool, clique_count + 1, 0), _take(pool, element_count, 0)),
+    )
+    room = _take(pool, 8 * count, 0)
+    scratch = Scratch(
+        window(room, 0, count),
+        window(room, count, count),
+        window(room, 2 * count, count),
+        window(room, 3 * count, count),
+        window(room, 4 * count, count),
+        window(room, 5 * count, count),
+        window(room, 6 * count, count),
+        window(room, 7 * count, count),
+    )
+    tree.form_cliques(elements, graph, shape, cliques, scratch, _take(pool, element_count, 0))
+    return cliques

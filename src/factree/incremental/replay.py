@@ -1,0 +1,153 @@
+"""Feeds a whole graph to a smoother a pose at a time, as the robot would have met it."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.guesses import completed
+from factree.elimination.graph import NONE
+from factree.errors import InvalidValueError, UnderconstrainedError
+from factree.geometry.manifold import LieGroup
+from factree.incremental.smoother import Smoother
+from factree.model.factor import Factors
+from factree.model.graph import Graph
+from factree.model.links import links_of
+from factree.model.problem import Problem
+from factree.model.rebuild import factors_from
+from factree.model.variables import Keys
+
+
+class Arrival(NamedTuple):
+    """How to guess a variable: `motion` applied to the estimate of `origin`, or else `value`."""
+
+    keys: Keys
+    value: Any
+    origin: Keys | None
+    motion: Any
+    holds: list[int] | None  # the components to fix; None for all
+
+
+class Moment(NamedTuple):
+    pose: Arrival
+    landmarks: list[Arrival]  # those that it sees, new or not
+    factors: list[tuple[Factors, list[Keys]]]
+
+
+def _odometry(problem: Problem, time: NDArray[Any]) -> dict[int, tuple[int, Any]]:
+    """For each pose, the latest earlier one that it is measured from, and the motion from there."""
+    found: dict[int, tuple[int, Any]] = {}
+    for link in links_of(problem):
+        rows = np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, link.space.size))
+        for a, b, row in zip(link.a.tolist(), link.b.tolist(), rows, strict=True):
+            earlier, later = (a, b) if time[a] < time[b] else (b, a)
+            latest = time[found[later][0]] if later in found else NONE
+            if latest < time[earlier] < time[later]:
+                motion = link.space.from_rows(row)
+                found[later] = earlier, motion if earlier == a else motion.inverse()
+    return found
+
+
+def moments(graph: Graph) -> list[Moment]:
+    """One for each pose, by id. A factor comes with its last pose."""
+    problem = completed(Problem.of(graph))
+    poses = problem.families.get("pose")
+    if poses is None or not issubclass(poses.space.manifold or object, LieGroup):
+        raise InvalidValueError("Only a graph with a family of poses named 'pose' can be replayed.")
+    order, time = problem.select(poses.table.family), np.full(len(problem.flags), NONE)
+    time[order] = np.arange(len(order))
+    keys, families = (
+        problem.keys_of(np.arange(len(time), dtype=np.int32)),
+        problem.families.values(),
+    )
+    values = [f.space.from_rows(row) for f in families for row in f.rows_in(problem.values)]
+    holds = [
+        [] if f.held is None else np.flatnonzero(f.held[k]).tolist()
+        for f in families
+        for k in range(f.count)
+    ]
+    is_pinned = problem.pinned().tolist()
+
+    def arrival(variable: int, origin: int = NONE, motion: Any = None) -> Arrival:
+        if is_pinned[variable]:
+            return Arrival(keys[variable], values[variable], None, None, holds[variable] or None)
+        return Arrival(
+            keys[variable], values[variable], None if origin == NONE else keys[origin], motion, []
+        )
+
+    odometry = _odometry(problem, time)
+    script = [Moment(arrival(pose, *odometry.get(pose, ())), [], []) for pose in order.tolist()]
+    for batch in problem.batches:
+        factors, members = factors_from(batch), np.column_stack(batch.members())
+        residual = batch.form.residual
+        rule = (
+            residual.kind.guesses.get(residual.names[1])
+            if residual.variable_slots == [0, 1]
+            else None
+        )
+        for row, own in enumerate(members.tolist()):
+            moment = max(time[own].max(), 0)
+            script[moment].factors.append((factors.take(row), [keys[member] for member in own]))
+            for landmark in (member for member in own if time[member] == NONE):
+                pose = int(order[moment])
+                seen = values[landmark]
+                if rule is not None and own == [pose, landmark]:
+                    pairs = zip(residual.spaces[2:], batch.columns[2:], strict=False)
+                    seen = rule(
+                        values[pose], *(space.from_rows(c[row % len(c)]) for space, c in pairs)
+                    )
+                script[moment].landmarks.append(
+                    arrival(landmark, pose, values[pose].inverse() @ seen)
+                )
+    return script
+
+
+class Replay:
+    """With a lag, a factor on a pose that has left is skipped, and a landmark that has starts anew.
+
+    Until the graph is anchored, as by its second position fix, poses wait for the next update.
+    """
+
+    def __init__(self, smoother: Smoother) -> None:
+        self.smoother, self.skipped, self.deferred = smoother, 0, 0
+        self._has_lag = smoother.engine.window is not None
+        self._backlog: list[Moment] = []
+        self._error: UnderconstrainedError | None = None
+
+    def _enter(self, moment: Moment) -> int:
+        """Returns how many factors it skipped."""
+        smoother, skipped = self.smoother, 0
+        for keys, value, origin, motion, holds in (moment.pose, *moment.landmarks):
+            if keys is not moment.pose.keys and keys in smoother:
+                smoother.keep(keys)
+                continue
+            is_relative = origin is not None and (not self._has_lag or origin in smoother)
+            smoother.set(
+                keys, smoother[origin] @ motion if origin is not None and is_relative else value
+            )
+            if holds != []:
+                smoother.fix(keys, holds)
+        for factors, variables in moment.factors:
+            if self._has_lag and not all(keys in smoother for keys in variables):
+                skipped += 1
+            else:
+                smoother.add(factors)
+        return skipped
+
+    def play(self, moment: Moment) -> Any:
+        """Update the smoother and return the newest pose, or None if it has to wait."""
+        self._backlog.append(moment)
+        skipped = sum(map(self._enter, self._backlog))
+        try:
+            self.smoother.update()
+        except UnderconstrainedError as error:
+            self.deferred, self._error = self.deferred + 1, error
+            return None
+        self._backlog.clear()
+        self.skipped += skipped
+        return self.smoother[moment.pose.keys]
+
+    def finish(self) -> None:
+        """Raise if poses still wait."""
+        if self._backlog and self._error:
+            raise self._error

@@ -1,0 +1,87 @@
+"""A smoother's options, and its report of an update."""
+
+import math
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import InvalidValueError
+from factree.model.variables import Keys, Variables
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    lag_seconds: float | None
+    lag_steps: int | None
+    method: Literal["gauss-newton", "dog-leg"]
+    linear_solver: Literal["cholesky", "qr"]
+    relinearize_threshold: float
+    relinearize_every: int
+    propagate_threshold: float
+    max_iterations: int
+
+    def __post_init__(self) -> None:
+        if self.lag_seconds is not None and self.lag_steps is not None:
+            raise InvalidValueError("Give lag_seconds or lag_steps, not both.")
+        for name, names in (
+            ("method", ("gauss-newton", "dog-leg")),
+            ("linear_solver", ("cholesky", "qr")),
+        ):
+            if getattr(self, name) not in names:
+                raise InvalidValueError(
+                    f"{name} must be {' or '.join(names)}, not {getattr(self, name)!r}."
+                )
+        for name, value in vars(self).items():
+            if name in ("lag_steps", "relinearize_every", "max_iterations"):
+                wanted, fits = (
+                    "an integer of at least 1",
+                    isinstance(value, Integral) and value >= 1,
+                )
+            else:
+                wanted, fits = (
+                    "a finite number of at least 0",
+                    isinstance(value, Real) and 0 <= float(value) < math.inf,
+                )
+            is_unset = name.startswith("lag") and value is None
+            if not (fits or is_unset or name in ("method", "linear_solver")):
+                raise InvalidValueError(f"{name} must be {wanted}, not {value!r}.")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Update:
+    """What an update did. Each list has one `Keys` for each family."""
+
+    iterations: int
+    reordered: bool
+    """Whether fill had grown so that the whole tree was ordered anew."""
+    reeliminated_count: int
+    relinearized_count: int
+    _families: list[Variables]
+    _touched: NDArray[np.uint64]  # family's number and id; the relinearised ones are marked
+    _is_relinearized: NDArray[np.bool_]
+    _gone: NDArray[np.uint64]
+
+    def _keys(self, labels: NDArray[np.uint64]) -> list[Keys]:
+        numbers = np.unique(labels[:, 0]).tolist()
+        return [Keys(self._families[k], np.sort(labels[labels[:, 0] == k, 1])) for k in numbers]
+
+    @property
+    def reeliminated(self) -> list[Keys]:
+        return self._keys(self._touched)
+
+    @property
+    def relinearized(self) -> list[Keys]:
+        return self._keys(self._touched[self._is_relinearized])
+
+    @property
+    def marginalized(self) -> list[Keys]:
+        return self._keys(self._gone)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Update: {self.reeliminated_count:,} re-eliminated, {self.relinearized_count:,} "
+            f"relinearised, {len(self._gone):,} marginalised>"
+        )

@@ -1,0 +1,351 @@
+"""The smoother that users drive."""
+
+import math
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from factree.errors import (
+    HandleError,
+    InvalidValueError,
+    ShapeError,
+    UnknownVariableError,
+    VariableTypeError,
+)
+from factree.geometry import checks
+from factree.incremental import queries, readings, snapshot, state
+from factree.incremental.engine import Engine
+from factree.incremental.settings import Settings, Update
+from factree.incremental.staging import Changes, Hold, estimates
+from factree.incremental.store import LiveFamily
+from factree.linear.front import Floats
+from factree.model.factor import Factors
+from factree.model.graph import Graph, checked_components, checked_values
+from factree.model.variables import Keys, Variables, require_keys
+
+if TYPE_CHECKING:
+    from factree.batch.covariance import Frame
+
+
+class LiveHandle:
+    """Names factors of a smoother, and of its saved copies. Index it for some of them."""
+
+    __slots__ = ("lineage", "name", "serials")
+
+    def __init__(self, name: str, lineage: str, serials: NDArray[np.int64] | int) -> None:
+        self.name, self.lineage, self.serials = name, lineage, serials
+
+    def __len__(self) -> int:
+        return len(np.atleast_1d(self.serials))
+
+    def __getitem__(self, index: Any) -> "LiveHandle":
+        return LiveHandle(self.name, self.lineage, np.atleast_1d(self.serials)[index])
+
+    def __repr__(self) -> str:
+        return f"<handle of {np.size(self.serials):,} {self.name} factors>"
+
+
+class Smoother:
+    """Keeps an estimate up to date as measurements arrive. Changes wait until `update`.
+
+    With `lag_seconds` or `lag_steps`, older variables are marginalised. A variable is linearised
+    again when a component of its step passes `relinearize_threshold`, which is looked for in every
+    `relinearize_every`-th update. Back-substitution stops where steps change by less than
+    `propagate_threshold` standard deviations. An update that moves a newly measured variable far
+    iterates, up to `max_iterations` times. With thresholds of zero it iterates to the optimum.
+    """
+
+    def __init__(
+        self,
+        *,
+        lag_seconds: float | None = None,
+        lag_steps: int | None = None,
+        method: Literal["gauss-newton", "dog-leg"] = "gauss-newton",
+        linear_solver: Literal["cholesky", "qr"] = "cholesky",
+        relinearize_threshold: float = 0.1,
+        relinearize_every: int = 10,
+        propagate_threshold: float = 0.02,
+        max_iterations: int = 20,
+    ) -> None:
+        self.engine = Engine(
+            Settings(
+                lag_seconds=lag_seconds,
+                lag_steps=lag_steps,
+                method=method,
+                linear_solver=linear_solver,
+                relinearize_threshold=relinearize_threshold,
+                relinearize_every=relinearize_every,
+                propagate_threshold=propagate_threshold,
+                max_iterations=max_iterations,
+            )
+        )
+        self.changes, self.lineage = Changes(), secrets.token_hex(8)
+        self._one = np.zeros(1, np.int32)
+
+    def __repr__(self) -> str:
+        return f"<Smoother of {self.variable_count:,} variables and {self.factor_count:,} factors>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from factree.incremental.persistence import freeze, thaw
+
+        return thaw, freeze(self)
+
+    def _stamps(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> list[float]:
+        settings, count = self.engine.settings, keys.ids.size
+        if permanent:
+            return [math.inf] * count
+        if settings.lag_seconds is None:
+            return [self.engine.memory["step"]] * count
+        if time is None:
+            raise InvalidValueError(f"With lag_seconds, {keys} needs time=, or permanent=True.")
+        if isinstance(time, float) and math.isfinite(time):
+            return [time] * count
+        times = checks.as_array(time, f"The time of {keys}")
+        if times.shape not in ((), keys.ids.shape):
+            raise ShapeError(
+                f"{keys} has shape {keys.ids.shape}, but its times have {times.shape}."
+            )
+        checks.require(np.isfinite(times), f"The time of {keys}", "is NaN or infinite")
+        stamps: list[float] = np.broadcast_to(times, keys.ids.shape).ravel().tolist()
+        return stamps
+
+    def set(
+        self, keys: Keys, values: Any, *, time: ArrayLike | None = None, permanent: bool = False
+    ) -> None:
+        """Give new variables their first guess, or move old ones.
+
+        In a fixed-lag smoother, `time` stamps them in seconds, and `permanent` keeps them for good.
+        """
+        family, labels = require_keys(keys).family, keys.ids.ravel().tolist()
+        rows = checked_values(keys, values).tolist()
+        variables = [(family, label) for label in labels]
+        live = self._family(family)
+        if self.engine.window is not None:
+            is_old = live is not None and all(label in live.slots for label in labels)
+            if time is not None or permanent or not is_old:
+                self.changes.stamps.update(
+                    zip(variables, self._stamps(keys, time, permanent), strict=True)
+                )
+        self.changes.values.update(
+            zip(variables, rows * len(labels) if len(rows) == 1 else rows, strict=True)
+        )
+
+    def keep(self, keys: Keys, *, time: ArrayLike | None = None, permanent: bool = False) -> None:
+        """Stamp variables anew, so that they stay in the window: for a landmark that is seen again."""
+        variables = [(keys.family, label) for label in require_keys(keys).ids.ravel().tolist()]
+        if self.engine.window is not None:
+            self.changes.stamps.update(
+                zip(variables, self._stamps(keys, time, permanent), strict=True)
+            )
+
+    def add(self, factors: Factors) -> LiveHandle:
+        """Add factors. Their variables must be set by the time of the update."""
+        _require_factors(factors)
+        memory, count = self.engine.memory, len(factors)
+        first, memory["serial"] = memory["serial"], memory["serial"] + count
+        serials = np.arange(first, first + count) if factors.shape else first
+        self.changes.additions.append((factors, serials))
+        return LiveHandle(
+            factors.form.residual.name,
+            self.lineage,
+            np.reshape(serials, factors.shape) if factors.shape else first,
+        )
+
+    def remove(self, handle: LiveHandle) -> None:
+        """Remove factors, whether they are in the smoother or still wait for an update."""
+        if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:
+            raise HandleError("Expected a handle that this smoother's `add` returned.")
+        wanted, changes, additions = np.ravel(handle.serials), self.changes, []
+        found = {
+            s
+            for s in wanted.tolist()
+            if s in self.engine.slot_of_serial and s not in changes.removals
+        }
+        removals = [serial for serial in wanted.tolist() if serial in found]
+        for factors, serials in changes.additions:
+            goes = np.isin(np.ravel(serials), wanted)
+            found.update(np.ravel(serials)[goes].tolist())
+            additions.append(
+                (factors.take(np.flatnonzero(~goes)), np.ravel(serials)[~goes])
+                if goes.any()
+                else (factors, serials)
+            )
+        if not found.issuperset(wanted.tolist()):
+            raise HandleError(
+                f"Some of these {handle.name} factors are gone: they were removed, marginalised, or "
+                "dropped with an update that failed."
+            )
+        changes.additions = additions
+        changes.removals.update(dict.fromkeys(removals))
+
+    def replace(self, handle: LiveHandle, factors: Factors) -> None:
+        """Put as many other factors in the place of some. The handle then names those."""
+        _require_factors(factors)
+        if isinstance(handle, LiveHandle) and len(factors) != np.unique(handle.serials).size:
+            raise ShapeError(
+                f"{len(factors):,} factors cannot replace {np.unique(handle.serials).size:,}."
+            )
+        self.remove(handle)
+        self.changes.additions.append((factors, np.ravel(handle.serials)))
+
+    def fix(self, keys: Keys, components: Iterable[int] | None = None) -> None:
+        """Hold variables, or some components of them, at their estimates or at what was just set."""
+        self.changes.holds.append(
+            Hold(require_keys(keys), checked_components(keys, components), True)
+        )
+
+    def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
+        """Undo `fix`."""
+        self.changes.holds.append(
+            Hold(require_keys(keys), checked_components(keys, components), False)
+        )
+
+    def marginalize(self, keys: Keys) -> None:
+        """Remove variables, and keep what their factors say about the others."""
+        self.changes.leaving.append(require_keys(keys))
+
+    def discard(self) -> None:
+        """Drop the changes that wait."""
+        self.changes = Changes()
+
+    def update(self) -> Update:
+        """Apply the waiting changes. If that fails they are dropped, and the smoother is as it was.
+
+        With no changes, it refines the estimate.
+        """
+        changes, self.changes = self.changes, Changes()
+        return self.engine.update(changes)
+
+    def _family(self, family: Variables) -> LiveFamily | None:
+        store = self.engine.store
+        return store.family_for(family) if family.name in store.families else None
+
+    def _locate(self, keys: Keys) -> tuple[LiveFamily, list[int]]:
+        live, labels = self._family(require_keys(keys).family), keys.ids.ravel().tolist()
+        if absent := [label for label in labels if live is None or label not in live.slots]:
+            raise UnknownVariableError(
+                f"{keys.family[absent]} is not in the smoother: it has left the window, was "
+                "marginalised, or has not been through an update."
+            )
+        live = live or LiveFamily(keys.family, 0)
+        return live, [live.slots[label] for label in labels]
+
+    def __getitem__(self, keys: Keys) -> Any:
+        """The estimates of some variables, or what they were set to since the last update."""
+        store, space, waiting = (
+            self.engine.store,
+            require_keys(keys).family.space,
+            self.changes.values,
+        )
+        if keys.ids.ndim == 0 and (keys.family, keys.ids.item()) not in waiting:
+            family, (self._one[0],) = self._locate(keys)
+            tree, start = store.views()[0], store.blocks[self._one[0]] + family.estimate
+            queries.estimate(tree.variables, tree.families, tree.numbers, self._one)
+            return space.wrap(store.numbers[start : start + space.size].tolist())
+        found = [waiting.get((keys.family, label)) for label in keys.ids.ravel().tolist()]
+        is_old, rows = (
+            np.array([row is None for row in found], np.bool_),
+            np.empty((len(found), space.size)),
+        )
+        rows[is_old] = estimates(store, *self._locate(Keys(keys.family, keys.ids.ravel()[is_old])))
+        rows[~is_old] = np.reshape([row for row in found if row is not None], (-1, space.size))
+        return space.from_rows(rows.reshape(*keys.ids.shape, space.size))
+
+    def __contains__(self, keys: Keys) -> bool:
+        """Whether the variables are in the smoother, or have been set since the last update."""
+        live, waiting = self._family(require_keys(keys).family), self.changes.values
+        slots = live.slots if live else ()
+        return all(k in slots or (keys.family, k) in waiting for k in keys.ids.ravel().tolist())
+
+    @property
+    def variables(self) -> Mapping[str, Variables]:
+        return {
+            name: live.family for name, live in self.engine.store.families.items() if live.slots
+        }
+
+    def keys(self, family: Variables | str) -> Keys:
+        """A family's variables that are in the smoother now, by ascending id."""
+        live = (
+            self.engine.store.families.get(family)
+            if isinstance(family, str)
+            else self._family(family)
+        )
+        if live is None and isinstance(family, str):
+            raise UnknownVariableError(f"The smoother has no family {family}.")
+        return (live.family if live else family)[sorted(live.slots if live else ())]  # type: ignore[index, return-value]
+
+    @property
+    def variable_count(self) -> int:
+        return len(self.engine.order)
+
+    @property
+    def factor_count(self) -> int:
+        return len(self.engine.slot_of_serial)
+
+    @property
+    def factors(self) -> list[LiveHandle]:
+        """A handle for the factors of each kind, in the order that they were added."""
+        store = self.engine.store
+        live = store.factors[list(self.engine.slot_of_serial.values())]
+        found = (
+            (g.form.residual.name, np.sort(live["serial"][live["group"] == g.number]))
+            for g in store.groups.values()
+        )
+        return [LiveHandle(name, self.lineage, serials) for name, serials in found if len(serials)]
+
+    def is_determined(self, keys: Keys) -> Any:
+        """False for each variable that waits at its guess for more measurements."""
+        flags = snapshot.block_columns(
+            self.engine.store, self._locate(keys)[1], state.IS_WAITING, 1
+        )
+        return (flags == 0).reshape(keys.ids.shape)[()]
+
+    @property
+    def cost(self) -> float:
+        """At the estimates, with that of the marginalised factors. It visits the whole graph."""
+        return readings.Costs(self.engine.store)()
+
+    def graph(self) -> Graph:
+        """The variables at their estimates, the factors, and priors for what was marginalised."""
+        return snapshot.as_graph(self.engine.store, list(self.engine.order), at_estimates=True)
+
+    def joint_covariance(self, *variables: Keys, frame: "Frame" = "body") -> Floats:
+        """One matrix, with a block for each of the variables in the order given."""
+        from factree.incremental import uncertainty
+
+        return uncertainty.joint_in_frame(
+            self.engine.store, list(map(self._locate, variables)), frame
+        )
+
+    def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
+        """Each variable's marginal covariance, with shape (..., dim, dim)."""
+        dim, flat = require_keys(keys).family.space.dim, Keys(keys.family, keys.ids.ravel())
+        blocks = [self.joint_covariance(key, frame=frame) for key in flat]
+        return np.reshape(blocks, (*keys.ids.shape, dim, dim))
+
+    def mahalanobis(self, candidates: Factors) -> Any:
+        """For each factor, without adding it: its squared distance from what the smoother predicts.
+
+        For a true measurement that is chi-square, with as many degrees as the residual's length.
+        """
+        from factree.incremental import uncertainty
+
+        _require_factors(candidates)
+        members = [
+            self._locate(Keys(family, np.broadcast_to(column[:, 0], len(candidates))))
+            for family, column in zip(candidates.families, candidates.columns, strict=False)
+            if family
+        ]
+        return uncertainty.squared_distances(self.engine.store, candidates, members).reshape(
+            candidates.shape
+        )[()]
+
+
+def _require_factors(factors: object) -> None:
+    if not isinstance(factors, Factors):
+        raise VariableTypeError(
+            f"Expected factors, such as ft.between(...), not {type(factors).__name__}."
+        )

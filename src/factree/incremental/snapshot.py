@@ -1,0 +1,132 @@
+"""A smoother's variables, factors and priors as an ordinary graph."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices
+from factree.gaussian.blocks import Blocks
+from factree.gaussian.reduction import as_factors
+from factree.incremental import queries
+from factree.incremental.staging import estimates
+from factree.incremental.store import LiveFamily, LiveGroup, Store
+from factree.linear.front import Floats
+from factree.model.charts import world_to_body
+from factree.model.factor import Factors
+from factree.model.graph import Graph
+from factree.model.noise import information_roots
+from factree.model.problem import Problem
+from factree.model.table import HAS_VALUE
+from factree.model.variables import Keys
+
+
+def walk(store: Store, slots: list[int]) -> Indices:
+    """The cliques of these variables' trees, priors too, with children first."""
+    homes, cliques, found = store.variables["clique"][slots], store.cliques, []
+    homes = homes[homes != NONE]
+    stack = list(dict.fromkeys(homes[cliques["parent"][homes] == NONE].tolist()))
+    while stack:
+        found.append(index := stack.pop())
+        stack += lists_of(store, index)[3].tolist()
+    return np.array(found[::-1], np.int32)
+
+
+def lists_of(store: Store, index: int) -> list[Indices]:
+    """A clique's frontal variables, separator, factors and children."""
+    _, _, start, _, _, _, *counts, _, _ = store.cliques.item(index)
+    ends = list(itertools.accumulate(counts, initial=start))
+    return [store.ints[first:end] for first, end in itertools.pairwise(ends)]
+
+
+def prior_numbers(store: Store, index: int) -> Floats:
+    size = int(store.cliques["row_count"][index])
+    numbers = np.empty(size * (size + 3) // 2)
+    queries.copy_prior(store.views()[0], index, numbers, False)
+    return numbers
+
+
+def block_columns(store: Store, slots: list[int], start: int, count: int) -> Floats:
+    return store.numbers[
+        store.variables["block"][slots][:, np.newaxis] + np.arange(start, start + count)
+    ]
+
+
+def add_variables(
+    graph: Graph, store: Store, family: LiveFamily, slots: list[int], values: Floats
+) -> None:
+    keys, table = Keys(family.family, store.labels[slots, 1]), graph.table_for(family.family)
+    rows = table.include(keys.ids)
+    table.values[rows] = values
+    table.flags[rows] |= HAS_VALUE
+    for component, is_held in enumerate(
+        block_columns(store, slots, family.holds, family.space.dim).T > 0
+    ):
+        if is_held.any():
+            graph.fix(keys[is_held], [component])
+
+
+def factors_of(store: Store, group: LiveGroup, slots: NDArray[Any]) -> Factors:
+    rows = store.factors["row"][slots]
+    columns = dict(zip(group.data_slots, (column[rows] for column in group.columns()), strict=True))
+    for slot, members in zip(
+        group.form.residual.variable_slots, group.members[rows].T, strict=True
+    ):
+        columns[slot] = store.labels[members, 1][:, np.newaxis]
+    return Factors(group.form, group.arguments, (len(rows),), [columns[k] for k in sorted(columns)])
+
+
+def points_graph(
+    store: Store, variables: list[int], factors: list[int]
+) -> tuple[Graph, Indices, Indices]:
+    """The graph at the points of linearisation, without priors, and the slots in its own order."""
+    graph, variable_order, factor_order = Graph(), [], []
+    slots, listed = np.array(variables, np.int32), np.array(factors, np.int32)
+    for family in store.families.values():
+        if own := slots[store.variables["family"][slots] == family.number].tolist():
+            add_variables(
+                graph, store, family, own, block_columns(store, own, 0, family.space.size)
+            )
+            variable_order += own
+    for group in store.groups.values():
+        if own := listed[store.factors["group"][listed] == group.number].tolist():
+            graph.add(factors_of(store, group, np.array(own)))
+            factor_order += own
+    return graph, np.array(variable_order, np.int32), np.array(factor_order, np.int32)
+
+
+def _add_priors(graph: Graph, store: Store, priors: Indices, slots: Indices) -> None:
+    problem, number = Problem.of(graph), np.empty(len(store.variables), np.int32)
+    number[slots] = np.arange(len(slots))
+    for index in priors.tolist():
+        given, size = lists_of(store, index)[1], int(store.cliques["row_count"][index])
+        lower = np.zeros((size, size))
+        lower[np.tril_indices(size)] = prior_numbers(store, index)[:-size]
+        rows = lower.T if store.use_qr else information_roots(lower + np.tril(lower, -1).T)[0]
+        sizes, first = tuple(store.variables["dim"][given].tolist()), 0
+        for slot, dim in zip(given.tolist(), sizes, strict=True):
+            family = list(store.families.values())[store.variables["family"][slot]]
+            if family.shifts and not problem.families[family.family.name].shifts:
+                change = world_to_body(
+                    family.space, block_columns(store, [slot], 0, family.space.size)
+                )[0]
+                rows[:, first : first + dim] = rows[:, first : first + dim] @ np.linalg.inv(change)
+            first += dim
+        for factors in as_factors(
+            problem, Blocks(number[given][np.newaxis], sizes, rows[np.newaxis])
+        ):
+            graph.add(factors)
+
+
+def as_graph(store: Store, variables: list[int], *, at_estimates: bool) -> Graph:
+    """The trees of these variables, which must be all of theirs."""
+    cliques = walk(store, variables)
+    factors = [slot for index in cliques.tolist() for slot in lists_of(store, index)[2].tolist()]
+    factors.sort(key=store.factors["serial"].item)
+    graph, slots, _ = points_graph(store, variables, factors)
+    _add_priors(graph, store, cliques[store.cliques["frontal_count"][cliques] == 0], slots)
+    for family in store.families.values() if at_estimates else ():
+        if own := slots[store.variables["family"][slots] == family.number].tolist():
+            graph.tables[family.family.name].values[: len(own)] = estimates(store, family, own)
+    return graph

@@ -1,0 +1,208 @@
+"""Changes that wait for the next update, and their entry into the store."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import InvalidValueError, UnknownVariableError
+from factree.geometry.manifold import Manifold
+from factree.incremental import queries
+from factree.incremental.detach import ADD, CREATE, MOVE, PLACE, REMOVE, TOUCH
+from factree.incremental.store import LiveFamily, Store
+from factree.linear.front import Floats
+from factree.model.charts import world_to_body
+from factree.model.factor import Factors
+from factree.model.variables import Keys, Variables
+
+
+class Hold(NamedTuple):
+    keys: Keys
+    components: NDArray[np.intp] | None
+    is_held: bool
+
+
+@dataclass
+class Changes:
+    values: dict[tuple[Variables, int], Any] = field(default_factory=dict)
+    stamps: dict[tuple[Variables, int], float] = field(default_factory=dict)
+    additions: list[tuple[Factors, NDArray[np.int64] | int]] = field(
+        default_factory=list
+    )  # with serials
+    removals: dict[int, None] = field(default_factory=dict)  # serials, in order
+    holds: list[Hold] = field(default_factory=list)
+    leaving: list[Keys] = field(default_factory=list)
+
+    def is_empty(self) -> bool:
+        return not any(vars(self).values())
+
+
+class Staging:
+    """Writes changes where the kernels read them. `undo` takes them out again."""
+
+    def __init__(self, store: Store, slot_of_serial: dict[int, int], has_priors: bool) -> None:
+        self.store, self._slot_of_serial, self._has_priors = store, slot_of_serial, has_priors
+        self.events: list[int] = []
+        self.created: list[tuple[LiveFamily, int, int]] = []
+        self.added: list[int] = []
+        self.removed: list[int] = []
+        self.serials: list[int] = []
+        self.loosens = False  # whether it may take an anchor away
+        self._undoing: list[Callable[[], None]] = []
+
+    def slot_of(self, family: Variables, label: int) -> int:
+        slot = self.store.family_for(family).slots.get(label)
+        if slot is None:
+            gone = (
+                "It has left the window or was marginalised, or it was never set."
+                if self._has_priors
+                else "Give it a value with `set`."
+            )
+            raise UnknownVariableError(f"{family[label]} is not in the smoother. {gone}")
+        return slot
+
+    def slots_of(self, keys: Keys) -> list[int]:
+        return [self.slot_of(keys.family, label) for label in keys.ids.ravel().tolist()]
+
+    def _overwrite(self, start: int, numbers: Any) -> None:
+        old = self.store.numbers[start : start + len(numbers)].copy()
+        self._undoing.append(
+            lambda: self.store.numbers.__setitem__(slice(start, start + len(old)), old)
+        )
+        self.store.numbers[start : start + len(numbers)] = numbers
+
+    def _place(self, family: LiveFamily, slot: int, value: Floats) -> None:
+        """Move a variable that exists. Priors follow it by the step from its old point."""
+        block, space, step = self.store.blocks[slot], family.space, np.zeros(family.space.dim)
+        if self._has_priors:
+            point = self.store.numbers[block : block + space.size]
+            step = (
+                value - point
+                if space.manifold is None
+                else space.from_rows(point).local(space.from_rows(value))
+            )
+            if family.shifts:
+                step = np.linalg.solve(world_to_body(space, point[np.newaxis])[0], step)
+        self._overwrite(block + family.step, step)
+        self.store.numbers[block + family.estimate : block + family.block_end] = value
+        self.events += PLACE, slot
+
+    def set_values(self, values: dict[tuple[Variables, int], Any]) -> None:
+        store, moved = self.store, []
+        for (variables, label), value in values.items():
+            family = store.family_for(variables)
+            if label in family.slots:
+                moved.append((family, family.slots[label], np.array(value)))
+                continue
+            slot = store.take_variable(family, label)
+            self.created.append((family, label, slot))
+            family.slots[label], block = slot, store.blocks[slot]
+            store.numbers[block : block + family.step] = value
+            self.events += CREATE, slot
+        for change in moved:
+            self._place(*change)
+
+    def _use_world_axes(self, family: LiveFamily, changes: Changes) -> None:
+        """Holding single components of a pose needs other coordinates for its whole family."""
+        if self._has_priors:
+            raise InvalidValueError(
+                f"Single components of {family.family.name} can be held only if the first is held "
+                "before anything is marginalised. Add a tight prior instead."
+            )
+        labels = [label for label in family.slots if (family.family, label) not in changes.values]
+        slots = [family.slots[label] for label in labels]
+        for slot, value in zip(slots, estimates(self.store, family, slots), strict=True):
+            self._place(family, slot, value)
+        self._undoing.append(lambda: self._set_axes(family, False))
+        self._set_axes(family, True)
+
+    def _set_axes(self, family: LiveFamily, shifts: bool) -> None:
+        family.shifts = shifts
+        self.store.invalidate()
+
+    def hold(self, changes: Changes) -> None:
+        for keys, components, is_held in changes.holds:
+            family, slots = self.store.family_for(keys.family), self.slots_of(keys)
+            self.loosens |= not is_held
+            has_axes = (family.space.manifold or Manifold).shift is not Manifold.shift
+            if components is not None and has_axes and not family.shifts:
+                self._use_world_axes(family, changes)
+            for slot in slots:
+                start = self.store.blocks[slot] + family.holds
+                holds = self.store.numbers[start : start + family.space.dim].copy()
+                holds[slice(None) if components is None else components] = (
+                    np.inf if is_held else 0.0
+                )
+                self._overwrite(start, holds)
+                self.events += MOVE if is_held else TOUCH, slot
+
+    def remove(self, serials: dict[int, None]) -> None:
+        for serial in serials:
+            self.loosens = True
+            self.removed.append(slot := self._slot_of_serial[serial])
+            self.events += REMOVE, slot
+
+    def add(self, factors: Factors, serials: NDArray[np.int64] | int) -> None:
+        store, columns = self.store, factors.columns
+        group, variable_slots = store.group_for(factors), factors.form.residual.variable_slots
+        if isinstance(serials, int):  # one factor, as most are, without NumPy's overheads
+            members = [
+                self.slot_of(f.family, columns[k].item())
+                for k, f in zip(variable_slots, group.families, strict=True)
+            ]
+            (slot,), (row,) = store.take_factors(group, 1)
+            store.factors[slot] = serials, 0, group.number, row, -1
+            self.added.append(slot)
+            self.serials.append(serials)
+            self.events += ADD, slot
+            group.members[row], group.blocks[:, row] = (
+                members,
+                [store.blocks[member] for member in members],
+            )
+            np.concatenate([columns[k] for k in group.data_slots], axis=None, out=group.data[row])
+            return
+        if len(serials) == 0:
+            return
+        found = [
+            self.slots_of(Keys(f.family, columns[k]))
+            for k, f in zip(variable_slots, group.families, strict=True)
+        ]
+        slots, rows = store.take_factors(group, len(serials))
+        for name, entries in (
+            ("serial", serials),
+            ("group", group.number),
+            ("row", rows),
+            ("clique", -1),
+        ):
+            store.factors[name][slots] = entries
+        self.added += slots
+        self.serials += serials.tolist()
+        self.events += [word for slot in slots for word in (ADD, slot)]
+        for place, members in enumerate(found):
+            group.members[rows, place], group.blocks[place, rows] = (
+                members,
+                store.variables["block"][members],
+            )
+        for column, k in zip(group.columns(), group.data_slots, strict=True):
+            column[rows] = columns[k]
+
+    def undo(self) -> None:
+        """Each step is struck off as it is done, so that a second call finishes an interrupted one."""
+        while self._undoing:
+            self._undoing.pop()()
+        added, self.added = self.added, []
+        self.store.give_back_factors(added)
+        while self.created:
+            family, label, slot = self.created.pop()
+            family.slots.pop(label, None)
+            family.free.append(slot)
+
+
+def estimates(store: Store, family: LiveFamily, slots: list[int]) -> Floats:
+    """A row of stored numbers for each variable."""
+    tree, listed = store.views()[0], np.array(slots, np.int32)
+    queries.estimate(tree.variables, tree.families, tree.numbers, listed)
+    starts = store.variables["block"][listed] + family.estimate
+    return store.numbers[starts[:, np.newaxis] + np.arange(family.space.size)]

@@ -1,0 +1,343 @@
+"""Owns a smoother's arrays: it hands out and takes back slots, and grows what is too small."""
+
+import functools
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, indices
+from factree.elimination.quotient import NODE
+from factree.errors import LimitError, VariableTypeError
+from factree.geometry.spaces import Space
+from factree.incremental import state
+from factree.incremental.state import (
+    CLIQUE,
+    COUNTERS,
+    FACTOR,
+    LEAST_CAPACITY,
+    RUNNER,
+    VARIABLE,
+    Tree,
+    Work,
+)
+from factree.jit import host
+from factree.linear.front import Floats
+from factree.linear.records import record_shapes, record_size
+from factree.linear.reflections import room_for
+from factree.model.factor import Factors
+from factree.model.residual import Form, trace_step
+from factree.model.table import grown
+from factree.model.variables import Variables
+from factree.trace.expr import Tape
+from factree.trace.launch import Compiled, Port, argument_table, compile_program
+from factree.trace.program import Program
+
+COUNTER = {name: index for index, name in enumerate(COUNTERS.names or ())}
+
+_MOST_INDEX = 2**31 - 1
+
+
+@functools.cache
+def _estimate_kernel(space: Space, shift: bool) -> Compiled:
+    tape = Tape()
+    moved = trace_step(space, tape.inputs(0, space.size), tape.inputs(1, space.dim), shift)
+    return compile_program(Program(2, [moved]))
+
+
+def _aligned(size: int) -> Floats:
+    if 8 * size > host.memory_bytes():
+        raise LimitError(f"The smoother needs {size / 2**27:,.1f} GiB, more than the machine has.")
+    memory = np.empty(size + 8)
+    start = -memory.ctypes.data % 64 // 8
+    return memory[start : start + size]
+
+
+class LiveFamily:
+    def __init__(self, family: Variables, number: int) -> None:
+        self.family, self.space, self.number = family, family.space, number
+        self.slots: dict[int, int] = {}  # by id
+        self.free: list[int] = []
+        self.shifts = False  # as `Family.shifts`
+        self.step, self.holds = self.space.size, self.space.size + 2 * self.space.dim  # in a block
+        self.estimate = self.holds + self.space.dim
+        self.block_end = self.estimate + self.space.size
+
+
+class LiveGroup:
+    """Factors that share their code. `data` has their data, noise and loss's scale side by side."""
+
+    def __init__(
+        self, factors: Factors, families: list[LiveFamily], number: int, use_qr: bool
+    ) -> None:
+        self.form, self.arguments, self.families, self.number = (
+            factors.form,
+            factors.families,
+            families,
+            number,
+        )
+        residual = factors.form.residual
+        self.data_slots = [
+            k for k in range(len(factors.families) + 2) if k not in residual.variable_slots
+        ]
+        self.widths = [factors.columns[slot].shape[1] for slot in self.data_slots]
+        width = sum(residual.dims) + 1
+        self.height = residual.size if use_qr or factors.form.is_wide else 0
+        self.data, self.records = (
+            np.zeros((0, sum(self.widths))),
+            np.zeros((0, self.height * width or record_size(width))),
+        )
+        self.members, self.blocks = (
+            np.zeros((0, len(families)), np.int32),
+            np.zeros((len(families), 0), np.int32),
+        )
+        self.free: list[int] = []
+
+    def grow(self, least: int) -> None:
+        old = len(self.data)
+        capacity = max(2 * old, old + least, LEAST_CAPACITY)
+        self.data, self.members = grown(self.data, capacity), grown(self.members, capacity)
+        self.blocks = np.ascontiguousarray(grown(self.blocks.T, capacity).T)
+        self.records, self.costs = (
+            np.empty((capacity, self.records.shape[1])),
+            np.empty((capacity, 1)),
+        )
+        self.rows = indices(capacity)
+        self.free[:0] = range(capacity - 1, old - 1, -1)
+
+    def columns(self) -> list[Floats]:
+        return np.hsplit(self.data, np.cumsum(self.widths)[:-1])
+
+    def ports(self, numbers: Floats, *, at_estimates: bool) -> list[Port]:
+        ports = dict(zip(self.data_slots, map(Port, self.columns()), strict=True))
+        for slot, family, blocks in zip(
+            self.form.residual.variable_slots, self.families, self.blocks, strict=True
+        ):
+            ports[slot] = Port(numbers[family.estimate if at_estimates else 0 :], blocks)
+        shifts = tuple(family.shifts for family in self.families)
+        return self.form.residual.input_ports(
+            [*map(ports.__getitem__, sorted(ports)), Port(np.ones((1, 1)))], shifts
+        )
+
+
+class Store:
+    def __init__(self, use_qr: bool) -> None:
+        self.use_qr = use_qr
+        self.families: dict[str, LiveFamily] = {}
+        self.groups: dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup] = {}
+        self.variables, self.factors = np.zeros(0, VARIABLE), np.zeros(0, FACTOR)
+        self.labels = np.zeros((0, 2), np.uint64)  # each variable's family's number, and its id
+        self.blocks: list[int] = []
+        self.free_factors: list[int] = []
+        self.cliques, self.ints, self.reals = (
+            np.zeros(LEAST_CAPACITY, CLIQUE),
+            indices(4096),
+            _aligned(1 << 15),
+        )
+        self.numbers, self._numbers_end = np.zeros(1024), 2
+        self.numbers[state.ONE] = 1.0
+        self.due, self.free_blocks = indices(0), np.full(2 * state.SIZE_CLASSES, NONE)
+        self.counters = np.zeros(len(COUNTER), np.int64)
+        self.clear_tree()
+        self._zeros = np.zeros(0)
+        self._pool, self._tallest, self._journal = 1 << 14, 64, 0
+        self._views: tuple[Tree, Work] | None = None
+
+    def family_for(self, family: Variables) -> LiveFamily:
+        live = self.families.get(family.name)
+        if live is None:
+            live = self.families[family.name] = LiveFamily(family, len(self.families))
+            self.invalidate()
+        elif live.family is not family and live.family != family:
+            raise VariableTypeError(
+                f"The family {family.name} is {live.space} in this smoother, not {family.space}."
+            )
+        return live
+
+    def take_variable(self, family: LiveFamily, label: int) -> int:
+        """A slot whose block is zero. It is the caller's to enter in the family's `slots`."""
+        if family.free:
+            slot = family.free.pop()
+            self.numbers[
+                self.blocks[slot] + state.IS_WAITING : self.blocks[slot] + family.block_end
+            ] = 0.0
+        else:
+            slot, block = len(self.blocks), self._numbers_end - state.IS_WAITING
+            if block + family.block_end > _MOST_INDEX // 2:
+                raise LimitError("The smoother has too many variables. Give it a lag.")
+            if slot == len(self.variables):
+                capacity = max(2 * slot, LEAST_CAPACITY)
+                self.variables, self.labels, self.due = (
+                    grown(a, capacity) for a in (self.variables, self.labels, self.due)
+                )
+                self.invalidate()
+            if block + family.block_end > len(self.numbers):
+                self.numbers = grown(self.numbers, 2 * (block + family.block_end))
+                self.invalidate()
+            self._numbers_end = block + family.block_end
+            self.blocks.append(block)
+            self.variables[slot] = state.fresh_variable(
+                block, family.number, family.space.size, family.space.dim
+            )
+        self.labels[slot] = family.number, label
+        return slot
+
+    def group_for(self, factors: Factors) -> LiveGroup:
+        key = factors.form, factors.families
+        group = self.groups.get(key)
+        if group is None:
+            families = [self.family_for(family) for family in factors.families if family]
+            group = self.groups[key] = LiveGroup(factors, families, len(self.groups), self.use_qr)
+            group.grow(0)
+            self.invalidate()
+        return group
+
+    def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
+        """Slots for that many factors, and their rows in the group."""
+        if len(group.free) < count:
+            group.grow(count)
+            self.invalidate()
+        if len(self.free_factors) < count:
+            old = len(self.factors)
+            self.factors = grown(self.factors, max(2 * old, old + count, LEAST_CAPACITY))
+            self.free_factors[:0] = range(len(self.factors) - 1, old - 1, -1)
+            self.invalidate()
+        slots, rows = self.free_factors[-count:], group.free[-count:]
+        del self.free_factors[-count:], group.free[-count:]
+        return slots, rows
+
+    def give_back_factors(self, slots: list[int]) -> list[int]:
+        """Returns their serial numbers."""
+        groups, serials = list(self.groups.values()), []
+        for slot in slots:
+            serial, _, number, row, _ = self.factors.item(slot)
+            groups[number].free.append(row)
+            serials.append(serial)
+        self.free_factors += slots
+        return serials
+
+    def make_room(self, status: int) -> None:
+        """Grow what a pass found too small."""
+        amount = int(self.counters[COUNTER["culprit"]])
+        if status == state.NEEDS_CLIQUES:
+            self.cliques = grown(self.cliques, 2 * len(self.cliques) + len(self.variables))
+        elif status == state.NEEDS_INTS:
+            if 2 * (len(self.ints) + amount) > _MOST_INDEX:
+                raise LimitError("The smoother's tree is too large. Give it a lag.")
+            self.ints = grown(self.ints, 2 * (len(self.ints) + amount))
+        elif status == state.NEEDS_REALS:
+            old, used = self.reals, self.counters[COUNTER["real_end"]]
+            self.reals = _aligned(2 * (len(old) + amount))
+            self.reals[:used] = old[:used]
+        elif status == state.NEEDS_POOL:
+            self._pool = 2 * max(amount, self._pool)
+        elif status == state.NEEDS_WORK:
+            self._tallest = 2 * amount
+        else:
+            self._journal = 2 * max(self._journal, 8 * len(self.numbers))
+        self.invalidate()
+
+    def clear_tree(self) -> None:
+        """Forget all cliques."""
+        self.counters[:], self.free_blocks[:] = 0, NONE
+        self.counters[COUNTER["free_clique"]] = NONE
+        self.variables["clique"], self.variables["local"], self.factors["clique"] = NONE, 0, NONE
+
+    def zeros(self) -> Floats:
+        """A vector over `numbers` and the tallest front, whose first part its users leave zero."""
+        if len(self._zeros) != len(self.numbers) + 2 * self._tallest:
+            self._zeros = np.zeros(len(self.numbers) + 2 * self._tallest)
+        return self._zeros
+
+    def invalidate(self) -> None:
+        self._views = None
+
+    def _runner(
+        self, code: Compiled, ports: list[Port], rows: NDArray[np.int32], *arrays: NDArray[Any]
+    ) -> tuple[int, ...]:
+        table = np.array(argument_table(ports, rows), np.int64)
+        self._owners.append((table, ports, rows))
+        addresses = [array.ctypes.data for array in arrays] or [0, 0, 0]
+        return code.address, table.ctypes.data, rows.ctypes.data, 0, *addresses
+
+    def views(self) -> tuple[Tree, Work]:
+        """The arguments of the kernels. They must not be rebuilt in the middle of an update."""
+        if self._views is None:
+            self._owners: list[Any] = []
+            numbers, variable_count, groups = (
+                self.numbers,
+                len(self.variables),
+                self.groups.values(),
+            )
+            rows = (
+                indices(max(variable_count, LEAST_CAPACITY) * len(self.families)).reshape(
+                    len(self.families), -1
+                )
+                if self.families
+                else []
+            )
+            families = [
+                self._runner(
+                    _estimate_kernel(f.space, f.shifts),
+                    [Port(numbers[at:]) for at in (0, f.step, f.estimate)],
+                    own,
+                )
+                for f, own in zip(self.families.values(), rows, strict=True)
+            ]
+            runners = []
+            for group in groups:
+                shifts = tuple(family.shifts for family in group.families)
+                code = group.form.kernel("jacobian" if group.height else "hessian", shifts)
+                ports = [
+                    *group.ports(numbers, at_estimates=False),
+                    Port(group.records),
+                    Port(group.costs),
+                ]
+                runners.append(
+                    self._runner(code, ports, group.rows, group.members, group.records, group.costs)
+                )
+            shapes = record_shapes(
+                [(0, g.form.residual.dims) for g in groups], 1, [g.height for g in groups]
+            )
+            tree = Tree(
+                self.variables,
+                self.factors,
+                self.cliques,
+                self.ints,
+                self.reals,
+                numbers,
+                self.free_blocks,
+                self.due,
+                np.array(families, RUNNER),
+                np.array(runners, RUNNER),
+                shapes,
+                self.counters.view(COUNTERS),
+                self.use_qr,
+            )
+            self._views = tree, self._scratch()
+        return self._views
+
+    def _scratch(self) -> Work:
+        cliques, variables, factors = len(self.cliques), len(self.variables), len(self.factors)
+        widest = max((sum(g.form.residual.dims) + 1 for g in self.groups.values()), default=0)
+        tallest = self._tallest + host.LANES
+        return Work(
+            retired=indices(cliques),
+            fresh=indices(cliques),
+            released=indices(factors),
+            saved_due=indices(variables),
+            weak=indices(variables),
+            touched=indices(variables),
+            top=indices(cliques),
+            orphans=indices(cliques),
+            locals=indices(variables),
+            gathered=indices(factors),
+            journal=np.empty(max(self._journal, 8 * len(self.numbers))),
+            pool=indices(self._pool),
+            flags=np.empty(variables, np.bool_),
+            nodes=np.empty(cliques + variables + factors, NODE),
+            targets=indices(max(tallest, widest)),
+            work=np.empty(room_for(tallest) + 4 * tallest if self.use_qr else 4 * tallest),
+            square=np.empty(record_size(widest)),
+            pile=np.zeros(2, np.int64),
+        )

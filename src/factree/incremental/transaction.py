@@ -1,0 +1,82 @@
+"""The kernels of an update: one or more passes, and then its confirmation or its undoing."""
+
+from factree.elimination.graph import NONE, Indices
+from factree.incremental import attach, detach, state
+from factree.incremental.attach import Thresholds
+from factree.incremental.reorder import find_cliques
+from factree.incremental.state import OK, Tree, Work
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans, wide, window
+
+# What a pass relinearises.
+NOTHING, WHAT_IS_FREE, WHAT_IS_DUE = range(3)
+
+
+@inline
+def _begin(t: Tree, w: Work) -> None:
+    c = t.counters[0]
+    c.first_pass, c.saved_due, c.saved_panel_entries = c.now, c.due, c.panel_entries
+    c.released = c.weak = c.relinearized = c.touched = 0
+    for k in range(c.due):
+        w.saved_due[k] = t.due[k]
+
+
+@inline
+def _drop_leaving_from_due(t: Tree) -> None:
+    c, kept = t.counters[0], 0
+    for k in range(c.due):
+        t.due[kept] = t.due[k]
+        kept += t.variables[t.due[k]].clique != NONE
+    c.due = kept
+
+
+@kernel
+def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
+    """Returns a status. After any but OK the caller must undo the update."""
+    t, w, events = spans((t, w, events))
+    c = t.counters[0]
+    c.now += 1
+    if c.first_pass == 0:
+        _begin(t, w)
+    c.status = c.top = c.orphans = c.locals = c.gathered = c.is_unsettled = 0
+    if c.journal + 5 * len(t.numbers) > len(w.journal):
+        return state.NEEDS_JOURNAL
+    reaches_down = detach.take_events(t, w, events)
+    if relinearize == WHAT_IS_DUE and c.due:
+        detach.take_due(t, w)
+        reaches_down = True
+    detach.gather_top(t, w, reaches_down)
+    if detach.move_points(t, w, relinearize != NOTHING) and detach.linearize_factors(
+        t, window(w.gathered, 0, c.gathered)
+    ):
+        found = find_cliques(t, w)
+        if c.status == OK and attach.make_cliques(t, w, found):
+            if reaches_down:
+                _drop_leaving_from_due(t)
+            attach.substitute_back(t, w, thresholds)
+    return wide(c.status)
+
+
+@kernel
+def conclude(t: Tree, w: Work, confirm: bool) -> None:
+    """Make the passes since the last conclusion final, or undo them."""
+    t, w = spans((t, w))
+    c = t.counters[0]
+    if confirm:
+        for k in range(c.retired):
+            state.free_clique(t, w.retired[k])
+    elif c.first_pass:
+        for k in range(c.retired):
+            if t.cliques[w.retired[k]].born < c.first_pass:
+                state.link(t, w.retired[k])
+        for k in range(c.fresh):
+            state.free_clique(t, w.fresh[k])
+        while c.journal:
+            start, end = wide(w.journal[c.journal - 2]), wide(w.journal[c.journal - 1])
+            c.journal -= end - start + 2
+            for k in range(end - start):
+                t.numbers[start + k] = w.journal[c.journal + k]
+        c.due, c.panel_entries, c.released = c.saved_due, c.saved_panel_entries, 0
+        for k in range(c.due):
+            t.due[k] = w.saved_due[k]
+    c.first_pass = c.retired = c.fresh = c.journal = 0
