@@ -430,7 +430,8 @@ def test_exploring_the_ring_touches_few_variables():
         smoother.add(ft.bearing(pose[k], mark[seen], rays, noise=ft.Noise.sigma(0.003)))
         counts.append(smoother.update().reeliminated_count)
     assert np.mean(counts[10:54]) < 25
-    assert np.mean(counts[32:54]) < 1.2 * np.mean(counts[10:32])
+    in_view = [len(seen) for seen in scene["points_seen_from_pose"]]
+    assert max(np.subtract(counts, in_view)[10:54]) < 12  # whatever the size of the graph
     close(smoother[mark[0:120]], points, 0.2)
 
 
@@ -458,11 +459,19 @@ def test_real_graphs_end_at_the_batch_optimum(name):
 
 
 def test_growing_fill_brings_a_full_reordering():
-    player, reports = Replay(ft.Smoother()), []
-    update = player.smoother.update
-    player.smoother.update = lambda: reports.append(update())
-    for moment in moments(ft.simulate_pose_graph(1200, window=None).graph):
-        player.play(moment)
+    smoother, reports = ft.Smoother(), []
+    for k in range(500):
+        smoother.set(state[k], np.zeros(3))
+        smoother.add(ft.prior(state[k], np.ones(3), noise=UNIT))
+        smoother.add(
+            ft.between(
+                state[np.random.default_rng(k).integers(k + 1, size=3)],
+                state[k],
+                np.ones(3),
+                noise=UNIT,
+            )
+        )
+        reports.append(smoother.update())
     full = [(k, report) for k, report in enumerate(reports) if report.reordered]
     assert 0 < len(full) < 10
     assert all(report.reeliminated_count == k + 1 for k, report in full)

@@ -40,7 +40,7 @@ def warm_up() -> str:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of a shortened dog-leg step, a factor too wide to unroll, QR, files and the smoother."""
+    """Those of the dog-leg, a factor too wide to unroll, QR, files and the smoother."""
     size = 20
 
     @ft.factor

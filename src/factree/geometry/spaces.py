@@ -43,7 +43,7 @@ class Space:
     def single_row(self, value: Any) -> NDArray[np.float64] | None:
         """A quick `to_rows` for one sound value in its usual form, as one row; else None."""
         if type(value) is self.manifold:
-            numbers = value.components
+            numbers: Any = value.components
         elif self.manifold is not None:
             return None
         elif self.name == "Scalar":

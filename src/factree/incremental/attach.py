@@ -1,4 +1,4 @@
-"""The second half of a pass: make the new cliques, hang the orphans on them, and substitute back."""
+"""The second half of a pass: make new cliques, hang the orphans on them, and substitute back."""
 
 import math
 from typing import Any, NamedTuple
@@ -97,20 +97,6 @@ def _make_clique(
     return index if compute(t, w, clique) else NONE
 
 
-@inline
-def _retire_leaving(t: Tree, w: Work, index: int) -> None:
-    c, clique = t.counters[0], t.cliques[index]
-    w.retired[c.retired], c.retired = index, c.retired + 1
-    for k in range(clique.frontal_count):
-        t.variables[frontals(t, clique)[k]].clique = NONE
-    for k in range(clique.factor_count):
-        w.released[c.released], c.released = factors_at(t, clique)[k], c.released + 1
-    for k in range(clique.child_count):
-        child = children(t, clique)[k]
-        if t.cliques[child].frontal_count == 0:
-            w.retired[c.retired], c.retired = child, c.retired + 1
-
-
 @subroutine
 def make_cliques(t: Tree, w: Work, found: CliqueTree) -> bool:
     """Afterwards `top` lists the new roots. False if there is no room."""
@@ -118,7 +104,7 @@ def make_cliques(t: Tree, w: Work, found: CliqueTree) -> bool:
     for k in range(c.top):
         old = t.cliques[w.top[k]]
         w.retired[c.retired], c.retired = w.top[k], c.retired + 1
-        c.panel_entries -= old.pivot_count * (old.pivot_count // 2 + old.row_count)
+        c.panel_entries -= state.entries_of(old)
         if old.born >= c.first_pass:  # nothing will roll back to it
             state.release_numbers(t, old)
     made, c.top = found.position, 0
@@ -129,9 +115,9 @@ def make_cliques(t: Tree, w: Work, found: CliqueTree) -> bool:
         clique, parent = t.cliques[index], found.parent[number]
         if not _leaves(t, w, found, number):
             state.link(t, index)
-            c.panel_entries += clique.pivot_count * (clique.pivot_count // 2 + clique.row_count)
+            c.panel_entries += state.entries_of(clique)
             continue
-        _retire_leaving(t, w, index)
+        state.retire_leaving(t, w, index)
         if parent != NONE and not _leaves(t, w, found, parent):
             made[number] = as_prior(t, w, clique)
             if made[number] == NONE:

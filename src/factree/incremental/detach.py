@@ -36,7 +36,7 @@ def _mark(t: Tree, top: Indices, index: int) -> None:
 
 @subroutine
 def take_events(t: Tree, w: Work, events: Indices) -> bool:
-    """Mark what the events touch. Returns whether any variable moves or leaves."""
+    """Mark what the events touch, but for those that leave. Returns whether any variable moves."""
     c, reaches_down = t.counters[0], False
     for at in range(0, len(events), 2):
         kind, index = events[at], events[at + 1]
@@ -49,7 +49,7 @@ def take_events(t: Tree, w: Work, events: Indices) -> bool:
         elif kind == REMOVE:
             t.factors[index].removed = c.now
             _mark(t, w.top, t.factors[index].clique)
-        else:
+        elif kind != LEAVE:
             variable = t.variables[index]
             if kind == CREATE:
                 variable.clique = NONE
@@ -59,9 +59,7 @@ def take_events(t: Tree, w: Work, events: Indices) -> bool:
                 variable.moved = c.now
             if kind == PLACE:
                 variable.changed = c.now  # its estimate is the value to move to
-            if kind == LEAVE:
-                variable.left = c.now
-            reaches_down |= kind in (MOVE, PLACE, LEAVE)
+            reaches_down |= kind in (MOVE, PLACE)
     return reaches_down
 
 
@@ -77,6 +75,48 @@ def take_due(t: Tree, w: Work) -> None:
 
 
 @inline
+def _count_priors(t: Tree, clique: Any) -> int:
+    below, count = children(t, clique), 0
+    for k in range(len(below)):
+        count += t.cliques[below[k]].frontal_count == 0
+    return count
+
+
+@inline
+def _is_spent_leaf(t: Tree, index: int) -> bool:
+    """Whether a clique's update is already the prior that its one variable would leave behind."""
+    if index == NONE or t.cliques[index].parent == NONE:
+        return False
+    clique = t.cliques[index]
+    is_leaf = clique.frontal_count == 1 and _count_priors(t, clique) == clique.child_count
+    is_current = clique.marked != t.counters[0].now
+    return bool(is_leaf and is_current and _count_priors(t, t.cliques[clique.parent]) == 0)
+
+
+@subroutine
+def take_leaving(t: Tree, w: Work, events: Indices) -> bool:
+    """Returns whether any variable leaves. The oldest of a window mostly needs no elimination."""
+    c, any_leaves = t.counters[0], False
+    for at in range(0, len(events), 2):
+        if events[at] != LEAVE:
+            continue
+        variable, any_leaves = t.variables[events[at + 1]], True
+        index, variable.left = variable.clique, c.now
+        if not _is_spent_leaf(t, index):
+            _mark(t, w.top, index)
+            continue
+        leaf = t.cliques[index]
+        prior = as_prior(t, w, leaf)
+        if prior == NONE:
+            break
+        state.swap_child(t, t.cliques[leaf.parent], index, prior)
+        t.cliques[prior].parent, leaf.marked = leaf.parent, -1 - prior  # which says how to undo it
+        c.panel_entries -= state.entries_of(leaf)
+        state.retire_leaving(t, w, index)
+    return any_leaves
+
+
+@inline
 def _depends_on_change(t: Tree, clique: Any) -> bool:
     given, now = separator(t, clique), t.counters[0].now
     for k in range(len(given)):
@@ -87,7 +127,7 @@ def _depends_on_change(t: Tree, clique: Any) -> bool:
 
 @subroutine
 def gather_top(t: Tree, w: Work, reaches_down: bool) -> None:
-    """Extend the top to all cliques with a variable that moves or leaves, and list what it holds."""
+    """Extend the top to each clique with a variable that moves or leaves; list what it holds."""
     c, done = t.counters[0], 0
     while done < c.top:
         clique = t.cliques[w.top[done]]
@@ -140,7 +180,7 @@ def _shift_prior(t: Tree, w: Work, place: int) -> bool:
 
 @subroutine
 def move_points(t: Tree, w: Work, move_freely: bool) -> bool:
-    """Move points of linearisation to the estimates. That is free for a variable that no orphan has."""
+    """Move points of linearisation to the estimates, which is free if no orphan has them."""
     c = t.counters[0]
     for k in range(c.locals):
         variable = t.variables[w.locals[k]]

@@ -1,11 +1,7 @@
 """Carries out an update: all of it, or none."""
 
-import functools
 import math
-import signal
-import threading
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,16 +10,27 @@ from factree.incremental.attach import Thresholds
 from factree.incremental.detach import LEAVE, MOVE, TOUCH
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Staging
-from factree.incremental.store import COUNTER, Store
-from factree.incremental.transaction import NOTHING, WHAT_IS_DUE, WHAT_IS_FREE, conclude, run_pass
+from factree.incremental.store import COUNTER, LiveFamily, Store
+from factree.incremental.transaction import NOTHING, WHAT_IS_DUE, WHAT_IS_FREE, run_pass, undo
 from factree.incremental.window import Window
 
 _NO_EVENTS = np.empty(0, np.int32)
-_UNSETTLED, _WEAK, _FILL = (COUNTER[name] for name in ("is_unsettled", "weak", "panel_entries"))
+_UNSETTLED, _WEAK, _FILL = map(COUNTER.__getitem__, ("is_unsettled", "weak", "panel_entries"))
+_CONFIRMED, _FIRST_PASS = COUNTER["is_confirmed"], COUNTER["first_pass"]
 
 _REPEAT_FROM = 5  # times the threshold: a new factor's variable moved too far for one linear step
 _LEAST_STEP = 1e-11
-_FILL_GROWTH, _LEAST_FILL = 1.6, 20_000
+_FILL_GROWTH, _LEAST_FILL = 1.6, 50_000
+
+
+class _Outcome(NamedTuple):
+    """What an update changes outside the kernels' arrays."""
+
+    staging: Staging
+    stamps: dict[int, float]
+    gone: list[tuple[LiveFamily, int, int]]  # with their ids and slots
+    released: list[int]  # factors' slots
+    memory: dict[str, Any]
 
 
 class Engine:
@@ -47,7 +54,7 @@ class Engine:
 
     def _needs_reordering(self) -> bool:
         fill, limit = int(self.store.counters[_FILL]), self.memory["fill_per_factor"] * _FILL_GROWTH
-        return fill > _LEAST_FILL and fill > limit * len(self.slot_of_serial)
+        return bool(0 < limit * len(self.slot_of_serial) < fill)
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
         """Returns the new stamps by slot, and the slots that the caller asked to marginalise."""
@@ -97,7 +104,7 @@ class Engine:
                 return count
             culprit = int(store.counters[COUNTER["culprit"]])
             error = readings.failure(self, status, culprit) if status < state.MALFORMED else None
-            conclude(*store.views(), False)
+            undo(*store.views())
             self.memory.update(memory)
             if error is None:
                 store.make_room(status)
@@ -124,21 +131,27 @@ class Engine:
             is_due = is_due or self.settings.relinearize_threshold == 0
             count = self._run(staging, events, WHAT_IS_DUE if is_due else WHAT_IS_FREE, leaving)
             report = self._report(count, reorder, expired + leaving)
+            outcome = self._outcome(staging, stamps, expired + leaving, is_due, reorder)
         except BaseException:
-            if store.counters[COUNTER["first_pass"]]:
-                conclude(*store.views(), False)
+            if not store.counters[_CONFIRMED] and store.counters[_FIRST_PASS]:
+                undo(*store.views())
             staging.undo()
             self.memory = memory
             raise
-        confirm = functools.partial(
-            self._confirm, staging, stamps, expired + leaving, is_due, reorder
-        )
-        _without_interruption(confirm)
+        try:
+            self._confirm(outcome)
+        except KeyboardInterrupt as interrupt:
+            self._confirm(outcome)
+            interrupt.add_note("The update had already taken effect.")
+            raise
+        store.give_back_factors(outcome.released)
+        for family, _, slot in outcome.gone:
+            family.free.append(slot)
         return report
 
     def _report(self, count: int, reordered: bool, gone: list[int]) -> Update:
         store = self.store
-        work, counters = store.views()[1], store.counters.tolist()
+        work, counters = store.views()[1], store.counters
         touched = work.touched[: counters[COUNTER["touched"]]]
         is_relinearized = (
             store.variables["relinearized"].take(touched) >= counters[COUNTER["first_pass"]]
@@ -153,58 +166,43 @@ class Engine:
             count, reordered, len(touched), counters[COUNTER["relinearized"]], families, *labels
         )
 
-    def _confirm(
+    def _outcome(
         self,
         staging: Staging,
         stamps: dict[int, float],
-        gone: list[int],
+        leaving: list[int],
         was_due: bool,
         reordered: bool,
-    ) -> None:
-        store, memory = self.store, self.memory
-        tree, work = store.views()
-        conclude(tree, work, True)
-        for serial in store.give_back_factors(staging.removed) if staging.removed else ():
-            del self.slot_of_serial[serial]
-        self.slot_of_serial.update(zip(staging.serials, staging.added, strict=True))
-        for _, _, slot in staging.created:
-            self.order[slot] = None
-        if gone:
-            for serial in store.give_back_factors(
-                work.released[: store.counters[COUNTER["released"]]].tolist()
-            ):
-                del self.slot_of_serial[serial]
-            families = list(store.families.values())
-            for slot in gone:
-                number, label = store.labels[slot].tolist()
-                del families[number].slots[label], self.order[slot]
-                families[number].free.append(slot)
-            memory["has_priors"] = True
-        if self.window:
-            self.window.advance(stamps, gone)
+    ) -> _Outcome:
+        store, memory, released, gone = self.store, dict(self.memory), staging.removed, []
         memory["step"] += bool(staging.created)
         memory["updates"] = 0 if was_due else memory["updates"] + 1
-        if reordered:
-            memory["fill_per_factor"] = int(store.counters[_FILL]) / max(
-                len(self.slot_of_serial), 1
+        if reordered or (not memory["fill_per_factor"] and store.counters[_FILL] > _LEAST_FILL):
+            count = len(self.slot_of_serial) + len(staging.added)
+            memory["fill_per_factor"] = max(store.counters[_FILL], _LEAST_FILL) / max(count, 1)
+        if leaving:
+            families, memory["has_priors"] = list(store.families.values()), True
+            released = (
+                released + store.views()[1].released[: store.counters[COUNTER["released"]]].tolist()
             )
+            gone = [
+                (families[store.labels.item(slot, 0)], store.labels.item(slot, 1), slot)
+                for slot in leaving
+            ]
+        return _Outcome(staging, stamps, gone, released, memory)
 
-
-def _without_interruption(action: Callable[[], None]) -> None:
-    """Hold Ctrl-C back for the microseconds in which an update is neither undone nor final."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        return action()
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *received: caught.append(received))
-    try:
-        action()
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    try:
-        for received in caught[:1]:
-            handler(*received)
-    except KeyboardInterrupt as error:
-        error.add_note("The update had already taken effect.")
-        raise
-    return None
+    def _confirm(self, outcome: _Outcome) -> None:
+        """Doing this twice is the same as doing it once, so Ctrl-C cannot leave it half done."""
+        staging, stamps, gone, released, self.memory = outcome
+        self.store.counters[_CONFIRMED], slot_of_serial = 1, self.slot_of_serial
+        slot_of_serial.update(zip(staging.serials, staging.added, strict=True))
+        for slot in released:
+            if slot_of_serial.get(serial := self.store.factors.item(slot)[0]) == slot:
+                del slot_of_serial[serial]
+        for _, _, slot in staging.created:
+            self.order[slot] = None
+        for family, label, slot in gone:
+            family.slots.pop(label, None)
+            self.order.pop(slot, None)
+        if self.window:
+            self.window.advance(stamps, [slot for _, _, slot in gone])

@@ -101,7 +101,7 @@ def _all_marked(t: Tree, variables: Indices, mark: int) -> bool:
 
 @inline
 def _is_sound(t: Tree, index: int, mark: int) -> bool:
-    """Whether a clique has all that its factors and children need, and nothing that is another's."""
+    """Whether a clique has all that its factors and children need, and nothing of another's."""
     clique, sound = t.cliques[index], True
     own = window(t.ints, clique.lists, clique.frontal_count + clique.separator_count)
     for k in range(len(own)):
@@ -147,7 +147,7 @@ def _plant(
         if not (compute(t, w, clique) if clique.frontal_count else make_room(t, w, clique)):
             break
         state.link(t, number)
-        c.panel_entries += clique.pivot_count * (clique.pivot_count // 2 + clique.row_count)
+        c.panel_entries += state.entries_of(clique)
         if clique.frontal_count == 0:
             size = (clique.row_count * (clique.row_count + 3)) >> 1
             if prior_at + size > len(priors):

@@ -29,7 +29,7 @@ _MOST_SHORTENINGS = 30
 def _live(store: Store) -> Indices:
     """The variables in the tree, by family and then in order of creation."""
     slots = np.array([slot for f in store.families.values() for slot in f.slots.values()], np.int32)
-    return slots[store.variables["clique"][slots] != NONE]
+    return slots.compress(store.variables["clique"][slots] != NONE)
 
 
 def _step_places(store: Store, slots: Indices) -> Indices:
@@ -95,7 +95,7 @@ class _Model:
         x, product = np.zeros((2, len(self._store.numbers)))
         x[self.places] = vector
         queries.times_information(*self._store.views(), self._cliques, x, product)
-        return product[self.places] * (self._newton != 0)  # which leaves out what is held
+        return np.where(self._newton == 0, 0.0, product[self.places])  # zero if it is held
 
     def solve(self, _damping: float) -> Step:
         return Step(self._newton, -self.dot(self._gradient, self._newton) / 2, True)

@@ -10,9 +10,13 @@ from factree.incremental import state
 from factree.incremental.state import Tree, Work, members, separator
 from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import window
+from factree.linear.merging import merge_in_place
 
 _LEAVING, _OTHER, _OBSERVED, _CREATED = range(4)
 _HASH_BUCKETS = 1 << 10
+
+# Merged cliques are quicker to eliminate but are detached whole, so small and thin tops stay exact.
+_MERGE_FROM_VARIABLES, _MERGE_FROM_ROWS = 40, 16
 
 
 class _Pool(NamedTuple):
@@ -49,7 +53,7 @@ def _list_elements(t: Tree, w: Work, pool: _Pool, size: int) -> Lists:
         own, first = _variables_of(t, w, element), at
         for k in range(len(own)):
             variable = t.variables[own[k]]
-            # `row` is free to say where a variable was listed last, so that repeats are left out.
+            # `row` is free to say where a variable was last listed, which reveals repeats.
             if not (first <= variable.row < at and elements.items[variable.row] == variable.local):
                 elements.items[at], variable.row, at = variable.local, at, at + 1
         elements.start[element + 1] = at
@@ -140,7 +144,7 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
         size += len(_variables_of(t, w, element))
     for k in range(count):
         unknowns += t.variables[w.locals[k]].dim
-    c.culprit = 8 * size + 32 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
+    c.culprit = 8 * size + 34 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
     empty = _take(pool, 0, 0)
     cliques = CliqueTree(
         empty, empty, empty, empty, empty, empty, Lists(empty, empty), Lists(empty, empty)
@@ -160,7 +164,11 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
         _take(pool, count, 0),
         window(w.flags, 0, count),
     )
+    for k in range(count):
+        sizes[k] = t.variables[w.locals[order[k]]].dim
     tree.grow_tree(graph, shape, _take(pool, count, 0))
+    if count >= _MERGE_FROM_VARIABLES:
+        merge_in_place(shape, _MERGE_FROM_ROWS, _take(pool, count, 0), _take(pool, count, 0))
     clique_count = separator_total = 0
     for k in range(count):
         shape.joins_parent[k] &= k >= leaving or shape.parent[k] < leaving

@@ -38,7 +38,7 @@ class Settings:
             if name in ("lag_steps", "relinearize_every", "max_iterations"):
                 wanted, fits = (
                     "an integer of at least 1",
-                    isinstance(value, Integral) and value >= 1,
+                    isinstance(value, Integral) and int(value) >= 1,
                 )
             else:
                 wanted, fits = (

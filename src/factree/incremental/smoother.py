@@ -134,7 +134,7 @@ class Smoother:
         )
 
     def keep(self, keys: Keys, *, time: ArrayLike | None = None, permanent: bool = False) -> None:
-        """Stamp variables anew, so that they stay in the window: for a landmark that is seen again."""
+        """Stamp variables anew so that they stay in the window, as for a landmark seen again."""
         variables = [(keys.family, label) for label in require_keys(keys).ids.ravel().tolist()]
         if self.engine.window is not None:
             self.changes.stamps.update(
@@ -175,8 +175,8 @@ class Smoother:
             )
         if not found.issuperset(wanted.tolist()):
             raise HandleError(
-                f"Some of these {handle.name} factors are gone: they were removed, marginalised, or "
-                "dropped with an update that failed."
+                f"Some of these {handle.name} factors are gone: they were removed, marginalised, "
+                "or dropped with an update that failed."
             )
         changes.additions = additions
         changes.removals.update(dict.fromkeys(removals))
@@ -192,7 +192,7 @@ class Smoother:
         self.changes.additions.append((factors, np.ravel(handle.serials)))
 
     def fix(self, keys: Keys, components: Iterable[int] | None = None) -> None:
-        """Hold variables, or some components of them, at their estimates or at what was just set."""
+        """Hold variables, or some of their components, at their estimates or as just set."""
         self.changes.holds.append(
             Hold(require_keys(keys), checked_components(keys, components), True)
         )

@@ -48,9 +48,9 @@ def prior_numbers(store: Store, index: int) -> Floats:
 
 
 def block_columns(store: Store, slots: list[int], start: int, count: int) -> Floats:
-    return store.numbers[
-        store.variables["block"][slots][:, np.newaxis] + np.arange(start, start + count)
-    ]
+    blocks = store.variables["block"][slots][:, np.newaxis]
+    columns: Floats = store.numbers[blocks + np.arange(start, start + count)]
+    return columns
 
 
 def add_variables(

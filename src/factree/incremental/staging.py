@@ -189,7 +189,7 @@ class Staging:
             column[rows] = columns[k]
 
     def undo(self) -> None:
-        """Each step is struck off as it is done, so that a second call finishes an interrupted one."""
+        """Take back what was staged."""
         while self._undoing:
             self._undoing.pop()()
         added, self.added = self.added, []
@@ -205,4 +205,4 @@ def estimates(store: Store, family: LiveFamily, slots: list[int]) -> Floats:
     tree, listed = store.views()[0], np.array(slots, np.int32)
     queries.estimate(tree.variables, tree.families, tree.numbers, listed)
     starts = store.variables["block"][listed] + family.estimate
-    return store.numbers[starts[:, np.newaxis] + np.arange(family.space.size)]
+    return store.numbers.take(starts[:, np.newaxis] + np.arange(family.space.size))

@@ -1,6 +1,6 @@
 """A smoother as its kernels see it: flat arrays, and the allocator of its cliques.
 
-A clique never changes once it is made. An update makes new ones and retires the old, which stay
+A clique's numbers never change. An update makes new cliques and retires the old, which stay
 whole until it is confirmed; the few numbers that it overwrites go to a journal first.
 """
 
@@ -36,7 +36,7 @@ CLIQUE = _record(
 )
 RUNNER = _record("code table rows count members records costs")  # a family's or a group's kernel
 COUNTERS = _record(
-    "now first_pass status culprit "
+    "now first_pass is_confirmed status culprit "
     "free_clique clique_end int_end real_end panel_entries saved_panel_entries "
     "due saved_due journal retired fresh released weak touched "
     "top orphans locals gathered relinearized is_unsettled"
@@ -266,6 +266,33 @@ def link(t: Tree, index: int) -> None:
         t.factors[held[k]].clique = index
     for k in range(len(below)):
         t.cliques[below[k]].parent = index
+
+
+@subroutine
+def retire_leaving(t: Tree, w: Work, index: int) -> None:
+    c, clique = t.counters[0], t.cliques[index]
+    w.retired[c.retired], c.retired = index, c.retired + 1
+    for k in range(clique.frontal_count):
+        t.variables[frontals(t, clique)[k]].clique = NONE
+    for k in range(clique.factor_count):
+        w.released[c.released], c.released = factors_at(t, clique)[k], c.released + 1
+    for k in range(clique.child_count):
+        child = children(t, clique)[k]
+        if t.cliques[child].frontal_count == 0:
+            w.retired[c.retired], c.retired = child, c.retired + 1
+
+
+@inline
+def swap_child(t: Tree, clique: Any, old: int, new: int) -> None:
+    below = children(t, clique)
+    for k in range(len(below)):
+        below[k] = new if below[k] == old else below[k]
+
+
+@inline
+def entries_of(clique: Any) -> int:
+    """About how many entries of R it holds."""
+    return wide(clique.pivot_count * (clique.pivot_count // 2 + clique.row_count))
 
 
 @inline

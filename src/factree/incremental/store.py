@@ -136,8 +136,10 @@ class Store:
         )
         self.numbers, self._numbers_end = np.zeros(1024), 2
         self.numbers[state.ONE] = 1.0
+        self._retired = indices(len(self.cliques))
         self.due, self.free_blocks = indices(0), np.full(2 * state.SIZE_CLASSES, NONE)
-        self.counters = np.zeros(len(COUNTER), np.int64)
+        self._counters = np.zeros(len(COUNTER), np.int64)
+        self.counters = self._counters.data  # which Python reads quicker
         self.clear_tree()
         self._zeros = np.zeros(0)
         self._pool, self._tallest, self._journal = 1 << 14, 64, 0
@@ -206,21 +208,19 @@ class Store:
         del self.free_factors[-count:], group.free[-count:]
         return slots, rows
 
-    def give_back_factors(self, slots: list[int]) -> list[int]:
-        """Returns their serial numbers."""
-        groups, serials = list(self.groups.values()), []
+    def give_back_factors(self, slots: list[int]) -> None:
+        groups = list(self.groups.values())
         for slot in slots:
-            serial, _, number, row, _ = self.factors.item(slot)
+            _, _, number, row, _ = self.factors.item(slot)
             groups[number].free.append(row)
-            serials.append(serial)
         self.free_factors += slots
-        return serials
 
     def make_room(self, status: int) -> None:
         """Grow what a pass found too small."""
         amount = int(self.counters[COUNTER["culprit"]])
         if status == state.NEEDS_CLIQUES:
             self.cliques = grown(self.cliques, 2 * len(self.cliques) + len(self.variables))
+            self._retired = grown(self._retired, len(self.cliques))
         elif status == state.NEEDS_INTS:
             if 2 * (len(self.ints) + amount) > _MOST_INDEX:
                 raise LimitError("The smoother's tree is too large. Give it a lag.")
@@ -239,7 +239,7 @@ class Store:
 
     def clear_tree(self) -> None:
         """Forget all cliques."""
-        self.counters[:], self.free_blocks[:] = 0, NONE
+        self._counters[:], self.free_blocks[:] = 0, NONE
         self.counters[COUNTER["free_clique"]] = NONE
         self.variables["clique"], self.variables["local"], self.factors["clique"] = NONE, 0, NONE
 
@@ -269,13 +269,7 @@ class Store:
                 len(self.variables),
                 self.groups.values(),
             )
-            rows = (
-                indices(max(variable_count, LEAST_CAPACITY) * len(self.families)).reshape(
-                    len(self.families), -1
-                )
-                if self.families
-                else []
-            )
+            rows = [indices(max(variable_count, LEAST_CAPACITY)) for _ in self.families]
             families = [
                 self._runner(
                     _estimate_kernel(f.space, f.shifts),
@@ -311,7 +305,7 @@ class Store:
                 np.array(families, RUNNER),
                 np.array(runners, RUNNER),
                 shapes,
-                self.counters.view(COUNTERS),
+                self._counters.view(COUNTERS),
                 self.use_qr,
             )
             self._views = tree, self._scratch()
@@ -322,7 +316,7 @@ class Store:
         widest = max((sum(g.form.residual.dims) + 1 for g in self.groups.values()), default=0)
         tallest = self._tallest + host.LANES
         return Work(
-            retired=indices(cliques),
+            retired=self._retired,  # which outlives an update
             fresh=indices(cliques),
             released=indices(factors),
             saved_due=indices(variables),

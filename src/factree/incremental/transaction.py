@@ -1,4 +1,4 @@
-"""The kernels of an update: one or more passes, and then its confirmation or its undoing."""
+"""The kernels of an update: one or more passes, which stand once `is_confirmed` is set."""
 
 from factree.elimination.graph import NONE, Indices
 from factree.incremental import attach, detach, state
@@ -14,7 +14,11 @@ NOTHING, WHAT_IS_FREE, WHAT_IS_DUE = range(3)
 
 @inline
 def _begin(t: Tree, w: Work) -> None:
+    """Free what the last update retired, which saves its confirmation a call."""
     c = t.counters[0]
+    for k in range(c.retired):
+        state.free_clique(t, w.retired[k])
+    c.is_confirmed = c.retired = c.fresh = c.journal = 0
     c.first_pass, c.saved_due, c.saved_panel_entries = c.now, c.due, c.panel_entries
     c.released = c.weak = c.relinearized = c.touched = 0
     for k in range(c.due):
@@ -36,7 +40,7 @@ def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Th
     t, w, events = spans((t, w, events))
     c = t.counters[0]
     c.now += 1
-    if c.first_pass == 0:
+    if c.first_pass == 0 or c.is_confirmed:
         _begin(t, w)
     c.status = c.top = c.orphans = c.locals = c.gathered = c.is_unsettled = 0
     if c.journal + 5 * len(t.numbers) > len(w.journal):
@@ -45,6 +49,9 @@ def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Th
     if relinearize == WHAT_IS_DUE and c.due:
         detach.take_due(t, w)
         reaches_down = True
+    reaches_down |= detach.take_leaving(t, w, events)
+    if c.status != OK:
+        return wide(c.status)
     detach.gather_top(t, w, reaches_down)
     if detach.move_points(t, w, relinearize != NOTHING) and detach.linearize_factors(
         t, window(w.gathered, 0, c.gathered)
@@ -58,25 +65,28 @@ def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Th
 
 
 @kernel
-def conclude(t: Tree, w: Work, confirm: bool) -> None:
-    """Make the passes since the last conclusion final, or undo them."""
+def undo(t: Tree, w: Work) -> None:
+    """Take back the passes since the last confirmation."""
     t, w = spans((t, w))
     c = t.counters[0]
-    if confirm:
-        for k in range(c.retired):
-            state.free_clique(t, w.retired[k])
-    elif c.first_pass:
-        for k in range(c.retired):
-            if t.cliques[w.retired[k]].born < c.first_pass:
-                state.link(t, w.retired[k])
-        for k in range(c.fresh):
-            state.free_clique(t, w.fresh[k])
-        while c.journal:
-            start, end = wide(w.journal[c.journal - 2]), wide(w.journal[c.journal - 1])
-            c.journal -= end - start + 2
-            for k in range(end - start):
-                t.numbers[start + k] = w.journal[c.journal + k]
-        c.due, c.panel_entries, c.released = c.saved_due, c.saved_panel_entries, 0
-        for k in range(c.due):
-            t.due[k] = w.saved_due[k]
-    c.first_pass = c.retired = c.fresh = c.journal = 0
+    if c.is_confirmed or c.first_pass == 0:
+        return
+    for k in range(c.retired):
+        old = t.cliques[w.retired[k]]
+        if old.marked < 0:
+            state.swap_child(t, t.cliques[old.parent], -1 - old.marked, w.retired[k])
+            old.marked = 0
+    for k in range(c.retired):
+        if t.cliques[w.retired[k]].born < c.first_pass:
+            state.link(t, w.retired[k])
+    for k in range(c.fresh):
+        state.free_clique(t, w.fresh[k])
+    while c.journal:
+        start, end = wide(w.journal[c.journal - 2]), wide(w.journal[c.journal - 1])
+        c.journal -= end - start + 2
+        for k in range(end - start):
+            t.numbers[start + k] = w.journal[c.journal + k]
+    c.due, c.panel_entries = c.saved_due, c.saved_panel_entries
+    for k in range(c.due):
+        t.due[k] = w.saved_due[k]
+    c.first_pass = c.retired = c.fresh = 0

@@ -36,8 +36,8 @@ def joint(store: Store, slots: list[int]) -> Floats:
         )
     if (is_waiting := store.numbers[variables["block"] + state.IS_WAITING] != 0).any():
         raise UnderconstrainedError(
-            f"{_name(store, slots[is_waiting.argmax()])} is not determined yet, so it has no covariance. "
-            "It needs more measurements."
+            f"{_name(store, slots[is_waiting.argmax()])} is not determined yet, so it has no "
+            "covariance. It needs more measurements."
         )
     start, pivots = queries.list_path(tree, work, listed)
     solved, diagonal = np.empty((len(unknowns), pivots)), np.zeros(len(unknowns))
@@ -47,8 +47,8 @@ def joint(store: Store, slots: list[int]) -> Floats:
     if is_weak or not errors.max(initial=0) < 0.01:
         worst = int(listed.repeat(variables["dim"])[errors.argmax()])
         raise UnderconstrainedError(
-            f"The covariance of {_name(store, worst)} is lost in rounding: next to nothing anchors it. "
-            "Add an absolute measurement, or use linear_solver='qr'."
+            f"The covariance of {_name(store, worst)} is lost in rounding: next to nothing "
+            "anchors it. Add an absolute measurement, or use linear_solver='qr'."
         )
     return covariance
 
@@ -73,7 +73,7 @@ def joint_in_frame(
 def squared_distances(
     store: Store, factors: Factors, members: list[tuple[LiveFamily, list[int]]]
 ) -> Floats:
-    """r' (I + J S J')^-1 r for each factor's whitened r and J at the estimates, whatever its loss."""
+    """r' (I + J S J')^-1 r for each factor's whitened r and J at the estimates, with no loss."""
     graph, distances = Graph(), np.empty(len(factors))
     if len(factors) == 0:
         return distances

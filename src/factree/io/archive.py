@@ -62,7 +62,8 @@ def save(path: Path, item: object) -> None:
     elif isinstance(item, Solution):
         kind, (graph, arrays, numbers) = "solution", _solution_parts(item)
     else:
-        from factree.incremental.persistence import Smoother, freeze
+        from factree.incremental.persistence import freeze
+        from factree.incremental.smoother import Smoother
 
         if not isinstance(item, Smoother):
             raise VariableTypeError(
@@ -103,7 +104,8 @@ def load(path: Path, own: Iterable[Any]) -> Any:
         header = json.loads(arrays["header"].tobytes())
         if header["version"] > VERSION:
             raise FormatError(
-                f"It is of format version {header['version']}, from a later factree; this one reads up to {VERSION}."
+                f"It is of format version {header['version']}, from a later factree; "
+                f"this one reads up to {VERSION}."
             )
         graph, kind = restore_graph(header["graph"], arrays, catalog), header["kind"]
         if kind == "graph":

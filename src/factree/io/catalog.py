@@ -69,7 +69,7 @@ class Catalog:
     def find(self, name: str) -> Any:
         if name not in self._items:
             raise FormatError(
-                f"It uses {name!r:.80}, which is not built in. Pass it: ft.load(path, factors=[...])."
+                f"It uses {name!r:.80}, which is not built in. Pass it in factors=[...]."
             )
         return self._items[name]
 

@@ -27,13 +27,14 @@ def front_work(pivot_count: int, row_count: int) -> int:
 
 
 @kernel
-def _merge(tree: EliminationTree, top: Indices, pivots: Indices) -> None:
+def merge_in_place(tree: EliminationTree, least_rows: int, top: Indices, pivots: Indices) -> None:
+    """Cliques with a smaller separator than `least_rows` are left alone. `pivots` starts at zero."""
     tree, top, pivots = spans((tree, top, pivots))
     for k in range(len(top) - 1, -1, -1):
         top[k] = top[tree.parent[k]] if tree.joins_parent[k] else k
         pivots[top[k]] += tree.size[k]
     for k in range(len(top)):
-        if top[k] == k and tree.parent[k] != NONE:
+        if top[k] == k and tree.parent[k] != NONE and tree.separator_size[k] >= least_rows:
             above = top[tree.parent[k]]
             rows_above = tree.separator_size[above] + 1
             apart = front_work(pivots[k], tree.separator_size[k] + 1)
@@ -46,5 +47,6 @@ def _merge(tree: EliminationTree, top: Indices, pivots: Indices) -> None:
 def merge_cliques(tree: EliminationTree) -> EliminationTree:
     """`tree` with more variables joined to their parents' cliques."""
     merged = tree._replace(joins_parent=tree.joins_parent.copy())
-    _merge(merged, *np.zeros((2, len(tree.order)), np.int32))
+    top, pivots = np.zeros((2, len(tree.order)), np.int32)
+    merge_in_place(merged, 0, top, pivots)
     return merged

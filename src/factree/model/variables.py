@@ -101,6 +101,9 @@ class Keys:
     def __getitem__(self, index: Any) -> "Keys":
         return Keys(self.family, np.asarray(np.atleast_1d(self.ids)[index]))
 
+    def __iter__(self) -> Iterator["Keys"]:
+        return (self[index] for index in range(len(self)))
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Keys)
