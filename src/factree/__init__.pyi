@@ -1,11 +1,14 @@
+from . import discrete as discrete
 from .api import read as read
 from .api import solve as solve
 from .api import write as write
 from .batch.solution import Solution as Solution
 from .batch.trust_region import Iteration as Iteration
+from .errors import CycleError as CycleError
 from .errors import FactreeError as FactreeError
 from .errors import FormatError as FormatError
 from .errors import HandleError as HandleError
+from .errors import ImpossibleEvidenceError as ImpossibleEvidenceError
 from .errors import Interrupted as Interrupted
 from .errors import InvalidValueError as InvalidValueError
 from .errors import LimitError as LimitError
@@ -15,6 +18,7 @@ from .errors import NumericalError as NumericalError
 from .errors import ShapeError as ShapeError
 from .errors import TraceError as TraceError
 from .errors import UnderconstrainedError as UnderconstrainedError
+from .errors import UnknownStateError as UnknownStateError
 from .errors import UnknownVariableError as UnknownVariableError
 from .errors import VariableTypeError as VariableTypeError
 from .factors.landmarks import bearing as bearing

@@ -27,6 +27,18 @@ class UnknownVariableError(FactreeError, LookupError):
     """A variable is not in the graph or solution."""
 
 
+class UnknownStateError(FactreeError, LookupError):
+    """A discrete variable has no such state."""
+
+
+class ImpossibleEvidenceError(FactreeError, ValueError):
+    """A discrete model gives the evidence probability zero."""
+
+
+class CycleError(FactreeError, ValueError):
+    """A variable of a Bayes net is its own ancestor."""
+
+
 class MissingValueError(FactreeError, LookupError):
     """A variable has no value, and none follows from its factors."""
 
