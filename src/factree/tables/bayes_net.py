@@ -1,0 +1,273 @@
+"""Bayes nets: a conditional table for each variable, given its parents."""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from factree.elimination.graph import Indices, Lists
+from factree.errors import InvalidValueError, LimitError, ShapeError
+from factree.tables import evidence as findings
+from factree.tables import structure
+from factree.tables.conditionals import ROW_TOLERANCE, refusal, row_name, table_shape, wrong_sums
+from factree.tables.domain import Domain, Selection, Variable, state_names
+from factree.tables.evidence import Evidence
+from factree.tables.factor_graph import FactorGraph
+from factree.tables.model import Model
+from factree.tables.storage import Floats, Product, Tables, as_weights, starts_of
+
+
+class Path(NamedTuple):
+    """A path between two variables, whichever way its arcs point."""
+
+    variables: tuple[str, ...]
+    blocked_by: str | None
+    description: str
+
+    @property
+    def active(self) -> bool:
+        return self.blocked_by is None
+
+    def __str__(self) -> str:
+        return self.description
+
+
+class BayesNet(Model):
+    """A table has an axis for each parent, and then one for the variable, which sums to 1."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._parents: list[list[int]] = []
+        self._tables: list[Floats] = []
+
+    def __repr__(self) -> str:
+        arcs = sum(map(len, self._parents))
+        return f"<BayesNet of {len(self._parents):,} variables and {arcs:,} arcs>"
+
+    @classmethod
+    def from_tables(
+        cls,
+        states: Mapping[str, int | Sequence[str]],
+        parents: Mapping[str, Sequence[str]],
+        tables: Mapping[str, ArrayLike],
+        *,
+        normalize: bool = False,
+    ) -> "BayesNet":
+        """A whole net, in any order. Variables keep the order of `states`."""
+        net = cls()
+        for name, own in states.items():
+            net._domain.add(name, state_names(name, own))
+        net._domain.select([*parents, *tables])
+        for name, own_states in zip(states, net._domain.states, strict=True):
+            if name not in tables:
+                raise InvalidValueError(f"{name!r} has no table.")
+            own_parents = net._domain.select(parents.get(name, ()))
+            net._tables.append(net._checked(name, own_states, own_parents, tables[name], normalize))
+            net._parents.append(own_parents)
+        structure.parents_first(net._parents, net._domain.names)
+        return net
+
+    @classmethod
+    def _of_checked(
+        cls, domain: Domain, parents: list[list[int]], tables: list[Floats]
+    ) -> "BayesNet":
+        """For the readers, which check many tables at once."""
+        net = cls()
+        net._domain, net._parents, net._tables = domain, parents, tables
+        net._compile()
+        return net
+
+    def _checked(
+        self,
+        name: str,
+        states: tuple[str, ...],
+        parents: list[int],
+        table: ArrayLike,
+        normalize: bool,
+    ) -> Floats:
+        shape = table_shape(self._domain, name, len(states), parents)
+        weights = as_weights(table, f"The table of {name!r}")
+        if weights.shape != shape:
+            raise ShapeError(
+                f"The table of {name!r} needs shape {shape}, an axis for each parent and then its "
+                f"own, not {weights.shape}."
+            )
+        rows = weights.reshape(-1, len(states))
+        with np.errstate(over="ignore"):
+            sums = rows.sum(axis=1)
+        if (is_wrong := wrong_sums(sums, math.inf if normalize else ROW_TOLERANCE)).any():
+            row = int(is_wrong.argmax())
+            raise InvalidValueError(refusal(row_name(self._domain, name, parents, row), sums[row]))
+        rows /= sums[:, np.newaxis]
+        return weights
+
+    def add(
+        self,
+        name: str,
+        states: int | Sequence[str],
+        table: ArrayLike,
+        parents: Selection = (),
+        *,
+        normalize: bool = False,
+    ) -> int:
+        """A variable whose parents are already there. Returns its number."""
+        names, own_parents = state_names(name, states), self._domain.select(parents)
+        weights = self._checked(name, names, own_parents, table, normalize)
+        number = self._domain.add(name, names)
+        self._parents.append(own_parents)
+        self._tables.append(weights)
+        self._compiled = None
+        return number
+
+    def add_noisy_or(
+        self,
+        name: str,
+        states: int | Sequence[str],
+        causes: Mapping[str, float | Sequence[float]],
+        leak: float = 0.0,
+    ) -> int:
+        """A variable with the states (off, on), which each cause turns on independently.
+
+        A cause has one chance, for its second state, or one for each of its states. `leak` is the
+        chance that something else turns it on.
+        """
+        names, parents = state_names(name, states), self._domain.select(list(causes))
+        if len(names) != 2:
+            raise ShapeError(f"The noisy-OR {name!r} needs 2 states, off and on, not {len(names)}.")
+        shape, stays_off = table_shape(self._domain, name, 2, parents), np.ones(())
+        for size, (cause, given) in zip(
+            (*shape[:-1], 1), (*causes.items(), ("leak", [leak])), strict=True
+        ):
+            chances = as_weights(given, f"The chance of {cause!r}")
+            chances = chances if chances.ndim else np.array([0, chances])
+            if chances.shape != (size,) or chances.max() > 1:
+                raise InvalidValueError(f"{cause!r} needs {size} chances from 0 to 1, not {given}.")
+            stays_off = np.multiply.outer(stays_off, 1 - chances)
+        return self.add(name, names, np.concatenate([stays_off, 1 - stays_off], axis=-1), parents)
+
+    def _product(self) -> Product:
+        scopes = [[*own, child] for child, own in enumerate(self._parents)]
+        starts = starts_of(list(map(len, scopes))).astype(np.int32)
+        items = np.fromiter(itertools.chain.from_iterable(scopes), np.int32, starts[-1])
+        offsets = starts_of([table.size for table in self._tables])[:-1]
+        values = np.concatenate([np.zeros(0), *self._tables], axis=None)
+        self._tables = [  # as views, so that the numbers are held once
+            values[offset : offset + table.size].reshape(table.shape)
+            for offset, table in zip(offsets.tolist(), self._tables, strict=True)
+        ]
+        tables = Tables(self._domain.sizes(), Lists(starts, items), offsets, values)
+        return Product(tables, values, 0.0, has_parity=False)
+
+    def _irrelevant(self, needed: Iterable[int]) -> list[int]:
+        kept = structure.with_ancestors(self._parents, needed)
+        return [variable for variable in range(len(self._parents)) if variable not in kept]
+
+    def _names(self, numbers: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self._domain.names[number] for number in numbers)
+
+    def parents(self, variable: Variable) -> tuple[str, ...]:
+        return self._names(self._parents[self._domain.number(variable)])
+
+    def children(self, variable: Variable) -> tuple[str, ...]:
+        number = self._domain.number(variable)
+        return self._names(child for child, own in enumerate(self._parents) if number in own)
+
+    def table(self, variable: Variable) -> Floats:
+        """A copy of P(variable | parents)."""
+        return self._tables[self._domain.number(variable)].copy()
+
+    @property
+    def parameter_count(self) -> int:
+        """How many numbers can be chosen freely."""
+        return sum(table.size - table.size // table.shape[-1] for table in self._tables)
+
+    @property
+    def joint_parameter_count(self) -> int:
+        """The same for one table over all the variables."""
+        return math.prod(map(len, self._domain.states)) - 1
+
+    def to_factor_graph(self, evidence: Evidence = None) -> FactorGraph:
+        """A factor for each table, sliced at the observed variables, which are left out.
+
+        The graph's total weight is the probability of the evidence.
+        """
+        known, graph = findings.parse(self._domain, evidence), FactorGraph()
+        states, names = known.states.tolist(), self._domain.names
+        for name, own_states, state in zip(names, self._domain.states, states, strict=True):
+            if state < 0:
+                graph.add_variable(name, own_states)
+        for scope, table in self._compile().product.times(known.likelihoods).tables.unpacked():
+            place = tuple(slice(None) if states[v] < 0 else states[v] for v in scope)
+            graph.add_factor([names[v] for v in scope if states[v] < 0], table[place])
+        return graph
+
+    def _draw(
+        self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None
+    ) -> Indices:
+        if evidence:
+            return super()._draw(count, evidence, rng, memory_limit)
+        draws = np.empty((len(self._parents), count), np.int32)
+        for variable in structure.parents_first(self._parents, self._domain.names):
+            bounds = self._tables[variable].cumsum(axis=-1)
+            bounds /= bounds[..., -1:]
+            rows, uniforms = tuple(draws[self._parents[variable]]), rng.random(count)
+            draws[variable] = sum(
+                bounds[(*rows, state)] <= uniforms for state in range(bounds.shape[-1] - 1)
+            )
+        return draws
+
+    def _disjoint(self, *selections: Selection) -> list[set[int]]:
+        sets = [set(self._domain.select(selection)) for selection in selections]
+        for first, second in itertools.combinations(sets, 2):
+            if shared := first & second:
+                name = self._domain.names[min(shared)]
+                raise InvalidValueError(
+                    f"{name!r} is in two of the three sets, which must not meet."
+                )
+        return sets
+
+    def d_separated(self, a: Selection, b: Selection, given: Selection = ()) -> bool:
+        """Whether the arcs alone make `a` independent of `b` once `given` is observed."""
+        sources, targets, observed = self._disjoint(a, b, given)
+        return structure.reachable(self._parents, sources, observed).isdisjoint(targets)
+
+    def paths(
+        self, a: Selection, b: Selection, given: Selection = (), *, max_paths: int = 1000
+    ) -> list[Path]:
+        """Every path from `a` to `b`, active ones first, each with what blocks it."""
+        sources, targets, observed = self._disjoint(a, b, given)
+        opened, found = structure.with_ancestors(self._parents, observed), list[Path]()
+        for path in structure.simple_paths(self._parents, sorted(sources), targets):
+            if len(found) >= max_paths:
+                raise LimitError(
+                    f"There are over {max_paths:,} paths. Raise max_paths, or ask d_separated."
+                )
+            names, verdict, blocked_by = self._names(path), "active", None
+            if block := structure.blocker(self._parents, path, observed, opened):
+                blocked_by = self._domain.names[block[0]]
+                why = "a collider with nothing observed at or below it" if block[1] else "observed"
+                verdict = f"blocked by {blocked_by} ({why})"
+            arrows = [
+                " -> " if u in self._parents[v] else " <- " for u, v in itertools.pairwise(path)
+            ]
+            drawn = "".join(map("".join, zip(names, [*arrows, ": "], strict=True)))
+            found.append(Path(names, blocked_by, drawn + verdict))
+        return sorted(found, key=lambda path: (not path.active, len(path.variables)))
+
+    def markov_blanket(self, variable: Variable) -> tuple[str, ...]:
+        """Its parents, its children and their other parents."""
+        number = self._domain.number(variable)
+        families = ([child, *own] for child, own in enumerate(self._parents))
+        members = {member for family in families if number in family for member in family}
+        return self._names(sorted(members - {number}))
+
+    def moral_graph(self) -> dict[str, tuple[str, ...]]:
+        """Each variable's neighbours, once parents are joined and directions are dropped."""
+        neighbours = structure.moral_neighbours(self._parents)
+        return {
+            name: self._names(sorted(own))
+            for name, own in zip(self._domain.names, neighbours, strict=True)
+        }

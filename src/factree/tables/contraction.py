@@ -1,0 +1,198 @@
+"""Multiplies tables and sums the product onto others, without ever storing it.
+
+The product is formed a cache-sized block at a time. Zeros leave the block as soon as they appear,
+and the sparsest tables move to the front, so deterministic relations cost little.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import Indices, indices
+from factree.jit.kernel import inline, subroutine
+from factree.jit.spans import tail, wide
+from factree.tables.semiring import TINY, one, plus, times, zero
+
+_LONGEST_BLOCK = 2048
+_MAP_ENTRIES = 1 << 15
+
+_OPERAND = np.dtype(
+    [
+        ("base", np.int64),  # of the current block's entries
+        ("seen", np.float64),  # how many entries it has multiplied, and how many were not zero
+        ("kept", np.float64),
+        ("is_factor", np.bool_),  # it lies among the model's values, not in the store
+        ("varies", np.bool_),  # within a block
+    ],
+    align=True,
+)
+
+
+class Workspace(NamedTuple):
+    """Operand k is a table whose stride along axis a of the product is `strides[k * axes + a]`."""
+
+    extents: NDArray[np.int64]
+    digits: NDArray[np.int64]
+    strides: NDArray[np.int64]
+    maps: NDArray[np.int64]  # for each operand, where each entry of a block lies from its base
+    operands: NDArray[Any]
+    turns: Indices  # the order in which the inputs multiply
+    entries: Indices  # those of the block that are not zero
+    products: NDArray[np.float64]
+
+
+class Job(NamedTuple):
+    axes: int
+    inputs: int
+    operands: int  # the inputs, then the outputs
+    in_logs: bool
+    maximize: bool
+
+
+def workspace(most_axes: int, most_operands: int, most_entries: int, most_states: int) -> Workspace:
+    block = min(most_entries, _LONGEST_BLOCK)
+    return Workspace(
+        np.empty(most_axes, np.int64),
+        np.empty(most_axes, np.int64),
+        np.empty(most_axes * most_operands, np.int64),
+        np.empty(min(block * most_operands, _MAP_ENTRIES + most_operands), np.int64),
+        np.empty(most_operands, _OPERAND),
+        indices(most_operands),
+        indices(block),
+        np.empty(max(block, most_states)),
+    )
+
+
+@inline
+def start_operand(work: Workspace, axes: int, operand: int, base: int, is_factor: bool) -> None:
+    """Begin a table that is constant along every axis. The caller then sets its strides."""
+    work.operands[operand].base, work.operands[operand].is_factor = base, is_factor
+    for axis in range(axes):
+        work.strides[operand * axes + axis] = 0
+
+
+@inline
+def _map_block(work: Workspace, job: Job) -> tuple[int, int]:
+    """Take the last axes as the block. Returns how many axes are left outside, and its length."""
+    total, outer, block = 1, job.axes, 1
+    for axis in range(job.axes):
+        total *= work.extents[axis]
+        work.digits[axis] = 0
+    room = min(len(work.entries), len(work.maps) // job.operands)
+    # The maps cost as much as one block, so a block should be well short of the whole.
+    while outer and block * work.extents[outer - 1] <= room and block * block <= 4 * total:
+        outer -= 1
+        block *= work.extents[outer]
+    for k in range(job.operands):
+        operand, offsets, length = work.operands[k], tail(work.maps, k * block), 1
+        offsets[0], work.turns[k] = 0, k
+        operand.seen = operand.kept = 0
+        for axis in range(job.axes - 1, outer - 1, -1):
+            stride = work.strides[k * job.axes + axis]
+            for state in range(1, work.extents[axis]):
+                for entry in range(length):
+                    offsets[state * length + entry] = offsets[entry] + state * stride
+            length *= work.extents[axis]
+        operand.varies = offsets[block - 1] != 0
+    return outer, block
+
+
+@inline
+def _multiply(
+    work: Workspace, job: Job, block: int, values: NDArray[np.float64], store: NDArray[np.float64]
+) -> int:
+    """Form one block of the product. Returns how many of its entries are not zero."""
+    in_logs, entries, products = job.in_logs, work.entries, work.products
+    common, nothing = one(in_logs), zero(in_logs)
+    for k in range(job.inputs):
+        operand = work.operands[k]
+        if not operand.varies:
+            weight = (values if operand.is_factor else store)[operand.base]
+            if weight == nothing:
+                return 0
+            common = times(common, weight, in_logs)
+    live, previous = block, -1
+    for turn in range(job.inputs):
+        k = wide(work.turns[turn])
+        operand = work.operands[k]
+        if not operand.varies:
+            continue
+        table = tail(values if operand.is_factor else store, operand.base)
+        offsets, kept = tail(work.maps, k * block), 0
+        if previous < 0:
+            for entry in range(block):
+                weight = table[offsets[entry]]
+                entries[kept], products[kept] = entry, times(common, weight, in_logs)
+                kept += weight != nothing
+        else:
+            for at in range(live):
+                entry = entries[at]
+                weight = table[offsets[entry]]
+                entries[kept], products[kept] = entry, times(products[at], weight, in_logs)
+                kept += weight != nothing
+        operand.seen += live
+        operand.kept += kept
+        if previous >= 0:
+            ahead = work.operands[work.turns[previous]]
+            if operand.kept * ahead.seen < ahead.kept * operand.seen:
+                work.turns[turn], work.turns[previous] = work.turns[previous], k
+        live, previous = kept, turn
+        if live == 0:
+            break
+    if previous < 0:
+        for entry in range(block):
+            entries[entry], products[entry] = entry, common
+    return live
+
+
+@inline
+def _accumulate(
+    work: Workspace, job: Job, block: int, live: int, store: NDArray[np.float64]
+) -> None:
+    entries, products, in_logs, maximize = work.entries, work.products, job.in_logs, job.maximize
+    total = zero(in_logs)
+    for k in range(job.inputs, job.operands):
+        table, offsets = tail(store, work.operands[k].base), tail(work.maps, k * block)
+        if not work.operands[k].varies:
+            if total == zero(in_logs):
+                for at in range(live):
+                    total = plus(total, products[at], in_logs, maximize)
+            table[0] = plus(table[0], total, in_logs, maximize)
+        elif in_logs or maximize:
+            for at in range(live):
+                place = offsets[entries[at]]
+                table[place] = plus(table[place], products[at], in_logs, maximize)
+        else:
+            for at in range(live):
+                table[offsets[entries[at]]] += products[at]
+
+
+@inline
+def _next_block(work: Workspace, job: Job, outer: int) -> bool:
+    for axis in range(outer - 1, -1, -1):
+        wraps = work.digits[axis] + 1 == work.extents[axis]
+        step = -work.digits[axis] if wraps else 1
+        work.digits[axis] += step
+        for k in range(job.operands):
+            work.operands[k].base += step * work.strides[k * job.axes + axis]
+        if not wraps:
+            return True
+    return False
+
+
+@subroutine
+def contract(
+    work: Workspace, job: Job, values: NDArray[np.float64], store: NDArray[np.float64]
+) -> bool:
+    """Add the product of the inputs to each output. Returns whether an entry fell below TINY."""
+    outer, block = _map_block(work, job)
+    tiny_entries = 0
+    while True:
+        live = _multiply(work, job, block, values, store)
+        if live:
+            for at in range(live):
+                tiny_entries += work.products[at] < TINY
+            _accumulate(work, job, block, live, store)
+        if not _next_block(work, job, outer):
+            return tiny_entries > 0 and not job.in_logs

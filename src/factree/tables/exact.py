@@ -1,0 +1,98 @@
+"""Exact answers about a product of tables, by passes over its junction tree."""
+
+import itertools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices, indices
+from factree.errors import ImpossibleEvidenceError
+from factree.tables.contraction import workspace
+from factree.tables.junction import JunctionTree, too_large
+from factree.tables.storage import Floats, Product, Tables
+from factree.tables.sweeps import Sweep, choose_states, run_cliques
+
+_ENTRIES_PER_CALL = 1 << 26  # Ctrl-C is seen only between kernels
+_NO_FLAGS, _NO_TARGETS = np.zeros(0, np.bool_), np.zeros(0, np.int64)
+
+
+class Elimination:
+    """One query's messages, collected to the roots. `log_total` is the sum or maximum found."""
+
+    def __init__(
+        self,
+        product: Product,
+        states: Indices,
+        tree: JunctionTree,
+        memory_limit: float,
+        marginal_entries: int,
+        maximized: NDArray[np.bool_] | None,
+    ) -> None:
+        maximized = _NO_FLAGS if maximized is None else maximized
+        layout, (sizes, scopes, offsets, _) = tree.layout, product.tables
+        self._marginals_at = int(layout.message_start[-1])
+        self._marginals_at += tree.most_below if marginal_entries else 0
+        # No clique is stored, but one that could not be would also take too long.
+        needed = 8 * max(self._marginals_at, tree.most_entries)
+        if needed > memory_limit:
+            raise too_large(math.log2(needed), memory_limit)
+        work = workspace(tree.most_axes, tree.most_operands, tree.most_entries, tree.most_states)
+        store = np.empty(self._marginals_at + marginal_entries)
+        storage = work, indices(len(sizes)), store, np.empty(len(layout.cliques.parent))
+        self._ranges = _ranges(layout.work_before)
+        for in_logs in (False, True):
+            tables = Tables(sizes, scopes, offsets, product.logs if in_logs else product.scaled)
+            self._sweep = Sweep(tables, states, layout, *storage, in_logs)
+            self.log_total: float = 0.0 if in_logs else product.log_scale
+            for begin, end in self._ranges:
+                self.log_total += run_cliques(self._sweep, begin, end, True, maximized, _NO_TARGETS)
+                if self.log_total == -math.inf:
+                    raise ImpossibleEvidenceError
+                if math.isnan(self.log_total):
+                    break
+            else:
+                return
+
+    def _plain(self, weights: Floats) -> Floats:
+        return np.exp(weights) if self._sweep.in_logs else weights.copy()
+
+    def marginals(self, starts: NDArray[np.int64], wanted: list[int] | None) -> Floats:
+        """Variable v's probabilities from `starts[v]` on. Those not wanted are left undefined."""
+        sweep = self._sweep
+        targets = starts[:-1] + self._marginals_at
+        if wanted is not None or len(targets) < len(sweep.states):
+            some = np.arange(len(targets)) if wanted is None else wanted
+            targets, every = np.full(len(sweep.states), NONE, np.int64), targets
+            targets[some] = every[some]
+            sweep.store[self._marginals_at :] = 0
+        needed = np.zeros(len(sweep.scales), np.bool_)
+        for begin, end in reversed(self._ranges):
+            run_cliques(sweep, begin, end, False, needed, targets)
+        return self._plain(sweep.store[self._marginals_at :])
+
+    def joint(self, variables: list[int]) -> Floats:
+        """The normalised table that a "joint" tree keeps, with its axes in the order given."""
+        if not variables:
+            return np.ones(())
+        layout = self._sweep.layout
+        table = self._plain(self._sweep.store[layout.message_start[-2] : layout.message_start[-1]])
+        table /= table.sum()
+        positions = layout.cliques.position[variables]
+        ranks = positions.argsort().argsort()
+        return table.reshape(layout.sizes[np.sort(positions)]).transpose(ranks)
+
+    def choose(self, chosen: NDArray[np.bool_], uniforms: Floats) -> Indices:
+        """In a "choice" tree, a state for each uniform: a draw, or the best where it is negative."""
+        choices = np.maximum(self._sweep.states, 0)[:, np.newaxis].repeat(uniforms.shape[1], 1)
+        if choices.size:
+            choose_states(self._sweep, chosen, uniforms, choices)
+        return choices
+
+
+def _ranges(work_before: Floats) -> list[tuple[int, int]]:
+    count = len(work_before) - 1
+    if work_before[-1] < _ENTRIES_PER_CALL:
+        return [(0, count)]
+    cuts = (np.flatnonzero(np.diff(work_before[:-1] // _ENTRIES_PER_CALL)) + 1).tolist()
+    return list(itertools.pairwise([0, *cuts, count]))

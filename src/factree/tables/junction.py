@@ -1,0 +1,159 @@
+"""Junction trees: the cliques of the variables that a query leaves free, and their messages."""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import NONE, Indices, Lists, adjacency, indices
+from factree.elimination.min_fill import minimum_fill
+from factree.elimination.minimum_degree import minimum_degree
+from factree.elimination.tree import CliqueTree, clique_tree, elimination_tree
+from factree.errors import LimitError
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
+from factree.tables.storage import Tables
+
+FREE, PRUNED = -1, -2  # in place of an observed state; a pruned variable's factors are left out
+
+_BIT = 64  # logarithms of sizes, as whole numbers
+
+
+class Layout(NamedTuple):
+    """A clique's message is a table over its separator, whose last variable varies fastest."""
+
+    cliques: CliqueTree
+    sizes: Indices  # by position; 1 for a variable that is not free
+    message_start: NDArray[np.int64]
+    work_before: NDArray[np.float64]  # the entries of all earlier cliques
+    source: Indices  # by position: the child with the smallest separator that holds it, or NONE
+
+
+class JunctionTree(NamedTuple):
+    layout: Layout
+    most_axes: int
+    most_operands: int
+    most_entries: int
+    most_states: int
+    most_below: int  # the entries in the messages from one clique's children
+
+
+@kernel
+def _keep_free(
+    scopes: Lists, sizes: Indices, states: Indices, items: Indices, free_sizes: Indices
+) -> None:
+    scopes, sizes, states, items, free_sizes = spans((scopes, sizes, states, items, free_sizes))
+    for variable in range(len(sizes)):
+        free_sizes[variable] = sizes[variable] if states[variable] == FREE else 1
+    for factor in range(len(scopes.start) - 1):
+        is_pruned = False
+        for slot in range(scopes.start[factor], scopes.start[factor + 1]):
+            is_pruned |= states[scopes.items[slot]] == PRUNED
+        for slot in range(scopes.start[factor], scopes.start[factor + 1]):
+            is_left_out = is_pruned or free_sizes[scopes.items[slot]] == 1
+            items[slot] = NONE if is_left_out else scopes.items[slot]
+
+
+@kernel
+def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
+    cliques, sizes, message_start, work_before, source = spans(layout)
+    separators = cliques.separators
+    most_axes = most_operands = most_entries = most_states = most_below = 1
+    message_start[0] = work_before[0] = 0
+    for clique in range(len(cliques.parent)):
+        first, end = cliques.first_frontal[clique], cliques.first_frontal[clique + 1]
+        entries, below, axes = 1, 0, end - first
+        for at in range(separators.start[clique], separators.start[clique + 1]):
+            entries, axes = entries * sizes[separators.items[at]], axes + 1
+        message_start[clique + 1] = message_start[clique] + entries
+        for position in range(first, end):
+            entries, source[position] = entries * sizes[position], NONE
+            most_states = max(most_states, sizes[position])
+        work_before[clique + 1] = work_before[clique] + entries
+        operands = cliques.factors.start[clique + 1] - cliques.factors.start[clique] + axes + 2
+        child = cliques.first_child[clique]
+        while child != NONE:
+            length = message_start[child + 1] - message_start[child]
+            for at in range(separators.start[child], separators.start[child + 1]):
+                position = separators.items[at]
+                if position < end:
+                    rival = source[position]
+                    if rival == NONE or length < message_start[rival + 1] - message_start[rival]:
+                        source[position] = child
+            operands, below, child = operands + 2, below + length, cliques.next_sibling[child]
+        most_axes, most_operands = max(most_axes, axes), max(most_operands, operands)
+        most_entries, most_below = max(most_entries, entries), max(most_below, below)
+    return most_axes, most_operands, most_entries, most_states, most_below
+
+
+def _in_words(log2_bytes: float) -> str:
+    if log2_bytes >= 60:
+        return f"about 10^{log2_bytes * math.log10(2):.0f} bytes"
+    unit = max(int(log2_bytes // 10), 0)
+    name = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")[unit]
+    return f"{2 ** (log2_bytes - 10 * unit):.4g} {name}"
+
+
+def too_large(log2_bytes: float, memory_limit: float) -> LimitError:
+    return LimitError(
+        f"Exact inference needs {_in_words(log2_bytes)} for its cliques, and the memory limit is "
+        f"{_in_words(math.log2(memory_limit))}. For an approximate answer use loopy belief "
+        "propagation: model.propagate(...), or --method loopy. Or raise memory_limit "
+        "(--memory-limit), or ask about fewer variables."
+    )
+
+
+def _log2_bytes_by_degree(graph: Lists, sizes: Indices, groups: Indices | None) -> float:
+    """Minimum fill gives up on a hopeless graph. Minimum degree is quick to say how hopeless."""
+    bits = np.maximum(np.rint(_BIT * np.log2(sizes)), 1).astype(np.int32)
+    tree = elimination_tree(graph, bits, minimum_degree(graph, bits, groups))
+    return float(np.logaddexp2.reduce((tree.size + tree.separator_size) / _BIT)) + 3
+
+
+def _keep_root(cliques: CliqueTree) -> CliqueTree:
+    """Make the last clique eliminate nothing, so that its message is its whole table."""
+    first, end = cliques.first_frontal[-2:]
+    items = np.concatenate([cliques.separators.items, np.arange(first, end, dtype=np.int32)])
+    cliques.first_frontal[-1], cliques.separators.start[-1] = first, len(items)
+    return cliques._replace(separators=Lists(cliques.separators.start, items))
+
+
+def junction_tree(
+    tables: Tables,
+    states: Indices,
+    memory_limit: float,
+    last: Indices | None = None,
+    purpose: Literal["marginals", "joint", "choice"] = "marginals",
+) -> JunctionTree:
+    """The tree in which the variables `last`, which are free and have several states, come last.
+
+    For a "joint" they are the last clique. For a "choice" each has a clique of its own.
+    """
+    count = len(tables.sizes)
+    scopes, sizes = Lists(tables.scopes.start, indices(len(tables.scopes.items))), indices(count)
+    _keep_free(tables.scopes, tables.sizes, states, scopes.items, sizes)
+    linked, groups = scopes, None
+    if last is not None:
+        groups = np.zeros(count, np.int32)
+        groups[last] = 1
+        if purpose == "joint":
+            items = np.concatenate([scopes.items, last])
+            linked = Lists(np.append(scopes.start, np.int32(len(items))), items)
+    graph = adjacency(linked, count)
+    ordering = minimum_fill(graph, sizes, groups)
+    if ordering is None:
+        raise too_large(_log2_bytes_by_degree(graph, sizes, groups), memory_limit)
+    tree = elimination_tree(graph, sizes, ordering.order)
+    if last is not None and len(last):
+        first_of_last = count - len(last)
+        tree.joins_parent[tree.parent >= first_of_last] = False
+        tree.joins_parent[first_of_last:-1] = purpose == "joint"
+    cliques = clique_tree(scopes, graph, tree)
+    if purpose == "joint" and last is not None and len(last):
+        cliques = _keep_root(cliques)
+    ends = len(cliques.first_frontal)
+    layout = Layout(
+        cliques, sizes[cliques.order], np.empty(ends, np.int64), np.empty(ends), indices(count)
+    )
+    return JunctionTree(layout, *_lay_out(layout))

@@ -1,0 +1,265 @@
+"""The queries that Bayes nets and factor graphs both answer."""
+
+import abc
+import math
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.elimination.graph import Indices
+from factree.errors import ImpossibleEvidenceError, InvalidValueError, LimitError
+from factree.jit import host
+from factree.tables import evidence as findings
+from factree.tables.domain import Domain, Selection, Variable, is_integer, repeated
+from factree.tables.evidence import Evidence
+from factree.tables.exact import Elimination
+from factree.tables.junction import FREE, PRUNED, JunctionTree, junction_tree
+from factree.tables.propagation import Schedule, Settings, propagate
+from factree.tables.results import Beliefs, Explanation, Marginals, Posterior
+from factree.tables.storage import Floats, Product, starts_of, table_entries
+
+_KEPT_TREES = 16
+_HALF_THE_MEMORY = host.memory_bytes() // 2
+
+
+class Compiled(NamedTuple):
+    """What queries share until the model changes."""
+
+    product: Product
+    state_starts: NDArray[np.int64]
+    trees: dict[Any, JunctionTree]
+
+    @classmethod
+    def of(cls, product: Product) -> "Compiled":
+        return cls(product, starts_of(product.tables.sizes), {})
+
+
+class Model(abc.ABC):
+    """Named discrete variables, and a weight for each assignment of their states.
+
+    Evidence maps a variable to a state (its name or position), or to a likelihood for each state.
+    """
+
+    def __init__(self) -> None:
+        self._domain = Domain()
+        self._compiled: Compiled | None = None
+        self.notes: list[str] = []  # what a reader changed or left out
+
+    @abc.abstractmethod
+    def _product(self) -> Product: ...
+
+    def _irrelevant(self, needed: Iterable[int]) -> list[int]:
+        """The variables whose factors sum to one when only these are asked about or observed."""
+        return []
+
+    def _compile(self) -> Compiled:
+        if self._compiled is None:
+            self._compiled = Compiled.of(self._product())
+        return self._compiled
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return tuple(self._domain.names)
+
+    def states(self, variable: Variable) -> tuple[str, ...]:
+        return self._domain.states[self._domain.number(variable)]
+
+    def factors(self) -> list[tuple[tuple[str, ...], Floats]]:
+        """Each factor's variables, and a copy of its table with an axis for each."""
+        tables = self._compile().product.tables
+        names = self._domain.names
+        return [
+            (tuple(names[number] for number in scope), table.copy())
+            for scope, table in tables.unpacked()
+        ]
+
+    @property
+    def factor_count(self) -> int:
+        return len(self._compile().product.tables.offsets)
+
+    def _eliminate(
+        self,
+        evidence: Evidence,
+        asked: list[int] | None,
+        purpose: Literal["marginals", "joint", "choice"],
+        memory_limit: float | None,
+        maximize: bool = False,
+    ) -> tuple[Elimination, Indices, NDArray[np.bool_] | None]:
+        """The collected messages, the observed states, and which variables came last."""
+        limit = _HALF_THE_MEMORY if memory_limit is None else memory_limit
+        if not (isinstance(limit, int | float | np.number) and limit >= 1):
+            raise InvalidValueError(f"memory_limit must be a count of bytes, not {limit!r}.")
+        product, state_starts, trees = self._compile()
+        known = findings.parse(self._domain, evidence)
+        states, last, is_last = known.states, None, None
+        if asked is not None:
+            states[self._irrelevant([*asked, *known.variables()])] = PRUNED
+        if product.has_parity:
+            product = product.without_parity
+            sums = np.full(len(product.tables.sizes) - len(states), FREE, np.int32)
+            states = np.concatenate([states, sums])
+        if known.likelihoods:
+            product = product.times(known.likelihoods)
+        if purpose != "marginals":
+            is_last = np.zeros(len(states), np.bool_)
+            is_last[slice(None) if asked is None else asked] = True
+            is_last &= (states == FREE) & (product.tables.sizes > 1)
+            last = np.flatnonzero(is_last).astype(np.int32)
+        key = (
+            np.minimum(states, 0).tobytes(),
+            b"".join([batch.scopes.tobytes() for batch in known.likelihoods]),
+            None if last is None else (purpose, last.tobytes()),
+        )
+        tree = trees.pop(key, None) or junction_tree(product.tables, states, limit, last, purpose)
+        trees[key] = tree
+        for oldest in list(trees)[:-_KEPT_TREES]:
+            trees.pop(oldest, None)
+        entries = int(state_starts[-1]) if purpose == "marginals" else 0
+        try:
+            done = Elimination(product, states, tree, limit, entries, is_last if maximize else None)
+        except ImpossibleEvidenceError:
+            raise findings.impossible(evidence) from None
+        return done, states, is_last
+
+    def infer(
+        self,
+        evidence: Evidence = None,
+        *,
+        variables: Selection | None = None,
+        memory_limit: float | None = None,
+    ) -> Posterior:
+        """The exact marginals of all variables, or only of `variables`, which can be far cheaper."""
+        asked = None if variables is None else self._domain.select(variables)
+        done, _, _ = self._eliminate(evidence, asked, "marginals", memory_limit)
+        starts = self._compile().state_starts
+        marginals = Marginals(self._domain, starts, done.marginals(starts, asked), asked)
+        return Posterior(marginals, done.log_total)
+
+    def joint(
+        self, variables: Selection, evidence: Evidence = None, *, memory_limit: float | None = None
+    ) -> Floats:
+        """P(variables | evidence), with an axis for each variable."""
+        asked = self._domain.select(variables)
+        if len(set(asked)) < len(asked):
+            raise InvalidValueError(
+                f"The query names {self._domain.names[repeated(asked)]!r} twice."
+            )
+        shape = [len(self._domain.states[variable]) for variable in asked]
+        table_entries(shape, "The joint distribution")
+        done, states, is_last = self._eliminate(evidence, asked, "joint", memory_limit)
+        assert is_last is not None
+        table = np.zeros(shape)
+        place = tuple(slice(None) if is_last[v] else max(states[v], 0) for v in asked)
+        table[place] = done.joint([variable for variable in asked if is_last[variable]])
+        return table
+
+    def conditional(
+        self,
+        variables: Selection,
+        given: Selection,
+        evidence: Evidence = None,
+        *,
+        memory_limit: float | None = None,
+    ) -> Floats:
+        """P(variables | given, evidence), with the axes of `given` first; 0 where they cannot occur."""
+        conditions = self._domain.select(given)
+        table = self.joint([conditions, variables], evidence, memory_limit=memory_limit)
+        totals = table.sum(tuple(range(len(conditions), table.ndim)), keepdims=True)
+        return np.asarray(table / np.where(totals > 0, totals, 1))
+
+    def mutual_information(
+        self,
+        a: Selection,
+        b: Selection,
+        given: Selection = (),
+        evidence: Evidence = None,
+        *,
+        memory_limit: float | None = None,
+    ) -> float:
+        """I(a; b | given) in nats, under the evidence. I(a; a) is the entropy of a."""
+        first, second, conditions = (set(self._domain.select(part)) for part in (a, b, given))
+        every = sorted(first | second | conditions)
+        table = self.joint(every, evidence, memory_limit=memory_limit)
+
+        def entropy(variables: set[int]) -> float:
+            summed = table.sum(tuple(k for k, v in enumerate(every) if v not in variables))
+            positive = np.extract(summed > 0, summed)
+            return -float((positive * np.log(positive)).sum())
+
+        apart = entropy(first | conditions) + entropy(second | conditions)
+        return max(0.0, apart - entropy(set(every)) - entropy(conditions))
+
+    def most_probable(
+        self,
+        evidence: Evidence = None,
+        *,
+        variables: Selection | None = None,
+        memory_limit: float | None = None,
+    ) -> Explanation:
+        """The best states of all variables, or of `variables` with the others summed out."""
+        asked = None if variables is None else self._domain.select(variables)
+        done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
+        assert is_last is not None
+        best = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel().tolist()
+        names, state_names = self._domain.names, self._domain.states
+        shown = range(len(names)) if asked is None else asked
+        return Explanation({names[v]: state_names[v][best[v]] for v in shown}, done.log_total)
+
+    def _draw(
+        self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None
+    ) -> Indices:
+        done, states, is_last = self._eliminate(evidence, None, "choice", memory_limit)
+        assert is_last is not None
+        return done.choose(is_last, rng.random((len(states), count)))
+
+    def sample(
+        self,
+        count: int,
+        evidence: Evidence = None,
+        *,
+        seed: int | np.random.Generator | None = None,
+        memory_limit: float | None = None,
+    ) -> dict[str, Indices]:
+        """Independent exact draws: for each variable, the positions of `count` states."""
+        if not is_integer(count) or count < 0:
+            raise InvalidValueError(f"count must be a whole number from 0, not {count!r}.")
+        if 12 * int(count) * len(self._domain.names) > _HALF_THE_MEMORY:
+            raise LimitError(f"{count:,} samples would not fit in memory. Draw them in parts.")
+        draws = self._draw(count, evidence, np.random.default_rng(seed), memory_limit)
+        return dict(zip(self._domain.names, draws, strict=False))
+
+    def propagate(
+        self,
+        evidence: Evidence = None,
+        *,
+        maximize: bool = False,
+        schedule: Schedule = "auto",
+        damping: float = 0.0,
+        max_iterations: int = 200,
+        tolerance: float = 1e-8,
+    ) -> Beliefs:
+        """Sum-product or max-product messages: exact on a tree, and otherwise approximate.
+
+        "auto" sweeps a tree twice and is otherwise "sequential", where a factor sees the newest
+        messages. In "parallel" all factors see those of the last iteration.
+        """
+        if schedule not in ("auto", "sequential", "parallel"):
+            raise InvalidValueError(
+                f"schedule must be 'auto', 'sequential' or 'parallel', not {schedule!r}."
+            )
+        if not 0 <= damping < 1:
+            raise InvalidValueError(f"damping must be at least 0 and below 1, not {damping}.")
+        if not is_integer(max_iterations) or max_iterations < 1:
+            raise InvalidValueError(f"max_iterations must be at least 1, not {max_iterations!r}.")
+        if not 0 <= tolerance < math.inf:
+            raise InvalidValueError(f"tolerance must be finite and not negative, not {tolerance}.")
+        settings = Settings(bool(maximize), schedule, float(damping), max_iterations, tolerance)
+        product, known = self._compile().product, findings.parse(self._domain, evidence)
+        if known.likelihoods:
+            product = product.times(known.likelihoods)
+        try:
+            return propagate(self._domain, product, known.states, settings)
+        except ImpossibleEvidenceError:
+            raise findings.impossible(evidence) from None
