@@ -1,0 +1,1 @@
+"""Files of discrete models, one module a format."""

@@ -1,0 +1,69 @@
+"""Hugin's NET language, for discrete chance nodes. Its rows are weights, which Hugin rescales."""
+
+import re
+from pathlib import Path
+
+from factree.io.discrete.network import NetBuilder
+from factree.io.discrete.text import QUOTED, Source, unquoted
+from factree.tables.bayes_net import BayesNet
+
+_COMMENTS_AND_QUOTES = re.compile(rf'%[^\n]*|{QUOTED}|"', re.DOTALL)
+_BLOCK = re.compile(r"\s*+([^{};]*+)\{([^{}]*+)\}")
+_ATTRIBUTE = re.compile(r"\s*+(\w++)\s*+=([^;]*+);")
+_POTENTIAL = re.compile(r"potential\s*\(([^|()]*)(?:\|([^|()]*))?\)\s*", re.IGNORECASE)
+_UNSUPPORTED = ("continuous", "decision", "utility", "function", "instance", "class", "temporal")
+
+
+def _attributes(source: Source, block: re.Match[str]) -> dict[str, str]:
+    found, end = {}, block.start(2)
+    while attribute := _ATTRIBUTE.match(source.text, end, block.end(2)):
+        name, end = attribute[1].lower(), attribute.end()
+        if name in found and name in ("states", "data"):
+            raise source.error(attribute.start(1), f"{name!r} is given twice.")
+        found[name] = attribute[2]
+    if source.text[end : block.end(2)].strip():
+        raise source.unexpected(end, "'name = value;'")
+    return found
+
+
+def _items(value: str) -> list[str]:
+    return value.replace("(", " ").replace(")", " ").split()
+
+
+def _read_potential(builder: NetBuilder, block: re.Match[str]) -> None:
+    source, offset = builder.source, block.start(1)
+    family = _POTENTIAL.fullmatch(block[1])
+    if family is None or len(children := family[1].split()) != 1:
+        raise source.unexpected(offset, "'potential ( child | parents )'")
+    name, attributes = unquoted(children[0]), _attributes(source, block)
+    child, _ = builder.open(offset, name, list(map(unquoted, (family[2] or "").split())))
+    if "data" not in attributes:
+        raise source.error(
+            offset, f"the potential of {name!r} has no data. Have Hugin generate its table."
+        )
+    builder.fill(child, _items(attributes["data"]))
+
+
+def read(path: Path, normalize: bool) -> BayesNet:
+    source = Source(path)
+    source.simplify(_COMMENTS_AND_QUOTES)
+    builder, potentials, end = NetBuilder(source), [], 0
+    while block := _BLOCK.match(source.text, end):
+        head, offset, end = _items(block[1]), block.start(1), block.end()
+        kinds = [word.lower() for word in head[:-1]]
+        if kinds[:1] == ["potential"]:
+            potentials.append(block)
+        elif kinds in (["node"], ["discrete", "node"]):
+            states = _items(_attributes(source, block).get("states", ""))
+            # Hugin lets states go unnamed.
+            names = [unquoted(state) or str(place) for place, state in enumerate(states)]
+            builder.declare(offset, unquoted(head[-1]), names)
+        elif kind := next((kind for kind in kinds if kind in _UNSUPPORTED), None):
+            raise builder.not_chance(offset, unquoted(head[-1]), kind)
+        elif block[1].strip().lower() != "net":
+            raise source.unexpected(offset, "a net, node or potential block")
+    if source.text[end:].strip():
+        raise source.unexpected(end, "a whole net, node or potential block (classes are not read)")
+    for block in potentials:
+        _read_potential(builder, block)
+    return builder.finish(normalize=True)

@@ -1,0 +1,143 @@
+"""A model file's text, and errors that point into it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from factree.errors import FactreeError, FormatError, LimitError
+from factree.io.streams import text_chunks
+from factree.tables.storage import Floats
+
+MOST_BYTES = 1 << 30
+MOST_IMPLIED = 1 << 24  # entries or states that a file asks for without listing them
+
+# Within quotes these mean nothing to the grammar, so private code points stand in for them.
+_MARKS = " \t\n,;|=(){}[]"
+_HIDE = {ord(mark): 0xF0001 + place for place, mark in enumerate(_MARKS)}
+_QUOTE = "\U000f0000"  # starts a quoted word, so that none is empty or a keyword
+_SHOW = {ord(_QUOTE): None} | {hidden: mark for mark, hidden in _HIDE.items()}
+QUOTED = r'"[^"\\]*+(?:\\.[^"\\]*+)*+"'
+
+
+def unquoted(word: str) -> str:
+    """The name that a word of simplified text stands for."""
+    return word if word.isascii() else re.sub(r'\\(["\\])', r"\1", word.translate(_SHOW))
+
+
+class Source:
+    def __init__(self, path: Path) -> None:
+        self.path, chunks, length = path, [], 0
+        for chunk in text_chunks(path):
+            chunks.append(chunk)
+            if (length := length + len(chunk)) > MOST_BYTES:
+                raise LimitError(f"{path}: it holds over {MOST_BYTES >> 30} GiB of text.")
+        self.text = b"".join(chunks).decode()
+
+    def line_at(self, offset: int) -> int:
+        return self.text.count("\n", 0, min(offset, len(self.text) - 1)) + 1
+
+    def error(self, offset: int, complaint: str) -> FormatError:
+        return FormatError(f"{self.path}:{self.line_at(offset)}: {complaint}")
+
+    def unexpected(self, offset: int, wanted: str) -> FormatError:
+        found = re.compile(r"\S[^\n]{0,40}").search(self.text, offset)
+        if found is None:
+            return self.error(len(self.text), f"expected {wanted}. Is the file cut short?")
+        return self.error(
+            found.start(), f"expected {wanted}, found {unquoted(found[0].strip())!r}."
+        )
+
+    @contextmanager
+    def blaming(self, offset: int) -> Iterator[None]:
+        """Give a model's own complaint a place in the file."""
+        try:
+            yield
+        except FactreeError as error:
+            raise self.placed(offset, error) from None
+
+    def placed(self, offset: int, error: FactreeError) -> FactreeError:
+        placed = self.error(offset, str(error))
+        return LimitError(str(placed)) if isinstance(error, LimitError) else placed
+
+    def simplify(self, comments_and_quotes: re.Pattern[str]) -> None:
+        """Blank the comments and make each quoted name a plain word, keeping the lines."""
+
+        def replacement(match: re.Match[str]) -> str:
+            found = match[0]
+            if found == '"' or (found.startswith("/*") and not found.endswith("*/")):
+                raise self.error(match.start(), f"this {found[:2]} is never closed.")
+            word = _QUOTE + found[1:-1].translate(_HIDE) if found[0] == '"' else ""
+            return f" {word} " + "\n" * found.count("\n")
+
+        self.text = comments_and_quotes.sub(replacement, self.text)
+
+    def numbers(self, words: Sequence[str], offset: int, owner: str) -> Floats:
+        """The weights that these words, which follow `offset`, spell."""
+        try:
+            weights = np.array(words, np.float64)
+        except ValueError:
+            weights = np.array(list(map(_number_or_nan, words)))
+        if not len(words) or (weights.min() >= 0 and weights.max() < np.inf):
+            return weights
+        word = words[int(np.argmin((weights >= 0) & (weights < np.inf)))]
+        place = re.compile(rf"(?<![^\s,(>]){re.escape(word)}(?![^\s,;)<])").search(
+            self.text, offset
+        )
+        raise self.error(
+            place.start() if place else offset,
+            f"{owner} holds {unquoted(word)[:40]!r}, where a finite number from 0 must be.",
+        )
+
+
+def _number_or_nan(word: str) -> float:
+    try:
+        return float(word)
+    except ValueError:
+        return np.nan
+
+
+class Words:
+    """Reads a file that is only words between white space, with `#` comments."""
+
+    def __init__(self, path: Path) -> None:
+        self.source = Source(path)
+        self.source.text = re.sub("#.*", "", self.source.text)
+        self.words, self.taken = self.source.text.split(), 0
+
+    def offset(self, index: int) -> int:
+        """Where a word starts. It is slow, and only for errors."""
+        for count, match in enumerate(re.finditer(r"\S+", self.source.text)):
+            if count == index:
+                return match.start()
+        return len(self.source.text)
+
+    def error(self, index: int, complaint: str) -> FormatError:
+        return self.source.error(self.offset(index), complaint)
+
+    def take(self, count: int, wanted: str) -> list[str]:
+        if self.taken + count > len(self.words):
+            raise self.source.unexpected(len(self.source.text), wanted)
+        self.taken += count
+        return self.words[self.taken - count : self.taken]
+
+    def integers(self, count: int, wanted: str, least: int = 0, most: int = 1 << 62) -> list[int]:
+        words = self.take(count, wanted)
+        numbers = [int(word) if word.isdecimal() and len(word) < 19 else -1 for word in words]
+        for place, number in enumerate(numbers):
+            if not least <= number <= most:
+                bounds = f"from {least}" + f" to {most:,}" * (most < 1 << 62)
+                raise self.error(
+                    self.taken - count + place,
+                    f"expected {wanted}, a whole number {bounds}, found {words[place][:40]!r}.",
+                )
+        return numbers
+
+    def integer(self, wanted: str, least: int = 0, most: int = 1 << 62) -> int:
+        return self.integers(1, wanted, least, most)[0]
+
+    def finish(self) -> None:
+        if self.taken < len(self.words):
+            raise self.source.unexpected(self.offset(self.taken), "the end of the file")
