@@ -20,6 +20,7 @@ HOPELESS = 2.0**50  # entries in all cliques together
 _SIZE_WEIGHTED_FILL, _PLAIN_FILL, _CLIQUE_SIZE = range(3)
 _NEEDS_ROOM = -1
 _ENTRIES_PER_STEP = 8  # a step of the search must be worth this many entries of the cliques
+_STEPS_PER_CALL = 2000
 _MOST_STEPS = 1 << 29  # about a second
 _WORTH_A_SWEEP = 1e8
 
@@ -172,6 +173,9 @@ def _attach(search: _Search, variable: int, neighbour: int, shared_weight: float
 @inline
 def _join_neighbours(search: _Search, pivot: Any) -> bool:
     nodes, end = search.nodes, pivot.start + pivot.length
+    for at in range(pivot.start, end - 1):  # the last list is read least, so a hub goes there
+        if nodes[search.lists[at]].length > nodes[search.lists[end - 1]].length:
+            search.lists[at], search.lists[end - 1] = search.lists[end - 1], search.lists[at]
     for at in range(pivot.start, end - 1):
         if pivot.fill == 0:
             break
@@ -261,7 +265,7 @@ def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) ->
     search = _Search(np.empty(count, _NODE), lists, indices(count), np.empty(1, _PROGRESS))
     best, least, spent, trial = None, HOPELESS, 0, 0
     while True:
-        sweeps = trial == 4 and least > _WORTH_A_SWEEP and len(graph.items)
+        sweeps = trial == 1 and least > _WORTH_A_SWEEP and len(graph.items)
         order, tried_groups = indices(count), _sweep_groups(graph, groups) if sweeps else groups
         entries, steps = _try_order(search, graph, sizes, tried_groups, trial, least, order)
         if steps == _NEEDS_ROOM:
@@ -269,7 +273,6 @@ def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) ->
             continue
         if entries < least:
             best, least = Ordering(order, entries), entries
-        spent, trial = spent + steps + 2000, trial + 1
-        is_enough = spent > min(least / _ENTRIES_PER_STEP, _MOST_STEPS)
-        if is_enough or (best is None and trial > 4):
+        spent, trial = spent + steps + _STEPS_PER_CALL, trial + 1
+        if spent > min(least / _ENTRIES_PER_STEP, _MOST_STEPS) or (best is None and trial > 1):
             return best

@@ -24,9 +24,11 @@ Selection: TypeAlias = Variable | Iterable[Any]  # one variable, a family, or se
 MOST_VARIABLES = 20_000_000
 MOST_STATES = 1_000_000  # of one variable
 
+_INTEGERS = (int, np.integer)
+
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+    return isinstance(value, _INTEGERS) and not isinstance(value, bool)
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
@@ -42,7 +44,7 @@ def repeated(items: Iterable[Any]) -> Any:
 
 def state_names(variable: str, states: int | Sequence[str]) -> tuple[str, ...]:
     """The checked names. A count gives "0", "1" and so on."""
-    if isinstance(states, int | np.integer):
+    if isinstance(states, _INTEGERS):
         if states > MOST_STATES:
             raise LimitError(f"{variable!r} has {states:,} states; {MOST_STATES:,} at most.")
         states = [str(state) for state in range(states)]
@@ -152,7 +154,7 @@ class Domain:
         names, owner = self.states[variable], self.names[variable]
         if isinstance(state, str) and state in names:
             return names.index(state)
-        if isinstance(state, int | np.integer) and is_integer(state) and 0 <= state < len(names):
+        if isinstance(state, _INTEGERS) and is_integer(state) and 0 <= state < len(names):
             if names[state] != str(state) and str(state) in names:
                 raise UnknownStateError(
                     f"{state} could be the name or the position of a state of {owner!r}. "
@@ -160,6 +162,5 @@ class Domain:
                 )
             return int(state)
         listed = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
-        raise UnknownStateError(
-            f"{owner!r} has no state {state!r}.{nearest(str(state), names)} Its states are {listed}."
-        )
+        hint = nearest(str(state), names)
+        raise UnknownStateError(f"{owner!r} has no state {state!r}.{hint} Its states are {listed}.")

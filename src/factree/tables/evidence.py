@@ -67,10 +67,10 @@ def impossible(evidence: Evidence) -> ImpossibleEvidenceError:
     if not evidence:
         return ImpossibleEvidenceError("The model is impossible: every assignment has weight zero.")
     shown = [
-        f"{key}={value}" if np.isscalar(value) else f"{key}=[...]"
+        f"{key}={value!s}" if np.isscalar(value) else f"{key}=[...]"
         for key, value in list(evidence.items())[:8]
     ]
     rest = f" and {len(evidence) - 8:,} more" if len(evidence) > 8 else ""
     return ImpossibleEvidenceError(
-        f"The evidence ({', '.join(shown)}{rest}) is impossible: the model gives it probability zero."
+        f"The evidence ({', '.join(shown)}{rest}) is impossible: its probability is zero."
     )

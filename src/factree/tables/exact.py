@@ -14,7 +14,7 @@ from factree.tables.storage import Floats, Product, Tables
 from factree.tables.sweeps import Sweep, choose_states, run_cliques
 
 _ENTRIES_PER_CALL = 1 << 26  # Ctrl-C is seen only between kernels
-_NO_FLAGS, _NO_TARGETS = np.zeros(0, np.bool_), np.zeros(0, np.int64)
+_NO_TARGETS = np.zeros(0, np.int64)
 
 
 class Elimination:
@@ -27,16 +27,12 @@ class Elimination:
         tree: JunctionTree,
         memory_limit: float,
         marginal_entries: int,
-        maximized: NDArray[np.bool_] | None,
+        maximized: NDArray[np.bool_],
     ) -> None:
-        maximized = _NO_FLAGS if maximized is None else maximized
         layout, (sizes, scopes, offsets, _) = tree.layout, product.tables
-        self._marginals_at = int(layout.message_start[-1])
-        self._marginals_at += tree.most_below if marginal_entries else 0
-        # No clique is stored, but one that could not be would also take too long.
-        needed = 8 * max(self._marginals_at, tree.most_entries)
-        if needed > memory_limit:
-            raise too_large(math.log2(needed), memory_limit)
+        if tree.bytes_needed > memory_limit:
+            raise too_large(math.log2(tree.bytes_needed), memory_limit)
+        self._marginals_at = layout.message_start.item(-1) + tree.most_below
         work = workspace(tree.most_axes, tree.most_operands, tree.most_entries, tree.most_states)
         store = np.empty(self._marginals_at + marginal_entries)
         storage = work, indices(len(sizes)), store, np.empty(len(layout.cliques.parent))
@@ -83,7 +79,7 @@ class Elimination:
         return table.reshape(layout.sizes[np.sort(positions)]).transpose(ranks)
 
     def choose(self, chosen: NDArray[np.bool_], uniforms: Floats) -> Indices:
-        """In a "choice" tree, a state for each uniform: a draw, or the best where it is negative."""
+        """In a "choice" tree, a state for each uniform: a draw, or the best if it is negative."""
         choices = np.maximum(self._sweep.states, 0)[:, np.newaxis].repeat(uniforms.shape[1], 1)
         if choices.size:
             choose_states(self._sweep, chosen, uniforms, choices)

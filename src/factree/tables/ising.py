@@ -35,7 +35,8 @@ def _send(
     else:
         belief[0] *= new0
         belief[1] *= new1
-    return abs(new0 - old0)
+    change: float = abs(new0 - old0)
+    return change
 
 
 @kernel

@@ -1,7 +1,8 @@
 """Junction trees: the cliques of the variables that a query leaves free, and their messages."""
 
+import itertools
 import math
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,12 @@ from factree.tables.storage import Tables
 
 FREE, PRUNED = -1, -2  # in place of an observed state; a pruned variable's factors are left out
 
+Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
+
 _BIT = 64  # logarithms of sizes, as whole numbers
+_NOT_WORTH_ORDERING = 20_000  # multiplications that take less time than the calls to order them
+_NO_CLIQUE = np.full(1, NONE, np.int32)
+_NO_SEPARATOR = Lists(np.zeros(2, np.int32), indices(0))
 
 
 class Layout(NamedTuple):
@@ -38,14 +44,22 @@ class JunctionTree(NamedTuple):
     most_states: int
     most_below: int  # the entries in the messages from one clique's children
 
+    @property
+    def bytes_needed(self) -> int:
+        """No clique is stored, but one that could not be would also take too long."""
+        return 8 * max(self.layout.message_start.item(-1) + self.most_below, self.most_entries)
+
 
 @kernel
 def _keep_free(
     scopes: Lists, sizes: Indices, states: Indices, items: Indices, free_sizes: Indices
-) -> None:
+) -> float:
+    """Returns how many assignments the free variables have."""
     scopes, sizes, states, items, free_sizes = spans((scopes, sizes, states, items, free_sizes))
+    assignments = 1.0
     for variable in range(len(sizes)):
         free_sizes[variable] = sizes[variable] if states[variable] == FREE else 1
+        assignments *= free_sizes[variable]
     for factor in range(len(scopes.start) - 1):
         is_pruned = False
         for slot in range(scopes.start[factor], scopes.start[factor + 1]):
@@ -53,6 +67,19 @@ def _keep_free(
         for slot in range(scopes.start[factor], scopes.start[factor + 1]):
             is_left_out = is_pruned or free_sizes[scopes.items[slot]] == 1
             items[slot] = NONE if is_left_out else scopes.items[slot]
+    return assignments
+
+
+def _one_clique(scopes: Lists, count: int) -> CliqueTree:
+    starts, items = scopes.start.tolist(), scopes.items.tolist()
+    factors = [
+        factor
+        for factor, (start, end) in enumerate(itertools.pairwise(starts))
+        if items[start:end].count(NONE) < end - start
+    ]
+    order, ends = np.arange(count, dtype=np.int32), np.array([0, count], np.int32)
+    homes = Lists(np.array([0, len(factors)], np.int32), np.array(factors, np.int32))
+    return CliqueTree(order, order, ends, _NO_CLIQUE, _NO_CLIQUE, _NO_CLIQUE, _NO_SEPARATOR, homes)
 
 
 @kernel
@@ -119,25 +146,15 @@ def _keep_root(cliques: CliqueTree) -> CliqueTree:
     return cliques._replace(separators=Lists(cliques.separators.start, items))
 
 
-def junction_tree(
-    tables: Tables,
-    states: Indices,
-    memory_limit: float,
-    last: Indices | None = None,
-    purpose: Literal["marginals", "joint", "choice"] = "marginals",
-) -> JunctionTree:
-    """The tree in which the variables `last`, which are free and have several states, come last.
-
-    For a "joint" they are the last clique. For a "choice" each has a clique of its own.
-    """
-    count = len(tables.sizes)
-    scopes, sizes = Lists(tables.scopes.start, indices(len(tables.scopes.items))), indices(count)
-    _keep_free(tables.scopes, tables.sizes, states, scopes.items, sizes)
-    linked, groups = scopes, None
+def _triangulate(
+    scopes: Lists, sizes: Indices, last: Indices | None, purpose: Purpose, memory_limit: float
+) -> CliqueTree:
+    count, linked, groups = len(sizes), scopes, None
+    keeps_root = purpose == "joint" and last is not None and len(last) > 0
     if last is not None:
         groups = np.zeros(count, np.int32)
         groups[last] = 1
-        if purpose == "joint":
+        if keeps_root:
             items = np.concatenate([scopes.items, last])
             linked = Lists(np.append(scopes.start, np.int32(len(items))), items)
     graph = adjacency(linked, count)
@@ -145,15 +162,30 @@ def junction_tree(
     if ordering is None:
         raise too_large(_log2_bytes_by_degree(graph, sizes, groups), memory_limit)
     tree = elimination_tree(graph, sizes, ordering.order)
-    if last is not None and len(last):
+    if last is not None:
         first_of_last = count - len(last)
         tree.joins_parent[tree.parent >= first_of_last] = False
-        tree.joins_parent[first_of_last:-1] = purpose == "joint"
+        tree.joins_parent[first_of_last:-1] = keeps_root
     cliques = clique_tree(scopes, graph, tree)
-    if purpose == "joint" and last is not None and len(last):
-        cliques = _keep_root(cliques)
+    return _keep_root(cliques) if keeps_root else cliques
+
+
+def junction_tree(
+    tables: Tables, states: Indices, last: Indices | None, purpose: Purpose, memory_limit: float
+) -> JunctionTree:
+    """The tree in which the variables `last`, which are free and have several states, come last.
+
+    For a "joint" they are the last clique. For a "choice" each has a clique of its own.
+    """
+    count = len(tables.sizes)
+    scopes, sizes = Lists(tables.scopes.start, indices(len(tables.scopes.items))), indices(count)
+    assignments = _keep_free(tables.scopes, tables.sizes, states, scopes.items, sizes)
+    work = (assignments + count) * (count + len(tables.offsets))
+    if last is None and count and work < _NOT_WORTH_ORDERING and 8 * assignments <= memory_limit:
+        cliques = _one_clique(scopes, count)
+    else:
+        cliques = _triangulate(scopes, sizes, last, purpose, memory_limit)
+        sizes = sizes[cliques.order]
     ends = len(cliques.first_frontal)
-    layout = Layout(
-        cliques, sizes[cliques.order], np.empty(ends, np.int64), np.empty(ends), indices(count)
-    )
+    layout = Layout(cliques, sizes, np.empty(ends, np.int64), np.empty(ends), indices(count))
     return JunctionTree(layout, *_lay_out(layout))

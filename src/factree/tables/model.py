@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,14 @@ from factree.tables import evidence as findings
 from factree.tables.domain import Domain, Selection, Variable, is_integer, repeated
 from factree.tables.evidence import Evidence
 from factree.tables.exact import Elimination
-from factree.tables.junction import FREE, PRUNED, JunctionTree, junction_tree
+from factree.tables.junction import FREE, PRUNED, JunctionTree, Purpose, junction_tree
 from factree.tables.propagation import Schedule, Settings, propagate
 from factree.tables.results import Beliefs, Explanation, Marginals, Posterior
 from factree.tables.storage import Floats, Product, starts_of, table_entries
 
 _KEPT_TREES = 16
+_NUMBERS = (int, float, np.integer, np.floating)
+_NO_VARIABLES = np.zeros(0, np.bool_)
 _HALF_THE_MEMORY = host.memory_bytes() // 2
 
 
@@ -34,6 +36,13 @@ class Compiled(NamedTuple):
     @classmethod
     def of(cls, product: Product) -> "Compiled":
         return cls(product, starts_of(product.tables.sizes), {})
+
+
+class _Plan(NamedTuple):
+    product: Product  # with the likelihoods, and with tables in place of parity factors
+    states: Indices
+    tree: JunctionTree
+    is_last: NDArray[np.bool_]
 
 
 class Model(abc.ABC):
@@ -79,21 +88,12 @@ class Model(abc.ABC):
     def factor_count(self) -> int:
         return len(self._compile().product.tables.offsets)
 
-    def _eliminate(
-        self,
-        evidence: Evidence,
-        asked: list[int] | None,
-        purpose: Literal["marginals", "joint", "choice"],
-        memory_limit: float | None,
-        maximize: bool = False,
-    ) -> tuple[Elimination, Indices, NDArray[np.bool_] | None]:
-        """The collected messages, the observed states, and which variables came last."""
-        limit = _HALF_THE_MEMORY if memory_limit is None else memory_limit
-        if not (isinstance(limit, int | float | np.number) and limit >= 1):
-            raise InvalidValueError(f"memory_limit must be a count of bytes, not {limit!r}.")
-        product, state_starts, trees = self._compile()
+    def _plan(
+        self, evidence: Evidence, asked: list[int] | None, purpose: Purpose, memory_limit: float
+    ) -> _Plan:
+        product, _, trees = self._compile()
         known = findings.parse(self._domain, evidence)
-        states, last, is_last = known.states, None, None
+        states, last, is_last = known.states, None, _NO_VARIABLES
         if asked is not None:
             states[self._irrelevant([*asked, *known.variables()])] = PRUNED
         if product.has_parity:
@@ -107,21 +107,45 @@ class Model(abc.ABC):
             is_last[slice(None) if asked is None else asked] = True
             is_last &= (states == FREE) & (product.tables.sizes > 1)
             last = np.flatnonzero(is_last).astype(np.int32)
-        key = (
-            np.minimum(states, 0).tobytes(),
-            b"".join([batch.scopes.tobytes() for batch in known.likelihoods]),
-            None if last is None else (purpose, last.tobytes()),
+        # A tree depends on which variables are observed, and not on their states.
+        soft = [batch.scopes.tobytes() for batch in known.likelihoods]
+        key = (purpose, np.minimum(states, 0).tobytes(), is_last.tobytes(), *soft)
+        tree = trees.pop(key, None)
+        trees[key] = tree = tree or junction_tree(
+            product.tables, states, last, purpose, memory_limit
         )
-        tree = trees.pop(key, None) or junction_tree(product.tables, states, limit, last, purpose)
-        trees[key] = tree
-        for oldest in list(trees)[:-_KEPT_TREES]:
-            trees.pop(oldest, None)
-        entries = int(state_starts[-1]) if purpose == "marginals" else 0
+        if len(trees) > _KEPT_TREES:
+            for oldest in list(trees)[:-_KEPT_TREES]:
+                trees.pop(oldest, None)
+        return _Plan(product, states, tree, is_last)
+
+    def _eliminate(
+        self,
+        evidence: Evidence,
+        asked: list[int] | None,
+        purpose: Purpose,
+        memory_limit: float | None,
+        maximize: bool = False,
+    ) -> tuple[Elimination, Indices, NDArray[np.bool_]]:
+        """The collected messages, the observed states, and which variables came last."""
+        limit = _HALF_THE_MEMORY if memory_limit is None else memory_limit
+        if not (isinstance(limit, _NUMBERS) and limit >= 1):
+            raise InvalidValueError(f"memory_limit must be a count of bytes, not {limit!r}.")
+        product, states, tree, is_last = self._plan(evidence, asked, purpose, float(limit))
+        entries = self._compile().state_starts.item(-1) if purpose == "marginals" else 0
+        maximized = is_last if maximize else _NO_VARIABLES
         try:
-            done = Elimination(product, states, tree, limit, entries, is_last if maximize else None)
+            done = Elimination(product, states, tree, float(limit), entries, maximized)
         except ImpossibleEvidenceError:
             raise findings.impossible(evidence) from None
         return done, states, is_last
+
+    def memory_needed(self, evidence: Evidence = None) -> int | None:
+        """The bytes that `infer` holds against its memory limit; None if they pass 8 PiB."""
+        try:
+            return self._plan(evidence, None, "marginals", _HALF_THE_MEMORY).tree.bytes_needed
+        except LimitError:
+            return None
 
     def infer(
         self,
@@ -130,7 +154,7 @@ class Model(abc.ABC):
         variables: Selection | None = None,
         memory_limit: float | None = None,
     ) -> Posterior:
-        """The exact marginals of all variables, or only of `variables`, which can be far cheaper."""
+        """The exact marginals of all variables, or only of `variables`, which can cost less."""
         asked = None if variables is None else self._domain.select(variables)
         done, _, _ = self._eliminate(evidence, asked, "marginals", memory_limit)
         starts = self._compile().state_starts
@@ -149,7 +173,6 @@ class Model(abc.ABC):
         shape = [len(self._domain.states[variable]) for variable in asked]
         table_entries(shape, "The joint distribution")
         done, states, is_last = self._eliminate(evidence, asked, "joint", memory_limit)
-        assert is_last is not None
         table = np.zeros(shape)
         place = tuple(slice(None) if is_last[v] else max(states[v], 0) for v in asked)
         table[place] = done.joint([variable for variable in asked if is_last[variable]])
@@ -163,7 +186,7 @@ class Model(abc.ABC):
         *,
         memory_limit: float | None = None,
     ) -> Floats:
-        """P(variables | given, evidence), with the axes of `given` first; 0 where they cannot occur."""
+        """P(variables | given, evidence), with the axes of `given` first; 0 if it cannot occur."""
         conditions = self._domain.select(given)
         table = self.joint([conditions, variables], evidence, memory_limit=memory_limit)
         totals = table.sum(tuple(range(len(conditions), table.ndim)), keepdims=True)
@@ -201,7 +224,6 @@ class Model(abc.ABC):
         """The best states of all variables, or of `variables` with the others summed out."""
         asked = None if variables is None else self._domain.select(variables)
         done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
-        assert is_last is not None
         best = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel().tolist()
         names, state_names = self._domain.names, self._domain.states
         shown = range(len(names)) if asked is None else asked
@@ -211,7 +233,6 @@ class Model(abc.ABC):
         self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None
     ) -> Indices:
         done, states, is_last = self._eliminate(evidence, None, "choice", memory_limit)
-        assert is_last is not None
         return done.choose(is_last, rng.random((len(states), count)))
 
     def sample(

@@ -29,19 +29,15 @@ class Marginals(Mapping[str, Floats]):
         self._domain, self._starts, self._values = domain, starts, values
         self._held = range(len(starts) - 1) if wanted is None else dict.fromkeys(wanted)
 
-    def _check(self, variable: int) -> None:
-        if variable not in self._held:
-            name = self._domain.names[variable]
-            raise UnknownVariableError(f"{name!r} is not among the variables of this query.")
-
     def __getitem__(self, variables: Selection) -> Floats:
         number = self._domain.numbers.get(variables) if isinstance(variables, str) else None
-        if number is not None:
-            self._check(number)
-            return self._values[self._starts[number] : self._starts[number + 1]]
+        if number is not None and number in self._held:
+            return self._values[self._starts.item(number) : self._starts.item(number + 1)]
         numbers = self._domain.array(variables)
         for number in numbers.ravel().tolist():
-            self._check(number)
+            if number not in self._held:
+                name = self._domain.names[number]
+                raise UnknownVariableError(f"{name!r} is not among the variables of this query.")
         sizes = np.unique(self._starts[numbers + 1] - self._starts[numbers])
         if len(sizes) != 1:
             raise ShapeError("Marginals stack only for variables with equally many states.")
@@ -54,7 +50,10 @@ class Marginals(Mapping[str, Floats]):
             return False
 
     def get(self, variable: Any, default: Any = None) -> Any:
-        return self[variable] if variable in self else default
+        try:
+            return self[variable]
+        except UnknownVariableError:
+            return default
 
     def __iter__(self) -> Iterator[str]:
         return map(self._domain.names.__getitem__, self._held)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -50,9 +50,9 @@ class Tables(NamedTuple):
                 yield scope, self.values[offset : offset + entries].reshape(shape)
 
 
-def starts_of(lengths: ArrayLike) -> NDArray[np.int64]:
+def starts_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
     """Where each of these pieces starts, and where the last one ends."""
-    starts = np.zeros(np.size(lengths) + 1, np.int64)
+    starts = np.zeros(len(lengths) + 1, np.int64)
     np.add.accumulate(np.asarray(lengths, np.int64), out=starts[1:])
     return starts
 
@@ -75,7 +75,7 @@ def as_weights(table: ArrayLike, owner: str) -> Floats:
     if weights.size and not (weights.min() >= 0 and weights.max() < math.inf):
         place = np.argwhere(~((weights >= 0) & (weights < math.inf)))[0].tolist()
         raise InvalidValueError(
-            f"{owner} holds {weights[tuple(place)]} at {place}: weights are finite and not negative."
+            f"{owner} holds {weights[tuple(place)]} at {place}: weights are finite, from 0."
         )
     return weights
 
@@ -103,33 +103,38 @@ class Product:
 
     def times(self, batches: Sequence[Batch], sizes: Indices | None = None) -> "Product":
         """With more factors, and perhaps more variables."""
-        old = self.tables
-        ends, items, offsets = [old.scopes.start], [old.scopes.items], [old.offsets]
-        values, scaled = [old.values], [self.scaled]
-        slot, top, log_scale = len(old.scopes.items), len(old.values), self.log_scale
-        for scopes, own_offsets, tables in batches:
-            ends.append(slot + scopes.shape[1] * np.arange(1, len(scopes) + 1))
-            items.append(scopes.ravel())
-            offsets.append(np.where(own_offsets < 0, own_offsets, own_offsets + top))
-            slot, top = slot + scopes.size, top + tables.size
-            if tables.size:
-                largest = tables.max(axis=1, keepdims=True)
-                largest[largest == 0] = 1
-                values.append(tables.ravel())
-                # What would round to zero stays above it, so that the kernels see the underflow.
-                scaled.append(np.maximum(tables / largest, 1e-300 * (tables > 0)).ravel())
-                log_scale += float(np.log(largest)[own_offsets // tables.shape[1]].sum())
-        joined = Tables(
-            old.sizes if sizes is None else sizes,
-            Lists(np.concatenate(ends, dtype=np.int32), np.concatenate(items, dtype=np.int32)),
-            np.concatenate(offsets),
-            np.concatenate(values),
+        old, table_shapes = self.tables, [batch.tables.shape for batch in batches]
+        counts = np.array([len(batch.scopes) for batch in batches], np.int64)
+        arities = np.array([batch.scopes.shape[1] for batch in batches], np.int64)
+        table_counts, lengths = np.array(table_shapes, np.int64).reshape(-1, 2).T
+        offsets = np.concatenate([old.offsets[:0], *(batch.offsets for batch in batches)])
+        is_table = offsets >= 0
+        offsets += is_table * starts_of(table_counts * lengths)[:-1].repeat(counts)
+        values = np.concatenate([old.values[:0], *(batch.tables for batch in batches)], axis=None)
+        lengths = lengths.repeat(table_counts)
+        starts = starts_of(lengths)[:-1]
+        largest = np.maximum.reduceat(values, starts)
+        largest[largest == 0] = 1
+        # What would round to zero stays above it, so that the kernels see the underflow.
+        scaled = np.maximum(values / largest.repeat(lengths), 1e-300 * (values > 0))
+        log_scale = self.log_scale + np.log(largest)[starts.searchsorted(offsets[is_table])].sum()
+        ends = len(old.scopes.items) + arities.repeat(counts).cumsum()
+        scopes = Lists(
+            np.concatenate([old.scopes.start, ends], dtype=np.int32),
+            np.concatenate([old.scopes.items, *(batch.scopes for batch in batches)], axis=None),
         )
-        return Product(joined, np.concatenate(scaled), log_scale, bool((joined.offsets < 0).any()))
+        tables = Tables(
+            old.sizes if sizes is None else sizes,
+            scopes,
+            np.concatenate([old.offsets, offsets + is_table * len(old.values)]),
+            np.concatenate([old.values, values]),
+        )
+        has_parity = self.has_parity or not is_table.all()
+        return Product(tables, np.concatenate([self.scaled, scaled]), float(log_scale), has_parity)
 
     @functools.cached_property
     def without_parity(self) -> "Product":
-        """Each parity factor as a chain of running sums, which are new variables after the others."""
+        """Each parity factor as a chain of running sums, which become the last variables."""
         sizes, scopes, offsets, values = self.tables
         lengths, is_parity = np.diff(scopes.start), offsets < 0
         in_parity = is_parity.repeat(lengths)

@@ -10,6 +10,7 @@ from factree.tables.bayes_net import BayesNet
 _COMMENTS_AND_QUOTES = re.compile(rf'%[^\n]*|{QUOTED}|"', re.DOTALL)
 _BLOCK = re.compile(r"\s*+([^{};]*+)\{([^{}]*+)\}")
 _ATTRIBUTE = re.compile(r"\s*+(\w++)\s*+=([^;]*+);")
+_CLASS = re.compile(r"\s*+class\s++\w++\s*+\{(?:\s*+\w++\s*+=[^;]*+;)*+", re.IGNORECASE)
 _POTENTIAL = re.compile(r"potential\s*\(([^|()]*)(?:\|([^|()]*))?\)\s*", re.IGNORECASE)
 _UNSUPPORTED = ("continuous", "decision", "utility", "function", "instance", "class", "temporal")
 
@@ -48,6 +49,8 @@ def read(path: Path, normalize: bool) -> BayesNet:
     source = Source(path)
     source.simplify(_COMMENTS_AND_QUOTES)
     builder, potentials, end = NetBuilder(source), [], 0
+    if header := _CLASS.match(source.text):  # a net saved as one class, which holds the blocks
+        source.text, end = source.text.rstrip().removesuffix("}"), header.end()
     while block := _BLOCK.match(source.text, end):
         head, offset, end = _items(block[1]), block.start(1), block.end()
         kinds = [word.lower() for word in head[:-1]]
@@ -63,7 +66,7 @@ def read(path: Path, normalize: bool) -> BayesNet:
         elif block[1].strip().lower() != "net":
             raise source.unexpected(offset, "a net, node or potential block")
     if source.text[end:].strip():
-        raise source.unexpected(end, "a whole net, node or potential block (classes are not read)")
+        raise source.unexpected(end, "a whole net, node or potential block")
     for block in potentials:
         _read_potential(builder, block)
     return builder.finish(normalize=True)

@@ -1,4 +1,4 @@
-"""XML as a tree whose elements remember their place. Entities are refused, and no DTD is fetched."""
+"""XML as a tree whose elements remember their place. Entities are refused; no DTD is fetched."""
 
 import itertools
 from dataclasses import dataclass, field

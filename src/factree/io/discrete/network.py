@@ -50,7 +50,7 @@ class NetBuilder:
         return self.source.error(offset, complaint)
 
     def imply(self, offset: int, entries: int) -> None:
-        """Count entries that the file does not spell out, so that a small one cannot fill memory."""
+        """Count entries that are not spelt out, so that a small file cannot fill memory."""
         self._implied += entries
         if self._implied > MOST_IMPLIED:
             complaint = f"the file implies over {MOST_IMPLIED:,} entries that it does not list."

@@ -1,5 +1,6 @@
 """A model file's text, and errors that point into it."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -77,12 +78,15 @@ class Source:
     def numbers(self, words: Sequence[str], offset: int, owner: str) -> Floats:
         """The weights that these words, which follow `offset`, spell."""
         try:
-            weights = np.array(words, np.float64)
+            weights = list(map(float, words))
         except ValueError:
-            weights = np.array(list(map(_number_or_nan, words)))
-        if not len(words) or (weights.min() >= 0 and weights.max() < np.inf):
-            return weights
-        word = words[int(np.argmin((weights >= 0) & (weights < np.inf)))]
+            weights = list(map(_number_or_nan, words))
+        word = None
+        if not (sum(weights) < math.inf and min(weights, default=0) >= 0):
+            pairs = zip(words, weights, strict=True)
+            word = next((word for word, weight in pairs if not 0 <= weight < math.inf), None)
+        if word is None:
+            return np.fromiter(weights, np.float64, len(weights))
         place = re.compile(rf"(?<![^\s,(>]){re.escape(word)}(?![^\s,;)<])").search(
             self.text, offset
         )
@@ -96,7 +100,7 @@ def _number_or_nan(word: str) -> float:
     try:
         return float(word)
     except ValueError:
-        return np.nan
+        return math.nan
 
 
 class Words:
