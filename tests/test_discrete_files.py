@@ -1,0 +1,286 @@
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from discrete_oracles import random_graph, random_net, sprinkler
+from numpy.testing import assert_allclose
+from oracles import data_file
+
+import factree as ft
+from factree.cli import inspect_discrete
+
+JOINT = [[0.02, 0.06, 0.12], [0.8, 0, 0]]
+TEXTS = {
+    "rows.bif": """network n { property made by hand; }
+variable a { type discrete [ 2 ] { <5, >=5 }; }
+variable b { type discrete [ 3 ] { x, y/z, w }; property at = (1, 2); }
+probability ( b | a ) { /* in any
+  order */ (>=5) 1, 0, 0;
+  (<5) 0.1, 0.3, 0.6; }
+probability ( a ) { table 0.2, 0.8; }
+""",
+    "default.bif": """variable a { type discrete[2] { "t; t" "f//" }; }
+variable b { type discrete[3] { x y z }; }
+probability (a) { table .2 .8; }
+probability (b | a) { default 1 0 0; ("t; t") 1e-1 .3 .6; }
+""",
+    "whole.bif": """variable "a" { type discrete[2] { "t" "f" }; } // a "comment
+variable "b" { type discrete[3] { "x" "y" "z" }; }
+probability ("a") { table 0.2 0.8; }
+probability ("b" "a") { table 0.1 1 0.3 0 0.6 0; }
+""",
+    "new.xml": """<BIF VERSION="0.3"><NETWORK>
+<VARIABLE><NAME> a </NAME><OUTCOME>t</OUTCOME><OUTCOME>f</OUTCOME></VARIABLE>
+<VARIABLE><NAME>b</NAME><OUTCOME>x</OUTCOME><OUTCOME>y</OUTCOME><OUTCOME>z</OUTCOME></VARIABLE>
+<DEFINITION><FOR>a</FOR><TABLE>0.2 0.8</TABLE></DEFINITION>
+<DEFINITION><FOR>b</FOR><GIVEN>a</GIVEN><TABLE>0.1 0.3 0.6 1 0 0</TABLE></DEFINITION>
+</NETWORK></BIF>
+""",
+    "n.net": """net { label = "50% {off}"; }
+node a { states = ("t t" "f"); }
+discrete node b { states = ("" "" ""); }
+potential (a) { data = (2 8); experience = 10; }
+potential (b | a) { data = ((1 3 6) % a = t
+  (1E-005 0 0)); }
+""",
+    "class.net": """class n { inputs = (); outputs = ();
+node a { states = ("t" "f"); } node b { states = ("x" "y" "z"); }
+potential (a) { data = (.2 .8); } potential (b | a) { data = ((.1 .3 .6) (1 0 0)); }
+} % class n
+""",
+    "n.xdsl": """<?xml version="1.0" encoding="ISO-8859-1"?><smile><nodes>
+<cpt id="a"><state id="t"/><state id="f"/><probabilities>0.2 0.8</probabilities></cpt>
+<cpt id="b"><state id="x"/><state id="y"/><state id="z"/><parents>a</parents>
+<probabilities>0.1 0.3 0.6 1 0 0</probabilities></cpt>
+<deterministic id="c"><state id="on"/><state id="off"/><parents>b</parents>
+<resultingstates>off on on</resultingstates></deterministic>
+</nodes><extensions><genie/></extensions></smile>
+""",
+    "n.uai": "MARKOV\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n2 8\n6\n0.1 0.3 0.6\n1 0 0\n",
+}
+ALIST = "# a comment\n3 2\n2 2\n1 2 1\n2 2\n1 0\n1 2\n2 0\n1 2\n2 3\n"
+
+
+def read(folder, name, text, **options):
+    (folder / name).write_bytes(text.encode())
+    return ft.discrete.read(folder / name, **options)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_each_format_however_it_is_saved(name, tmp_path):
+    text = TEXTS[name]
+    for saved in (text, "\ufeff" + text.replace("\n", "\r\n"), text.replace("\n", " \n\n").strip()):
+        assert_allclose(read(tmp_path, name.upper(), saved).joint([0, 1]), JOINT)
+
+
+@pytest.mark.parametrize("name", [*TEXTS, "n.alist"])
+def test_damage_gives_a_model_or_a_typed_error(name, tmp_path):
+    pieces, refusals = re.findall(r"\w+|\W", TEXTS.get(name, ALIST)), []
+    for place in range(len(pieces)):
+        for rest in ([], pieces[place + 1 :], ["7", *pieces[place + 1 :]]):
+            try:
+                model = read(tmp_path, name, "".join(pieces[:place] + rest))
+            except ft.FormatError as error:
+                refusals.append(str(error))
+            else:
+                assert np.isfinite(model.infer().log_evidence)
+    assert len(refusals) > len(pieces)
+    assert all(name in message for message in refusals)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "words"),
+    [
+        ("rows.bif", "(<5) 0.1", "(<6) 0.1", ":4: 'a' has no state '<6'. Did you mean '<5'"),
+        ("rows.bif", "(<5) 0.1, 0.3, 0.6;", "", ":4: .*lacks the row"),
+        ("rows.bif", "(<5) 0.1", "(>=5) 0.1", ":6: .*twice"),
+        ("rows.bif", "0.1, 0.3", "0,1, 0,3", ":6: .*needs 3 numbers, found 5"),
+        ("rows.bif", "0.3", "-0.3", ":6: .*'-0.3'"),
+        ("rows.bif", "0.3", "0.5", r":4: P\(b \| a=<5\) sums to 1.2.*normalize"),
+        ("rows.bif", "b | a", "b | aa", "Did you mean 'a'"),
+        ("rows.bif", "( a ) { table", "( a | b ) { default", "a -> b -> a"),
+        ("rows.bif", "*/", "", ":4: .*never closed"),
+        ("new.xml", "<BIF", '<!DOCTYPE BIF [<!ENTITY e "x">]><BIF', ":1: entities"),
+        (
+            "new.xml",
+            "<VARIABLE><NAME>b",
+            '<VARIABLE TYPE="utility"><NAME>b',
+            ":3: 'b' is a utility",
+        ),
+        ("n.net", "(2 8)", "(0 0)", r":4: P\(a\) sums to 0"),
+        ("n.net", "discrete node", "decision", ":3: 'b' is a decision"),
+        ("n.xdsl", "off on on", "off on onn", ":5: .*Did you mean 'on'"),
+        ("n.uai", "2 0 1", "2 0 2", ":6: expected a variable"),
+        ("n.uai", "1 0 0", "1 0", "cut short"),
+        ("n.uai", "1 0 0", "1 0 0 0", ":12: expected the end"),
+        ("n.alist", "2 3\n", "1 3\n", "bit 1 is in check 2"),
+        ("n.txt", "", "", "format="),
+    ],
+)
+def test_a_fault_is_named_with_its_line(name, old, new, words, tmp_path):
+    with pytest.raises(ft.FormatError, match=words):
+        read(tmp_path, name, TEXTS.get(name, ALIST).replace(old, new))
+
+
+def test_small_files_cannot_ask_for_much(tmp_path):
+    def wide(parents):
+        names = [f"v{k}" for k in range(parents + 1)]
+        declared = "".join(f"variable {name} {{ type discrete [2] {{a, b}}; }}" for name in names)
+        return f"{declared} probability ({' '.join(names)}) {{ default 1 0; }}"
+
+    for name, text in (
+        ("a.bif", wide(26)),
+        ("b.bif", wide(100)),
+        ("c.xml", "<a>" * 1000),
+        ("d.uai", "MARKOV 100 " + "999999 " * 100 + "0"),
+    ):
+        with pytest.raises(ft.LimitError, match=name):
+            read(tmp_path, name, text)
+
+
+def test_rescaling_is_reported(tmp_path):
+    net = read(tmp_path, "n.bif", TEXTS["rows.bif"].replace("0.2, 0.8", "2, 8"), normalize=True)
+    assert_allclose(net.joint(["a", "b"]), JOINT)
+    assert net.notes == ["Rescaled 1 rows to sum to 1. The furthest, P(a), summed to 10."]
+
+
+def test_deterministic_nodes_and_parity_lists(tmp_path):
+    assert_allclose(read(tmp_path, "n.xdsl", TEXTS["n.xdsl"]).infer().marginals["c"], [0.18, 0.82])
+    for text in (ALIST, ALIST.replace(" 0", "")):
+        words = np.argwhere(read(tmp_path, "n.alist", text).joint("bit"))
+        assert words.tolist() == [[0, 0, 0], [1, 1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("make", "name"), [(random_net, "n.bif.gz"), (random_net, "n.uai"), (random_graph, "n.uai")]
+)
+def test_written_models_read_back(make, name, tmp_path):
+    for seed in range(15):
+        model, _ = make(np.random.default_rng(seed))
+        ft.discrete.write(tmp_path / name, model)
+        again = ft.discrete.read(tmp_path / name)
+        for (scope, table), (read_scope, read_table) in zip(
+            model.factors(), again.factors(), strict=True
+        ):
+            assert [v.lstrip("v") for v in scope] == [v.lstrip("v") for v in read_scope]
+            assert_allclose(read_table, table, rtol=1e-15)
+
+
+def test_any_printable_name_survives_and_a_refusal_keeps_the_old_file(tmp_path):
+    names, path = (
+        ["a b", 'q"\\', "//", "/*", "x;{}", "größe", "table", "property"],
+        tmp_path / "n.bif",
+    )
+    net = ft.discrete.BayesNet()
+    for name in names:
+        parents = net.variables[-1:]
+        net.add(name, names, np.ones([8] * (len(parents) + 1)), parents, normalize=True)
+    ft.discrete.write(path, net)
+    net.add("two\nlines", 1, [1])
+    with pytest.raises(ft.FormatError, match="cannot hold"):
+        ft.discrete.write(path, net)
+    again = ft.discrete.read(path)
+    assert again.variables == again.states("//") == tuple(names)
+
+
+def test_evidence_files(tmp_path):
+    ft.discrete.write_evidence(
+        path := tmp_path / "n.evid", sprinkler(), {"wet": "yes", "cloudy": 0}
+    )
+    assert ft.discrete.read_evidence(path) == {0: 0, 3: 1}
+    for text, expected in (
+        ("1\n2 0 0 3 1", {0: 0, 3: 1}),
+        ("1 6 0", {6: 0}),
+        ("0", {}),
+        ("1 0", {}),
+    ):
+        path.write_text(text)
+        assert ft.discrete.read_evidence(path) == expected
+    for text in ("2 0 0", "2\n1 0 0\n1 0 1", "2 0 0 0 1"):
+        path.write_text(text)
+        with pytest.raises(ft.FormatError):
+            ft.discrete.read_evidence(path)
+
+
+def real(name):
+    return ft.discrete.read(data_file(f"discrete/{name}"))
+
+
+def test_dialects_of_one_net_agree(tmp_path):
+    older = data_file("discrete/formats/javabayes-dog-problem.xml").read_text().partition("\n")[2]
+    dogs = real("formats/javabayes-dog-problem.bif"), real("formats/javabayes-dog-v03.xml")
+    for dog in (*dogs, read(tmp_path, "dog.xml", older)):
+        assert_allclose(dog.table(2)[..., 0], [[0.99, 0.97], [0.9, 0.3]])
+    alarm, hugin = real("bif/alarm.bif"), real("formats/bnlearn-alarm.net")
+    for name in alarm.variables:
+        assert_allclose(hugin.table(name), alarm.table(name))
+    assert real("formats/hugin-asia.net").infer().marginals["D"][0] == pytest.approx(0.4359706)
+    assert "BatteryState" in real("formats/javabayes-car-starts.bif").notes[0]
+    assert_allclose(real("formats/hugin-unnormalised.net").table("C2")[1, 1], [29 / 36, 7 / 36])
+    assert real("formats/jayes-jpanel.xml").states("patterns")[0] == "VL-7"
+    assert real("formats/hugin-experience.net").infer().log_evidence == pytest.approx(0, abs=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("agrum-edex.bifxml", ":13: it is not well-formed XML"),
+        ("javabayes-asia.xml", ":1: it is not well-formed XML"),
+        ("hugin-conditional-gaussian.net", "'[CDE]' is a continuous node"),
+        ("genie-pinball-influence-diagram.xdsl", ":4: 'BusinessDecision' is a decision node"),
+    ],
+)
+def test_real_files_that_are_refused(name, words):
+    with pytest.raises(ft.FormatError, match=words):
+        real(f"formats/{name}")
+
+
+@pytest.fixture
+def command(tmp_path):
+    ft.discrete.write(tmp_path / "n.bif", sprinkler())
+
+    def run(arguments):
+        words = [sys.executable, "-m", "factree", "infer", *arguments.split()]
+        return subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, check=False)
+
+    return run
+
+
+def test_the_command_answers(command, tmp_path):
+    report = json.loads(command("n.bif -e wet=yes --json").stdout)
+    assert report["marginals"]["rain"][1] == pytest.approx(0.707928)
+    assert report["log_evidence"] == pytest.approx(np.log(0.6471))
+    assert re.search(
+        r"rain +no +0.292072\n +yes +0.707928", command("n.bif -e wet=0,1 -q rain").stdout
+    )
+    (tmp_path / "n.evid").write_text("1 3 1")
+    assert re.search("rain +yes", command("n.bif --evidence-file n.evid --most-probable").stdout)
+    (tmp_path / "rows.bif").write_text(TEXTS["rows.bif"])
+    assert re.search("x +1\n.*exact", command("rows.bif -e a=>=5 --method loopy").stdout, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "words"),
+    [
+        ("-e rian=yes", 1, "Did you mean 'rain'"),
+        ("-e rain=yes -e rain=no", 1, "both"),
+        ("-e rain=no -e sprinkler=no -e wet=yes", 1, "impossible"),
+        ("-e wet=yes --method loopy --max-iterations 1", 3, "did not converge"),
+    ],
+)
+def test_the_command_refuses(command, arguments, code, words):
+    done = command(f"n.bif {arguments}")
+    assert (done.returncode, "Traceback" in done.stderr) == (code, False)
+    assert words in done.stderr
+
+
+def test_inspection(tmp_path):
+    ft.discrete.write(path := tmp_path / "n.BIF.gz", sprinkler())
+    assert inspect_discrete.recognizes(path)
+    assert not inspect_discrete.recognizes(tmp_path / "map.g2o.gz")
+    report, text = inspect_discrete.describe(path)
+    assert [json.loads(json.dumps(report))[key] for key in ("arcs", "parameters")] == [4, 9]
+    assert "Bayes net" in text
