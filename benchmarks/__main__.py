@@ -2,12 +2,15 @@
 
 import argparse
 
-from benchmarks import pose_graphs, scaling, start_up
+from benchmarks import discrete, pose_graphs, scaling, start_up
 from benchmarks.common import SCRATCH
 
 SUITES = {
     "headline": lambda repeats: pose_graphs.run(pose_graphs.HEADLINE, repeats),
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
+    "discrete": discrete.run,
+    "loopy": discrete.run_loopy,
+    "discrete-scaling": discrete.run_scaling,
     "start-up": start_up.run,
     "scaling": lambda _: scaling.run(),
 }

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import factree
+from factree.cli.infer import infer
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
 from factree.errors import FactreeError
@@ -36,7 +37,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, simulate):
+for _command in (solve, infer, simulate):
     app.command()(_command)
 
 
