@@ -199,7 +199,7 @@ def test_evidence_files(tmp_path):
     ):
         path.write_text(text)
         assert ft.discrete.read_evidence(path) == expected
-    for text in ("2 0 0", "2\n1 0 0\n1 0 1", "2 0 0 0 1"):
+    for text in ("", "2 0 0", "2\n1 0 0\n1 0 1", "2 0 0 0 1"):
         path.write_text(text)
         with pytest.raises(ft.FormatError):
             ft.discrete.read_evidence(path)

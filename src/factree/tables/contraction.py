@@ -14,7 +14,7 @@ from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import tail, wide
 from factree.tables.semiring import TINY, one, plus, times, zero
 
-_LONGEST_BLOCK = 2048
+_LONGEST_BLOCK = 512
 _MAP_ENTRIES = 1 << 15
 
 _OPERAND = np.dtype(
@@ -35,7 +35,7 @@ class Workspace(NamedTuple):
     extents: NDArray[np.int64]
     digits: NDArray[np.int64]
     strides: NDArray[np.int64]
-    maps: NDArray[np.int64]  # for each operand, where each entry of a block lies from its base
+    maps: Indices  # for each operand, where each entry of a block lies from its base
     operands: NDArray[Any]
     turns: Indices  # the order in which the inputs multiply
     entries: Indices  # those of the block that are not zero
@@ -56,7 +56,7 @@ def workspace(most_axes: int, most_operands: int, most_entries: int, most_states
         np.empty(most_axes, np.int64),
         np.empty(most_axes, np.int64),
         np.empty(most_axes * most_operands, np.int64),
-        np.empty(min(block * most_operands, _MAP_ENTRIES + most_operands), np.int64),
+        indices(min(block * most_operands, _MAP_ENTRIES + most_operands)),
         np.empty(most_operands, _OPERAND),
         indices(most_operands),
         indices(block),

@@ -9,7 +9,7 @@ from factree.elimination.graph import Indices
 from factree.errors import InvalidValueError, ShapeError
 from factree.tables.domain import Selection, repeated, state_names
 from factree.tables.model import Model
-from factree.tables.storage import EVEN, ODD, Batch, Product, as_weights
+from factree.tables.storage import EVEN, ODD, Batch, Product, as_weights, table_entries
 
 
 class FactorGraph(Model):
@@ -68,8 +68,9 @@ class FactorGraph(Model):
     def add_factor(self, variables: Selection, table: ArrayLike) -> int:
         """One factor, whose table has an axis for each variable. Returns its number."""
         scope = self._domain.select(variables)
-        weights = as_weights(table, f"The table of factor {self._factor_count}")
         shape = tuple(len(self._domain.states[variable]) for variable in scope)
+        table_entries(shape, f"Factor {self._factor_count}")
+        weights = as_weights(table, f"The table of factor {self._factor_count}")
         if len(set(scope)) < len(scope):
             raise self._named_twice(repeated(scope))
         if weights.shape != shape:
@@ -98,6 +99,7 @@ class FactorGraph(Model):
         if not scopes.size:
             return range(self._factor_count, self._factor_count)
         rows, shape = self._rows(scopes)
+        table_entries(shape, f"Factor {self._factor_count}")
         if weights.shape not in (shape, scopes.shape[:-1] + shape):
             raise ShapeError(
                 f"These factors need a table of shape {shape}, or one each in shape "

@@ -57,9 +57,11 @@ def _shape(factor: tuple[list[int], int]) -> tuple[int, int]:
 
 def read_evidence(path: Path) -> dict[int, int]:
     words = Words(path)
-    if len(words.words) % 2 == 0 and words.words:  # a count of samples comes first
+    if not words.words:
+        raise words.error(0, "the file is empty. A file with no evidence holds 0.")
+    if len(words.words) % 2 == 0:  # a count of samples comes first
         words.integer("an odd count of numbers, or else a count of samples first", 1, 1)
-    count = words.integer("the count of observed variables") if words.words else 0
+    count = words.integer("the count of observed variables")
     pairs = words.integers(2 * count, "a variable and its state")
     words.finish()
     evidence = dict(zip(pairs[::2], pairs[1::2], strict=True))
