@@ -12,7 +12,16 @@ from scipy.special import logsumexp, softmax
 import factree as ft
 from factree.elimination.graph import Lists, adjacency
 from factree.elimination.min_fill import minimum_fill
-from factree.tables import exact, model
+from factree.tables import exact, junction, model
+
+
+@pytest.fixture(params=["small", "large"])
+def either_scale(request, monkeypatch):
+    """Sends small models, which can be enumerated, down the paths of large ones too."""
+    if request.param == "large":
+        monkeypatch.setattr(exact, "_ENTRIES_PER_CALL", 8)
+        monkeypatch.setattr(junction, "_NOT_WORTH_ORDERING", 0)
+        monkeypatch.setattr(junction, "_WORTH_REHOSTING", 0)
 
 
 def cases(make, count):
@@ -28,10 +37,9 @@ def cases(make, count):
                 query(evidence)
 
 
+@pytest.mark.usefixtures("either_scale")
 @pytest.mark.parametrize("make", [random_net, random_graph])
-@pytest.mark.parametrize("entries_per_call", [1 << 26, 8])
-def test_marginals_and_joints_match_enumeration(make, entries_per_call, monkeypatch):
-    monkeypatch.setattr(exact, "_ENTRIES_PER_CALL", entries_per_call)
+def test_marginals_and_joints_match_enumeration(make):
     for rng, built, evidence, joint in cases(make, 200):
         some = rng.permutation(joint.ndim)[: rng.integers(4)].tolist()
         for asked in (None, some):
@@ -47,6 +55,7 @@ def test_marginals_and_joints_match_enumeration(make, entries_per_call, monkeypa
         assert_allclose(conditional * given, marginal(joint, some[1:] + some[:1]), atol=1e-12)
 
 
+@pytest.mark.usefixtures("either_scale")
 @pytest.mark.parametrize("make", [random_net, random_graph])
 def test_best_states_match_enumeration(make):
     for rng, built, evidence, joint in cases(make, 200):
@@ -57,6 +66,7 @@ def test_best_states_match_enumeration(make):
             assert log_probability == pytest.approx(math.log(table.max()), abs=1e-10)
 
 
+@pytest.mark.usefixtures("either_scale")
 @pytest.mark.parametrize("make", [random_net, random_graph])
 def test_samples_follow_the_posterior(make):
     for _, built, evidence, joint in cases(make, 25):
@@ -75,6 +85,7 @@ def test_mutual_information_matches_its_definition():
         assert net.mutual_information("v1", "v4", "v5") == pytest.approx(expected, abs=1e-12)
 
 
+@pytest.mark.usefixtures("either_scale")
 def test_weights_beyond_the_range_of_doubles():
     """Factors that favour one state by 1e600 cancel later ones, in every kind of query."""
     for rng, graph, evidence, joint in cases(random_graph, 60):

@@ -14,6 +14,7 @@ from factree.elimination.tree import CliqueTree, clique_tree, elimination_tree
 from factree.errors import LimitError
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
+from factree.tables.hosting import rehost
 from factree.tables.storage import Tables
 
 FREE, PRUNED = -1, -2  # in place of an observed state; a pruned variable's factors are left out
@@ -22,6 +23,7 @@ Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
 
 _BIT = 64  # logarithms of sizes, as whole numbers
 _NOT_WORTH_ORDERING = 20_000  # multiplications that take less time than the calls to order them
+_WORTH_REHOSTING = 50_000  # entries, likewise
 _NO_CLIQUE = np.full(1, NONE, np.int32)
 _NO_SEPARATOR = Lists(np.zeros(2, np.int32), indices(0))
 
@@ -31,8 +33,9 @@ class Layout(NamedTuple):
 
     cliques: CliqueTree
     sizes: Indices  # by position; 1 for a variable that is not free
+    upward: Indices  # the cliques, with children first
     message_start: NDArray[np.int64]
-    work_before: NDArray[np.float64]  # the entries of all earlier cliques
+    work_before: NDArray[np.float64]  # the entries of the cliques before each in `upward`
     source: Indices  # by position: the child with the smallest separator that holds it, or NONE
 
 
@@ -84,27 +87,31 @@ def _one_clique(scopes: Lists, count: int) -> CliqueTree:
 
 @kernel
 def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
-    cliques, sizes, message_start, work_before, source = spans(layout)
+    cliques, sizes, upward, message_start, work_before, source = spans(layout)
     separators = cliques.separators
     most_axes = most_operands = most_entries = most_states = most_below = 1
     message_start[0] = work_before[0] = 0
     for clique in range(len(cliques.parent)):
-        first, end = cliques.first_frontal[clique], cliques.first_frontal[clique + 1]
-        entries, below, axes = 1, 0, end - first
+        entries = 1
         for at in range(separators.start[clique], separators.start[clique + 1]):
-            entries, axes = entries * sizes[separators.items[at]], axes + 1
+            entries *= sizes[separators.items[at]]
         message_start[clique + 1] = message_start[clique] + entries
+    for turn in range(len(upward)):
+        clique, below = upward[turn], 0
+        first, end = cliques.first_frontal[clique], cliques.first_frontal[clique + 1]
+        entries = message_start[clique + 1] - message_start[clique]
+        axes = end - first + separators.start[clique + 1] - separators.start[clique]
         for position in range(first, end):
             entries, source[position] = entries * sizes[position], NONE
             most_states = max(most_states, sizes[position])
-        work_before[clique + 1] = work_before[clique] + entries
+        work_before[turn + 1] = work_before[turn] + entries
         operands = cliques.factors.start[clique + 1] - cliques.factors.start[clique] + axes + 2
         child = cliques.first_child[clique]
         while child != NONE:
             length = message_start[child + 1] - message_start[child]
             for at in range(separators.start[child], separators.start[child + 1]):
                 position = separators.items[at]
-                if position < end:
+                if first <= position < end:
                     rival = source[position]
                     if rival == NONE or length < message_start[rival + 1] - message_start[rival]:
                         source[position] = child
@@ -187,5 +194,11 @@ def junction_tree(
         cliques = _triangulate(scopes, sizes, last, purpose, memory_limit)
         sizes = sizes[cliques.order]
     ends = len(cliques.first_frontal)
-    layout = Layout(cliques, sizes, np.empty(ends, np.int64), np.empty(ends), indices(count))
-    return JunctionTree(layout, *_lay_out(layout))
+    upward, message_start = np.arange(ends - 1, dtype=np.int32), np.empty(ends, np.int64)
+    layout = Layout(cliques, sizes, upward, message_start, np.empty(ends), indices(count))
+    extremes = _lay_out(layout)
+    if layout.work_before.item(-1) > _WORTH_REHOSTING:
+        cliques, upward = rehost(cliques, scopes, np.diff(layout.work_before))
+        layout = layout._replace(cliques=cliques, upward=upward)
+        extremes = _lay_out(layout)
+    return JunctionTree(layout, *extremes)

@@ -108,7 +108,8 @@ def _log_of_constants(sweep: Sweep) -> float:
 def _collect(sweep: Sweep, begin: int, end: int, maximized: NDArray[np.bool_]) -> float:
     layout, store, in_logs = sweep.layout, sweep.store, sweep.in_logs
     log_total = _log_of_constants(sweep) if begin == 0 else 0.0
-    for clique in range(begin, end):
+    for turn in range(begin, end):
+        clique = layout.upward[turn]
         start = layout.message_start[clique]
         length = layout.message_start[clique + 1] - start
         axes = _set_axes(layout, sweep.work, sweep.axis_of, clique, 0)
@@ -171,7 +172,8 @@ def _distribute(
 ) -> None:
     layout, store, in_logs, cliques = sweep.layout, sweep.store, sweep.in_logs, sweep.layout.cliques
     starts = layout.message_start
-    for clique in range(end - 1, begin - 1, -1):
+    for turn in range(end - 1, begin - 1, -1):
+        clique = layout.upward[turn]
         if not needed[clique]:
             continue
         if cliques.parent[clique] == NONE:
@@ -200,7 +202,8 @@ def _distribute(
 def _mark_needed(sweep: Sweep, targets: NDArray[np.int64], needed: NDArray[np.bool_]) -> None:
     """Start each wanted marginal, and mark the cliques between those still open and the roots."""
     cliques = sweep.layout.cliques
-    for clique in range(len(needed)):
+    for turn in range(len(needed)):
+        clique = sweep.layout.upward[turn]
         for position in range(cliques.first_frontal[clique], cliques.first_frontal[clique + 1]):
             variable = cliques.order[position]
             if targets[variable] != NONE:
@@ -223,7 +226,7 @@ def run_cliques(
     flags: NDArray[np.bool_],
     targets: NDArray[np.int64],
 ) -> float:
-    """Collect or distribute over a range of cliques. One kernel, so that `contract` compiles once.
+    """Collect or distribute over a range of `upward`. One kernel, so that `contract` compiles once.
 
     Collecting maximises the variables in `flags`, if any. It returns the logarithm of what it took
     out of the messages, or NaN on underflow. Distributing uses `flags`, all false at first, for the
@@ -264,7 +267,8 @@ def choose_states(
     sweep, chosen, uniforms, choices = spans((sweep, chosen, uniforms, choices))
     layout, work, cliques = sweep.layout, sweep.work, sweep.layout.cliques
     count = len(choices) // len(chosen)
-    for clique in range(len(cliques.parent) - 1, -1, -1):
+    for turn in range(len(cliques.parent) - 1, -1, -1):
+        clique = layout.upward[turn]
         variable = cliques.order[cliques.first_frontal[clique]]
         if not chosen[variable]:
             continue
