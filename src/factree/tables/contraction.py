@@ -13,9 +13,13 @@ from factree.elimination.graph import Indices, indices
 from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import tail, wide
 from factree.tables.semiring import TINY, one, plus, times, zero
+from factree.tables.storage import Floats
 
 _LONGEST_BLOCK = 512
 _MAP_ENTRIES = 1 << 15
+_PATTERN_ENTRIES = 1 << 20
+_MOST_PATTERNS = 1 << 12
+_SCATTER = 0x1E3779B97F4A7C15  # odd, with no pattern in its bits
 
 _OPERAND = np.dtype(
     [
@@ -39,7 +43,9 @@ class Workspace(NamedTuple):
     operands: NDArray[Any]
     turns: Indices  # the order in which the inputs multiply
     entries: Indices  # those of the block that are not zero
-    products: NDArray[np.float64]
+    products: Floats
+    patterns: NDArray[np.int16]  # the same for slices of the first input, which come round again
+    pattern_tags: NDArray[np.int64]  # two a pattern: which slice it is, and its length
 
 
 class Job(NamedTuple):
@@ -61,6 +67,8 @@ def workspace(most_axes: int, most_operands: int, most_entries: int, most_states
         indices(most_operands),
         indices(block),
         np.empty(max(block, most_states)),
+        np.empty(min(most_entries, _PATTERN_ENTRIES), np.int16),
+        np.empty(2 * min(most_entries, _MOST_PATTERNS), np.int64),
     )
 
 
@@ -73,8 +81,8 @@ def start_operand(work: Workspace, axes: int, operand: int, base: int, is_factor
 
 
 @inline
-def _map_block(work: Workspace, job: Job) -> tuple[int, int]:
-    """Take the last axes as the block. Returns how many axes are left outside, and its length."""
+def _map_block(work: Workspace, job: Job) -> tuple[int, int, int]:
+    """Take the last axes as the block. Returns the counts of other axes, entries and patterns."""
     total, outer, block = 1, job.axes, 1
     for axis in range(job.axes):
         total *= work.extents[axis]
@@ -95,12 +103,17 @@ def _map_block(work: Workspace, job: Job) -> tuple[int, int]:
                     offsets[state * length + entry] = offsets[entry] + state * stride
             length *= work.extents[axis]
         operand.varies = offsets[block - 1] != 0
-    return outer, block
+    slots = 1
+    while 2 * slots <= _MOST_PATTERNS and 2 * slots * block <= min(total, _PATTERN_ENTRIES):
+        slots *= 2
+    for slot in range(slots):
+        work.pattern_tags[2 * slot] = -1
+    return outer, block, slots
 
 
 @inline
 def _multiply(
-    work: Workspace, job: Job, block: int, values: NDArray[np.float64], store: NDArray[np.float64]
+    work: Workspace, job: Job, block: int, slots: int, values: Floats, store: Floats
 ) -> int:
     """Form one block of the product. Returns how many of its entries are not zero."""
     in_logs, entries, products = job.in_logs, work.entries, work.products
@@ -121,10 +134,18 @@ def _multiply(
         table = tail(values if operand.is_factor else store, operand.base)
         offsets, kept = tail(work.maps, k * block), 0
         if previous < 0:
-            for entry in range(block):
-                weight = table[offsets[entry]]
-                entries[kept], products[kept] = entry, times(common, weight, in_logs)
-                kept += weight != nothing
+            tag = operand.base * job.inputs + k
+            slot = (tag * _SCATTER >> 40) & (slots - 1)
+            pattern, known = tail(work.patterns, slot * block), tail(work.pattern_tags, 2 * slot)
+            if known[0] != tag:
+                for entry in range(block):
+                    pattern[kept] = entry
+                    kept += table[offsets[entry]] != nothing
+                known[0], known[1] = tag, kept
+            kept = known[1]
+            for at in range(kept):
+                entry = pattern[at]
+                entries[at], products[at] = entry, times(common, table[offsets[entry]], in_logs)
         else:
             for at in range(live):
                 entry = entries[at]
@@ -147,9 +168,7 @@ def _multiply(
 
 
 @inline
-def _accumulate(
-    work: Workspace, job: Job, block: int, live: int, store: NDArray[np.float64]
-) -> None:
+def _accumulate(work: Workspace, job: Job, block: int, live: int, store: Floats) -> None:
     entries, products, in_logs, maximize = work.entries, work.products, job.in_logs, job.maximize
     total = zero(in_logs)
     for k in range(job.inputs, job.operands):
@@ -182,14 +201,12 @@ def _next_block(work: Workspace, job: Job, outer: int) -> bool:
 
 
 @subroutine
-def contract(
-    work: Workspace, job: Job, values: NDArray[np.float64], store: NDArray[np.float64]
-) -> bool:
+def contract(work: Workspace, job: Job, values: Floats, store: Floats) -> bool:
     """Add the product of the inputs to each output. Returns whether an entry fell below TINY."""
-    outer, block = _map_block(work, job)
+    outer, block, slots = _map_block(work, job)
     tiny_entries = 0
     while True:
-        live = _multiply(work, job, block, values, store)
+        live = _multiply(work, job, block, slots, values, store)
         if live:
             for at in range(live):
                 tiny_entries += work.products[at] < TINY
