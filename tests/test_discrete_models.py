@@ -37,6 +37,17 @@ def test_paths_say_what_blocks_them():
     assert [path.blocked_by for path in sprinkler().paths("sprinkler", "rain")] == [None, "wet"]
 
 
+def test_a_path_along_a_long_chain():
+    net = BayesNet()
+    net.add("x0", 1, [1])
+    for step in range(1, 3000):
+        net.add(f"x{step}", 1, [[1]], f"x{step - 1}")
+        net.add(f"y{step}", 1, [[1]], f"x{step}")
+    (path,) = net.paths("x0", "y2999", given="x7")
+    assert (len(path.variables), path.blocked_by) == (3001, "x7")
+    assert net.d_separated("x0", "y2999", given="x7")
+
+
 def test_too_many_paths_are_refused():
     net = BayesNet()
     for child in range(60):

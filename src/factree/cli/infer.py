@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import orjson
 import typer
 
 import factree
@@ -103,6 +102,8 @@ def infer(
     ] = False,
 ) -> None:
     """Print the posteriors of a discrete model. Exits with 3 if loopy does not converge."""
+    import orjson
+
     if most_probable and query and method == "loopy":
         raise typer.BadParameter("--most-probable with --query needs --method exact.")
     model = factree.discrete.read(file, format=format, normalize=normalize)

@@ -42,13 +42,13 @@ def parse(domain: Domain, evidence: Evidence) -> Findings:
         if key not in domain.families and (isinstance(value, str) or not hasattr(value, "__len__")):
             observe(domain.number(key), value)
             continue
-        members = domain.array(key)
+        members = domain.families[key] if key in domain.families else np.array(domain.number(key))
         size = len(domain.states[members.flat[0]])
         given = value if isinstance(value, np.ndarray) else np.array(value, object)
         if given.shape == members.shape:
             for member, state in zip(members.ravel().tolist(), given.ravel().tolist(), strict=True):
                 observe(member, state)
-        elif given.shape == (*members.shape, size) and not isinstance(key, tuple):
+        elif given.shape == (*members.shape, size):
             weights = as_weights(value, f"The likelihood of {key!r}")
             soft[size].append((members.reshape(-1, 1), weights.reshape(-1, size)))
         else:

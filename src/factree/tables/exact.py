@@ -51,7 +51,7 @@ class Elimination:
                 return
 
     def _plain(self, weights: Floats) -> Floats:
-        return np.exp(weights) if self._sweep.in_logs else weights.copy()
+        return np.exp(weights) if self._sweep.in_logs else weights
 
     def marginals(self, starts: NDArray[np.int64], wanted: list[int] | None) -> Floats:
         """Variable v's probabilities from `starts[v]` on. Those not wanted are left undefined."""
@@ -65,7 +65,10 @@ class Elimination:
         needed = np.zeros(len(sweep.scales), np.bool_)
         for begin, end in reversed(self._ranges):
             run_cliques(sweep, begin, end, False, needed, targets)
-        return self._plain(sweep.store[self._marginals_at :])
+        weights = self._plain(sweep.store[self._marginals_at :])
+        # They sum to 1 already but for rounding, which would keep a certain state from being 1.
+        totals = np.maximum(np.add.reduceat(weights, starts[:-1]), 0.5)
+        return np.asarray(weights / totals.repeat(sweep.tables.sizes[: len(totals)]))
 
     def joint(self, variables: list[int]) -> Floats:
         """The normalised table that a "joint" tree keeps, with its axes in the order given."""
@@ -73,7 +76,7 @@ class Elimination:
             return np.ones(())
         layout = self._sweep.layout
         table = self._plain(self._sweep.store[layout.message_start[-2] : layout.message_start[-1]])
-        table /= table.sum()
+        table = table / table.sum()
         positions = layout.cliques.position[variables]
         ranks = positions.argsort().argsort()
         return table.reshape(layout.sizes[np.sort(positions)]).transpose(ranks)

@@ -65,6 +65,18 @@ def reachable(parents: Arcs, sources: Iterable[int], given: set[int]) -> set[int
     return reached - given
 
 
+def _dead_ends(neighbours: Arcs, ends: set[int]) -> list[int]:
+    """The nodes of the trees that hang off the rest, which no path between `ends` enters."""
+    degrees = list(map(len, neighbours))
+    dead = [node for node, degree in enumerate(degrees) if degree == 1 and node not in ends]
+    for node in dead:
+        for other in neighbours[node]:
+            degrees[other] -= 1
+            if degrees[other] == 1 and other not in ends:
+                dead.append(other)
+    return dead
+
+
 def simple_paths(parents: Arcs, sources: Sequence[int], targets: set[int]) -> Iterator[list[int]]:
     """Every path from a source to a target with neither between, whichever way its arcs point.
 
@@ -72,7 +84,7 @@ def simple_paths(parents: Arcs, sources: Sequence[int], targets: set[int]) -> It
     """
     children = children_of(parents)
     neighbours = [[*own, *below] for own, below in zip(parents, children, strict=True)]
-    barred = set(sources)
+    barred = {*sources, *_dead_ends(neighbours, {*sources, *targets})}
 
     def steps(path: list[int]) -> list[int]:
         options = [node for node in neighbours[path[-1]] if node not in barred]

@@ -71,12 +71,12 @@ def read_evidence(path: Path) -> dict[int, int]:
 
 
 def lines(model: Model) -> Iterator[str]:
-    tables = model._compile().product.tables
-    factors = list(tables.unpacked())
+    numbers, factors = {name: place for place, name in enumerate(model.variables)}, model.factors()
+    sizes = [len(model.states(name)) for name in numbers]
     yield "BAYES" if isinstance(model, BayesNet) else "MARKOV"
-    yield f"{len(tables.sizes)}\n{_wrapped(tables.sizes.tolist())}\n{len(factors)}"
+    yield f"{len(sizes)}\n{_wrapped(sizes)}\n{len(factors)}"
     for scope, _ in factors:
-        yield _wrapped([len(scope), *scope])
+        yield _wrapped([len(scope), *(numbers[name] for name in scope)])
     for _, table in factors:
         yield f"\n{table.size}\n{_wrapped(table.ravel().tolist())}"
 
