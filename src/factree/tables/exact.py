@@ -79,7 +79,7 @@ class Elimination:
         table = table / table.sum()
         positions = layout.cliques.position[variables]
         ranks = positions.argsort().argsort()
-        return table.reshape(layout.sizes[np.sort(positions)]).transpose(ranks)
+        return np.transpose(table.reshape(layout.sizes[np.sort(positions)]), ranks)
 
     def choose(self, chosen: NDArray[np.bool_], uniforms: Floats) -> Indices:
         """In a "choice" tree, a state for each uniform: a draw, or the best if it is negative."""
