@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import factree
+from factree.cli.infer import infer
 from factree.cli.inspect import inspect
 from factree.cli.replay import replay
 from factree.cli.simulate import simulate
@@ -38,7 +39,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, replay, simulate):
+for _command in (solve, inspect, replay, infer, simulate):
     app.command()(_command)
 
 
