@@ -1,16 +1,16 @@
-"""Builds the Ceres driver against the environment that CERES_PREFIX names."""
+"""Builds a Ceres driver against the environment that CERES_PREFIX names."""
 
 import os
 import subprocess
 from pathlib import Path
 
 
-def build(folder):
+def build(folder, name="ceres_driver"):
     """The driver's path, or None if Ceres is not installed."""
     if "CERES_PREFIX" not in os.environ:
         return None
-    prefix, source = Path(os.environ["CERES_PREFIX"]), Path(__file__).with_name("ceres_driver.cc")
-    driver = folder / "ceres_driver"
+    prefix, source = Path(os.environ["CERES_PREFIX"]), Path(__file__).with_name(f"{name}.cc")
+    driver = folder / name
     if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
         command = [prefix / "bin/c++", "-std=c++17", "-O3", "-march=native", "-DNDEBUG"]
         # The library was built for 16-byte alignment, and frees what the driver allocates.

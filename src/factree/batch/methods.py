@@ -30,7 +30,7 @@ class LevenbergMarquardt:
     """
 
     def __init__(self, system: System) -> None:
-        self._system, self._damping, self._shortening = system, 0.0, 2.0
+        self._system, self._damping, self._shortening = system, system.first_damping, 2.0
 
     def propose(self) -> Step:
         return self._system.solve(self._damping)

@@ -6,6 +6,9 @@ from numpy.typing import NDArray
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
+from factree.factors.projection import DEPTHS, bal_projection, depths
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
 from factree.linear import records
 from factree.linear.front import Floats
 from factree.model.linearization import Evaluator, stepper
@@ -14,8 +17,20 @@ from factree.model.problem import Family, Problem
 EPSILON = float(np.finfo(np.float64).eps)
 
 
+@kernel
+def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) -> int:
+    firsts, vector, numbers = spans((firsts, vector, numbers))
+    count = 0
+    for row in range(len(firsts)):
+        for k in range(size if firsts[row] != NONE else 0):
+            count += abs(vector[firsts[row] + k]) > abs(numbers[row * size + k])
+    return count
+
+
 class MovingValues:
     """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
+
+    first_damping = 0.0
 
     def __init__(
         self,
@@ -70,6 +85,17 @@ class MovingValues:
         return self.evaluator.cost()
 
     def explain_failure(self) -> NumericalError:
+        error = self._failure()
+        tested = (DEPTHS.keys() - {bal_projection}).__contains__
+        batches = (batch for batch in self.problem.batches if tested(batch.form.residual.kind))
+        if behind := sum(np.count_nonzero(depths(batch, self.trial) <= 0) for batch in batches):
+            return NumericalError(
+                f"{error} In {behind:,} observations the point is not in front of the camera, and "
+                "so has no pixel. ft.behind_camera finds them, for graph.remove."
+            )
+        return error
+
+    def _failure(self) -> NumericalError:
         return self.evaluator.explain_failure()
 
     def dot(self, left: Floats, right: Floats) -> float:
@@ -79,9 +105,8 @@ class MovingValues:
         leaps = 0
         for family in self.problem.families.values():
             if family.space.manifold is None:
-                unknowns, rows = self.unknowns_of(family)
-                sizes = abs(family.rows_in(self.values)[rows])
-                leaps += int(np.count_nonzero(abs(vector[unknowns]) > sizes))
+                firsts, numbers = self.first_unknown[family.variables], family.rows_in(self.values)
+                leaps += _count_leaps(firsts, family.space.dim, vector, numbers)
         return 10 * leaps > len(vector)
 
     def rounding_cost(self) -> float:

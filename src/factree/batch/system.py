@@ -15,6 +15,9 @@ class Step(NamedTuple):
 class System(Protocol):
     """It holds accepted values and trial values. H and g belong to the last `linearize`."""
 
+    first_damping: float
+    """What Levenberg-Marquardt starts with."""
+
     def cost(self) -> float:
         """At the trial values."""
 

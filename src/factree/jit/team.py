@@ -21,7 +21,7 @@ from factree.jit.kernel import inline
 from factree.jit.library import give_way
 from factree.jit.simd import INTEGER, Code, intrinsic
 
-_CLAIMED, _FINISHED = 0, 8  # on separate cache lines
+_CLAIMED, _SEATED, _FINISHED = 0, 1, 8  # the busy two on separate cache lines
 
 # Waking a sleeping thread takes as long as a phase of a small solve, so a helper stays awake for
 # about a millisecond after each job.
@@ -60,6 +60,13 @@ def first_task(crew: Crew) -> int:
         crew.latest_job[0] = crew.job
     task: int = atomic_add(crew.counters, _CLAIMED, 1)
     return task
+
+
+@inline
+def take_seat(crew: Crew) -> int:
+    """A number below the count of threads that is this one's alone, to find its scratch by."""
+    seat: int = atomic_add(crew.counters, _SEATED, 1)
+    return seat
 
 
 @inline

@@ -50,6 +50,15 @@ class Port(NamedTuple):
     rows: NDArray[np.int32] | None = None
 
 
+def argument_table(ports: Sequence[Port], rows: NDArray[np.int32] | None = None) -> list[int]:
+    """The table that generated code reads, as `trace/llvm.py` describes it."""
+    entries = [0 if rows is None else rows.ctypes.data]
+    for array, index in ports:
+        stride = 1 if array.ndim == 1 else 0 if len(array) == 1 else array.strides[0] // 8
+        entries += (array.ctypes.data, stride, 0 if index is None else index.ctypes.data)
+    return entries
+
+
 class Launch:
     """Compiled programs bound to their arrays, ready to run any number of times."""
 
@@ -61,11 +70,8 @@ class Launch:
 
     def add(self, code: Compiled, ports: Sequence[Port], rows: NDArray[np.int32] | int) -> "Launch":
         """Include a program over the listed rows, or over that many from the first."""
-        count, entries = (rows, [0]) if isinstance(rows, int) else (len(rows), [rows.ctypes.data])
-        for array, index in ports:
-            stride = 1 if array.ndim == 1 else 0 if len(array) == 1 else array.strides[0] // 8
-            entries += (array.ctypes.data, stride, 0 if index is None else index.ctypes.data)
-        arguments = np.array(entries, np.int64)
+        count, listed = (rows, None) if isinstance(rows, int) else (len(rows), rows)
+        arguments = np.array(argument_table(ports, listed), np.int64)
         self._owners.append((arguments, ports, rows))
         groups = -(-count // host.LANES)
         tasks = max(1, min(groups * code.work // _WORK_PER_TASK, _MOST_TASKS))

@@ -1,0 +1,127 @@
+"""The two ways to solve the system that is left on the kept variables: S x = -g."""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from factree.batch.moving_values import EPSILON
+from factree.batch.partition import Partition
+from factree.elimination.graph import NONE, Indices, Lists, indices
+from factree.elimination.tree import CliqueTree
+from factree.linear import conjugate_gradients
+from factree.linear.analysis import find_cliques
+from factree.linear.cholesky import Cholesky, Symbolic, analyze
+from factree.linear.front import Floats
+from factree.linear.plan import lay_out
+from factree.linear.records import Records
+from factree.linear.schur import Complement, PanelLoader
+from factree.linear.tracks import Tracks
+
+_LEAST_PIVOT = 8 * EPSILON
+_MOST_SCHUR_ITERATIONS = 500
+
+
+class Reduction(Protocol):
+    records: Records
+    """Where U belongs."""
+
+    def prepare(self, shifts: Floats, diagonal: Floats) -> None:
+        """For S + diag(shifts), given U's diagonal. An infinite shift holds its unknown."""
+
+    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+        """x. An inexact solver stops as `conjugate_gradients.minimize` says."""
+
+
+class Elimination(NamedTuple):
+    """Everything about a Schur solve that does not depend on the numbers."""
+
+    partition: Partition
+    tracks: Tracks
+    targets: Indices
+    symbolic: Symbolic | None  # None if S is not formed
+
+
+def reduced_cliques(partition: Partition, groups: Indices) -> CliqueTree:
+    """The cliques of S, where each row of `groups` lists kept variables that points join."""
+    own = partition.factors
+    ends = own.start[-1] + groups.shape[1] * np.arange(1, len(groups) + 1, dtype=np.int32)
+    factors = Lists(np.append(own.start, ends), np.append(own.items, groups.ravel()))
+    cliques = find_cliques(factors, partition.sizes)
+    # The groups have no records, so they are taken out of the cliques' lists of factors.
+    is_own = cliques.factors.items[: cliques.factors.start[-1]] < len(own.start) - 1
+    starts = np.append(0, is_own.cumsum())[cliques.factors.start].astype(np.int32)
+    return cliques._replace(factors=Lists(starts, cliques.factors.items[: len(is_own)][is_own]))
+
+
+def dense_cliques(partition: Partition) -> CliqueTree:
+    """One clique of all the kept variables, in their order."""
+    order = np.arange(len(partition.sizes), dtype=np.int32)
+    factors = np.arange(len(partition.factors.start) - 1, dtype=np.int32)
+    ends, nobody = np.array([0, 1], np.int32), np.full(1, NONE, np.int32)
+    separators, own = Lists(0 * ends, indices(0)), Lists(len(factors) * ends, factors)
+    return CliqueTree(order, order, len(order) * ends, nobody, nobody, nobody, separators, own)
+
+
+def cycles(partition: Partition, cliques: CliqueTree) -> int:
+    """Roughly what a factorisation takes."""
+    layout, _ = lay_out(cliques, partition.factors, partition.sizes, partition.shapes)
+    return int(layout.plan.fronts["work"].sum())
+
+
+def factored(
+    partition: Partition, cliques: CliqueTree, threads: int, found: tuple[Tracks, Indices] | None
+) -> Elimination:
+    """`found` are the partition's tracks in its own order, if they are known."""
+    symbolic = analyze(cliques, partition.factors, partition.sizes, partition.shapes, threads)
+    if found is None or (np.diff(cliques.order) < 0).any():
+        found = partition.tracks(cliques.order)
+    return Elimination(partition, *found, symbolic)
+
+
+class FactoredReduction:
+    """Forms S in the fronts of a Cholesky factorisation: one front if it is dense."""
+
+    def __init__(self, complement: Complement, symbolic: Symbolic) -> None:
+        self._cholesky = Cholesky(symbolic)
+        self._loader, self.records = PanelLoader(complement, self._cholesky), self._cholesky.records
+
+    def prepare(self, shifts: Floats, diagonal: Floats) -> None:
+        pivoting = self._cholesky.pivoting
+        pivoting.shifts[:], pivoting.floors[:] = shifts, _LEAST_PIVOT * diagonal
+        self._loader.load()
+        self._cholesky.factorize(preloaded=True)
+
+    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+        self._cholesky.replace_gradient(gradient)
+        return self._cholesky.solve()
+
+
+class IterativeReduction:
+    """Conjugate gradients, which need only products with S."""
+
+    def __init__(self, complement: Complement, partition: Partition) -> None:
+        self._complement, self._firsts = complement, complement.points.tracks.first_unknown
+        self._has_points = partition.point_count > 0
+        factors, shapes = partition.factors, partition.shapes
+        unknowns = np.append(self._firsts[:-1], np.int32(NONE)).take(factors.items)
+        self.records = Records(np.empty(shapes.total_size), shapes, Lists(factors.start, unknowns))
+        self._local = indices(int(shapes.slot_sizes.sum()))
+
+    def prepare(self, shifts: Floats, diagonal: Floats) -> None:
+        complement = self._complement
+        self._shifts = np.where(shifts < np.inf, shifts, 0.0)
+        blocks = complement.block_starts(), complement.diagonal_blocks()
+        self._precondition = conjugate_gradients.BlockJacobi(
+            self.records, self._firsts, *blocks, shifts
+        )
+
+    def _multiply(self, x: Floats) -> Floats:
+        product = self._shifts * x
+        conjugate_gradients.add_product(self.records, x, product, self._local)
+        return product + self._complement.spread(x) if self._has_points else product
+
+    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+        most = _MOST_SCHUR_ITERATIONS if self._has_points else 2 * len(gradient) + 100
+        return conjugate_gradients.minimize(
+            self._multiply, self._precondition, gradient, gained, forcing, most
+        )

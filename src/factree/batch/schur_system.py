@@ -1,0 +1,180 @@
+"""The linearised problem, solved by eliminating the points first."""
+
+import functools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from factree.batch.accumulation import Accumulator, PointBlocks, spans_of
+from factree.batch.moving_values import EPSILON, MovingValues
+from factree.batch.reduction import Elimination, FactoredReduction, IterativeReduction, Reduction
+from factree.batch.system import Step
+from factree.batch.timing import Stopwatch
+from factree.errors import LimitError, NumericalError
+from factree.jit import host
+from factree.linear import records
+from factree.linear.front import Floats
+from factree.linear.schur import Complement, Points
+from factree.model.linearization import Evaluator, shapes_of
+from factree.model.residual import dot
+from factree.trace import expr
+from factree.trace.expr import Tape, Term
+from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.program import Program
+
+# Conjugate gradients on more couplings than this wait for memory, so those are stored in single
+# precision. The gradient is not, and so the optimum is the same.
+_MOST_DOUBLE_COUPLINGS = 1 << 23
+
+# Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
+_FIRST_DAMPING, _LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-4, 1e-12, 1e-8
+
+# For conjugate gradients. Without points they are cheap and stall for long, so they go further.
+_FORCING, _FINAL_FORCING, _PLAIN_FORCING = 0.1, 0.01, 1e-6
+
+
+@functools.cache
+def _inverse_kernel(size: int) -> Compiled:
+    """Ports: a point's diagonal, lower triangle and shifts; minus the inverse, by L D L'."""
+    tape = Tape()
+    lower = iter(tape.inputs(1, size * (size - 1) // 2))
+    scaled: list[list[Term]] = []  # L D, below its diagonal
+    inverse_rows: list[list[Term]] = []  # L^-1
+    reciprocals: list[Term] = []
+    for i in range(size):
+        own: list[Term] = []
+        unit: list[Term] = []
+        for j in range(i):
+            own.append(expr.sub(next(lower), dot(unit, scaled[j])))
+            unit.append(expr.mul(own[j], reciprocals[j]))
+        diagonal = tape.input(0, i)
+        pivot = expr.sub(diagonal + tape.input(2, i), dot(unit, own))
+        reciprocals.append(expr.where(pivot > 8 * EPSILON * diagonal, expr.div(1.0, pivot), 0.0))
+        above = [expr.neg(dot(unit, [row[j] for row in inverse_rows])) for j in range(i)]
+        inverse_rows.append([*above, 1.0, *[0.0] * (size - i - 1)])
+        scaled.append(own)
+    columns = list(zip(*inverse_rows, strict=True))
+
+    def entry(i: int, j: int) -> Term:
+        return expr.neg(dot(list(map(expr.mul, columns[max(i, j)], reciprocals)), columns[min(i, j)]))
+
+    return compile_program(Program(3, [[entry(i, j) for i in range(size) for j in range(size)]]))
+
+
+class SchurSystem(MovingValues):
+    """A `System` whose unknowns are the kept variables', then the points'.
+
+    It always damps a little, so what the factors leave free stays near its value.
+    """
+
+    def __init__(
+        self, elimination: Elimination, values: Floats, threads: int, clock: Stopwatch
+    ) -> None:
+        partition, tracks, targets, symbolic = elimination
+        problem, size, count = partition.problem, partition.point_size, partition.point_count
+        coupling_count = size * int(tracks.columns[-1]) + host.LANES  # rows are read whole
+        is_single = symbolic is None and coupling_count > _MOST_DOUBLE_COUPLINGS
+        _require_memory(coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size)
+        firsts = tracks.first_unknown if symbolic is None else symbolic.layout.first_unknown
+        super().__init__(problem, values, partition.first_unknowns(firsts[:-1]), threads, clock)
+        self.first_damping = _FIRST_DAMPING if count else 0.0
+        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else _LEAST_DAMPING
+        self._kept = kept = int(tracks.first_unknown[-1])
+        self._held = np.flatnonzero(self.held)
+        self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
+        gradient, diagonal, shifts = (
+            vector[kept:].reshape(count, size)
+            for vector in (self._gradient, self._diagonal, self._shifts)
+        )
+        self._blocks = PointBlocks(gradient, diagonal, np.zeros((count, size * (size - 1) // 2)))
+        inverses = np.zeros((count, size * size))
+        couplings = np.zeros(coupling_count, np.float32 if is_single else np.float64)
+        points = Points(tracks, spans_of(partition, tracks.start), couplings, inverses.ravel())
+        ports = Port(diagonal), Port(self._blocks.lower), Port(shifts), Port(inverses)
+        self._inverter = Launch().add(_inverse_kernel(size), ports, count)
+        self._complement = Complement(points, threads)
+        self._reduction: Reduction = (
+            IterativeReduction(self._complement, partition)
+            if symbolic is None
+            else FactoredReduction(self._complement, symbolic)
+        )
+        self._accumulator = Accumulator(partition, targets, points, self._blocks, self.trial, threads)
+        self._others = partition.others
+        self._other_evaluator = Evaluator(replace(problem, batches=self._others), self.trial, threads)
+        self._other_evaluator.write_to(self._reduction.records)
+
+    def linearize(self) -> float:
+        self.clock.start("evaluate")
+        own = self._reduction.records
+        cost = self._accumulator.linearize(own.values)
+        cost += self._other_evaluator.linearize() if self._others else 0.0
+        records.sum_rows(own, False, self._gradient[: self._kept])
+        records.sum_rows(own, True, self._diagonal[: self._kept])
+        self._gradient[self._held] = 0
+        return cost
+
+    def _failure(self) -> NumericalError:
+        suspects = replace(self.problem, batches=self._others + self._accumulator.costliest())
+        evaluator, shapes = Evaluator(suspects, self.trial, 1), shapes_of(suspects)
+        scratch = self._reduction.records._replace(values=np.empty(shapes.total_size), shapes=shapes)
+        evaluator.write_to(scratch)
+        evaluator.linearize()
+        return evaluator.explain_failure()
+
+    def diagonal(self) -> Floats:
+        return self._diagonal
+
+    def gradient(self) -> Floats:
+        return self._gradient.copy()
+
+    def solve(self, damping: float) -> Step:
+        self.clock.start("factorize")
+        kept, shifts, gradient = self._kept, self._shifts, self._gradient
+        is_full = damping <= self.least_damping
+        np.multiply(self.scale(), max(damping, self.least_damping), out=shifts)
+        shifts[self._held] = np.inf
+        self._inverter.run(self.threads)
+        vector = np.zeros(self.unknown_count)
+        if kept:
+            self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
+            self.clock.start("substitute")
+            reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
+            forcing = _FINAL_FORCING if is_full else _FORCING
+            forcing = forcing if kept < len(vector) else _PLAIN_FORCING
+            vector[:kept] = self._reduction.solve(reduced, 0.0, forcing)
+        self._complement.substitute_back(vector[:kept], gradient[kept:], vector[kept:])
+        shifts[self._held] = 0
+        shifts *= vector
+        # This holds for a truncated solve too, whose residual is orthogonal to its step.
+        decrease = (self.dot(shifts, vector) - self.dot(gradient, vector)) / 2
+        return Step(vector, max(decrease, 0.0) if math.isfinite(decrease) else math.inf, is_full)
+
+    def solve_again(self, worthwhile: float) -> Step | None:
+        """The last solve's W is gone, and S cannot be used without it."""
+        return None
+
+    def curvature(self, vector: Floats) -> float:
+        kept, own, blocks = self._kept, self._reduction.records, self._blocks
+        total = records.curvature(own, vector[:kept], np.empty(own.shapes.slot_sizes.sum()))
+        if kept == len(vector):
+            return total
+        steps = vector[kept:].reshape(blocks.diagonal.shape)
+        rows, columns = np.tril_indices(steps.shape[1], -1)
+        total += 2 * self.dot(self._complement.collect(vector[:kept]), vector[kept:])
+        total += 2 * float((blocks.lower * steps[:, rows] * steps[:, columns]).sum())
+        return total + float((blocks.diagonal * steps * steps).sum())
+
+    def is_determined(self) -> bool:
+        return True
+
+    def require_determined(self) -> None:
+        """The least damping determines every unknown."""
+
+
+def _require_memory(needed: int) -> None:
+    if needed > host.memory_bytes():
+        raise LimitError(
+            f"Solving this graph needs over {needed / 2**30:,.1f} GiB, "
+            f"and the machine has {host.memory_bytes() / 2**30:,.1f} GiB."
+        )

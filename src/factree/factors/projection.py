@@ -1,0 +1,83 @@
+"""Where a camera sees a point. A pose takes points from the camera's or rig's frame to the world's.
+
+A point that is not in front of its camera has no pixel, so a step that would move it there fails.
+BAL's model alone has no such test.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from factree.errors import ShapeError
+from factree.geometry.cameras import Camera, StereoCamera, bal_project, bal_seen
+from factree.geometry.spaces import Vec, Vec2, Vec3
+from factree.geometry.spatial import SE3
+from factree.linear.front import Floats
+from factree.model.factor import FactorKind, factor
+from factree.model.problem import Batch
+from factree.model.residual import Residual
+from factree.trace.expr import Tape
+from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.program import Program
+
+BalCamera = Vec(9)
+
+
+def _seen(pose: SE3, point: Vec3) -> Any:
+    return pose.rotation.inverse() @ (point - pose.translation)
+
+
+def _miss(camera: Camera, seen: Vec3, pixel: Any) -> Any:
+    predicted = camera.project(seen)
+    if predicted.shape[-1] != np.shape(pixel)[-1]:
+        raise ShapeError("A StereoCamera, and no other, is used with ft.stereo_projection.")
+    return predicted - pixel
+
+
+@factor
+def projection(pose: SE3, camera: Camera, point: Vec3, pixel: Vec2) -> Any:
+    """The predicted pixel less the measured one."""
+    return _miss(camera, _seen(pose, point), pixel)
+
+
+@factor
+def rig_projection(pose: SE3, offset: SE3, camera: Camera, point: Vec3, pixel: Vec2) -> Any:
+    """`projection` for a camera at pose @ offset."""
+    return _miss(camera, _seen(offset, _seen(pose, point)), pixel)
+
+
+@factor(guess={"point": lambda pose, camera, pixel: pose @ camera.unproject(pixel)})
+def stereo_projection(pose: SE3, camera: StereoCamera, point: Vec3, pixel: Vec3) -> Any:
+    """`projection` for a rectified pair, whose pixel is left u, right u, and v."""
+    return _miss(camera, _seen(pose, point), pixel)
+
+
+@factor
+def bal_projection(camera: BalCamera, point: Vec3, pixel: Vec2) -> Any:  # type: ignore[valid-type]
+    """BAL's residual. The camera is a rotation vector, a translation, f, k1 and k2."""
+    return bal_project(camera, point) - pixel
+
+
+DEPTHS: dict[FactorKind, Callable[..., Any]] = {
+    projection: lambda pose, _camera, point, _pixel: _seen(pose, point)[2],
+    stereo_projection: lambda pose, _camera, point, _pixel: _seen(pose, point)[2],
+    rig_projection: lambda pose, offset, _camera, point, _: _seen(offset, _seen(pose, point))[2],
+    bal_projection: lambda camera, point, _pixel: bal_seen(camera, point)[2],
+}
+"""The built-in projections. The last two parameters of each are the point and the pixel."""
+
+
+def _depth_kernel(residual: Residual) -> Compiled:
+    tape, spaces = Tape(), residual.spaces
+    arguments = (space.wrap(tape.inputs(port, space.size)) for port, space in enumerate(spaces))
+    depth = DEPTHS[residual.kind](*arguments)
+    return compile_program(Program(len(spaces), [[depth]], frozenset(residual.variable_slots)))
+
+
+def depths(batch: Batch, values: Floats) -> Floats:
+    """How far in front of its camera the point of each built-in projection is."""
+    residual, result = batch.form.residual, np.empty((batch.count, 1))
+    ports = [*batch.ports(values)[: len(residual.spaces)], Port(result)]
+    Launch().add(residual.derived(_depth_kernel), ports, batch.count).run()
+    return result[:, 0]

@@ -1,0 +1,97 @@
+"""The files of Bundle Adjustment in the Large: a header, observations, cameras, points."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import FormatError
+from factree.factors.projection import BalCamera, bal_projection
+from factree.geometry.spaces import Vec
+from factree.io.plain import Numbers, lines_of, read_numbers
+from factree.io.streams import replacing
+from factree.linear.front import Floats
+from factree.model.graph import Graph
+from factree.model.noise import Noise
+from factree.model.variables import MOST_VARIABLES, Variables
+
+CAMERA, POINT = Variables("camera", BalCamera), Variables("point", Vec(3))
+
+
+class Bundle(NamedTuple):
+    """A problem in BAL's camera model."""
+
+    cameras: Floats
+    points: Floats
+    camera_rows: NDArray[Any]  # by observation
+    point_rows: NDArray[Any]
+    pixels: Floats
+
+    def graph(self, camera_ids: NDArray[Any] | None = None) -> Graph:
+        """Ids are positions, unless the cameras' are given."""
+        graph = Graph()
+        cameras = CAMERA[np.arange(len(self.cameras)) if camera_ids is None else camera_ids]
+        graph.set(cameras, self.cameras)
+        graph.set(POINT[0 : len(self.points)], self.points)
+        observers, observed = cameras[self.camera_rows], POINT[self.point_rows]
+        graph.add(bal_projection(observers, observed, self.pixels, noise=Noise.sigma(1.0)))
+        graph.notes += sparse_sightings(self.camera_rows, len(cameras), self.point_rows, len(self.points))
+        return graph
+
+
+def sparse_sightings(
+    camera_rows: NDArray[Any], camera_count: int, point_rows: NDArray[Any], point_count: int
+) -> list[str]:
+    """Notes on the cameras and points that observations do not determine."""
+    seen = np.bincount(point_rows, minlength=point_count)
+    findings = {
+        "Cameras with no observations, which keep their values": (
+            np.bincount(camera_rows, minlength=camera_count) == 0
+        ),
+        "Points with no observations, which keep their values": seen == 0,
+        "Points seen once, whose depth stays near its start": seen == 1,
+    }
+    return [f"{what}: {np.count_nonzero(m):,}." for what, m in findings.items() if m.any()]
+
+
+def header(numbers: Numbers, count: int) -> list[int]:
+    if len(numbers.values) < count:
+        raise FormatError(f"{numbers.path}: its header is missing or cut short.")
+    counts: list[int] = numbers.integers(slice(0, count), MOST_VARIABLES + 1, "a count").tolist()
+    return counts
+
+
+def read_bal(path: Path, chunks: Iterable[bytes]) -> Graph:
+    numbers = read_numbers(path, chunks)
+    (cameras, points, count), values = header(numbers, 3), numbers.values
+    end = 3 + 4 * count
+    needed = end + 9 * cameras + 3 * points
+    if len(values) != needed:
+        cause = " Is the file cut short?" if len(values) < needed else ""
+        if len(values) == needed + 4 - 3 * cameras:
+            cause = " It is not plain BAL: it has one line of intrinsics and six numbers a camera."
+        raise numbers.error(
+            needed,
+            f"the header promises {cameras:,} cameras, {points:,} points and {count:,} "
+            f"observations, which take {needed:,} numbers; the file has {len(values):,}.{cause}",
+        )
+    if count == 0:
+        raise FormatError(f"{path}: it holds no observation.")
+    return Bundle(
+        values[end : end + 9 * cameras].reshape(-1, 9),
+        values[end + 9 * cameras :].reshape(-1, 3),
+        numbers.integers(slice(3, end, 4), cameras, "the index of a camera"),
+        numbers.integers(slice(4, end, 4), points, "the index of a point"),
+        values[3:end].reshape(-1, 4)[:, 2:],
+    ).graph()
+
+
+def write_bal(path: Path, bundle: Bundle) -> None:
+    with replacing(path) as stream:
+        stream.write(f"{len(bundle.cameras)} {len(bundle.points)} {len(bundle.pixels)}\n".encode())
+        indices = np.column_stack([bundle.camera_rows, bundle.point_rows])
+        stream.writelines(lines_of(indices, bundle.pixels))
+        for values in (bundle.cameras, bundle.points):
+            stream.writelines(lines_of(values.reshape(-1, 1)))

@@ -1,0 +1,160 @@
+"""Conjugate gradients, with a block Jacobi preconditioner, on a system of records."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from factree.elimination.graph import NONE, Indices
+from factree.jit.host import LANE_BITS, LANES
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans
+from factree.linear.front import Floats
+from factree.linear.records import Records, dot
+
+_LEAST_PIVOT = 1e-14  # of its diagonal entry
+_LEAST_ITERATIONS = 3
+
+
+@kernel
+def add_product(records: Records, x: Floats, total: Floats, local: Indices) -> None:
+    """total += H x. `local` has room for the widest factor's unknowns."""
+    records, x, total, local = spans((records, x, total, local))
+    shapes = records.shapes
+    for index in range(len(shapes.runs)):
+        run = shapes.runs[index]
+        first_slot = records.unknowns.start[run.first_factor]
+        for factor in range(run.count):
+            at, row = run.first_record + factor * run.record_size, 0
+            for slot in range(run.arity):
+                first = records.unknowns.items[first_slot + factor * run.arity + slot]
+                for k in range(shapes.slot_sizes[run.first_slot + slot]):
+                    local[row] = NONE if first == NONE else first + k
+                    if first != NONE:
+                        own = x[first + k]
+                        product = records.values[at + row] * own
+                        for column in range(row):
+                            if local[column] != NONE:
+                                product += records.values[at + column] * x[local[column]]
+                                total[local[column]] += records.values[at + column] * own
+                        total[first + k] += product
+                    row += 1
+                    at += row
+
+
+@inline
+def _entry(size: int, row: int, column: int) -> int:
+    """A block is stored in strips of LANES rows, each column after column."""
+    return ((row >> LANE_BITS) * size + column) * LANES + (row & (LANES - 1))
+
+
+@kernel
+def _add_diagonal_blocks(records: Records, block_of: Indices, blocks: Floats) -> None:
+    """`block_of` has, at each variable's first unknown, the start of its block."""
+    records, block_of, blocks = spans((records, block_of, blocks))
+    shapes = records.shapes
+    for index in range(len(shapes.runs)):
+        run = shapes.runs[index]
+        first_slot = records.unknowns.start[run.first_factor]
+        for factor in range(run.count):
+            record, column = run.first_record + factor * run.record_size, 0
+            for slot in range(run.arity):
+                first = records.unknowns.items[first_slot + factor * run.arity + slot]
+                size = shapes.slot_sizes[run.first_slot + slot]
+                for i in range(size if first != NONE else 0):
+                    at = record + (((column + i) * (column + i + 1)) >> 1) + column
+                    for j in range(i + 1):
+                        blocks[block_of[first] + _entry(size, i, j)] += records.values[at + j]
+                column += size
+
+
+@kernel
+def _factorize_blocks(firsts: Indices, starts: Indices, shifts: Floats, blocks: Floats) -> None:
+    """In place, with reciprocals on the diagonal. A useless pivot gives a column of zeros."""
+    firsts, starts, shifts, blocks = spans((firsts, starts, shifts, blocks))
+    for variable in range(len(firsts) - 1):
+        size, at = firsts[variable + 1] - firsts[variable], starts[variable]
+        for j in range(size):
+            root = 0.0
+            for i in range(j, size):
+                value = entry = blocks[at + _entry(size, i, j)]
+                for k in range(j):
+                    value -= blocks[at + _entry(size, i, k)] * blocks[at + _entry(size, j, k)]
+                if i == j:
+                    value += shifts[firsts[variable] + j]
+                    root = 1 / np.sqrt(value) if value > _LEAST_PIVOT * abs(entry) else 0.0
+                blocks[at + _entry(size, i, j)] = root if i == j else value * root
+
+
+@kernel
+def _solve_blocks(firsts: Indices, starts: Indices, blocks: Floats, x: Floats) -> None:
+    firsts, starts, blocks, x = spans((firsts, starts, blocks, x))
+    for variable in range(len(firsts) - 1):
+        first, at = firsts[variable], starts[variable]
+        size = firsts[variable + 1] - first
+        for i in range(size):
+            value = x[first + i]
+            for k in range(i):
+                value -= blocks[at + _entry(size, i, k)] * x[first + k]
+            x[first + i] = value * blocks[at + _entry(size, i, i)]
+        for i in range(size - 1, -1, -1):
+            value = x[first + i]
+            for k in range(i + 1, size):
+                value -= blocks[at + _entry(size, k, i)] * x[first + k]
+            x[first + i] = value * blocks[at + _entry(size, i, i)]
+
+
+class BlockJacobi:
+    """The inverse of the diagonal blocks of H + B + diag(shifts), for H in records and B given.
+
+    An unknown whose shift is infinite gets zeros, so conjugate gradients never move it.
+    """
+
+    def __init__(
+        self, records: Records, firsts: Indices, starts: Indices, blocks: Floats, shifts: Floats
+    ) -> None:
+        block_of = np.zeros(len(shifts), np.int32)
+        block_of[firsts[:-1]] = starts[:-1]
+        _add_diagonal_blocks(records, block_of, blocks)
+        _factorize_blocks(firsts, starts, shifts, blocks)
+        self._factor = firsts, starts, blocks
+
+    def __call__(self, vector: Floats) -> Floats:
+        solved = vector.copy()
+        _solve_blocks(*self._factor, solved)
+        return solved
+
+
+def minimize(
+    multiply: Callable[[Floats], Floats],
+    precondition: Callable[[Floats], Floats],
+    gradient: Floats,
+    gained: float,
+    forcing: float,
+    most_iterations: int,
+) -> Floats:
+    """An x that lowers g' x + x' H x / 2, for a model that has already `gained` some decrease.
+
+    It stops when the last iteration gained under `forcing` times the mean gain of all
+    (Nash and Sofer, 1990), or when rounding makes H look indefinite.
+    """
+    x, residual = np.zeros_like(gradient), -gradient
+    direction = precondition(residual)
+    square = dot(residual, direction)
+    for count in range(1, most_iterations + 1):
+        if not square > 0:
+            break
+        product = multiply(direction)
+        curvature = dot(direction, product)
+        if not curvature > 0:
+            break
+        length = square / curvature
+        x += length * direction
+        gain = length * square / 2
+        gained += gain
+        if count >= _LEAST_ITERATIONS and count * gain < forcing * gained:
+            break
+        residual -= length * product
+        preconditioned = precondition(residual)
+        square, earlier = dot(residual, preconditioned), square
+        direction = preconditioned + (square / earlier) * direction
+    return x
