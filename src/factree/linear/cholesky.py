@@ -27,8 +27,8 @@ class _Progress(NamedTuple):
 
 
 @inline
-def _assemble(to: Destination, plan: Plan, entry: Any, records: Records) -> None:
-    dense.clear(to.storage, to.front, to.first, to.end)
+def _assemble(to: Destination, plan: Plan, entry: Any, records: Records, preloaded: bool) -> None:
+    dense.clear(to.storage, to.front, to.first, to.end, preloaded)
     child = entry.first_child
     while child != NONE:
         below = plan.fronts[child]
@@ -74,6 +74,7 @@ def _factorize(
     records: Records,
     pivoting: Pivoting,
     storage: Floats,
+    preloaded: bool,
 ) -> None:
     crew, plan, tasks, progress = spans((crew, plan, tasks, progress))
     records, pivoting, storage = spans((records, pivoting, storage))
@@ -86,7 +87,7 @@ def _factorize(
             whole = task.end_strip == NONE
             end = strips(front.pivot_count) + strips(front.row_count) if whole else task.end_strip
             to = Destination(storage, front, wide(task.first_strip), end)
-            _assemble(to, plan, plan.fronts[current], records)
+            _assemble(to, plan, plan.fronts[current], records, preloaded)
             if whole:
                 dense.eliminate(storage, front, pivoting, to.first, end, (to.first, end))
             else:
@@ -200,11 +201,12 @@ class Cholesky:
     def memory_needed(symbolic: Symbolic) -> int:
         return symbolic.schedule.storage_size + symbolic.shapes.total_size + TILE_SIZE + 8
 
-    def factorize(self) -> None:
+    def factorize(self, *, preloaded: bool = False) -> None:
+        """With `preloaded`, what the panels hold is added to H."""
         tasks, threads, _ = self.symbolic.schedule
         progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
         arguments = self.symbolic.layout.plan, tasks, progress, self.records, self.pivoting
-        team.run(_factorize, *arguments, self.storage, threads=threads)
+        team.run(_factorize, *arguments, self.storage, preloaded, threads=threads)
 
     def _padded_vector(self) -> Floats:
         return np.zeros(self.symbolic.layout.unknown_count + self.symbolic.shapes.side_count + 1)
