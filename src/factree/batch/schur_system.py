@@ -28,7 +28,7 @@ from factree.trace.program import Program
 _MOST_DOUBLE_COUPLINGS = 1 << 23
 
 # Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-_FIRST_DAMPING, _LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-4, 1e-12, 1e-8
+_FIRST_DAMPING, _LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-4, 1e-9, 1e-8
 
 # For conjugate gradients. Without points they are cheap and stall for long, so they go further.
 _FORCING, _FINAL_FORCING, _PLAIN_FORCING = 0.1, 0.01, 1e-6
@@ -124,6 +124,13 @@ class SchurSystem(MovingValues):
 
     def diagonal(self) -> Floats:
         return self._diagonal
+
+    def scale(self) -> Floats:
+        """Not the largest seen: a point that recedes would be damped ever more, and would crawl."""
+        if not self.is_on_trial:
+            self._scale[:] = self._diagonal
+            self._scale[self._diagonal <= 0] = 1.0
+        return self._scale
 
     def gradient(self) -> Floats:
         return self._gradient.copy()

@@ -34,7 +34,7 @@ class System(Protocol):
         """The step for this g with the last solve's H, unless it promises over `worthwhile`."""
 
     def scale(self) -> Floats:
-        """The largest that each diagonal entry of H has been seen to be at accepted values."""
+        """H's diagonal at the accepted values, or the largest that it has been at any."""
 
     def gradient(self) -> Floats: ...
 

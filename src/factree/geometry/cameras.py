@@ -14,6 +14,7 @@ from factree.errors import InvalidValueError
 from factree.geometry import checks, series
 from factree.geometry.manifold import Manifold
 from factree.geometry.rotation import SO3
+from factree.geometry.spatial import SE3
 from factree.trace.scalars import polynomial, stack, where
 
 _NEWTON_STEPS, _DIFFERENCE = 30, 1e-6
@@ -204,3 +205,18 @@ def bal_project(camera: ArrayLike, point: ArrayLike) -> NDArray[Any]:
     focal, nearness = numbers[6], 1 / z
     x, y = RadialCamera.of([focal, 0.0, 0.0, *numbers[7:]]).distort(x * nearness, y * nearness)
     return stack([focal * x, -focal * y])
+
+
+_HALF_TURN = SO3.of((1.0, 0.0, 0.0, 0.0))  # BAL's cameras look along -z, with y up
+
+
+def bal_pose(cameras: NDArray[Any]) -> SE3:
+    """The poses of BAL cameras, as `ft.projection` takes them."""
+    turn = SO3.exp(cameras[..., :3]).inverse()
+    return SE3.from_parts(translation=-(turn @ cameras[..., 3:6]), rotation=turn @ _HALF_TURN)
+
+
+def bal_motion(pose: SE3) -> NDArray[Any]:
+    """The inverse of `bal_pose`: the first six numbers of BAL cameras."""
+    turn = _HALF_TURN @ pose.rotation.inverse()
+    return np.concatenate([turn.log(), -(turn @ pose.translation)], axis=-1)

@@ -29,10 +29,9 @@ class Bundle(NamedTuple):
     point_rows: NDArray[Any]
     pixels: Floats
 
-    def graph(self, camera_ids: NDArray[Any] | None = None) -> Graph:
-        """Ids are positions, unless the cameras' are given."""
-        graph = Graph()
-        cameras = CAMERA[np.arange(len(self.cameras)) if camera_ids is None else camera_ids]
+    def graph(self) -> Graph:
+        """Ids are positions."""
+        graph, cameras = Graph(), CAMERA[0 : len(self.cameras)]
         graph.set(cameras, self.cameras)
         graph.set(POINT[0 : len(self.points)], self.points)
         observers, observed = cameras[self.camera_rows], POINT[self.point_rows]

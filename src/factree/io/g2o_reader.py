@@ -1,6 +1,6 @@
 """Builds a graph from a g2o, TORO or iSAM file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from factree.io.tagged import Table, read_tables
 from factree.linear.front import Floats
 from factree.model.factor import Factors, Origin
 from factree.model.graph import Graph
+from factree.model.group import Handle
 from factree.model.noise import Noise, information_roots
 from factree.model.problem import Problem
 from factree.model.table import FIXED, HAS_VALUE
@@ -28,6 +29,7 @@ T = TypeVar("T")
 
 DIALECTS = ("g2o", "gtsam", "toro", "isam", "covariance")
 _SYNTAXES = {**records.SYNTAXES, **legacy.SYNTAXES}
+_INTRINSICS = {records.LENS_EDGE_TAG: records.LENS_TAG, records.CAMERA_EDGE_TAG: records.CAMERA_TAG}
 
 
 def _distinct(rows: NDArray[Any]) -> NDArray[Any]:
@@ -39,7 +41,7 @@ class _Builder:
     def __init__(self, path: Path, dialect: str, repair_information: bool) -> None:
         self.path, self.repair_information = path, repair_information
         self.graph = Graph()
-        self.graph.source = self.source = Source(dialect, {}, None)
+        self.graph.source = self.source = Source(dialect, {}, None, {})
 
     def error(self, table: Table, row: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{table.lines[row]}: {complaint}")
@@ -157,10 +159,28 @@ class _Builder:
         factors = landmarks.bearing_range_2d(*keys, *table.numbers[:, :2].T, noise=noise)
         self.add(table, factors, [table.numbers])
 
-    def add(self, table: Table, factors: Factors, kept: list[NDArray[Any]]) -> None:
+    def add_projections(self, tables: list[Table]) -> None:
+        from factree.io import g2o_cameras
+
+        holders = [table for table in tables if table.tag in (records.LENS_TAG, records.CAMERA_TAG)]
+        families = {}
+        for table in holders:
+            self.require_one_value_each(table)
+            families[table.tag] = g2o_cameras.add_cameras(self.graph, table, len(holders) == 1)
+        for table in (table for table in tables if table.tag in _INTRINSICS):
+            edge, (pixels, triangles) = records.PROJECTION, np.hsplit(table.numbers, [2])
+            triangles = _distinct(triangles) if triangles.size else np.array([[1.0, 0.0, 1.0]])
+            noise, _ = self.noise(table, edge, triangles)
+            point, pose = (self.keys(table, k, *variable) for k, variable in enumerate(edge.variables))
+            family = families.get(_INTRINSICS[table.tag])
+            camera = g2o_cameras.cameras_of(self.graph, family, table, self.path)
+            handle = self.add(table, edge.kind(pose, camera, point, pixels, noise=noise), [])
+            g2o_cameras.leave_out_behind(self.graph, handle)
+
+    def add(self, table: Table, factors: Factors, kept: list[NDArray[Any]]) -> Handle:
         factors.origin = Origin(str(self.path), table.tag)
         factors.columns += [table.lines[:, np.newaxis], *kept]
-        self.graph.add(factors)
+        return self.graph.add(factors)
 
     def fix(self, table: Table) -> None:
         """A pose and a point may have one id; the record then means the pose."""
@@ -198,13 +218,13 @@ class _Builder:
 
 
 def read_g2o(
-    path: Path, dialect: str | None, skip_unknown: bool, repair_information: bool
+    path: Path, chunks: Iterable[bytes], dialect: str | None, skip_unknown: bool, repair_information: bool
 ) -> Graph:
     if dialect not in (None, *DIALECTS):
         raise InvalidValueError(
             f"The dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}."
         )
-    tables, notes = read_tables(path, _SYNTAXES, skip_unknown)
+    tables, notes = read_tables(path, chunks, _SYNTAXES, skip_unknown)
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
     notes += _note_missing_weights(path, tables)
@@ -216,13 +236,19 @@ def read_g2o(
         (VERTICES, builder.add_vertices),
         (EDGES, builder.add_edges),
         ([records.BEARING_RANGE_TAG], builder.add_bearing_ranges),
-        ([records.FIX_TAG], builder.fix),
     )
     for tags, add in steps:
         for table in tables:
             if table.tag in tags:
                 add(table)
-    builder.anchor()
+    has_cameras = any(table.tag in (*_INTRINSICS, *_INTRINSICS.values()) for table in tables)
+    if has_cameras:
+        builder.add_projections(tables)
+    for table in tables:
+        if table.tag == records.FIX_TAG:
+            builder.fix(table)
+    if not has_cameras:  # the Schur solvers need no anchor, and one pose would not hold the scale
+        builder.anchor()
     return builder.graph
 
 

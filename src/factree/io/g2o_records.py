@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from factree.factors import g2o, landmarks, motion
+from factree.factors.projection import projection
 from factree.geometry.planar import SE2
 from factree.geometry.spaces import Space, Vec, space_of
 from factree.geometry.spatial import SE3, Sim3
@@ -15,6 +16,8 @@ from factree.model.factor import FactorKind
 
 POSE, POINT = "pose", "point"
 OFFSET_TAG, FIX_TAG, BEARING_RANGE_TAG = "PARAMS_SE3OFFSET", "FIX", "BR"
+LENS_TAG, VIEW_TAG, LENS_EDGE_TAG = "PARAMS_CAMERAPARAMETERS", "VERTEX_SE3:EXPMAP", "EDGE_PROJECT_XYZ2UV:EXPMAP"
+CAMERA_TAG, CAMERA_EDGE_TAG, SCENE_POINT_TAG = "VERTEX_CAM", "EDGE_PROJECT_P2MC", "VERTEX_XYZ"
 
 # g2o's Sim(3) tangent has rotation first. Swapping the two is its own inverse.
 SIM3_ORDER = [3, 4, 5, 0, 1, 2, 6]
@@ -68,6 +71,9 @@ VERTICES = {
     "VERTEX_SIM3:EXPMAP": Vertex(POSE, SIM3_LOG, (1.0, 1.0, 0.0, 0.0)),  # a camera's intrinsics
     "VERTEX_XY": Vertex(POINT, XY),
     "VERTEX_TRACKXYZ": Vertex(POINT, XYZ),
+    VIEW_TAG: Vertex(POSE, XYZ_XYZW),
+    CAMERA_TAG: Vertex(POSE, XYZ_XYZW),
+    SCENE_POINT_TAG: Vertex(POINT, XYZ),
 }
 
 _POSE_2D, _POSE_3D, _SIMILARITY = ((POSE, e.space) for e in (XYTHETA, XYZ_XYZW, SIM3_LOG))
@@ -86,6 +92,7 @@ EDGES = {
     "EDGE_SIM3:EXPMAP": Edge(motion.between, (_SIMILARITY, _SIMILARITY), SIM3_LOG),
 }
 
+PROJECTION = Edge(projection, (_POINT_3D, _POSE_3D), XY)
 BEARING_RANGE_VARIABLES = _POSE_2D, _POINT_2D
 
 
@@ -127,6 +134,10 @@ SYNTAXES = {
         )
         for tag, edge in EDGES.items()
     },
+    LENS_TAG: Syntax(1, (4,)),
+    CAMERA_TAG: Syntax(1, (12,)),
+    LENS_EDGE_TAG: Syntax(3, (5, 2)),
+    CAMERA_EDGE_TAG: Syntax(2, (5, 2)),
 }
 
 
@@ -136,3 +147,8 @@ class Source(NamedTuple):
     dialect: str  # "g2o" or "gtsam": what its g2o records mean
     offsets: dict[int, tuple[float, ...]]
     vertex_extras: Table | None
+    baselines: dict[int, float]  # by camera
+    format: str = "g2o"
+
+    def extras(self) -> list[str]:
+        return ["The stereo baselines are not carried."] * any(self.baselines.values())

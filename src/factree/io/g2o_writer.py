@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from factree.errors import FormatError
@@ -14,6 +13,7 @@ from factree.factors import g2o, landmarks, motion
 from factree.geometry.spatial import SE3
 from factree.io import g2o_records as records
 from factree.io.g2o_records import EDGES, POINT, POSE, VERTICES, Edge, Source
+from factree.io.plain import rows_as_text
 from factree.io.streams import replacing
 from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Family, Problem
@@ -40,12 +40,7 @@ class _Records(NamedTuple):
         columns = [[self.tag.encode()] * count]
         for column in self.columns:
             shared = len(column) == 1
-            # The shortest digits that read back to the same doubles, ten times faster than repr.
-            text = orjson.dumps(
-                np.ascontiguousarray(column if shared else column[rows]),
-                option=orjson.OPT_SERIALIZE_NUMPY,
-            )
-            fields = text[2:-2].replace(b",", b" ").split(b"] [")
+            fields = rows_as_text(column if shared else column[rows])
             columns.append(fields * count if shared else fields)
         return list(map(b" ".join, zip(*columns, strict=True)))
 
@@ -200,7 +195,7 @@ def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
 
 
 def write_g2o(path: Path, problem: Problem, source: Source | None) -> None:
-    source = source or Source("g2o", {}, None)
+    source = source or Source("g2o", {}, None, {})
     offsets = dict(source.offsets)
     vertices = list(_vertices(problem, source))
     edges = [_edges(batch, source, offsets) for batch in problem.batches]

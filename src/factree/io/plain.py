@@ -102,3 +102,16 @@ def lines_of(*tables: NDArray[Any], tag: str = "") -> Iterator[bytes]:
     for first in range(0, len(tables[0]), _LINES_AT_ONCE):
         rows = joined_rows(*(table[first : first + _LINES_AT_ONCE] for table in tables))
         yield start + (b"\n" + start).join(rows) + b"\n"
+
+
+def places_in(starts: NDArray[Any], lengths: NDArray[Any], step: int) -> NDArray[Any]:
+    """Where each item starts, for lists that have `lengths` items `step` apart from `starts` on."""
+    places: NDArray[Any] = (starts - step * (lengths.cumsum() - lengths)).repeat(lengths)
+    return places + step * np.arange(len(places))
+
+
+def ranks_within(groups: NDArray[Any]) -> NDArray[np.intp]:
+    """For each item, how many earlier ones are in its group."""
+    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), np.intp)
+    ranks[order] = np.arange(len(groups)) - groups[order].searchsorted(groups[order])
+    return ranks

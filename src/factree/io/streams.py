@@ -21,14 +21,14 @@ _CHUNK = 1 << 20
 _OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
 
-def text_chunks(path: Path) -> Iterator[bytes]:
+def text_chunks(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[bytes]:
     """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline."""
     opener, total = _OPENERS.get(path.suffix.lower(), open), 0
-    with opener(path, "rt", encoding="utf-8-sig", errors="replace") as stream:
+    with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
         while True:
             try:
                 text = stream.read(_CHUNK)
-                text += (rest := stream.readline(LONGEST_LINE))
+                text += (rest := stream.readline(longest_line))
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
                 raise FormatError(f"{path}: it is cut short or damaged ({error}).") from None
             if not text:
@@ -39,11 +39,11 @@ def text_chunks(path: Path) -> Iterator[bytes]:
                     f"end its name in {', '.join(_OPENERS)}."
                 )
             total += len(text)
-            if len(rest) == LONGEST_LINE:
-                raise LimitError(f"{path}: a line has over {LONGEST_LINE:,} characters.")
+            if len(rest) == longest_line:
+                raise LimitError(f"{path}: a line has over {longest_line:,} characters.")
             if total > MOST_CHARACTERS:
                 raise LimitError(f"{path}: it holds over {MOST_CHARACTERS >> 30} GiB of text.")
-            yield (text if text.endswith("\n") else text + "\n").encode()
+            yield (text if text.endswith("\n") else text + "\n").encode(errors="surrogateescape")
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +14,6 @@ from factree.elimination.graph import NONE, Indices
 from factree.errors import FormatError
 from factree.io import numbers
 from factree.io.numbers import LOWER_CASE, NEWLINE, SPACE, Bytes, ends_word, read_id, read_number
-from factree.io.streams import text_chunks
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans, wide
 
@@ -216,11 +215,11 @@ def _words(text: bytes, start: int) -> list[str]:
 
 
 def read_tables(
-    path: Path, syntaxes: Mapping[str, Syntax], skip_unknown: bool
+    path: Path, chunks: Iterable[bytes], syntaxes: Mapping[str, Syntax], skip_unknown: bool
 ) -> tuple[list[Table], list[str]]:
     """The file's tables in order of first appearance, and notes on what was left out."""
     reader = _Reader(path, syntaxes, skip_unknown)
-    for text in text_chunks(path):
+    for text in chunks:
         reader.read(text)
     has_commas = reader.held & numbers.HAS_DECIMAL_COMMA
     if reader.doubtful_line and (reader.held & numbers.HAS_POINT or not has_commas):

@@ -1,0 +1,1 @@
+"""COLMAP's sparse models: folders of text or binary files."""

@@ -1,0 +1,194 @@
+"""Builds a graph from a COLMAP model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.viewing import behind_camera
+from factree.errors import FormatError
+from factree.factors.projection import projection, rig_projection
+from factree.geometry.rotation import QUATERNION_TOLERANCE
+from factree.geometry.spatial import SE3
+from factree.io.bal import POINT, sparse_sightings
+from factree.io.colmap.binary import read_binary
+from factree.io.colmap.model import CAMERA_SENSOR, FEATURE, NO_POINT, Model, Motion, poses_of
+from factree.io.colmap.text import read_text
+from factree.linear.front import Floats
+from factree.model.graph import Graph
+from factree.model.group import GroupKey
+from factree.model.noise import Noise
+from factree.model.problem import Problem
+from factree.model.variables import Variables
+
+POSE, OFFSET = Variables("pose", SE3), Variables("offset", SE3)
+PARTS = ("cameras", "images", "points3D", "rigs", "frames")
+
+
+class Source(NamedTuple):
+    """What a graph keeps of its model besides its variables and factors."""
+
+    model: Model
+    is_binary: bool
+    families: dict[str, Variables]  # by camera model
+    pose_ids: list[int]  # by image: its frame's id, or its own
+    has_offset: list[bool]  # by image
+    entries: dict[GroupKey, NDArray[np.intp]]  # of the tracks, for each factor
+    is_left_out: NDArray[np.bool_]  # by entry of the tracks
+    values: Floats  # as they were read
+    format: str = "colmap"
+
+    def extras(self) -> list[str]:
+        lost = "image names, image sizes, colours, errors and features without a point"
+        behind = f"{self.is_left_out.sum():,} observations behind their cameras are not carried."
+        return [f"COLMAP's {lost} are not carried.", *[behind] * bool(self.is_left_out.any())]
+
+
+def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> NDArray[np.intp]:
+    """Where each wanted id is among the known ones, which must be distinct."""
+    known, wanted = np.asarray(known, np.uint64), np.asarray(wanted, np.uint64)
+    order = np.argsort(known, kind="stable")
+    if (repeats := np.diff(known[order]) == 0).any():
+        raise FormatError(f"{folder}: two {what}s have the id {known[order][1:][repeats][0]}.")
+    if (absent := ~np.isin(wanted, known)).any():
+        raise FormatError(f"{folder}: {referrer} names {what} {wanted[absent][0]}, which is not there.")
+    return order[known[order].searchsorted(wanted)]
+
+
+def _poses(ids: Sequence[int], motions: Sequence[Motion], folder: Path, what: str) -> SE3:
+    for label, motion in zip(ids, motions, strict=True):
+        with np.errstate(all="ignore"):
+            length = np.linalg.norm(motion[:4])
+        if not (abs(length - 1) < QUATERNION_TOLERANCE and np.abs(motion).max() < 1e150):
+            raise FormatError(f"{folder}: the pose of {what} {label} is no rigid motion: {motion}.")
+    return poses_of(motions)
+
+
+def _set_cameras(graph: Graph, model: Model, folder: Path) -> dict[str, Variables]:
+    kinds = {entry.camera.model: type(entry.camera) for entry in model.cameras}
+    families = {}
+    for name, kind in kinds.items():
+        family = families[name] = Variables(f"camera_{name.lower()}" if len(kinds) > 1 else "camera", kind)
+        own = [entry for entry in model.cameras if type(entry.camera) is kind]
+        numbers = np.array([entry.camera.components for entry in own])
+        if not (is_finite := np.isfinite(numbers).all(axis=1)).all():
+            raise FormatError(f"{folder}: camera {own[is_finite.argmin()].id} holds NaN or infinity.")
+        keys = family[[entry.id for entry in own]]
+        graph.set(keys, numbers)
+        graph.fix(keys, [kind.names.index("cx"), kind.names.index("cy")])
+    return families
+
+
+def _set_poses(graph: Graph, model: Model, folder: Path) -> tuple[list[int], list[bool]]:
+    """Returns each image's pose, and whether its camera is offset from that."""
+    if model.frames is None or model.rigs is None:
+        ids = [image.id for image in model.images]
+        graph.set(POSE[ids], _poses(ids, [image.motion for image in model.images], folder, "image"))
+        return ids, [False] * len(ids)
+    frames, ids = model.frames, [frame.id for frame in model.frames]
+    _rows(ids, [], folder, "frame", "")
+    _rows([rig.id for rig in model.rigs], [f.rig_id for f in frames], folder, "rig", "a frame")
+    graph.set(POSE[ids], _poses(ids, [frame.motion for frame in frames], folder, "frame"))
+    mounted = [s for rig in model.rigs for s in rig.sensors[1:] if s.kind == CAMERA_SENSOR]
+    if offsets := {sensor.id: sensor.motion for sensor in mounted if sensor.motion is not None}:
+        graph.set(OFFSET[list(offsets)], _poses(list(offsets), list(offsets.values()), folder, "sensor"))
+    frame_of = {d[2]: frame for frame in frames for d in frame.data if d[0] == CAMERA_SENSOR}
+    leaders = {(rig.id, *sensor[:2]) for rig in model.rigs for sensor in rig.sensors[:1]}
+    has_offset = []
+    for image in model.images:
+        if image.id not in frame_of:
+            raise FormatError(f"{folder}: image {image.id} is in no frame.")
+        has_offset.append((frame_of[image.id].rig_id, CAMERA_SENSOR, image.camera_id) not in leaders)
+        if has_offset[-1] and image.camera_id not in offsets:
+            raise FormatError(f"{folder}: camera {image.camera_id} has no pose in its rig.")
+    return [frame_of[image.id].id for image in model.images], has_offset
+
+
+def feature_places(model: Model, folder: Path) -> tuple[NDArray[np.intp], NDArray[Any]]:
+    """For each entry of the tracks: its image's row, and its place among all images' features."""
+    rows = _rows([image.id for image in model.images], model.tracks[:, 0], folder, "image", "a track")
+    counts = np.array([len(image.features) for image in model.images], np.intp)
+    if (beyond := model.tracks[:, 1] >= counts[rows]).any():
+        image, index = model.tracks[beyond.argmax()]
+        raise FormatError(
+            f"{folder}: a track names feature {index} of image {image}, which has "
+            f"{counts[rows[beyond.argmax()]]:,}."
+        )
+    return rows, (counts.cumsum() - counts)[rows] + model.tracks[:, 1]
+
+
+def all_features(model: Model) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, FEATURE), *(image.features for image in model.images)])
+
+
+def _observations(graph: Graph, model: Model, folder: Path) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+    """Sets the points. Returns each observation's image row, point id and pixel."""
+    points, (rows, places), features = model.points, feature_places(model, folder), all_features(model)
+    _rows(points["id"], [], folder, "point", "")
+    if not (is_finite := np.isfinite(points["place"]).all(axis=1)).all():
+        raise FormatError(f"{folder}: point {points['id'][is_finite.argmin()]} holds NaN or infinity.")
+    graph.set(POINT[points["id"]], points["place"])
+    point_rows = np.arange(len(points)).repeat(points["length"].astype(np.intp))
+    ids, seen = points["id"][point_rows], features[places]
+    if (wrong := (seen["point"].astype(np.uint64) != ids) | ~np.isfinite(seen["pixel"]).all(axis=1)).any():
+        at = wrong.argmax()
+        raise FormatError(
+            f"{folder}: the track of point {ids[at]} names feature {model.tracks[at, 1]} of image "
+            f"{model.tracks[at, 0]}, which is of point {seen['point'][at]} at {seen['pixel'][at]}."
+        )
+    if (strays := np.count_nonzero(features["point"] != NO_POINT) - len(ids)) > 0:
+        graph.notes.append(f"{strays:,} features name a point but are in no track. Is points3D cut short?")
+    graph.notes += sparse_sightings(rows, len(model.images), point_rows, len(points))
+    return rows, ids, seen["pixel"]
+
+
+def find_model(path: Path) -> tuple[Path, bool]:
+    """The folder of a model that is named by itself or by one of its files, and if it is binary."""
+    if not path.is_dir():
+        return path.parent, path.suffix == ".bin"
+    for suffix in (".bin", ".txt"):  # the order in which COLMAP looks
+        if all((path / f"{part}{suffix}").exists() for part in PARTS[:3]):
+            return path, suffix == ".bin"
+    inner = sorted(file.parent for depth in ("*", "*/*") for file in path.glob(f"{depth}/points3D.*"))
+    raise FormatError(
+        f"{path}: a COLMAP model needs cameras, images and points3D, all .bin or all .txt."
+        + (f" Did you mean {inner[0]}?" if inner else "")
+    )
+
+
+def read_colmap(path: Path) -> Graph:
+    folder, is_binary = find_model(path)
+    model, graph = read_binary(folder) if is_binary else read_text(folder), Graph()
+    camera_ids = np.array([image.camera_id for image in model.images], np.uint64)
+    camera_rows = _rows([entry.id for entry in model.cameras], camera_ids, folder, "camera", "an image")
+    pose_ids, has_offset = _set_poses(graph, model, folder)
+    families = _set_cameras(graph, model, folder)
+    rows, point_ids, pixels = _observations(graph, model, folder)
+    graph.notes.append("The principal points are fixed, as COLMAP has them by default.")
+
+    forms = [(model.cameras[row].camera.model, o) for row, o in zip(camera_rows, has_offset, strict=True)]
+    entries, is_left_out, noise = {}, np.zeros(len(rows), np.bool_), Noise.sigma(1.0)
+    for form in dict.fromkeys(forms):
+        own = np.flatnonzero(np.array([other == form for other in forms])[rows])
+        if len(own) == 0:
+            continue
+        poses, cameras = POSE[np.array(pose_ids)[rows[own]]], camera_ids[rows[own]]
+        rest = families[form[0]][cameras], POINT[point_ids[own]], pixels[own]
+        if form[1]:
+            handle = graph.add(rig_projection(poses, OFFSET[cameras], *rest, noise=noise))
+        else:
+            handle = graph.add(projection(poses, *rest, noise=noise))
+        entries[handle.group.key], is_left_out[own] = own, behind_camera(graph, handle)
+        if is_left_out[own].any():
+            graph.remove(handle[is_left_out[own]])
+    if is_left_out.any():
+        graph.notes.append(
+            f"{is_left_out.sum():,} observations of points that are not in front of the camera "
+            "take no part in a solve. A COLMAP model that is written keeps them."
+        )
+    graph.source = Source(
+        model, is_binary, families, pose_ids, has_offset, entries, is_left_out, Problem.of(graph).values
+    )
+    return graph

@@ -1,0 +1,165 @@
+"""Writes a COLMAP model: the one that was read, with new values, or one made from a scene."""
+
+import contextlib
+import errno
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from factree.errors import FormatError
+from factree.factors.projection import DEPTHS
+from factree.io.bal import POINT
+from factree.io.colmap import model as files
+from factree.io.colmap.binary import binary_files
+from factree.io.colmap.model import CAMERA_SENSOR, NO_POINT, CameraEntry, Image, Model, motions_of
+from factree.io.colmap.reader import OFFSET, PARTS, POSE, Source, all_features, feature_places
+from factree.io.colmap.text import text_files
+from factree.io.plain import ranks_within
+from factree.io.scene import Scene
+from factree.io.streams import replacing
+from factree.model.problem import Problem
+from factree.model.variables import Keys
+
+_UNKNOWN_ERROR = -1.0
+
+
+def _values(problem: Problem, keys: Keys) -> Any:
+    family = problem.families[keys.family.name]
+    rows = family.rows_in(problem.values)[family.table.find(keys.ids.ravel())]
+    return family.space.from_rows(rows if keys.ids.ndim else rows[0])
+
+
+def _with_values(source: Source, problem: Problem) -> Model:
+    model = source.model
+
+    def motion(keys: Keys, offset: Keys | None = None) -> list[float]:
+        pose = _values(problem, keys)
+        found: list[float] = motions_of(pose if offset is None else pose @ _values(problem, offset)).tolist()
+        return found
+
+    cameras = [
+        entry._replace(camera=_values(problem, source.families[entry.camera.model][entry.id]))
+        for entry in model.cameras
+    ]
+    images = [
+        image._replace(motion=motion(POSE[pose], OFFSET[image.camera_id] if is_offset else None))
+        for image, pose, is_offset in zip(model.images, source.pose_ids, source.has_offset, strict=True)
+    ]
+    points = model.points.copy()
+    points["place"] = _values(problem, POINT[points["id"]])
+    model = model._replace(cameras=cameras, images=images, points=points)
+    if model.rigs is None or model.frames is None:
+        return model
+    rigs = [
+        rig._replace(
+            sensors=[
+                s._replace(motion=motion(OFFSET[s.id])) if s.kind == CAMERA_SENSOR and s.motion else s
+                for s in rig.sensors
+            ]
+        )
+        for rig in model.rigs
+    ]
+    frames = [frame._replace(motion=motion(POSE[frame.id])) for frame in model.frames]
+    return model._replace(rigs=rigs, frames=frames)
+
+
+def _set_errors(points: Any, point_rows: Any, misses: Any) -> None:
+    """A point's error is its mean distance from its pixels."""
+    point_rows, misses = point_rows[np.isfinite(misses)], misses[np.isfinite(misses)]
+    counts, totals = (np.bincount(point_rows, terms, len(points)) for terms in (None, misses))
+    points["error"] = np.where(counts > 0, totals / np.maximum(counts, 1), points["error"])
+
+
+def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
+    """The model that was read, with the graph's values and less the observations removed."""
+    is_kept, misses = source.is_left_out.copy(), np.full(len(source.is_left_out), np.nan)
+    for batch in problem.batches:
+        entries = source.entries.get(batch.group.key)
+        if entries is not None and len(entries) == batch.group.count:
+            entries = entries if batch.group_rows is None else entries[batch.group_rows]
+            is_kept[entries] = True
+            misses[entries] = np.linalg.norm(batch.evaluate(problem.values, "residual"), axis=1)
+        elif batch.form.residual.kind in DEPTHS:
+            raise FormatError(
+                "Observations were added to this graph, and its model has no features for them. "
+                "To write a new model without the old one's names and colours, set graph.source = None."
+            )
+        else:
+            notes.append(f"The {batch.count:,} {batch.form.residual.name} factors are not carried.")
+    if is_kept.all() and np.array_equal(problem.values, source.values):
+        return source.model
+    if POINT.name in problem.families and problem.families[POINT.name].count > len(source.model.points):
+        notes.append("The points that were added, which no image sees, are not carried.")
+    model = _with_values(source, problem)
+    point_rows = np.arange(len(model.points)).repeat(model.points["length"].astype(np.intp))
+    _set_errors(model.points, point_rows, misses)
+    if is_kept.all():
+        return model
+    features = all_features(model)
+    features["point"][feature_places(model, Path())[1][~is_kept]] = NO_POINT
+    parts = np.split(features, np.cumsum([len(image.features) for image in model.images])[:-1])
+    images = [image._replace(features=own) for image, own in zip(model.images, parts, strict=True)]
+    model.points["length"] = np.bincount(point_rows[is_kept], minlength=len(model.points))
+    return model._replace(images=images, tracks=model.tracks[is_kept])
+
+
+def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
+    notes.append("COLMAP's image names, image sizes and colours are made up.")
+    labels = [scene.image_ids, scene.camera_ids, scene.point_ids]
+    for index, (what, end) in enumerate({"images": 2**31, "cameras": 2**31, "points": 2**53}.items()):
+        if labels[index].max() >= end:
+            notes.append(f"The ids of the {what} are too large to carry; they count from 1.")
+            labels[index] = np.arange(1, len(labels[index]) + 1, dtype=np.uint64)
+    image_ids, camera_ids, point_ids = labels
+    cameras = [
+        CameraEntry(label, camera, *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy")))
+        for label, camera in zip(camera_ids.tolist(), scene.cameras, strict=True)
+    ]
+    features = np.empty(len(scene.pixels), files.FEATURE)
+    features["pixel"], features["point"] = scene.pixels, point_ids[scene.point_rows]
+    ends = np.bincount(scene.image_rows, minlength=len(image_ids)).cumsum()
+    parts = np.split(features[np.argsort(scene.image_rows, kind="stable")], ends[:-1])
+    entries = image_ids.tolist(), motions_of(scene.poses).tolist(), camera_ids[scene.camera_rows].tolist()
+    images = [
+        Image(label, motion, camera, b"%06d.jpg" % label, own)
+        for label, motion, camera, own in zip(*entries, parts, strict=True)
+    ]
+    points = np.zeros(len(point_ids), files.POINT)
+    points["id"], points["place"], points["error"] = point_ids, scene.points, _UNKNOWN_ERROR
+    points["length"] = np.bincount(scene.point_rows, minlength=len(points))
+    residuals = np.concatenate([b.evaluate(problem.values, "residual") for b in problem.batches])
+    _set_errors(points, scene.point_rows, np.linalg.norm(residuals, axis=1))
+    tracks = np.column_stack([image_ids[scene.image_rows], ranks_within(scene.image_rows)])
+    return Model(cameras, images, points, tracks[np.argsort(scene.point_rows, kind="stable")].astype(np.uint32))
+
+
+def check_folder(folder: Path, names: set[str]) -> None:
+    """Refuse a folder in which COLMAP would mix the files of the given names with others."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(errno.ENOTDIR, "A COLMAP model needs a folder", str(folder))
+    known = (f"{part}{suffix}" for suffix in (".bin", ".txt") for part in PARTS)
+    if stale := [name for name in known if name not in names and (folder / name).exists()]:
+        raise FormatError(
+            f"{folder} holds {stale[0]} of another model, which would not be replaced. "
+            "Remove that model, or choose another folder."
+        )
+
+
+def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
+    """No file is replaced until all are written."""
+    contents = binary_files(model) if is_binary else text_files(model)
+    check_folder(folder, set(contents))
+    is_new = not folder.exists()
+    folder.mkdir(exist_ok=True)
+    try:
+        with contextlib.ExitStack() as drafts:
+            for name, parts in contents.items():
+                stream = drafts.enter_context(replacing(folder / name))
+                stream.writelines(parts)
+                stream.flush()
+    except BaseException:
+        if is_new:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise

@@ -1,0 +1,120 @@
+"""Which format a file is in, which one a name asks for, and what a change of format loses."""
+
+import errno
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from factree.errors import FormatError, InvalidValueError
+from factree.factors.projection import DEPTHS, bal_projection
+from factree.io.streams import text_chunks
+from factree.model.graph import Graph
+from factree.model.problem import Problem
+
+FORMATS = ("g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary")
+
+_BY_SUFFIX = {".g2o": "g2o", ".bal": "bal", ".out": "bundler"}
+_NOT_WRITTEN = ".graph .toro .isam .json .csv .npz .tum .kitti .zip .zst .ply .nvm".split()
+_COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
+_FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
+
+
+def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
+    """The format is told from the content. Each reader is imported only if it is needed."""
+    if path.is_dir() or (_COLMAP_FILE.fullmatch(path.name) and path.exists()):
+        from factree.io.colmap.reader import read_colmap
+
+        return read_colmap(path)
+    rest = text_chunks(path)
+    first = next(rest, b"\n")
+    chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
+    if numbers is None or len(numbers[1].split()) > 3:
+        from factree.io.g2o_reader import read_g2o
+
+        return read_g2o(path, chunks, dialect, skip_unknown, repair)
+    version = re.match(rb"\s*# Bundle file (v\S*)", first)
+    if version and version[1] != b"v0.3":
+        raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
+    if version or (len(numbers[1].split()) == 2 and _suffix(path) != ".bal"):
+        from factree.io.bundler import read_bundler
+
+        return read_bundler(path, chunks)
+    from factree.io.bal import read_bal
+
+    return read_bal(path, chunks)
+
+
+def _suffix(path: Path) -> str:
+    plain = path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+    return plain.suffix.lower()
+
+
+def check_name(path: Path, format: str | None = None) -> None:
+    """Refuse a name that promises a format which is not written."""
+    if format not in (None, *FORMATS):
+        raise InvalidValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    if format is None and _suffix(path) in _NOT_WRITTEN:
+        raise FormatError(
+            f"{path}: only g2o, BAL, Bundler and COLMAP are written. End the name in .g2o, .bal "
+            "or .out, or name a folder."
+        )
+
+
+def _origin(source: Any) -> str:
+    return getattr(source, "format", "")
+
+
+def choose_format(path: Path, graph: Graph, format: str | None) -> str:
+    """As asked, or else by the name, or else the graph's own."""
+    check_name(path, format)
+    kinds, origin = {key.form.residual.kind for key in graph.groups}, _origin(graph.source)
+    if format is None:
+        is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
+        if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
+            format = "colmap"
+        elif _suffix(path) in _BY_SUFFIX:
+            format = _BY_SUFFIX[_suffix(path)]
+        elif origin == "colmap":
+            format = "bal" if _suffix(path) == ".txt" else "colmap"
+        else:
+            format = "bundler" if origin == "bundler" else "bal" if bal_projection in kinds else "g2o"
+    if format == "colmap":
+        return "colmap-text" if origin == "colmap" and not graph.source.is_binary else "colmap-binary"
+    if path.is_dir() and not format.startswith("colmap"):
+        raise IsADirectoryError(errno.EISDIR, "It is a folder", os.fspath(path))
+    return format
+
+
+def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[str]:
+    """Returns what was not carried. `format` is one that `choose_format` gave."""
+    notes: list[str] = []
+    name = format.partition("-")[0]
+    own = source if _origin(source) == name else None
+    if name == "g2o" and not any(batch.form.residual.kind in DEPTHS for batch in problem.batches):
+        from factree.io.g2o_writer import write_g2o
+
+        write_g2o(path, problem, own)
+        return notes
+    from factree.io import bal, bundler, g2o_cameras, scene
+    from factree.io.colmap import writer as colmap
+
+    if own is None and _origin(source):
+        notes += source.extras()
+    if name == "g2o":
+        g2o_cameras.write_cameras(path, problem, own, notes)
+        return notes
+    if name == "bal":
+        bal.write_bal(path, scene.bundle_of(problem, "BAL", notes))
+    elif name == "bundler":
+        bundler.write_bundler(path, scene.bundle_of(problem, "Bundler", notes), own, notes)
+    elif own is not None:
+        colmap.write_colmap(path, colmap.updated_model(own, problem, notes), "binary" in format)
+        return notes
+    else:
+        model = colmap.new_model(scene.scene_of(problem, "COLMAP", notes), problem, notes)
+        colmap.write_colmap(path, model, "binary" in format)
+    if problem.pinned().any():
+        notes.append("Which values are fixed is not carried.")
+    return notes + scene.weights_lost(problem)
