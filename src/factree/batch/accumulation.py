@@ -158,7 +158,9 @@ def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks)
                     some += job.scratch[at]
                     at = _add_row(job, part, row, at + 1, points, blocks)
                     view = part.first_view + job.views[part.first_row + row] * part.view_size
-                    _move(job.view_sums, task * length + view, job.scratch, at, part.view_size, True)
+                    _move(
+                        job.view_sums, task * length + view, job.scratch, at, part.view_size, True
+                    )
                 cost += some
         job.costs[task] = cost
         task = team.next_task(crew)
@@ -211,7 +213,9 @@ class Accumulator:
         tables = np.tile(np.array(arguments + [0] * 16, np.int64), (self._threads, 1))
         bounds = [part.points.searchsorted(points.spans) for part in parts]
         self._bounds = np.array(bounds, np.intp).reshape(len(parts), len(points.spans)).T.copy()
-        self._sums = np.empty((len(points.spans) - 1, partition.shapes.total_size - self._first_view))
+        self._sums = np.empty(
+            (len(points.spans) - 1, partition.shapes.total_size - self._first_view)
+        )
         self._job = _Job(
             table,
             partition.shapes.slot_sizes,

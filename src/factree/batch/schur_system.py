@@ -57,7 +57,9 @@ def _inverse_kernel(size: int) -> Compiled:
     columns = list(zip(*inverse_rows, strict=True))
 
     def entry(i: int, j: int) -> Term:
-        return expr.neg(dot(list(map(expr.mul, columns[max(i, j)], reciprocals)), columns[min(i, j)]))
+        return expr.neg(
+            dot(list(map(expr.mul, columns[max(i, j)], reciprocals)), columns[min(i, j)])
+        )
 
     return compile_program(Program(3, [[entry(i, j) for i in range(size) for j in range(size)]]))
 
@@ -99,9 +101,13 @@ class SchurSystem(MovingValues):
             if symbolic is None
             else FactoredReduction(self._complement, symbolic)
         )
-        self._accumulator = Accumulator(partition, targets, points, self._blocks, self.trial, threads)
+        self._accumulator = Accumulator(
+            partition, targets, points, self._blocks, self.trial, threads
+        )
         self._others = partition.others
-        self._other_evaluator = Evaluator(replace(problem, batches=self._others), self.trial, threads)
+        self._other_evaluator = Evaluator(
+            replace(problem, batches=self._others), self.trial, threads
+        )
         self._other_evaluator.write_to(self._reduction.records)
 
     def linearize(self) -> float:
@@ -117,7 +123,9 @@ class SchurSystem(MovingValues):
     def _failure(self) -> NumericalError:
         suspects = replace(self.problem, batches=self._others + self._accumulator.costliest())
         evaluator, shapes = Evaluator(suspects, self.trial, 1), shapes_of(suspects)
-        scratch = self._reduction.records._replace(values=np.empty(shapes.total_size), shapes=shapes)
+        scratch = self._reduction.records._replace(
+            values=np.empty(shapes.total_size), shapes=shapes
+        )
         evaluator.write_to(scratch)
         evaluator.linearize()
         return evaluator.explain_failure()

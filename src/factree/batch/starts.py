@@ -22,12 +22,22 @@ _SUSPECT_TURNS = {2: 0.5, 3: 1.5}  # by dimension: in space, noise adds up over 
 _EASY_ITERATIONS, _FIRST_TRY_ITERATIONS = 15, 50
 
 
+def _pose_chains(chains: Sequence[Chains]) -> list[Chains]:
+    return [chain for chain in chains if chain.space.manifold in TRANSLATION_SIZES]
+
+
+def guess_is_close(chains: Sequence[Chains], values: Floats) -> bool:
+    """Whether the rotations agree so well with the relative poses that no other start is needed."""
+    links = [link for chain in _pose_chains(chains) for link in chain.links]
+    return not links or largest_turn(links, values) < _SMALL_TURN
+
+
 class Starts:
     """`name` says which start gave the values that the system holds."""
 
     def __init__(self, system: SparseSystem, chains: Sequence[Chains], clock: Stopwatch) -> None:
         self._system, self._clock, self.name = system, clock, "guess"
-        self._chains = [chain for chain in chains if chain.space.manifold in TRANSLATION_SIZES]
+        self._chains = _pose_chains(chains)
         self._links = [link for chain in self._chains for link in chain.links]
 
     def _with_poses_from(self, place: Callable[[Chains, Floats], None]) -> Floats:
@@ -85,8 +95,8 @@ class Starts:
         if not self._links:
             return descent.run(system, max_iterations)
         clock.start("initialize")
-        guess_is_close = largest_turn(self._links, system.values) < _SMALL_TURN
-        if not guess_is_close:
+        is_close = guess_is_close(self._chains, system.values)
+        if not is_close:
             cost = system.cost_at(system.values)
             if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
                 self._offer("guess", self._swung(), cost)
@@ -97,10 +107,10 @@ class Starts:
         clock.start("initialize")
         clear_gain, moved = descent.cost * (1 - 1e-4), False
         # A guess can be close to a wrong minimum, for example if another solver left it there.
-        if guess_is_close and self._exceeds_its_noise(descent.cost):
+        if is_close and self._exceeds_its_noise(descent.cost):
             moved = self._offer("relaxation", self._relaxed(), clear_gain)
         is_hard = len(descent.history) > _EASY_ITERATIONS
-        if not moved and (is_hard or (not guess_is_close and self._has_suspect_turn())):
+        if not moved and (is_hard or (not is_close and self._has_suspect_turn())):
             moved = self._offer("growth", self._regrown(descent), clear_gain)
         unfinished = not outcome.converged and len(descent.history) == _FIRST_TRY_ITERATIONS
         return descent.run(system, max_iterations) if moved or unfinished else outcome

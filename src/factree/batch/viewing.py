@@ -130,6 +130,15 @@ def _measures_scale(problem: Problem, batch: Batch) -> bool:
     return bool((problem.flags[batch.members()[1]] & FIXED).any())
 
 
+def has_free_gauge(graph: Graph) -> bool:
+    """Whether a graph has only built-in projections, and none of their poses or points is fixed."""
+    problem = _problem(graph)
+    pinned, batches = problem.pinned(), projections(problem)
+    ends = (batch.families[slot] for batch in batches for slot in (0, -2))
+    is_anchored = any(family is None or pinned[family.variables].any() for family in ends)
+    return 0 < len(batches) == len(problem.batches) and not is_anchored
+
+
 def fix_gauge(graph: Graph, *, scale: bool | None = None) -> tuple[Keys, ...]:
     """Hold what images cannot determine, so that covariances exist. Returns the cameras it holds.
 

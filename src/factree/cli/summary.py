@@ -9,6 +9,7 @@ from pathlib import Path
 
 from factree.batch.solution import Solution
 from factree.batch.trust_region import Iteration
+from factree.batch.viewing import count_points_behind
 from factree.model.graph import Graph
 
 _STARTS = {
@@ -57,6 +58,8 @@ def as_json(file: Path, graph: Graph, solution: Solution, output: Path | None) -
             "reason": solution.reason,
             "iterations": solution.iterations,
             "start": solution.start,
+            "linear_solver": solution.linear_solver,
+            "points_behind": count_points_behind(solution.problem, solution.values),
             "seconds": solution.times,
             "output": output and str(output),
         }
@@ -67,6 +70,7 @@ def as_text(file: Path, graph: Graph, solution: Solution, output: Path | None) -
     variables, factors = counts(graph)
     phases = ", ".join(f"{name} {1e3 * seconds:,.1f}" for name, seconds in solution.times.items())
     state = "converged" if solution.converged else "DID NOT CONVERGE"
+    behind = count_points_behind(solution.problem, solution.values)
     rows = [
         ("file", str(file)),
         (
@@ -78,6 +82,12 @@ def as_text(file: Path, graph: Graph, solution: Solution, output: Path | None) -
         ("factors", ", ".join(f"{count:,} {name}" for name, count in factors.items()) or "none"),
         *(("note", note) for note in graph.notes),
         ("start", _STARTS[solution.start]),
+        ("solver", solution.linear_solver),
+        *(
+            []
+            if behind is None
+            else [("behind", f"{behind:,} points are behind a camera that sees them")]
+        ),
         ("cost", f"{solution.initial_cost:.7g} -> {solution.cost:.7g}"),
         ("result", f"{state} after {solution.iterations} iterations: {solution.reason}"),
         ("time", f"{1e3 * sum(solution.times.values()):,.1f} ms ({phases})"),

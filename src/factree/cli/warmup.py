@@ -35,7 +35,17 @@ def warm_up() -> str:
                 graph.fix(x[0])
                 ft.solve(graph).covariance(x[1])
     _compile_rare_kernels()
+    _compile_bundle_kernels()
     return f"The kernels are compiled, in {cache.folder()}."
+
+
+def _compile_bundle_kernels() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        ft.write(Path(folder, "scene.bal"), ft.simulate_bundle(4, 40).graph)
+        graph = ft.read(Path(folder, "scene.bal"))
+    for linear_solver in ("dense-schur", "sparse-schur", "iterative-schur"):
+        ft.solve(graph, linear_solver=linear_solver, max_iterations=3)
+    ft.behind_camera(graph, graph.factors[0])
 
 
 def _compile_rare_kernels() -> None:

@@ -36,7 +36,9 @@ class Bundle(NamedTuple):
         graph.set(POINT[0 : len(self.points)], self.points)
         observers, observed = cameras[self.camera_rows], POINT[self.point_rows]
         graph.add(bal_projection(observers, observed, self.pixels, noise=Noise.sigma(1.0)))
-        graph.notes += sparse_sightings(self.camera_rows, len(cameras), self.point_rows, len(self.points))
+        graph.notes += sparse_sightings(
+            self.camera_rows, len(cameras), self.point_rows, len(self.points)
+        )
         return graph
 
 

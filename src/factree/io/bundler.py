@@ -10,7 +10,15 @@ from numpy.typing import NDArray
 from factree.errors import FactreeError, FormatError
 from factree.geometry.rotation import SO3
 from factree.io.bal import Bundle, header
-from factree.io.plain import Numbers, joined_rows, lines_of, places_in, ranks_within, read_numbers, rows_as_text
+from factree.io.plain import (
+    Numbers,
+    joined_rows,
+    lines_of,
+    places_in,
+    ranks_within,
+    read_numbers,
+    rows_as_text,
+)
 from factree.io.streams import replacing
 from factree.linear.front import Floats
 from factree.model.graph import Graph
@@ -73,8 +81,13 @@ def read_bundler(path: Path, chunks: Iterable[bytes]) -> Graph:
     if (lost := cameras[observers, 6] == 0).any():
         complaint = f"camera {observers[lost][0]} sees a point, but was not reconstructed."
         raise numbers.error(views[lost][0], complaint)
-    points, pixels = values[starts[:, np.newaxis] + np.arange(3)], values[views[:, np.newaxis] + [2, 3]]
-    graph = Bundle(cameras, points, observers, np.arange(point_count).repeat(lengths), pixels).graph()
+    points, pixels = (
+        values[starts[:, np.newaxis] + np.arange(3)],
+        values[views[:, np.newaxis] + [2, 3]],
+    )
+    graph = Bundle(
+        cameras, points, observers, np.arange(point_count).repeat(lengths), pixels
+    ).graph()
     colours = numbers.integers((starts[:, np.newaxis] + [3, 4, 5]).ravel(), 256, "a colour")
     graph.source = Source(colours.reshape(-1, 3), numbers.integers(views + 1, 2**31, "a key", -1))
     return graph
@@ -85,14 +98,18 @@ def write_bundler(path: Path, bundle: Bundle, source: Source | None, notes: list
     if source is None or (len(source.colours), len(source.keys)) != (len(points), len(pixels)):
         notes.append("Bundler's colours and keys are made up.")
         source = Source(np.zeros((len(points), 3), int), ranks_within(camera_rows))
-    matrices = SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9) * cameras.any(axis=1)[:, np.newaxis]
+    matrices = (
+        SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9) * cameras.any(axis=1)[:, np.newaxis]
+    )
     order = np.argsort(point_rows, kind="stable")
     views = joined_rows(np.column_stack([camera_rows, source.keys])[order], pixels[order])
     lengths = np.bincount(point_rows, minlength=len(points))
     entries = rows_as_text(points), rows_as_text(source.colours), lengths, lengths.cumsum()
     with replacing(path) as stream:
         stream.write(f"# Bundle file v0.3\n{len(cameras)} {len(points)}\n".encode())
-        stream.writelines(lines_of(np.hstack([cameras[:, 6:], matrices, cameras[:, 3:6]]).reshape(-1, 3)))
+        stream.writelines(
+            lines_of(np.hstack([cameras[:, 6:], matrices, cameras[:, 3:6]]).reshape(-1, 3))
+        )
         for place, colour, length, end in zip(*entries, strict=True):
             track = b" ".join([b"%d" % length, *views[end - length : end]])
             stream.write(b"%s\n%s\n%s\n" % (place, colour, track))

@@ -79,9 +79,13 @@ def choose_format(path: Path, graph: Graph, format: str | None) -> str:
         elif origin == "colmap":
             format = "bal" if _suffix(path) == ".txt" else "colmap"
         else:
-            format = "bundler" if origin == "bundler" else "bal" if bal_projection in kinds else "g2o"
+            format = (
+                "bundler" if origin == "bundler" else "bal" if bal_projection in kinds else "g2o"
+            )
     if format == "colmap":
-        return "colmap-text" if origin == "colmap" and not graph.source.is_binary else "colmap-binary"
+        return (
+            "colmap-text" if origin == "colmap" and not graph.source.is_binary else "colmap-binary"
+        )
     if path.is_dir() and not format.startswith("colmap"):
         raise IsADirectoryError(errno.EISDIR, "It is a folder", os.fspath(path))
     return format

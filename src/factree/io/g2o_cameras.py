@@ -31,16 +31,27 @@ def add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
     keys = family[table.ids[:, 0]]
     graph.set(keys, table.numbers[:, -1 - kind.size : -1])
     graph.fix(keys)
-    graph.source.baselines.update(zip(keys.ids.tolist(), table.numbers[:, -1].tolist(), strict=True))
+    graph.source.baselines.update(
+        zip(keys.ids.tolist(), table.numbers[:, -1].tolist(), strict=True)
+    )
     return family
 
 
 def cameras_of(graph: Graph, family: Variables | None, table: Table, path: Path) -> Keys:
     """The intrinsics of some edges: their last id names those."""
-    ids, tag = np.ascontiguousarray(table.ids[:, -1]), LENS_TAG if table.tag == LENS_EDGE_TAG else CAMERA_TAG
-    absent = np.ones(len(ids), np.bool_) if family is None else graph.tables[family.name].find(ids) == NONE
+    ids, tag = (
+        np.ascontiguousarray(table.ids[:, -1]),
+        LENS_TAG if table.tag == LENS_EDGE_TAG else CAMERA_TAG,
+    )
+    absent = (
+        np.ones(len(ids), np.bool_)
+        if family is None
+        else graph.tables[family.name].find(ids) == NONE
+    )
     if family is None or absent.any():
-        raise FormatError(f"{path}:{table.lines[absent][0]}: no {tag} record has the id {ids[absent][0]}.")
+        raise FormatError(
+            f"{path}:{table.lines[absent][0]}: no {tag} record has the id {ids[absent][0]}."
+        )
     return family[ids]
 
 
@@ -67,8 +78,14 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
         notes.append("The robust losses are not carried.")
     if source is None:
         notes.append("g2o's intrinsics are constants, and it fixes no single components.")
-    baselines = [source.baselines.get(label, 0.0) if source else 0.0 for label in scene.camera_ids.tolist()]
-    lenses, pose_ids, point_ids = np.column_stack([lenses, baselines]), scene.image_ids, scene.point_ids
+    baselines = [
+        source.baselines.get(label, 0.0) if source else 0.0 for label in scene.camera_ids.tolist()
+    ]
+    lenses, pose_ids, point_ids = (
+        np.column_stack([lenses, baselines]),
+        scene.image_ids,
+        scene.point_ids,
+    )
     if len(np.intersect1d(pose_ids, point_ids)):
         notes.append("g2o has one set of ids, so the poses count from 0 and the points follow.")
         ids = np.arange(len(pose_ids) + len(point_ids), dtype=np.uint64)
@@ -76,15 +93,24 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     ends = [point_ids[scene.point_rows], pose_ids[scene.image_rows]]
     poses = pose_ids[:, np.newaxis], scene.poses.to_xyz_xyzw()
     if any("fx" in camera.names for camera in scene.cameras):
-        edge_tag, parts = CAMERA_EDGE_TAG, [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)]
+        edge_tag, parts = (
+            CAMERA_EDGE_TAG,
+            [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)],
+        )
     else:
-        edge_tag, parts = LENS_EDGE_TAG, [
-            lines_of(scene.camera_ids[:, np.newaxis], lenses[:, 1:], tag=LENS_TAG),
-            lines_of(*poses, tag=records.VIEW_TAG),
-        ]
+        edge_tag, parts = (
+            LENS_EDGE_TAG,
+            [
+                lines_of(scene.camera_ids[:, np.newaxis], lenses[:, 1:], tag=LENS_TAG),
+                lines_of(*poses, tag=records.VIEW_TAG),
+            ],
+        )
         ends.append(scene.camera_ids[scene.camera_rows[scene.image_rows]])
     information = np.concatenate(
-        [np.broadcast_to(records.to_triangles(information_of(b)), (b.count, 3)) for b in problem.batches]
+        [
+            np.broadcast_to(records.to_triangles(information_of(b)), (b.count, 3))
+            for b in problem.batches
+        ]
     )
     fixed = np.append(pose_ids[scene.fixed_images], point_ids[scene.fixed_points])
     parts += [

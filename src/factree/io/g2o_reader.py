@@ -171,7 +171,9 @@ class _Builder:
             edge, (pixels, triangles) = records.PROJECTION, np.hsplit(table.numbers, [2])
             triangles = _distinct(triangles) if triangles.size else np.array([[1.0, 0.0, 1.0]])
             noise, _ = self.noise(table, edge, triangles)
-            point, pose = (self.keys(table, k, *variable) for k, variable in enumerate(edge.variables))
+            point, pose = (
+                self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)
+            )
             family = families.get(_INTRINSICS[table.tag])
             camera = g2o_cameras.cameras_of(self.graph, family, table, self.path)
             handle = self.add(table, edge.kind(pose, camera, point, pixels, noise=noise), [])
@@ -218,7 +220,11 @@ class _Builder:
 
 
 def read_g2o(
-    path: Path, chunks: Iterable[bytes], dialect: str | None, skip_unknown: bool, repair_information: bool
+    path: Path,
+    chunks: Iterable[bytes],
+    dialect: str | None,
+    skip_unknown: bool,
+    repair_information: bool,
 ) -> Graph:
     if dialect not in (None, *DIALECTS):
         raise InvalidValueError(

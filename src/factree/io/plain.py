@@ -61,7 +61,9 @@ class Numbers(NamedTuple):
             whole = found.astype(np.int64)
         if (whole != found).any() or (found.size and not first <= whole.min() <= whole.max() < end):
             bad = ((whole != found) | (found < first) | (found >= end)).argmax()
-            index = places.start + bad * (places.step or 1) if type(places) is slice else places[bad]
+            index = (
+                places.start + bad * (places.step or 1) if type(places) is slice else places[bad]
+            )
             raise self.error(
                 index, f"{what} must be from {first} to {int(end) - 1:,}, not {found[bad]:.17g}."
             )
@@ -77,7 +79,9 @@ def read_numbers(path: Path, chunks: Iterable[bytes]) -> Numbers:
         lines, fault = _scan(np.frombuffer(text, np.uint8), values, ends, scratch)
         if fault != NONE:
             word = re.split(rb"\s", text[fault : fault + 40])[0].decode(errors="replace")
-            hint = " Use a decimal point, and spaces between values." * bool(re.search("[,;]", word))
+            hint = " Use a decimal point, and spaces between values." * bool(
+                re.search("[,;]", word)
+            )
             raise FormatError(f"{path}:{first_line + lines}: {word!r} is no finite number.{hint}")
         parts.append(values[: ends[lines - 1]].copy())
         line_ends.append(ends[:lines] + np.int64(count))

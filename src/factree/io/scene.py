@@ -48,7 +48,10 @@ def _checked(problem: Problem, name: str) -> tuple[list[Batch], Family]:
             raise FormatError(
                 f"To write the {batch.describe(0)}, all but its pixel must be variables."
             )
-        if (batch.families[0], batch.families[-2]) != (batches[0].families[0], batches[0].families[-2]):
+        if (batch.families[0], batch.families[-2]) != (
+            batches[0].families[0],
+            batches[0].families[-2],
+        ):
             raise FormatError(f"{name} holds one family of poses and one of points.")
     if (unset := problem.flags & HAS_VALUE == 0).any():
         raise FormatError(f"{problem.name_variables(unset)} has no value to write.")
@@ -62,7 +65,9 @@ def _pixels(batches: list[Batch]) -> Floats:
 
 def information_of(batch: Batch) -> Floats:
     """A matrix for each observation, or one for all."""
-    roots = root_matrices(batch.columns[len(batch.families)], 2, is_diagonal=batch.form.diagonal_noise)
+    roots = root_matrices(
+        batch.columns[len(batch.families)], 2, is_diagonal=batch.form.diagonal_noise
+    )
     return roots.mT @ roots
 
 
@@ -99,7 +104,9 @@ def _scene_of_bal(problem: Problem, name: str) -> Scene:
     lenses = np.column_stack([bundle.cameras[:, 6], centres, bundle.cameras[:, 7:]])
     fixed = (
         np.isin(ids, family.table.ids[: family.count][problem.flags[family.variables] & FIXED != 0])
-        for ids, (family, _) in zip((camera_ids, point_ids), problem.batches[0].variables, strict=True)
+        for ids, (family, _) in zip(
+            (camera_ids, point_ids), problem.batches[0].variables, strict=True
+        )
     )
     return Scene(
         camera_ids,
@@ -172,7 +179,9 @@ def lenses_of(scene: Scene, names: tuple[str, ...], format_name: str) -> Floats:
         extra = [n for n in camera.names if own.get(n, n) not in names and camera.parameter(n)]
         if extra or camera.model not in _PLAIN_MODELS:
             what = f"{', '.join(extra)} of" if camera.model in _PLAIN_MODELS else "model of"
-            raise FormatError(f"{format_name} cannot hold the {what} {camera.model} camera {label}.")
+            raise FormatError(
+                f"{format_name} cannot hold the {what} {camera.model} camera {label}."
+            )
     return np.array([[camera.parameter(name) for name in names] for camera in scene.cameras])
 
 

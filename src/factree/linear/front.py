@@ -77,7 +77,9 @@ def row_start(front: Front, row: int, column: int) -> int:
 @inline
 def clear(storage: Floats, front: Front, first: int, end: int, keep_panel: bool = False) -> None:
     """Zero the strips from `first` to `end`."""
-    for at in range(panel_strip(front, end if keep_panel else first), panel_strip(front, end), LANES):
+    for at in range(
+        panel_strip(front, end if keep_panel else first), panel_strip(front, end), LANES
+    ):
         tiles.store_vector(tiles.zero_vector(), storage, at)
     pivot_strips = strips(front.pivot_count)
     begin = front.update + triangle_size(max(first - pivot_strips, 0))

@@ -135,7 +135,9 @@ def _sum_diagonal_blocks(crew: team.Crew, points: Points, starts: Indices, sums:
 
 
 @inline
-def _sum_columns(points: Points, sightings: Sightings, variable: int, work: Floats, at: int) -> None:
+def _sum_columns(
+    points: Points, sightings: Sightings, variable: int, work: Floats, at: int
+) -> None:
     """A variable's columns of W N W', from its diagonal block down, in strips of LANES columns."""
     tracks, end = points.tracks, sightings.edges.start[variable + 1]
     height = tracks.first_unknown[len(tracks.first_unknown) - 1]
@@ -205,7 +207,10 @@ class Complement:
     def __init__(self, points: Points, threads: int) -> None:
         self.points, self.threads = points, min(threads, len(points.spans) - 1)
         tracks = points.tracks
-        self.sizes, padding = np.diff(tracks.first_unknown), tracks.first_padded - tracks.first_unknown
+        self.sizes, padding = (
+            np.diff(tracks.first_unknown),
+            tracks.first_padded - tracks.first_unknown,
+        )
         self._places = np.arange(tracks.first_unknown[-1]) + padding[:-1].repeat(self.sizes)
         self._padded = aligned_zeros(tracks.first_padded[-1])
         self._sums = aligned_zeros(len(points.spans) - 1, len(self._padded))

@@ -41,8 +41,11 @@ def _thin_out(factors: Lists, chosen: NDArray[np.bool_], degrees: Indices) -> No
 
 
 def independent_set(factors: Lists, sizes: Indices) -> NDArray[np.bool_]:
-    """A mask of variables of the commonest small size, no two of which share a factor."""
-    commonest = np.bincount(sizes, minlength=1)[: MOST_POINT_SIZE + 1].argmax()
+    """A mask of variables of the commonest small size, no two of which share a factor.
+
+    Those whose size is given as 0 are passed over.
+    """
+    commonest = 1 + np.bincount(sizes, minlength=2)[1 : MOST_POINT_SIZE + 1].argmax()
     chosen: NDArray[np.bool_] = sizes == commonest
     _thin_out(factors, chosen, np.zeros(len(sizes), np.int32))
     return chosen
@@ -142,7 +145,9 @@ def _list_sightings(tracks: Tracks, sightings: Sightings) -> None:
 
 def sightings_of(tracks: Tracks) -> Sightings:
     count = len(tracks.variables)
-    sightings = Sightings(Lists(np.zeros_like(tracks.first_unknown), indices(count)), indices(count))
+    sightings = Sightings(
+        Lists(np.zeros_like(tracks.first_unknown), indices(count)), indices(count)
+    )
     _list_sightings(tracks, sightings)
     return sightings
 
@@ -153,7 +158,9 @@ def _list_pairs(tracks: Tracks, sightings: Sightings, last_owner: Indices, pairs
     count = 0
     for variable in range(len(last_owner)):
         for at in range(sightings.edges.start[variable], sightings.edges.start[variable + 1]):
-            for edge in range(sightings.edges.items[at] + 1, tracks.start[sightings.points[at] + 1]):
+            for edge in range(
+                sightings.edges.items[at] + 1, tracks.start[sightings.points[at] + 1]
+            ):
                 other = tracks.variables[edge]
                 if last_owner[other] != variable:
                     if count == len(pairs):

@@ -101,7 +101,11 @@ def simulate_bundle(
     coordinate, pixels have noise of `pixel_sigma` and the start misses by `start_error` (RMS).
     """
     _check(
-        {"cameras": (cameras, 2), "points": (1 if points is None else points, 1), "seed": (seed, 0)},
+        {
+            "cameras": (cameras, 2),
+            "points": (1 if points is None else points, 1),
+            "seed": (seed, 0),
+        },
         {
             "track_length": (track_length, 2),
             "pixel_sigma": (pixel_sigma, 0),
@@ -116,14 +120,18 @@ def simulate_bundle(
     true_cameras, turns = _cameras(cameras, rng), np.sort(rng.random(points))
     facing = turns + rng.normal(0, 0.05, points)
     true_points = _ring(facing, rng.uniform(4, 20, points), rng.uniform(-4, 14, points))
-    observers, seen = _observers(turns, _track_lengths(points, track_length, cameras, rng), cameras, rng)
+    observers, seen = _observers(
+        turns, _track_lengths(points, track_length, cameras, rng), cameras, rng
+    )
     exact = _pixels(true_cameras, true_points, observers, seen)
 
     camera_errors = rng.normal(0, _CAMERA_ERRORS, (cameras, 9))
     point_errors = rng.normal(0, _POINT_ERROR, (points, 3))
     some = slice(0, None, len(seen) // 50_000 + 1)
     moved = true_cameras + camera_errors, true_points + point_errors
-    scale = start_error / np.sqrt(np.mean((_pixels(*moved, observers[some], seen[some]) - exact[some]) ** 2))
+    scale = start_error / np.sqrt(
+        np.mean((_pixels(*moved, observers[some], seen[some]) - exact[some]) ** 2)
+    )
 
     camera, point, graph = Variables("camera", BalCamera), Variables("point", Vec(3)), Graph()
     graph.set(camera[0:cameras], true_cameras + scale * camera_errors)

@@ -54,7 +54,9 @@ class _Cursor:
             )
         found = [read(self) for _ in range(count)]
         if self.at < len(self.data):
-            raise FormatError(f"{self.path}: more follows its {count:,} entries, at byte {self.at:,}.")
+            raise FormatError(
+                f"{self.path}: more follows its {count:,} entries, at byte {self.at:,}."
+            )
         return found
 
 
@@ -98,7 +100,9 @@ def _rig(cursor: _Cursor) -> Rig:
     (label, count), sensors = cursor.take("II"), []
     for index in range(count):
         kind, sensor = cursor.take("iI")
-        sensors.append(Sensor(kind, sensor, cursor.take("7d") if index and cursor.take("?")[0] else None))
+        sensors.append(
+            Sensor(kind, sensor, cursor.take("7d") if index and cursor.take("?")[0] else None)
+        )
     return Rig(label, sensors)
 
 

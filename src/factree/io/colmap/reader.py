@@ -53,7 +53,9 @@ def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> ND
     if (repeats := np.diff(known[order]) == 0).any():
         raise FormatError(f"{folder}: two {what}s have the id {known[order][1:][repeats][0]}.")
     if (absent := ~np.isin(wanted, known)).any():
-        raise FormatError(f"{folder}: {referrer} names {what} {wanted[absent][0]}, which is not there.")
+        raise FormatError(
+            f"{folder}: {referrer} names {what} {wanted[absent][0]}, which is not there."
+        )
     return order[known[order].searchsorted(wanted)]
 
 
@@ -70,11 +72,15 @@ def _set_cameras(graph: Graph, model: Model, folder: Path) -> dict[str, Variable
     kinds = {entry.camera.model: type(entry.camera) for entry in model.cameras}
     families = {}
     for name, kind in kinds.items():
-        family = families[name] = Variables(f"camera_{name.lower()}" if len(kinds) > 1 else "camera", kind)
+        family = families[name] = Variables(
+            f"camera_{name.lower()}" if len(kinds) > 1 else "camera", kind
+        )
         own = [entry for entry in model.cameras if type(entry.camera) is kind]
         numbers = np.array([entry.camera.components for entry in own])
         if not (is_finite := np.isfinite(numbers).all(axis=1)).all():
-            raise FormatError(f"{folder}: camera {own[is_finite.argmin()].id} holds NaN or infinity.")
+            raise FormatError(
+                f"{folder}: camera {own[is_finite.argmin()].id} holds NaN or infinity."
+            )
         keys = family[[entry.id for entry in own]]
         graph.set(keys, numbers)
         graph.fix(keys, [kind.names.index("cx"), kind.names.index("cy")])
@@ -93,14 +99,18 @@ def _set_poses(graph: Graph, model: Model, folder: Path) -> tuple[list[int], lis
     graph.set(POSE[ids], _poses(ids, [frame.motion for frame in frames], folder, "frame"))
     mounted = [s for rig in model.rigs for s in rig.sensors[1:] if s.kind == CAMERA_SENSOR]
     if offsets := {sensor.id: sensor.motion for sensor in mounted if sensor.motion is not None}:
-        graph.set(OFFSET[list(offsets)], _poses(list(offsets), list(offsets.values()), folder, "sensor"))
+        graph.set(
+            OFFSET[list(offsets)], _poses(list(offsets), list(offsets.values()), folder, "sensor")
+        )
     frame_of = {d[2]: frame for frame in frames for d in frame.data if d[0] == CAMERA_SENSOR}
     leaders = {(rig.id, *sensor[:2]) for rig in model.rigs for sensor in rig.sensors[:1]}
     has_offset = []
     for image in model.images:
         if image.id not in frame_of:
             raise FormatError(f"{folder}: image {image.id} is in no frame.")
-        has_offset.append((frame_of[image.id].rig_id, CAMERA_SENSOR, image.camera_id) not in leaders)
+        has_offset.append(
+            (frame_of[image.id].rig_id, CAMERA_SENSOR, image.camera_id) not in leaders
+        )
         if has_offset[-1] and image.camera_id not in offsets:
             raise FormatError(f"{folder}: camera {image.camera_id} has no pose in its rig.")
     return [frame_of[image.id].id for image in model.images], has_offset
@@ -108,7 +118,9 @@ def _set_poses(graph: Graph, model: Model, folder: Path) -> tuple[list[int], lis
 
 def feature_places(model: Model, folder: Path) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """For each entry of the tracks: its image's row, and its place among all images' features."""
-    rows = _rows([image.id for image in model.images], model.tracks[:, 0], folder, "image", "a track")
+    rows = _rows(
+        [image.id for image in model.images], model.tracks[:, 0], folder, "image", "a track"
+    )
     counts = np.array([len(image.features) for image in model.images], np.intp)
     if (beyond := model.tracks[:, 1] >= counts[rows]).any():
         image, index = model.tracks[beyond.argmax()]
@@ -123,23 +135,35 @@ def all_features(model: Model) -> NDArray[Any]:
     return np.concatenate([np.empty(0, FEATURE), *(image.features for image in model.images)])
 
 
-def _observations(graph: Graph, model: Model, folder: Path) -> tuple[NDArray[Any], NDArray[Any], Floats]:
+def _observations(
+    graph: Graph, model: Model, folder: Path
+) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """Sets the points. Returns each observation's image row, point id and pixel."""
-    points, (rows, places), features = model.points, feature_places(model, folder), all_features(model)
+    points, (rows, places), features = (
+        model.points,
+        feature_places(model, folder),
+        all_features(model),
+    )
     _rows(points["id"], [], folder, "point", "")
     if not (is_finite := np.isfinite(points["place"]).all(axis=1)).all():
-        raise FormatError(f"{folder}: point {points['id'][is_finite.argmin()]} holds NaN or infinity.")
+        raise FormatError(
+            f"{folder}: point {points['id'][is_finite.argmin()]} holds NaN or infinity."
+        )
     graph.set(POINT[points["id"]], points["place"])
     point_rows = np.arange(len(points)).repeat(points["length"].astype(np.intp))
     ids, seen = points["id"][point_rows], features[places]
-    if (wrong := (seen["point"].astype(np.uint64) != ids) | ~np.isfinite(seen["pixel"]).all(axis=1)).any():
+    if (
+        wrong := (seen["point"].astype(np.uint64) != ids) | ~np.isfinite(seen["pixel"]).all(axis=1)
+    ).any():
         at = wrong.argmax()
         raise FormatError(
             f"{folder}: the track of point {ids[at]} names feature {model.tracks[at, 1]} of image "
             f"{model.tracks[at, 0]}, which is of point {seen['point'][at]} at {seen['pixel'][at]}."
         )
     if (strays := np.count_nonzero(features["point"] != NO_POINT) - len(ids)) > 0:
-        graph.notes.append(f"{strays:,} features name a point but are in no track. Is points3D cut short?")
+        graph.notes.append(
+            f"{strays:,} features name a point but are in no track. Is points3D cut short?"
+        )
     graph.notes += sparse_sightings(rows, len(model.images), point_rows, len(points))
     return rows, ids, seen["pixel"]
 
@@ -151,7 +175,9 @@ def find_model(path: Path) -> tuple[Path, bool]:
     for suffix in (".bin", ".txt"):  # the order in which COLMAP looks
         if all((path / f"{part}{suffix}").exists() for part in PARTS[:3]):
             return path, suffix == ".bin"
-    inner = sorted(file.parent for depth in ("*", "*/*") for file in path.glob(f"{depth}/points3D.*"))
+    inner = sorted(
+        file.parent for depth in ("*", "*/*") for file in path.glob(f"{depth}/points3D.*")
+    )
     raise FormatError(
         f"{path}: a COLMAP model needs cameras, images and points3D, all .bin or all .txt."
         + (f" Did you mean {inner[0]}?" if inner else "")
@@ -162,13 +188,17 @@ def read_colmap(path: Path) -> Graph:
     folder, is_binary = find_model(path)
     model, graph = read_binary(folder) if is_binary else read_text(folder), Graph()
     camera_ids = np.array([image.camera_id for image in model.images], np.uint64)
-    camera_rows = _rows([entry.id for entry in model.cameras], camera_ids, folder, "camera", "an image")
+    camera_rows = _rows(
+        [entry.id for entry in model.cameras], camera_ids, folder, "camera", "an image"
+    )
     pose_ids, has_offset = _set_poses(graph, model, folder)
     families = _set_cameras(graph, model, folder)
     rows, point_ids, pixels = _observations(graph, model, folder)
     graph.notes.append("The principal points are fixed, as COLMAP has them by default.")
 
-    forms = [(model.cameras[row].camera.model, o) for row, o in zip(camera_rows, has_offset, strict=True)]
+    forms = [
+        (model.cameras[row].camera.model, o) for row, o in zip(camera_rows, has_offset, strict=True)
+    ]
     entries, is_left_out, noise = {}, np.zeros(len(rows), np.bool_), Noise.sigma(1.0)
     for form in dict.fromkeys(forms):
         own = np.flatnonzero(np.array([other == form for other in forms])[rows])
@@ -189,6 +219,13 @@ def read_colmap(path: Path) -> Graph:
             "take no part in a solve. A COLMAP model that is written keeps them."
         )
     graph.source = Source(
-        model, is_binary, families, pose_ids, has_offset, entries, is_left_out, Problem.of(graph).values
+        model,
+        is_binary,
+        families,
+        pose_ids,
+        has_offset,
+        entries,
+        is_left_out,
+        Problem.of(graph).values,
     )
     return graph

@@ -82,7 +82,9 @@ def _entries(path: Path, read: Callable[[_Words], T]) -> list[T]:
         if _has_data(line):
             found.append(read(words := _Words(path, number, line.partition(b"#")[0])))
             if words.rest:
-                raise FormatError(f"{words.place}: it has too many values, from {words.word('')!r}.")
+                raise FormatError(
+                    f"{words.place}: it has too many values, from {words.word('')!r}."
+                )
     return found
 
 
@@ -105,7 +107,12 @@ def _rig(words: _Words) -> Rig:
 def _frame(words: _Words) -> Frame:
     label, rig_id = words.integer("the frame's id"), words.integer("the rig's id")
     motion, count = words.numbers(7, "the pose"), words.integer("the count of data")
-    return Frame(label, rig_id, motion, [(*words.sensor(), words.integer("an id", 2**64)) for _ in range(count)])
+    return Frame(
+        label,
+        rig_id,
+        motion,
+        [(*words.sensor(), words.integer("an id", 2**64)) for _ in range(count)],
+    )
 
 
 def _images(path: Path) -> list[Image]:
@@ -132,10 +139,14 @@ def _images(path: Path) -> list[Image]:
     for head, row in zip(heads, rows, strict=True):
         begin, end = bounds[row : row + 2].tolist()
         if (end - begin) % 3:
-            raise numbers.error(begin, "each feature needs X, Y and POINT3D_ID. Is the file cut short?")
+            raise numbers.error(
+                begin, "each feature needs X, Y and POINT3D_ID. Is the file cut short?"
+            )
         features = np.empty((end - begin) // 3, FEATURE)
         features["pixel"] = numbers.values[begin:end].reshape(-1, 3)[:, :2]
-        features["point"] = numbers.integers(slice(begin + 2, end, 3), _EXACT_IDS, "a point's id", NO_POINT)
+        features["point"] = numbers.integers(
+            slice(begin + 2, end, 3), _EXACT_IDS, "a point's id", NO_POINT
+        )
         images.append(Image(*head, features))
     return images
 
@@ -149,8 +160,13 @@ def _points(path: Path) -> tuple[NDArray[Any], NDArray[np.uint32]]:
         raise numbers.error(starts[wrong][0], f"{complaint} Is the file cut short?")
     points, firsts = np.empty(len(starts), POINT), starts[:, np.newaxis]
     points["id"] = numbers.integers(starts, _EXACT_IDS, "a point's id")
-    points["colour"] = numbers.integers((firsts + np.arange(4, 7)).ravel(), 256, "a colour").reshape(-1, 3)
-    points["place"], points["error"] = numbers.values[firsts + np.arange(1, 4)], numbers.values[starts + 7]
+    points["colour"] = numbers.integers(
+        (firsts + np.arange(4, 7)).ravel(), 256, "a colour"
+    ).reshape(-1, 3)
+    points["place"], points["error"] = (
+        numbers.values[firsts + np.arange(1, 4)],
+        numbers.values[starts + 7],
+    )
     points["length"] = counts // 2
     tracks = numbers.integers(places_in(starts + _POINT_WORDS, counts, 1), 2**32, "a track's entry")
     return points, tracks.astype(np.uint32).reshape(-1, 2)
@@ -223,6 +239,7 @@ def text_files(model: Model) -> dict[str, Iterator[bytes]]:
             f"RIG_ID NUM_SENSORS TYPE ID (TYPE ID HAS_POSE [{pose}])[]", map(_rig_line, model.rigs)
         )
         files["frames.txt"] = _file(
-            f"FRAME_ID RIG_ID {pose} NUM_DATA_IDS (TYPE ID DATA_ID)[]", map(_frame_line, model.frames)
+            f"FRAME_ID RIG_ID {pose} NUM_DATA_IDS (TYPE ID DATA_ID)[]",
+            map(_frame_line, model.frames),
         )
     return files

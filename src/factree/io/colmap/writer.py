@@ -35,7 +35,9 @@ def _with_values(source: Source, problem: Problem) -> Model:
 
     def motion(keys: Keys, offset: Keys | None = None) -> list[float]:
         pose = _values(problem, keys)
-        found: list[float] = motions_of(pose if offset is None else pose @ _values(problem, offset)).tolist()
+        found: list[float] = motions_of(
+            pose if offset is None else pose @ _values(problem, offset)
+        ).tolist()
         return found
 
     cameras = [
@@ -44,7 +46,9 @@ def _with_values(source: Source, problem: Problem) -> Model:
     ]
     images = [
         image._replace(motion=motion(POSE[pose], OFFSET[image.camera_id] if is_offset else None))
-        for image, pose, is_offset in zip(model.images, source.pose_ids, source.has_offset, strict=True)
+        for image, pose, is_offset in zip(
+            model.images, source.pose_ids, source.has_offset, strict=True
+        )
     ]
     points = model.points.copy()
     points["place"] = _values(problem, POINT[points["id"]])
@@ -54,7 +58,9 @@ def _with_values(source: Source, problem: Problem) -> Model:
     rigs = [
         rig._replace(
             sensors=[
-                s._replace(motion=motion(OFFSET[s.id])) if s.kind == CAMERA_SENSOR and s.motion else s
+                s._replace(motion=motion(OFFSET[s.id]))
+                if s.kind == CAMERA_SENSOR and s.motion
+                else s
                 for s in rig.sensors
             ]
         )
@@ -89,7 +95,9 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
             notes.append(f"The {batch.count:,} {batch.form.residual.name} factors are not carried.")
     if is_kept.all() and np.array_equal(problem.values, source.values):
         return source.model
-    if POINT.name in problem.families and problem.families[POINT.name].count > len(source.model.points):
+    if POINT.name in problem.families and problem.families[POINT.name].count > len(
+        source.model.points
+    ):
         notes.append("The points that were added, which no image sees, are not carried.")
     model = _with_values(source, problem)
     point_rows = np.arange(len(model.points)).repeat(model.points["length"].astype(np.intp))
@@ -107,20 +115,28 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
 def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     notes.append("COLMAP's image names, image sizes and colours are made up.")
     labels = [scene.image_ids, scene.camera_ids, scene.point_ids]
-    for index, (what, end) in enumerate({"images": 2**31, "cameras": 2**31, "points": 2**53}.items()):
+    for index, (what, end) in enumerate(
+        {"images": 2**31, "cameras": 2**31, "points": 2**53}.items()
+    ):
         if labels[index].max() >= end:
             notes.append(f"The ids of the {what} are too large to carry; they count from 1.")
             labels[index] = np.arange(1, len(labels[index]) + 1, dtype=np.uint64)
     image_ids, camera_ids, point_ids = labels
     cameras = [
-        CameraEntry(label, camera, *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy")))
+        CameraEntry(
+            label, camera, *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy"))
+        )
         for label, camera in zip(camera_ids.tolist(), scene.cameras, strict=True)
     ]
     features = np.empty(len(scene.pixels), files.FEATURE)
     features["pixel"], features["point"] = scene.pixels, point_ids[scene.point_rows]
     ends = np.bincount(scene.image_rows, minlength=len(image_ids)).cumsum()
     parts = np.split(features[np.argsort(scene.image_rows, kind="stable")], ends[:-1])
-    entries = image_ids.tolist(), motions_of(scene.poses).tolist(), camera_ids[scene.camera_rows].tolist()
+    entries = (
+        image_ids.tolist(),
+        motions_of(scene.poses).tolist(),
+        camera_ids[scene.camera_rows].tolist(),
+    )
     images = [
         Image(label, motion, camera, b"%06d.jpg" % label, own)
         for label, motion, camera, own in zip(*entries, parts, strict=True)
@@ -131,7 +147,12 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     residuals = np.concatenate([b.evaluate(problem.values, "residual") for b in problem.batches])
     _set_errors(points, scene.point_rows, np.linalg.norm(residuals, axis=1))
     tracks = np.column_stack([image_ids[scene.image_rows], ranks_within(scene.image_rows)])
-    return Model(cameras, images, points, tracks[np.argsort(scene.point_rows, kind="stable")].astype(np.uint32))
+    return Model(
+        cameras,
+        images,
+        points,
+        tracks[np.argsort(scene.point_rows, kind="stable")].astype(np.uint32),
+    )
 
 
 def check_folder(folder: Path, names: set[str]) -> None:

@@ -1,0 +1,98 @@
+"""Predicts what each way of solving the reduced system costs, and analyses it for the cheapest.
+
+Costs are nanoseconds of one iteration on one core. They depend on nothing but the problem, so the
+choice is the same on any count of threads.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch import reduction
+from factree.batch.partition import Partition
+from factree.batch.reduction import Elimination
+from factree.elimination.graph import NONE, Indices
+from factree.errors import LimitError
+from factree.jit import host
+from factree.linear.tracks import Tracks, covisible_pairs, independent_set
+from factree.model.problem import Problem
+
+_PER_PRODUCT = 0.9  # one column of an edge, added to one strip of S
+_PER_EDGE = 25.0
+_PER_FLOP = 0.018
+_PER_CYCLE = 0.3
+_PER_COUPLING = 0.4  # in one product with S
+_PER_CALL = 40_000.0
+_PRODUCTS = 30  # that conjugate gradients take for a step, on the whole
+_LEAST_FLOPS_PER_ENTRY = 1000  # of a sparse S that is large enough to matter
+
+
+def _points_of(problem: Problem) -> NDArray[np.bool_]:
+    """A factor that is too wide to unroll has none."""
+    factors, sizes, numbers = problem.structure
+    barred = np.zeros(len(sizes) + 1, np.bool_)
+    for batch in problem.batches:
+        for members in batch.members() if batch.form.is_wide else ():
+            barred[numbers[members]] = True
+    return independent_set(factors, np.where(barred[:NONE], 0, sizes))
+
+
+def _dense_bytes(partition: Partition) -> int:
+    return 4 * int(partition.sizes.sum()) ** 2
+
+
+def _dense(partition: Partition, threads: int, found: tuple[Tracks, Indices] | None) -> Elimination:
+    if _dense_bytes(partition) > host.memory_bytes() // 2:
+        raise LimitError(
+            f"A dense system of {partition.sizes.sum():,} unknowns needs "
+            f"{_dense_bytes(partition) / 2**30:,.1f} GiB. Choose another linear_solver."
+        )
+    return reduction.factored(partition, reduction.dense_cliques(partition), threads, found)
+
+
+def _sparse(partition: Partition, threads: int) -> Elimination:
+    found = partition.tracks()
+    most = min(len(partition.sizes) ** 2 // 2, host.memory_bytes() // 1000)
+    if (blocks := covisible_pairs(found[0], most)) is None:
+        raise LimitError(f"Points join over {most:,} pairs of variables. Use iterative-schur.")
+    cliques = reduction.reduced_cliques(partition, blocks)
+    return reduction.factored(partition, cliques, threads, found)
+
+
+def _cheapest(partition: Partition, threads: int) -> tuple[str, Elimination]:
+    found = tracks, _ = partition.tracks()
+    edges, columns = len(tracks.variables), int(tracks.columns[-1])
+    lengths, size = np.diff(tracks.start).astype(np.float64), max(columns / max(edges, 1), 1)
+    pairs = float((lengths * lengths).sum() + edges) / 2
+    forming = _PER_PRODUCT * pairs * size * np.ceil(size / host.LANES) + _PER_EDGE * edges
+    iterative = _PRODUCTS * (_PER_COUPLING * columns * partition.point_size + _PER_CALL)
+    dense = forming + _PER_FLOP * float(partition.sizes.sum()) ** 3 / 3
+    dense = dense if _dense_bytes(partition) < host.memory_bytes() // 4 else np.inf
+    # A sparse S is looked into only if it could save much, and only while it could still win.
+    room = min(dense, iterative) - forming
+    most = min(room / (_PER_FLOP * _LEAST_FLOPS_PER_ENTRY * size**2), len(partition.sizes) ** 2 / 4)
+    if (
+        room > max(forming / 2, 10 * _PER_CALL)
+        and (blocks := covisible_pairs(tracks, int(most))) is not None
+    ):
+        cliques = reduction.reduced_cliques(partition, blocks)
+        if _PER_CYCLE * reduction.cycles(partition, cliques) < room:
+            return "sparse-schur", reduction.factored(partition, cliques, threads, found)
+    if dense <= iterative:
+        return "dense-schur", _dense(partition, threads, found)
+    return "iterative-schur", Elimination(partition, *found, None)
+
+
+def eliminate_points(problem: Problem, name: str, threads: int) -> tuple[str, Elimination]:
+    """The analysis for a named solver, or for the cheapest if `name` is "auto"."""
+    if name == "conjugate-gradients":
+        partition = Partition(problem, np.zeros(len(problem.structure.sizes), np.bool_))
+    else:
+        partition = Partition(problem, _points_of(problem))
+    if len(partition.sizes) == 0 or name in ("iterative-schur", "conjugate-gradients"):
+        elimination = Elimination(partition, *partition.tracks(), None)
+        return "dense-schur" if name == "auto" else name, elimination
+    if name == "auto":
+        return _cheapest(partition, threads)
+    if name == "dense-schur":
+        return name, _dense(partition, threads, None)
+    return name, _sparse(partition, threads)
