@@ -49,7 +49,7 @@ def test_the_summary_reads_well():
         ([EXAMPLE, "--max-iterations", "1"], 3, "was not written"),
         ([EXAMPLE, "--method", "magic"], 2, "dog-leg"),
         ([EXAMPLE, "-o", "{dir}/absent/out.g2o"], 1, "no such folder"),
-        ([EXAMPLE, "-o", "{dir}/out.graph"], 1, "only the g2o format"),
+        ([EXAMPLE, "-o", "{dir}/out.graph"], 1, "only g2o, BAL"),
     ],
 )
 def test_a_refusal_has_no_traceback_and_no_output(tmp_path, arguments, code, words):

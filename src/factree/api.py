@@ -1,12 +1,13 @@
 """`solve`, `read` and `write`: they check their options and load what the job needs."""
 
+import logging
 import os
 from collections.abc import Callable
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, get_args
 
-from factree.errors import FormatError, InvalidValueError, VariableTypeError
+from factree.errors import InvalidValueError, VariableTypeError
 from factree.jit import host
 from factree.model.graph import Graph, require_graph
 
@@ -16,23 +17,17 @@ if TYPE_CHECKING:
     from factree.model.ordering import OrderingLike
 
 Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
-LinearSolver = Literal["auto", "cholesky", "qr"]
+LinearSolver = Literal[
+    "auto",
+    "cholesky",
+    "qr",
+    "dense-schur",
+    "sparse-schur",
+    "iterative-schur",
+    "conjugate-gradients",
+]
 Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance"]
-
-_OTHER_FORMATS = (
-    ".graph",
-    ".toro",
-    ".isam",
-    ".json",
-    ".csv",
-    ".npz",
-    ".tum",
-    ".kitti",
-    ".bal",
-    ".out",
-    ".zip",
-    ".zst",
-)
+Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
 
 
 def solve(
@@ -93,38 +88,43 @@ def read(
     skip_unknown: bool = False,
     repair_information: bool = False,
 ) -> Graph:
-    """Read a g2o, TORO or iSAM file, plain or compressed (.gz, .bz2, .xz).
+    """Read a COLMAP folder, or a g2o, TORO, iSAM, BAL or Bundler file (also .gz, .bz2, .xz).
 
-    Its families are `graph.variables["pose"]` and `["point"]`. `graph.notes` says what was assumed.
+    Its families are `graph.variables["pose"]`, `["point"]` and `["camera"]`, as far as it has them.
+    `graph.notes` says what was assumed.
     `skip_unknown` leaves out unknown records, and `repair_information` sets the negative
     eigenvalues of indefinite information matrices to zero; either is an error otherwise.
     """
-    from factree.io.g2o_reader import read_g2o
+    from factree.io.formats import read_graph
 
-    return read_g2o(Path(path), dialect, skip_unknown, repair_information)
-
-
-def check_output_name(path: Path) -> None:
-    """Refuse a name that promises a format which is not written."""
-    plain = path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
-    if plain.suffix.lower() in _OTHER_FORMATS:
-        raise FormatError(f"{path}: only the g2o format is written. End the name in .g2o.")
+    return read_graph(Path(path), dialect, skip_unknown, repair_information)
 
 
-def write(path: str | os.PathLike[str], graph: Graph, solution: "Solution | None" = None) -> None:
-    """Write a graph as g2o text, with the solution's values in place of its own if one is given.
+def write(
+    path: str | os.PathLike[str],
+    graph: Graph,
+    solution: "Solution | None" = None,
+    *,
+    format: Format | None = None,
+) -> list[str]:
+    """Write a graph, with the solution's values in place of its own if one is given.
 
-    A name that ends in .gz, .bz2 or .xz is compressed. What g2o cannot hold is an error.
+    Without `format`, the name decides: .g2o, .bal, .out for Bundler, a folder for COLMAP, and
+    otherwise the graph's own format. A name that ends in .gz, .bz2 or .xz is compressed.
+    A factor or camera that the format cannot hold is an error. What else it cannot carry is
+    returned, and logged as a warning.
     """
     from factree.batch.solution import Solution
-    from factree.io.g2o_writer import write_g2o
+    from factree.io.formats import choose_format, write_graph
     from factree.model.problem import Problem
 
     require_graph(graph)
-    check_output_name(Path(path))
-    problem = Problem.of(graph)
+    chosen, problem = choose_format(Path(path), graph, format), Problem.of(graph)
     if solution is not None:
         if not isinstance(solution, Solution):
             raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
         problem = solution.applied_to(problem)
-    write_g2o(Path(path), problem, graph.source)
+    notes = write_graph(Path(path), problem, graph.source, chosen)
+    for note in notes:
+        logging.getLogger("factree").warning("%s: %s", path, note)
+    return notes

@@ -54,7 +54,7 @@ def _compile(
 ) -> Compiled:
     """Its output: the cost; the point's gradient, diagonal and lower triangle; the couplings of
     each kept variable; the view's record."""
-    entries, cost = Form(residual.fresh(), diagonal_noise, loss)._outputs("jacobian", shifts)
+    entries, cost = Form(residual.fresh(), diagonal_noise, loss).outputs("jacobian", shifts)
     width, firsts = sum(residual.dims) + 1, np.cumsum([0, *residual.dims])
     *columns, errors = (entries[k::width] for k in range(width))
     point, *kept = (columns[firsts[s] : firsts[s + 1]] for s in (point_slot, *kept_slots))

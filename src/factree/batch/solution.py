@@ -45,7 +45,8 @@ class Solution:
     analysis: Analysis | None  # for covariances, if the solve made one
     values: Floats
     _guess: Floats
-    _use_qr: bool
+    linear_solver: str
+    """The one that was asked for, or that "auto" began with."""
 
     @property
     def iterations(self) -> int:
@@ -87,7 +88,7 @@ class Solution:
         from factree.batch.covariance import Marginals
 
         analysis = analyze_problem(self.problem, self.threads, self.analysis)
-        return Marginals(self.problem, analysis, self.values, self._use_qr)
+        return Marginals(self.problem, analysis, self.values, self.linear_solver == "qr")
 
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim).

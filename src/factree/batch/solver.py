@@ -1,9 +1,11 @@
 """A batch solve from beginning to end."""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from factree.batch.choice import schur_system, uses_schur
 from factree.batch.guesses import chains_of, complete
 from factree.batch.methods import METHODS
 from factree.batch.solution import Solution
@@ -17,6 +19,9 @@ from factree.model.linearization import Evaluator
 from factree.model.links import links_of
 from factree.model.ordering import OrderingLike
 from factree.model.problem import Problem
+
+if TYPE_CHECKING:
+    from factree.batch.schur_system import SchurSystem
 
 
 def default_tolerance(unknown_count: int) -> float:
@@ -36,15 +41,21 @@ def solve_batch(
     callback: Callable[[Iteration], object] | None,
     threads: int,
 ) -> Solution:
-    clock = Stopwatch("analyze")
+    clock = Stopwatch("initialize")
     problem = Problem.of(graph)
-    analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis, ordering)
-    clock.start("initialize")
     chains = chains_of(problem, links_of(problem)) if initialize else None
     guess = complete(problem, chains)
-    clock.start("compile")
-    system = SparseSystem(problem, analysis, guess, clock, None, linear_solver)
-    starts = Starts(system, chains or [], clock)
+    clock.start("analyze")
+    system: SparseSystem | SchurSystem
+    if uses_schur(problem, linear_solver, ordering, chains or [], guess):
+        linear_solver, system = schur_system(problem, linear_solver, guess, threads, clock)
+        analysis = starts = None
+    else:
+        analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis, ordering)
+        clock.start("compile")
+        system = SparseSystem(problem, analysis, guess, clock, None, linear_solver)
+        starts = Starts(system, chains or [], clock)
+        linear_solver = "qr" if linear_solver == "qr" else "cholesky"
     unknown_count = system.unknown_count
     if tolerance is None:
         tolerance = default_tolerance(unknown_count)
@@ -60,18 +71,21 @@ def solve_batch(
             *outcome,
             descent.history,
             times,
-            starts.name,
+            starts.name if starts else "guess",
             problem,
             threads,
             analysis,
             system.values,
             guess,
-            linear_solver == "qr",
+            linear_solver,
         )
 
     try:
         with np.errstate(all="ignore"):  # a step that overflows simply fails
-            outcome = starts.descend(descent, max_iterations)
+            if starts is None:
+                outcome = descent.run(system, max_iterations)
+            else:
+                outcome = starts.descend(descent, max_iterations)
     except KeyboardInterrupt:
         # Helper threads may still be writing to the system's arrays, so cost the values afresh.
         cost = Evaluator(problem, system.values, 1).cost()

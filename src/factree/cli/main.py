@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import factree
+from factree.cli.convert import convert
 from factree.cli.inspect import inspect
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
@@ -37,7 +38,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, simulate):
+for _command in (solve, inspect, convert, simulate):
     app.command()(_command)
 
 

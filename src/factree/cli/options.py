@@ -11,6 +11,10 @@ Dialect = Annotated[
     Literal["g2o", "gtsam", "toro", "isam", "covariance"] | None,
     typer.Option(help="What the file's weights mean."),
 ]
+FormatOption = Annotated[
+    Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"] | None,
+    typer.Option(help="Of the output. By default its name decides."),
+]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out unknown records.")]
 RepairInformation = Annotated[
     bool,
@@ -28,8 +32,10 @@ def check_place(path: Path) -> None:
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(path.parent))
 
 
-def check_output(path: Path) -> None:
-    from factree.api import check_output_name
+def check_output(path: Path, format: str | None = None) -> None:
+    """A folder passes, since a COLMAP model is one."""
+    from factree.io.formats import check_name
 
-    check_output_name(path)
-    check_place(path)
+    check_name(path, format)
+    if not path.is_dir():
+        check_place(path)

@@ -10,6 +10,7 @@ import factree
 from factree.cli.options import (
     AsJson,
     Dialect,
+    FormatOption,
     RepairInformation,
     SkipUnknown,
     check_output,
@@ -20,10 +21,13 @@ NOT_CONVERGED = 3
 
 
 def solve(
-    file: Annotated[Path, typer.Argument(help="A g2o, TORO or iSAM file, plain or compressed.")],
+    file: Annotated[
+        Path, typer.Argument(help="A COLMAP folder, or a g2o, TORO, iSAM, BAL or Bundler file.")
+    ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the solved graph here, as g2o.")
+        Path | None, typer.Option("--output", "-o", help="Write the solved graph here.")
     ] = None,
+    format: FormatOption = None,
     covariances: Annotated[
         Path | None, typer.Option(help="Write each variable's covariance here, as CSV.")
     ] = None,
@@ -32,7 +36,16 @@ def solve(
     ] = "body",
     as_json: AsJson = False,
     linear_solver: Annotated[
-        Literal["auto", "cholesky", "qr"], typer.Option(help="How each step is found.")
+        Literal[
+            "auto",
+            "cholesky",
+            "qr",
+            "dense-schur",
+            "sparse-schur",
+            "iterative-schur",
+            "conjugate-gradients",
+        ],
+        typer.Option(help="How each step is found."),
     ] = "auto",
     ordering: Annotated[
         Literal[
@@ -62,10 +75,12 @@ def solve(
     ] = None,
 ) -> None:
     """Find the optimum of a graph file. Exits with 3, writing nothing, if it does not converge."""
+    from factree.batch.viewing import has_free_gauge
     from factree.cli import summary
+    from factree.io.formats import choose_format
 
     if output is not None:
-        check_output(output)
+        check_output(output, format)
     if covariances is not None:
         check_place(covariances)
         if covariances.resolve() in (file.resolve(), output and output.resolve()):
@@ -73,6 +88,11 @@ def solve(
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
     )
+    if output is not None:
+        choose_format(output, graph, format)  # refuses before the solve what it would after
+    if covariances is not None and has_free_gauge(graph):
+        held = " and the scale by ".join(map(str, factree.fix_gauge(graph)))
+        graph.notes.append(f"So that covariances exist, the frame is held by {held}.")
     for note in graph.notes if as_json else ():
         print(note, file=sys.stderr)
     with summary.progress() as show:
@@ -95,7 +115,7 @@ def solve(
             for keys in map(graph.keys, graph.variables)
         ]
     if written is not None:
-        factree.write(written, graph, solution)
+        factree.write(written, graph, solution, format=format)
     if covariances is not None and solution.converged:
         from factree.io.covariances import write_covariances
 

@@ -16,7 +16,20 @@ from factree.model.problem import Problem
 FORMATS = ("g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary")
 
 _BY_SUFFIX = {".g2o": "g2o", ".bal": "bal", ".out": "bundler"}
-_NOT_WRITTEN = ".graph .toro .isam .json .csv .npz .tum .kitti .zip .zst .ply .nvm".split()
+_NOT_WRITTEN = [
+    ".graph",
+    ".toro",
+    ".isam",
+    ".json",
+    ".csv",
+    ".npz",
+    ".tum",
+    ".kitti",
+    ".zip",
+    ".zst",
+    ".ply",
+    ".nvm",
+]
 _COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
 _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
 

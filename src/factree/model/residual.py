@@ -154,7 +154,7 @@ class Residual:
         output: Output,
         shifts: tuple[bool, ...],
     ) -> Compiled:
-        outputs = Form(self.fresh(), diagonal_noise, loss)._outputs(output, shifts)
+        outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
         return compile_program(
             Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
         )
@@ -222,7 +222,7 @@ class Form(NamedTuple):
         weight = tape.input(port + 1, 0)
         return expr.mul(0.5, expr.mul(weight, rho)), expr.mul(weight, slope)
 
-    def _outputs(self, output: Output, shifts: Sequence[bool]) -> list[list[Term]]:
+    def outputs(self, output: Output, shifts: Sequence[bool]) -> list[list[Term]]:
         terms = self.residual.terms
         if output in ("residual", "whitened"):
             return [terms if output == "residual" else self._whitened()]
