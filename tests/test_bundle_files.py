@@ -133,9 +133,27 @@ def test_g2o_gives_its_camera_records_our_cost(tmp_path, camera):
     assert ft.write(tmp_path / "b.g2o", again) == []
     optimizer = g2o.SparseOptimizer()
     optimizer.load(str(tmp_path / "b.g2o"))
+    for label in range(6 * isinstance(camera, ft.PinholeCamera)):  # it skips their intrinsics
+        estimate = optimizer.vertex(label).estimate()
+        estimate = g2o.SBACam(estimate.rotation(), estimate.translation())
+        estimate.set_cam(*camera.params, 0)
+        optimizer.vertex(label).set_estimate(estimate)
     optimizer.initialize_optimization()
     optimizer.compute_active_errors()
     assert optimizer.active_chi2() / 2 == pytest.approx(cost_of(graph), rel=1e-9)
+
+
+@pytest.mark.parametrize(("x", "dialect"), [(1, None), (-1, None), (1, "g2o"), (-1, "g2opy")])
+def test_both_meanings_of_a_view_are_read_and_kept(tmp_path, x, dialect):
+    (tmp_path / "a.g2o").write_text(
+        f"PARAMS_CAMERAPARAMETERS 0 100 0 0 0.5\nVERTEX_SE3:EXPMAP 0 {x} 0 0 0 0 0 1\n"
+        "VERTEX_TRACKXYZ 1 2 0 5\nEDGE_PROJECT_XYZ2UV:EXPMAP 1 0 0 20 1 1 0 1\n"
+    )
+    graph = ft.read(tmp_path / "a.g2o", dialect=dialect)
+    assert graph[POSE[0]].translation.tolist() == [1, 0, 0]
+    ft.write(tmp_path / "b.g2o", graph)
+    lens, view, *_ = (tmp_path / "b.g2o").read_text().splitlines()
+    assert (float(lens.split()[-1]), float(view.split()[2])) == (0.5, x)
 
 
 def test_a_g2o_edge_needs_its_intrinsics(tmp_path):

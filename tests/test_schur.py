@@ -57,7 +57,7 @@ def mixed_graph(seed):
         )
     )
     graph.fix(POSE[0])
-    graph.fix(POSE[1], [0, 4])
+    graph.fix(POSE[1], [0, 2])
     graph.fix(POINT[[1, 20]])
     graph.fix(POINT[2], [1])
     graph.fix(CAMERA[0], [2, 3])

@@ -178,7 +178,7 @@ def spans_of(partition: Partition, track_starts: Indices) -> Indices:
     count = max(1, min(rows // _LEAST_SPAN, 8 * rows // (view_size + 1), _MOST_SPANS))
     count = 1 << (count.bit_length() - 1)  # which shares out evenly
     work = track_starts + np.arange(len(track_starts))
-    return work.searchsorted(np.arange(count + 1) * work[-1] // count).astype(np.int32)
+    return np.array(work.searchsorted(np.arange(count + 1) * work[-1] // count), np.int32)
 
 
 class Accumulator:

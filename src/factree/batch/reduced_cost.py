@@ -16,11 +16,12 @@ from factree.jit import host
 from factree.linear.tracks import Tracks, covisible_pairs, independent_set
 from factree.model.problem import Problem
 
-_PER_PRODUCT = 0.9  # one column of an edge, added to one strip of S
-_PER_EDGE = 25.0
-_PER_FLOP = 0.018
+_PER_PRODUCT = 1.2  # one column of an edge, added to one strip of S
+_PER_EDGE, _PER_MISS = 25.0, 100.0  # forming S visits the edges out of order
+_CACHED_COUPLINGS = 1 << 21
+_PER_FLOP = 0.02
 _PER_CYCLE = 0.3
-_PER_COUPLING = 0.4  # in one product with S
+_PER_COUPLING = 0.44  # in one product with S
 _PER_CALL = 40_000.0
 _PRODUCTS = 30  # that conjugate gradients take for a step, on the whole
 _LEAST_FLOPS_PER_ENTRY = 1000  # of a sparse S that is large enough to matter
@@ -64,7 +65,9 @@ def _cheapest(partition: Partition, threads: int) -> tuple[str, Elimination]:
     lengths, size = np.diff(tracks.start).astype(np.float64), max(columns / max(edges, 1), 1)
     pairs = float((lengths * lengths).sum() + edges) / 2
     forming = _PER_PRODUCT * pairs * size * np.ceil(size / host.LANES) + _PER_EDGE * edges
-    iterative = _PRODUCTS * (_PER_COUPLING * columns * partition.point_size + _PER_CALL)
+    couplings = columns * partition.point_size
+    forming += _PER_MISS * edges * max(1 - _CACHED_COUPLINGS / max(couplings, 1), 0)
+    iterative = _PRODUCTS * (_PER_COUPLING * couplings + _PER_CALL)
     dense = forming + _PER_FLOP * float(partition.sizes.sum()) ** 3 / 3
     dense = dense if _dense_bytes(partition) < host.memory_bytes() // 4 else np.inf
     # A sparse S is looked into only if it could save much, and only while it could still win.

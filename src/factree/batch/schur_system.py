@@ -175,7 +175,7 @@ class SchurSystem(MovingValues):
         if kept == len(vector):
             return total
         steps = vector[kept:].reshape(blocks.diagonal.shape)
-        rows, columns = np.tril_indices(steps.shape[1], -1)
+        rows, columns = np.tril_indices(len(steps.T), -1)
         total += 2 * self.dot(self._complement.collect(vector[:kept]), vector[kept:])
         total += 2 * float((blocks.lower * steps[:, rows] * steps[:, columns]).sum())
         return total + float((blocks.diagonal * steps * steps).sum())

@@ -92,7 +92,7 @@ def _rays(batch: Batch, values: Floats) -> tuple[Floats, Floats, Any]:
 
 
 def triangulate(graph: Graph, points: Keys | None = None) -> None:
-    """Set the points of the built-in projections from their pixels: those with no value, or `points`.
+    """Set points from their built-in projections: those with no value, or else `points`.
 
     A point goes where it is nearest to its rays. If they do not meet in front of the cameras, or
     there is only one, it goes along its first ray to the others' median distance.

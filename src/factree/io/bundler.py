@@ -98,8 +98,8 @@ def write_bundler(path: Path, bundle: Bundle, source: Source | None, notes: list
     if source is None or (len(source.colours), len(source.keys)) != (len(points), len(pixels)):
         notes.append("Bundler's colours and keys are made up.")
         source = Source(np.zeros((len(points), 3), int), ranks_within(camera_rows))
-    matrices = (
-        SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9) * cameras.any(axis=1)[:, np.newaxis]
+    matrices = SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9) * cameras.any(
+        axis=1, keepdims=True
     )
     order = np.argsort(point_rows, kind="stable")
     views = joined_rows(np.column_stack([camera_rows, source.keys])[order], pixels[order])

@@ -1,6 +1,7 @@
 """g2o's bundle adjustment records, whose intrinsics become fixed variables.
 
-Both kinds of pose record hold the camera's pose in the world, and both edges name the point first.
+Both edges name the point first. VERTEX_CAM holds the camera's pose in the world, and so does
+VERTEX_SE3:EXPMAP for the g2o library; g2opy reads and writes that record's inverse.
 """
 
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from factree.batch.viewing import behind_camera
+from factree.batch.viewing import behind_camera, projections
 from factree.elimination.graph import NONE
 from factree.errors import FormatError
 from factree.geometry.cameras import PinholeCamera, SimplePinholeCamera
@@ -22,6 +23,8 @@ from factree.model.graph import Graph
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
 from factree.model.variables import Keys, Variables
+
+_G2OPY = "world to camera, as in g2opy"
 
 
 def add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
@@ -55,6 +58,29 @@ def cameras_of(graph: Graph, family: Variables | None, table: Table, path: Path)
     return family[ids]
 
 
+def _median_miss(graph: Graph) -> float:
+    problem = Problem.of(graph)
+    misses = [batch.evaluate(problem.values, "residual") for batch in projections(problem)]
+    return float(np.median(np.nan_to_num(abs(np.concatenate(misses)), nan=1e100)))
+
+
+def orient_views(graph: Graph, views: Keys, dialect: str | None) -> None:
+    """Invert the poses of VERTEX_SE3:EXPMAP records, unless the file is the g2o library's.
+
+    That is told by its old tag for points, or by pixels that fit twice as well.
+    """
+    poses, inverts = graph[views], dialect == "g2opy"
+    if dialect is None and graph.source.point_tag != records.OLD_POINT_TAG:
+        as_written = _median_miss(graph)
+        graph.set(views, poses.inverse())
+        inverts = not 2 * as_written < _median_miss(graph)
+    graph.set(views, poses.inverse() if inverts else poses)
+    graph.source = graph.source._replace(inverts_views=inverts)
+    if dialect is None:
+        meaning, other = (_G2OPY, "g2o") if inverts else ("camera to world, as in g2o", "g2opy")
+        graph.notes.append(f"Read {records.VIEW_TAG} as {meaning}. The other dialect is {other}.")
+
+
 def leave_out_behind(graph: Graph, handle: Any) -> None:
     if all(_has_values(graph, keys) for keys in graph.keys_of(handle)):
         is_behind = behind_camera(graph, handle)
@@ -76,11 +102,10 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     lenses = lenses_of(scene, ("fx", "fy", "cx", "cy"), "g2o")
     if any(batch.form.loss for batch in problem.batches):
         notes.append("The robust losses are not carried.")
-    if source is None:
+    is_new, source = source is None, source or Source("g2o", {}, None, {})
+    if is_new:
         notes.append("g2o's intrinsics are constants, and it fixes no single components.")
-    baselines = [
-        source.baselines.get(label, 0.0) if source else 0.0 for label in scene.camera_ids.tolist()
-    ]
+    baselines = [source.baselines.get(label, 0.0) for label in scene.camera_ids.tolist()]
     lenses, pose_ids, point_ids = (
         np.column_stack([lenses, baselines]),
         scene.image_ids,
@@ -98,11 +123,14 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
             [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)],
         )
     else:
+        views = scene.poses.inverse() if source.inverts_views else scene.poses
+        if is_new:
+            notes.append(f"{records.VIEW_TAG} is written {_G2OPY}; the g2o library inverts it.")
         edge_tag, parts = (
             LENS_EDGE_TAG,
             [
                 lines_of(scene.camera_ids[:, np.newaxis], lenses[:, 1:], tag=LENS_TAG),
-                lines_of(*poses, tag=records.VIEW_TAG),
+                lines_of(poses[0], views.to_xyz_xyzw(), tag=records.VIEW_TAG),
             ],
         )
         ends.append(scene.camera_ids[scene.camera_rows[scene.image_rows]])
@@ -114,7 +142,7 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     )
     fixed = np.append(pose_ids[scene.fixed_images], point_ids[scene.fixed_points])
     parts += [
-        lines_of(point_ids[:, np.newaxis], scene.points, tag=records.SCENE_POINT_TAG),
+        lines_of(point_ids[:, np.newaxis], scene.points, tag=source.point_tag),
         lines_of(fixed[:, np.newaxis], tag=records.FIX_TAG),
         lines_of(np.column_stack(ends), scene.pixels, information, tag=edge_tag),
     ]

@@ -27,7 +27,7 @@ from factree.model.variables import Keys, Variables
 
 T = TypeVar("T")
 
-DIALECTS = ("g2o", "gtsam", "toro", "isam", "covariance")
+DIALECTS = ("g2o", "gtsam", "toro", "isam", "covariance", "g2opy")
 _SYNTAXES = {**records.SYNTAXES, **legacy.SYNTAXES}
 _INTRINSICS = {records.LENS_EDGE_TAG: records.LENS_TAG, records.CAMERA_EDGE_TAG: records.CAMERA_TAG}
 
@@ -96,6 +96,8 @@ class _Builder:
 
         family = self.keys(table, 0, role, encoding.space).family
         self.locating(table, set_values)
+        if table.tag == records.OLD_POINT_TAG:
+            self.graph.source = self.source = self.source._replace(point_tag=table.tag)
         if extra:
             extras = table._replace(numbers=table.numbers[:, encoding.width :])
             self.graph.source = self.source = self.source._replace(vertex_extras=extras)
@@ -159,11 +161,11 @@ class _Builder:
         factors = landmarks.bearing_range_2d(*keys, *table.numbers[:, :2].T, noise=noise)
         self.add(table, factors, [table.numbers])
 
-    def add_projections(self, tables: list[Table]) -> None:
+    def add_projections(self, tables: list[Table], dialect: str | None) -> None:
         from factree.io import g2o_cameras
 
         holders = [table for table in tables if table.tag in (records.LENS_TAG, records.CAMERA_TAG)]
-        families = {}
+        families, handles = {}, []
         for table in holders:
             self.require_one_value_each(table)
             families[table.tag] = g2o_cameras.add_cameras(self.graph, table, len(holders) == 1)
@@ -176,7 +178,10 @@ class _Builder:
             )
             family = families.get(_INTRINSICS[table.tag])
             camera = g2o_cameras.cameras_of(self.graph, family, table, self.path)
-            handle = self.add(table, edge.kind(pose, camera, point, pixels, noise=noise), [])
+            handles.append(self.add(table, edge.kind(pose, camera, point, pixels, noise=noise), []))
+        for table in (table for table in tables if table.tag == records.VIEW_TAG and handles):
+            g2o_cameras.orient_views(self.graph, self.keys(table, 0, *edge.variables[1]), dialect)
+        for handle in handles:
             g2o_cameras.leave_out_behind(self.graph, handle)
 
     def add(self, table: Table, factors: Factors, kept: list[NDArray[Any]]) -> Handle:
@@ -234,7 +239,7 @@ def read_g2o(
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
     notes += _note_missing_weights(path, tables)
-    tables, choices = legacy.translate(path, tables, dialect)
+    tables, choices = legacy.translate(path, tables, "g2o" if dialect == "g2opy" else dialect)
     builder = _Builder(path, "gtsam" if dialect == "gtsam" else "g2o", repair_information)
     builder.graph.notes += notes + choices
     steps = (
@@ -249,7 +254,7 @@ def read_g2o(
                 add(table)
     has_cameras = any(table.tag in (*_INTRINSICS, *_INTRINSICS.values()) for table in tables)
     if has_cameras:
-        builder.add_projections(tables)
+        builder.add_projections(tables, dialect)
     for table in tables:
         if table.tag == records.FIX_TAG:
             builder.fix(table)

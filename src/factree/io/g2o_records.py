@@ -21,7 +21,7 @@ LENS_TAG, VIEW_TAG, LENS_EDGE_TAG = (
     "VERTEX_SE3:EXPMAP",
     "EDGE_PROJECT_XYZ2UV:EXPMAP",
 )
-CAMERA_TAG, CAMERA_EDGE_TAG, SCENE_POINT_TAG = "VERTEX_CAM", "EDGE_PROJECT_P2MC", "VERTEX_XYZ"
+CAMERA_TAG, CAMERA_EDGE_TAG, OLD_POINT_TAG = "VERTEX_CAM", "EDGE_PROJECT_P2MC", "VERTEX_XYZ"
 
 # g2o's Sim(3) tangent has rotation first. Swapping the two is its own inverse.
 SIM3_ORDER = [3, 4, 5, 0, 1, 2, 6]
@@ -77,7 +77,7 @@ VERTICES = {
     "VERTEX_TRACKXYZ": Vertex(POINT, XYZ),
     VIEW_TAG: Vertex(POSE, XYZ_XYZW),
     CAMERA_TAG: Vertex(POSE, XYZ_XYZW),
-    SCENE_POINT_TAG: Vertex(POINT, XYZ),
+    OLD_POINT_TAG: Vertex(POINT, XYZ),
 }
 
 _POSE_2D, _POSE_3D, _SIMILARITY = ((POSE, e.space) for e in (XYTHETA, XYZ_XYZW, SIM3_LOG))
@@ -152,6 +152,8 @@ class Source(NamedTuple):
     offsets: dict[int, tuple[float, ...]]
     vertex_extras: Table | None
     baselines: dict[int, float]  # by camera
+    point_tag: str = "VERTEX_TRACKXYZ"  # beside cameras; g2o once called it VERTEX_XYZ
+    inverts_views: bool = True  # whether VIEW_TAG holds the inverse of a pose, as g2opy has it
     format: str = "g2o"
 
     def extras(self) -> list[str]:

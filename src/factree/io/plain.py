@@ -58,7 +58,7 @@ class Numbers(NamedTuple):
         """The values at an index array or a slice, which must be whole and in range(first, end)."""
         found = self.values[places]
         with np.errstate(invalid="ignore"):
-            whole = found.astype(np.int64)
+            whole: NDArray[np.int64] = found.astype(np.int64)
         if (whole != found).any() or (found.size and not first <= whole.min() <= whole.max() < end):
             bad = ((whole != found) | (found < first) | (found >= end)).argmax()
             index = (
@@ -111,7 +111,8 @@ def lines_of(*tables: NDArray[Any], tag: str = "") -> Iterator[bytes]:
 def places_in(starts: NDArray[Any], lengths: NDArray[Any], step: int) -> NDArray[Any]:
     """Where each item starts, for lists that have `lengths` items `step` apart from `starts` on."""
     places: NDArray[Any] = (starts - step * (lengths.cumsum() - lengths)).repeat(lengths)
-    return places + step * np.arange(len(places))
+    places += step * np.arange(len(places))
+    return places
 
 
 def ranks_within(groups: NDArray[Any]) -> NDArray[np.intp]:

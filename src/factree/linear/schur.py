@@ -185,7 +185,7 @@ def _load_panels(
     work: Floats,
     room: int,
 ) -> None:
-    """Each task is a variable's columns. `owners` has its front, and `work` room for each thread."""
+    """A task is a variable's columns. `owners` has its front, and `work` room for each thread."""
     crew, points, sightings, plan = spans((crew, points, sightings, plan))
     owners, storage, work = spans((owners, storage, work))
     firsts, at = points.tracks.first_unknown, team.take_seat(crew) * room

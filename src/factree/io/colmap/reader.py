@@ -56,7 +56,7 @@ def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> ND
         raise FormatError(
             f"{folder}: {referrer} names {what} {wanted[absent][0]}, which is not there."
         )
-    return order[known[order].searchsorted(wanted)]
+    return np.asarray(order[known[order].searchsorted(wanted)])
 
 
 def _poses(ids: Sequence[int], motions: Sequence[Motion], folder: Path, what: str) -> SE3:

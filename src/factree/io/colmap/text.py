@@ -117,7 +117,7 @@ def _frame(words: _Words) -> Frame:
 
 def _images(path: Path) -> list[Image]:
     """Each has two lines, of which the second may be empty."""
-    heads, rows, is_head = [], [], True
+    heads, rows, is_head = [], list[int](), True
 
     def feature_lines() -> Iterator[bytes]:
         nonlocal is_head

@@ -89,7 +89,7 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
         elif batch.form.residual.kind in DEPTHS:
             raise FormatError(
                 "Observations were added to this graph, and its model has no features for them. "
-                "To write a new model without the old one's names and colours, set graph.source = None."
+                "To write a new model, with no names or colours, set graph.source = None."
             )
         else:
             notes.append(f"The {batch.count:,} {batch.form.residual.name} factors are not carried.")
