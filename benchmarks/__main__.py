@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import pose_graphs, scaling, start_up, uncertainty
+from benchmarks import bundles, pose_graphs, scaling, start_up, uncertainty
 from benchmarks.common import SCRATCH
 
 SUITES = {
@@ -11,6 +11,10 @@ SUITES = {
     "uncertainty": uncertainty.run,
     "start-up": start_up.run,
     "scaling": lambda _: scaling.run(),
+    "bal": bundles.run_real,
+    "colmap": bundles.run_colmap,
+    "bal-350": lambda _: bundles.run_simulated(350),
+    "bal-1800": lambda _: bundles.run_simulated(1800),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -26,7 +26,7 @@ LinearSolver = Literal[
     "iterative-schur",
     "conjugate-gradients",
 ]
-Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance"]
+Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
 Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
 
 

@@ -89,7 +89,7 @@ class FactoredReduction:
         pivoting = self._cholesky.pivoting
         pivoting.shifts[:], pivoting.floors[:] = shifts, _LEAST_PIVOT * diagonal
         self._loader.load()
-        self._cholesky.factorize(preloaded=True)
+        self._cholesky.factorize_records(preloaded=True)
 
     def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
         self._cholesky.replace_gradient(gradient)

@@ -8,8 +8,8 @@ import typer
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Dialect = Annotated[
-    Literal["g2o", "gtsam", "toro", "isam", "covariance"] | None,
-    typer.Option(help="What the file's weights mean."),
+    Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"] | None,
+    typer.Option(help="What the file's weights, or g2o's views, mean."),
 ]
 FormatOption = Annotated[
     Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"] | None,

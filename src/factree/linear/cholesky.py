@@ -222,7 +222,10 @@ class Cholesky:
     def memory_needed(symbolic: Symbolic) -> int:
         return symbolic.schedule.storage_size + symbolic.shapes.total_size + TILE_SIZE + 8
 
-    def factorize(self, *, preloaded: bool = False) -> None:
+    def factorize(self) -> None:
+        self.factorize_records(preloaded=False)
+
+    def factorize_records(self, *, preloaded: bool) -> None:
         """With `preloaded`, what the panels hold is added to H."""
         tasks, threads, _ = self.symbolic.schedule
         progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
