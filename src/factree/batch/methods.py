@@ -23,23 +23,24 @@ class Method(Protocol):
 
 
 class LevenbergMarquardt:
-    """Starts undamped. After a failure it damps by as much as shortens that step by a set ratio.
+    """After a failure it damps by as much as shortens that step by a set ratio.
 
     The damping that matters spans ten orders of magnitude between a curve fit and a long
     trajectory, so it is taken from the failed step's own curvature and not from a constant.
     """
 
     def __init__(self, system: System) -> None:
-        self._system, self._damping, self._shortening = system, system.first_damping, 2.0
+        self._system, self._damping, self._shortening = system, system.pace.first_damping, 2.0
 
     def propose(self) -> Step:
         return self._system.solve(self._damping)
 
     def follow(self, step: Step) -> Step | None:
-        return self.propose()
+        return self.propose() if self._system.pace.presses_on else None
 
     def succeeded(self, step: Step, gain: float) -> None:
-        self._damping *= max(0.1, 1 - (2 * min(gain, 1.0) - 1) ** 3)  # Nielsen, 1999
+        easing = 1 - (2 * min(gain, 1.0) - 1) ** 3  # Nielsen, 1999
+        self._damping *= max(self._system.pace.easing, easing)
         self._shortening = 2.0
 
     def failed(self, step: Step) -> None:

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.batch.system import Pace
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
@@ -30,7 +31,7 @@ def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) ->
 class MovingValues:
     """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
 
-    first_damping = 0.0
+    pace = Pace()
 
     def __init__(
         self,

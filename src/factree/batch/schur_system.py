@@ -9,7 +9,7 @@ import numpy as np
 from factree.batch.accumulation import Accumulator, PointBlocks, spans_of
 from factree.batch.moving_values import EPSILON, MovingValues
 from factree.batch.reduction import Elimination, FactoredReduction, IterativeReduction, Reduction
-from factree.batch.system import Step
+from factree.batch.system import Pace, Step
 from factree.batch.timing import Stopwatch
 from factree.errors import LimitError, NumericalError
 from factree.jit import host
@@ -28,7 +28,10 @@ from factree.trace.program import Program
 _MOST_DOUBLE_COUPLINGS = 1 << 23
 
 # Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-_FIRST_DAMPING, _LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-4, 1e-9, 1e-8
+_LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-9, 1e-8
+
+# Bold steps throw distant points across their cameras, and so into other minima.
+_CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3, presses_on=False)
 
 # For conjugate gradients. Without points they are cheap and stall for long, so they go further.
 _FORCING, _FINAL_FORCING, _PLAIN_FORCING = 0.1, 0.01, 1e-6
@@ -80,7 +83,7 @@ class SchurSystem(MovingValues):
         _require_memory(coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size)
         firsts = tracks.first_unknown if symbolic is None else symbolic.layout.first_unknown
         super().__init__(problem, values, partition.first_unknowns(firsts[:-1]), threads, clock)
-        self.first_damping = _FIRST_DAMPING if count else 0.0
+        self.pace = _CAUTIOUS if count else Pace()
         self.least_damping = _LEAST_SINGLE_DAMPING if is_single else _LEAST_DAMPING
         self._kept = kept = int(tracks.first_unknown[-1])
         self._held = np.flatnonzero(self.held)

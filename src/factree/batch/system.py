@@ -12,11 +12,18 @@ class Step(NamedTuple):
     is_full: bool  # whether it goes all the way to the model's minimum
 
 
+class Pace(NamedTuple):
+    """How boldly Levenberg-Marquardt goes. The defaults suit trajectories and curve fits."""
+
+    first_damping: float = 0.0
+    easing: float = 0.1  # the most that a good step multiplies the damping down by
+    presses_on: bool = True  # whether a step that went uphill may be followed by more
+
+
 class System(Protocol):
     """It holds accepted values and trial values. H and g belong to the last `linearize`."""
 
-    first_damping: float
-    """What Levenberg-Marquardt starts with."""
+    pace: Pace
 
     def cost(self) -> float:
         """At the trial values."""
