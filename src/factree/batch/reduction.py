@@ -12,9 +12,10 @@ from factree.linear import conjugate_gradients
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Symbolic, analyze
 from factree.linear.front import Floats
+from factree.linear.panels import PanelLoader
 from factree.linear.plan import lay_out
 from factree.linear.records import Records
-from factree.linear.schur import Complement, PanelLoader
+from factree.linear.schur import Complement
 from factree.linear.tracks import Tracks
 
 _LEAST_PIVOT = 8 * EPSILON

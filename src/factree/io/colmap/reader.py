@@ -161,6 +161,8 @@ def _observations(
             f"{model.tracks[at, 0]}, which is of point {seen['point'][at]} at {seen['pixel'][at]}."
         )
     if (strays := np.count_nonzero(features["point"] != NO_POINT) - len(ids)) > 0:
+        if len(points) == 0:
+            raise FormatError(f"{folder}: points3D is empty, but {strays:,} features name a point.")
         graph.notes.append(
             f"{strays:,} features name a point but are in no track. Is points3D cut short?"
         )
