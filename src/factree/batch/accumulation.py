@@ -26,7 +26,7 @@ from factree.trace.launch import Compiled, Port, argument_table, compile_program
 from factree.trace.program import Program
 
 _ROWS_AT_ONCE = 16
-_LEAST_SPAN = 1500  # observations
+_LEAST_SPAN = 700  # observations
 _MOST_SPANS = 32
 
 _PART = np.dtype(
@@ -39,7 +39,7 @@ _PART = np.dtype(
         ("arity", np.int64),
         ("first_slot", np.int64),
         ("first_view", np.int64),
-        ("view_size", np.int64),
+        ("view_size", np.int64),  # padded to whole vectors
     ]
 )
 
@@ -102,6 +102,9 @@ def _move(target: Any, at: int, source: Floats, start: int, count: int, adding: 
     whole = count & -LANES
     for k in range(0, whole, LANES):
         move_vector(target, at + k, source, start + k, adding)
+    if whole and not adding:  # the last vector overlaps the one before
+        move_vector(target, at + count - LANES, source, start + count - LANES, False)
+        return
     for k in range(count & (LANES - 1)):
         earlier = target[at + whole + k] if adding else 0.0
         target[at + whole + k] = earlier + source[start + whole + k]
@@ -158,9 +161,10 @@ def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks)
                     some += job.scratch[at]
                     at = _add_row(job, part, row, at + 1, points, blocks)
                     view = part.first_view + job.views[part.first_row + row] * part.view_size
-                    _move(
-                        job.view_sums, task * length + view, job.scratch, at, part.view_size, True
-                    )
+                    for k in range(0, part.view_size, LANES):
+                        move_vector(
+                            job.view_sums, task * length + view + k, job.scratch, at + k, True
+                        )
                 cost += some
         job.costs[task] = cost
         task = team.next_task(crew)
@@ -197,15 +201,21 @@ class Accumulator:
         self._batches, self._arguments = [part.batch for part in parts], (points, blocks)
         self._threads = min(threads, len(points.spans) - 1)
         self._first_view = int(runs["first_record"][0]) if parts else partition.shapes.total_size
-        size = partition.point_size
+        size, padded = partition.point_size, -(-runs["record_size"] // LANES) * LANES
+        view_starts = np.append(0, (runs["count"] * padded).cumsum())
+        in_record = [
+            np.tile(np.arange(p) < r["record_size"], r["count"])
+            for p, r in zip(padded, runs, strict=True)
+        ]
+        self._in_record = np.flatnonzero(joined(in_record))
         widest = max((size * sum(part.sizes) for part in parts), default=0)
-        width = 1 + size * (size + 3) // 2 + widest + int(runs["record_size"].max(initial=0))
+        width = 1 + size * (size + 3) // 2 + widest + int(padded.max(initial=0))
         scratch = aligned_zeros(self._threads * _ROWS_AT_ONCE, -(-width // LANES) * LANES)
         self._ports = [[*part.batch.ports(values), Port(scratch)] for part in parts]
         table, arguments, row, target = np.zeros(len(parts), _PART), [0], 0, 0
         for index, (part, ports, run) in enumerate(zip(parts, self._ports, runs, strict=True)):
             own = argument_table(ports)
-            view = run["first_record"] - self._first_view, run["record_size"]
+            view = view_starts[index], padded[index]
             place = len(arguments), len(own) - 3, row, target, run["arity"], run["first_slot"]
             table[index] = _code(part).address, *place, *view
             arguments += own
@@ -213,9 +223,7 @@ class Accumulator:
         tables = np.tile(np.array(arguments + [0] * 16, np.int64), (self._threads, 1))
         bounds = [part.points.searchsorted(points.spans) for part in parts]
         self._bounds = np.array(bounds, np.intp).reshape(len(parts), len(points.spans)).T.copy()
-        self._sums = np.empty(
-            (len(points.spans) - 1, partition.shapes.total_size - self._first_view)
-        )
+        self._sums = aligned_zeros(len(points.spans) - 1, view_starts[-1])
         self._job = _Job(
             table,
             partition.shapes.slot_sizes,
@@ -239,7 +247,7 @@ class Accumulator:
             return 0.0
         team.run(_accumulate, self._job, *self._arguments, threads=self._threads, keep=self)
         with np.errstate(all="ignore"):
-            self._sums.sum(axis=0, out=records[self._first_view :])
+            records[self._first_view :] = self._sums.sum(axis=0).take(self._in_record)
             return float(self._job.costs.sum())
 
     def costliest(self) -> list[Batch]:

@@ -93,8 +93,9 @@ class SchurSystem(MovingValues):
             for vector in (self._gradient, self._diagonal, self._shifts)
         )
         self._blocks = PointBlocks(gradient, diagonal, np.zeros((count, size * (size - 1) // 2)))
-        inverses = np.zeros((count, size * size))
-        couplings = np.zeros(coupling_count, np.float32 if is_single else np.float64)
+        inverses = np.empty((count, size * size))
+        couplings = np.empty(coupling_count, np.float32 if is_single else np.float64)
+        couplings[-host.LANES :] = 0
         points = Points(tracks, spans_of(partition, tracks.start), couplings, inverses.ravel())
         ports = Port(diagonal), Port(self._blocks.lower), Port(shifts), Port(inverses)
         self._inverter = Launch().add(_inverse_kernel(size), ports, count)

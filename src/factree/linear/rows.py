@@ -9,6 +9,7 @@ import operator
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 from factree.jit.host import LANES
 from factree.jit.simd import NOTHING, TILE, Code, Vector, intrinsic
@@ -41,11 +42,15 @@ def load_rows(code: Code, axes: Any, span: Any, at: Any, stride: Any) -> Tile:
     return _tile([_load(code, span, start) for start in _starts(code, axes, at, stride)])
 
 
+def _column(code: Code, span: Any, starts: list[Any], column: int = 0) -> Tile:
+    entries = (code.scalar(span, start, column) for start in starts)
+    return [code.splat(code.builder.fpext(entry, ir.DoubleType())) for entry in entries]
+
+
 @intrinsic(TILE)
 def splat_column(code: Code, axes: Any, span: Any, at: Any, stride: Any) -> Tile:
     """One entry of each row, in every lane."""
-    entries = (code.scalar(span, start) for start in _starts(code, axes, at, stride))
-    return _tile([code.splat(code.builder.fpext(entry, ir.DoubleType())) for entry in entries])
+    return _tile(_column(code, span, _starts(code, axes, at, stride)))
 
 
 @intrinsic(TILE)
@@ -76,13 +81,31 @@ def multiply(code: Code, axes: Any, matrices: Any, at: Any, rows: Tile) -> Tile:
     return _tile([row(i) for i in range(size)])
 
 
+def _add_weighted(code: Code, span: Any, at: Any, offset: int, rows: Tile, weights: Tile) -> None:
+    total = code.load(span, at, offset)
+    for row, weight in zip(rows, weights, strict=False):
+        total += row * weight
+    code.store(total, span, at, offset)
+
+
 @intrinsic(NOTHING)
 def add_combination(code: Code, axes: Any, span: Any, at: Any, rows: Tile, weights: Tile) -> None:
     """Add the weighted sum of the rows to a vector in memory."""
-    total = code.load(span, at)
-    for k in range(axes.type.count):
-        total += rows[k] * weights[k]
-    code.store(total, span, at)
+    _add_weighted(code, span, at, 0, rows, weights[: axes.type.count])
+
+
+@intrinsic(NOTHING)
+def add_outer(
+    code: Code, axes: Any, total: Any, start: Any, rows: Tile, span: Any, at: Any, size: Any
+) -> None:
+    """`add_combination` to `size` vectors in turn, weighted by the columns of rows in memory."""
+    builder, lanes = code.builder, size.type(LANES)
+    with cgutils.for_range_slice(builder, size.type(0), size, lanes) as (first, _):
+        starts = _starts(code, axes, builder.add(at, first), size)
+        target = builder.add(start, builder.mul(first, lanes))
+        with code.first_lanes(builder.sub(size, first)) as columns:
+            for k in columns:
+                _add_weighted(code, total, target, k * LANES, rows, _column(code, span, starts, k))
 
 
 @intrinsic(NOTHING)

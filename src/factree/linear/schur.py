@@ -5,6 +5,7 @@ vector, or its diagonal blocks. Points are shared out in *spans* that depend onl
 problem. Each span sums into storage of its own, and those are added in order.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,7 @@ _STREAM_AHEAD = 512  # numbers
 
 def aligned_zeros(*shape: int) -> Floats:
     """Zeros that start on a cache line."""
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     memory = np.zeros(count + 8)
     start = -memory.ctypes.data % 64 // 8
     return memory[start : start + count].reshape(shape)
@@ -94,7 +95,9 @@ def _sweep(
             if len(steps):
                 rows.store_column(axes, steps, point * len(axes), step)
             for edge in range(tracks.start[point], tracks.start[point + 1] if length else 0):
-                rows.prefetch(points.couplings, couplings_of(tracks, edge)[0] + _STREAM_AHEAD)
+                ahead = couplings_of(tracks, edge)[0] + _STREAM_AHEAD
+                rows.prefetch(points.couplings, ahead)
+                rows.prefetch(points.couplings, ahead + 16)
                 first = task * length + tracks.first_padded[tracks.variables[edge]]
                 add_weighted_rows(points, edge, step, sums, first)
         task = team.next_task(crew)
@@ -112,10 +115,8 @@ def weighted_columns(points: Points, point: int, edge: int, lane: int) -> Any:
 @inline
 def add_product(points: Points, edge: int, weighted: Any, total: Floats, start: int) -> None:
     """Add an edge's W times `weighted`, a vector for each of its unknowns."""
-    axes, (at, size) = points.tracks.axes, couplings_of(points.tracks, edge)
-    for k in range(size):
-        column = rows.splat_column(axes, points.couplings, at + k, size)
-        rows.add_combination(axes, total, start + k * LANES, weighted, column)
+    at, size = couplings_of(points.tracks, edge)
+    rows.add_outer(points.tracks.axes, total, start, weighted, points.couplings, at, size)
 
 
 @kernel
