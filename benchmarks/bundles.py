@@ -59,7 +59,7 @@ def measure(command, path, solver, repeats):
 
 
 def _compare(path, solvers, repeats):
-    """Our report, and that of the fastest of Ceres's solvers among those that reach its best cost."""
+    """Our report, and that of Ceres's fastest solver among those that reach its best cost."""
     driver = ceres.build(SCRATCH, "ceres_bundle")
     theirs = [measure([driver], path, solver, repeats) for solver in solvers if driver]
     theirs = [report for report in theirs if report]

@@ -191,7 +191,8 @@ def test_colmap_rigs_survive_both_encodings_byte_for_byte(tmp_path, pycolmap, fi
         getattr(rig_model(pycolmap), f"write_{name}")(tmp_path / name)
     assert ft.write(tmp_path / "a", ft.read(tmp_path / first), format="colmap-text") == []
     assert ft.write(tmp_path / "b", ft.read(tmp_path / "a"), format="colmap-binary") == []
-    assert len(files := list((tmp_path / "binary").iterdir())) == 5
+    files = list((tmp_path / "binary").iterdir())
+    assert len(files) == 5
     for file in files:
         assert (tmp_path / "b" / file.name).read_bytes() == file.read_bytes()
     assert colmap_cost(pycolmap.Reconstruction(tmp_path / "a")) == pytest.approx(
@@ -296,4 +297,4 @@ def test_simulate_convert_and_solve_with_covariances(tmp_path, monkeypatch):
     costs = [cost_of(ft.read(name)) for name in ("model", "truth.bal", "start.bal")]
     assert costs == sorted(costs)
     assert (tmp_path / "covariances.csv").stat().st_size > 0
-    assert CliRunner().invoke(app, "simulate --points 9 -o a.g2o".split()).exit_code == 2
+    assert CliRunner().invoke(app, ["simulate", "--points", "9", "-o", "a.g2o"]).exit_code == 2

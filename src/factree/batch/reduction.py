@@ -19,7 +19,7 @@ from factree.linear.schur import Complement
 from factree.linear.tracks import Tracks
 
 _LEAST_PIVOT = 8 * EPSILON
-_MOST_SCHUR_ITERATIONS = 500
+_MOST_SCHUR_ITERATIONS = 2000
 
 
 class Reduction(Protocol):
@@ -29,7 +29,7 @@ class Reduction(Protocol):
     def prepare(self, shifts: Floats, diagonal: Floats) -> None:
         """For S + diag(shifts), given U's diagonal. An infinite shift holds its unknown."""
 
-    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+    def solve(self, gradient: Floats, forcing: float) -> Floats:
         """x. An inexact solver stops as `conjugate_gradients.minimize` says."""
 
 
@@ -92,7 +92,7 @@ class FactoredReduction:
         self._loader.load()
         self._cholesky.factorize_records(preloaded=True)
 
-    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+    def solve(self, gradient: Floats, forcing: float) -> Floats:
         self._cholesky.replace_gradient(gradient)
         return self._cholesky.solve()
 
@@ -121,8 +121,8 @@ class IterativeReduction:
         conjugate_gradients.add_product(self.records, x, product, self._local)
         return product + self._complement.spread(x) if self._has_points else product
 
-    def solve(self, gradient: Floats, gained: float, forcing: float) -> Floats:
+    def solve(self, gradient: Floats, forcing: float) -> Floats:
         most = _MOST_SCHUR_ITERATIONS if self._has_points else 2 * len(gradient) + 100
         return conjugate_gradients.minimize(
-            self._multiply, self._precondition, gradient, gained, forcing, most
+            self._multiply, self._precondition, gradient, forcing, most
         )

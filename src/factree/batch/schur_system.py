@@ -34,7 +34,7 @@ _LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-9, 1e-8
 _CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3, presses_on=False)
 
 # For conjugate gradients. Without points they are cheap and stall for long, so they go further.
-_FORCING, _FINAL_FORCING, _PLAIN_FORCING = 0.1, 0.01, 1e-6
+_FORCING, _TIGHTEST_FORCING, _PLAIN_FORCING = 0.1, 1e-4, 1e-6
 
 
 @functools.cache
@@ -86,7 +86,7 @@ class SchurSystem(MovingValues):
         self.pace = _CAUTIOUS if count else Pace()
         self.least_damping = _LEAST_SINGLE_DAMPING if is_single else _LEAST_DAMPING
         self._kept = kept = int(tracks.first_unknown[-1])
-        self._held = np.flatnonzero(self.held)
+        self._held, self._full_forcing = np.flatnonzero(self.held), _FORCING / 2
         self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
         gradient, diagonal, shifts = (
             vector[kept:].reshape(count, size)
@@ -147,6 +147,15 @@ class SchurSystem(MovingValues):
     def gradient(self) -> Floats:
         return self._gradient.copy()
 
+    def _next_forcing(self, is_full: bool) -> float:
+        """Each undamped step is more exact than the last, or a long chain would crawl."""
+        if self._kept == self.unknown_count:
+            return _PLAIN_FORCING
+        if not is_full:
+            return _FORCING
+        self._full_forcing = max(self._full_forcing / 4, _TIGHTEST_FORCING)
+        return self._full_forcing
+
     def solve(self, damping: float) -> Step:
         self.clock.start("factorize")
         kept, shifts, gradient = self._kept, self._shifts, self._gradient
@@ -159,9 +168,7 @@ class SchurSystem(MovingValues):
             self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
             self.clock.start("substitute")
             reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
-            forcing = _FINAL_FORCING if is_full else _FORCING
-            forcing = forcing if kept < len(vector) else _PLAIN_FORCING
-            vector[:kept] = self._reduction.solve(reduced, 0.0, forcing)
+            vector[:kept] = self._reduction.solve(reduced, self._next_forcing(is_full))
         self._complement.substitute_back(vector[:kept], gradient[kept:], vector[kept:])
         shifts[self._held] = 0
         shifts *= vector

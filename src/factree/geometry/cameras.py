@@ -26,7 +26,7 @@ class Camera(Manifold):
     """A camera's intrinsics: a type of variable whose tangent is its parameters, in order."""
 
     names: ClassVar[tuple[str, ...]]
-    model: ClassVar[str]
+    model: ClassVar[str] = ""
 
     _radial: ClassVar[tuple[str, ...]] = ("k1", "k2", "k3", "k4")
     _divisor: ClassVar[tuple[str, ...]] = ()

@@ -43,14 +43,15 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
     rest = text_chunks(path)
     first = next(rest, b"\n")
     chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
-    if numbers is None or len(numbers[1].split()) > 3:
+    words = len(numbers[1].split()) if numbers else 0
+    if not 1 <= words <= 3 and _suffix(path) != ".bal":
         from factree.io.g2o_reader import read_g2o
 
         return read_g2o(path, chunks, dialect, skip_unknown, repair)
     version = re.match(rb"\s*# Bundle file (v\S*)", first)
     if version and version[1] != b"v0.3":
         raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
-    if version or (len(numbers[1].split()) == 2 and _suffix(path) != ".bal"):
+    if version or (words == 2 and _suffix(path) != ".bal"):
         from factree.io.bundler import read_bundler
 
         return read_bundler(path, chunks)
@@ -79,28 +80,32 @@ def _origin(source: Any) -> str:
     return getattr(source, "format", "")
 
 
-def choose_format(path: Path, graph: Graph, format: str | None) -> str:
-    """As asked, or else by the name, or else the graph's own."""
-    check_name(path, format)
+def _implied_format(path: Path, graph: Graph) -> str:
     kinds, origin = {key.form.residual.kind for key in graph.groups}, _origin(graph.source)
-    if format is None:
-        is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
-        if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
-            format = "colmap"
-        elif _suffix(path) in _BY_SUFFIX:
-            format = _BY_SUFFIX[_suffix(path)]
-        elif origin == "colmap":
-            format = "bal" if _suffix(path) == ".txt" else "colmap"
-        else:
-            format = (
-                "bundler" if origin == "bundler" else "bal" if bal_projection in kinds else "g2o"
-            )
+    is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
+    if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
+        return "colmap"
+    if _suffix(path) in _BY_SUFFIX:
+        return _BY_SUFFIX[_suffix(path)]
+    if origin == "colmap":
+        return "bal" if _suffix(path) == ".txt" else origin
+    return origin or ("bal" if bal_projection in kinds else "g2o")
+
+
+def choose_format(path: Path, graph: Graph, format: str | None) -> str:
+    """As asked, or by the name, or the graph's own. Refuses a place that cannot take it."""
+    check_name(path, format)
+    format = format or _implied_format(path, graph)
+    if not format.startswith("colmap"):
+        if path.is_dir():
+            raise IsADirectoryError(errno.EISDIR, "It is a folder", os.fspath(path))
+        return format
+    from factree.io.colmap.writer import check_folder
+
+    own = graph.source if _origin(graph.source) == "colmap" else None
     if format == "colmap":
-        return (
-            "colmap-text" if origin == "colmap" and not graph.source.is_binary else "colmap-binary"
-        )
-    if path.is_dir() and not format.startswith("colmap"):
-        raise IsADirectoryError(errno.EISDIR, "It is a folder", os.fspath(path))
+        format = "colmap-text" if own and not own.is_binary else "colmap-binary"
+    check_folder(path, "binary" in format, has_rigs=bool(own and own.model.rigs is not None))
     return format
 
 

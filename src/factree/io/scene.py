@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from factree.errors import FormatError
 from factree.factors.projection import bal_projection, projection, rig_projection
-from factree.geometry.cameras import Camera, RadialCamera, bal_motion, bal_pose
+from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
 from factree.io.bal import Bundle
 from factree.linear.front import Floats
@@ -152,6 +152,9 @@ def scene_of(problem: Problem, name: str, notes: list[str]) -> Scene:
     images, image_rows = np.unique(np.concatenate(triples), axis=0, return_inverse=True)
     cameras, camera_rows = np.unique(images[:, 2], return_inverse=True)
     poses = [value(a) if a == b else value(a) @ value(b) for a, b, _ in images.tolist()]
+    for camera in map(value, cameras.tolist()):
+        if MODELS.get(camera.model) is not type(camera):
+            raise FormatError(f"{name} has no camera model for {type(camera).__name__}.")
     if (images[:, 0] != images[:, 1]).any():
         notes.append("The rigs are not carried: each image has a pose of its own.")
     if unused := len(variables) - len(np.unique(images)):

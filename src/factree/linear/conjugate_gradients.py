@@ -128,16 +128,15 @@ def minimize(
     multiply: Callable[[Floats], Floats],
     precondition: Callable[[Floats], Floats],
     gradient: Floats,
-    gained: float,
     forcing: float,
     most_iterations: int,
 ) -> Floats:
-    """An x that lowers g' x + x' H x / 2, for a model that has already `gained` some decrease.
+    """An x that lowers g' x + x' H x / 2.
 
     It stops when the last iteration gained under `forcing` times the mean gain of all
     (Nash and Sofer, 1990), or when rounding makes H look indefinite.
     """
-    x, residual = np.zeros_like(gradient), -gradient
+    x, residual, gained = np.zeros_like(gradient), -gradient, 0.0
     direction = precondition(residual)
     square = dot(residual, direction)
     for count in range(1, most_iterations + 1):

@@ -155,8 +155,9 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     )
 
 
-def check_folder(folder: Path, names: set[str]) -> None:
-    """Refuse a folder in which COLMAP would mix the files of the given names with others."""
+def check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
+    """Refuse a folder in which COLMAP would mix a new model's files with others."""
+    names = {part + (".bin" if is_binary else ".txt") for part in PARTS[: 5 if has_rigs else 3]}
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "A COLMAP model needs a folder", str(folder))
     known = (f"{part}{suffix}" for suffix in (".bin", ".txt") for part in PARTS)
@@ -170,7 +171,6 @@ def check_folder(folder: Path, names: set[str]) -> None:
 def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
     """No file is replaced until all are written."""
     contents = binary_files(model) if is_binary else text_files(model)
-    check_folder(folder, set(contents))
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     try:
