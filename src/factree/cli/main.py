@@ -10,6 +10,7 @@ import typer
 import factree
 from factree.cli.convert import convert
 from factree.cli.inspect import inspect
+from factree.cli.replay import replay
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
 from factree.errors import FactreeError
@@ -38,7 +39,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, convert, simulate):
+for _command in (solve, inspect, replay, convert, simulate):
     app.command()(_command)
 
 
