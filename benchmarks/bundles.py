@@ -129,21 +129,22 @@ def run_colmap(repeats):
     if not importlib.util.find_spec("pycolmap"):
         print("\nSkipped the COLMAP models: pycolmap, which scores them, is not installed.")
         return
+    import pycolmap
 
     def report(solver, name):
         arguments = DATA / "colmap" / name, "auto", SCRATCH / f"{solver}-{name}", repeats, THREADS
         found = report_of(*_RUNNER, solver, *arguments)
-        return found and _timed(found | {"cost": colmap_cost(arguments[2])})
+        return found and _timed(
+            found | {"cost": colmap_cost(pycolmap.Reconstruction(arguments[2]))}
+        )
 
     results = {name: (report("factree", name), report("pycolmap", name)) for name in MODELS}
     _print("COLMAP models", "pycolmap", results)
 
 
-def colmap_cost(folder):
-    """By pycolmap's own projection."""
-    import pycolmap
-
-    model, total = pycolmap.Reconstruction(folder), 0.0
+def colmap_cost(model):
+    """Of a pycolmap reconstruction, by its own projection."""
+    total = 0.0
     for point in model.points3D.values():
         for entry in point.track.elements:
             image = model.images[entry.image_id]

@@ -10,6 +10,7 @@ from scenes import CAMERA, POINT, POSE, pinhole_scene
 from typer.testing import CliRunner
 
 import factree as ft
+from benchmarks.bundles import colmap_cost
 from factree.cli.main import app
 
 BAL = "2 2 4\n0 0 10 20\n1 0 -5 21\n0 1 7 8\n1 1 -9 9\n" + (
@@ -151,7 +152,8 @@ def test_both_meanings_of_a_view_are_read_and_kept(tmp_path, x, dialect):
     )
     graph = ft.read(tmp_path / "a.g2o", dialect=dialect)
     assert graph[POSE[0]].translation.tolist() == [1, 0, 0]
-    ft.write(tmp_path / "b.g2o", graph)
+    ft.save(tmp_path / "saved.npz", graph)
+    ft.write(tmp_path / "b.g2o", ft.load(tmp_path / "saved.npz"))
     lens, view, *_ = (tmp_path / "b.g2o").read_text().splitlines()
     assert (float(lens.split()[-1]), float(view.split()[2])) == (0.5, x)
 
@@ -159,17 +161,6 @@ def test_both_meanings_of_a_view_are_read_and_kept(tmp_path, x, dialect):
 def test_a_g2o_edge_needs_its_intrinsics(tmp_path):
     with pytest.raises(ft.FormatError, match=":1: no PARAMS_CAMERAPARAMETERS record has the id 4"):
         read_text(tmp_path, "EDGE_PROJECT_XYZ2UV:EXPMAP 1 0 4 10 20 1 0 1\n")
-
-
-def colmap_cost(model):
-    total = 0.0
-    for point in model.points3D.values():
-        for entry in point.track.elements:
-            image = model.images[entry.image_id]
-            total += (
-                (image.project_point(point.xyz) - image.points2D[entry.point2D_idx].xy) ** 2
-            ).sum()
-    return total / 2
 
 
 def rig_model(pycolmap):
@@ -275,8 +266,15 @@ def test_observations_behind_a_camera_are_kept_and_removed_ones_are_not(tmp_path
     assert len(again.source.model.tracks) == len(seen) - 2
     assert cost_of(again) == pytest.approx(cost_of(read))
     read.add(ft.projection(POSE[0], CAMERA[0], POINT[0], [1, 2], noise=UNIT))
-    with pytest.raises(ft.FormatError, match="Observations were added"):
+    with pytest.raises(ft.FormatError, match="no longer those of the model"):
         ft.write(tmp_path / "c", read)
+
+
+def test_a_saved_graph_still_knows_its_model(model):
+    ft.save(model / "saved.npz", ft.read(model / "binary"))
+    assert ft.write(model / "again", ft.load(model / "saved.npz")) == []
+    for file in (model / "binary").iterdir():
+        assert (model / "again" / file.name).read_bytes() == file.read_bytes()
 
 
 def test_a_model_is_not_mixed_into_another(model):

@@ -44,7 +44,7 @@ def test_the_summary_reads_well():
     ("arguments", "code", "words"),
     [
         (["{dir}/absent.g2o"], 1, "absent.g2o: No such file"),
-        (["{dir}"], 1, "Is a directory"),
+        (["{dir}"], 1, "a COLMAP model needs"),
         (["{dir}/cut.g2o"], 1, "cut.g2o:2: EDGE_SE2 needs 11"),
         ([EXAMPLE, "--max-iterations", "1"], 3, "was not written"),
         ([EXAMPLE, "--method", "magic"], 2, "dog-leg"),

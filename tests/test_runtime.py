@@ -73,6 +73,7 @@ def test_kernels_stay_in_bounds():
             "uncertainty",
             "smoother",
             "archive",
+            "schur",
         )
     ]
     assert " passed" in python("-m", "pytest", "-qx", *files, NUMBA_BOUNDSCHECK="1").stdout

@@ -133,7 +133,7 @@ def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[
         bundler.write_bundler(path, scene.bundle_of(problem, "Bundler", notes), own, notes)
     elif own is not None:
         colmap.write_colmap(path, colmap.updated_model(own, problem, notes), "binary" in format)
-        return notes
+        return notes + scene.weights_lost(problem)
     else:
         model = colmap.new_model(scene.scene_of(problem, "COLMAP", notes), problem, notes)
         colmap.write_colmap(path, model, "binary" in format)

@@ -34,9 +34,8 @@ def add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
     keys = family[table.ids[:, 0]]
     graph.set(keys, table.numbers[:, -1 - kind.size : -1])
     graph.fix(keys)
-    graph.source.baselines.update(
-        zip(keys.ids.tolist(), table.numbers[:, -1].tolist(), strict=True)
-    )
+    baselines = tuple(zip(keys.ids.tolist(), table.numbers[:, -1].tolist(), strict=True))
+    graph.source = graph.source._replace(baselines=graph.source.baselines + baselines)
     return family
 
 
@@ -102,10 +101,11 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     lenses = lenses_of(scene, ("fx", "fy", "cx", "cy"), "g2o")
     if any(batch.form.loss for batch in problem.batches):
         notes.append("The robust losses are not carried.")
-    is_new, source = source is None, source or Source("g2o", {}, None, {})
+    is_new, source = source is None, source or Source("g2o", {}, None)
     if is_new:
         notes.append("g2o's intrinsics are constants, and it fixes no single components.")
-    baselines = [source.baselines.get(label, 0.0) for label in scene.camera_ids.tolist()]
+    known = dict(source.baselines)
+    baselines = [known.get(label, 0.0) for label in scene.camera_ids.tolist()]
     lenses, pose_ids, point_ids = (
         np.column_stack([lenses, baselines]),
         scene.image_ids,

@@ -41,7 +41,7 @@ class _Builder:
     def __init__(self, path: Path, dialect: str, repair_information: bool) -> None:
         self.path, self.repair_information = path, repair_information
         self.graph = Graph()
-        self.graph.source = self.source = Source(dialect, {}, None, {})
+        self.graph.source = self.source = Source(dialect, {}, None)
 
     def error(self, table: Table, row: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{table.lines[row]}: {complaint}")

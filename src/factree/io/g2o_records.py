@@ -151,10 +151,10 @@ class Source(NamedTuple):
     dialect: str  # "g2o" or "gtsam": what its g2o records mean
     offsets: dict[int, tuple[float, ...]]
     vertex_extras: Table | None
-    baselines: dict[int, float]  # by camera
+    baselines: tuple[tuple[int, float], ...] = ()  # with the id of each one's camera
     point_tag: str = "VERTEX_TRACKXYZ"  # beside cameras; g2o once called it VERTEX_XYZ
     inverts_views: bool = True  # whether VIEW_TAG holds the inverse of a pose, as g2opy has it
     format: str = "g2o"
 
     def extras(self) -> list[str]:
-        return ["The stereo baselines are not carried."] * any(self.baselines.values())
+        return ["The stereo baselines are not carried."] * any(b for _, b in self.baselines)

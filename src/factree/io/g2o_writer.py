@@ -195,7 +195,7 @@ def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
 
 
 def write_g2o(path: Path, problem: Problem, source: Source | None) -> None:
-    source = source or Source("g2o", {}, None, {})
+    source = source or Source("g2o", {}, None)
     offsets = dict(source.offsets)
     vertices = list(_vertices(problem, source))
     edges = [_edges(batch, source, offsets) for batch in problem.batches]

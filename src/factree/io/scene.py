@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.batch.viewing import projections
 from factree.errors import FormatError
 from factree.factors.projection import bal_projection, projection, rig_projection
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
@@ -73,9 +74,10 @@ def information_of(batch: Batch) -> Floats:
 
 def weights_lost(problem: Problem) -> list[str]:
     """What BAL, Bundler and COLMAP cannot hold of the noise and the losses."""
+    batches = projections(problem)
     findings = {
-        "The noise models": any((information_of(b) != np.eye(2)).any() for b in problem.batches),
-        "The robust losses": any(batch.form.loss for batch in problem.batches),
+        "The noise models": any((information_of(b) != np.eye(2)).any() for b in batches),
+        "The robust losses": any(batch.form.loss for batch in batches),
     }
     return [f"{what} are not carried." for what, is_lost in findings.items() if is_lost]
 

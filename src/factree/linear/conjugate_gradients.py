@@ -9,7 +9,7 @@ from factree.jit.host import LANE_BITS, LANES
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans
 from factree.linear.front import Floats
-from factree.linear.records import Records, dot
+from factree.linear.records import Records, dot, record_entry
 
 _LEAST_PIVOT = 1e-14  # of its diagonal entry
 _LEAST_ITERATIONS = 3
@@ -61,7 +61,7 @@ def _add_diagonal_blocks(records: Records, block_of: Indices, blocks: Floats) ->
                 first = records.unknowns.items[first_slot + factor * run.arity + slot]
                 size = shapes.slot_sizes[run.first_slot + slot]
                 for i in range(size if first != NONE else 0):
-                    at = record + (((column + i) * (column + i + 1)) >> 1) + column
+                    at = record + record_entry(column + i, column)
                     for j in range(i + 1):
                         blocks[block_of[first] + _entry(size, i, j)] += records.values[at + j]
                 column += size

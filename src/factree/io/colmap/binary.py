@@ -64,7 +64,7 @@ def _camera(cursor: _Cursor) -> CameraEntry:
     label, number, width, height = cursor.take("IiQQ")
     name = MODEL_NAMES[number] if 0 <= number < len(MODEL_NAMES) else f"number {number}"
     kind = camera_type(name, f"{cursor.path}: camera {label}")
-    return CameraEntry(label, kind.of(cursor.take(f"{kind.size}d")), width, height)
+    return CameraEntry(label, name, cursor.take(f"{kind.size}d"), width, height)
 
 
 def _image(cursor: _Cursor) -> Image:
@@ -127,9 +127,8 @@ def _counted(entries: list[T], write: Callable[[T], bytes]) -> Iterator[bytes]:
 
 
 def _camera_bytes(entry: CameraEntry) -> bytes:
-    label, camera, *size = entry
-    number = MODEL_NAMES.index(camera.model)
-    return struct.pack(f"<IiQQ{camera.size}d", label, number, *size, *camera.components)
+    label, name, params, *size = entry
+    return struct.pack(f"<IiQQ{len(params)}d", label, MODEL_NAMES.index(name), *size, *params)
 
 
 def _image_bytes(image: Image) -> bytes:

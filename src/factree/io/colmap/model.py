@@ -32,7 +32,8 @@ Motion: TypeAlias = Sequence[float]
 
 class CameraEntry(NamedTuple):
     id: int
-    camera: Camera
+    model: str
+    params: Sequence[float]
     width: int
     height: int
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from factree.batch.viewing import behind_camera
 from factree.errors import FormatError
 from factree.factors.projection import projection, rig_projection
+from factree.geometry.cameras import MODELS
 from factree.geometry.rotation import QUATERNION_TOLERANCE
 from factree.geometry.spatial import SE3
 from factree.io.bal import POINT, sparse_sightings
@@ -69,14 +70,14 @@ def _poses(ids: Sequence[int], motions: Sequence[Motion], folder: Path, what: st
 
 
 def _set_cameras(graph: Graph, model: Model, folder: Path) -> dict[str, Variables]:
-    kinds = {entry.camera.model: type(entry.camera) for entry in model.cameras}
+    kinds = {entry.model: MODELS[entry.model] for entry in model.cameras}
     families = {}
     for name, kind in kinds.items():
         family = families[name] = Variables(
             f"camera_{name.lower()}" if len(kinds) > 1 else "camera", kind
         )
-        own = [entry for entry in model.cameras if type(entry.camera) is kind]
-        numbers = np.array([entry.camera.components for entry in own])
+        own = [entry for entry in model.cameras if entry.model == name]
+        numbers = np.array([entry.params for entry in own])
         if not (is_finite := np.isfinite(numbers).all(axis=1)).all():
             raise FormatError(
                 f"{folder}: camera {own[is_finite.argmin()].id} holds NaN or infinity."
@@ -198,9 +199,7 @@ def read_colmap(path: Path) -> Graph:
     rows, point_ids, pixels = _observations(graph, model, folder)
     graph.notes.append("The principal points are fixed, as COLMAP has them by default.")
 
-    forms = [
-        (model.cameras[row].camera.model, o) for row, o in zip(camera_rows, has_offset, strict=True)
-    ]
+    forms = [(model.cameras[row].model, o) for row, o in zip(camera_rows, has_offset, strict=True)]
     entries, is_left_out, noise = {}, np.zeros(len(rows), np.bool_), Noise.sigma(1.0)
     for form in dict.fromkeys(forms):
         own = np.flatnonzero(np.array([other == form for other in forms])[rows])

@@ -92,7 +92,7 @@ def _camera(words: _Words) -> CameraEntry:
     label = words.integer("the camera's id")
     kind = camera_type(words.word("the model").upper(), words.place)
     size = words.integer("the width"), words.integer("the height")
-    return CameraEntry(label, kind.of(words.numbers(kind.size, f"a {kind.model} camera")), *size)
+    return CameraEntry(label, kind.model, words.numbers(kind.size, f"a {kind.model} camera"), *size)
 
 
 def _rig(words: _Words) -> Rig:
@@ -223,7 +223,7 @@ def _frame_line(frame: Frame) -> bytes:
 
 def text_files(model: Model) -> dict[str, Iterator[bytes]]:
     pose = "QW QX QY QZ TX TY TZ"
-    cameras = (_line(k, c.model, *size, *c.components) for k, c, *size in model.cameras)
+    cameras = (_line(k, name, *size, *params) for k, name, params, *size in model.cameras)
     files = {
         "cameras.txt": _file("CAMERA_ID MODEL WIDTH HEIGHT PARAMS[]", cameras),
         "images.txt": _file(

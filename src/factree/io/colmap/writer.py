@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.errors import FormatError
 from factree.factors.projection import DEPTHS
@@ -18,16 +19,16 @@ from factree.io.colmap.text import text_files
 from factree.io.plain import ranks_within
 from factree.io.scene import Scene
 from factree.io.streams import replacing
-from factree.model.problem import Problem
+from factree.linear.front import Floats
+from factree.model.problem import Batch, Problem
 from factree.model.variables import Keys
 
 _UNKNOWN_ERROR = -1.0
 
 
 def _values(problem: Problem, keys: Keys) -> Any:
-    family = problem.families[keys.family.name]
-    rows = family.rows_in(problem.values)[family.table.find(keys.ids.ravel())]
-    return family.space.from_rows(rows if keys.ids.ndim else rows[0])
+    family, rows = problem.locate(keys)
+    return family.space.from_rows(family.rows_in(problem.values)[rows.reshape(keys.ids.shape)])
 
 
 def _with_values(source: Source, problem: Problem) -> Model:
@@ -41,7 +42,7 @@ def _with_values(source: Source, problem: Problem) -> Model:
         return found
 
     cameras = [
-        entry._replace(camera=_values(problem, source.families[entry.camera.model][entry.id]))
+        entry._replace(params=_values(problem, source.families[entry.model][entry.id]).components)
         for entry in model.cameras
     ]
     images = [
@@ -77,18 +78,27 @@ def _set_errors(points: Any, point_rows: Any, misses: Any) -> None:
     points["error"] = np.where(counts > 0, totals / np.maximum(counts, 1), points["error"])
 
 
+def _entries_of(batch: Batch, source: Source, pixels: Floats) -> NDArray[np.intp] | None:
+    """Each factor's entry in the tracks, if they are all observations that were read."""
+    entries = source.entries.get(batch.group.key)
+    if entries is None or len(entries) != batch.group.count:
+        return None
+    entries = entries if batch.group_rows is None else entries[batch.group_rows]
+    return entries if (batch.columns[len(batch.families) - 1] == pixels[entries]).all() else None
+
+
 def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     """The model that was read, with the graph's values and less the observations removed."""
     is_kept, misses = source.is_left_out.copy(), np.full(len(source.is_left_out), np.nan)
+    places = feature_places(source.model, Path())[1]
+    pixels = all_features(source.model)["pixel"][places]
     for batch in problem.batches:
-        entries = source.entries.get(batch.group.key)
-        if entries is not None and len(entries) == batch.group.count:
-            entries = entries if batch.group_rows is None else entries[batch.group_rows]
+        if (entries := _entries_of(batch, source, pixels)) is not None:
             is_kept[entries] = True
             misses[entries] = np.linalg.norm(batch.evaluate(problem.values, "residual"), axis=1)
         elif batch.form.residual.kind in DEPTHS:
             raise FormatError(
-                "Observations were added to this graph, and its model has no features for them. "
+                "The observations of this graph are no longer those of the model it was read from. "
                 "To write a new model, with no names or colours, set graph.source = None."
             )
         else:
@@ -105,7 +115,7 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     if is_kept.all():
         return model
     features = all_features(model)
-    features["point"][feature_places(model, Path())[1][~is_kept]] = NO_POINT
+    features["point"][places[~is_kept]] = NO_POINT
     parts = np.split(features, np.cumsum([len(image.features) for image in model.images])[:-1])
     images = [image._replace(features=own) for image, own in zip(model.images, parts, strict=True)]
     model.points["length"] = np.bincount(point_rows[is_kept], minlength=len(model.points))
@@ -124,7 +134,10 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     image_ids, camera_ids, point_ids = labels
     cameras = [
         CameraEntry(
-            label, camera, *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy"))
+            label,
+            camera.model,
+            camera.components,
+            *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy")),
         )
         for label, camera in zip(camera_ids.tolist(), scene.cameras, strict=True)
     ]
