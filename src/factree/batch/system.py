@@ -12,8 +12,18 @@ class Step(NamedTuple):
     is_full: bool  # whether it goes all the way to the model's minimum
 
 
+class Pace(NamedTuple):
+    """How boldly Levenberg-Marquardt goes. The defaults suit trajectories and curve fits."""
+
+    first_damping: float = 0.0
+    easing: float = 0.1  # the most that a good step multiplies the damping down by
+    presses_on: bool = True  # whether a step that went uphill may be followed by more
+
+
 class System(Protocol):
     """It holds accepted values and trial values. H and g belong to the last `linearize`."""
+
+    pace: Pace
 
     def cost(self) -> float:
         """At the trial values."""
@@ -31,7 +41,7 @@ class System(Protocol):
         """The step for this g with the last solve's H, unless it promises over `worthwhile`."""
 
     def scale(self) -> Floats:
-        """The largest that each diagonal entry of H has been seen to be at accepted values."""
+        """H's diagonal at the accepted values, or the largest that it has been at any."""
 
     def gradient(self) -> Floats: ...
 

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import factree
+from factree.cli.convert import convert
 from factree.cli.infer import infer
 from factree.cli.inspect import inspect
 from factree.cli.replay import replay
@@ -39,7 +40,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, replay, infer, simulate):
+for _command in (solve, inspect, replay, infer, convert, simulate):
     app.command()(_command)
 
 

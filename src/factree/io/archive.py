@@ -31,7 +31,7 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
         "guess": solution.guess,
         "history": np.array(solution.history, np.float64).reshape(-1, 5),
     }
-    names = "cost", "converged", "reason", "times", "start", "use_qr"
+    names = "cost", "converged", "reason", "times", "start", "linear_solver"
     return graph_from(solution.problem), arrays, {name: getattr(solution, name) for name in names}
 
 

@@ -34,8 +34,8 @@ class _Progress(NamedTuple):
 
 
 @inline
-def _assemble(to: Destination, plan: Plan, entry: Any, records: Records) -> None:
-    dense.clear(to.storage, to.front, to.first, to.end)
+def _assemble(to: Destination, plan: Plan, entry: Any, records: Records, preloaded: bool) -> None:
+    dense.clear(to.storage, to.front, to.first, to.end, preloaded)
     child = entry.first_child
     while child != NONE:
         below = plan.fronts[child]
@@ -81,6 +81,7 @@ def _factorize(
     records: Records,
     pivoting: Pivoting,
     storage: Floats,
+    preloaded: bool,
 ) -> None:
     crew, plan, tasks, progress = spans((crew, plan, tasks, progress))
     records, pivoting, storage = spans((records, pivoting, storage))
@@ -93,7 +94,7 @@ def _factorize(
             whole = task.end_strip == NONE
             end = strips(front.pivot_count) + strips(front.row_count) if whole else task.end_strip
             to = Destination(storage, front, wide(task.first_strip), end)
-            _assemble(to, plan, plan.fronts[current], records)
+            _assemble(to, plan, plan.fronts[current], records, preloaded)
             if whole:
                 dense.eliminate(storage, front, pivoting, to.first, end, (to.first, end))
             else:
@@ -224,10 +225,14 @@ class Cholesky:
         return symbolic.schedule.storage_size + symbolic.shapes.total_size + TILE_SIZE + 8
 
     def factorize(self) -> None:
+        self.factorize_records(preloaded=False)
+
+    def factorize_records(self, *, preloaded: bool) -> None:
+        """With `preloaded`, what the panels hold is added to H."""
         tasks, threads, _ = self.symbolic.schedule
         progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
         arguments = self.symbolic.layout.plan, tasks, progress, self.records, self.pivoting
-        team.run(_factorize, *arguments, self.storage, threads=threads)
+        team.run(_factorize, *arguments, self.storage, preloaded, threads=threads)
 
     def _sum_rows(self, *, diagonal: bool) -> Floats:
         total = np.empty(self.symbolic.layout.unknown_count)
