@@ -459,22 +459,17 @@ def test_real_graphs_end_at_the_batch_optimum(name):
 
 
 def test_growing_fill_brings_a_full_reordering():
-    smoother, reports = ft.Smoother(), []
-    for k in range(500):
-        smoother.set(state[k], np.zeros(3))
-        smoother.add(ft.prior(state[k], np.ones(3), noise=UNIT))
-        smoother.add(
-            ft.between(
-                state[np.random.default_rng(k).integers(k + 1, size=3)],
-                state[k],
-                np.ones(3),
-                noise=UNIT,
-            )
-        )
+    smoother, reports, chain = ft.Smoother(), [], 3000
+    smoother.set(state[0:chain], np.zeros((chain, 3)))
+    smoother.add(ft.prior(state[0], np.zeros(3), noise=UNIT))
+    smoother.add(ft.between(state[0 : chain - 1], state[1:chain], np.zeros(3), noise=UNIT))
+    smoother.update()
+    for first, second in np.random.default_rng(0).permutation(chain)[:1200].reshape(60, 2, 10):
+        smoother.add(ft.between(state[first], state[second], np.zeros(3), noise=UNIT))
         reports.append(smoother.update())
-    full = [(k, report) for k, report in enumerate(reports) if report.reordered]
+    full = [report.reeliminated_count for report in reports if report.reordered]
     assert 0 < len(full) < 10
-    assert all(report.reeliminated_count == k + 1 for k, report in full)
+    assert set(full) == {chain}
 
 
 @pytest.mark.parametrize(

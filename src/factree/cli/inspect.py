@@ -11,7 +11,7 @@ from factree.cli.options import AsJson, Dialect, RepairInformation, SkipUnknown
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A graph file, plain or compressed.")],
+    file: Annotated[Path, typer.Argument(help="A graph or discrete model, plain or compressed.")],
     as_json: AsJson = False,
     worst: Annotated[int, typer.Option(min=0, help="How many of the worst factors to list.")] = 5,
     solve: Annotated[
@@ -22,7 +22,12 @@ def inspect(
     repair_information: RepairInformation = False,
 ) -> None:
     """Show a graph's structure, what each ordering costs, and how well its factors agree."""
-    from factree.cli import survey
+    from factree.cli import inspect_discrete, survey
+
+    if inspect_discrete.recognizes(file):
+        report, text = inspect_discrete.describe(file)
+        print(json.dumps(report) if as_json else text)
+        return
 
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information

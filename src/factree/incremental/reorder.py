@@ -62,7 +62,7 @@ def _list_elements(t: Tree, w: Work, pool: _Pool, size: int) -> Lists:
 
 @inline
 def _quotient_graph(elements: Lists, count: int, pool: _Pool) -> Lists:
-    """Pairs are edges, and anything wider is an element, which costs its size and not its square."""
+    """Pairs are edges. Anything wider is an element, which costs its size and not its square."""
     start, items = elements
     graph = Lists(_take(pool, count + len(start), 0), _take(pool, 2 * len(items), 0))
     for filling in range(3):  # count; then fill in pairs, and before them the elements

@@ -205,4 +205,5 @@ def estimates(store: Store, family: LiveFamily, slots: list[int]) -> Floats:
     tree, listed = store.views()[0], np.array(slots, np.int32)
     queries.estimate(tree.variables, tree.families, tree.numbers, listed)
     starts = store.variables["block"][listed] + family.estimate
-    return store.numbers.take(starts[:, np.newaxis] + np.arange(family.space.size))
+    rows: Floats = store.numbers.take(starts[:, np.newaxis] + np.arange(family.space.size))
+    return rows

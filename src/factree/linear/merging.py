@@ -28,7 +28,7 @@ def front_work(pivot_count: int, row_count: int) -> int:
 
 @kernel
 def merge_in_place(tree: EliminationTree, least_rows: int, top: Indices, pivots: Indices) -> None:
-    """Cliques with a smaller separator than `least_rows` are left alone. `pivots` starts at zero."""
+    """Cliques whose separator is under `least_rows` are left alone. `pivots` starts at zero."""
     tree, top, pivots = spans((tree, top, pivots))
     for k in range(len(top) - 1, -1, -1):
         top[k] = top[tree.parent[k]] if tree.joins_parent[k] else k

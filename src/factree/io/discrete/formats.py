@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from factree.io.streams import _OPENERS as COMPRESSORS
+from factree.io.streams import COMPRESSORS
 
 BY_SUFFIX = {
     ".bif": "bif",
