@@ -50,7 +50,7 @@ def _compile_bundle_kernels() -> None:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of a shortened dog-leg step, a factor too wide to unroll, QR, files and the smoother."""
+    """Those of a short dog-leg step, a factor too wide to unroll, QR, files and the smoother."""
     size = 20
 
     @ft.factor
