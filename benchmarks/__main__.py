@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import bundles, live, pose_graphs, scaling, start_up, uncertainty
+from benchmarks import bundles, discrete, live, pose_graphs, scaling, start_up, uncertainty
 from benchmarks.common import SCRATCH
 
 SUITES = {
@@ -12,6 +12,9 @@ SUITES = {
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),
     "endurance": lambda _: live.run_endurance(),
+    "discrete": discrete.run,
+    "loopy": discrete.run_loopy,
+    "discrete-scaling": discrete.run_scaling,
     "start-up": start_up.run,
     "scaling": lambda _: scaling.run(),
     "bal": bundles.run_real,
