@@ -10,7 +10,6 @@ from numpy.testing import assert_allclose
 from oracles import data_file
 
 import factree as ft
-from factree.cli import inspect_discrete
 
 JOINT = [[0.02, 0.06, 0.12], [0.8, 0, 0]]
 TEXTS = {
@@ -279,8 +278,7 @@ def test_the_command_refuses(command, arguments, code, words):
 
 def test_inspection(tmp_path):
     ft.discrete.write(path := tmp_path / "n.BIF.gz", sprinkler())
-    assert inspect_discrete.recognizes(path)
-    assert not inspect_discrete.recognizes(tmp_path / "map.g2o.gz")
-    report, text = inspect_discrete.describe(path)
-    assert [json.loads(json.dumps(report))[key] for key in ("arcs", "parameters")] == [4, 9]
-    assert "Bayes net" in text
+    inspect = [sys.executable, "-m", "factree", "inspect", path]
+    report = json.loads(subprocess.check_output([*inspect, "--json"]))
+    assert (report["arcs"], report["parameters"]) == (4, 9)
+    assert b"Bayes net" in subprocess.check_output(inspect)

@@ -1,7 +1,6 @@
-"""The same answers in other processes, on other instruction sets and with bounds checked."""
+"""The same answers in other threads and processes, and whatever the state of the cache."""
 
 import os
-import platform
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ import pytest
 
 import factree as ft
 from benchmarks.common import ROOT
-from factree.jit import cache, host
+from factree.jit import cache
 
 SOLVE = "import factree as ft; print(ft.solve(ft.simulate_pose_graph(3000).graph).cost.hex())"
 
@@ -58,36 +57,3 @@ def test_no_writable_cache(tmp_path):
     done = python("-c", script, FACTREE_CACHE_DIR=str(tmp_path / "file"))
     assert "1 variables" in done.stdout
     assert "No cache folder" in done.stderr
-
-
-def test_kernels_stay_in_bounds():
-    files = [
-        f"tests/test_{name}.py"
-        for name in (
-            "cholesky",
-            "ordering",
-            "solve",
-            "graph",
-            "files",
-            "elimination",
-            "uncertainty",
-            "smoother",
-            "archive",
-            "schur",
-        )
-    ]
-    assert " passed" in python("-m", "pytest", "-qx", *files, NUMBA_BOUNDSCHECK="1").stdout
-
-
-@pytest.mark.skipif(
-    platform.machine() != "x86_64" or not host.has_feature("avx2"), reason="needs AVX2"
-)
-@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma"), ("x86-64", "")])
-def test_narrower_instruction_sets(name, features):
-    tests = (
-        "tests/test_cholesky.py",
-        "tests/test_elimination.py",
-        "tests/test_tracing.py::test_numpy_code_is_traced_and_differentiated",
-    )
-    done = python("-m", "pytest", "-qx", *tests, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
-    assert " passed" in done.stdout

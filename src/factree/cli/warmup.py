@@ -37,7 +37,23 @@ def warm_up() -> str:
                 ft.solve(graph).covariance(x[1])
     _compile_rare_kernels()
     _compile_bundle_kernels()
+    _compile_discrete_kernels()
     return f"The kernels are compiled, in {cache.folder()}."
+
+
+def _compile_discrete_kernels() -> None:
+    """A chain too long to be one clique, with the two paths of belief propagation."""
+    for count in (2, 3):
+        net, states = ft.discrete.BayesNet(), [f"state {k}" for k in range(count)]
+        net.add("0", states, np.full(count, 1 / count))
+        for k in range(1, 40):
+            net.add(str(k), states, (np.eye(count) + 1 / count) / 2, parents=[str(k - 1)])
+        evidence = {"39": 0}
+        net.infer(evidence)
+        net.most_probable(evidence)
+        net.sample(1, evidence)
+        net.propagate(evidence)
+        net.propagate(evidence, damping=0.5)
 
 
 def _compile_bundle_kernels() -> None:
