@@ -120,7 +120,7 @@ def test_triangulation_in_the_bal_model_replaces_the_points_asked_for():
 def test_fixing_the_gauge_keeps_the_cost_and_gives_covariances(is_bal):
     graph = ft.simulate_bundle(6, 150).graph if is_bal else pinhole_scene()[0]
     free = ft.solve(graph, tolerance=1e-12)
-    with pytest.raises(ft.UnderconstrainedError):
+    with pytest.raises(ft.UnderconstrainedError, match="3 translations, 3 rotations, 1 scale"):
         free.covariance(graph.keys("point"))
     anchor, _ = ft.fix_gauge(graph)
     held = ft.solve(graph, tolerance=1e-12)

@@ -282,3 +282,12 @@ def test_inspection(tmp_path):
     report = json.loads(subprocess.check_output([*inspect, "--json"]))
     assert (report["arcs"], report["parameters"]) == (4, 9)
     assert b"Bayes net" in subprocess.check_output(inspect)
+
+
+def test_the_continuous_reader_and_writer_point_elsewhere(tmp_path):
+    ft.discrete.write(path := tmp_path / "n.bif", sprinkler())
+    with pytest.raises(ft.FormatError, match="factree infer"):
+        ft.read(path)
+    with pytest.raises(ft.FormatError, match="only g2o"):
+        ft.write(path, ft.simulate_pose_graph(5).graph)
+    assert ft.discrete.read(path).parameter_count == 9

@@ -205,6 +205,8 @@ class _Examination:
                 "what anchors them leaves that free",
                 "Fix more components, or add a prior that measures it.",
             )
+        if "scale" in counts:
+            cure += " For cameras and points, ft.fix_gauge(graph) holds the scale too."
         cause: Cause = "gauge freedom"
         if self.parts.max() > 0 and "translation" in counts:
             cause, why = "disconnected piece", f"no factor joins them to the rest, and {why}"

@@ -1,6 +1,6 @@
 """The rigid motions and scalings of each connected part of a graph that cost nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3, Sim3
 from factree.linear.front import Floats
 from factree.model.charts import world_to_body
-from factree.model.problem import Family, Problem
+from factree.model.problem import Batch, Family, Problem
 
 # Planar types lie in z = 0, and ignore the motions that would leave that plane.
 KINDS = {"translation": 3, "rotation": 6, "scale": 7}  # where each kind's motions end
@@ -47,6 +47,18 @@ def _motions(family: Family, values: Floats, centres: Floats) -> Floats:
     return steps if family.shifts else world_to_body(space, rows) @ steps
 
 
+def _moves_with_the_world(family: Family) -> bool:
+    return _place_size(family) > 0 or family.space.manifold in (*_TURNS, Unit3)
+
+
+def _blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDArray[Any], Floats]]:
+    """Each variable slot's family, rows and columns of the Jacobian."""
+    first = 0
+    for family, rows in batch.variables:
+        yield family, rows, jacobian[..., first : first + family.space.dim]
+        first += family.space.dim
+
+
 def _add_by_part(totals: Floats, parts: NDArray[Any], matrices: Floats) -> None:
     np.add.at(totals, parts, matrices.mT @ matrices)
 
@@ -77,18 +89,39 @@ class FreeMotions:
             with np.errstate(all="ignore"):  # a variable that does not move may have no value
                 steps = _motions(family, values, centres[own])
             self.steps[family] = np.where((own != NONE)[:, np.newaxis, np.newaxis], steps, 0.0)
+        for family in problem.families.values():
+            if not _moves_with_the_world(family):
+                self._follow(family, problem, jacobians, parts[family.variables] != NONE)
         self._cost, self._effort = np.zeros((2, count, 7, 7))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
-            homes, total, first = (
-                parts[batch.members()].max(axis=0),
-                np.zeros((*jacobian.shape[:2], 7)),
-                0,
-            )
-            for family, rows in batch.variables:
-                effect = jacobian[..., first : first + family.space.dim] @ self.steps[family][rows]
+            homes, total = parts[batch.members()].max(axis=0), np.zeros((*jacobian.shape[:2], 7))
+            for family, rows, block in _blocks(batch, jacobian):
+                effect = block @ self.steps[family][rows]
                 _add_by_part(self._effort, homes, effect)
-                total, first = total + effect, first + family.space.dim
+                total += effect
             _add_by_part(self._cost, homes, total)
+
+    def _follow(
+        self, follower: Family, problem: Problem, jacobians: Sequence[Floats], moves: NDArray[Any]
+    ) -> None:
+        """Give variables of unknown meaning, such as BAL's cameras, the steps that best undo what
+        the others' motion does to their factors."""
+        pull = np.zeros_like(self.steps[follower])
+        gram = np.zeros((*pull.shape[:2], pull.shape[1]))
+        for batch, jacobian in zip(problem.batches, jacobians, strict=True):
+            blocks = list(_blocks(batch, jacobian))
+            for family, rows, block in blocks:
+                if family is follower:
+                    effect = sum(slopes @ self.steps[other][at] for other, at, slopes in blocks)
+                    np.add.at(pull, rows, block.mT @ effect)
+                    _add_by_part(gram, rows, block)
+        sizes = np.sqrt(gram.diagonal(axis1=1, axis2=2))
+        is_free = (sizes > 0) & moves[:, np.newaxis]
+        if follower.held is not None:
+            is_free &= ~follower.held
+        scale = np.divide(1, sizes, out=np.zeros_like(sizes), where=is_free)[..., np.newaxis]
+        inverse = np.linalg.pinv(scale * gram * scale.mT, hermitian=True)
+        self.steps[follower] = -scale * (inverse @ (scale * pull))
 
     def of(self, part: int) -> tuple[dict[str, int], Floats]:
         """How many free motions of each kind a part has, and all of them as columns."""

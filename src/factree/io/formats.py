@@ -9,7 +9,8 @@ from typing import Any
 
 from factree.errors import FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS, bal_projection
-from factree.io.streams import text_chunks
+from factree.io.discrete.formats import BY_SUFFIX as DISCRETE_SUFFIXES
+from factree.io.streams import COMPRESSORS, text_chunks
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
@@ -29,6 +30,7 @@ _NOT_WRITTEN = [
     ".zst",
     ".ply",
     ".nvm",
+    *DISCRETE_SUFFIXES,
 ]
 _COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
 _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
@@ -36,6 +38,10 @@ _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]
 
 def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
     """The format is told from the content. Each reader is imported only if it is needed."""
+    if _suffix(path) in DISCRETE_SUFFIXES and not path.is_dir():
+        raise FormatError(
+            f"{path}: its name is a discrete model's. Use ft.discrete.read, or `factree infer`."
+        )
     if path.is_dir() or (_COLMAP_FILE.fullmatch(path.name) and path.exists()):
         from factree.io.colmap.reader import read_colmap
 
@@ -61,7 +67,7 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
 
 
 def _suffix(path: Path) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in (".gz", ".bz2", ".xz") else path
+    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSORS else path
     return plain.suffix.lower()
 
 
