@@ -291,3 +291,20 @@ def test_the_continuous_reader_and_writer_point_elsewhere(tmp_path):
     with pytest.raises(ft.FormatError, match="only g2o"):
         ft.write(path, ft.simulate_pose_graph(5).graph)
     assert ft.discrete.read(path).parameter_count == 9
+
+
+def test_a_large_table_on_one_line(tmp_path):
+    weights = np.random.default_rng(0).random((500, 400))
+    numbers = " ".join(map(repr, weights.ravel().tolist()))
+    (path := tmp_path / "wide.uai").write_text(f"MARKOV 2 500 400 1 2 0 1 {weights.size} {numbers}")
+    marginal = ft.discrete.read(path).infer().marginals["0"]
+    assert_allclose(marginal, weights.sum(axis=1) / weights.sum())
+
+
+def test_bytes_that_are_not_utf8_matter_only_in_names(tmp_path):
+    clean = TEXTS["rows.bif"].encode()
+    (path := tmp_path / "n.bif").write_bytes(b"// caf\xe9\n" + clean)
+    assert ft.discrete.read(path).states("b") == ("x", "y/z", "w")
+    path.write_bytes(clean.replace(b"y/z", b"caf\xe9"))
+    with pytest.raises(ft.FormatError, match=r"n\.bif:3: a name here is not UTF-8"):
+        ft.discrete.read(path)

@@ -31,11 +31,11 @@ def unquoted(word: str) -> str:
 class Source:
     def __init__(self, path: Path) -> None:
         self.path, chunks, length = path, [], 0
-        for chunk in text_chunks(path):
+        for chunk in text_chunks(path, longest_line=MOST_BYTES):  # a whole table may be one line
             chunks.append(chunk)
             if (length := length + len(chunk)) > MOST_BYTES:
                 raise LimitError(f"{path}: it holds over {MOST_BYTES >> 30} GiB of text.")
-        self.text = b"".join(chunks).decode()
+        self.text = b"".join(chunks).decode(errors="replace")
 
     def line_at(self, offset: int) -> int:
         return self.text.count("\n", 0, min(offset, len(self.text) - 1)) + 1
