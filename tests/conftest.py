@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def reruns(request):
     """By test: the future result of the run that its `rerun(*tests, **environment)` mark names."""
-    pool, futures = ThreadPoolExecutor(1), {}
+    pool, futures = ThreadPoolExecutor(2), {}
     for item in request.session.items:
         if (mark := item.get_closest_marker("rerun")) and not item.get_closest_marker("skip"):
             command = [sys.executable, "-m", "pytest", "-qx", *mark.args]

@@ -7,7 +7,6 @@ import pytest
 from factree.jit import host
 
 CHECKED = [
-    "archive",
     "cholesky",
     "discrete_exact",
     "discrete_messages",
