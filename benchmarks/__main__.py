@@ -8,6 +8,7 @@ from benchmarks.common import SCRATCH
 SUITES = {
     "headline": lambda repeats: pose_graphs.run(pose_graphs.HEADLINE, repeats),
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
+    "noisy": lambda repeats: pose_graphs.run(pose_graphs.NOISY, repeats),
     "uncertainty": uncertainty.run,
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),

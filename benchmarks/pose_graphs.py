@@ -24,11 +24,9 @@ OTHERS = [
     "pose2/intel_carlone.g2o",
     "pose2/kitti_05.g2o.gz",
     "pose2/manhattanOlson3500.g2o.gz",
-    "pose2/M3500a.g2o.gz",
-    "pose2/M3500c.g2o.gz",
     "pose3/smallGrid3D.g2o",
-    "pose3/sphere_bignoise_vertex3.g2o.gz",
 ]
+NOISY = ["pose2/M3500a.g2o.gz", "pose2/M3500c.g2o.gz", "pose3/sphere_bignoise_vertex3.g2o.gz"]
 PEERS = ["Ceres", "g2o", "GTSAM"]
 
 # GTSAM's error is the logarithm, so its optimum is slightly off when scored in g2o's error.
