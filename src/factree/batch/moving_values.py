@@ -28,6 +28,18 @@ def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) ->
     return count
 
 
+def with_depth_advice(error: NumericalError, problem: Problem, values: Floats) -> NumericalError:
+    """The error, with a word on the points that are behind their cameras if there are any."""
+    tested = (DEPTHS.keys() - {bal_projection}).__contains__
+    batches = (batch for batch in problem.batches if tested(batch.form.residual.kind))
+    if behind := sum(np.count_nonzero(depths(batch, values) <= 0) for batch in batches):
+        return NumericalError(
+            f"{error} In {behind:,} observations the point is not in front of the camera, and "
+            "so has no pixel. ft.behind_camera finds them, for graph.remove."
+        )
+    return error
+
+
 class MovingValues:
     """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
 
@@ -86,15 +98,7 @@ class MovingValues:
         return self.evaluator.cost()
 
     def explain_failure(self) -> NumericalError:
-        error = self._failure()
-        tested = (DEPTHS.keys() - {bal_projection}).__contains__
-        batches = (batch for batch in self.problem.batches if tested(batch.form.residual.kind))
-        if behind := sum(np.count_nonzero(depths(batch, self.trial) <= 0) for batch in batches):
-            return NumericalError(
-                f"{error} In {behind:,} observations the point is not in front of the camera, and "
-                "so has no pixel. ft.behind_camera finds them, for graph.remove."
-            )
-        return error
+        return with_depth_advice(self._failure(), self.problem, self.trial)
 
     def _failure(self) -> NumericalError:
         return self.evaluator.explain_failure()

@@ -22,6 +22,11 @@ _LEAST_PIVOT = 8 * EPSILON
 _MOST_SCHUR_ITERATIONS = 2000
 
 
+def most_iterations(unknown_count: int, has_points: bool) -> int:
+    """Of conjugate gradients, for one step."""
+    return _MOST_SCHUR_ITERATIONS if has_points else 2 * unknown_count + 100
+
+
 class Reduction(Protocol):
     records: Records
     """Where U belongs."""
@@ -122,7 +127,7 @@ class IterativeReduction:
         return product + self._complement.spread(x) if self._has_points else product
 
     def solve(self, gradient: Floats, forcing: float) -> Floats:
-        most = _MOST_SCHUR_ITERATIONS if self._has_points else 2 * len(gradient) + 100
+        most = most_iterations(len(gradient), self._has_points)
         return conjugate_gradients.minimize(
             self._multiply, self._precondition, gradient, forcing, most
         )

@@ -28,17 +28,32 @@ from factree.trace.program import Program
 _MOST_DOUBLE_COUPLINGS = 1 << 23
 
 # Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-_LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-9, 1e-8
+LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-9, 1e-8
 
 # Bold steps throw distant points across their cameras, and so into other minima.
-_CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3, presses_on=False)
+CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3, presses_on=False)
 
 # For conjugate gradients. Without points they are cheap and stall for long, so they go further.
 _FORCING, _TIGHTEST_FORCING, _PLAIN_FORCING = 0.1, 1e-4, 1e-6
 
 
-@functools.cache
-def _inverse_kernel(size: int) -> Compiled:
+class Forcing:
+    """How exactly conjugate gradients find each step."""
+
+    def __init__(self, has_points: bool) -> None:
+        self._has_points, self._for_full_step = has_points, _FORCING / 2
+
+    def next(self, is_full: bool) -> float:
+        """Each undamped step is more exact than the last, or a long chain would crawl."""
+        if not self._has_points:
+            return _PLAIN_FORCING
+        if not is_full:
+            return _FORCING
+        self._for_full_step = max(self._for_full_step / 4, _TIGHTEST_FORCING)
+        return self._for_full_step
+
+
+def inverse_program(size: int) -> Program:
     """Ports: a point's diagonal, lower triangle and shifts; minus the inverse, by L D L'."""
     tape = Tape()
     lower = iter(tape.inputs(1, size * (size - 1) // 2))
@@ -64,7 +79,12 @@ def _inverse_kernel(size: int) -> Compiled:
             dot(list(map(expr.mul, columns[max(i, j)], reciprocals)), columns[min(i, j)])
         )
 
-    return compile_program(Program(3, [[entry(i, j) for i in range(size) for j in range(size)]]))
+    return Program(3, [[entry(i, j) for i in range(size) for j in range(size)]])
+
+
+@functools.cache
+def _inverse_kernel(size: int) -> Compiled:
+    return compile_program(inverse_program(size))
 
 
 class SchurSystem(MovingValues):
@@ -83,10 +103,10 @@ class SchurSystem(MovingValues):
         _require_memory(coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size)
         firsts = tracks.first_unknown if symbolic is None else symbolic.layout.first_unknown
         super().__init__(problem, values, partition.first_unknowns(firsts[:-1]), threads, clock)
-        self.pace = _CAUTIOUS if count else Pace()
-        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else _LEAST_DAMPING
+        self.pace = CAUTIOUS if count else Pace()
+        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else LEAST_DAMPING
         self._kept = kept = int(tracks.first_unknown[-1])
-        self._held, self._full_forcing = np.flatnonzero(self.held), _FORCING / 2
+        self._held, self._forcing = np.flatnonzero(self.held), Forcing(count > 0)
         self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
         gradient, diagonal, shifts = (
             vector[kept:].reshape(count, size)
@@ -147,15 +167,6 @@ class SchurSystem(MovingValues):
     def gradient(self) -> Floats:
         return self._gradient.copy()
 
-    def _next_forcing(self, is_full: bool) -> float:
-        """Each undamped step is more exact than the last, or a long chain would crawl."""
-        if self._kept == self.unknown_count:
-            return _PLAIN_FORCING
-        if not is_full:
-            return _FORCING
-        self._full_forcing = max(self._full_forcing / 4, _TIGHTEST_FORCING)
-        return self._full_forcing
-
     def solve(self, damping: float) -> Step:
         self.clock.start("factorize")
         kept, shifts, gradient = self._kept, self._shifts, self._gradient
@@ -168,7 +179,7 @@ class SchurSystem(MovingValues):
             self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
             self.clock.start("substitute")
             reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
-            vector[:kept] = self._reduction.solve(reduced, self._next_forcing(is_full))
+            vector[:kept] = self._reduction.solve(reduced, self._forcing.next(is_full))
         self._complement.substitute_back(vector[:kept], gradient[kept:], vector[kept:])
         shifts[self._held] = 0
         shifts *= vector

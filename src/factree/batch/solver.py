@@ -10,10 +10,12 @@ from factree.batch.guesses import chains_of, complete
 from factree.batch.methods import METHODS
 from factree.batch.solution import Solution
 from factree.batch.sparse_system import SparseSystem, analyze_problem
-from factree.batch.starts import Starts
+from factree.batch.starts import Starts, guess_is_close
+from factree.batch.system import PlacedSystem
 from factree.batch.timing import Stopwatch
 from factree.batch.trust_region import Descent, Iteration, Outcome
 from factree.errors import Interrupted
+from factree.linear.front import Floats
 from factree.model.graph import Graph
 from factree.model.linearization import Evaluator
 from factree.model.links import links_of
@@ -40,14 +42,28 @@ def solve_batch(
     tolerance: float | None,
     callback: Callable[[Iteration], object] | None,
     threads: int,
+    place: Callable[[Problem, Floats, Stopwatch], PlacedSystem] | None = None,
 ) -> Solution:
+    """`place` makes the system for a descent elsewhere. Its start is still found here."""
     clock = Stopwatch("initialize")
     problem = Problem.of(graph)
     chains = chains_of(problem, links_of(problem)) if initialize else None
     guess = complete(problem, chains)
     clock.start("analyze")
-    system: SparseSystem | SchurSystem
-    if uses_schur(problem, linear_solver, ordering, chains or [], guess):
+    system: SparseSystem | SchurSystem | PlacedSystem
+    if place is not None:
+        start, analysis, starts = guess, None, None
+        if chains and not guess_is_close(chains, guess):
+            analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis)
+            clock.start("initialize")
+            system = SparseSystem(problem, analysis, guess, clock)
+            starts = Starts(system, chains, clock)
+            with np.errstate(all="ignore"):
+                starts.improve_guess()
+            start = system.values
+        system = place(problem, start, clock)
+        linear_solver = system.linear_solver
+    elif uses_schur(problem, linear_solver, ordering, chains or [], guess):
         linear_solver, system = schur_system(problem, linear_solver, guess, threads, clock)
         analysis = starts = None
     else:
@@ -82,7 +98,7 @@ def solve_batch(
 
     try:
         with np.errstate(all="ignore"):  # a step that overflows simply fails
-            if starts is None:
+            if starts is None or place is not None:
                 outcome = descent.run(system, max_iterations)
             else:
                 outcome = starts.descend(descent, max_iterations)

@@ -90,6 +90,12 @@ class Starts:
             values = rival.values
         return values
 
+    def improve_guess(self) -> None:
+        """Move the system from a guess that is not close to a start that costs less, if any."""
+        cost = self._system.cost_at(self._system.values)
+        if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
+            self._offer("guess", self._swung(), cost)
+
     def descend(self, descent: Descent, max_iterations: int) -> Outcome:
         system, clock = self._system, self._clock
         if not self._links:
@@ -97,9 +103,7 @@ class Starts:
         clock.start("initialize")
         is_close = guess_is_close(self._chains, system.values)
         if not is_close:
-            cost = system.cost_at(system.values)
-            if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
-                self._offer("guess", self._swung(), cost)
+            self.improve_guess()
         outcome = descent.run(system, min(max_iterations, _FIRST_TRY_ITERATIONS))
         if descent.was_stopped or len(descent.history) == max_iterations:
             return outcome

@@ -66,3 +66,16 @@ class System(Protocol):
 
     def revert(self) -> None:
         """Set the trial values to the accepted ones."""
+
+
+class PlacedSystem(System, Protocol):
+    """What a whole solve needs from a system that keeps its numbers elsewhere, as on a GPU."""
+
+    linear_solver: str
+    unknown_count: int
+
+    @property
+    def values(self) -> Floats:
+        """The accepted ones, in this process's memory."""
+
+    def is_determined(self) -> bool: ...

@@ -130,6 +130,7 @@ def minimize(
     gradient: Floats,
     forcing: float,
     most_iterations: int,
+    dot: Callable[[Floats, Floats], float] = dot,
 ) -> Floats:
     """An x that lowers g' x + x' H x / 2.
 
