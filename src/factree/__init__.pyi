@@ -13,6 +13,7 @@ from .batch.viewing import fix_gauge as fix_gauge
 from .batch.viewing import triangulate as triangulate
 from .elimination.orderings import OrderingCost as OrderingCost
 from .errors import CycleError as CycleError
+from .errors import DeviceError as DeviceError
 from .errors import FactreeError as FactreeError
 from .errors import FormatError as FormatError
 from .errors import HandleError as HandleError

@@ -72,6 +72,10 @@ class LimitError(FactreeError, MemoryError):
     """The input is past a documented limit, or its solve would not fit in memory."""
 
 
+class DeviceError(FactreeError, RuntimeError):
+    """The device that was asked for is not there, or cannot solve this graph."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped a solve. `solution` holds the last accepted values."""
 

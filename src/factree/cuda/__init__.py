@@ -1,0 +1,1 @@
+"""The batch solve on an NVIDIA GPU. Only `device`, `source` and `programs` load without CuPy."""
