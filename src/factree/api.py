@@ -27,6 +27,7 @@ LinearSolver = Literal[
     "iterative-schur",
     "conjugate-gradients",
 ]
+Device = Literal["cpu", "cuda"]
 Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
 Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
 
@@ -42,6 +43,7 @@ def solve(
     tolerance: float | None = None,
     callback: "Callable[[Iteration], object] | None" = None,
     threads: int | None = None,
+    device: Device = "cpu",
 ) -> "Solution":
     """Find the values of least cost. The graph is left as it is.
 
@@ -50,6 +52,7 @@ def solve(
     goes from 1e-14 for a few unknowns to 1e-6 for thousands, and that of `max_iterations` from
     2,000 to 200. `callback` gets each `Iteration`, and stops the solve by returning True.
     The count of `threads` never changes the result.
+    `device="cuda"` iterates on an NVIDIA GPU, through CuPy, or raises an error that says why not.
     """
     from factree.batch.methods import METHODS
     from factree.batch.solver import solve_batch
@@ -68,18 +71,17 @@ def solve(
         raise InvalidValueError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
     if callback is not None and not callable(callback):
         raise InvalidValueError(f"callback must be a function, not {callback!r}.")
+    if device not in get_args(Device):
+        raise InvalidValueError(f"device must be cpu or cuda, not {device!r}.")
     threads = host.thread_count(threads)
-    return solve_batch(
-        graph,
-        method,
-        linear_solver,
-        ordering,
-        initialize,
-        max_iterations,
-        tolerance,
-        callback,
-        threads,
-    )
+    options = method, linear_solver, ordering, initialize, max_iterations, tolerance, callback
+    if device == "cpu":
+        return solve_batch(graph, *options, threads)
+
+    from factree.cuda.device import gpu
+
+    with gpu(linear_solver, ordering) as place:
+        return solve_batch(graph, *options, threads, place)
 
 
 def read(

@@ -73,6 +73,9 @@ def solve(
     threads: Annotated[
         int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
     ] = None,
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="Where to iterate. cuda needs CuPy.")
+    ] = "cpu",
 ) -> None:
     """Find the optimum of a graph file. Exits with 3, writing nothing, if it does not converge."""
     from factree.batch.viewing import has_free_gauge
@@ -106,6 +109,7 @@ def solve(
             tolerance=tolerance,
             callback=show,
             threads=threads,
+            device=device,
         )
     written = output if solution.converged else None
     blocks = []
