@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import bundles, discrete, live, pose_graphs, scaling, start_up, uncertainty
+from benchmarks import bundles, discrete, gpu, live, pose_graphs, scaling, start_up, uncertainty
 from benchmarks.common import SCRATCH
 
 SUITES = {
@@ -21,6 +21,9 @@ SUITES = {
     "colmap": bundles.run_colmap,
     "bal-350": lambda _: bundles.run_simulated(350),
     "bal-1800": lambda _: bundles.run_simulated(1800),
+    "gpu": lambda repeats: gpu.run_files(min(repeats, 3)),
+    "gpu-1778": lambda repeats: gpu.run_simulated(1778, repeats, [1, 2, 4, 8, 16]),
+    "gpu-13682": lambda repeats: gpu.run_simulated(13_682, repeats, [16]),
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
