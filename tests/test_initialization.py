@@ -4,6 +4,8 @@ from oracles import GROUPS, UNIT, data_file
 
 import factree as ft
 from benchmarks.pose_file import PoseFile
+from factree.batch.choice import schur_system
+from factree.batch.solver import solve_batch
 
 x, point = ft.Variables("x", ft.SE2), ft.Variables("point", ft.Vec2)
 
@@ -148,3 +150,18 @@ def test_a_trajectory_too_long_for_the_relaxation(dimensions):
     solution, freedom = ft.solve(graph), truth.dim * (graph.factor_count - 39_999)
     assert solution.converged
     assert 2 * solution.cost == pytest.approx(freedom, abs=4 * np.sqrt(2 * freedom))
+
+
+def test_a_descent_elsewhere_gets_the_same_second_start():
+    """A Schur system stands in for a GPU's. The first start alone ends 60% too high."""
+
+    def place(problem, values, clock):
+        name, system = schur_system(problem, "sparse-schur", values, 1, clock)
+        system.linear_solver = name
+        return system
+
+    graph = ft.read(data_file("pose2/M3500c.g2o.gz"))
+    options = "levenberg-marquardt", "auto", "auto", True, None, None, None
+    solution = solve_batch(graph, *options, 1, place)
+    assert solution.linear_solver == "sparse-schur"
+    assert solution.cost == pytest.approx(ft.solve(graph).cost, rel=1e-3)

@@ -44,32 +44,24 @@ def solve_batch(
     threads: int,
     place: Callable[[Problem, Floats, Stopwatch], PlacedSystem] | None = None,
 ) -> Solution:
-    """`place` makes the system for a descent elsewhere. Its start is still found here."""
+    """`place` makes the system for a descent elsewhere. Its starts are still found here."""
     clock = Stopwatch("initialize")
     problem = Problem.of(graph)
     chains = chains_of(problem, links_of(problem)) if initialize else None
     guess = complete(problem, chains)
     clock.start("analyze")
     system: SparseSystem | SchurSystem | PlacedSystem
-    if place is not None:
-        start, analysis, starts = guess, None, None
-        if chains and not guess_is_close(chains, guess):
-            analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis)
-            clock.start("initialize")
-            system = SparseSystem(problem, analysis, guess, clock)
-            starts = Starts(system, chains, clock)
-            with np.errstate(all="ignore"):
-                starts.improve_guess()
-            start = system.values
-        system = place(problem, start, clock)
+    if place is not None and (not chains or guess_is_close(chains, guess)):
+        system, analysis, starts = place(problem, guess, clock), None, None
         linear_solver = system.linear_solver
-    elif uses_schur(problem, linear_solver, ordering, chains or [], guess):
+    elif place is None and uses_schur(problem, linear_solver, ordering, chains or [], guess):
         linear_solver, system = schur_system(problem, linear_solver, guess, threads, clock)
         analysis = starts = None
     else:
         analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis, ordering)
         clock.start("compile")
-        system = SparseSystem(problem, analysis, guess, clock, None, linear_solver)
+        own_solver = linear_solver if place is None else "auto"
+        system = local = SparseSystem(problem, analysis, guess, clock, None, own_solver)
         starts = Starts(system, chains or [], clock)
         linear_solver = "qr" if linear_solver == "qr" else "cholesky"
     unknown_count = system.unknown_count
@@ -78,6 +70,15 @@ def solve_batch(
     if max_iterations is None:
         max_iterations = 2000 if unknown_count < 1000 else 200
     descent = Descent(METHODS[method], tolerance, clock.began, callback)
+
+    def run_elsewhere(limit: int) -> Outcome:
+        nonlocal system, linear_solver
+        assert place is not None
+        system = local  # frees the last one's memory first
+        system = placed = place(problem, local.values.copy(), clock)
+        linear_solver, outcome = placed.linear_solver, descent.run(placed, limit)
+        local.restart(placed.values)
+        return outcome
 
     def solution(outcome: Outcome, cost: float) -> Solution:
         clock.start("")
@@ -98,10 +99,10 @@ def solve_batch(
 
     try:
         with np.errstate(all="ignore"):  # a step that overflows simply fails
-            if starts is None or place is not None:
+            if starts is None:
                 outcome = descent.run(system, max_iterations)
             else:
-                outcome = starts.descend(descent, max_iterations)
+                outcome = starts.descend(descent, max_iterations, run_elsewhere if place else None)
     except KeyboardInterrupt:
         # Helper threads may still be writing to the system's arrays, so cost the values afresh.
         cost = Evaluator(problem, system.values, 1).cost()

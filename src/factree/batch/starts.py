@@ -90,21 +90,21 @@ class Starts:
             values = rival.values
         return values
 
-    def improve_guess(self) -> None:
-        """Move the system from a guess that is not close to a start that costs less, if any."""
-        cost = self._system.cost_at(self._system.values)
-        if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
-            self._offer("guess", self._swung(), cost)
-
-    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+    def descend(
+        self, descent: Descent, max_iterations: int, run: Callable[[int], Outcome] | None = None
+    ) -> Outcome:
+        """`run` descends from the system's values in its stead, and leaves the result in it."""
         system, clock = self._system, self._clock
+        run = run or functools.partial(descent.run, system)
         if not self._links:
-            return descent.run(system, max_iterations)
+            return run(max_iterations)
         clock.start("initialize")
         is_close = guess_is_close(self._chains, system.values)
         if not is_close:
-            self.improve_guess()
-        outcome = descent.run(system, min(max_iterations, _FIRST_TRY_ITERATIONS))
+            cost = system.cost_at(system.values)
+            if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
+                self._offer("guess", self._swung(), cost)
+        outcome = run(min(max_iterations, _FIRST_TRY_ITERATIONS))
         if descent.was_stopped or len(descent.history) == max_iterations:
             return outcome
 
@@ -117,4 +117,4 @@ class Starts:
         if not moved and (is_hard or (not is_close and self._has_suspect_turn())):
             moved = self._offer("growth", self._regrown(descent), clear_gain)
         unfinished = not outcome.converged and len(descent.history) == _FIRST_TRY_ITERATIONS
-        return descent.run(system, max_iterations) if moved or unfinished else outcome
+        return run(max_iterations) if moved or unfinished else outcome
