@@ -1,9 +1,11 @@
 """The smoother against the batch solver and the textbook filters."""
 
+import itertools
 import json
 import os
 import pickle
 import signal
+import sys
 import threading
 
 import numpy as np
@@ -370,6 +372,42 @@ def test_ctrl_c_at_any_moment_leaves_all_or_nothing():
     assert interrupted > 1
     assert (smoother.variable_count, smoother.factor_count) == (3000, len(a))
     assert smoother.cost < 1e-3
+
+
+def test_ctrl_c_at_every_call_of_an_update_that_grows_its_arrays():
+    def staged():
+        smoother = ft.Smoother()
+        smoother.set(state[0], np.zeros(3))
+        smoother.add(ft.prior(state[0], np.zeros(3), noise=UNIT))
+        smoother.update()
+        return stage(smoother)
+
+    def stage(smoother):
+        smoother.set(state[1:70], np.zeros(3))
+        smoother.add(ft.between(state[0:69], state[1:70], np.ones(3), noise=UNIT))
+        return smoother
+
+    def interrupt(frame, event, _):
+        if event == "call" and "factree" in frame.f_code.co_filename and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    staged().update()
+    for chosen in itertools.count():
+        smoother, calls = staged(), itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            smoother.update()
+        except KeyboardInterrupt:
+            smoother.discard()
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+        if smoother.variable_count == 1:
+            assert (smoother.factor_count, smoother.cost) == (1, 0), chosen
+            stage(smoother).update()
+        close(smoother[state[69]], np.full(3, 69.0))
+    assert chosen > 100
 
 
 def test_mahalanobis_distances_are_the_rise_in_cost_of_a_linear_problem():

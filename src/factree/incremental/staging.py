@@ -119,8 +119,8 @@ class Staging:
         self._set_axes(family, True)
 
     def _set_axes(self, family: LiveFamily, shifts: bool) -> None:
-        family.shifts = shifts
         self.store.invalidate()
+        family.shifts = shifts
 
     def hold(self, changes: Changes) -> None:
         for keys, components, is_held in changes.holds:

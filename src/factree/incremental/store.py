@@ -1,4 +1,8 @@
-"""Owns a smoother's arrays: it hands out and takes back slots, and grows what is too small."""
+"""Owns a smoother's arrays: it hands out and takes back slots, and grows what is too small.
+
+Ctrl-C can come at any call, so views are dropped before anything changes, and arrays whose lengths
+must agree are replaced in one assignment.
+"""
 
 import functools
 from typing import Any
@@ -96,13 +100,14 @@ class LiveGroup:
     def grow(self, least: int) -> None:
         old = len(self.data)
         capacity = max(2 * old, old + least, LEAST_CAPACITY)
-        self.data, self.members = grown(self.data, capacity), grown(self.members, capacity)
-        self.blocks = np.ascontiguousarray(grown(self.blocks.T, capacity).T)
-        self.records, self.costs = (
+        self.data, self.members, self.blocks, self.records, self.costs, self.rows = (
+            grown(self.data, capacity),
+            grown(self.members, capacity),
+            np.ascontiguousarray(grown(self.blocks.T, capacity).T),
             np.empty((capacity, self.records.shape[1])),
             np.empty((capacity, 1)),
+            indices(capacity),
         )
-        self.rows = indices(capacity)
         self.free[:0] = range(capacity - 1, old - 1, -1)
 
     def columns(self) -> list[Floats]:
@@ -148,8 +153,8 @@ class Store:
     def family_for(self, family: Variables) -> LiveFamily:
         live = self.families.get(family.name)
         if live is None:
-            live = self.families[family.name] = LiveFamily(family, len(self.families))
             self.invalidate()
+            live = self.families[family.name] = LiveFamily(family, len(self.families))
         elif live.family is not family and live.family != family:
             raise VariableTypeError(
                 f"The family {family.name} is {live.space} in this smoother, not {family.space}."
@@ -169,18 +174,18 @@ class Store:
                 raise LimitError("The smoother has too many variables. Give it a lag.")
             if slot == len(self.variables):
                 capacity = max(2 * slot, LEAST_CAPACITY)
+                self.invalidate()
                 self.variables, self.labels, self.due = (
                     grown(a, capacity) for a in (self.variables, self.labels, self.due)
                 )
-                self.invalidate()
             if block + family.block_end > len(self.numbers):
-                self.numbers = grown(self.numbers, 2 * (block + family.block_end))
                 self.invalidate()
-            self._numbers_end = block + family.block_end
-            self.blocks.append(block)
+                self.numbers = grown(self.numbers, 2 * (block + family.block_end))
             self.variables[slot] = state.fresh_variable(
                 block, family.number, family.space.size, family.space.dim
             )
+            self._numbers_end = block + family.block_end
+            self.blocks.append(block)
         self.labels[slot] = family.number, label
         return slot
 
@@ -189,21 +194,22 @@ class Store:
         group = self.groups.get(key)
         if group is None:
             families = [self.family_for(family) for family in factors.families if family]
-            group = self.groups[key] = LiveGroup(factors, families, len(self.groups), self.use_qr)
+            group = LiveGroup(factors, families, len(self.groups), self.use_qr)
             group.grow(0)
             self.invalidate()
+            self.groups[key] = group
         return group
 
     def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
         """Slots for that many factors, and their rows in the group."""
         if len(group.free) < count:
-            group.grow(count)
             self.invalidate()
+            group.grow(count)
         if len(self.free_factors) < count:
             old = len(self.factors)
+            self.invalidate()
             self.factors = grown(self.factors, max(2 * old, old + count, LEAST_CAPACITY))
             self.free_factors[:0] = range(len(self.factors) - 1, old - 1, -1)
-            self.invalidate()
         slots, rows = self.free_factors[-count:], group.free[-count:]
         del self.free_factors[-count:], group.free[-count:]
         return slots, rows
@@ -217,25 +223,26 @@ class Store:
 
     def make_room(self, status: int) -> None:
         """Grow what a pass found too small."""
+        self.invalidate()
         amount = int(self.counters[COUNTER["culprit"]])
         if status == state.NEEDS_CLIQUES:
-            self.cliques = grown(self.cliques, 2 * len(self.cliques) + len(self.variables))
-            self._retired = grown(self._retired, len(self.cliques))
+            count = 2 * len(self.cliques) + len(self.variables)
+            self.cliques, self._retired = grown(self.cliques, count), grown(self._retired, count)
         elif status == state.NEEDS_INTS:
             if 2 * (len(self.ints) + amount) > _MOST_INDEX:
                 raise LimitError("The smoother's tree is too large. Give it a lag.")
             self.ints = grown(self.ints, 2 * (len(self.ints) + amount))
         elif status == state.NEEDS_REALS:
-            old, used = self.reals, self.counters[COUNTER["real_end"]]
-            self.reals = _aligned(2 * (len(old) + amount))
-            self.reals[:used] = old[:used]
+            used = self.counters[COUNTER["real_end"]]
+            reals = _aligned(2 * (len(self.reals) + amount))
+            reals[:used] = self.reals[:used]
+            self.reals = reals
         elif status == state.NEEDS_POOL:
             self._pool = 2 * max(amount, self._pool)
         elif status == state.NEEDS_WORK:
             self._tallest = 2 * amount
         else:
             self._journal = 2 * max(self._journal, 8 * len(self.numbers))
-        self.invalidate()
 
     def clear_tree(self) -> None:
         """Forget all cliques."""
