@@ -5,8 +5,9 @@ import os
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
+from factree.choices import Device, Dialect, Format, LinearSolver, Method
 from factree.errors import InvalidValueError, VariableTypeError
 from factree.jit import host
 from factree.model.graph import Graph, require_graph
@@ -16,20 +17,6 @@ if TYPE_CHECKING:
     from factree.batch.trust_region import Iteration
     from factree.incremental.smoother import Smoother
     from factree.model.ordering import OrderingLike
-
-Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
-LinearSolver = Literal[
-    "auto",
-    "cholesky",
-    "qr",
-    "dense-schur",
-    "sparse-schur",
-    "iterative-schur",
-    "conjugate-gradients",
-]
-Device = Literal["cpu", "cuda"]
-Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
-Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
 
 
 def solve(

@@ -2,17 +2,19 @@
 
 import errno
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
+from factree import choices
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Dialect = Annotated[
-    Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"] | None,
+    choices.Dialect | None,
     typer.Option(help="What the file's weights, or g2o's views, mean."),
 ]
 FormatOption = Annotated[
-    Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"] | None,
+    choices.Format | None,
     typer.Option(help="Of the output. By default its name decides."),
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out unknown records.")]

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 import factree
+from factree.choices import Device, LinearSolver, Method
 from factree.cli.options import (
     AsJson,
     Dialect,
@@ -36,15 +37,7 @@ def solve(
     ] = "body",
     as_json: AsJson = False,
     linear_solver: Annotated[
-        Literal[
-            "auto",
-            "cholesky",
-            "qr",
-            "dense-schur",
-            "sparse-schur",
-            "iterative-schur",
-            "conjugate-gradients",
-        ],
+        LinearSolver,
         typer.Option(help="How each step is found."),
     ] = "auto",
     ordering: Annotated[
@@ -54,7 +47,7 @@ def solve(
         typer.Option(help="The order of elimination."),
     ] = "auto",
     method: Annotated[
-        Literal["levenberg-marquardt", "gauss-newton", "dog-leg"],
+        Method,
         typer.Option(help="How a failed step is shortened."),
     ] = "levenberg-marquardt",
     initialize: Annotated[
@@ -73,9 +66,7 @@ def solve(
     threads: Annotated[
         int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
     ] = None,
-    device: Annotated[
-        Literal["cpu", "cuda"], typer.Option(help="Where to iterate. cuda needs CuPy.")
-    ] = "cpu",
+    device: Annotated[Device, typer.Option(help="Where to iterate. cuda needs CuPy.")] = "cpu",
 ) -> None:
     """Find the optimum of a graph file. Exits with 3, writing nothing, if it does not converge."""
     from factree.batch.viewing import has_free_gauge

@@ -10,7 +10,7 @@ from typing import Any
 from factree.errors import FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS, bal_projection
 from factree.io.discrete.formats import BY_SUFFIX as DISCRETE_SUFFIXES
-from factree.io.streams import COMPRESSORS, text_chunks
+from factree.io.streams import plain_suffix, text_chunks
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
@@ -38,7 +38,7 @@ _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]
 
 def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
     """The format is told from the content. Each reader is imported only if it is needed."""
-    if _suffix(path) in DISCRETE_SUFFIXES and not path.is_dir():
+    if plain_suffix(path) in DISCRETE_SUFFIXES and not path.is_dir():
         raise FormatError(
             f"{path}: its name is a discrete model's. Use ft.discrete.read, or `factree infer`."
         )
@@ -50,14 +50,14 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
     first = next(rest, b"\n")
     chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
     words = len(numbers[1].split()) if numbers else 0
-    if not 1 <= words <= 3 and _suffix(path) != ".bal":
+    if not 1 <= words <= 3 and plain_suffix(path) != ".bal":
         from factree.io.g2o_reader import read_g2o
 
         return read_g2o(path, chunks, dialect, skip_unknown, repair)
     version = re.match(rb"\s*# Bundle file (v\S*)", first)
     if version and version[1] != b"v0.3":
         raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
-    if version or (words == 2 and _suffix(path) != ".bal"):
+    if version or (words == 2 and plain_suffix(path) != ".bal"):
         from factree.io.bundler import read_bundler
 
         return read_bundler(path, chunks)
@@ -66,16 +66,11 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
     return read_bal(path, chunks)
 
 
-def _suffix(path: Path) -> str:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSORS else path
-    return plain.suffix.lower()
-
-
 def check_name(path: Path, format: str | None = None) -> None:
     """Refuse a name that promises a format which is not written."""
     if format not in (None, *FORMATS):
         raise InvalidValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-    if format is None and _suffix(path) in _NOT_WRITTEN:
+    if format is None and plain_suffix(path) in _NOT_WRITTEN:
         raise FormatError(
             f"{path}: only g2o, BAL, Bundler and COLMAP are written. End the name in .g2o, .bal "
             "or .out, or name a folder."
@@ -91,10 +86,10 @@ def _implied_format(path: Path, graph: Graph) -> str:
     is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
     if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
         return "colmap"
-    if _suffix(path) in _BY_SUFFIX:
-        return _BY_SUFFIX[_suffix(path)]
+    if plain_suffix(path) in _BY_SUFFIX:
+        return _BY_SUFFIX[plain_suffix(path)]
     if origin == "colmap":
-        return "bal" if _suffix(path) == ".txt" else origin
+        return "bal" if plain_suffix(path) == ".txt" else origin
     return origin or ("bal" if bal_projection in kinds else "g2o")
 
 

@@ -18,16 +18,22 @@ MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
 _CHUNK = 1 << 20
 
-COMPRESSORS: dict[str, Callable[..., IO[Any]]] = {
+_COMPRESSORS: dict[str, Callable[..., IO[Any]]] = {
     ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
 
 
+def plain_suffix(path: Path) -> str:
+    """The suffix in lower case, looking past a compressor's."""
+    plain = path.with_suffix("") if path.suffix.lower() in _COMPRESSORS else path
+    return plain.suffix.lower()
+
+
 def text_chunks(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[bytes]:
     """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline."""
-    opener, total = COMPRESSORS.get(path.suffix.lower(), open), 0
+    opener, total = _COMPRESSORS.get(path.suffix.lower(), open), 0
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
         while True:
             try:
@@ -40,7 +46,7 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[bytes]
             if "\0" in text:
                 raise FormatError(
                     f"{path}: it is not UTF-8 text. Save it as that or, if it is compressed, "
-                    f"end its name in {', '.join(COMPRESSORS)}."
+                    f"end its name in {', '.join(_COMPRESSORS)}."
                 )
             total += len(text)
             if len(rest) == longest_line:
@@ -67,8 +73,8 @@ def replacing(path: Path, *, compress: bool = True) -> Iterator[IO[bytes]]:
             if suffix == ".gz":  # with no name or time in it, so that equal graphs give equal files
                 with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
                     yield cast(IO[bytes], packed)
-            elif suffix in COMPRESSORS:
-                with COMPRESSORS[suffix](file, "wb") as stream:
+            elif suffix in _COMPRESSORS:
+                with _COMPRESSORS[suffix](file, "wb") as stream:
                     yield stream
             else:
                 yield file

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from factree.io.streams import COMPRESSORS
+from factree.io.streams import plain_suffix
 
 BY_SUFFIX = {
     ".bif": "bif",
@@ -19,5 +19,4 @@ BY_SUFFIX = {
 
 
 def format_of(path: Path) -> str | None:
-    plain = path.with_suffix("") if path.suffix.lower() in COMPRESSORS else path
-    return BY_SUFFIX.get(plain.suffix.lower())
+    return BY_SUFFIX.get(plain_suffix(path))

@@ -1,0 +1,17 @@
+"""The values of options, apart from the solver so that `factree --help` need not load it."""
+
+from typing import Literal
+
+Method = Literal["levenberg-marquardt", "gauss-newton", "dog-leg"]
+LinearSolver = Literal[
+    "auto",
+    "cholesky",
+    "qr",
+    "dense-schur",
+    "sparse-schur",
+    "iterative-schur",
+    "conjugate-gradients",
+]
+Device = Literal["cpu", "cuda"]
+Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
+Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
