@@ -85,9 +85,9 @@ def test_sums_over_records():
     system = RandomSystem(5, 40, 20)
     records, n = system.cholesky.records, len(system.hessian)
     gradient, x = np.empty(n), system.rng.normal(size=n)
-    sum_rows(records, False, gradient)
+    sum_rows(records, False, gradient, 0)
     np.testing.assert_allclose(gradient, system.gradients[0])
-    assert curvature(records, x, np.empty(60)) == pytest.approx(x @ system.hessian @ x)
+    assert curvature(records, x) == pytest.approx(x @ system.hessian @ x)
 
 
 @pytest.mark.parametrize(("count", "reach"), [(300, 4), (250, 250), (1500, 12)])

@@ -40,6 +40,33 @@ def test_group_laws_match_matrices(group, shape):
     close(a @ points, np.einsum("...ij,...j", matrix[..., :size, :size], points) + offset)
 
 
+@pytest.mark.parametrize("group", GROUPS)
+def test_long_arrays_give_what_single_values_give(group):
+    tangents = np.random.default_rng(0).normal(size=(2, 90, group.dim))
+    tangents[0, :30] *= np.logspace(-12, 0, 30)[:, np.newaxis]
+    a, points = group.exp(tangents), tangents[0, :, :1] * np.arange(1, group.point_size + 1)
+    singles = [[group.exp(tangent) for tangent in row] for row in tangents]
+    for operation in (
+        lambda value, k: value.params,
+        lambda value, k: value.log(),
+        lambda value, k: value.inverse().to_matrix(),
+        lambda value, k: value @ points[k],
+        lambda value, k: (singles[1][5] @ value @ a[0, ::-1][k]).params,
+        lambda value, k: group.from_matrix(value.to_matrix()).params,
+    ):
+        expected = [[operation(value, k) for k, value in enumerate(row)] for row in singles]
+        np.testing.assert_allclose(operation(a, slice(None)), expected, rtol=1e-12, atol=1e-12)
+
+
+def test_a_bad_value_in_a_long_array_is_named():
+    turns = np.tile(np.eye(3), (100, 1, 1))
+    turns[70, 0, 0] = -1
+    with pytest.raises(ft.InvalidValueError, match="index 70 is no rotation: it is a reflection"):
+        ft.SO3.from_matrix(turns)
+    with pytest.raises(ft.ShapeError, match="do not match"):
+        ft.SE3.identity(100) @ ft.SE3.identity(99)
+
+
 def test_rotations_convert_as_scipy_does():
     half_turns = Rotation.from_rotvec(np.pi * np.vstack([np.eye(3), [[0.6, 0, 0.8]]]))
     locked = Rotation.from_euler("xyz", [[0.3, np.pi / 2, 1], [0.3, -np.pi / 2, 1]])

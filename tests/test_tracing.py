@@ -7,6 +7,7 @@ import pytest
 from oracles import UNIT, assert_derivatives_match
 
 import factree as ft
+from factree.trace import bulk
 
 s, v = ft.Variables("s", ft.Scalar), ft.Variables("v", ft.Vec3)
 MATRIX = np.arange(6.0).reshape(2, 3)
@@ -127,6 +128,15 @@ def test_vector_trigonometry_is_accurate_to_rounding():
     y[:9], x[:9] = [0, 0, 0, 1, -1, -0.0, np.pi, np.pi / 2, 1], [0, 1, -1, 0, 0, -1, 1, 1, 1]
     expected = np.column_stack([np.sin(y), np.cos(y), np.arctan2(y, x)])
     np.testing.assert_allclose(evaluate(functions, y, x), expected, rtol=1e-15, atol=1e-22)
+
+
+def test_the_vector_exponential_is_accurate_to_rounding():
+    edges = [0, 1e-300, 709.78, 709.79, -708.4, -745.1, -745.2, 1e308, np.inf, -np.inf, np.nan]
+    x = np.concatenate([np.random.default_rng(0).uniform(-750, 712, 5000), edges])
+    with np.errstate(over="ignore"):
+        expected = np.exp(x)
+    found = bulk.evaluate(lambda x: [np.exp(x)], [x])[:, 0]
+    np.testing.assert_allclose(found, expected, rtol=2.3e-16, atol=5e-324)
 
 
 def test_nan_on_the_branch_not_taken_does_not_leak():

@@ -12,6 +12,12 @@ LinearSolver = Literal[
     "iterative-schur",
     "conjugate-gradients",
 ]
+OrderingMethod = Literal[
+    "auto", "natural", "minimum-degree", "multiple-minimum-degree", "amd", "colamd", "metis"
+]
+Robust = Literal["consensus", "gnc-tls", "gnc-gm", "switchable", "max-mixture", "rrr"]
 Device = Literal["cpu", "cuda"]
 Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
-Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary"]
+Format = Literal["g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary", "tum", "kitti"]
+DiscreteFormat = Literal["bif", "xmlbif", "hugin", "genie", "uai", "alist"]
+TimeUnit = Literal["s", "ms", "us", "ns"]

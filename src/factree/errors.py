@@ -76,6 +76,14 @@ class DeviceError(FactreeError, RuntimeError):
     """The device that was asked for is not there, or cannot solve this graph."""
 
 
+class MissingPackageError(FactreeError, ImportError):
+    """A feature needs one of the optional packages."""
+
+
+class RankError(FactreeError, RuntimeError):
+    """MPI is not there, its ranks disagree, or another rank raised an exception of its own."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped a solve. `solution` holds the last accepted values."""
 

@@ -59,11 +59,9 @@ def _grow(
             child = ends[arc ^ 1]
             if not reached[child]:
                 reached[child] = True
-                forest.variables[count], forest.parents[count], forest.arcs[count] = (
-                    child,
-                    parent,
-                    arc,
-                )
+                forest.variables[count] = child
+                forest.parents[count] = parent
+                forest.arcs[count] = arc
                 forest.depths[count] = forest.depths[head - 1] + 1
                 count += 1
     return given, count

@@ -18,7 +18,8 @@ from factree.jit.spans import spans, wide
 HOPELESS = 2.0**50  # entries in all cliques together
 
 _SIZE_WEIGHTED_FILL, _PLAIN_FILL, _CLIQUE_SIZE = range(3)
-_NEEDS_ROOM = -1
+_NEEDS_ROOM, _PAUSED = -1, -2
+_STEPS_TO_A_PAUSE = 1 << 25  # Ctrl-C is seen only between kernels
 _ENTRIES_PER_STEP = 8  # a step of the search must be worth this many entries of the cliques
 _STEPS_PER_CALL = 2000
 _MOST_STEPS = 1 << 29  # about a second
@@ -208,14 +209,22 @@ def _try_order(
     trial: int,
     bound: float,
     order: Indices,
+    entries: float,
 ) -> tuple[float, int]:
-    """The entries of the cliques, or infinity as soon as they pass `bound`; and the steps taken."""
+    """The entries of the cliques, or infinity as soon as they pass `bound`; and the steps taken.
+
+    `entries` is 0 at the start, or what it returned when it paused.
+    """
     search, graph, sizes, groups, order = spans((search, graph, sizes, groups, order))
-    nodes, progress, entries = search.nodes, search.progress[0], 0.0
-    progress.top, progress.changed, progress.trial = len(graph.items), NONE, trial
-    progress.waiting = progress.stamp = progress.steps = 0
-    _set_up(search, graph, sizes, groups)
-    for position in range(len(order)):
+    nodes, progress = search.nodes, search.progress[0]
+    if entries == 0:
+        progress.top, progress.changed, progress.trial = len(graph.items), NONE, trial
+        progress.waiting = progress.stamp = progress.steps = 0
+        _set_up(search, graph, sizes, groups)
+    pause = progress.steps + _STEPS_TO_A_PAUSE
+    for position in range(len(order) - progress.waiting, len(order)):
+        if progress.steps > pause:
+            return entries, _PAUSED
         order[position] = search.heap[0]
         pivot = nodes[order[position]]
         entries += math.exp(math.log(2.0) * pivot.clique_bits)
@@ -267,7 +276,10 @@ def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) ->
     while True:
         sweeps = trial == 1 and least > _WORTH_A_SWEEP and len(graph.items)
         order, tried_groups = indices(count), _sweep_groups(graph, groups) if sweeps else groups
-        entries, steps = _try_order(search, graph, sizes, tried_groups, trial, least, order)
+        entries, steps = 0.0, _PAUSED
+        while steps == _PAUSED:
+            task = graph, sizes, tried_groups, trial, least
+            entries, steps = _try_order(search, *task, order, entries)
         if steps == _NEEDS_ROOM:
             search = search._replace(lists=indices(2 * len(search.lists)))
             continue

@@ -1,17 +1,13 @@
 """Every way of ordering a block graph, and what an order will cost."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from factree.elimination.graph import Indices, Lists, bipartite
 from factree.elimination.minimum_degree import minimum_degree
 from factree.elimination.tree import EliminationTree, elimination_tree
-
-OrderingMethod: TypeAlias = Literal[
-    "auto", "natural", "minimum-degree", "multiple-minimum-degree", "amd", "colamd", "metis"
-]
 
 # Operations for each edge, from which the time that a method takes is likely to be won back over
 # the few factorisations of a solve.

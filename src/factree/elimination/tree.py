@@ -11,7 +11,10 @@ from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans
 
 # Ten times the blocks of any factor that fits in a large machine; counting them takes seconds.
-_MOST_BLOCKS = 4_000_000_000
+MOST_BLOCKS = 4_000_000_000
+_BLOCKS_PER_CALL = 100_000_000  # Ctrl-C is seen only between kernels
+_NO_CLIQUE = np.full(1, NONE, np.int32)
+_NO_SEPARATOR = Lists(np.zeros(2, np.int32), indices(0))
 
 
 class EliminationTree(NamedTuple):
@@ -40,13 +43,18 @@ class CliqueTree(NamedTuple):
 
 
 @kernel
-def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices) -> bool:
-    """Row k of the factor is the union of the paths up from k's earlier neighbours (Liu, 1986)."""
+def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices, first: int, most: int) -> int:
+    """Row k of the factor is the union of the paths up from k's earlier neighbours (Liu, 1986).
+
+    It starts at row `first`, and stops after `most` blocks or so. Returns the next row.
+    """
     graph, tree, visitor = spans((graph, tree, visitor))
     count, blocks = len(tree.order), 0
-    for k in range(count):
+    for k in range(0 if first else count):
         tree.position[tree.order[k]] = k
-    for k in range(count):
+    for k in range(first, count):
+        if blocks > most:
+            return k
         tree.parent[k], visitor[k] = NONE, k
         tree.separator_count[k] = tree.separator_size[k] = 0
         variable, size = tree.order[k], tree.size[k]
@@ -60,18 +68,15 @@ def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices) -> bool:
                 if tree.parent[node] == NONE:
                     tree.parent[node] = k
                 node = tree.parent[node]
-        if blocks > _MOST_BLOCKS:
-            return False
-    for k in range(
-        count - 1, -1, -1
-    ):  # the last child whose separator is the parent's whole clique
+    # The last child whose separator is its parent's whole clique joins it.
+    for k in range(count - 1, -1, -1):
         parent = tree.parent[k]
         joins = parent != NONE and tree.separator_count[k] == tree.separator_count[parent] + 1
         joins = joins and visitor[parent] != NONE
         tree.joins_parent[k] = joins
         if joins:
             visitor[parent] = NONE
-    return True
+    return count
 
 
 def elimination_tree(graph: Lists, sizes: Indices, order: Indices) -> EliminationTree:
@@ -83,11 +88,14 @@ def elimination_tree(graph: Lists, sizes: Indices, order: Indices) -> Eliminatio
     tree = EliminationTree(
         order, position, parent, sizes[order], separator_count, separator_size, joins
     )
-    if not grow_tree(graph, tree, visitor):
-        raise LimitError(
-            f"Eliminating this graph would join over {_MOST_BLOCKS:,} pairs of variables: "
-            "too many of its factors link distant parts."
-        )
+    row = blocks = 0
+    while (row := grow_tree(graph, tree, visitor, row, _BLOCKS_PER_CALL)) < len(order):
+        if (blocks := blocks + _BLOCKS_PER_CALL) >= MOST_BLOCKS:
+            needed = 8.0 * (separator_size[:row] * tree.size[:row].astype(np.float64)).sum()
+            raise LimitError(
+                f"Eliminating this graph would join over {MOST_BLOCKS:,} pairs of variables, and "
+                f"need over {needed / 2**30:,.0f} GiB: too many of its factors link distant parts."
+            )
     return tree
 
 
@@ -224,6 +232,13 @@ def form_cliques(
     _number_cliques(tree, cliques, s)
     _link_cliques(graph, cliques, s.clique_at, s.top)
     _place_factors(factors, cliques, s.clique_at, home)
+
+
+def one_clique(variable_count: int, factors: Indices) -> CliqueTree:
+    """All the variables in their own order, with the listed factors."""
+    order, ends = np.arange(variable_count, dtype=np.int32), np.array([0, variable_count], np.int32)
+    homes = Lists(np.array([0, len(factors)], np.int32), factors)
+    return CliqueTree(order, order, ends, _NO_CLIQUE, _NO_CLIQUE, _NO_CLIQUE, _NO_SEPARATOR, homes)
 
 
 def clique_tree(factors: Lists, graph: Lists, tree: EliminationTree) -> CliqueTree:

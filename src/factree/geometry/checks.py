@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError
 from factree.trace.arrays import traced
 from factree.trace.expr import Expr
-from factree.trace.scalars import unstack
+from factree.trace.scalars import are_floats, unstack
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
@@ -39,6 +39,10 @@ def shaped(value: Any, tail: tuple[int, ...], what: str) -> NDArray[Any]:
 
 def components(value: Any, size: int, what: str) -> tuple[Any, ...]:
     """The entries along the last axis of `value`, which must have that size."""
+    is_vector = type(value) is np.ndarray and value.shape == (size,)
+    numbers = value.tolist() if is_vector else value
+    if type(numbers) in (list, tuple) and len(numbers) == size and are_floats(map(type, numbers)):
+        return tuple(numbers)
     return unstack(shaped(value, (size,), what))
 
 
@@ -48,9 +52,11 @@ def scalar(value: Any, what: str) -> Any:
     return array if array.ndim else array.item()
 
 
-def require(holds: Any, what: str, complaint: str) -> None:
+def require(
+    holds: Any, what: str, complaint: str, error: type[Exception] = InvalidValueError
+) -> None:
     """Refuse numbers for which `holds` is false, naming the first. Traced values pass."""
     if holds is True or isinstance(holds, Expr) or np.all(holds):
         return
     place = f" at index {', '.join(map(str, np.argwhere(~holds)[0]))}" if np.ndim(holds) else ""
-    raise InvalidValueError(f"{what}{place} {complaint}.")
+    raise error(f"{what}{place} {complaint}.")

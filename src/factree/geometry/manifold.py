@@ -1,13 +1,16 @@
 """The base classes of values that are not plain vectors."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar, Self
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from factree.errors import ShapeError, VariableTypeError
 from factree.geometry import checks
+from factree.trace.bulk import Formula, bulk_shape, evaluate
 from factree.trace.scalars import stack, unstack
 
 
@@ -50,7 +53,8 @@ class Manifold:
     @property
     def shape(self) -> tuple[int, ...]:
         """The batch axes."""
-        return np.broadcast_shapes(*(getattr(part, "shape", ()) for part in self.components))
+        shapes = {getattr(part, "shape", ()) for part in self.components}
+        return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
 
     def retract(self, delta: Any) -> Self:
         """The value reached by a step of shape (..., dim). A step of zero changes nothing."""
@@ -84,7 +88,10 @@ class Manifold:
             raise VariableTypeError(
                 f"A single {type(self).__name__} cannot be indexed. Its numbers are in `.params`."
             )
-        picked = [np.broadcast_to(part, shape)[index] for part in self.components]
+        picked = [
+            (part if getattr(part, "shape", ()) == shape else np.broadcast_to(part, shape))[index]
+            for part in self.components
+        ]
         return self.of([part if part.ndim else float(part) for part in picked])
 
     def __iter__(self) -> Iterator[Self]:
@@ -120,11 +127,20 @@ class LieGroup(Manifold):
     @classmethod
     def exp(cls, tangent: Any) -> Self:
         """The group exponential of tangent vectors of shape (..., dim)."""
-        return cls._exp(*checks.components(tangent, cls.dim, f"The tangent of {cls.__name__}"))
+        parts = checks.components(tangent, cls.dim, f"The tangent of {cls.__name__}")
+        if type(parts[0]) is float or bulk_shape(parts) is None:
+            return cls._exp(*parts)
+        return cls.of(unstack(evaluate(_formulas(cls).exp, parts)))
 
     def log(self) -> NDArray[Any]:
         """The inverse of `exp`, with the rotation angle at most pi."""
-        return stack(self._log())
+        return evaluate(_formulas(type(self)).log, self.components)
+
+    def to_matrix(self) -> NDArray[Any]:
+        """A rotation's matrix, or a pose's homogeneous one."""
+        flat = evaluate(_formulas(type(self)).matrix, self.components)
+        side = math.isqrt(flat.shape[-1])
+        return flat.reshape(*flat.shape[:-1], side, side)
 
     def inverse(self) -> Self:
         raise NotImplementedError
@@ -137,7 +153,12 @@ class LieGroup(Manifold):
                 return other._moved_by(self)
             point = checks.components(other, self.point_size, f"A point for {type(self).__name__}")
         try:
-            return self._compose(other) if point is None else stack(self._act(*point))
+            if point is not None:
+                return evaluate(_formulas(type(self)).act, self.components + point)
+            is_single = type(self.components[0]) is float is type(other.components[0])
+            if is_single or bulk_shape(parts := self.components + other.components) is None:
+                return self._compose(other)
+            return self.of(unstack(evaluate(_formulas(type(self)).compose, parts)))
         except ValueError:
             theirs = other.shape if point is None else np.shape(point[0])
             raise ShapeError(f"Batches of shape {self.shape} and {theirs} do not match.") from None
@@ -165,3 +186,31 @@ class LieGroup(Manifold):
 
     def _act(self, *point: Any) -> Sequence[Any]:
         raise NotImplementedError
+
+    def rows(self) -> Sequence[Sequence[Any]]:
+        """Those of `to_matrix`, as scalars."""
+        raise NotImplementedError
+
+
+class _Formulas(NamedTuple):
+    """A group's operations from scalars to scalars."""
+
+    exp: Formula
+    log: Formula
+    compose: Formula
+    act: Formula
+    matrix: Formula
+
+
+def _list_formulas(group: Any) -> _Formulas:
+    size, of = group.size, group.of
+    return _Formulas(
+        lambda *tangent: group._exp(*tangent).components,
+        lambda *parts: of(parts)._log(),
+        lambda *parts: of(parts[:size])._compose(of(parts[size:])).components,
+        lambda *parts: of(parts[:size])._act(*parts[size:]),
+        lambda *parts: [entry for row in of(parts).rows() for entry in row],
+    )
+
+
+_formulas: Callable[[Any], _Formulas] = functools.cache(_list_formulas)

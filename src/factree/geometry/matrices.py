@@ -1,5 +1,7 @@
 """Matrices to and from rows of scalars, with the checks that a user's matrix must pass."""
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,28 +28,29 @@ def matrix_of(rows: Sequence[Sequence[Any]]) -> NDArray[Any]:
 
 
 def dot(a: Sequence[Any], b: Sequence[Any]) -> Any:
-    total = a[0] * b[0]
-    for left, right in zip(a[1:], b[1:], strict=True):
-        total = total + left * right
-    return total
+    return functools.reduce(operator.add, map(operator.mul, a, b))
 
 
 def cross(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, Any, Any]:
     return a[1] * b[2] - a[2] * b[1], a[2] * b[0] - a[0] * b[2], a[0] * b[1] - a[1] * b[0]
 
 
+def rotation_tests(rows: Rows) -> tuple[Any, Any]:
+    """Whether the rows are orthonormal, and whether their determinant is positive."""
+    orthonormal: Any = True
+    for i, row in enumerate(rows):
+        for j in range(i + 1):
+            orthonormal = orthonormal & (abs(dot(row, rows[j]) - (i == j)) < TOLERANCE)
+    if len(rows) == 2:
+        return orthonormal, rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0] > 0
+    return orthonormal, dot(rows[0], cross(rows[1], rows[2])) > 0
+
+
 def require_rotation(rows: Rows, what: str) -> None:
     with np.errstate(all="ignore"):
-        orthonormal: Any = True
-        for i, row in enumerate(rows):
-            for j in range(i + 1):
-                orthonormal = orthonormal & (abs(dot(row, rows[j]) - (i == j)) < TOLERANCE)
+        orthonormal, is_proper = rotation_tests(rows)
     checks.require(orthonormal, what, "is no rotation: its rows are not orthonormal")
-    if len(rows) == 2:
-        determinant = rows[0][0] * rows[1][1] - rows[0][1] * rows[1][0]
-    else:
-        determinant = dot(rows[0], cross(rows[1], rows[2]))
-    checks.require(determinant > 0, what, "is no rotation: it is a reflection (determinant -1)")
+    checks.require(is_proper, what, "is no rotation: it is a reflection (determinant -1)")
 
 
 def split_homogeneous(matrix: Any, size: int, what: str) -> tuple[Rows, list[Any]]:
@@ -60,6 +63,6 @@ def split_homogeneous(matrix: Any, size: int, what: str) -> tuple[Rows, list[Any
     return [row[:size] for row in rows], [row[size] for row in rows]
 
 
-def homogeneous(rows: Rows, translation: Sequence[Any]) -> NDArray[Any]:
+def homogeneous(rows: Rows, translation: Sequence[Any]) -> Rows:
     upper = [(*row, offset) for row, offset in zip(rows, translation, strict=True)]
-    return matrix_of([*upper, (0.0,) * len(rows) + (1.0,)])
+    return [*upper, (0.0,) * len(rows) + (1.0,)]

@@ -57,9 +57,6 @@ class SO2(LieGroup):
         cosine, sine = cos(self.components[0]), sin(self.components[0])
         return [(cosine, -sine), (sine, cosine)]
 
-    def to_matrix(self) -> NDArray[Any]:
-        return matrices.matrix_of(self.rows())
-
     def inverse(self) -> Self:
         return self.of([-self.components[0]])
 
@@ -137,7 +134,7 @@ class SE2(LieGroup):
     def to_xytheta(self) -> NDArray[Any]:
         return stack(self.normalized().components)
 
-    def to_matrix(self) -> NDArray[Any]:
+    def rows(self) -> matrices.Rows:
         return matrices.homogeneous(self.rotation.rows(), self.components[:2])
 
     def inverse(self) -> Self:
@@ -165,8 +162,9 @@ class SE2(LieGroup):
         return along * x + angle / 2 * y, along * y - angle / 2 * x, angle
 
     def _compose(self, other: Self) -> Self:
-        x, y, angle = other.components
-        return self.of((*self._act(x, y), self.components[2] + angle))
+        (x, y, angle), (forward, left, turn) = self.components, other.components
+        across, up = _rotate(angle, forward, left)
+        return self.of((x + across, y + up, angle + turn))
 
     def _act(self, *point: Any) -> Sequence[Any]:
         x, y, angle = self.components

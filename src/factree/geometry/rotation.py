@@ -11,8 +11,9 @@ from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import cross, dot
 from factree.geometry.planar import wrap_angle
+from factree.trace.bulk import bulk_shape, evaluate
 from factree.trace.expr import Expr
-from factree.trace.scalars import atan2, cos, sin, sqrt, stack, where
+from factree.trace.scalars import atan2, cos, sin, sqrt, stack, unstack, where
 
 if TYPE_CHECKING:
     from scipy.spatial.transform import Rotation
@@ -104,6 +105,10 @@ class SO3(LieGroup):
 
     @classmethod
     def from_rows(cls, rows: matrices.Rows) -> Self:
+        if bulk_shape(entries := [entry for row in rows for entry in row]) is not None:
+            quaternions = evaluate(_quaternion_or_nan, entries)
+            if not np.isnan(quaternions.sum()):
+                return cls.of(unstack(quaternions))
         matrices.require_rotation(rows, "The matrix")
         return cls.nearest(rows, squarings=2)
 
@@ -157,9 +162,6 @@ class SO3(LieGroup):
             (2 * (x * z - y * w), 2 * (y * z + x * w), 1 - 2 * (x * x + y * y)),
         ]
 
-    def to_matrix(self) -> NDArray[Any]:
-        return matrices.matrix_of(self.rows())
-
     def to_scipy(self) -> "Rotation":
         from scipy.spatial.transform import Rotation
 
@@ -205,6 +207,13 @@ class SO3(LieGroup):
 
     def _act(self, *point: Any) -> Sequence[Any]:
         return rotate(self.components, point)
+
+
+def _quaternion_or_nan(*entries: Any) -> list[Any]:
+    rows = [entries[:3], entries[3:6], entries[6:]]
+    orthonormal, is_proper = matrices.rotation_tests(rows)
+    quaternion = SO3.nearest(rows, squarings=2).components
+    return [where(orthonormal & is_proper, part, np.nan) for part in quaternion]
 
 
 def skew_polynomial(

@@ -15,6 +15,8 @@ _NEAR_ZERO = 0.01
 def _piecewise(series: Sequence[float], closed: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def function(square: Any) -> Any:
         near = square < _NEAR_ZERO
+        if type(near) is bool:
+            return polynomial(square, series) if near else closed(sqrt(square))
         return where(near, polynomial(square, series), closed(sqrt(where(near, 1.0, square))))
 
     return function

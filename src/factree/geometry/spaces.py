@@ -1,8 +1,9 @@
 """One interface over scalars, vectors and manifolds, for the code that stores and traces them."""
 
+import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -16,6 +17,7 @@ from factree.trace.scalars import stack, unstack
 
 MOST_COMPONENTS = 1000
 
+_SEQUENCES = list, tuple
 _is_float = float.__instancecheck__
 
 
@@ -31,6 +33,11 @@ class Space:
     def __repr__(self) -> str:
         return self.name
 
+    @property
+    def has_world_axes(self) -> bool:
+        """Whether `shift` differs from `retract`, as it does for poses."""
+        return (self.manifold or Manifold).shift is not Manifold.shift
+
     def wrap(self, components: Sequence[Any]) -> Any:
         """The value that users and residuals see."""
         if self.manifold is not None:
@@ -40,8 +47,8 @@ class Space:
     def from_rows(self, rows: NDArray[np.float64]) -> Any:
         return rows if isinstance(self, Vec) else self.wrap(unstack(rows))
 
-    def single_row(self, value: Any) -> NDArray[np.float64] | None:
-        """A quick `to_rows` for one sound value in its usual form, as one row; else None."""
+    def single_row(self, value: Any) -> Sequence[float] | None:
+        """A quick `to_rows` for one sound value in its usual form, as its numbers; else None."""
         if type(value) is self.manifold:
             numbers: Any = value.components
         elif self.manifold is not None:
@@ -50,7 +57,7 @@ class Space:
             numbers = [value]
         else:
             numbers = value.tolist() if type(value) is np.ndarray and value.ndim == 1 else value
-        if type(numbers) not in (list, tuple) or len(numbers) != self.size:
+        if type(numbers) not in _SEQUENCES or len(numbers) != self.size:
             return None
         if not all(map(_is_float, numbers)) or not math.isfinite(sum(numbers)):
             return None
@@ -59,7 +66,7 @@ class Space:
                 value.check("")
         except FactreeError:
             return None
-        return np.array([numbers])
+        return tuple(numbers)
 
     def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
         """A copy of a user's value with shape (..., size). The caller checks that it is finite."""
@@ -114,6 +121,10 @@ else:
     Scalar, Vec2, Vec3 = SCALAR, Vec(2), Vec(3)
 
 
+# Identical ones are much quicker to compare.
+_one_space: Callable[..., Space] = functools.lru_cache(256)(Space)
+
+
 def space_of(kind: Any) -> Space:
     """The space that a type names: `ft.Scalar`, `ft.Vec(n)` or a subclass of `ft.Manifold`."""
     if isinstance(kind, Space):
@@ -131,4 +142,4 @@ def space_of(kind: Any) -> Space:
             f"{kind.__name__} must set the integers `size` and `dim`, "
             f"with 1 <= dim <= size <= {MOST_COMPONENTS}."
         )
-    return Space(kind.__name__, size, dim, kind)
+    return _one_space(kind.__name__, size, dim, kind)

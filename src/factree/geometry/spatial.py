@@ -16,7 +16,8 @@ from factree.geometry.rotation import (
     rotate,
     skew_polynomial,
 )
-from factree.trace.scalars import exp, expm1, log, polynomial, sqrt, stack, where
+from factree.trace.bulk import bulk_shape, evaluate
+from factree.trace.scalars import exp, expm1, log, polynomial, sqrt, stack, unstack, where
 
 if TYPE_CHECKING:
     from scipy.spatial.transform import RigidTransform
@@ -26,6 +27,12 @@ def _parts(translation: ArrayLike, rotation: SO3) -> list[Any]:
     if not isinstance(rotation, SO3):
         raise refuse_plain_array("SO3", "from_xyzw")
     return [*checks.components(translation, 3, "The translation"), *rotation.components]
+
+
+def _inverse_pose(*parts: Any) -> tuple[Any, ...]:
+    x, y, z, qx, qy, qz, qw = parts
+    back = (-qx, -qy, -qz, qw)
+    return *rotate(back, (-x, -y, -z)), *back
 
 
 class _SpatialPose(LieGroup):
@@ -104,7 +111,7 @@ class SE3(_SpatialPose):
         parts = self.components
         return stack((*parts[:3], parts[6], *parts[3:6]))
 
-    def to_matrix(self) -> NDArray[Any]:
+    def rows(self) -> matrices.Rows:
         return matrices.homogeneous(self.rotation.rows(), self.components[:3])
 
     def to_scipy(self) -> "RigidTransform":
@@ -113,9 +120,9 @@ class SE3(_SpatialPose):
         return RigidTransform.from_components(self.translation, self.rotation.to_scipy())
 
     def inverse(self) -> Self:
-        x, y, z, qx, qy, qz, qw = self.components
-        back = (-qx, -qy, -qz, qw)
-        return self.of((*rotate(back, (-x, -y, -z)), *back))
+        if type(self.components[0]) is float or bulk_shape(self.components) is None:
+            return self.of(_inverse_pose(*self.components))
+        return self.of(unstack(evaluate(_inverse_pose, self.components)))
 
     @classmethod
     def _exp(cls, *tangent: Any) -> Self:
@@ -196,7 +203,7 @@ class Sim3(_SpatialPose):
     def scale(self) -> Any:
         return self.components[7]
 
-    def to_matrix(self) -> NDArray[Any]:
+    def rows(self) -> matrices.Rows:
         rows = [tuple(self.scale * entry for entry in row) for row in self.rotation.rows()]
         return matrices.homogeneous(rows, self.components[:3])
 
@@ -225,9 +232,11 @@ class Sim3(_SpatialPose):
         return [*skew_polynomial(inverse, axis, self.components[:3]), *axis, growth]
 
     def _compose(self, other: Self) -> Self:
-        turn = quaternion_product(self.components[3:7], other.components[3:7])
-        return self.of((*self._act(*other.components[:3]), *turn, self.scale * other.scale))
+        mine, theirs = self.components, other.components
+        turn = quaternion_product(mine[3:7], theirs[3:7])
+        return self.of((*self._act(*theirs[:3]), *turn, mine[7] * theirs[7]))
 
     def _act(self, *point: Any) -> Sequence[Any]:
-        turned = rotate(self.components[3:7], point)
-        return [t + self.scale * p for t, p in zip(self.components[:3], turned, strict=True)]
+        x, y, z, *turn, scale = self.components
+        dx, dy, dz = rotate(turn, point)
+        return x + scale * dx, y + scale * dy, z + scale * dz

@@ -1,1 +1,1 @@
-"""Compilation and threads: the only package that imports Numba or llvmlite."""
+"""Compilation and threads: the one kernel decorator, its cache, intrinsics and the team."""

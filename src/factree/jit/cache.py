@@ -13,8 +13,8 @@ from factree.jit import host
 
 
 @functools.cache
-def folder() -> Path | None:
-    """The folder for this build's compiled code, or None where nothing can be written.
+def folder() -> Path:
+    """The folder for this build's compiled code. One that is read-only still serves what it has.
 
     Numba's own check misses an edit to a callee in another file, so the folder is named by a hash
     of every source file that holds compiled code.
@@ -28,26 +28,29 @@ def folder() -> Path | None:
             digest.update(source)
     root = os.environ.get("FACTREE_CACHE_DIR") or platformdirs.user_cache_dir("factree")
     path = Path(root, digest.hexdigest()[:16])
-    try:
+    with contextlib.suppress(OSError):
         path.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return None
-    return path if os.access(path, os.W_OK) else None
+    return path
+
+
+def is_writable() -> bool:
+    return os.access(folder(), os.W_OK)
+
+
+def _checksum(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
 
 
 def load(name: str) -> bytes | None:
     """What `store` kept under this name; None if it is absent or damaged."""
-    if (place := folder()) is None:
-        return None
     try:
-        stored = (place / name).read_bytes()
+        stored = (folder() / name).read_bytes()
     except OSError:
         return None
-    return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+    return stored[32:] if _checksum(name, stored[32:]) == stored[:32] else None
 
 
 def store(name: str, content: bytes) -> None:
     """Keep `content` if that is possible. The checksum makes a torn write read as absent."""
-    if (place := folder()) is not None:
-        with contextlib.suppress(OSError):
-            (place / name).write_bytes(hashlib.sha256(content).digest() + content)
+    with contextlib.suppress(OSError):
+        (folder() / name).write_bytes(_checksum(name, content) + content)

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import caching, ccallback, compiler, serialize, types
 
-from factree.jit import cache
+from factree.jit import cache, host
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +28,9 @@ _OPTIONS = {
 
 @functools.cache
 def _explain_the_wait() -> None:
-    kept = "They are kept for later runs." if cache.folder() else "No cache folder is writable."
+    kept = (
+        "They are kept for later runs." if cache.is_writable() else "No cache folder is writable."
+    )
     logging.getLogger("factree").warning(
         "factree is compiling its kernels for this machine, which takes some seconds. %s", kept
     )
@@ -64,6 +66,27 @@ def kernel(function: F) -> F:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = _KernelCache(function)
     return cast(F, dispatcher)
+
+
+def direct(compiled: F) -> F:
+    """A kernel whose arguments always have the same types, which only the first call looks at.
+
+    That saves microseconds a call where they hold named tuples. Checking bounds checks this too.
+    """
+    dispatcher: Any = compiled
+    entry: Any = None
+
+    @functools.wraps(dispatcher.py_func)
+    def call(*args: Any) -> Any:
+        nonlocal entry
+        if entry is not None:
+            return entry(*args)
+        result = dispatcher(*args)
+        (overload,) = dispatcher.overloads.values()
+        entry = None if host.CHECK_BOUNDS else overload.entry_point
+        return result
+
+    return cast(F, call)
 
 
 def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:

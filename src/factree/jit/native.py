@@ -7,10 +7,11 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
+from numba import mviewbuf
 from numpy.typing import NDArray
 
 from factree.jit import cache, host, team
-from factree.jit.kernel import kernel
+from factree.jit.kernel import direct, kernel
 from factree.jit.simd import NOTHING, Code, intrinsic
 from factree.jit.spans import spans
 
@@ -54,6 +55,20 @@ def call_rows(code: Code, address: Any, arguments: Any, begin: Any, end: Any) ->
     code.call(address, arguments, begin, end)
 
 
+def address_of_array(array: NDArray[Any]) -> int:
+    """Its `ctypes.data`, several times quicker."""
+    address: int = mviewbuf.memoryview_get_buffer(array, True)
+    return address
+
+
+@kernel
+def run_calls_alone(calls: NDArray[np.int64]) -> None:
+    calls = spans(calls)
+    for at in range(0, len(calls), 4):
+        call_rows(calls[at], calls[at + 1], calls[at + 2], calls[at + 3])
+
+
+@direct
 @kernel
 def run_calls(crew: team.Crew, calls: NDArray[np.int64]) -> None:
     """Make each call in a table whose rows are the four arguments of `call_rows`."""

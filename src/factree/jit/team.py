@@ -5,13 +5,14 @@ serial. No result may depend on which thread ran a task.
 """
 
 import atexit
+import contextvars
 import itertools
 import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,11 +22,13 @@ from factree.jit.kernel import inline
 from factree.jit.library import give_way
 from factree.jit.simd import INTEGER, Code, intrinsic
 
+T = TypeVar("T")
+
 _CLAIMED, _SEATED, _FINISHED = 0, 1, 8  # the busy two on separate cache lines
 
 # Waking a sleeping thread takes as long as a phase of a small solve, so a helper stays awake for
 # about a millisecond after each job.
-_LINGER_TURNS = 3000
+LINGER_TURNS = 3000
 
 
 class Crew(NamedTuple):
@@ -43,13 +46,13 @@ def atomic_add(code: Code, span: Any, index: Any, amount: Any) -> Any:
 
 
 @intrinsic(INTEGER)
-def _atomic_load(code: Code, span: Any, index: Any) -> Any:
+def atomic_load(code: Code, span: Any, index: Any) -> Any:
     return code.builder.load_atomic(code.pointer(span, index), "acquire", 8)
 
 
 @inline
 def wait_until(counters: NDArray[np.int64], index: int, target: int) -> None:
-    while _atomic_load(counters, index) < target:
+    while atomic_load(counters, index) < target:
         give_way()
 
 
@@ -82,9 +85,9 @@ def leave(crew: Crew, task_count: int) -> None:
         wait_until(crew.counters, _FINISHED, task_count)
         return
     turns = 0
-    while turns < _LINGER_TURNS and _atomic_load(crew.latest_job, 0) <= crew.job:
+    while turns < LINGER_TURNS and atomic_load(crew.latest_job, 0) <= crew.job:
         give_way()
-        turns += _atomic_load(crew.counters, _FINISHED) >= task_count
+        turns += atomic_load(crew.counters, _FINISHED) >= task_count
 
 
 class _Helpers:
@@ -135,3 +138,45 @@ def run(kernel: Callable[..., None], *args: Any, threads: int, keep: object = No
         for _ in range(threads - 1):
             _helpers.jobs.put(order)
     kernel(Crew(counters, _helpers.latest_job, job, False), *args)
+
+
+def bound(kernel: Any, *args: Any, threads: int, keep: object = None) -> Callable[[], None]:
+    """`run` for arguments that stay the same, so that later calls can skip Numba's dispatch.
+
+    That holds the GIL for up to 70 microseconds, and the threads would take turns at it.
+    """
+    entry = kernel
+
+    def call() -> None:
+        nonlocal entry
+        run(entry, *args, threads=threads, keep=keep)
+        first, *others = kernel.overloads.values()
+        entry = entry if others else first.entry_point
+
+    return call
+
+
+def each(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> list[T]:
+    """`function` of each item. It should spend its time where the GIL is free, as NumPy does."""
+    threads = min(threads, len(items))
+    if threads <= 1:
+        return list(map(function, items))
+    results: list[Any] = [None] * len(items)
+    claims, endings = itertools.count(), queue.SimpleQueue[BaseException | None]()
+
+    def work() -> None:
+        while (index := next(claims)) < len(items):
+            try:
+                results[index] = function(items[index])
+                endings.put(None)
+            except Exception as error:
+                endings.put(error)
+
+    _helpers.hire(threads - 1)
+    for _ in range(threads - 1):
+        _helpers.jobs.put((contextvars.copy_context().run, (work,)))  # with the caller's errstate
+    _helpers.latest_job[0] = next(_helpers.numbers)
+    work()
+    for error in filter(None, [endings.get() for _ in items]):
+        raise error
+    return results

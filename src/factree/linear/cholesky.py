@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, Lists
 from factree.elimination.tree import CliqueTree
-from factree.errors import LimitError
 from factree.jit import host, team
 from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel
+from factree.jit.kernel import direct, inline, kernel, subroutine
+from factree.jit.memory import doubles_at, stack_words
+from factree.jit.native import address_of_array
 from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
 from factree.linear.front import TILE_SIZE, Floats, Pivoting, strips
@@ -25,16 +26,41 @@ from factree.linear.records import (
 )
 from factree.linear.schedule import Schedule, schedule
 
-
-class _Progress(NamedTuple):
-    """By run."""
-
-    inputs_done: NDArray[np.int64]
-    strips_done: NDArray[np.int64]  # of a split front: the strips whose panel is finished
+_LARGEST_SUMMED_RECORD = 256
+_UNKNOWNS_AT_ONCE, _FRONTS_AT_ONCE = 1 << 16, 1 << 13  # about a millisecond's pass
 
 
 @inline
-def _assemble(to: Destination, plan: Plan, entry: Any, records: Records, preloaded: bool) -> None:
+def _repeats(loads: Indices, load: int, length: int, end: int) -> bool:
+    """Whether the next load is of the same run and on the same variables."""
+    if load + length >= end or loads[load + length] != loads[load]:
+        return False
+    at = load + 2
+    while at < load + length and loads[at] == loads[at + length]:
+        at += 1
+    return at == load + length
+
+
+@subroutine
+def _sum_repeats(
+    values: Floats, run: Any, loads: Indices, load: int, end: int, sums: Floats
+) -> int:
+    """A curve fit's records all go to one place, so they go together. Returns the last's load."""
+    for at in range(run.record_size):
+        sums[at] = 0.0
+    while True:
+        record = run.first_record + loads[load + 1] * run.record_size
+        for at in range(run.record_size):
+            sums[at] += values[record + at]
+        if not _repeats(loads, load, 2 + run.arity, end):
+            return load
+        load += 2 + run.arity
+
+
+@inline
+def _assemble(
+    to: Destination, plan: Plan, entry: Any, records: Records, preloaded: bool, sums: Floats
+) -> None:
     dense.clear(to.storage, to.front, to.first, to.end, preloaded)
     child = entry.first_child
     while child != NONE:
@@ -52,13 +78,17 @@ def _assemble(to: Destination, plan: Plan, entry: Any, records: Records, preload
     load = wide(entry.first_load)
     while load < entry.end_load:
         run = records.shapes.runs[plan.loads[load]]
-        record = run.first_record + plan.loads[load + 1] * run.record_size
-        add_record(to, records.values, record, records.shapes, run, plan.loads, load + 2)
+        values, record = records.values, run.first_record + plan.loads[load + 1] * run.record_size
+        may_repeat = not run.pair_size and run.record_size <= len(sums)
+        if may_repeat and _repeats(plan.loads, load, 2 + run.arity, entry.end_load):
+            load = _sum_repeats(values, run, plan.loads, load, entry.end_load, sums)
+            values, record = sums, 0
+        add_record(to, values, record, records.shapes, run, plan.loads, load + 2)
         load += 2 + run.arity
 
 
 @inline
-def _eliminate_in_step(
+def eliminate_in_step(
     to: Destination, pivoting: Pivoting, done: NDArray[np.int64], run: int
 ) -> None:
     """Factorise some strips of a front while other threads do those above them."""
@@ -72,39 +102,43 @@ def _eliminate_in_step(
     dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (pivot_strips, to.end))
 
 
+@direct
 @kernel
 def _factorize(
     crew: team.Crew,
     plan: Plan,
     tasks: NDArray[Any],
-    progress: _Progress,
+    done: NDArray[np.int64],
     records: Records,
     pivoting: Pivoting,
     storage: Floats,
     preloaded: bool,
 ) -> None:
-    crew, plan, tasks, progress = spans((crew, plan, tasks, progress))
+    """`done` counts each run's finished inputs, then the finished strips of each split front."""
+    crew, plan, tasks, done = spans((crew, plan, tasks, done))
     records, pivoting, storage = spans((records, pivoting, storage))
+    sums = doubles_at(stack_words(_LARGEST_SUMMED_RECORD), _LARGEST_SUMMED_RECORD)
     index = team.first_task(crew)
     while index < len(tasks):
         task = tasks[index]
-        team.wait_until(progress.inputs_done, task.run, task.waits_for)
+        team.wait_until(done, task.run, task.waits_for)
         for current in range(task.first_front, task.end_front):
             front = front_of(plan.fronts[current])
             whole = task.end_strip == NONE
             end = strips(front.pivot_count) + strips(front.row_count) if whole else task.end_strip
             to = Destination(storage, front, wide(task.first_strip), end)
-            _assemble(to, plan, plan.fronts[current], records, preloaded)
+            _assemble(to, plan, plan.fronts[current], records, preloaded, sums)
             if whole:
                 dense.eliminate(storage, front, pivoting, to.first, end, (to.first, end))
             else:
-                _eliminate_in_step(to, pivoting, progress.strips_done, task.run)
+                eliminate_in_step(to, pivoting, tail(done, len(tasks)), task.run)
         if task.next_run != NONE:
-            team.atomic_add(progress.inputs_done, task.next_run, 1)
+            team.atomic_add(done, task.next_run, 1)
         index = team.next_task(crew)
     team.leave(crew, len(tasks))
 
 
+@direct
 @kernel
 def _substitute_back(
     crew: team.Crew,
@@ -136,6 +170,7 @@ def _substitute_back(
     team.leave(crew, len(tasks))
 
 
+@direct
 @kernel
 def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) -> None:
     plan, storage, y, work = spans((plan, storage, y, work))
@@ -148,19 +183,30 @@ def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) ->
             storage[dense.last_row(front_of(entry)) + pivot * LANES] = y[entry.first_pivot + pivot]
 
 
+@direct
 @kernel
-def _read_pivots(fronts: NDArray[Any], storage: Floats, reciprocals: Floats) -> float:
-    """Fill in the diagonal's reciprocals, and return the squared length of the last row."""
-    fronts, storage, reciprocals = spans((fronts, storage, reciprocals))
-    square = 0.0
+def _read_pivots(
+    fronts: NDArray[Any], storage: Floats, floors: Floats, reciprocals: Floats
+) -> tuple[float, int, float]:
+    fronts, storage, floors, reciprocals = spans((fronts, storage, floors, reciprocals))
+    square, held, worst = 0.0, 0, 0.0
     for current in range(len(fronts)):
         front = front_of(fronts[current])
         last_row = dense.last_row(front)
         for pivot in range(front.pivot_count):
-            at = dense.row_start(front, pivot, pivot) + pivot * LANES
-            reciprocals[front.first_pivot + pivot] = storage[at]
+            reciprocal = storage[dense.row_start(front, pivot, pivot) + pivot * LANES]
+            reciprocals[front.first_pivot + pivot] = reciprocal
             square += storage[last_row + pivot * LANES] ** 2
-    return square
+            held += reciprocal == 0
+            worst = max(worst, reciprocal * reciprocal * floors[front.first_pivot + pivot])
+    return square, held, worst
+
+
+class Pivots(NamedTuple):
+    reciprocals: Floats  # 1 / L[k, k] for each unknown, and 0 where it is held
+    square: float  # g' (L L')^-1 g
+    held_count: int
+    worst: float  # the largest ratio of a floor to its pivot
 
 
 class Symbolic(NamedTuple):
@@ -187,13 +233,10 @@ def analyze(
         fronts["parent"][~only[fronts["parent"]]] = fronts["first_child"][~only] = NONE
         for name in ("pivot_count", "row_count", "end_load"):
             fronts[name][~only] = 0
+    # The schedule of a factor that is far too large would not fit either.
+    host.require_memory(8 * layout.panel_size, "Factorising this graph")
     tasks = schedule(layout.plan.fronts, layout.panel_size, threads)
-    needed = 8 * (tasks.storage_size + shapes.total_size)
-    if needed > host.memory_bytes():
-        raise LimitError(
-            f"Factorising this graph needs {needed / 2**30:,.1f} GiB, "
-            f"and the machine has {host.memory_bytes() / 2**30:,.1f} GiB."
-        )
+    host.require_memory(8 * (tasks.storage_size + shapes.total_size), "Factorising this graph")
     return Symbolic(layout, tasks, shapes, unknowns)
 
 
@@ -213,7 +256,7 @@ class Cholesky:
         storage_size = symbolic.schedule.storage_size + TILE_SIZE  # tiles are read whole
         needed = self.memory_needed(symbolic)
         self.memory = memory if memory is not None and len(memory) >= needed else np.empty(needed)
-        start = -self.memory.ctypes.data % 64 // 8
+        start = -address_of_array(self.memory) % 64 // 8
         self.storage = self.memory[start : start + storage_size]
         values = self.memory[start + storage_size : start + storage_size + record_count]
         self.records = Records(values, symbolic.shapes, symbolic.unknowns)
@@ -230,13 +273,23 @@ class Cholesky:
     def factorize_records(self, *, preloaded: bool) -> None:
         """With `preloaded`, what the panels hold is added to H."""
         tasks, threads, _ = self.symbolic.schedule
-        progress = _Progress(*np.zeros((2, len(tasks)), np.int64))
-        arguments = self.symbolic.layout.plan, tasks, progress, self.records, self.pivoting
+        done = np.zeros(2 * len(tasks), np.int64)
+        arguments = self.symbolic.layout.plan, tasks, done, self.records, self.pivoting
         team.run(_factorize, *arguments, self.storage, preloaded, threads=threads)
 
     def _sum_rows(self, *, diagonal: bool) -> Floats:
         total = np.empty(self.symbolic.layout.unknown_count)
-        sum_rows(self.records, diagonal, total)
+        if len(total) <= _UNKNOWNS_AT_ONCE:
+            sum_rows(self.records, diagonal, total, 0)
+            return total
+        # Each part walks all the factors, so there are few. Every sum keeps its order.
+        threads = self.symbolic.schedule.threads
+        length = max(-(-len(total) // threads), _UNKNOWNS_AT_ONCE)
+        team.each(
+            lambda first: sum_rows(self.records, diagonal, total[first : first + length], first),
+            range(0, len(total), length),
+            threads,
+        )
         return total
 
     def gradient(self) -> Floats:
@@ -247,7 +300,7 @@ class Cholesky:
 
     def curvature(self, x: Floats) -> float:
         """x' H x"""
-        return curvature(self.records, x, np.empty(self.symbolic.shapes.slot_sizes.sum()))
+        return curvature(self.records, x)
 
     def update_rows(self, front: int) -> Floats:
         """Rows [A r] whose record is the update of a front that has no parent."""
@@ -281,9 +334,16 @@ class Cholesky:
         _substitute_forward(self.symbolic.layout.plan, self.storage, y, self._work)
         return y[: len(gradient)]
 
-    def pivots(self) -> tuple[Floats, float]:
-        """1 / L[k, k] for each unknown (0 where it is held), and g' (L L')^-1 g."""
-        reciprocals = np.empty(self.symbolic.layout.unknown_count)
-        return reciprocals, _read_pivots(
-            self.symbolic.layout.plan.fronts, self.storage, reciprocals
+    def pivots(self) -> Pivots:
+        layout, floors = self.symbolic.layout, self.pivoting.floors
+        reciprocals = np.empty(layout.unknown_count)
+        fronts, rest = layout.plan.fronts, (self.storage, floors, reciprocals)
+        if len(fronts) <= _FRONTS_AT_ONCE:
+            return Pivots(reciprocals, *_read_pivots(fronts, *rest))
+        parts = team.each(
+            lambda first: _read_pivots(fronts[first : first + _FRONTS_AT_ONCE], *rest),
+            range(0, len(fronts), _FRONTS_AT_ONCE),
+            self.symbolic.schedule.threads,
         )
+        squares, held_counts, worsts = zip(*parts, strict=True)
+        return Pivots(reciprocals, sum(squares), sum(held_counts), max(worsts))

@@ -15,32 +15,6 @@ _LEAST_PIVOT = 1e-14  # of its diagonal entry
 _LEAST_ITERATIONS = 3
 
 
-@kernel
-def add_product(records: Records, x: Floats, total: Floats, local: Indices) -> None:
-    """total += H x. `local` has room for the widest factor's unknowns."""
-    records, x, total, local = spans((records, x, total, local))
-    shapes = records.shapes
-    for index in range(len(shapes.runs)):
-        run = shapes.runs[index]
-        first_slot = records.unknowns.start[run.first_factor]
-        for factor in range(run.count):
-            at, row = run.first_record + factor * run.record_size, 0
-            for slot in range(run.arity):
-                first = records.unknowns.items[first_slot + factor * run.arity + slot]
-                for k in range(shapes.slot_sizes[run.first_slot + slot]):
-                    local[row] = NONE if first == NONE else first + k
-                    if first != NONE:
-                        own = x[first + k]
-                        product = records.values[at + row] * own
-                        for column in range(row):
-                            if local[column] != NONE:
-                                product += records.values[at + column] * x[local[column]]
-                                total[local[column]] += records.values[at + column] * own
-                        total[first + k] += product
-                    row += 1
-                    at += row
-
-
 @inline
 def _entry(size: int, row: int, column: int) -> int:
     """A block is stored in strips of LANES rows, each column after column."""

@@ -31,10 +31,8 @@ def _copy_rows(
             at = starts[front.first_pivot + pivot]
             for row in range(pivot, front.pivot_count):
                 value = storage[row_start(front, row, 0) + pivot * LANES]
-                unknowns[at], entries[at] = (
-                    front.first_pivot + row,
-                    1 / value if row == pivot and value else value,
-                )
+                unknowns[at] = front.first_pivot + row
+                entries[at] = 1 / value if row == pivot and value else value
                 at += 1
             for row in range(front.row_count - 1):
                 unknowns[at] = plan.row_unknowns[first_row + row]

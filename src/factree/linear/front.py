@@ -115,18 +115,17 @@ def add_update(
 
 
 @inline
-def add_shuffled_update(storage: Floats, front: Front, child: Front, targets: Indices) -> None:
+def add_shuffled_update(
+    storage: Floats, front: Front, first: int, end: int, child: Front, targets: Indices
+) -> None:
     """`add_update` for a child whose rows come in another order in the front."""
     for row in range(child.row_count):
-        source, target = (
-            child.update + triangle_size(row >> LANE_BITS) + (row & (LANES - 1)),
-            targets[row],
-        )
+        source = child.update + triangle_size(row >> LANE_BITS) + (row & (LANES - 1))
         for column in range(row + 1):
-            lower, left = max(target, targets[column]), min(target, targets[column])
-            storage[row_start(front, lower, left) + left * LANES] += storage[
-                source + column * LANES
-            ]
+            lower, left = max(targets[row], targets[column]), min(targets[row], targets[column])
+            if first <= lower >> LANE_BITS < end:
+                place = row_start(front, lower, left) + left * LANES
+                storage[place] += storage[source + column * LANES]
 
 
 @inline

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices
-from factree.jit.host import LANE_BITS, LANES
+from factree.jit.host import LANE_BITS, LANES, require_memory
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans
 from factree.linear import tiles
@@ -161,7 +161,9 @@ class SelectedInverse:
 
     def __init__(self, cholesky: Cholesky) -> None:
         layout = cholesky.symbolic.layout
-        work = np.empty(layout.tallest * (layout.tallest + LANES) + TILE_SIZE)
+        room = layout.tallest * (layout.tallest + LANES) + TILE_SIZE
+        require_memory(cholesky.storage.nbytes + 8 * room, "Finding the covariances")
+        work = np.empty(room)
         _invert(layout.plan, cholesky.storage, work)
         self._fronts, self._storage = layout.plan.fronts, cholesky.storage
         self._first_pivots = np.ascontiguousarray(self._fronts["first_pivot"])

@@ -24,12 +24,12 @@ from factree.linear.schur import (
     Points,
     add_product,
     add_weighted_rows,
-    aligned_zeros,
     clear,
     couplings_of,
     weighted_columns,
 )
 from factree.linear.tracks import Sightings, sightings_of
+from factree.linear.vectors import aligned_zeros
 
 _LOOK_AHEAD = 6  # sightings
 
@@ -135,15 +135,17 @@ class PanelLoader:
     def __init__(self, complement: Complement, cholesky: Cholesky) -> None:
         self._complement, layout = complement, cholesky.symbolic.layout
         tracks, first_pivots = complement.points.tracks, layout.plan.fronts["first_pivot"]
-        self._sightings, self._panel_size = sightings_of(tracks), layout.panel_size
+        self._panel_size = layout.panel_size
         owners = first_pivots.searchsorted(tracks.first_unknown[:-1], side="right") - 1
         room = int(np.diff(tracks.first_padded).max()) * int(tracks.first_unknown[-1])
         work = aligned_zeros(complement.threads * room)
         self._panels = _Panels(
             layout.plan, owners.astype(np.int32), complement.places, cholesky.storage, work, room
         )
+        arguments = complement.points, sightings_of(tracks), self._panels
+        self._load = team.bound(_load, *arguments, threads=complement.threads)
 
     def load(self) -> None:
         self._panels.storage[: self._panel_size] = 0
-        arguments = self._complement.points, self._sightings, self._panels
-        team.run(_load, *arguments, threads=self._complement.threads)
+        self._load()
+        self._complement.processes.add_up(self._panels.storage[: self._panel_size])

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, indices
+from factree.jit.host import require_memory
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear.cholesky import Cholesky
@@ -59,10 +60,8 @@ class PathSolver:
         layout = factor.symbolic.layout
         self._plan, self._storage = layout.plan, factor.storage
         self._first_pivots = np.ascontiguousarray(layout.plan.fronts["first_pivot"])
-        self._is_met, self._path = (
-            np.zeros(len(self._first_pivots), np.bool_),
-            indices(len(self._first_pivots)),
-        )
+        self._is_met = np.zeros(len(self._first_pivots), np.bool_)
+        self._path = indices(len(self._first_pivots))
         self._y, self._work = np.zeros(layout.unknown_count + 2), np.empty(layout.tallest)
         self._lock = threading.Lock()
 
@@ -73,7 +72,9 @@ class PathSolver:
         homes = (self._first_pivots.searchsorted(unknowns, "right") - 1).astype(np.int32)
         with self._lock:
             path = np.sort(self._path[: _climb(self._plan, homes, self._is_met, self._path)])
-            solved = np.empty((len(combinations), self._plan.fronts["pivot_count"][path].sum()))
+            pivot_count = int(self._plan.fronts["pivot_count"][path].sum())
+            require_memory(8 * len(combinations) * pivot_count, "This joint covariance")
+            solved = np.empty((len(combinations), pivot_count))
             sides = unknowns, np.ascontiguousarray(combinations)
             _solve_on_path(self._plan, self._storage, path, sides, self._y, self._work, solved)
         return solved @ solved.T

@@ -202,18 +202,14 @@ def _sweep_rows(records: Records, x: Floats, use_x: bool, total: Floats, diagona
         run = shapes.runs[index]
         first_slot, width = records.unknowns.start[run.first_factor], run.record_size // run.height
         for row in range(run.count * run.height):
-            start, slots = (
-                run.first_record + row * width,
-                first_slot + row // run.height * run.arity,
-            )
+            start = run.first_record + row * width
+            slots = first_slot + row // run.height * run.arity
             v = 0.0 if use_x else values[start + width - 1]
             for is_adding in range(0 if use_x else 1, 2):
                 at = start
                 for slot in range(run.arity):
-                    unknown, size = (
-                        records.unknowns.items[slots + slot],
-                        shapes.slot_sizes[run.first_slot + slot],
-                    )
+                    unknown = records.unknowns.items[slots + slot]
+                    size = shapes.slot_sizes[run.first_slot + slot]
                     for k in range(size if unknown != NONE else 0):
                         if is_adding:
                             total[unknown + k] += values[at + k] * v
@@ -242,7 +238,8 @@ class QR(Cholesky):
         team.run(_factorize, *arguments, self.storage, self._scratch, threads=threads)
 
     def _sweep(self, x: Floats | None = None) -> tuple[Floats, Floats, float]:
-        total, diagonal = np.zeros((2, self.symbolic.layout.unknown_count))
+        size = self.symbolic.layout.unknown_count
+        total, diagonal = np.zeros(size), np.zeros(size)  # apart, so that one can be freed
         return (
             total,
             diagonal,

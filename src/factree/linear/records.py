@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists
+from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, wide
-from factree.linear.front import Floats, Front, row_start, strips
+from factree.jit.kernel import direct, inline, kernel, subroutine
+from factree.jit.memory import doubles_at, stack_words
+from factree.jit.spans import spans, wide, window
+from factree.linear import tiles
+from factree.linear.front import TILE_SIZE, Floats, Front, row_start, strips
 
 _RUN = np.dtype(
     [
@@ -96,11 +98,15 @@ def _add_block(to: Destination, records: Floats, record: int, rows: _Slot, colum
         row = rows.row + i
         if to.first <= row >> LANE_BITS < to.end:
             start = row_start(to.front, row, columns.row) + columns.row * LANES
-            for j in range(i + 1 if rows.column == columns.column else columns.size):
-                a, b = rows.column + i, columns.column + j
-                to.storage[start + j * LANES] += records[
-                    record + record_entry(max(a, b), min(a, b))
-                ]
+            if rows.column >= columns.column:
+                source = record + record_entry(rows.column + i, columns.column)
+                for j in range(i + 1 if rows.column == columns.column else columns.size):
+                    to.storage[start + j * LANES] += records[source + j]
+            else:
+                source = record + record_entry(columns.column, rows.column + i)
+                for j in range(columns.size):
+                    to.storage[start + j * LANES] += records[source]
+                    source += columns.column + j + 1
 
 
 @inline
@@ -199,9 +205,13 @@ class Records(NamedTuple):
     unknowns: Lists
 
 
+@direct
 @kernel
-def sum_rows(records: Records, diagonal: bool, total: Floats) -> None:
-    """Sum the records' diagonals, or else their last right-hand sides, into `total`."""
+def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> None:
+    """Sum the records' diagonals, or else their last right-hand sides, into `total`.
+
+    That holds as many unknowns as it has room for, from `first` on.
+    """
     records, total = spans((records, total))
     shapes = records.shapes
     for unknown in range(len(total)):
@@ -217,49 +227,91 @@ def sum_rows(records: Records, diagonal: bool, total: Floats) -> None:
             for slot in range(run.arity):
                 unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
                 size = shapes.slot_sizes[run.first_slot + slot]
-                for k in range(size if unknown != NONE else 0):
+                at = unknown - first
+                for k in range(max(-at, 0), min(size, len(total) - at) if unknown != NONE else 0):
                     row = column + k if diagonal else columns - 1
-                    total[unknown + k] += records.values[record + record_entry(row, column + k)]
+                    total[at + k] += records.values[record + record_entry(row, column + k)]
                 column += size
 
 
 @kernel
-def curvature(records: Records, x: Floats, local: Floats) -> float:
-    """x' H x. `local` has room for the widest factor's unknowns."""
-    records, x, local = spans((records, x, local))
-    shapes, total = records.shapes, 0.0
+def add_product(records: Records, x: Floats, total: Floats, local: Indices) -> None:
+    """total += H x. `local` has room for the widest factor's unknowns."""
+    records, x, total, local = spans((records, x, total, local))
+    shapes = records.shapes
     for index in range(len(shapes.runs)):
         run = shapes.runs[index]
         first_slot = records.unknowns.start[run.first_factor]
         for factor in range(run.count):
             at, row = run.first_record + factor * run.record_size, 0
             for slot in range(run.arity):
-                unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
+                first = records.unknowns.items[first_slot + factor * run.arity + slot]
                 for k in range(shapes.slot_sizes[run.first_slot + slot]):
-                    local[row] = 0.0 if unknown == NONE else x[unknown + k]
-                    product = records.values[at + row] * local[row]
-                    for column in range(row):
-                        product += 2 * records.values[at + column] * local[column]
-                    total += product * local[row]
+                    local[row] = NONE if first == NONE else first + k
+                    if first != NONE:
+                        own = x[first + k]
+                        product = records.values[at + row] * own
+                        for column in range(row):
+                            if local[column] != NONE:
+                                product += records.values[at + column] * x[local[column]]
+                                total[local[column]] += records.values[at + column] * own
+                        total[first + k] += product
                     row += 1
                     at += row
-    return total
+
+
+def curvature(records: Records, x: Floats) -> float:
+    """x' H x"""
+    product = np.zeros(len(x))
+    add_product(records, x, product, indices(int(records.shapes.slot_sizes.sum())))
+    return dot(x, product)
+
+
+@inline
+def _square_by_tiles(jacobian: Floats, width: int, record: Floats, room: Floats) -> None:
+    """The last tiles overlap those before them, so that none reads past a row's end."""
+    for end_row in range(LANES, width + LANES, LANES):
+        first_row = min(end_row, width) - LANES
+        for end_column in range(LANES, end_row + 1, LANES):
+            first_column, tile = min(end_column, width) - LANES, tiles.zero_tile()
+            for line in range(0, len(jacobian), width):
+                tile = tiles.subtract_outer(tile, jacobian, line + first_column, line + first_row)
+            tiles.store_tile(tile, room, 0)
+            for row in range(LANES):
+                at = record_entry(first_row + row, first_column)
+                for column in range(min(LANES, first_row + row + 1 - first_column)):
+                    record[at + column] = -room[row * LANES + column]
 
 
 @kernel
 def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats) -> None:
     """Records from each factor's [J r], stored by rows: the looped form, for wide factors."""
     jacobians, records = spans((jacobians, records))
-    size = record_entry(width, 0)
+    size, room = record_entry(width, 0), doubles_at(stack_words(TILE_SIZE), TILE_SIZE)
     for factor in range(len(records) // size):
-        record = factor * size
-        for at in range(record, record + size):
-            records[at] = 0.0
-        for line in range(factor * height, (factor + 1) * height):
-            for row in range(width):
-                scale, at = jacobians[line * width + row], record + record_entry(row, 0)
-                for column in range(row + 1 if scale != 0 else 0):
-                    records[at + column] += scale * jacobians[line * width + column]
+        jacobian = window(jacobians, factor * height * width, height * width)
+        record = window(records, factor * size, size)
+        if width >= LANES:
+            _square_by_tiles(jacobian, width, record, room)
+            continue
+        for row in range(width):
+            for column in range(row + 1):
+                total = 0.0
+                for line in range(0, len(jacobian), width):
+                    total += jacobian[line + row] * jacobian[line + column]
+                record[record_entry(row, column)] = total
+
+
+@kernel
+def total_cost(costs: Floats) -> float:
+    """Summed in blocks, which keeps the rounding of a long sum below a small fit's tolerance."""
+    costs, total = spans(costs), 0.0
+    for first in range(0, len(costs), 128):
+        block = 0.0
+        for at in range(first, min(first + 128, len(costs))):
+            block += costs[at]
+        total += block
+    return total
 
 
 @kernel

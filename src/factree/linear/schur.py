@@ -5,7 +5,6 @@ vector, or its diagonal blocks. Points are shared out in *spans* that depend onl
 problem. Each span sums into storage of its own, and those are added in order.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,20 +15,14 @@ from factree.jit import team
 from factree.jit.host import LANES
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans, wide
-from factree.linear import rows, tiles
+from factree.linear import rows, tiles, vectors
 from factree.linear.front import Floats
+from factree.linear.processes import Processes
 from factree.linear.tracks import Tracks, running_total
+from factree.linear.vectors import aligned_zeros
 
 NO_NUMBERS = np.empty(0)
 _STREAM_AHEAD = 512  # numbers
-
-
-def aligned_zeros(*shape: int) -> Floats:
-    """Zeros that start on a cache line."""
-    count = math.prod(shape)
-    memory = np.zeros(count + 8)
-    start = -memory.ctypes.data % 64 // 8
-    return memory[start : start + count].reshape(shape)
 
 
 class Points(NamedTuple):
@@ -139,9 +132,10 @@ def _sum_diagonal_blocks(crew: team.Crew, points: Points, starts: Indices, sums:
 
 
 class Complement:
-    """W N W', for whatever `points` holds when it is asked for."""
+    """W N W', for whatever `points` holds when it is asked for, in all the processes."""
 
-    def __init__(self, points: Points, threads: int) -> None:
+    def __init__(self, points: Points, threads: int, processes: Processes) -> None:
+        self.processes = processes
         self.points, self.threads = points, min(threads, len(points.spans) - 1)
         tracks = points.tracks
         self.sizes = np.diff(tracks.first_unknown)
@@ -161,8 +155,8 @@ class Complement:
     def spread(self, x: Floats = NO_NUMBERS, gradient: Floats = NO_NUMBERS) -> Floats:
         """W N (gradient + W' x)"""
         self._sweep(self.points, x, gradient, NO_NUMBERS)
-        total: Floats = self._sums.sum(axis=0).take(self.places)
-        return total
+        total = vectors.sum_of_rows(self._sums, self.threads)
+        return self.processes.add_up(total.take(self.places))
 
     def substitute_back(self, x: Floats, gradient: Floats, steps: Floats) -> None:
         """steps = N (gradient + W' x)"""
@@ -184,5 +178,4 @@ class Complement:
         starts = self.block_starts()
         sums = aligned_zeros(len(self._sums), starts[-1])
         team.run(_sum_diagonal_blocks, self.points, starts, sums.ravel(), threads=self.threads)
-        total: Floats = sums.sum(axis=0)
-        return total
+        return self.processes.add_up(vectors.sum_of_rows(sums, self.threads))

@@ -40,15 +40,15 @@ def _thin_out(factors: Lists, chosen: NDArray[np.bool_], degrees: Indices) -> No
                 chosen[variable] = False
 
 
-def independent_set(factors: Lists, sizes: Indices) -> NDArray[np.bool_]:
-    """A mask of variables of the commonest small size, no two of which share a factor.
+def commonest_size(sizes: Indices) -> int:
+    """Of those that a point can have."""
+    counts = [np.count_nonzero(sizes == size) for size in range(1, MOST_POINT_SIZE + 1)]
+    return 1 + counts.index(max(counts))
 
-    Those whose size is given as 0 are passed over.
-    """
-    commonest = 1 + np.bincount(sizes, minlength=2)[1 : MOST_POINT_SIZE + 1].argmax()
-    chosen: NDArray[np.bool_] = sizes == commonest
-    _thin_out(factors, chosen, np.zeros(len(sizes), np.int32))
-    return chosen
+
+def thin_out(factors: Lists, chosen: NDArray[np.bool_]) -> None:
+    """Unmark variables until no two that are chosen share a factor."""
+    _thin_out(factors, chosen, np.zeros(len(chosen), np.int32))
 
 
 class Tracks(NamedTuple):
@@ -86,9 +86,9 @@ def _merge_sightings(
             return NONE
         else:
             tracks.start[point + 1] += 1
-            tracks.variables[count], tracks.columns[count], targets[at] = (
-                variable, column, 2 * count,
-            )  # fmt: skip
+            tracks.variables[count] = variable
+            tracks.columns[count] = column
+            targets[at] = 2 * count
             column += tracks.first_unknown[variable + 1] - tracks.first_unknown[variable]
             count, last_point, last_variable = count + 1, point, variable
     tracks.columns[count] = column
@@ -132,23 +132,26 @@ class Sightings(NamedTuple):
 
 
 @kernel
-def _list_sightings(tracks: Tracks, sightings: Sightings) -> None:
+def _list_sightings(tracks: Tracks, sightings: Sightings, stride: int) -> None:
     tracks, sightings = spans((tracks, sightings))
     for edge in range(len(tracks.variables)):
-        sightings.edges.start[tracks.variables[edge]] += 1
+        if tracks.variables[edge] & (stride - 1) == 0:
+            sightings.edges.start[tracks.variables[edge]] += 1
     counts_to_ends(sightings.edges.start)
     for point in range(len(tracks.start) - 2, -1, -1):
         for edge in range(tracks.start[point], tracks.start[point + 1]):
-            prepend(sightings.edges, tracks.variables[edge], edge)
-            sightings.points[sightings.edges.start[tracks.variables[edge]]] = point
+            if tracks.variables[edge] & (stride - 1) == 0:
+                prepend(sightings.edges, tracks.variables[edge], edge)
+                sightings.points[sightings.edges.start[tracks.variables[edge]]] = point
 
 
-def sightings_of(tracks: Tracks) -> Sightings:
+def sightings_of(tracks: Tracks, stride: int = 1) -> Sightings:
+    """Only of the variables whose numbers are multiples of `stride`, a power of two."""
     count = len(tracks.variables)
     sightings = Sightings(
         Lists(np.zeros_like(tracks.first_unknown), indices(count)), indices(count)
     )
-    _list_sightings(tracks, sightings)
+    _list_sightings(tracks, sightings, stride)
     return sightings
 
 
@@ -170,8 +173,11 @@ def _list_pairs(tracks: Tracks, sightings: Sightings, last_owner: Indices, pairs
     return count
 
 
-def covisible_pairs(tracks: Tracks, most: int) -> Indices | None:
-    """A row for each pair of variables that share a point, or None if there are over `most`."""
+def covisible_pairs(tracks: Tracks, most: int, stride: int = 1) -> Indices | None:
+    """A row for each pair of variables that share a point, or None if there are over `most`.
+
+    With a `stride`, only the pairs whose first variable `sightings_of` lists.
+    """
     pairs, last_owner = indices(2 * most), np.full(len(tracks.first_unknown) - 1, NONE, np.int32)
-    count = _list_pairs(tracks, sightings_of(tracks), last_owner, pairs)
+    count = _list_pairs(tracks, sightings_of(tracks, stride), last_owner, pairs)
     return None if count == NONE else pairs[:count].reshape(-1, 2).copy()

@@ -52,10 +52,11 @@ class Port(NamedTuple):
 
 def argument_table(ports: Sequence[Port], rows: NDArray[np.int32] | None = None) -> list[int]:
     """The table that generated code reads, as `trace/llvm.py` describes it."""
-    entries = [0 if rows is None else rows.ctypes.data]
+    address = native.address_of_array
+    entries = [0 if rows is None else address(rows)]
     for array, index in ports:
         stride = 1 if array.ndim == 1 else 0 if len(array) == 1 else array.strides[0] // 8
-        entries += (array.ctypes.data, stride, 0 if index is None else index.ctypes.data)
+        entries += (address(array), stride, 0 if index is None else address(index))
     return entries
 
 
@@ -76,7 +77,7 @@ class Launch:
         groups = -(-count // host.LANES)
         tasks = max(1, min(groups * code.work // _WORK_PER_TASK, _MOST_TASKS))
         step = max(1, -(-groups // tasks)) * host.LANES
-        address = arguments.ctypes.data
+        address = native.address_of_array(arguments)
         self._calls += [
             (code.address, address, begin, min(begin + step, count))
             for begin in range(0, count, step)
@@ -88,5 +89,8 @@ class Launch:
     def run(self, threads: int = 1) -> None:
         if self._table is None:
             self._table = np.array(self._calls, np.int64).reshape(-1, 4)
-        threads = min(threads, self._work // (2 * _WORK_PER_TASK))
-        team.run(native.run_calls, self._table, threads=threads, keep=self)
+        if threads == 1 or self._work < 4 * _WORK_PER_TASK:
+            native.run_calls_alone(self._table)
+        else:
+            threads = min(threads, self._work // (2 * _WORK_PER_TASK))
+            team.run(native.run_calls, self._table, threads=threads, keep=self)

@@ -9,6 +9,7 @@ instructions. Lanes past the end repeat the last row, so that nothing needs a ma
 import struct
 
 from factree.trace import trigonometry
+from factree.trace.exponential import exponential
 from factree.trace.expr import CONDITIONS, Expr, Term, rewrite, walk
 from factree.trace.program import Program
 
@@ -18,6 +19,10 @@ _INTRINSICS = {
     "sqrt": "sqrt", "abs": "fabs", "rint": "rint", "floor": "floor",
     "fma": "fma", "copysign": "copysign",
 }  # fmt: skip
+
+
+def _expand(node: Expr, operands: list[Term]) -> Term:
+    return exponential(operands[0]) if node.op == "exp" else trigonometry.expand(node, operands)
 
 
 class _Writer:
@@ -135,6 +140,14 @@ class _Writer:
             result = self.put(f"insertelement {self.doubles} {result}, double {value}, i32 {lane}")
         return result
 
+    def two_to(self, integer: str) -> str:
+        """Adding 2^52 leaves the biased exponent in the lowest bits, to be shifted into place."""
+        words = f"<{self.lanes} x i64>"
+        biased = self.put(f"fadd {self.doubles} {integer}, {self.operand(2.0**52 + 1023)}")
+        bits = self.put(f"bitcast {self.doubles} {biased} to {words}")
+        shifted = self.put(f"shl {words} {bits}, <{', '.join(['i64 52'] * self.lanes)}>")
+        return self.put(f"bitcast {words} {shifted} to {self.doubles}")
+
     def compute(self, node: Expr) -> str:
         op, doubles = node.op, self.doubles
         if op == "input":
@@ -155,6 +168,8 @@ class _Writer:
             return self.put(
                 f"select {self.flags} {args[0]}, {doubles} {args[1]}, {doubles} {args[2]}"
             )
+        if op == "two_to":
+            return self.two_to(args[0])
         if op in _INTRINSICS:
             return self.call(doubles, f"llvm.{_INTRINSICS[op]}.v{self.lanes}f64", args)
         return self.call_in_each_lane(op, args)  # the C library has it under the same name
@@ -162,7 +177,7 @@ class _Writer:
     def body(self) -> None:
         program = self.program
         flat = [term for output in program.outputs for term in output]
-        terms = rewrite(flat, trigonometry.expand)
+        terms = rewrite(flat, _expand)
         for node in program.nodes:
             if node.op == "input":
                 port, column = node.place

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from factree.trace.arrays import is_traced, traced
 
+are_floats = frozenset([float]).issuperset
+"""Whether some types are all exactly `float`."""
+
 
 def _quick_on_floats(single: Callable[..., float], ufunc: np.ufunc) -> Callable[[Any], Any]:
     def function(x: Any) -> Any:
@@ -57,16 +60,21 @@ def polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 def stack(components: Sequence[Any]) -> NDArray[Any]:
     """Scalars, or arrays that broadcast together, joined along a new last axis."""
-    if all(type(component) is float for component in components):
+    if are_floats(map(type, components)):
         return np.array(components)
     if any(map(is_traced, components)):
         vector: NDArray[Any] = traced(np.array(components, object))
         return vector
-    return np.stack(np.broadcast_arrays(*components), axis=-1, dtype=np.float64)
+    shapes = {getattr(component, "shape", ()) for component in components}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    stacked = np.empty((*shape, len(components)))
+    for index, component in enumerate(components):
+        stacked[..., index] = component
+    return stacked
 
 
 def unstack(array: NDArray[Any]) -> tuple[Any, ...]:
     """The inverse of `stack`. One vector gives Python floats, on which arithmetic is quickest."""
     if array.ndim == 1:
         return tuple(array.tolist())
-    return tuple(array[..., index] for index in range(array.shape[-1]))
+    return tuple([array[..., index] for index in range(array.shape[-1])])

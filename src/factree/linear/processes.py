@@ -1,0 +1,30 @@
+"""The processes that share a problem's points, as far as the Schur solvers must know of them."""
+
+from factree.elimination.graph import Indices
+from factree.jit import host
+from factree.linear.front import Floats
+
+
+class Processes:
+    """One process, which has all the points. Several call each method together."""
+
+    most_spans = 32
+    """Into how many spans this one divides its points, for threads to share."""
+
+    def add_up(self, numbers: Floats) -> Floats:
+        """Replace contiguous numbers by their sums over the processes, and return them."""
+        return numbers
+
+    def total(self, number: float) -> float:
+        return number
+
+    def memory_bytes(self) -> int:
+        """What every one of them may use."""
+        return host.memory_bytes()
+
+    def all_pairs(self, pairs: Indices | None, most: int) -> Indices | None:
+        """Rows of two that any process has. None if any gives None, or there are over `most`."""
+        return pairs
+
+
+ALONE = Processes()
