@@ -219,6 +219,15 @@ def test_a_bad_call_names_its_cause_and_changes_nothing(call, error, words):
     assert ft.solve(graph)[x[1]].x == pytest.approx(1)
 
 
+@pytest.mark.parametrize("collect", [set, iter, np.array])
+def test_components_to_fix_may_be_any_iterable(collect):
+    graph, v = ft.Graph(), ft.Variables("v", ft.Vec3)[0]
+    graph.set(v, np.zeros(3))
+    graph.fix(v, collect([0, 2]))
+    graph.add(ft.prior(v, np.ones(3), noise=ft.Noise.sigma(1.0)))
+    np.testing.assert_allclose(ft.solve(graph)[v], [0, 1, 0])
+
+
 def test_removing_twice_is_an_error_and_copies_are_independent():
     graph = ft.Graph()
     handle = graph.add(ft.prior(s[0:3], [1, 2, 3], noise=UNIT))

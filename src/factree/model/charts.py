@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from factree.geometry.manifold import Manifold
 from factree.geometry.spaces import Space
 from factree.linear.front import Floats
 from factree.model.residual import flatten, trace_step
@@ -28,7 +27,7 @@ def _kernel(space: Space) -> Compiled:
 def world_to_body(space: Space, values: Floats) -> Floats:
     """For each row of values, the matrix that takes a small `shift` to the equal `retract`."""
     changes = np.tile(np.eye(space.dim), (len(values), 1, 1))
-    if (space.manifold or Manifold).shift is not Manifold.shift:
+    if space.has_world_axes:
         ports = Port(np.ascontiguousarray(values)), Port(changes.reshape(-1, space.dim**2))
         Launch().add(_kernel(space), ports, len(values)).run()
     return changes

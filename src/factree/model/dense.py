@@ -40,8 +40,7 @@ _DIM, _ORIGIN, _CODE, _FRAME_DIM = range(4)
 _COST, _RESIDUAL, _JACOBIAN = range(3)
 
 
-@functools.cache
-def coordinates_kernel(space: Space, shift: bool, frame: tuple[Space, bool] | None) -> Compiled:
+def coordinates_program(space: Space, shift: bool, frame: tuple[Space, bool] | None) -> Program:
     """Ports: a value, its origin, a frame; the rows [by the value, by the frame, coordinate]."""
     tape = Tape()
     moving = [(space, shift, tape.inputs(0, space.size))]
@@ -59,7 +58,12 @@ def coordinates_kernel(space: Space, shift: bool, frame: tuple[Space, bool] | No
         width += own.dim
     rows = zip(gradients(terms, seeds), terms, strict=True)
     entries = [e for row, term in rows for e in (*(row.get(k, 0.0) for k in range(width)), term)]
-    return compile_program(Program(3, [entries], sequential=True))
+    return Program(3, [entries], sequential=True)
+
+
+@functools.cache
+def coordinates_kernel(space: Space, shift: bool, frame: tuple[Space, bool] | None) -> Compiled:
+    return compile_program(coordinates_program(space, shift, frame))
 
 
 def coordinate_slopes(
@@ -111,10 +115,8 @@ def _evaluate(address: int, begin: int, end: int, mode: int) -> None:
     """Ports: the shape, the variables, the origins, [A r], the weight; then the outputs."""
     head = words_at(words_at(address, 2)[1], 4)
     arity, height, width = head[_ARITY], head[_HEIGHT], head[_WIDTH]
-    table, shape = (
-        words_at(address, 3 * arity + 19),
-        words_at(words_at(address, 2)[1], 4 + 4 * arity),
-    )
+    table = words_at(address, 3 * arity + 19)
+    shape = words_at(words_at(address, 2)[1], 4 + 4 * arity)
     scratch = stack_words(13 + width + shape[_SCRATCH])
     ports, steps = words_at(scratch, 13), doubles_at(scratch + 8 * 13, width)
     slopes = doubles_at(scratch + 8 * (13 + width), shape[_SCRATCH])

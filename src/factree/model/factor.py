@@ -5,7 +5,7 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -27,7 +27,7 @@ from factree.model.variables import Keys, Variables
 
 MOST_FACTORS = 200_000_000
 
-_NO_SCALE = np.ones((1, 1))
+_NO_SCALE = (1.0,)
 
 
 class Origin(NamedTuple):
@@ -51,6 +51,9 @@ class Factors:
     columns: list[NDArray[Any]] = field(repr=False)
     origin: Origin | None = None
 
+    entries: Sequence[Any] = field(default=(), init=False, repr=False, compare=False)
+    """If it is a `SingleFactor`: each column's id, or its tuple of numbers."""
+
     def __len__(self) -> int:
         return math.prod(self.shape)
 
@@ -60,8 +63,49 @@ class Factors:
         columns = [c if len(c) == 1 and len(chosen) else c[chosen] for c in self.columns]
         return Factors(self.form, self.families, np.shape(rows), columns, self.origin)
 
+    def singles(self) -> list["Factors"]:
+        """Each one alone, without its origin."""
+        count, listed = len(self), []
+        for family, column in zip((*self.families, None, None), self.columns, strict=False):
+            entries = column[:, 0].tolist() if family else list(map(tuple, column.tolist()))
+            listed.append(entries if len(entries) == count else entries * count)
+        return [SingleFactor.of(self.form, self.families, own) for own in zip(*listed, strict=True)]
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Factors":
+        if shape == self.shape:
+            return self
+        rows = np.broadcast_to(np.arange(len(self)).reshape(self.shape), shape)
+        return replace(self.take(rows.ravel()), shape=shape)
+
     def __repr__(self) -> str:
         return f"<{len(self):,} {self.form.residual.name} factors>"
+
+
+class SingleFactor(Factors):
+    """One factor as plain numbers, which become columns only if someone needs those."""
+
+    @classmethod
+    def of(
+        cls, form: Form, families: tuple[Variables | None, ...], entries: Sequence[Any]
+    ) -> Factors:
+        single = object.__new__(cls)
+        single.form, single.families, single.shape, single.entries = form, families, (), entries
+        return single
+
+    @functools.cached_property
+    def columns(self) -> list[NDArray[Any]]:  # type: ignore[override]
+        return [
+            np.array([[entry]], np.uint64) if type(entry) is int else np.array([entry], np.float64)
+            for entry in self.entries
+        ]
+
+
+def require_factors(factors: object, taker: str) -> Factors:
+    if not isinstance(factors, Factors):
+        raise VariableTypeError(
+            f"{taker} takes factors, such as ft.between(...), not {type(factors).__name__}."
+        )
+    return factors
 
 
 class FactorKind:
@@ -82,7 +126,7 @@ class FactorKind:
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
         self._residuals: dict[Any, Residual] = {}
-        self._seen: dict[Any, tuple[Residual, tuple[Variables | None, ...]]] = {}
+        self._seen: dict[Any, tuple[Form, tuple[Variables | None, ...]]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
                 raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
@@ -101,7 +145,7 @@ class FactorKind:
             return single
         factors = self._general(arguments, noise, loss, named)
         if not named and factors.shape == () and len(arguments) == len(factors.families):
-            self._seen[shape] = factors.form.residual, factors.families
+            self._seen[shape] = factors.form, factors.families
         return factors
 
     def _single(
@@ -114,28 +158,24 @@ class FactorKind:
             or noise.root.ndim != 1
         ):
             return None
-        residual, families = seen
-        columns = []
-        for argument, family, space in zip(arguments, families, residual.spaces, strict=True):
-            if family is None:
-                row = space.single_row(argument)
-            else:
-                row = None if argument.ids.ndim else argument.ids.reshape(1, 1)
-            if row is None:
+        form, families = seen
+        residual, entries = form.residual, []
+        for slot, argument in enumerate(arguments):
+            is_data = families[slot] is None
+            entry = residual.spaces[slot].single_row(argument) if is_data else argument.label
+            if entry is None:
                 return None
-            columns.append(row)
+            entries.append(entry)
         if loss is not None and (not isinstance(loss, Loss) or loss.scale.ndim):
             return None
-        columns += (
-            self._noise_column(noise, residual.size)[np.newaxis],
-            _NO_SCALE if loss is None else loss.scale.reshape(1, 1),
-        )
-        return Factors(
-            Form(residual, noise.is_diagonal, None if loss is None else type(loss)),
-            families,
-            (),
-            columns,
-        )
+        root = noise.root
+        if not noise.is_diagonal or len(root) != residual.size:
+            root = self._noise_column(noise, residual.size)
+        entries += tuple(root.tolist()), _NO_SCALE if loss is None else (loss.scale.item(),)
+        loss_type = None if loss is None else type(loss)
+        if form.diagonal_noise is not noise.is_diagonal or form.loss is not loss_type:
+            form = Form(residual, noise.is_diagonal, loss_type)
+        return SingleFactor.of(form, families, entries)
 
     def residual_for(
         self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]

@@ -14,8 +14,9 @@ from factree.errors import (
     UnknownVariableError,
     VariableTypeError,
 )
-from factree.model.factor import Factors
-from factree.model.group import FactorGroup, GroupKey, Handle
+from factree.markup import notebook_table
+from factree.model.factor import Factors, require_factors
+from factree.model.group import FactorGroup, GroupKey, Handle, require_handle
 from factree.model.table import FIXED, HAS_VALUE, VariableTable
 from factree.model.variables import Keys, Variables, require_keys
 
@@ -67,6 +68,12 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph of {self.variable_count:,} variables and {self.factor_count:,} factors>"
 
+    def _repr_html_(self) -> str:
+        variables, factors = counts(self)
+        rows = [(name, f"{n:,} {self.variables[name].space}") for name, n in variables.items()]
+        rows += [(name, f"{n:,} factors") for name, n in factors.items()]
+        return notebook_table(self, [*rows, *(("note", note) for note in self.notes)])
+
     def keys(self, family: Variables | str) -> Keys:
         """A family's variables in this graph, by ascending id."""
         table = self._known(family)
@@ -74,7 +81,7 @@ class Graph:
 
     def keys_of(self, handle: Handle) -> tuple[Keys, ...]:
         """The variables of some factors: one `Keys` for each argument that is a variable."""
-        group = self._group_of(handle)
+        group = self.group_of(handle)
         found = []
         for family, column in zip(group.key.families, group.columns, strict=False):
             if family is not None:
@@ -100,11 +107,16 @@ class Graph:
 
     def set(self, keys: Keys, values: Any) -> None:
         """Give variables their starting values: one for each, or one for all."""
-        family, ids = require_keys(keys).family, keys.ids.ravel()
+        family = require_keys(keys).family
+        if keys.label is not None and (single := family.space.single_row(values)):
+            table = self.table_for(family)
+            row = table.include_one(keys.label)
+            table.values[row], table.flags[row] = single, table.flags.item(row) | HAS_VALUE
+            return
         self._check_families([family])
         numbers = checked_values(keys, values)
         table = self.table_for(family)
-        rows = table.include(ids)
+        rows = table.include(keys.ids.ravel())
         table.values[rows] = numbers
         table.flags[rows] |= HAS_VALUE
 
@@ -125,18 +137,26 @@ class Graph:
 
     def add(self, factors: Factors) -> Handle:
         """Add factors. Their variables need not have values yet."""
-        if not isinstance(factors, Factors):
-            raise VariableTypeError(
-                f"Graph.add takes factors, such as ft.between(...), not {type(factors).__name__}."
-            )
+        require_factors(factors, "Graph.add")
+        key = GroupKey(factors.form, factors.families, factors.origin)
+        group = self.groups.get(key)
+        if factors.entries and group is not None and group.count:
+            return self._add_single(group, factors)
         self._check_families(factors.families)
-        key, count = GroupKey(factors.form, factors.families, factors.origin), len(factors)
-        columns, group = self._resolve(factors), self.groups.get(key)
+        columns, count = self._resolve(factors), len(factors)
         if group is None or group.count == 0:
             group = self.groups[key] = FactorGroup(key, columns, count)
         elif count:
             group.extend(columns, count)
         return Handle(group, np.arange(group.count - count, group.count).reshape(factors.shape))
+
+    def _add_single(self, group: FactorGroup, factor: Factors) -> Handle:
+        rows = list(factor.entries)
+        for slot, family in enumerate(factor.families):
+            if family is not None:
+                rows[slot] = (self.tables[family.name].include_one(rows[slot]),)
+        group.append(rows)
+        return Handle(group, np.array(group.count - 1))
 
     def remove(self, handle: Handle) -> None:
         """Remove factors. Their variables stay."""
@@ -175,10 +195,11 @@ class Graph:
                 )
 
     def table_for(self, family: Variables) -> VariableTable:
-        self._check_families([family])
-        if family.name not in self.tables:
-            self.tables[family.name] = VariableTable(family)
-        return self.tables[family.name]
+        if (table := self.tables.get(family.name)) is None:
+            table = self.tables[family.name] = VariableTable(family)
+        elif table.family is not family:
+            self._check_families([family])
+        return table
 
     def _known(self, family: Variables | str) -> VariableTable:
         name = family if isinstance(family, str) else family.name
@@ -191,25 +212,32 @@ class Graph:
         table = self._known(require_keys(keys).family)
         return table, table.rows_of(keys, table.count, "graph")
 
-    def _group_of(self, handle: Handle) -> FactorGroup:
-        if not isinstance(handle, Handle):
-            raise HandleError(f"Expected what Graph.add returned, not {type(handle).__name__}.")
+    def group_of(self, handle: Handle) -> FactorGroup:
+        require_handle(handle)
         if handle.rows.size and self.groups.get(handle.group.key) is not handle.group:
             raise HandleError(f"These {handle.name} factors belong to another graph.")
         return handle.group
 
     def _live_group(self, handle: Handle) -> FactorGroup:
-        group = self._group_of(handle)
+        group = self.group_of(handle)
         if group.removed is not None and group.is_removed()[handle.rows].any():
             raise HandleError(f"Some of these {handle.name} factors were already removed.")
         return group
+
+
+def counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
+    """Of the variables by family, and of the factors by name."""
+    factors: dict[str, int] = {}
+    for handle in graph.factors:
+        factors[handle.name] = factors.get(handle.name, 0) + len(handle)
+    return {name: table.count for name, table in graph.tables.items()}, factors
 
 
 def checked_values(keys: Keys, values: Any) -> NDArray[np.float64]:
     """A row of stored numbers for each of the variables, or one for all."""
     family = keys.family
     if (single := family.space.single_row(values)) is not None:
-        return single
+        return np.array([single])
     numbers = family.space.to_rows(values, f"The value of {family.name}")
     if numbers.ndim > 1 and numbers.shape[:-1] != keys.ids.shape:
         raise ShapeError(
@@ -234,6 +262,8 @@ def require_graph(graph: object) -> Graph:
 def checked_components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
     if components is None:
         return None
+    if isinstance(components, Iterable) and not isinstance(components, np.ndarray):
+        components = list(components)  # NumPy would take a set or a generator for one object
     chosen, space = np.atleast_1d(components), keys.family.space
     if chosen.size and (
         chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= space.dim

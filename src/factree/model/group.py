@@ -1,10 +1,12 @@
 """The factors of a graph that share their code, stored as growing columns."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.errors import HandleError
 from factree.model.factor import Origin
 from factree.model.residual import Form
 from factree.model.table import grown
@@ -38,6 +40,12 @@ class Column:
             self._rows = grown(self._rows[:count], max(count + added, 2 * count))
         self._rows[count : count + added] = rows
 
+    def append(self, count: int, row: tuple[Any, ...]) -> None:
+        if not self._is_shared and count < len(self._rows):
+            self._rows[count] = row
+        elif not self._is_shared or tuple(self._rows[0].tolist()) != row:
+            self.extend(count, np.array([row], self._rows.dtype), 1)
+
     def replaced(self, count: int, where: NDArray[np.intp], rows: NDArray[Any]) -> "Column":
         changed = np.broadcast_to(self.view(count), (count, rows.shape[1])).copy()
         changed[where] = rows
@@ -56,6 +64,11 @@ class FactorGroup:
         for column, rows in zip(self.columns, columns, strict=True):
             column.extend(self.count, rows, added)
         self.count += added
+
+    def append(self, rows: list[tuple[Any, ...]]) -> None:
+        for slot, column in enumerate(self.columns):
+            column.append(self.count, rows[slot])
+        self.count += 1
 
     def is_removed(self) -> NDArray[np.bool_]:
         """A writable mask over the factors."""
@@ -90,3 +103,17 @@ class Handle:
 
     def __repr__(self) -> str:
         return f"<handle of {self.rows.size:,} {self.name} factors>"
+
+
+def require_handle(handle: object) -> Handle:
+    if not isinstance(handle, Handle):
+        raise HandleError(f"Expected what Graph.add returned, not {type(handle).__name__}.")
+    return handle
+
+
+def as_handles(given: Handle | Sequence[Handle]) -> list[Handle]:
+    handles = list(given) if isinstance(given, list | tuple) else [given]
+    checked = [handle for handle in handles if isinstance(handle, Handle)]
+    if len(checked) < len(handles):
+        raise HandleError(f"Expected what Graph.add returned, or a list of it, not {given!r:.60}.")
+    return checked

@@ -14,6 +14,7 @@ from factree.linear.records import (
     record_shapes,
     run_records,
     square_jacobians,
+    total_cost,
 )
 from factree.model.problem import Batch, Problem
 from factree.model.residual import trace_step
@@ -27,6 +28,14 @@ _JACOBIAN_CHUNK = 1 << 17  # numbers, so that a wide batch's Jacobians stay in t
 def shapes_of(problem: Problem, *, jacobians: bool = False) -> RecordShapes:
     runs = [(batch.count, batch.form.residual.dims) for batch in problem.batches]
     return record_shapes(runs, 1, [b.form.residual.size for b in problem.batches if jacobians])
+
+
+def _view_of(port: Port, rows: slice) -> Port:
+    """Never a copy, since a set-up that is used again gets new numbers in the same arrays."""
+    array, index = port
+    if index is not None:
+        return Port(array, index[rows])
+    return port if len(array) == 1 else Port(array[rows])
 
 
 class Evaluator:
@@ -54,24 +63,23 @@ class Evaluator:
             own = run_records(records.shapes, records.values, run)
             is_jacobian = records.shapes.runs[run]["height"] > 0
             if batch.form.is_wide and not is_jacobian:
-                self._plan_wide(batch, own, costs)
+                self._plan_wide(batch, ports, own, costs)
             else:
                 code = batch.kernel("jacobian" if is_jacobian else "hessian")
                 self._record_launch.add(code, [*ports, Port(own), Port(costs)], batch.count)
 
-    def _plan_wide(self, batch: Batch, records: Floats, costs: Floats) -> None:
+    def _plan_wide(self, batch: Batch, ports: list[Port], records: Floats, costs: Floats) -> None:
         size = batch.form.residual.size * (sum(batch.form.residual.dims) + 1)
         jacobians = np.empty((min(batch.count, max(_JACOBIAN_CHUNK // size, 8)), size))
         for first in range(0, batch.count, len(jacobians)):
-            part = batch.take(np.arange(first, min(first + len(jacobians), batch.count)))
-            rows = slice(first, first + part.count)
-            ports = [*part.ports(self._values), Port(jacobians), Port(costs[rows])]
-            launch = Launch().add(part.kernel("jacobian"), ports, part.count)
-            self._wide.append((launch, jacobians, part, records[rows]))
+            rows = slice(first, first + len(jacobians))
+            own = [*(_view_of(port, rows) for port in ports), Port(jacobians), Port(costs[rows])]
+            launch = Launch().add(batch.kernel("jacobian"), own, len(costs[rows]))
+            self._wide.append((launch, jacobians, batch, records[rows]))
 
     def cost(self) -> float:
         self._cost_launch.run(self._threads)
-        return self._total()
+        return total_cost(self._costs)
 
     def linearize(self) -> float:
         """Fill the records. The cost returned is NaN if a derivative is not finite."""
@@ -80,11 +88,7 @@ class Evaluator:
             launch.run()
             residual = batch.form.residual
             square_jacobians(jacobians, residual.size, sum(residual.dims) + 1, records)
-        return self._total()
-
-    def _total(self) -> float:
-        with np.errstate(all="ignore"):
-            return float(self._costs.sum())
+        return total_cost(self._costs)
 
     def blame(self) -> NumericalError:
         """`explain_failure` for values that have not been evaluated here."""

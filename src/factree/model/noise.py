@@ -1,6 +1,7 @@
 """Gaussian noise on a residual."""
 
 import contextlib
+import functools
 import math
 from typing import Any, Self
 
@@ -17,10 +18,11 @@ _ROUNDING = 1e-4
 _NULL = 1e-14  # and that of doubles by less than this, whose root would be a false measurement
 
 
+upper_triangle = functools.lru_cache(16)(np.triu_indices)  # making them takes 15 microseconds
+
+
 def _refuse(bad: NDArray[np.bool_], what: str, complaint: str) -> None:
-    if bad.any():
-        place = f" at index {', '.join(map(str, np.argwhere(bad)[0]))}" if bad.ndim else ""
-        raise NoiseError(f"{what}{place} {complaint}.")
+    checks.require(~bad, what, complaint, NoiseError)
 
 
 def _square_matrices(value: ArrayLike, what: str, *, symmetric: bool) -> Matrices:
@@ -62,9 +64,8 @@ def information_roots(matrices: Matrices) -> tuple[Matrices, NDArray[np.bool_]]:
     scale = _diagonal_scale(matrices)
     eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.mT)
     lengths = np.sqrt(np.where(eigenvalues > _NULL, eigenvalues, 0))
-    return _triangular(lengths[..., np.newaxis] * (vectors * scale).mT), eigenvalues[
-        ..., 0
-    ] < -_ROUNDING
+    roots = _triangular(lengths[..., np.newaxis] * (vectors * scale).mT)
+    return roots, eigenvalues[..., 0] < -_ROUNDING
 
 
 class Noise:
@@ -96,7 +97,7 @@ class Noise:
         diagonal = np.diagonal(upper, axis1=-2, axis2=-1)
         if size > 1 and np.count_nonzero(upper) == np.count_nonzero(diagonal):
             return cls._of(diagonal, is_diagonal=True)
-        return cls._of(upper[(..., *np.triu_indices(size))], is_diagonal=False)
+        return cls._of(upper[(..., *upper_triangle(size))], is_diagonal=False)
 
     @classmethod
     def sigma(cls, sigma: ArrayLike) -> Self:
@@ -150,6 +151,6 @@ class Noise:
 def root_matrices(root: NDArray[np.float64], size: int, *, is_diagonal: bool) -> Matrices:
     """Rows of `Noise.root` as matrices."""
     matrices = np.zeros((len(root), size, size))
-    rows, columns = np.diag_indices(size) if is_diagonal else np.triu_indices(size)
+    rows, columns = np.diag_indices(size) if is_diagonal else upper_triangle(size)
     matrices[:, rows, columns] = root
     return matrices

@@ -6,8 +6,9 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.choices import OrderingMethod
 from factree.elimination.graph import NONE, Indices
-from factree.elimination.orderings import METHOD_NAMES, OrderingMethod
+from factree.elimination.orderings import METHOD_NAMES
 from factree.errors import InvalidValueError
 from factree.model.problem import Problem, Selection
 

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.errors import UnknownVariableError
-from factree.geometry.manifold import Manifold
 from factree.geometry.spaces import Space
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
@@ -46,8 +45,7 @@ class Family:
     @property
     def shifts(self) -> bool:
         """Whether steps are along the world's axes, as holding single components needs."""
-        manifold = self.space.manifold or Manifold
-        return self.held is not None and manifold.shift is not Manifold.shift
+        return self.held is not None and self.space.has_world_axes
 
     def rows_in(self, values: Floats) -> Floats:
         return values[self.numbers].reshape(-1, self.space.size)
@@ -76,6 +74,10 @@ class Batch:
             for family, column in zip(self.families, self.columns, strict=False)
             if family is not None
         ]
+
+    @property
+    def rows_in_group(self) -> NDArray[np.intp]:
+        return np.arange(self.count) if self.group_rows is None else self.group_rows
 
     def ports(self, values: Floats) -> list[Port]:
         """The input ports of the batch's kernels."""
@@ -115,14 +117,17 @@ class Batch:
             weights=some(self.weights),
         )
 
+    def line(self, row: int) -> int | None:
+        """Of the file that a factor was read from."""
+        is_read = self.group.key.origin is not None
+        return int(self.columns[len(self.families) + 2][row, 0]) if is_read else None
+
     def describe(self, row: int) -> str:
         """One factor, named for an error message."""
         variables = ", ".join(str(family.keys(rows[row])) for family, rows in self.variables)
         if origin := self.group.key.origin:
-            line = self.columns[len(self.families) + 2][row, 0]
-            return f"{origin.path}:{line}: {origin.tag} on {variables}"
-        index = row if self.group_rows is None else self.group_rows[row]
-        return f"{self.form.residual.name} factor {index} on {variables}"
+            return f"{origin.path}:{self.line(row)}: {origin.tag} on {variables}"
+        return f"{self.form.residual.name} factor {self.rows_in_group[row]} on {variables}"
 
 
 class Structure(NamedTuple):
@@ -166,10 +171,8 @@ class Problem:
         for name, table in graph.tables.items():
             count, space = table.count, table.family.space
             held = None if table.held is None or not table.held.any() else table.held[:count].copy()
-            variables, numbers = (
-                slice(variable, variable + count),
-                slice(number, number + count * space.size),
-            )
+            variables = slice(variable, variable + count)
+            numbers = slice(number, number + count * space.size)
             families[name] = Family(table, space, variables, numbers, held)
             values.append(table.values[:count].ravel())
             flags.append(table.flags[:count])
@@ -186,6 +189,11 @@ class Problem:
             )
         batches = [batch for batch in batches if batch.count]
         return cls(families, batches, np.concatenate(values), np.concatenate(flags))
+
+    @property
+    def residual_count(self) -> int:
+        """The length of all the residuals together."""
+        return sum(batch.count * batch.form.residual.size for batch in self.batches)
 
     def incidence(self) -> Lists:
         """The variables of each factor, fixed ones too, in the numbering of `flags`."""

@@ -221,9 +221,8 @@ class Form(NamedTuple):
             )
             (gradient,) = gradients([rho], {stand_in.index: {0: 1.0}})
             rho, slope = substitute([rho, gradient.get(0, 0.0)], {stand_in.index: square})
-            slope = expr.where(
-                expr.apply("lt", slope, 0.0), 0.0, slope
-            )  # rounding, where it is flat
+            is_negative = expr.apply("lt", slope, 0.0)  # by rounding, where it is flat
+            slope = expr.where(is_negative, 0.0, slope)
         weight = tape.input(port + 1, 0)
         return expr.mul(0.5, expr.mul(weight, rho)), expr.mul(weight, slope)
 

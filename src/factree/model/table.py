@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, indices
 from factree.errors import LimitError, UnknownVariableError
-from factree.jit.kernel import kernel
-from factree.jit.spans import spans
+from factree.jit.kernel import inline, kernel
+from factree.jit.spans import spans, wide
 from factree.model.variables import MOST_VARIABLES, Ids, Keys, Variables
 
 HAS_VALUE, FIXED = 1, 2
@@ -16,25 +16,32 @@ HAS_VALUE, FIXED = 1, 2
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 
 
+@inline
+def _row_of(slots: Indices, known: Ids, count: int, label: Any) -> int:
+    """Look an id up by open addressing. A new one gets the row `count`, or NONE if that is past
+    the end of `known`."""
+    mask, label = len(slots) - 1, np.uint64(label)
+    slot = np.int64(((label ^ (label >> np.uint64(32))) * _SCRAMBLE) >> np.uint64(33)) & mask
+    while slots[slot] != NONE and known[slots[slot]] != label:
+        slot = (slot + 1) & mask
+    if slots[slot] == NONE and count < len(known):
+        slots[slot], known[count] = count, label
+    return wide(slots[slot])
+
+
 @kernel
 def _find_rows(slots: Indices, known: Ids, count: int, ids: Ids, rows: Indices) -> int:
-    """Look ids up by open addressing, giving new ones a row while `known` has room.
-
-    Returns the new count of rows. An id that finds no room gets the row NONE.
-    """
+    """Returns the new count of rows."""
     slots, known, ids, rows = spans((slots, known, ids, rows))
-    mask = len(slots) - 1
     for index in range(len(ids)):
-        label = ids[index]
-        mixed = (label ^ (label >> np.uint64(32))) * _SCRAMBLE
-        slot = np.int64(mixed >> np.uint64(33)) & mask
-        while slots[slot] != NONE and known[slots[slot]] != label:
-            slot = (slot + 1) & mask
-        if slots[slot] == NONE and count < len(known):
-            slots[slot], known[count] = count, label
-            count += 1
-        rows[index] = slots[slot]
+        rows[index] = _row_of(slots, known, count, ids[index])
+        count += rows[index] == count
     return count
+
+
+@kernel
+def _find_row(slots: Indices, known: Ids, count: int, signed_label: int) -> int:
+    return _row_of(spans(slots), spans(known), count, signed_label)
 
 
 def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
@@ -75,6 +82,13 @@ class VariableTable:
             if self.count < len(self.ids) or not (left := np.count_nonzero(rows == NONE)):
                 return rows
             self._reserve(self.count + max(self.count, min(int(left), 1 << 20), 16))
+
+    def include_one(self, label: int) -> int:
+        if (count := self.count) == len(self.ids):
+            return int(self.include(np.array([label], np.uint64))[0])
+        row = _find_row(self._slots, self.ids, count, label if label < 2**63 else label - 2**64)
+        self.count += row == count
+        return row
 
     def _reserve(self, capacity: int) -> None:
         if self.count >= MOST_VARIABLES:

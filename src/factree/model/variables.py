@@ -48,7 +48,11 @@ class Variables:
 
     def __getitem__(self, ids: Any) -> "Keys":
         if type(ids) is int and 0 <= ids <= _LARGEST_ID:
-            return Keys(self, np.array(ids, np.uint64))
+            keys = object.__new__(Keys)
+            keys.family, keys.label, keys._ids = self, ids, None
+            return keys
+        if isinstance(ids, np.integer):
+            return self[int(ids)]
         if isinstance(ids, slice | range):
             return Keys(self, self._range(ids))
         array = np.asarray(ids)
@@ -90,10 +94,22 @@ class Variables:
 class Keys:
     """One variable of a family, or an array of them."""
 
-    __slots__ = ("family", "ids")
+    __slots__ = ("_ids", "family", "label")
 
     def __init__(self, family: Variables, ids: Ids) -> None:
-        self.family, self.ids = family, ids
+        self.family = family
+        self.label: int | None = None if ids.ndim else ids.item()  # the id, if it is just one
+        self._ids: Ids | None = ids
+
+    @property
+    def ids(self) -> Ids:
+        if self._ids is None:
+            self._ids = np.array(self.label, np.uint64)
+        return self._ids
+
+    def labels(self) -> list[int]:
+        """The ids as a flat list."""
+        return self.ids.ravel().tolist() if self.label is None else [self.label]
 
     def __len__(self) -> int:
         return self.ids.size if self.ids.ndim == 0 else len(self.ids)
