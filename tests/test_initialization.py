@@ -5,7 +5,8 @@ from oracles import GROUPS, UNIT, data_file
 import factree as ft
 from benchmarks.pose_file import PoseFile
 from factree.batch.choice import schur_system
-from factree.batch.solver import solve_batch
+from factree.batch.options import Options
+from factree.batch.placed import solve_placed
 
 x, point = ft.Variables("x", ft.SE2), ft.Variables("point", ft.Vec2)
 
@@ -161,7 +162,6 @@ def test_a_descent_elsewhere_gets_the_same_second_start():
         return system
 
     graph = ft.read(data_file("pose2/M3500c.g2o.gz"))
-    options = "levenberg-marquardt", "auto", "auto", True, None, None, None
-    solution = solve_batch(graph, *options, 1, place)
+    solution = solve_placed(graph, Options(), place)
     assert solution.linear_solver == "sparse-schur"
     assert solution.cost == pytest.approx(ft.solve(graph).cost, rel=1e-3)

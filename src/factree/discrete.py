@@ -4,8 +4,9 @@ import importlib
 import os
 import pathlib
 from collections.abc import Iterable
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, get_args
 
+from factree.choices import DiscreteFormat
 from factree.errors import FormatError, InvalidValueError
 from factree.io.discrete import bif, uai
 from factree.io.discrete.formats import BY_SUFFIX, format_of
@@ -34,11 +35,10 @@ __all__ = [
 ]
 
 _FileName: TypeAlias = str | os.PathLike[str]
-Format: TypeAlias = Literal["bif", "xmlbif", "hugin", "genie", "uai", "alist"]
 
 
 def _format(path: pathlib.Path, given: str | None) -> str:
-    known = dict.fromkeys(BY_SUFFIX.values())
+    known = get_args(DiscreteFormat)
     if given is not None and given not in known:
         raise InvalidValueError(f"format must be one of {', '.join(known)}, not {given!r}.")
     if (found := given or format_of(path)) is None:
@@ -50,7 +50,7 @@ def _format(path: pathlib.Path, given: str | None) -> str:
 
 
 def read(
-    path: _FileName, *, format: Format | None = None, normalize: bool = False
+    path: _FileName, *, format: DiscreteFormat | None = None, normalize: bool = False
 ) -> BayesNet | FactorGraph:
     """A model from a plain or compressed file. UAI and alist files give a FactorGraph.
 

@@ -4,6 +4,8 @@ A record for each observation would take three times the memory of W. So generat
 few observations' products to scratch in the cache, and a kernel adds them where they belong.
 """
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +20,8 @@ from factree.jit.native import call_rows
 from factree.jit.spans import spans, wide
 from factree.linear.front import Floats
 from factree.linear.rows import move_vector
-from factree.linear.schur import Points, aligned_zeros, clear
+from factree.linear.schur import Points, clear
+from factree.linear.vectors import aligned_zeros, sum_of_rows
 from factree.model.loss import Loss
 from factree.model.problem import Batch
 from factree.model.residual import Form, Residual, dot, square_rows
@@ -27,7 +30,6 @@ from factree.trace.program import Program
 
 _ROWS_AT_ONCE = 16
 _LEAST_SPAN = 700  # observations
-_MOST_SPANS = 32
 
 _PART = np.dtype(
     [
@@ -179,7 +181,8 @@ def spans_of(partition: Partition, track_starts: Indices) -> Indices:
     """Ranges of points with about equal work, so few that their sums stay smaller than W."""
     runs, rows = _view_runs(partition), sum(part.batch.count for part in partition.observations)
     view_size = int((runs["count"] * runs["record_size"]).sum())
-    count = max(1, min(rows // _LEAST_SPAN, 8 * rows // (view_size + 1), _MOST_SPANS))
+    most = min(rows // _LEAST_SPAN, 8 * rows // (view_size + 1), partition.processes.most_spans)
+    count = max(1, most)
     count = 1 << (count.bit_length() - 1)  # which shares out evenly
     work = track_starts + np.arange(len(track_starts))
     return np.array(work.searchsorted(np.arange(count + 1) * work[-1] // count), np.int32)
@@ -241,13 +244,18 @@ class Accumulator:
             scratch.ctypes.data,
         )
 
+    @cached_property
+    def _accumulate(self) -> Callable[[], None]:
+        arguments = self._job, *self._arguments
+        return team.bound(_accumulate, *arguments, threads=self._threads, keep=self._ports)
+
     def linearize(self, records: Floats) -> float:
         """Returns the observations' cost, or NaN if a derivative is not finite."""
         if not self._batches:
             return 0.0
-        team.run(_accumulate, self._job, *self._arguments, threads=self._threads, keep=self)
+        self._accumulate()
         with np.errstate(all="ignore"):
-            records[self._first_view :] = self._sums.sum(axis=0).take(self._in_record)
+            records[self._first_view :] = sum_of_rows(self._sums, self._threads)[self._in_record]
             return float(self._job.costs.sum())
 
     def costliest(self) -> list[Batch]:

@@ -21,7 +21,7 @@ SCHUR_SOLVERS = ("dense-schur", "sparse-schur", "iterative-schur", "conjugate-gr
 _LARGEST_POINT = 4
 
 
-def _has_many_points(problem: Problem) -> bool:
+def has_many_points(problem: Problem) -> bool:
     """Whether most variables are of one small size, and few factors join two of those.
 
     Then a front and a record for each would cost several times what the Schur solvers take.
@@ -53,7 +53,7 @@ def uses_schur(
                 f"{linear_solver} finds its own order, so it takes no ordering."
             )
         return len(problem.structure.sizes) > 0
-    if linear_solver != "auto" or has_ordering or not _has_many_points(problem):
+    if linear_solver != "auto" or has_ordering or not has_many_points(problem):
         return False
     return guess_is_close(chains, guess)  # a better start needs the whole graph's factorisation
 

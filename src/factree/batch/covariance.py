@@ -19,6 +19,7 @@ from factree.errors import (
 )
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space, Vec
+from factree.jit.host import require_memory
 from factree.linear.front import Floats
 from factree.linear.inverse import SelectedInverse
 from factree.linear.paths import PathSolver
@@ -35,6 +36,13 @@ MOST_JOINT_UNKNOWNS = 20_000
 # Squaring the Jacobian changes the inverse by up to EPSILON * sum(H[k, k] * inverse[k, k]),
 # relatively. Past this, QR takes over. A pivot that is only rounding error gives about 1.
 _MOST_CHOLESKY_ERROR = 1e-4
+
+
+def require_joint_fits(size: int) -> None:
+    if size > MOST_JOINT_UNKNOWNS:
+        raise LimitError(
+            f"A joint covariance has at most {MOST_JOINT_UNKNOWNS:,} rows, not {size:,}."
+        )
 
 
 class Marginals:
@@ -93,10 +101,8 @@ class Marginals:
 
     def joint(self, selection: list[Keys], frame: Frame) -> Floats:
         size = sum(keys.ids.size * keys.family.space.dim for keys in selection)
-        if size > MOST_JOINT_UNKNOWNS:
-            raise LimitError(
-                f"A joint covariance has at most {MOST_JOINT_UNKNOWNS:,} rows, not {size:,}."
-            )
+        require_joint_fits(size)
+        require_memory(4 * 8 * size * size, "This joint covariance")
         unknowns, combinations, first = np.empty(size, np.int32), np.eye(size), 0
         for keys in selection:
             family, firsts, values = self._locate(keys)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.motions import KINDS, FreeMotions
+from factree.batch.motions import KINDS, FreeMotions, column_blocks
 from factree.batch.sparse_system import Analysis, SparseSystem, analyze_problem
 from factree.batch.timing import Stopwatch
 from factree.elimination.forest import connected_parts
@@ -23,9 +23,8 @@ from factree.model.variables import Keys
 Cause: TypeAlias = Literal["gauge freedom", "disconnected piece", "under-observed", "bad scaling"]
 Mask: TypeAlias = NDArray[np.bool_]
 
-_ROUNDED_COLUMN = (
-    1e-27  # of a variable's largest diagonal entry: a derivative that is only rounding
-)
+# Of a variable's largest diagonal entry: a derivative that is only rounding.
+_ROUNDED_COLUMN = 1e-27
 _MOST_FINDINGS_SHOWN = 5
 _MOST_DIRECTIONS_TRACED = 40
 
@@ -149,12 +148,9 @@ class _Examination:
         dim = family.space.dim
         blocks = np.zeros((family.count, dim, dim))
         for batch, jacobian in zip(self.problem.batches, self.jacobians, strict=True):
-            first = 0
-            for own, rows in batch.variables:
+            for own, rows, part in column_blocks(batch, jacobian):
                 if own is family:
-                    part = jacobian[..., first : first + dim]
                     np.add.at(blocks, rows, part.mT @ part)
-                first += own.space.dim
         diagonal = blocks.diagonal(axis1=1, axis2=2)
         is_seen = diagonal > _ROUNDED_COLUMN * diagonal.max(axis=1, keepdims=True)
         scale = np.where(is_seen, 1 / np.sqrt(np.where(is_seen, diagonal, 1.0)), 1.0)
@@ -196,15 +192,11 @@ class _Examination:
         anchor = family.keys(chosen[family.variables])[0]
         kinds = ", ".join(_counted(count, kind) for kind, count in counts.items())
         if len(counts) == len(KINDS) or "translation" in counts:
-            why, cure = (
-                "no prior or fixed variable anchors them",
-                f"Call graph.fix({anchor}) or add a prior.",
-            )
+            why = "no prior or fixed variable anchors them"
+            cure = f"Call graph.fix({anchor}) or add a prior."
         else:
-            why, cure = (
-                "what anchors them leaves that free",
-                "Fix more components, or add a prior that measures it.",
-            )
+            why = "what anchors them leaves that free"
+            cure = "Fix more components, or add a prior that measures it."
         if "scale" in counts:
             cure += " For cameras and points, ft.fix_gauge(graph) holds the scale too."
         cause: Cause = "gauge freedom"
@@ -305,10 +297,8 @@ def diagnose(
 ) -> list[Finding]:
     """`joint_only` leaves out what variables can do alone."""
     examination = _Examination(problem, values, analyze_problem(problem, threads))
-    return [
-        *examination.findings(joint_only=joint_only),
-        *(() if joint_only else examination.unused()),
-    ]
+    findings = list(examination.findings(joint_only=joint_only))
+    return findings if joint_only else [*findings, *examination.unused()]
 
 
 def require_determined(problem: Problem, values: Floats, threads: int) -> None:

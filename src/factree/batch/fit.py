@@ -1,15 +1,21 @@
 """Whether the residuals of a solution are as large as their noise says."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
 from factree.elimination.graph import NONE
 from factree.linear.front import Floats
+from factree.model.doubts import has_doubts
 from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Problem
 
-_SIGNIFICANCE = 1e-3
+_SIGNIFICANCE, _DEVIATIONS = 1e-3, 3.09  # the same, as a chance and on a normal curve
+ADVICE = {
+    "too large": "there are outliers, or the noise is understated",
+    "too small": "the noise is overstated, and so are the covariances",
+}
 
 
 class ChiSquare(NamedTuple):
@@ -21,7 +27,25 @@ class ChiSquare(NamedTuple):
     verdict: Literal["consistent", "too large", "too small", "no redundancy"]
 
 
-def _measurement_count(batch: Batch) -> int:
+class Misfit(NamedTuple):
+    chi_square: float
+    batch: Batch
+    row: int
+
+
+def worst_factors(batches: Sequence[Batch], values: Floats, count: int) -> list[Misfit]:
+    """Those of the largest whitened squares. One that is NaN counts as infinite."""
+    found = []
+    for batch in batches:
+        with np.errstate(over="ignore"):
+            squares = (batch.evaluate(values, "whitened") ** 2).sum(axis=1)
+        squares[np.isnan(squares)] = np.inf
+        for row in np.argsort(-squares, kind="stable")[:count].tolist():
+            found.append(Misfit(float(squares[row]), batch, row))
+    return sorted(found, key=lambda misfit: -misfit.chi_square)[:count]
+
+
+def measurement_count(batch: Batch) -> int:
     """A singular information matrix measures fewer numbers than the residual has."""
     size, noise = batch.form.residual.size, batch.columns[len(batch.families)]
     if not batch.form.residual.is_traced:
@@ -31,6 +55,17 @@ def _measurement_count(batch: Batch) -> int:
     else:
         ranks = np.linalg.matrix_rank(root_matrices(noise, size, is_diagonal=False))
     return int(np.broadcast_to(ranks, batch.count).sum())
+
+
+def exceeds_noise(problem: Problem, cost: float) -> bool:
+    """Whether the check would say "too large", from the cost alone."""
+    if 2 * cost <= _DEVIATIONS**2 or has_doubts(problem):  # whose cost is no sum of squares
+        return False
+    if (freedom := problem.residual_count - int(problem.structure.sizes.sum())) <= 0:
+        return False
+    # Wilson and Hilferty's approximation, which spares every solve the import of SciPy.
+    spread = 2 / (9 * freedom)
+    return bool(2 * cost > freedom * (1 - spread + _DEVIATIONS * spread**0.5) ** 3)
 
 
 def chi_square(problem: Problem, values: Floats, free_directions: int) -> ChiSquare:
@@ -43,7 +78,7 @@ def chi_square(problem: Problem, values: Floats, free_directions: int) -> ChiSqu
     for family in problem.families.values():
         if family.held is not None:
             unknowns -= int(family.held[problem.structure.numbers[family.variables] != NONE].sum())
-    freedom = sum(map(_measurement_count, problem.batches)) - unknowns
+    freedom = sum(map(measurement_count, problem.batches)) - unknowns
     if freedom <= 0:
         return ChiSquare(statistic, freedom, 1.0, "no redundancy")
     above = float(chdtrc(freedom, statistic))

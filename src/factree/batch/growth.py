@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.batch.guesses import NO_ROOTS, Chains, apply_guesses
+from factree.batch.guesses import NO_ROOTS, Chains, apply_guesses, chains_of, complete
 from factree.batch.methods import LevenbergMarquardt
 from factree.batch.sparse_system import SparseSystem, analyze_problem
 from factree.batch.timing import Stopwatch
@@ -16,12 +16,15 @@ from factree.batch.trust_region import Descent
 from factree.elimination.forest import Forest, grow_forest
 from factree.elimination.graph import NONE, Indices
 from factree.linear.front import Floats
-from factree.model.problem import Problem
-from factree.model.table import FIXED
+from factree.model.doubts import with_batches
+from factree.model.links import links_of
+from factree.model.problem import Family, Problem
+from factree.model.table import FIXED, HAS_VALUE
 
 # A stage costs a few iterations, so the largest graphs get fewer, thicker layers.
 _MOST_STAGES, _FEWEST_STAGES, _MOST_FACTOR_VISITS = 200, 8, 10_000_000
 _STAGE_ITERATIONS, _STAGE_TOLERANCE = 4, 1e-2
+_FIRST_STRETCH, _STRETCH_GROWTH, _STRETCH_ITERATIONS = 4, 1.15, 100
 
 
 def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
@@ -37,9 +40,24 @@ def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
     ]
 
 
+def _part_up_to(problem: Problem, stages: list[Indices], stage: int) -> Problem:
+    parts = (
+        b.take(np.flatnonzero(s <= stage)) for b, s in zip(problem.batches, stages, strict=True)
+    )
+    return with_batches(problem, parts)
+
+
+def _improved(whole: SparseSystem, part: Problem, values: Floats, iterations: int) -> Floats:
+    """The stages borrow the memory of the whole problem's factorisation."""
+    analysis = analyze_problem(part, whole.analysis.threads)
+    system = SparseSystem(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
+    Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, iterations)
+    return system.values
+
+
 def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
-    """Values for the whole problem. The stages borrow the memory of its factorisation."""
-    problem, threads, memory = whole.problem, whole.analysis.threads, whole.cholesky.memory
+    """Values for the whole problem."""
+    problem = whole.problem
     values, anchors = start.copy(), chain.anchors()
     forest = grow_forest(chain.a, chain.b, anchors.copy(), NO_ROOTS)
     visits = _MOST_FACTOR_VISITS // sum(batch.count for batch in problem.batches)
@@ -56,13 +74,29 @@ def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
     flags = problem.flags | (anchors & ~problem.pinned()) * np.uint8(FIXED)
     for stage in range(int(layers.max(initial=0)) + 1):
         chain.follow(Forest(*(column[layers == stage] for column in forest)), values)
-        parts = (
-            b.take(np.flatnonzero(s <= stage)) for b, s in zip(problem.batches, stages, strict=True)
-        )
-        part = replace(problem, batches=[batch for batch in parts if batch.count], flags=flags)
+        part = _part_up_to(replace(problem, flags=flags), stages, stage)
         apply_guesses(part, values, placed)
         placed |= part.structure.numbers != NONE
-        system = SparseSystem(part, analyze_problem(part, threads), values, Stopwatch(""), memory)
-        Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, _STAGE_ITERATIONS)
-        values = system.values
+        values = _improved(whole, part, values, _STAGE_ITERATIONS)
+    return values
+
+
+def reckon(whole: SparseSystem, leader: Family) -> Floats:
+    """Values for a graph that follows from dead reckoning, by ever longer stretches of a family.
+
+    What a stretch teaches of biases and the like keeps the reckoning of the next one close.
+    """
+    problem = whole.problem
+    ranks = np.argsort(np.argsort(leader.table.ids[: leader.count], kind="stable"))
+    stretches = np.log(np.maximum(ranks / _FIRST_STRETCH, 1)) / np.log(_STRETCH_GROWTH)
+    variable_stages = np.full(len(problem.flags), -1, np.int32)
+    variable_stages[leader.variables] = np.ceil(stretches)
+    stages = _factor_stages(problem, variable_stages)
+    values, flags = problem.values, problem.flags.copy()
+    for stage in np.unique(variable_stages[leader.variables]).tolist():
+        part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, stage)
+        if part.batches:
+            values = complete(part, chains_of(part, links_of(part)))
+            values = _improved(whole, part, values, _STRETCH_ITERATIONS)
+            flags[part.structure.numbers != NONE] |= HAS_VALUE
     return values

@@ -1,8 +1,9 @@
 """Starting values for variables that have none, from the measurements that reach them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +15,14 @@ from factree.factors.motion import follow, reverse
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space
 from factree.linear.front import Floats
+from factree.model.backbone import Backbone
+from factree.model.doubts import has_doubts
 from factree.model.links import Link, links_of
-from factree.model.problem import Batch, Problem
+from factree.model.problem import Batch, Family, Problem
 from factree.model.residual import Residual, call_traced, flatten
 from factree.model.table import FIXED, HAS_VALUE
 from factree.trace.expr import Tape, Term, where
-from factree.trace.launch import Compiled, Launch, Port, compile_program
+from factree.trace.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.trace.program import Program
 
 Mask = NDArray[np.bool_]
@@ -103,8 +106,18 @@ def chains_of(problem: Problem, links: Sequence[Link]) -> list[Chains]:
     return [Chains(problem, [link for link in links if link.space == s]) for s in spaces]
 
 
-def _guess_kernel(residual: Residual, slot: int) -> Compiled | None:
-    tape, name = Tape(), residual.names[slot]
+class _Rule(NamedTuple):
+    """A compiled guess. Places count the factor's variables."""
+
+    code: Compiled
+    place: int
+    needs: list[int]  # the places that it reads
+
+
+def _rule(residual: Residual, place: int) -> _Rule | None:
+    slots = residual.variable_slots
+    tape, slot = Tape(), slots[place]
+    name = residual.names[slot]
     others = [
         space.wrap(tape.inputs(port, space.size))
         for port, space in enumerate(residual.spaces)
@@ -115,31 +128,95 @@ def _guess_kernel(residual: Residual, slot: int) -> Compiled | None:
     if residual.spaces[slot].manifold and not isinstance(guess, Manifold):
         return None  # a rule that places a point says nothing of a pose's rotation
     ports = len(residual.spaces)
-    indexed = frozenset({*residual.variable_slots, ports})
-    return compile_program(Program(ports, [_stored(guess, residual.spaces[slot], what)], indexed))
+    stored = _stored(guess, residual.spaces[slot], what)
+    program = Program(ports, [stored], frozenset({*slots, ports}))
+    read = {node.place[0] for node in program.nodes if node.op == "input"}
+    return _Rule(compile_program(program), place, [k for k, s in enumerate(slots) if s in read])
 
 
-def _apply_guesses(batch: Batch, values: Floats, known: Mask) -> None:
+def _rules(batch: Batch, known: Mask) -> Iterator[_Rule]:
+    """Those that have a variable left to place."""
     residual = batch.form.residual
     for place, slot in enumerate(residual.variable_slots):
-        if residual.names[slot] not in residual.kind.guesses:
-            continue
         family, rows = batch.variables[place]
+        if (
+            residual.names[slot] in residual.kind.guesses
+            and not known[family.variables][rows].all()
+            and (rule := residual.derived(_rule, place))
+        ):
+            yield rule
+
+
+def _ports(batch: Batch, rule: _Rule, values: Floats) -> list[Port]:
+    residual = batch.form.residual
+    ports = batch.ports(values)[: len(residual.spaces)]
+    return [*ports, ports[residual.variable_slots[rule.place]]]
+
+
+def _apply_guesses(batch: Batch, values: Floats, known: Mask, *, last_resort: bool) -> None:
+    for rule in _rules(batch, known):
+        if not (last_resort or rule.needs or len(batch.variables) == 1):
+            continue  # it ignores the factor's other variables, so a neighbour may know better
+        family, rows = batch.variables[rule.place]
         usable = ~known[family.variables][rows]
-        for other, other_rows in batch.variables[:place] + batch.variables[place + 1 :]:
+        for other, other_rows in (batch.variables[place] for place in rule.needs):
             usable &= known[other.variables][other_rows]
         candidates = np.flatnonzero(usable)
         targets, firsts = np.unique(rows[candidates], return_index=True)
-        if len(targets) and (code := residual.derived(_guess_kernel, slot)):
-            ports = batch.ports(values)[: len(residual.spaces)]
-            Launch().add(code, [*ports, ports[slot]], candidates[firsts].astype(np.int32)).run()
+        if len(targets):
+            chosen = candidates[firsts].astype(np.int32)
+            Launch().add(rule.code, _ports(batch, rule, values), chosen).run()
             known[family.variables][targets] = True
 
 
-def apply_guesses(problem: Problem, values: Floats, known: Mask) -> None:
+def _feeds_itself(batch: Batch, rule: _Rule) -> bool:
+    family = batch.variables[rule.place][0]
+    return any(batch.variables[place][0] is family for place in rule.needs)
+
+
+def reckoned_family(problem: Problem) -> Family | None:
+    """One whose missing values come from a guess that feeds itself, as in dead reckoning."""
+    found = (
+        batch.variables[rule.place][0]
+        for batch in problem.batches
+        if batch.form.residual.kind.guesses and len(batch.variables) > 1
+        for rule in _rules(batch, problem.flags & HAS_VALUE != 0)
+        if _feeds_itself(batch, rule)
+    )
+    return next(found, None)
+
+
+def _propagate_guesses(batch: Batch, values: Floats, known: Mask) -> None:
+    """Follow guesses that feed themselves up the ids in one pass."""
+    places, rules = range(len(batch.variables)), list(_rules(batch, known))
+    chained = [rule for rule in rules if _feeds_itself(batch, rule)]
+    if not chained:
+        return
+    from factree.batch.propagation import sweep
+
+    _apply_guesses(batch, values, known, last_resort=False)
+    rules = [rule for rule in rules if rule.needs]
+    tables = [np.array(argument_table(_ports(batch, rule, values)), np.int64) for rule in rules]
+    calls = [
+        (
+            rule.code.address,
+            table.ctypes.data,
+            rule.place,
+            *np.isin(places, rule.needs),
+        )
+        for rule, table in zip(rules, tables, strict=True)
+    ]
+    family, rows = batch.variables[chained[0].place]
+    order = np.argsort(family.table.ids[rows], kind="stable").astype(np.int32)
+    sweep(np.array(calls, np.int64), np.column_stack(batch.members()), order, known.view(np.uint8))
+
+
+def apply_guesses(
+    problem: Problem, values: Floats, known: Mask, *, last_resort: bool = False
+) -> None:
     """Give values to unknown variables by the factors' `guess` rules, and mark them known."""
     for batch in problem.batches:
-        _apply_guesses(batch, values, known)
+        _apply_guesses(batch, values, known, last_resort=last_resort)
     for batch in problem.batches:
         if not batch.form.residual.is_traced:  # a linear factor's vectors may start anywhere
             for family, rows in batch.variables:
@@ -155,13 +232,15 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
     needed = unset_anchors | (problem.structure.numbers != NONE)
     may_root, count = False, np.count_nonzero(known)
     while chains is not None and (needed & ~known).any():
-        apply_guesses(problem, values, known)
+        apply_guesses(problem, values, known, last_resort=may_root)
         for chain in chains:
             forest = grow_forest(
                 chain.a, chain.b, known, chain.root_order() if may_root else NO_ROOTS
             )
             chain.follow(forest, values)
             unset_anchors[forest.variables[forest.parents == NONE]] = False
+        for batch in problem.batches:
+            _propagate_guesses(batch, values, known)
         count, before = np.count_nonzero(known), count
         if count == before and may_root:
             break
@@ -181,7 +260,10 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
 
 def completed(problem: Problem) -> Problem:
     """The problem with a value for every variable that takes part in it."""
-    return with_values(problem, complete(problem, chains_of(problem, links_of(problem))))
+    if not has_doubts(problem):
+        return with_values(problem, complete(problem, chains_of(problem, links_of(problem))))
+    trusted = completed(Backbone(problem).trusted())
+    return with_values(problem, complete(replace(trusted, batches=problem.batches), []))
 
 
 def with_values(problem: Problem, values: Floats) -> Problem:

@@ -51,7 +51,7 @@ def _moves_with_the_world(family: Family) -> bool:
     return _place_size(family) > 0 or family.space.manifold in (*_TURNS, Unit3)
 
 
-def _blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDArray[Any], Floats]]:
+def column_blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDArray[Any], Floats]]:
     """Each variable slot's family, rows and columns of the Jacobian."""
     first = 0
     for family, rows in batch.variables:
@@ -95,7 +95,7 @@ class FreeMotions:
         self._cost, self._effort = np.zeros((2, count, 7, 7))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
             homes, total = parts[batch.members()].max(axis=0), np.zeros((*jacobian.shape[:2], 7))
-            for family, rows, block in _blocks(batch, jacobian):
+            for family, rows, block in column_blocks(batch, jacobian):
                 effect = block @ self.steps[family][rows]
                 _add_by_part(self._effort, homes, effect)
                 total += effect
@@ -109,7 +109,7 @@ class FreeMotions:
         pull = np.zeros_like(self.steps[follower])
         gram = np.zeros((*pull.shape[:2], pull.shape[1]))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
-            blocks = list(_blocks(batch, jacobian))
+            blocks = list(column_blocks(batch, jacobian))
             for family, rows, block in blocks:
                 if family is follower:
                     effect = sum(slopes @ self.steps[other][at] for other, at, slopes in blocks)

@@ -1,5 +1,7 @@
 """The part of a `System` that does not depend on how its steps are found."""
 
+import functools
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,15 +9,17 @@ from factree.batch.system import Pace
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
+from factree.factors.inertial import inertial
 from factree.factors.projection import DEPTHS, bal_projection, depths
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
-from factree.linear import records
+from factree.linear import vectors
 from factree.linear.front import Floats
 from factree.model.linearization import Evaluator, stepper
 from factree.model.problem import Family, Problem
 
 EPSILON = float(np.finfo(np.float64).eps)
+MOST_LEAPS = 0.1  # the part of the unknowns that an ordinary step may change by their own size
 
 
 @kernel
@@ -52,12 +56,15 @@ class MovingValues:
         first_unknown: Indices,
         threads: int,
         clock: Stopwatch,
+        unknown_count: int | None = None,
     ) -> None:
         """`first_unknown` is by variable of the problem, and NONE for those that do not move."""
         self.problem, self.first_unknown = problem, first_unknown
         self.threads, self.clock = threads, clock
-        self.unknown_count = int(problem.structure.sizes.sum())
-        self.values, self.trial, self._before_step = values.copy(), values.copy(), values.copy()
+        self.unknown_count = unknown_count or int(problem.structure.sizes.sum())
+        self.values, self.trial, self._before_step = (
+            vectors.copy(np.empty(len(values)), values, threads) for _ in range(3)
+        )
         self.is_on_trial = False
         self.evaluator = Evaluator(problem, self.trial, threads)
         self._step, self._scale = np.zeros((2, self.unknown_count))
@@ -104,15 +111,26 @@ class MovingValues:
         return self.evaluator.explain_failure()
 
     def dot(self, left: Floats, right: Floats) -> float:
-        return records.dot(left, right)
+        return vectors.dot(left, right, self.threads)
 
     def is_leap(self, vector: Floats) -> bool:
+        return self._leaps(vector) > MOST_LEAPS * len(vector)
+
+    @functools.cached_property
+    def _plain_families(self) -> list[Family]:
+        """Velocities and IMU biases are left out: they flip as a rule, and have no plateaus."""
+        problem = self.problem
+        states = {
+            f for b in problem.batches if b.form.residual.kind is inertial for f, _ in b.variables
+        }
+        return [f for f in problem.families.values() if not (f.space.manifold or f in states)]
+
+    def _leaps(self, vector: Floats) -> int:
         leaps = 0
-        for family in self.problem.families.values():
-            if family.space.manifold is None:
-                firsts, numbers = self.first_unknown[family.variables], family.rows_in(self.values)
-                leaps += _count_leaps(firsts, family.space.dim, vector, numbers)
-        return 10 * leaps > len(vector)
+        for family in self._plain_families:
+            firsts, numbers = self.first_unknown[family.variables], family.rows_in(self.values)
+            leaps += _count_leaps(firsts, family.space.dim, vector, numbers)
+        return leaps
 
     def rounding_cost(self) -> float:
         total, scale = 0.0, self.diagonal()
@@ -126,11 +144,15 @@ class MovingValues:
 
     def retract(self, vector: Floats) -> None:
         self.clock.start("evaluate")
-        self._step[:], self._before_step[:], self.is_on_trial = vector, self.trial, True
+        self.is_on_trial = True
+        vectors.copy(self._step, vector, self.threads)
+        vectors.copy(self._before_step, self.trial, self.threads)
         self._stepper.run(self.threads)
 
     def accept(self) -> None:
-        self.values[:], self.is_on_trial = self.trial, False
+        self.is_on_trial = False
+        vectors.copy(self.values, self.trial, self.threads)
 
     def revert(self) -> None:
-        self.trial[:], self.is_on_trial = self.values, False
+        self.is_on_trial = False
+        vectors.copy(self.trial, self.values, self.threads)

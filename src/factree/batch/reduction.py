@@ -7,14 +7,14 @@ import numpy as np
 from factree.batch.moving_values import EPSILON
 from factree.batch.partition import Partition
 from factree.elimination.graph import NONE, Indices, Lists, indices
-from factree.elimination.tree import CliqueTree
+from factree.elimination.tree import CliqueTree, one_clique
 from factree.linear import conjugate_gradients
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Symbolic, analyze
 from factree.linear.front import Floats
 from factree.linear.panels import PanelLoader
 from factree.linear.plan import lay_out
-from factree.linear.records import Records
+from factree.linear.records import Records, add_product
 from factree.linear.schur import Complement
 from factree.linear.tracks import Tracks
 
@@ -49,7 +49,7 @@ class Elimination(NamedTuple):
 
 def reduced_cliques(partition: Partition, groups: Indices) -> CliqueTree:
     """The cliques of S, where each row of `groups` lists kept variables that points join."""
-    own = partition.factors
+    own = partition.kept.factors
     ends = own.start[-1] + groups.shape[1] * np.arange(1, len(groups) + 1, dtype=np.int32)
     factors = Lists(np.append(own.start, ends), np.append(own.items, groups.ravel()))
     cliques = find_cliques(factors, partition.sizes)
@@ -61,16 +61,13 @@ def reduced_cliques(partition: Partition, groups: Indices) -> CliqueTree:
 
 def dense_cliques(partition: Partition) -> CliqueTree:
     """One clique of all the kept variables, in their order."""
-    order = np.arange(len(partition.sizes), dtype=np.int32)
-    factors = np.arange(len(partition.factors.start) - 1, dtype=np.int32)
-    ends, nobody = np.array([0, 1], np.int32), np.full(1, NONE, np.int32)
-    separators, own = Lists(0 * ends, indices(0)), Lists(len(factors) * ends, factors)
-    return CliqueTree(order, order, len(order) * ends, nobody, nobody, nobody, separators, own)
+    factors = np.arange(len(partition.kept.factors.start) - 1, dtype=np.int32)
+    return one_clique(len(partition.sizes), factors)
 
 
 def cycles(partition: Partition, cliques: CliqueTree) -> int:
     """Roughly what a factorisation takes."""
-    layout, _ = lay_out(cliques, partition.factors, partition.sizes, partition.shapes)
+    layout, _ = lay_out(cliques, partition.kept.factors, partition.sizes, partition.kept.shapes)
     return int(layout.plan.fronts["work"].sum())
 
 
@@ -78,7 +75,9 @@ def factored(
     partition: Partition, cliques: CliqueTree, threads: int, found: tuple[Tracks, Indices] | None
 ) -> Elimination:
     """`found` are the partition's tracks in its own order, if they are known."""
-    symbolic = analyze(cliques, partition.factors, partition.sizes, partition.shapes, threads)
+    symbolic = analyze(
+        cliques, partition.kept.factors, partition.sizes, partition.kept.shapes, threads
+    )
     if found is None or (np.diff(cliques.order) < 0).any():
         found = partition.tracks(cliques.order)
     return Elimination(partition, *found, symbolic)
@@ -107,8 +106,8 @@ class IterativeReduction:
 
     def __init__(self, complement: Complement, partition: Partition) -> None:
         self._complement, self._firsts = complement, complement.points.tracks.first_unknown
-        self._has_points = partition.point_count > 0
-        factors, shapes = partition.factors, partition.shapes
+        self._has_points = partition.has_points
+        factors, shapes = partition.kept
         unknowns = np.append(self._firsts[:-1], np.int32(NONE)).take(factors.items)
         self.records = Records(np.empty(shapes.total_size), shapes, Lists(factors.start, unknowns))
         self._local = indices(int(shapes.slot_sizes.sum()))
@@ -123,7 +122,7 @@ class IterativeReduction:
 
     def _multiply(self, x: Floats) -> Floats:
         product = self._shifts * x
-        conjugate_gradients.add_product(self.records, x, product, self._local)
+        add_product(self.records, x, product, self._local)
         return product + self._complement.spread(x) if self._has_points else product
 
     def solve(self, gradient: Floats, forcing: float) -> Floats:

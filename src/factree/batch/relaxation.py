@@ -100,12 +100,14 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
     return compile_program(Program(8, [square_rows(rows)], frozenset(range(4))))
 
 
-def _record_ports(link: Link, values: Floats, anchor_flags: Floats) -> list[Port]:
-    """A robust loss keeps the weight that it gives at `values`, so that a false loop closure
-    which it rejects does not bend the start."""
-    batch = link.batch
+def _record_ports(link: Link, values: Floats, anchor_flags: Floats, weighing: Launch) -> list[Port]:
+    """A robust loss keeps the weight that it gives at `values` when `weighing` runs, so that a
+    false loop closure which it rejects does not bend the start."""
+    batch, weights = link.batch, link.batch.weights
     ports, slots = batch.ports(values), batch.form.residual.variable_slots
-    weights = batch.evaluate(values, "weight") if batch.form.loss else batch.weights
+    if batch.form.loss:
+        weights = np.empty((batch.count, 1))
+        weighing.add(batch.kernel("weight"), [*ports, Port(weights)], batch.count)
     return [
         *(ports[slot] for slot in slots),
         *(Port(anchor_flags, ends) for ends in (link.a, link.b)),
@@ -150,54 +152,67 @@ def _turn_kernel(space: Space) -> Compiled:
     return compile_program(Program(3, [[dot(error, error)]], frozenset({0, 1})))
 
 
-def largest_turn(links: Sequence[Link], values: Floats) -> float:
-    """The largest angle between a measured rotation and the one that `values` give."""
-    largest = 0.0
-    for link in links:
-        batch, squares = link.batch, np.empty((link.batch.count, 1))
+class Turns:
+    """Call it for the largest angle between a measured rotation and the one that `values` give."""
+
+    def __init__(self, link: Link, values: Floats) -> None:
+        batch, self.link = link.batch, link
+        self._squares = np.empty(batch.count)
         ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
-        ports += Port(batch.columns[link.slot]), Port(squares)
-        Launch().add(_turn_kernel(link.space), ports, batch.count).run()
-        largest = max(largest, float(squares.max()))
-    return math.sqrt(largest)
+        ports += Port(batch.columns[link.slot]), Port(self._squares)
+        self._launch = Launch().add(_turn_kernel(link.space), ports, batch.count)
+
+    def __call__(self) -> float:
+        self._launch.run()
+        return math.sqrt(self._squares[self._squares.argmax()])
 
 
-def relax(system: SparseSystem, chain: Chains, values: Floats) -> None:
-    """Overwrite the values of the chain's poses, except those of its anchors."""
-    anchors = chain.anchors()
-    problem, (structure, threads, cliques, *_) = system.problem, system.analysis
-    group: Any = chain.space.manifold
-    size, sides = group.point_size, len(_relaxed(group.identity())[0])
-    is_linked = np.zeros(len(anchors), np.bool_)
-    is_linked[chain.a] = is_linked[chain.b] = True
-    runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
-    for link in chain.links:
-        runs[link.run] = link.batch.count, (size, size)
-    sizes = is_linked[structure.numbers != NONE] * np.int32(size)
-    symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
-    cholesky = Cholesky(symbolic, system.cholesky.memory)
-    first_unknown = symbolic.layout.first_unknown.take(structure.numbers)
-    is_unknown = is_linked & (first_unknown != NONE)
-    held = first_unknown[anchors & is_unknown]
-    cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
-    anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
-    inputs = [_record_ports(link, values, anchor_flags) for link in chain.links]
+class Relaxation:
+    """Call it to overwrite the trial values of the chain's poses, except those of its anchors."""
 
-    for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
-        launch = Launch()
-        for link, ports in zip(chain.links, inputs, strict=True):
-            form = link.batch.form
-            code = _record_kernel(chain.space, form.residual.size, form.diagonal_noise, rotations)
-            own = Port(run_records(symbolic.shapes, cholesky.records.values, link.run))
-            launch.add(code, [*ports, own], link.batch.count)
-        launch.run(threads)
-        cholesky.factorize()
-        solutions = [cholesky.solve(side) for side in (range(sides) if rotations else [-1])]
-        launch = Launch()
-        for family in problem.families.values():
-            if family.space == chain.space:
-                own, firsts = Port(family.rows_in(values)), first_unknown[family.variables]
-                ports = [own, *(Port(solution, firsts) for solution in solutions), own]
-                rows = moves[family.variables].nonzero()[0].astype(np.int32)
-                launch.add(_update_kernel(chain.space, rotations), ports, rows)
-        launch.run(threads)
+    def __init__(self, system: SparseSystem, chain: Chains) -> None:
+        anchors, values = chain.anchors(), system.trial
+        problem, (structure, threads, cliques, *_) = system.problem, system.analysis
+        group: Any = chain.space.manifold
+        size, sides = group.point_size, 1 if dimension(chain.space) == 2 else 3
+        is_linked = np.zeros(len(anchors), np.bool_)
+        is_linked[chain.a] = is_linked[chain.b] = True
+        runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
+        for link in chain.links:
+            runs[link.run] = link.batch.count, (size, size)
+        sizes = is_linked[structure.numbers != NONE] * np.int32(size)
+        symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
+        cholesky = Cholesky(symbolic, system.cholesky.memory)
+        first_unknown = symbolic.layout.first_unknown.take(structure.numbers)
+        is_unknown = is_linked & (first_unknown != NONE)
+        held = first_unknown[anchors & is_unknown]
+        cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
+        anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
+        self._cholesky, self._threads, self._weighing = cholesky, threads, Launch()
+        inputs = [_record_ports(link, values, anchor_flags, self._weighing) for link in chain.links]
+        room = list(np.empty((sides, symbolic.layout.unknown_count)))
+
+        self._stages: list[tuple[Launch, list[Floats], Launch]] = []
+        for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
+            recording, solutions, updating = Launch(), room if rotations else room[:1], Launch()
+            for link, ports in zip(chain.links, inputs, strict=True):
+                residual, is_diagonal, _ = link.batch.form
+                code = _record_kernel(chain.space, residual.size, is_diagonal, rotations)
+                own = Port(run_records(symbolic.shapes, cholesky.records.values, link.run))
+                recording.add(code, [*ports, own], link.batch.count)
+            for family in problem.families.values():
+                if family.space == chain.space:
+                    own, firsts = Port(family.rows_in(values)), first_unknown[family.variables]
+                    ports = [own, *(Port(solution, firsts) for solution in solutions), own]
+                    rows = moves[family.variables].nonzero()[0].astype(np.int32)
+                    updating.add(_update_kernel(chain.space, rotations), ports, rows)
+            self._stages.append((recording, solutions, updating))
+
+    def __call__(self) -> None:
+        self._weighing.run()
+        for recording, solutions, updating in self._stages:
+            recording.run(self._threads)
+            self._cholesky.factorize()
+            for side, solution in enumerate(solutions, -len(solutions)):  # the last ones
+                solution[...] = self._cholesky.solve(side)
+            updating.run(self._threads)

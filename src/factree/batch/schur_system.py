@@ -8,15 +8,16 @@ import numpy as np
 
 from factree.batch.accumulation import Accumulator, PointBlocks, spans_of
 from factree.batch.moving_values import EPSILON, MovingValues
+from factree.batch.partition import Partition
 from factree.batch.reduction import Elimination, FactoredReduction, IterativeReduction, Reduction
 from factree.batch.system import Pace, Step
 from factree.batch.timing import Stopwatch
-from factree.errors import LimitError, NumericalError
+from factree.errors import NumericalError
 from factree.jit import host
-from factree.linear import records
+from factree.linear import records, vectors
 from factree.linear.front import Floats
 from factree.linear.schur import Complement, Points
-from factree.model.linearization import Evaluator, shapes_of
+from factree.model.linearization import Evaluator
 from factree.model.residual import dot
 from factree.trace import expr
 from factree.trace.expr import Tape, Term
@@ -87,6 +88,11 @@ def _inverse_kernel(size: int) -> Compiled:
     return compile_program(inverse_program(size))
 
 
+def _set_scale(scale: Floats, diagonal: Floats) -> None:
+    scale[:] = diagonal
+    scale[diagonal <= 0] = 1.0
+
+
 class SchurSystem(MovingValues):
     """A `System` whose unknowns are the kept variables', then the points'.
 
@@ -99,14 +105,18 @@ class SchurSystem(MovingValues):
         partition, tracks, targets, symbolic = elimination
         problem, size, count = partition.problem, partition.point_size, partition.point_count
         coupling_count = size * int(tracks.columns[-1]) + host.LANES  # rows are read whole
-        is_single = symbolic is None and coupling_count > _MOST_DOUBLE_COUPLINGS
-        _require_memory(coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size)
+        self.processes = processes = partition.processes
+        is_single = symbolic is None and processes.total(coupling_count) > _MOST_DOUBLE_COUPLINGS
+        needed = coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size
+        host.require_memory(needed, "Solving this graph", processes.memory_bytes())
         firsts = tracks.first_unknown if symbolic is None else symbolic.layout.first_unknown
-        super().__init__(problem, values, partition.first_unknowns(firsts[:-1]), threads, clock)
-        self.pace = CAUTIOUS if count else Pace()
-        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else LEAST_DAMPING
+        firsts = partition.first_unknowns(firsts[:-1])
         self._kept = kept = int(tracks.first_unknown[-1])
-        self._held, self._forcing = np.flatnonzero(self.held), Forcing(count > 0)
+        super().__init__(problem, values, firsts, threads, clock, kept + size * count)
+        self.pace = CAUTIOUS if partition.has_points else Pace()
+        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else LEAST_DAMPING
+        self.held[:kept] = processes.add_up(self.held[:kept].astype(np.float64))
+        self._held, self._forcing = np.flatnonzero(self.held), Forcing(partition.has_points)
         self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
         gradient, diagonal, shifts = (
             vector[kept:].reshape(count, size)
@@ -119,7 +129,7 @@ class SchurSystem(MovingValues):
         points = Points(tracks, spans_of(partition, tracks.start), couplings, inverses.ravel())
         ports = Port(diagonal), Port(self._blocks.lower), Port(shifts), Port(inverses)
         self._inverter = Launch().add(_inverse_kernel(size), ports, count)
-        self._complement = Complement(points, threads)
+        self._complement = Complement(points, threads, processes)
         self._reduction: Reduction = (
             IterativeReduction(self._complement, partition)
             if symbolic is None
@@ -132,27 +142,27 @@ class SchurSystem(MovingValues):
         self._other_evaluator = Evaluator(
             replace(problem, batches=self._others), self.trial, threads
         )
-        self._other_evaluator.write_to(self._reduction.records)
+        self._own_records = self._records_to_fill(partition)
+        self._other_evaluator.write_to(self._own_records)
+
+    def _records_to_fill(self, partition: Partition) -> records.Records:
+        return self._reduction.records
+
+    def _fill_records(self) -> float:
+        cost = self._accumulator.linearize(self._own_records.values)
+        return cost + (self._other_evaluator.linearize() if self._others else 0.0)
 
     def linearize(self) -> float:
         self.clock.start("evaluate")
-        own = self._reduction.records
-        cost = self._accumulator.linearize(own.values)
-        cost += self._other_evaluator.linearize() if self._others else 0.0
-        records.sum_rows(own, False, self._gradient[: self._kept])
-        records.sum_rows(own, True, self._diagonal[: self._kept])
+        own, cost = self._reduction.records, self._fill_records()
+        records.sum_rows(own, False, self._gradient[: self._kept], 0)
+        records.sum_rows(own, True, self._diagonal[: self._kept], 0)
         self._gradient[self._held] = 0
         return cost
 
     def _failure(self) -> NumericalError:
         suspects = replace(self.problem, batches=self._others + self._accumulator.costliest())
-        evaluator, shapes = Evaluator(suspects, self.trial, 1), shapes_of(suspects)
-        scratch = self._reduction.records._replace(
-            values=np.empty(shapes.total_size), shapes=shapes
-        )
-        evaluator.write_to(scratch)
-        evaluator.linearize()
-        return evaluator.explain_failure()
+        return Evaluator(suspects, self.trial, 1).blame()
 
     def diagonal(self) -> Floats:
         return self._diagonal
@@ -160,8 +170,7 @@ class SchurSystem(MovingValues):
     def scale(self) -> Floats:
         """Not the largest seen: a point that recedes would be damped ever more, and would crawl."""
         if not self.is_on_trial:
-            self._scale[:] = self._diagonal
-            self._scale[self._diagonal <= 0] = 1.0
+            vectors.in_slices(_set_scale, self._scale, self._diagonal, threads=self.threads)
         return self._scale
 
     def gradient(self) -> Floats:
@@ -171,7 +180,8 @@ class SchurSystem(MovingValues):
         self.clock.start("factorize")
         kept, shifts, gradient = self._kept, self._shifts, self._gradient
         is_full = damping <= self.least_damping
-        np.multiply(self.scale(), max(damping, self.least_damping), out=shifts)
+        damp = functools.partial(np.multiply, max(damping, self.least_damping))
+        vectors.in_slices(damp, self.scale(), shifts, threads=self.threads)
         shifts[self._held] = np.inf
         self._inverter.run(self.threads)
         vector = np.zeros(self.unknown_count)
@@ -182,7 +192,7 @@ class SchurSystem(MovingValues):
             vector[:kept] = self._reduction.solve(reduced, self._forcing.next(is_full))
         self._complement.substitute_back(vector[:kept], gradient[kept:], vector[kept:])
         shifts[self._held] = 0
-        shifts *= vector
+        vectors.in_slices(np.multiply, shifts, vector, shifts, threads=self.threads)
         # This holds for a truncated solve too, whose residual is orthogonal to its step.
         decrease = (self.dot(shifts, vector) - self.dot(gradient, vector)) / 2
         return Step(vector, max(decrease, 0.0) if math.isfinite(decrease) else math.inf, is_full)
@@ -192,13 +202,16 @@ class SchurSystem(MovingValues):
         return None
 
     def curvature(self, vector: Floats) -> float:
-        kept, own, blocks = self._kept, self._reduction.records, self._blocks
-        total = records.curvature(own, vector[:kept], np.empty(own.shapes.slot_sizes.sum()))
+        total = records.curvature(self._reduction.records, vector[: self._kept])
+        return total + self.processes.total(self._curvature_of_points(vector))
+
+    def _curvature_of_points(self, vector: Floats) -> float:
+        kept, blocks = self._kept, self._blocks
         if kept == len(vector):
-            return total
+            return 0.0
         steps = vector[kept:].reshape(blocks.diagonal.shape)
         rows, columns = np.tril_indices(len(steps.T), -1)
-        total += 2 * self.dot(self._complement.collect(vector[:kept]), vector[kept:])
+        total = 2 * records.dot(self._complement.collect(vector[:kept]), vector[kept:])
         total += 2 * float((blocks.lower * steps[:, rows] * steps[:, columns]).sum())
         return total + float((blocks.diagonal * steps * steps).sum())
 
@@ -207,11 +220,3 @@ class SchurSystem(MovingValues):
 
     def require_determined(self) -> None:
         """The least damping determines every unknown."""
-
-
-def _require_memory(needed: int) -> None:
-    if needed > host.memory_bytes():
-        raise LimitError(
-            f"Solving this graph needs over {needed / 2**30:,.1f} GiB, "
-            f"and the machine has {host.memory_bytes() / 2**30:,.1f} GiB."
-        )

@@ -1,6 +1,6 @@
 """The result of a solve."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -8,22 +8,39 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.batch.fit import ChiSquare, chi_square, exceeds_noise
 from factree.batch.guesses import with_values
 from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
-from factree.errors import HandleError
+from factree.errors import HandleError, InvalidValueError, VariableTypeError
 from factree.linear.front import Floats
-from factree.model.graph import read_values
-from factree.model.group import Handle
+from factree.markup import notebook_table
+from factree.model.doubts import decided
+from factree.model.graph import Graph, read_values, require_graph
+from factree.model.group import Handle, require_handle
 from factree.model.linearization import Evaluator
-from factree.model.problem import Problem
+from factree.model.mixture import Mixtures
+from factree.model.problem import Batch, Problem
 from factree.model.residual import Output
 from factree.model.table import HAS_VALUE
 from factree.model.variables import Keys, require_keys
 
 if TYPE_CHECKING:
     from factree.batch.covariance import Frame, Marginals
-    from factree.batch.fit import ChiSquare
+
+
+def _locate(
+    batches: Sequence[Batch], wanted: NDArray[np.intp], handle: Handle
+) -> tuple[Batch, NDArray[np.intp]] | None:
+    """The batch with some rows of a handle's group, and their places in it. None for no rows."""
+    if len(wanted) == 0:
+        return None
+    for batch in batches:
+        if batch.group is handle.group:
+            places = (solved := batch.rows_in_group).searchsorted(wanted)
+            if np.array_equal(solved.take(places, mode="clip"), wanted):
+                return batch, places
+    raise HandleError(f"These {handle.name} factors were not all in the graph that was solved.")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +56,7 @@ class Solution:
     times: Mapping[str, float]
     """Seconds in each phase."""
     start: str
-    """Where the descent that gave these values began: "guess", "relaxation" or "growth"."""
+    """Of the last descent: "guess", "relaxation", "growth" or "rejection"."""
     problem: Problem
     threads: int
     analysis: Analysis | None  # for covariances, if the solve made one
@@ -47,6 +64,11 @@ class Solution:
     guess: Floats
     linear_solver: str
     """The one that was asked for, or that "auto" began with."""
+    rank_count: int = 1
+    """If over 1, this is one rank's part of a solve, though its costs are those of the whole."""
+    robust: str | None = None
+    """The method that looked for false factors, if one did."""
+    rejected_batches: tuple[Batch, ...] = ()  # `problem` is without them
 
     @property
     def iterations(self) -> int:
@@ -57,9 +79,41 @@ class Solution:
         """The cost of the graph's own values, with any missing ones derived."""
         return Evaluator(self.problem, self.guess, self.threads).cost()
 
+    def as_part(self, rank_count: int, initial_cost: float) -> "Solution":
+        """Marked as one rank's, with the initial cost of them all."""
+        part = replace(self, rank_count=rank_count)
+        vars(part)["initial_cost"] = initial_cost
+        return part
+
+    def with_verdict(self) -> "Solution":
+        """Its reason also says so if the residuals fail the chi-square check."""
+        if not exceeds_noise(self.problem, self.cost):
+            return self
+        advice = (
+            "is the noise understated?"
+            if self.robust
+            else "if some measurements are false, robust=True or --robust rejects them"
+        )
+        return replace(
+            self, reason=f"{self.reason}; the residuals fail the chi-square check: {advice}"
+        )
+
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
-        return f"<Solution of cost {self.cost:.7g}, {state} after {self.iterations} iterations>"
+        state += f" after {self.iterations} iterations"
+        if self.robust:
+            state += f", with {sum(map(len, self.rejected)):,} factors rejected"
+        return f"<Solution of cost {self.cost:.7g}, {state}>"
+
+    def _repr_html_(self) -> str:
+        rows = {
+            "cost": f"{self.initial_cost:.7g} -> {self.cost:.7g}",
+            "reason": self.reason,
+            "start": self.start,
+            "solver": self.linear_solver,
+            "time": f"{1e3 * sum(self.times.values()):,.1f} ms",
+        }
+        return notebook_table(self, rows.items())
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what is laid out for this machine."""
@@ -70,10 +124,22 @@ class Solution:
     @property
     def factors(self) -> list[Handle]:
         """A handle for the factors of each kind that were solved."""
-        return [
-            Handle(b.group, np.arange(b.count) if b.group_rows is None else b.group_rows)
-            for b in self.problem.batches
-        ]
+        return [Handle(batch.group, batch.rows_in_group) for batch in self.problem.batches]
+
+    @property
+    def rejected(self) -> list[Handle]:
+        """A handle for the factors of each kind that a robust solve found false, and left out."""
+        return [Handle(batch.group, batch.rows_in_group) for batch in self.rejected_batches]
+
+    def is_rejected(self, handle: Handle) -> Any:
+        """For each factor, whether a robust solve left it out."""
+        group, rows = require_handle(handle).group, handle.rows.ravel()
+        mask = np.zeros(len(rows), np.bool_)
+        for own in self.rejected:
+            if own.group is group:
+                mask = np.isin(rows, own.rows)
+        _locate(self.problem.batches, rows[~mask], handle)
+        return mask.reshape(handle.rows.shape)[()]
 
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
@@ -97,12 +163,21 @@ class Solution:
             flags[target.variables] |= solved
         return replace(problem, values=values, flags=flags)
 
+    def _require_whole(self, what: str) -> None:
+        if self.rank_count > 1:
+            raise InvalidValueError(
+                f"{what} needs the whole graph, and this is the part of one rank of "
+                f"{self.rank_count}. Write the result, and read it in one process."
+            )
+
     @cached_property
     def _marginals(self) -> "Marginals":
         from factree.batch.covariance import Marginals
 
-        analysis = analyze_problem(self.problem, self.threads, self.analysis)
-        return Marginals(self.problem, analysis, self.values, self.linear_solver == "qr")
+        self._require_whole("A covariance")
+        problem = decided(self.problem, self.values)
+        analysis = analyze_problem(problem, self.threads, self.analysis)
+        return Marginals(problem, analysis, self.values, self.linear_solver == "qr")
 
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim).
@@ -119,40 +194,55 @@ class Solution:
         """Of `a.inverse() @ b`, or of `b - a`: along its own axes, or with "world" along a's."""
         return self._marginals.relative(require_keys(a), require_keys(b), frame)
 
-    def chi_square(self) -> "ChiSquare":
+    def chi_square(self) -> ChiSquare:
         """Whether the residuals are as large as the noise models say that they should be."""
         from factree.batch.diagnosis import free_direction_count
-        from factree.batch.fit import chi_square
 
-        analysis = analyze_problem(self.problem, self.threads, self.analysis)
+        self._require_whole("The chi-square check")
+        problem = decided(self.problem, self.values, with_nulls=False)
+        analysis = analyze_problem(problem, self.threads, self.analysis)
         return chi_square(
-            self.problem, self.values, free_direction_count(self.problem, self.values, analysis)
+            problem, self.values, free_direction_count(problem, self.values, analysis)
         )
 
+    def _for_each(self, handle: Handle, measure: Callable[[Batch], Any], empty: Any) -> Any:
+        """What `measure` gives for each factor, rejected or not. `empty` has its type and shape."""
+        rejected, rows = np.ravel(self.is_rejected(handle)), handle.rows.ravel()
+        found = np.empty((len(rows), *empty.shape[1:]), empty.dtype)
+        for batches, own in ((self.problem.batches, ~rejected), (self.rejected_batches, rejected)):
+            if (place := _locate(batches, rows[own], handle)) is not None:
+                found[own] = measure(Batch.take(*place))
+        return found.reshape((*handle.rows.shape, *empty.shape[1:]))[()]
+
     def _evaluate(self, handle: Handle, output: Output) -> Floats:
-        if not isinstance(handle, Handle):
-            raise HandleError(f"Expected what Graph.add returned, not {type(handle).__name__}.")
-        wanted = handle.rows.ravel()
-        if len(wanted) == 0:
-            return np.empty(
-                (*handle.rows.shape, 1 if output == "cost" else handle.group.key.form.residual.size)
-            )
-        for batch in self.problem.batches:
-            if batch.group is handle.group:
-                solved = np.arange(batch.count) if batch.group_rows is None else batch.group_rows
-                rows = solved.searchsorted(wanted)
-                if np.array_equal(solved.take(rows, mode="clip"), wanted):
-                    return (
-                        batch.take(rows)
-                        .evaluate(self.values, output)
-                        .reshape(*handle.rows.shape, -1)
-                    )
-        raise HandleError(f"These {handle.name} factors were not all in the graph that was solved.")
+        size = 1 if output == "cost" else require_handle(handle).group.key.form.residual.size
+        found: Floats = self._for_each(
+            handle, lambda batch: batch.evaluate(self.values, output), np.empty((0, size))
+        )
+        return found
+
+    def winners(self, handle: Handle) -> Any:
+        """For each max-mixture, the number of its likeliest component."""
+        return self._for_each(
+            handle, lambda batch: Mixtures(batch).winners(self.values), np.empty(0, np.intp)
+        )
 
     def residuals(self, handle: Handle, *, whitened: bool = False) -> Floats:
         """A row for each factor: what its function returns, or that in standard deviations."""
         return self._evaluate(handle, "whitened" if whitened else "residual")
 
     def costs(self, handle: Handle) -> Floats:
-        """Each factor's part of `cost`."""
+        """Each factor's part of `cost`, or for a rejected one what it would add at these values."""
         return self._evaluate(handle, "cost")[..., 0]
+
+
+def require_solution(solution: object) -> Solution:
+    if not isinstance(solution, Solution):
+        raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
+    return solution
+
+
+def problem_at(graph: Graph, solution: Solution | None) -> Problem:
+    """The graph with the solution's values, or else its own."""
+    problem = Problem.of(require_graph(graph))
+    return problem if solution is None else require_solution(solution).applied_to(problem)

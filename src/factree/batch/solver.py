@@ -1,114 +1,178 @@
-"""A batch solve from beginning to end."""
+"""A batch solve in three parts: find a guess, set up a search from it, and run that."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import numpy as np
 
-from factree.batch.choice import schur_system, uses_schur
-from factree.batch.guesses import chains_of, complete
+from factree.batch import reuse
+from factree.batch.choice import has_many_points, schur_system, uses_schur
+from factree.batch.guesses import Chains, chains_of, complete
 from factree.batch.methods import METHODS
+from factree.batch.options import Options
 from factree.batch.solution import Solution
-from factree.batch.sparse_system import SparseSystem, analyze_problem
-from factree.batch.starts import Starts, guess_is_close
-from factree.batch.system import PlacedSystem
+from factree.batch.sparse_system import Analysis, SparseSystem, analyze_problem
+from factree.batch.starts import Starts
+from factree.batch.system import WholeSystem
 from factree.batch.timing import Stopwatch
-from factree.batch.trust_region import Descent, Iteration, Outcome
+from factree.batch.trust_region import Descent, Outcome
 from factree.errors import Interrupted
 from factree.linear.front import Floats
 from factree.model.graph import Graph
 from factree.model.linearization import Evaluator
 from factree.model.links import links_of
-from factree.model.ordering import OrderingLike
 from factree.model.problem import Problem
-
-if TYPE_CHECKING:
-    from factree.batch.schur_system import SchurSystem
-
-
-def default_tolerance(unknown_count: int) -> float:
-    """The cost grows with the problem while an iteration of a small one is nearly free, so small
-    problems are solved to rounding and large ones to a small part of a standard deviation."""
-    return min(1e-6, max(1e-14, 1e-6 * (unknown_count / 3000) ** 3))
+from factree.model.table import HAS_VALUE
+from factree.model.wrapping import WrappingKind
 
 
-def solve_batch(
-    graph: Graph,
-    method: str,
-    linear_solver: str,
-    ordering: OrderingLike,
-    initialize: bool,
-    max_iterations: int | None,
-    tolerance: float | None,
-    callback: Callable[[Iteration], object] | None,
-    threads: int,
-    place: Callable[[Problem, Floats, Stopwatch], PlacedSystem] | None = None,
-) -> Solution:
-    """`place` makes the system for a descent elsewhere. Its starts are still found here."""
+class Beginning(NamedTuple):
+    problem: Problem
+    chains: list[Chains]  # none if no other start is to be tried
+    guess: Floats
+    clock: Stopwatch
+
+
+def begin(graph: Graph, options: Options) -> Beginning:
     clock = Stopwatch("initialize")
-    problem = Problem.of(graph)
-    chains = chains_of(problem, links_of(problem)) if initialize else None
+    return _begin(Problem.of(graph), options, clock)
+
+
+def _begin(problem: Problem, options: Options, clock: Stopwatch) -> Beginning:
+    chains = chains_of(problem, links_of(problem)) if options.initialize else None
     guess = complete(problem, chains)
     clock.start("analyze")
-    system: SparseSystem | SchurSystem | PlacedSystem
-    if place is not None and (not chains or guess_is_close(chains, guess)):
-        system, analysis, starts = place(problem, guess, clock), None, None
-        linear_solver = system.linear_solver
-    elif place is None and uses_schur(problem, linear_solver, ordering, chains or [], guess):
-        linear_solver, system = schur_system(problem, linear_solver, guess, threads, clock)
-        analysis = starts = None
-    else:
-        analysis = graph.analysis = analyze_problem(problem, threads, graph.analysis, ordering)
-        clock.start("compile")
-        own_solver = linear_solver if place is None else "auto"
-        system = local = SparseSystem(problem, analysis, guess, clock, None, own_solver)
-        starts = Starts(system, chains or [], clock)
-        linear_solver = "qr" if linear_solver == "qr" else "cholesky"
-    unknown_count = system.unknown_count
-    if tolerance is None:
-        tolerance = default_tolerance(unknown_count)
-    if max_iterations is None:
-        max_iterations = 2000 if unknown_count < 1000 else 200
-    descent = Descent(METHODS[method], tolerance, clock.began, callback)
+    return Beginning(problem, chains or [], guess, clock)
 
-    def run_elsewhere(limit: int) -> Outcome:
-        nonlocal system, linear_solver
-        assert place is not None
-        system = local  # frees the last one's memory first
-        system = placed = place(problem, local.values.copy(), clock)
-        linear_solver, outcome = placed.linear_solver, descent.run(placed, limit)
-        local.restart(placed.values)
-        return outcome
+
+class Search:
+    """One descent, from the values that a system holds."""
+
+    analysis: Analysis | None = None
+
+    def __init__(self, linear_solver: str, system: WholeSystem) -> None:
+        self.linear_solver, self.system = linear_solver, system
+
+    @property
+    def start(self) -> str:
+        return "guess"
+
+    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+        return descent.run(self.system, max_iterations)
+
+
+class SparseSearch(Search):
+    """Descents on the whole graph's factorisation, from as many starts as it takes."""
+
+    def __init__(self, graph: Graph, beginning: Beginning, options: Options) -> None:
+        problem, chains, guess, clock = beginning
+        analysis = analyze_problem(problem, options.threads, graph.analysis, options.ordering)
+        self.analysis = graph.analysis = analysis
+        clock.start("compile")
+        self.sparse = SparseSystem(problem, analysis, guess, clock, None, options.linear_solver)
+        super().__init__("qr" if options.linear_solver == "qr" else "cholesky", self.sparse)
+        self._first_factor = self.sparse.cholesky
+        self.starts = Starts(self.sparse, chains)
+
+    @property
+    def start(self) -> str:
+        return self.starts.name
+
+    @property
+    def is_as_set_up(self) -> bool:
+        return self.sparse.cholesky is self._first_factor
+
+    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+        return self.starts.descend(descent, max_iterations)
+
+
+def choose_search(graph: Graph, beginning: Beginning, options: Options) -> Search:
+    problem, chains, guess, clock = beginning
+    if uses_schur(problem, options.linear_solver, options.ordering, chains, guess):
+        return Search(*schur_system(problem, options.linear_solver, guess, options.threads, clock))
+    return SparseSearch(graph, beginning, options)
+
+
+def run(search: Search, beginning: Beginning, options: Options) -> Solution:
+    (problem, _, guess, clock), size = beginning, search.system.unknown_count
+    method, tolerance = METHODS[options.method], options.tolerance_for(size)
+    descent = Descent(method, tolerance, clock.began, options.callback)
 
     def solution(outcome: Outcome, cost: float) -> Solution:
         clock.start("")
-        times = dict(clock.seconds)
         return Solution(
             cost,
             *outcome,
             descent.history,
-            times,
-            starts.name if starts else "guess",
+            dict(clock.seconds),
+            search.start,
             problem,
-            threads,
-            analysis,
-            system.values,
+            options.threads,
+            search.analysis,
+            search.system.values,
             guess,
-            linear_solver,
+            search.linear_solver,
         )
 
     try:
         with np.errstate(all="ignore"):  # a step that overflows simply fails
-            if starts is None:
-                outcome = descent.run(system, max_iterations)
-            else:
-                outcome = starts.descend(descent, max_iterations, run_elsewhere if place else None)
+            outcome = search.descend(descent, options.iterations_for(size))
     except KeyboardInterrupt:
         # Helper threads may still be writing to the system's arrays, so cost the values afresh.
-        cost = Evaluator(problem, system.values, 1).cost()
+        cost = Evaluator(problem, search.system.values, 1).cost()
         raise Interrupted(solution(Outcome(False, "it was interrupted"), cost)) from None
-    if outcome.converged and not system.is_determined():
+    if outcome.converged and not search.system.is_determined():
         outcome = Outcome(
             True, f"{outcome.reason}; the optimum is not unique, and ft.diagnose says why"
         )
     return solution(outcome, descent.cost)
+
+
+_shelf: reuse.Shelf[SparseSearch] = reuse.Shelf()
+
+
+def _solve_tiny(
+    graph: Graph, problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
+) -> Solution:
+    search: Search | None = _shelf.take(pattern)
+    if isinstance(search, SparseSearch):
+        clock.start("analyze")
+        reuse.refill(search.sparse.problem, problem)
+        is_complete = all(map(HAS_VALUE.__and__, problem.flags.tobytes()))
+        guess = problem.values if is_complete else _begin(problem, options, clock).guess
+        clock.start("compile")
+        search.sparse.begin_anew(guess, clock)
+        search.starts.begin_anew()
+        graph.analysis = search.analysis
+    else:
+        beginning = _begin(twin := reuse.twin_of(problem), options, clock)
+        if has_many_points(twin):  # then the choice of solver depends on the numbers
+            pattern = None
+        search, guess = choose_search(graph, beginning, options), beginning.guess.copy()
+    solution = run(search, Beginning(problem, [], guess, clock), options)
+    if pattern and isinstance(search, SparseSearch) and search.is_as_set_up:
+        _shelf.put(pattern, search)
+    return solution
+
+
+def solve_batch(graph: Graph, options: Options) -> Solution:
+    return solve_graph(graph, options, _solve_whole)
+
+
+def solve_graph(
+    graph: Graph, options: Options, solve: Callable[[Graph, Options], Solution]
+) -> Solution:
+    """By one call of `solve`, or with mixtures or switches by several."""
+    if not any(isinstance(key.form.residual.kind, WrappingKind) for key in graph.groups):
+        return solve(graph, options)
+    from factree.batch.rounds import solve_in_rounds
+
+    return solve_in_rounds(Problem.of(graph), options, solve)
+
+
+def _solve_whole(graph: Graph, options: Options) -> Solution:
+    clock, problem = Stopwatch("initialize"), Problem.of(graph)
+    if pattern := reuse.pattern_of(problem, options):
+        return _solve_tiny(graph, problem, pattern, options, clock)
+    beginning = _begin(problem, options, clock)
+    return run(choose_search(graph, beginning, options), beginning, options)

@@ -11,7 +11,7 @@ from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE
 from factree.elimination.tree import CliqueTree
 from factree.linear.analysis import find_cliques
-from factree.linear.cholesky import Cholesky, Symbolic, analyze
+from factree.linear.cholesky import Cholesky, Pivots, Symbolic, analyze
 from factree.linear.front import Floats
 from factree.model.linearization import shapes_of
 from factree.model.ordering import OrderingLike, resolve
@@ -19,7 +19,11 @@ from factree.model.problem import Problem, Structure
 
 # Normal equations lose the digits by which a pivot is smaller than its diagonal entry, and more.
 _DOUBTFUL_PIVOT = 1e-10
+_STEADY_RATIO = 0.3
 _SMALL_PROBLEM = 1000  # unknowns; QR then costs too little to wait for
+
+
+_NO_PIVOTS = Pivots(np.empty(0), 0.0, 0, 0.0)
 
 
 class Analysis(NamedTuple):
@@ -70,13 +74,19 @@ class SparseSystem(MovingValues):
         super().__init__(problem, values, first_unknown, analysis.threads, clock)
         self.analysis, self._may_switch = analysis, linear_solver == "auto"
         self._held, self._cost = np.flatnonzero(self.held), 0.0
-        self._reciprocals = self._diagonal = np.empty(0)
+        self._pivots, self._diagonal = _NO_PIVOTS, np.empty(0)
         self._diagonal_is_current = False
         if linear_solver == "qr":
             self.use_qr(memory)
         else:
             self.cholesky = Cholesky(analysis.symbolic, memory)
             self.evaluator.write_to(self.cholesky.records)
+
+    def begin_anew(self, values: Floats, clock: Stopwatch) -> None:
+        """Forget the last solve, whose solution keeps the array of accepted values."""
+        self.values, self.clock = np.empty(len(values)), clock
+        self._pivots, self._diagonal = _NO_PIVOTS, _NO_PIVOTS.reciprocals
+        self.restart(values)
 
     def use_qr(self, memory: Floats | None) -> None:
         """From the next `linearize` on."""
@@ -106,36 +116,34 @@ class SparseSystem(MovingValues):
         if len(self._diagonal) == 0:
             self.diagonal()
         shifts = self.cholesky.pivoting.shifts
-        shifts[:] = damping * self.scale() if damping else 0.0
-        shifts[self._held] = np.inf
+        shifts[...] = damping * self.scale() if damping else 0.0
+        if len(self._held):
+            shifts[self._held] = np.inf
         self.cholesky.factorize()
-        self._reciprocals, square = self.cholesky.pivots()
+        self._pivots = self.cholesky.pivots()
         if not self.is_determined() and not self._diagonal_is_current:
             self.diagonal()  # the floors of an earlier linearisation may be too high
             return self.factorize(damping)
-        return square
+        return self._pivots.square
 
     def factorize_with(self, floors: Floats) -> None:
         """Undamped, with these least pivots."""
         self.cholesky.pivoting.floors[:] = floors
         self.cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
         self.cholesky.factorize()
-        self._reciprocals, _ = self.cholesky.pivots()
+        self._pivots = self.cholesky.pivots()
 
     def free_unknowns(self) -> NDArray[np.intp]:
         """Those that the last factorisation had to hold: one for each free direction."""
-        return np.flatnonzero((self._reciprocals == 0) & ~self.held)
+        return np.flatnonzero((self._pivots.reciprocals == 0) & ~self.held)
 
     def is_determined(self) -> bool:
         """Whether the last factorisation, if there was one, held only what the graph holds."""
-        held = len(self._reciprocals) - np.count_nonzero(self._reciprocals)
-        return bool(held <= len(self._held))
+        return self._pivots.held_count <= len(self._held)
 
     def _should_switch(self) -> bool:
-        if not self._may_switch:
-            return False
-        worst = (self._reciprocals * self._reciprocals * self._diagonal).max(initial=0)
-        return bool(worst * _DOUBTFUL_PIVOT > 1) or not self.is_determined()
+        is_doubtful = self._pivots.worst * _DOUBTFUL_PIVOT > self.cholesky.LEAST_PIVOT
+        return self._may_switch and (is_doubtful or not self.is_determined())
 
     def solve(self, damping: float) -> Step:
         square = self.factorize(damping)
@@ -160,8 +168,16 @@ class SparseSystem(MovingValues):
 
     def gradient(self) -> Floats:
         gradient = self.cholesky.gradient()
-        gradient[self._held] = 0
+        if len(self._held):
+            gradient[self._held] = 0
         return gradient
+
+    def is_leap(self, vector: Floats) -> bool:
+        """Not if each unknown still matters about as much, as when a velocity leaves zero."""
+        if not super().is_leap(vector):
+            return False
+        before, after = self._diagonal, self.cholesky.diagonal()
+        return not (np.minimum(before, after) >= _STEADY_RATIO * np.maximum(before, after)).all()
 
     def curvature(self, vector: Floats) -> float:
         return self.cholesky.curvature(vector)

@@ -68,10 +68,9 @@ class System(Protocol):
         """Set the trial values to the accepted ones."""
 
 
-class PlacedSystem(System, Protocol):
-    """What a whole solve needs from a system that keeps its numbers elsewhere, as on a GPU."""
+class WholeSystem(System, Protocol):
+    """What a solve needs besides its iterations."""
 
-    linear_solver: str
     unknown_count: int
 
     @property
@@ -79,3 +78,9 @@ class PlacedSystem(System, Protocol):
         """The accepted ones, in this process's memory."""
 
     def is_determined(self) -> bool: ...
+
+
+class PlacedSystem(WholeSystem, Protocol):
+    """One that keeps its numbers elsewhere, as on a GPU, and chooses its own solver."""
+
+    linear_solver: str

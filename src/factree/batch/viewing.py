@@ -49,7 +49,7 @@ def behind_camera(graph: Graph, handle: Handle, solution: "Solution | None" = No
     That is at the graph's values, or at the solution's.
     """
     problem = _problem(graph)
-    graph.keys_of(handle)  # refuses what is not this graph's
+    graph.group_of(handle)  # refuses what is not this graph's
     if handle.group.key.form.residual.kind not in DEPTHS:
         raise VariableTypeError(f"{handle.name} is not a built-in projection.")
     problem = problem if solution is None else solution.applied_to(problem)
@@ -57,8 +57,7 @@ def behind_camera(graph: Graph, handle: Handle, solution: "Solution | None" = No
     for batch in problem.batches:
         if batch.group is handle.group:
             _require_values(problem, batch)
-            rows = slice(None) if batch.group_rows is None else batch.group_rows
-            found[rows] = depths(batch, problem.values) <= 0
+            found[batch.rows_in_group] = depths(batch, problem.values) <= 0
     if (found[handle.rows] < 0).any():
         raise HandleError(f"Some of these {handle.name} factors were removed.")
     return found[handle.rows] == 1

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from factree.elimination.graph import NONE, Lists
+from factree.elimination.ranges import spans_of
 from factree.errors import InvalidValueError, MissingValueError, UnderconstrainedError
 from factree.gaussian.bayes_tree import BayesTree, bayes_tree
 from factree.gaussian.extension import linearize_beside
-from factree.gaussian.index import Steps, VariableIndex, spans_of
+from factree.gaussian.index import Steps, VariableIndex
 from factree.linear.front import Floats
 from factree.linear.qr import QR
 from factree.linear.reflections import fold_rows
@@ -153,7 +154,10 @@ class BayesNet:
         steps = np.tile(vector, (*noise.shape[:-1], 1))
         if size:
             steps[..., :size] = spsolve_triangular(
-                root[:, :size], (target - root @ vector + noise).T, lower=False
+                root if size == len(vector) else root[:, :size],
+                (target - root @ vector + noise).T,
+                lower=False,
+                overwrite_A=True,
             ).T
         return Steps(index, steps)
 

@@ -11,6 +11,7 @@ from factree.elimination.tree import clique_tree, cut_after, elimination_tree
 from factree.errors import UnknownVariableError
 from factree.gaussian.index import VariableIndex
 from factree.linear.analysis import block_graph
+from factree.markup import notebook_table
 from factree.model.variables import Keys
 
 
@@ -49,6 +50,16 @@ class BayesTree:
 
     def __repr__(self) -> str:
         return f"<BayesTree of {len(self):,} cliques>"
+
+    def _outline(self) -> Iterator[list[str]]:
+        waiting = [(0, root) for root in self.roots]
+        while waiting:
+            depth, clique = waiting.pop()
+            yield ["\N{MIDDLE DOT} " * depth + f"{clique!r:.200}"]
+            waiting += [(depth + 1, child) for child in clique.children]
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self, self._outline())
 
 
 def bayes_tree(index: VariableIndex, count: int, conditionals: Lists) -> BayesTree:

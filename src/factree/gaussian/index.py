@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from factree.elimination.graph import NONE, Indices
+from factree.elimination.ranges import spans_of
 from factree.errors import ShapeError, UnknownVariableError
 from factree.geometry import checks
 from factree.geometry.spaces import SCALAR
@@ -17,15 +18,6 @@ from factree.model.charts import world_to_body
 from factree.model.problem import Problem, Selection
 from factree.model.table import FIXED
 from factree.model.variables import Keys
-
-
-def spans_of(starts: NDArray[Any], lengths: NDArray[Any]) -> NDArray[np.intp]:
-    """The ranges from each start, one after another."""
-    ends = lengths.cumsum()
-    joined: NDArray[np.intp] = np.arange(lengths.sum()) + (starts - (ends - lengths)).repeat(
-        lengths
-    )
-    return joined
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from factree.batch.guesses import Mask
 from factree.elimination.graph import NONE, Indices
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.linear_graph import LinearGraph
@@ -20,8 +20,6 @@ from factree.model.problem import Family, Problem
 from factree.model.rebuild import add_factors, add_variables
 from factree.model.table import FIXED
 from factree.model.variables import Keys
-
-Mask = NDArray[np.bool_]
 
 
 def _can_be_relative(families: Sequence[Family]) -> bool:

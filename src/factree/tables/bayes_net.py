@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from factree.elimination.graph import Indices, Lists
 from factree.errors import InvalidValueError, LimitError, ShapeError
+from factree.markup import notebook_table
 from factree.tables import evidence as findings
 from factree.tables import structure
 from factree.tables.conditionals import ROW_TOLERANCE, refusal, row_name, table_shape, wrong_sums
@@ -46,6 +47,13 @@ class BayesNet(Model):
     def __repr__(self) -> str:
         arcs = sum(map(len, self._parents))
         return f"<BayesNet of {len(self._parents):,} variables and {arcs:,} arcs>"
+
+    def _repr_html_(self) -> str:
+        def row(name: str) -> tuple[str, str]:
+            given = f" | {', '.join(parents)}" if (parents := self.parents(name)) else ""
+            return f"p({name}{given})", f"{len(self.states(name)):,} states"
+
+        return notebook_table(self, map(row, self.variables))
 
     @classmethod
     def from_tables(

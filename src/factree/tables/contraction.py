@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from factree.elimination.graph import Indices, indices
 from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import tail, wide
+from factree.jit.team import atomic_add
 from factree.tables.semiring import TINY, one, plus, times, zero
 from factree.tables.storage import Floats
 
@@ -46,6 +47,7 @@ class Workspace(NamedTuple):
     products: Floats
     patterns: NDArray[np.int16]  # the same for slices of the first input, which come round again
     pattern_tags: NDArray[np.int64]  # two a pattern: which slice it is, and its length
+    stop: NDArray[np.int64]  # another thread sets it to abandon the work, so it is read atomically
 
 
 class Job(NamedTuple):
@@ -69,6 +71,7 @@ def workspace(most_axes: int, most_operands: int, most_entries: int, most_states
         np.empty(max(block, most_states)),
         np.empty(min(most_entries, _PATTERN_ENTRIES), np.int16),
         np.empty(2 * min(most_entries, _MOST_PATTERNS), np.int64),
+        np.zeros(1, np.int64),
     )
 
 
@@ -211,5 +214,5 @@ def contract(work: Workspace, job: Job, values: Floats, store: Floats) -> bool:
             for at in range(live):
                 tiny_entries += work.products[at] < TINY
             _accumulate(work, job, block, live, store)
-        if not _next_block(work, job, outer):
+        if not _next_block(work, job, outer) or atomic_add(work.stop, 0, 0):
             return tiny_entries > 0 and not job.in_logs

@@ -25,6 +25,7 @@ MOST_VARIABLES = 20_000_000
 MOST_STATES = 1_000_000  # of one variable
 
 _INTEGERS = (int, np.integer)
+_LISTS = (list, tuple, Iterable)  # the first two are much quicker to test for
 
 
 def is_integer(value: object) -> bool:
@@ -48,7 +49,7 @@ def state_names(variable: str, states: int | Sequence[str]) -> tuple[str, ...]:
         if states > MOST_STATES:
             raise LimitError(f"{variable!r} has {states:,} states; {MOST_STATES:,} at most.")
         states = [str(state) for state in range(states)]
-    is_list = isinstance(states, Iterable) and not isinstance(states, str)
+    is_list = isinstance(states, _LISTS) and not isinstance(states, str)
     names = tuple(states) if is_list else ()
     if not is_list or not all(map(isinstance, names, itertools.repeat(str))):
         raise VariableTypeError(f"The states of {variable!r} must be a count or a list of strings.")

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from factree.tables.storage import Floats, Product, Tables
 from factree.tables.sweeps import Sweep, choose_states, run_cliques
 
 _ENTRIES_PER_CALL = 1 << 26  # Ctrl-C is seen only between kernels
+_ENTRIES_TO_RUN_ASIDE = 1 << 22
+DRAWS_PER_CALL = 1 << 21
 _NO_TARGETS = np.zeros(0, np.int64)
 
 
@@ -42,13 +45,28 @@ class Elimination:
             self._sweep = Sweep(tables, states, layout, *storage, in_logs)
             self.log_total: float = 0.0 if in_logs else product.log_scale
             for begin, end in self._ranges:
-                self.log_total += run_cliques(self._sweep, begin, end, True, maximized, _NO_TARGETS)
+                self.log_total += self._run(begin, end, True, maximized, _NO_TARGETS)
                 if self.log_total == -math.inf:
                     raise ImpossibleEvidenceError
                 if math.isnan(self.log_total):
                     break
             else:
                 return
+
+    def _run(self, begin: int, end: int, *task: Any) -> float:
+        """One clique can take minutes, so a large one runs aside while we listen for Ctrl-C."""
+        sweep, work_before = self._sweep, self._sweep.layout.work_before
+        if work_before.item(end) - work_before.item(begin) < _ENTRIES_TO_RUN_ASIDE:
+            return run_cliques(sweep, begin, end, *task)
+        from concurrent.futures import ThreadPoolExecutor
+
+        run_cliques(sweep, 0, 0, True, *task[1:])  # compiling must be open to Ctrl-C too
+        with ThreadPoolExecutor(1) as aside:
+            try:
+                return aside.submit(run_cliques, sweep, begin, end, *task).result()
+            except BaseException:
+                sweep.work.stop[0] = 1
+                raise
 
     def _plain(self, weights: Floats) -> Floats:
         return np.exp(weights) if self._sweep.in_logs else weights
@@ -64,7 +82,7 @@ class Elimination:
             sweep.store[self._marginals_at :] = 0
         needed = np.zeros(len(sweep.scales), np.bool_)
         for begin, end in reversed(self._ranges):
-            run_cliques(sweep, begin, end, False, needed, targets)
+            self._run(begin, end, False, needed, targets)
         weights = self._plain(sweep.store[self._marginals_at :])
         # They sum to 1 already but for rounding, which would keep a certain state from being 1.
         totals = np.maximum(np.add.reduceat(weights, starts[:-1]), 0.5)
@@ -84,8 +102,12 @@ class Elimination:
     def choose(self, chosen: NDArray[np.bool_], uniforms: Floats) -> Indices:
         """In a "choice" tree, a state for each uniform: a draw, or the best if it is negative."""
         choices = np.maximum(self._sweep.states, 0)[:, np.newaxis].repeat(uniforms.shape[1], 1)
-        if choices.size:
-            choose_states(self._sweep, chosen, uniforms, choices)
+        step = max(DRAWS_PER_CALL // max(len(choices), 1), 1)
+        for first in range(0, uniforms.shape[1] if choices.size else 0, step):
+            draws = slice(first, first + step)
+            found = choices[:, draws].copy()
+            choose_states(self._sweep, chosen, uniforms[:, draws].copy(), found)
+            choices[:, draws] = found
         return choices
 
 

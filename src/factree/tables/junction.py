@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from factree.elimination.graph import NONE, Indices, Lists, adjacency, indices
 from factree.elimination.min_fill import minimum_fill
 from factree.elimination.minimum_degree import minimum_degree
-from factree.elimination.tree import CliqueTree, clique_tree, elimination_tree
+from factree.elimination.tree import CliqueTree, clique_tree, elimination_tree, one_clique
 from factree.errors import LimitError
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
@@ -24,8 +24,6 @@ Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
 _BIT = 64  # logarithms of sizes, as whole numbers
 _NOT_WORTH_ORDERING = 20_000  # multiplications that take less time than the calls to order them
 _WORTH_REHOSTING = 50_000  # entries, likewise
-_NO_CLIQUE = np.full(1, NONE, np.int32)
-_NO_SEPARATOR = Lists(np.zeros(2, np.int32), indices(0))
 
 
 class Layout(NamedTuple):
@@ -80,9 +78,7 @@ def _one_clique(scopes: Lists, count: int) -> CliqueTree:
         for factor, (start, end) in enumerate(itertools.pairwise(starts))
         if items[start:end].count(NONE) < end - start
     ]
-    order, ends = np.arange(count, dtype=np.int32), np.array([0, count], np.int32)
-    homes = Lists(np.array([0, len(factors)], np.int32), np.array(factors, np.int32))
-    return CliqueTree(order, order, ends, _NO_CLIQUE, _NO_CLIQUE, _NO_CLIQUE, _NO_SEPARATOR, homes)
+    return one_clique(count, np.array(factors, np.int32))
 
 
 @kernel

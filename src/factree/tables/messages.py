@@ -182,10 +182,8 @@ def update_factors(
     _sum_beliefs(net)
     largest = 0.0
     for turn in range(len(factors)):
-        first, end = (
-            net.tables.scopes.start[factors[turn]],
-            net.tables.scopes.start[factors[turn] + 1],
-        )
+        first = net.tables.scopes.start[factors[turn]]
+        end = net.tables.scopes.start[factors[turn] + 1]
         offset, origin = net.tables.offsets[factors[turn]], net.slot_starts[first]
         least = _gather(net, first, end)
         if math.isnan(least):

@@ -14,7 +14,7 @@ from factree.jit import host
 from factree.tables import evidence as findings
 from factree.tables.domain import Domain, Selection, Variable, is_integer, repeated
 from factree.tables.evidence import Evidence
-from factree.tables.exact import Elimination
+from factree.tables.exact import DRAWS_PER_CALL, Elimination
 from factree.tables.junction import FREE, PRUNED, JunctionTree, Purpose, junction_tree
 from factree.tables.propagation import Schedule, Settings, propagate
 from factree.tables.results import Beliefs, Explanation, Marginals, Posterior
@@ -233,7 +233,10 @@ class Model(abc.ABC):
         self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None
     ) -> Indices:
         done, states, is_last = self._eliminate(evidence, None, "choice", memory_limit)
-        return done.choose(is_last, rng.random((len(states), count)))
+        uniforms = np.empty(len(states) * count)
+        for first in range(0, len(uniforms), DRAWS_PER_CALL):
+            rng.random(out=uniforms[first : first + DRAWS_PER_CALL])
+        return done.choose(is_last, uniforms.reshape(len(states), count))
 
     def sample(
         self,

@@ -1,7 +1,7 @@
 """What queries on a discrete model return."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import Indices, Lists
 from factree.errors import ShapeError, UnknownVariableError, VariableTypeError
+from factree.markup import notebook_table
 from factree.tables.domain import Domain, Selection, Variable
 from factree.tables.storage import Floats
 
@@ -64,6 +65,22 @@ class Marginals(Mapping[str, Floats]):
     def __repr__(self) -> str:
         return f"<Marginals of {len(self):,} variables>"
 
+    def _likeliest(self, name: str, count: int) -> list[tuple[str, float]]:
+        """At most `count` entries: the likeliest states in their order, then the others as one."""
+        shares, states = self[name], self._domain.states[self._domain.number(name)]
+        if len(states) <= count:
+            return list(zip(states, shares.tolist(), strict=True))
+        shown, others = np.split(np.argsort(-shares, kind="stable"), [count - 1])
+        rest = f"({len(others):,} others)", float(shares[others].sum())
+        return [*((states[k], float(shares[k])) for k in np.sort(shown)), rest]
+
+    def _rows(self) -> Iterator[list[str]]:
+        for name in self:
+            yield [name, *(f"{state}: {share:.4g}" for state, share in self._likeliest(name, 6))]
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self, self._rows())
+
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
@@ -71,6 +88,13 @@ class Posterior:
 
     marginals: Marginals
     log_evidence: float
+
+    def __repr__(self) -> str:
+        count = len(self.marginals)
+        return f"<Posterior of {count:,} variables, with log evidence {self.log_evidence:.7g}>"
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self, self.marginals._rows())
 
 
 class Explanation(NamedTuple):
@@ -89,7 +113,15 @@ class Beliefs:
     exact: bool  # the graph is a tree, and was swept twice
     iterations: int
     change: float  # the most that a probability in a message moved in the last iteration
-    messages: "Messages" = field(repr=False)
+    messages: "Messages"
+
+    def __repr__(self) -> str:
+        state = "exact" if self.exact else "converged" if self.converged else "not converged"
+        count = len(self.marginals)
+        return f"<Beliefs of {count:,} variables, {state} after {self.iterations} iterations>"
+
+    def _repr_html_(self) -> str:
+        return notebook_table(self, self.marginals._rows())
 
 
 class Messages:
@@ -105,6 +137,9 @@ class Messages:
     ) -> None:
         self._domain, (self._scope_starts, self._variables) = domain, scopes
         self._starts, self._logs, self._states = starts, logs, states
+
+    def __repr__(self) -> str:
+        return f"<Messages on {len(self._variables):,} edges>"
 
     def _slot(self, factor: int, variable: Variable) -> int:
         number = self._domain.number(variable)

@@ -90,10 +90,8 @@ def _log_of_constants(sweep: Sweep) -> float:
     for factor in range(len(tables.offsets)):
         entry, is_constant = 0, True
         for slot in range(tables.scopes.start[factor], tables.scopes.start[factor + 1]):
-            size, state = (
-                tables.sizes[tables.scopes.items[slot]],
-                sweep.states[tables.scopes.items[slot]],
-            )
+            size = tables.sizes[tables.scopes.items[slot]]
+            state = sweep.states[tables.scopes.items[slot]]
             is_constant &= state != PRUNED and (state != FREE or size == 1)
             entry = entry * size + max(state, 0)
         if is_constant:

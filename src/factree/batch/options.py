@@ -1,0 +1,56 @@
+"""What a caller may choose about a batch solve, and the defaults that depend on the problem."""
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import NamedTuple, get_args
+
+from factree.batch.methods import METHODS
+from factree.batch.trust_region import Iteration
+from factree.choices import LinearSolver
+from factree.errors import InvalidValueError
+from factree.linear.front import Floats
+from factree.model.ordering import OrderingLike
+from factree.model.problem import Problem
+
+_LINEAR_SOLVERS = get_args(LinearSolver)
+
+
+class Options(NamedTuple):
+    """As `ft.solve` describes them."""
+
+    method: str = "levenberg-marquardt"
+    linear_solver: str = "auto"
+    ordering: OrderingLike = "auto"
+    initialize: bool = True
+    max_iterations: int | None = None
+    tolerance: float | None = None
+    callback: Callable[[Iteration], object] | None = None
+    threads: int = 1
+    agree: Callable[[Problem, int], Floats] = lambda problem, _threads: problem.values
+    """Finds the values on which most mixtures and switchable factors agree."""
+
+    def check(self) -> None:
+        method, linear_solver, _, _, limit, tolerance, callback, *_ = self
+        if method not in METHODS:
+            raise InvalidValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
+        if linear_solver not in _LINEAR_SOLVERS:
+            names = ", ".join(_LINEAR_SOLVERS)
+            raise InvalidValueError(f"linear_solver must be one of {names}, not {linear_solver!r}.")
+        if limit is not None and not (isinstance(limit, Integral) and limit >= 0):
+            raise InvalidValueError(f"max_iterations must be a count, not {limit!r}.")
+        if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
+            raise InvalidValueError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
+        if callback is not None and not callable(callback):
+            raise InvalidValueError(f"callback must be a function, not {callback!r}.")
+
+    def tolerance_for(self, unknown_count: int) -> float:
+        """The cost grows with the problem while an iteration of a small one is nearly free, so
+        small ones are solved to rounding and large ones to a small part of a standard deviation."""
+        if self.tolerance is not None:
+            return self.tolerance
+        return min(1e-6, max(1e-14, 1e-6 * (unknown_count / 3000) ** 3))
+
+    def iterations_for(self, unknown_count: int) -> int:
+        if self.max_iterations is not None:
+            return self.max_iterations
+        return 2000 if unknown_count < 1000 else 200

@@ -1,0 +1,53 @@
+"""A batch solve that descends elsewhere, as on a GPU. Its starts are still found here."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+from factree.batch.choice import uses_schur
+from factree.batch.options import Options
+from factree.batch.relaxation import TRANSLATION_SIZES
+from factree.batch.solution import Solution
+from factree.batch.solver import Beginning, Search, SparseSearch, begin, run, solve_graph
+from factree.batch.starts import guess_is_close
+from factree.batch.system import PlacedSystem
+from factree.batch.timing import Stopwatch
+from factree.batch.trust_region import Descent, Outcome
+from factree.linear.front import Floats
+from factree.model.graph import Graph
+from factree.model.problem import Problem
+
+Place: TypeAlias = Callable[[Problem, Floats, Stopwatch], PlacedSystem]
+"""Makes the system for a descent from some values."""
+
+
+class _PlacedSearch(SparseSearch):
+    def __init__(self, graph: Graph, beginning: Beginning, options: Options, place: Place) -> None:
+        super().__init__(graph, beginning, options._replace(linear_solver="auto"))
+        self._place = place
+
+    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+        def run_elsewhere(limit: int) -> Outcome:
+            self.system = sparse = self.sparse  # frees the last one's memory first
+            self.system = placed = self._place(sparse.problem, sparse.values.copy(), sparse.clock)
+            self.linear_solver, outcome = placed.linear_solver, descent.run(placed, limit)
+            sparse.restart(placed.values)
+            return outcome
+
+        return self.starts.descend(descent, max_iterations, run_elsewhere)
+
+
+def solve_placed(graph: Graph, options: Options, place: Place) -> Solution:
+    return solve_graph(graph, options, functools.partial(_solve_whole, place=place))
+
+
+def _solve_whole(graph: Graph, options: Options, place: Place) -> Solution:
+    problem, chains, guess, clock = beginning = begin(graph, options)
+    has_poses = any(chain.space.manifold in TRANSLATION_SIZES for chain in chains)
+    if has_poses and not (
+        uses_schur(problem, options.linear_solver, "auto", chains, guess)
+        and guess_is_close(chains, guess)
+    ):
+        return run(_PlacedSearch(graph, beginning, options, place), beginning, options)
+    system = place(problem, guess, clock)
+    return run(Search(system.linear_solver, system), beginning, options)
