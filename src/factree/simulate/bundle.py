@@ -1,6 +1,6 @@
 """Photographs taken all around a site, each of which sees the side that faces it."""
 
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from factree.model.factor import MOST_FACTORS
 from factree.model.graph import Graph
 from factree.model.noise import Noise
 from factree.model.variables import Variables
+from factree.simulate.counts import require_count
 
 _VIEWS = 0.25  # the part of all the cameras that can see a point
 _TAIL = 1.1  # the spread of the logarithm of a track's length beyond two
@@ -77,13 +78,9 @@ def _pixels(cameras: Floats, points: Floats, observers: NDArray[Any], seen: NDAr
     return np.concatenate([bal_project(cameras[observers[p]], points[seen[p]]) for p in parts])
 
 
-def _check(counts: dict[str, tuple[Any, int]], sizes: dict[str, tuple[Any, float]]) -> None:
-    for name, (value, least) in counts.items():
-        if not (isinstance(value, Integral) and int(value) >= least):
-            raise InvalidValueError(f"{name} must be an integer from {least} up, not {value!r}.")
-    for name, (value, smallest) in sizes.items():
-        if not (isinstance(value, Real) and smallest <= float(value) <= 1000):
-            raise InvalidValueError(f"{name} must be from {smallest} to 1000, not {value!r}.")
+def _require_size(name: str, value: object, smallest: float = 0) -> None:
+    if not (isinstance(value, Real) and smallest <= float(value) <= 1000):
+        raise InvalidValueError(f"{name} must be from {smallest} to 1000, not {value!r}.")
 
 
 def simulate_bundle(
@@ -100,19 +97,13 @@ def simulate_bundle(
     Tracks have 2 or more observations, `track_length` on average, and a long tail. In each
     coordinate, pixels have noise of `pixel_sigma` and the start misses by `start_error` (RMS).
     """
-    _check(
-        {
-            "cameras": (cameras, 2),
-            "points": (1 if points is None else points, 1),
-            "seed": (seed, 0),
-        },
-        {
-            "track_length": (track_length, 2),
-            "pixel_sigma": (pixel_sigma, 0),
-            "start_error": (start_error, 0),
-        },
-    )
+    require_count("cameras", cameras, 2)
     points = 500 * cameras if points is None else points
+    require_count("points", points, 1)
+    require_count("seed", seed)
+    _require_size("track_length", track_length, 2)
+    _require_size("pixel_sigma", pixel_sigma)
+    _require_size("start_error", start_error)
     most = min(MOST_FACTORS, host.memory_bytes() // _BYTES_PER_OBSERVATION)
     if points > most or max(points * track_length, 4 * cameras) > most:
         raise LimitError(f"A simulation on this machine has at most {most:,} observations.")

@@ -1,6 +1,5 @@
 """A robot that drives through a grid of streets, or of floors and ramps, and revisits places."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,13 @@ from factree.factors import g2o
 from factree.geometry.planar import SE2
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
+from factree.jit.host import require_memory
 from factree.model.graph import Graph
 from factree.model.noise import Noise
 from factree.model.variables import Variables
+from factree.simulate.counts import require_count
 
+_BYTES_PER_AXIS = 150  # of each pose, at the peak
 MOST_POSES = 20_000_000
 
 _BLOCK = 3  # steps between junctions
@@ -75,17 +77,16 @@ def simulate_pose_graph(
     A place is remembered for `window` poses, or for ever if that is None. The factors are g2o's
     edges, with noise that is exactly as they state it; the sigmas are in metres and radians.
     """
-    for name, value, least in (("poses", poses, 1), ("window", window or 0, 0), ("seed", seed, 0)):
-        if not isinstance(value, Integral) or value < least:
-            raise InvalidValueError(
-                f"{name} must be an integer of at least {least}, not {value!r}."
-            )
+    require_count("poses", poses, 1)
+    require_count("window", window or 0)
+    require_count("seed", seed)
     if poses > MOST_POSES:
         raise LimitError(f"At most {MOST_POSES:,} poses can be simulated, not {poses:,}.")
     if dimensions not in (2, 3):
         raise InvalidValueError(f"dimensions must be 2 or 3, not {dimensions!r}.")
     if not (0 < translation_sigma < 1e6 and 0 < rotation_sigma <= 1):
         raise InvalidValueError("The sigmas must be positive, and that of rotation at most 1 rad.")
+    require_memory(poses * dimensions * _BYTES_PER_AXIS, f"Simulating {poses:,} poses")
     rng = np.random.default_rng(seed)
     positions, headings = _drive(poses, dimensions, rng)
     earlier, later = _revisits(positions, poses if window is None else window)
