@@ -1,0 +1,1 @@
+"""Finds and rejects false measurements."""

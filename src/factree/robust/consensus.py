@@ -1,0 +1,178 @@
+"""Grows a set of factors that agree, outward from odometry.
+
+A suspect is admitted when the fit so far predicts it within its uncertainty. Those with the
+sharpest predictions go first, since a false one is least likely to match those by chance, and each
+sharpens the predictions of the rest. A factor or cluster that later ones contradict is expelled.
+So false closures seldom enter a factorisation, which stays as sparse as the clean graph's.
+
+Stated noise is often far from the real scatter, so the gate follows the scatter that is observed.
+"""
+
+import math
+
+import numpy as np
+
+from factree.batch.guesses import Mask
+from factree.linear.front import Floats
+from factree.robust.estimate import Estimate
+from factree.robust.evidence import SAFE_RISK, Evidence
+from factree.robust.suspects import Suspects
+
+_FIRST_GATE, _LEAST_GATE = 1.5, 1e-3  # the first is times the scatter
+_WIDENING, _EXPULSION, _HYSTERESIS = 3.0, 4.0, 1.5  # times a gate
+_SLIGHT_SCATTER, _MOST_SCATTER, _FEWEST_TO_DOUBT_NOISE, _LEAST_AGREEMENT = 2.0, 100.0, 30, 0.4
+_SHARE_ADMITTED, _RISK_STEP = 0.4, 0.7  # in a round
+_MOST_STRIKES, _MOST_CONTESTED = 3, 200
+_MOST_APPEALS, _MOST_APPEAL_ROUNDS = 3, 30
+_LARGEST_CLUSTER_APPEALED, _MOST_RIVAL_CLUSTERS = 100, 30  # each false rival causes fill
+
+
+def _first_fit(suspects: Suspects) -> Mask:
+    """The trusted factors, odometry, priors, and the first factor on each other variable."""
+    chosen = ~suspects.mask | suspects.odometry
+    reached = suspects.problem.pinned()
+    for batch, own in suspects.batches():
+        chosen[own] |= len(batch.variables) == 1
+        for members in batch.members():
+            reached[members[chosen[own]]] = True
+    for batch, own in suspects.batches():
+        for members in batch.members():
+            waiting = np.flatnonzero(~reached[members])
+            chosen[own][waiting[np.unique(members[waiting], return_index=True)[1]]] = True
+            reached[members] = True
+    return chosen
+
+
+class _Consensus:
+    """It believes in a scatter of up to `most_scatter` times the stated variance."""
+
+    def __init__(self, estimate: Estimate, most_scatter: float) -> None:
+        self._estimate, self._suspects = estimate, estimate.suspects
+        self.evidence, self._most_scatter = Evidence(estimate), most_scatter
+        self.evidence.fit(_first_fit(self._suspects))
+        self._first_scatter = self.evidence.scatter_outside()
+        self._strikes = np.zeros(len(self._suspects.mask), np.int8)
+        self._roof = 0.0  # on the risk of what is admitted
+        self._agreed = estimate.values  # before the last admission, so not bent by it
+
+    def _scatter(self) -> float:
+        return self.evidence.scatter() or self._first_scatter
+
+    def _stated_gate(self) -> float:
+        """1, or as much more as the noise seems to be understated."""
+        return min(max(1.0, self._scatter()), self._most_scatter)
+
+    def _gates(self, gate: float) -> Floats:
+        """The scatter of loop closures says nothing of another sensor's."""
+        return np.where(self.evidence.is_closure, gate, max(gate, self._stated_gate()))
+
+    def _expel(self, limits: Floats) -> bool:
+        """The worst go first, since they make their true neighbours look bad too."""
+        evidence = self.evidence
+        own, slips = (np.where(s > limits, s, 0.0) for s in (evidence.scores, evidence.slips))
+        faults = np.where(evidence.in_fit, np.maximum(own, slips / evidence.cluster_sizes**0.5), 0)
+        if faults.max() == 0:
+            return False
+        expelled = faults >= faults.max() / 3
+        self._strikes += expelled
+        self._estimate.values = self._agreed
+        evidence.fit(evidence.in_fit & ~expelled)
+        return True
+
+    def _admit(self, gates: Floats) -> bool:
+        evidence = self.evidence
+        if not (waiting := evidence.matches(gates) & (self._strikes < _MOST_STRIKES)).any():
+            return False
+        risks, _ = evidence.risks(waiting)
+        new = waiting & (np.where(self._strikes > 0, evidence.spreads, risks) <= SAFE_RISK)
+        if (fresh := waiting & (self._strikes == 0)).any():
+            share = float(np.quantile(risks[fresh], _SHARE_ADMITTED))
+            reach = max(self._roof, risks[fresh].min()) + _RISK_STEP
+            self._roof = max(self._roof, min(share, reach))
+            new |= fresh & (risks <= min(share, self._roof))
+        # Two that contradicted each other were both expelled, and only the likelier may return.
+        if len(contested := np.flatnonzero(waiting & ~fresh & ~new)):
+            odds = risks[contested] + 3 * evidence.scores[contested] / gates[contested]
+            likeliest = contested[odds.argsort(kind="stable")[:_MOST_CONTESTED]]
+            new[evidence.independent(likeliest)] = True
+        self._agreed = self._estimate.values
+        evidence.fit(evidence.in_fit | new)
+        return True
+
+    def _settle(self, fixed_gate: float | None = None, rounds: float = math.inf) -> float | None:
+        """Expel and admit until neither is due. Returns the last gate; None if rounds ran out."""
+        while (rounds := rounds - 1) >= 0:
+            widest = self._stated_gate()
+            gate = fixed_gate or min(max(_FIRST_GATE * self._scatter(), _LEAST_GATE), widest)
+            gates = self._gates(gate)
+            limits = np.maximum(gates, np.minimum(_EXPULSION * gates, _HYSTERESIS * widest))
+            if not self._expel(limits) and not self._admit(gates):
+                return gate
+        return None
+
+    def _likeliest(self, rivals: Mask) -> Mask:
+        risks, labels = self.evidence.risks(rivals)
+        ranked = labels[rivals][risks[rivals].argsort(kind="stable")]
+        best = ranked[np.sort(np.unique(ranked, return_index=True)[1])[:_MOST_RIVAL_CLUSTERS]]
+        return rivals & (np.isin(labels, best) | (labels < 0))
+
+    def _appeal(self, gate: float) -> bool:
+        """Give a hearing to suspects that are shut out only by factors that little else checks.
+
+        One of those may be false, and have come first. The side with more checked clusters wins.
+        """
+        evidence, values = self.evidence, self._estimate.values
+        before, count = evidence.in_fit, evidence.checked_clusters()
+        weak = before & self._suspects.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_APPEALED)
+        weak &= evidence.is_weak | self._suspects.outvoted(before)
+        if before.all() or not weak.any() or (weak == before).all():
+            return False
+        evidence.fit(before & ~weak)
+        if (rivals := self._likeliest(evidence.matches(self._gates(gate)) & ~before)).any():
+            self._agreed, self._strikes[:] = self._estimate.values, 0
+            evidence.fit(before | rivals)
+            if (
+                self._settle(gate, _MOST_APPEAL_ROUNDS)
+                and evidence.checked_clusters() > count + 0.5
+            ):
+                return True
+        self._estimate.values = values
+        evidence.fit(before)
+        return False
+
+    def grow(self) -> Mask:
+        gate = self._settle()
+        assert gate is not None
+        for _ in range(_MOST_APPEALS):
+            if not self._appeal(gate):
+                break
+        observed = self.evidence.far_beyond_the_fit(self._stated_gate())
+        while (widest := min(observed, self._stated_gate())) > 1.1 * gate:
+            np.minimum(self._strikes, 1, out=self._strikes)
+            self._settle(gate := min(_WIDENING * gate, widest))
+        # However exact the others are, a factor that is met within its stated noise is not false.
+        is_met = self._suspects.squares(self._estimate.values) < self._suspects.sizes
+        return self.evidence.in_fit | is_met
+
+
+def grow_consensus(estimate: Estimate) -> Mask:
+    """Which factors to keep.
+
+    Many false factors look like true ones with understated noise, so that is believed only if
+    no set of them agrees within the stated noise, and most agree within a bounded multiple of it.
+    """
+    start, doubted = estimate.values, estimate.suspects.mask
+    strict = _Consensus(estimate, _SLIGHT_SCATTER)
+    kept, strict_values = strict.grow(), estimate.values
+    if (strict.evidence.scatter() or math.inf) < _SLIGHT_SCATTER or kept.all():
+        return kept
+    if doubted.sum() >= _FEWEST_TO_DOUBT_NOISE:
+        estimate.values = start
+        lenient = _Consensus(estimate, _MOST_SCATTER)
+        more = lenient.grow()
+        if (lenient.evidence.scatter() or math.inf) < _MOST_SCATTER and more[
+            doubted
+        ].mean() > _LEAST_AGREEMENT:
+            return more
+    estimate.values = strict_values
+    return kept

@@ -1,0 +1,115 @@
+"""What one fit says of every suspect: how far off it is, and how much a match would mean."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.guesses import Mask
+from factree.elimination.graph import Indices
+from factree.linear.columns import COLUMNS, zero_columns
+from factree.linear.front import Floats
+from factree.robust.clusters import Clusters
+from factree.robust.estimate import Estimate
+from factree.robust.simulation import Simulation
+
+# A risk is the logarithm of a prediction's variance, less that of the closures that support it.
+SAFE_RISK, _BLIND_RISK, _MOST_SUPPORT = 2.3, 12.0, 30
+
+_UNCHECKED = 1e-9  # a distance this small belongs to a factor that nothing else measures
+_WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show
+_FEWEST_FOR_SCATTER, _CROWD = 5, 20
+_OTHER_SENSOR = 0.05  # as a share of the fit
+_SAME_QUESTION = 0.85  # a canonical correlation
+
+
+class Evidence:
+    """Scores are squared distances, in units of the limit that the stated noise gives."""
+
+    def __init__(self, estimate: Estimate) -> None:
+        self._estimate, self._suspects = estimate, estimate.suspects
+        self._simulation, self._clusters = Simulation(self._suspects), Clusters(self._suspects)
+        self._limits, self._typical = self._suspects.limits(), self._suspects.limits(0.7)
+        self.is_closure = self._clusters.is_closure
+
+    def fit(self, chosen: Mask) -> None:
+        estimate, self.in_fit = self._estimate, chosen
+        system = estimate.sparse_system(self._suspects.part(chosen))
+        estimate.descend(system)
+        self._distances, self.spreads = self._simulation.run(system, chosen)
+        slips, self.cluster_sizes = self._clusters.judge(self._simulation, estimate.values, chosen)
+        self.scores, self.slips = self._distances / self._limits, slips.distances / self._limits
+        self.is_weak = np.where(self.cluster_sizes > 1, slips.spreads, self.spreads) < _WEAK_CHECK
+        """Whether the rest of the fit would hardly notice an error of a factor or its cluster."""
+        self._is_checked = chosen & (self._distances > _UNCHECKED)
+
+    def _populations(self) -> list[Mask]:
+        """The checked closures, and the other checked suspects. Each one's noise moves the map."""
+        both = self._is_checked & self.is_closure, self._is_checked & ~self.is_closure
+        return [own for own in both if own.sum() >= _FEWEST_FOR_SCATTER]
+
+    def scatter(self) -> float | None:
+        """The real variance over the stated one, by the smaller residuals in the fit."""
+        ratios = (self._distances[own] / self._typical[own] for own in self._populations())
+        return max((float(np.quantile(own, 0.3)) for own in ratios), default=None)
+
+    def scatter_outside(self) -> float:
+        """By the best tenth of the suspects outside the fit, which are likely to be true."""
+        outside = ~self.in_fit & (self._distances > _UNCHECKED)
+        ratios = self._distances[outside] / self._suspects.limits(0.8)[outside]
+        return float(np.quantile(ratios, 0.1)) if len(ratios) else 1.0
+
+    def far_beyond_the_fit(self, stated_gate: float) -> float:
+        """A score that no true closure should reach, going by those in the fit.
+
+        There is none if many lie between it and the stated gate, as another sensor's would.
+        """
+        populations = (self.scores[own] for own in self._populations())
+        reaches = (float(np.quantile(own, 0.99)) * (8 + 2000 / len(own)) for own in populations)
+        far = max(reaches, default=math.inf)
+        between = self.is_closure & (far < self.scores) & (self.scores < stated_gate)
+        between &= self.spreads < SAFE_RISK
+        return far if between.sum() < _OTHER_SENSOR * self._is_checked.sum() else math.inf
+
+    def checked_clusters(self) -> float:
+        return float((1 / self.cluster_sizes[self.in_fit & ~self.is_weak]).sum())
+
+    def matches(self, gates: Floats) -> Mask:
+        """Those outside the fit and within the gate, less any crowd that is there by chance.
+
+        Such a crowd is of lone closures, from the spread at which as many just miss as match.
+        """
+        near = ~self.in_fit & (self.scores < 2 * gates)
+        is_lone = self.is_closure & (self._clusters.among(self.in_fit | near)[1] <= 2)
+        order = np.flatnonzero(near & is_lone & (self.spreads > SAFE_RISK))
+        order = order[self.spreads[order].argsort(kind="stable")]
+        found: Mask = near & (self.scores < gates)
+        excess = np.append(0, np.where(found[order], 1, -1).cumsum())
+        if len(falls := np.flatnonzero(np.maximum.accumulate(excess) - excess >= _CROWD / 2)):
+            crowd = order[excess[: falls[0]].argmax() :]
+            found[crowd] &= found[crowd].sum() < _CROWD
+        return found
+
+    def risks(self, waiting: Mask) -> tuple[Floats, Indices]:
+        """Of admitting each factor, and its cluster if all that are waiting were admitted."""
+        labels, support = self._clusters.among(self.in_fit | waiting)
+        blindness = np.minimum(self.spreads, _BLIND_RISK)
+        return blindness - np.log(np.minimum(support, _MOST_SUPPORT)), labels
+
+    def independent(self, factors: NDArray[np.intp]) -> NDArray[np.intp]:
+        """In order, those whose residual is not decided by the same errors as an earlier one's."""
+        height = int(self._suspects.sizes[factors].max())
+        samples = zero_columns(len(factors) * height).reshape(-1, height, COLUMNS)
+        for run, (batch, own) in enumerate(self._suspects.batches()):
+            places = np.flatnonzero((own.start <= factors) & (factors < own.stop)).astype(np.int32)
+            weights = np.tile(np.eye(batch.form.residual.size, height), (len(places), 1, 1))
+            rows = (factors[places] - own.start).astype(np.int32)
+            self._simulation.add_residuals(run, rows, weights, samples, places)
+        _, lengths, axes = np.linalg.svd(samples[..., 1:], full_matrices=False)
+        axes *= lengths[..., np.newaxis] > math.sqrt(COLUMNS)  # the rest is below its own noise
+        chosen = [0]
+        for place in range(1, len(factors)):
+            overlaps = np.linalg.norm(axes[chosen] @ axes[place].T, 2, axis=(1, 2))
+            if overlaps.max() < _SAME_QUESTION:
+                chosen.append(place)
+        return factors[chosen]

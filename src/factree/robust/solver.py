@@ -1,0 +1,113 @@
+"""A solve that first decides which factors are false, and then fits the rest."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from factree.batch.choice import has_many_points
+from factree.batch.guesses import Mask, with_values
+from factree.batch.options import Options
+from factree.batch.solution import Solution
+from factree.batch.solver import solve_batch
+from factree.errors import Interrupted
+from factree.model.doubts import has_doubts
+from factree.model.graph import Graph
+from factree.model.group import Handle, as_handles
+from factree.model.problem import Problem
+from factree.model.rebuild import graph_from
+from factree.robust import reweighting
+from factree.robust.consensus import grow_consensus
+from factree.robust.estimate import Estimate
+from factree.robust.rrr import check_clusters
+from factree.robust.suspects import Suspects
+
+_DOUBTFUL_SHARE = 0.02
+
+METHODS: dict[str, Callable[[Estimate], Mask]] = {
+    "consensus": grow_consensus,
+    "gnc-tls": reweighting.graduated_truncation,
+    "gnc-gm": reweighting.graduated_geman_mcclure,
+    "switchable": reweighting.switch_constraints,
+    "max-mixture": reweighting.mix_with_null,
+    "rrr": check_clusters,
+}
+
+
+def _truncated_cost(estimate: Estimate) -> float:
+    suspects = estimate.suspects
+    limits = np.where(suspects.mask, suspects.limits(), np.inf)
+    return float(np.minimum(suspects.squares(estimate.values), limits).sum())
+
+
+def _are_mostly_sightings(suspects: Suspects) -> bool:
+    sightings = sum(
+        suspects.mask[own].sum()
+        for batch, own in suspects.batches()
+        if len({family for family, _ in batch.variables}) > 1
+    )
+    return bool(2 * sightings > suspects.mask.sum())
+
+
+def best_method(estimate: Estimate) -> tuple[str, Mask]:
+    """Consensus needs odometry to grow from, and a factorisation of the whole graph.
+
+    With landmarks, graduation is quicker, and can pull right a map whose odometry drifts far more
+    than its noise allows. Many false sightings can mislead it, so then both are tried.
+    """
+    suspects, start = estimate.suspects, estimate.values
+    can_grow = suspects.odometry.any() and not has_many_points(suspects.problem)
+    if can_grow and not _are_mostly_sightings(suspects):
+        return "consensus", grow_consensus(estimate)
+    kept = reweighting.graduated_truncation(estimate) | ~suspects.mask
+    if can_grow and (~kept).sum() > _DOUBTFUL_SHARE * suspects.mask.sum():
+        values, cost, estimate.values = estimate.values, _truncated_cost(estimate), start
+        rival = grow_consensus(estimate)
+        if _truncated_cost(estimate) < cost:
+            return "consensus", rival
+        estimate.values = values
+    return "gnc-tls", kept
+
+
+def _handles(graph: Graph, trusted: Handle | Sequence[Handle] | None) -> list[Handle] | None:
+    if trusted is None:
+        return None
+    for handle in (handles := as_handles(trusted)):
+        graph.group_of(handle)  # refuses another graph's
+    return handles
+
+
+def solve_robustly(
+    graph: Graph, options: Options, method: str | None, trusted: Handle | Sequence[Handle] | None
+) -> Solution:
+    began = time.perf_counter()
+    suspects = Suspects(Problem.of(graph), _handles(graph, trusted))
+    if not suspects.mask.any():
+        return replace(solve_batch(graph, options), robust=method or "consensus")
+    estimate = Estimate(suspects, options)
+    with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
+        method, kept = (method, METHODS[method](estimate)) if method else best_method(estimate)
+    kept = kept | ~suspects.mask
+    problem, seconds = suspects.part(kept, suspects.whole), time.perf_counter() - began
+
+    def as_callers(solution: Solution) -> Solution:
+        """As a solution of the caller's graph, whose handles must work on it."""
+        return replace(
+            solution,
+            history=[step._replace(seconds=step.seconds + seconds) for step in solution.history],
+            times={"reject": seconds, **solution.times},
+            start="rejection" if solution.start == "guess" else solution.start,
+            problem=replace(problem, values=estimate.guess, flags=cleaned.flags),
+            guess=estimate.guess,
+            robust=method,
+            rejected_batches=tuple(suspects.part(~kept, suspects.whole).batches),
+        )
+
+    cleaned = replace(with_values(suspects.whole, estimate.values), batches=problem.batches)
+    if has_doubts(cleaned):  # its own search for a start would only repeat this one
+        options = options._replace(initialize=False)
+    try:
+        return as_callers(solve_batch(graph_from(cleaned), options))
+    except Interrupted as interrupt:
+        raise Interrupted(as_callers(interrupt.solution)) from None
