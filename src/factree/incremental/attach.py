@@ -94,7 +94,7 @@ def _make_clique(
         factors_at(t, clique)[k] = w.gathered[found.factors.items[found.factors.start[number] + k]]
     for k in range(child_count):
         children(t, clique)[k] = below[k]
-    return index if compute(t, w, clique) else NONE
+    return index if compute(t, w, index) else NONE
 
 
 @subroutine

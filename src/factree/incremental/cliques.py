@@ -4,6 +4,7 @@ They depend only on its lists, its children's numbers and the point of linearisa
 tree can be computed again bit for bit.
 """
 
+import math
 from typing import Any
 
 from factree.elimination.graph import NONE, Indices
@@ -20,17 +21,23 @@ from factree.incremental.state import (
     members,
     separator,
 )
+from factree.jit import board
 from factree.jit.host import LANE_BITS, LANES
 from factree.jit.kernel import inline, subroutine
-from factree.jit.memory import doubles_at
+from factree.jit.memory import doubles_at, indices_at, stack_words
 from factree.jit.spans import tail, wide, window
 from factree.linear import front as dense
 from factree.linear import qr
-from factree.linear.front import Floats, Front, Pivoting, strips, triangle_size
+from factree.linear.cholesky import eliminate_in_step
+from factree.linear.front import STRIPS_AT_ONCE, Floats, Front, Pivoting, strips, triangle_size
+from factree.linear.merging import front_work
 from factree.linear.records import Destination, add_record, record_entry, square_jacobians
 
 # Of a diagonal entry. Above the batch solver's, since a pivot here has been through many updates.
 LEAST_PIVOTS = 1e-13, 1e-22  # for Cholesky and QR
+
+_LEAST_PIECE, _PIECES_EACH = 20_000, 2  # in cycles; for each thread
+_MOST_SHARED_RECORD = 2048  # numbers, on a helper's stack
 
 
 @inline
@@ -79,17 +86,21 @@ def _unpadded(front: Front, row: int) -> int:
 
 
 @inline
-def _aim_child(t: Tree, clique: Any, child: Any, targets: Indices) -> bool:
-    """List the rows that a child's go to, and take its diagonal. Returns whether they ascend."""
+def _aim_child(t: Tree, clique: Any, child: Any, targets: Indices, is_first: bool) -> bool:
+    """List the rows that a child's go to, and return whether they ascend.
+
+    The first piece of a front's work also takes the child's diagonal.
+    """
     given, front, at, ascends = separator(t, child), front_at(clique), 0, True
     source, diagonal = diagonal_at(child) + child.pivot_count, diagonal_at(clique)
     for k in range(len(given)):
         variable = t.variables[given[k]]
         ascends &= at == 0 or targets[at - 1] < variable.row
         for component in range(variable.dim):
-            targets[at] = variable.row + component
-            t.reals[diagonal + _unpadded(front, variable.row) + component] += t.reals[source + at]
-            at += 1
+            targets[at + component] = variable.row + component
+        for own in range(variable.dim if is_first else 0):
+            t.reals[diagonal + _unpadded(front, variable.row) + own] += t.reals[source + at + own]
+        at += variable.dim
     targets[at] = strips(front.pivot_count) * LANES + front.row_count - 1
     return ascends
 
@@ -102,14 +113,14 @@ def record_of(t: Tree, factor: Any) -> Floats:
 
 
 @inline
-def _aim_factor(t: Tree, clique: Any, factor: Any, targets: Indices) -> None:
-    """List the rows that a factor's variables start at, and take its diagonal."""
+def _aim_factor(t: Tree, clique: Any, factor: Any, targets: Indices, is_first: bool) -> None:
+    """List the rows that a factor's variables start at, as `_aim_child` does."""
     own, record, run = members(t, factor), record_of(t, factor), t.shapes.runs[factor.group]
     column, front, width = 0, front_at(clique), run.record_size // max(run.height, 1)
     for slot in range(len(own)):
         variable = t.variables[own[slot]]
         targets[slot], at = variable.row, diagonal_at(clique) + _unpadded(front, variable.row)
-        for k in range(column, column + variable.dim):
+        for k in range(column, column + variable.dim * is_first):
             square = 0.0 if run.height else record[record_entry(k, k)]
             for line in range(run.height):
                 square += record[line * width + k] ** 2
@@ -118,9 +129,9 @@ def _aim_factor(t: Tree, clique: Any, factor: Any, targets: Indices) -> None:
 
 
 @inline
-def _pivoting(t: Tree, clique: Any, room: Floats) -> Pivoting:
+def _pivoting(t: Tree, clique: Any, room: Floats, is_first: bool) -> Pivoting:
     own, pivoting = frontals(t, clique), Pivoting(room, tail(room, clique.pivot_count))
-    for k in range(len(own)):
+    for k in range(len(own) * is_first):
         variable = t.variables[own[k]]
         for component in range(variable.dim):
             row = variable.row + component
@@ -129,28 +140,79 @@ def _pivoting(t: Tree, clique: Any, room: Floats) -> Pivoting:
     return pivoting
 
 
+@inline
+def _first_strip(height: int, piece: int, pieces: int) -> int:
+    """Pieces of about equal area, in whole groups of strips. The first is never empty."""
+    groups = math.ceil(height * math.sqrt(piece / pieces) / STRIPS_AT_ONCE - 0.4)
+    return height if piece == pieces else min(groups * STRIPS_AT_ONCE, height)
+
+
 @subroutine
-def by_cholesky(t: Tree, w: Work, clique: Any) -> None:
+def by_cholesky(
+    t: Tree, w: Work, index: int, piece: int, pieces: int, targets: Indices, square: Floats
+) -> None:
+    """Assemble and eliminate one of a front's pieces. The last two arguments are scratch."""
+    clique, is_first = t.cliques[index], piece == 0
     front, below, held = front_at(clique), children(t, clique), factors_at(t, clique)
-    to = Destination(t.reals, front, 0, strips(front.pivot_count) + strips(front.row_count))
-    dense.clear(t.reals, front, 0, to.end)
+    height = strips(front.pivot_count) + strips(front.row_count)
+    first, end = _first_strip(height, piece, pieces), _first_strip(height, piece + 1, pieces)
+    to = Destination(t.reals, front, first, end)
+    dense.clear(t.reals, front, first, end)
     for k in range(len(below)):
         child = t.cliques[below[k]]
-        if _aim_child(t, clique, child, w.targets):
-            dense.add_update(t.reals, front, 0, to.end, front_at(child), w.targets, 0)
+        if _aim_child(t, clique, child, targets, is_first):
+            dense.add_update(t.reals, front, first, end, front_at(child), targets, 0)
         else:
-            dense.add_shuffled_update(t.reals, front, front_at(child), w.targets)
+            dense.add_shuffled_update(t.reals, front, first, end, front_at(child), targets)
     for k in range(len(held)):
         factor = t.factors[held[k]]
-        _aim_factor(t, clique, factor, w.targets)
+        _aim_factor(t, clique, factor, targets, is_first)
         record, run = record_of(t, factor), t.shapes.runs[factor.group]
         if run.height:  # a wide factor gives its Jacobian
             width = run.record_size // run.height
-            squared = window(w.square, 0, record_entry(width, 0))
+            squared = window(square, 0, record_entry(width, 0))
             square_jacobians(record, run.height, width, squared)
             record = squared
-        add_record(to, record, 0, t.shapes, run, w.targets, 0)
-    dense.eliminate(t.reals, front, _pivoting(t, clique, w.work), 0, to.end, (0, to.end))
+        add_record(to, record, 0, t.shapes, run, targets, 0)
+    pivoting = _pivoting(t, clique, w.work, is_first)
+    if pieces == 1:
+        dense.eliminate(t.reals, front, pivoting, 0, end, (0, end))
+    else:
+        eliminate_in_step(to, pivoting, w.board, board.PROGRESS)
+
+
+@subroutine
+def stand_by(t: Tree, w: Work) -> None:
+    """A helper's part: take pieces of large fronts for as long as updates come."""
+    targets = indices_at(stack_words(len(w.targets)), len(w.targets))
+    square = doubles_at(stack_words(_MOST_SHARED_RECORD), _MOST_SHARED_RECORD)
+    piece = board.await_piece(w.board)
+    while piece != board.NO_PIECE:
+        by_cholesky(t, w, w.board[board.SUBJECT], piece, w.board[board.PIECES], targets, square)
+        board.finish(w.board)
+        piece = board.await_piece(w.board)
+
+
+@inline
+def _share_cholesky(t: Tree, w: Work, index: int) -> None:
+    """Each entry is computed by the same operations, however the front is cut."""
+    clique, pieces = t.cliques[index], 1
+    work = front_work(clique.pivot_count, clique.row_count)
+    height = strips(clique.pivot_count) + strips(clique.row_count)
+    if work >= 2 * _LEAST_PIECE and len(w.square) <= _MOST_SHARED_RECORD:
+        w.board[board.DEMAND] += work
+        most = _PIECES_EACH * (w.board[board.HELPERS] + 1) if w.board[board.HELPERS] else 1
+        pieces = max(1, min(most, work // _LEAST_PIECE, height // (2 * STRIPS_AT_ONCE)))
+    if pieces == 1:
+        by_cholesky(t, w, index, 0, 1, w.targets, w.square)
+        return
+    board.offer(w.board, index, pieces)
+    piece = board.claim(w.board)
+    while piece != board.NO_PIECE:
+        by_cholesky(t, w, index, piece, pieces, w.targets, w.square)
+        board.finish(w.board)
+        piece = board.claim(w.board)
+    board.wait_for_pieces(w.board)
 
 
 @subroutine
@@ -159,19 +221,20 @@ def by_qr(t: Tree, w: Work, clique: Any) -> None:
     pile = qr.empty_pile(tail(w.work, 2 * front.pivot_count), front, w.pile)
     for k in range(len(below)):
         child = t.cliques[below[k]]
-        ascends = _aim_child(t, clique, child, w.targets)
+        ascends = _aim_child(t, clique, child, w.targets, True)
         qr.add_child(pile, t.reals, front_at(child), w.targets, 0, ascends)
     for k in range(len(held)):
         factor = t.factors[held[k]]
-        _aim_factor(t, clique, factor, w.targets)
+        _aim_factor(t, clique, factor, w.targets, True)
         qr.add_rows(
             pile, record_of(t, factor), 0, t.shapes, t.shapes.runs[factor.group], w.targets, 0
         )
-    qr.finish(pile, _pivoting(t, clique, w.work), t.reals, front)
+    qr.finish(pile, _pivoting(t, clique, w.work, True), t.reals, front)
 
 
 @subroutine
-def compute(t: Tree, w: Work, clique: Any) -> bool:
+def compute(t: Tree, w: Work, index: int) -> bool:
+    clique = t.cliques[index]
     if not make_room(t, w, clique):
         return False
     for at in range(clique.pivot_count + clique.row_count):
@@ -179,7 +242,7 @@ def compute(t: Tree, w: Work, clique: Any) -> bool:
     if t.use_qr:
         by_qr(t, w, clique)
     else:
-        by_cholesky(t, w, clique)
+        _share_cholesky(t, w, index)
     return True
 
 

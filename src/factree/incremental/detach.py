@@ -162,10 +162,8 @@ def _shift_prior(t: Tree, w: Work, place: int) -> bool:
         variable = t.variables[given[k]]
         moves |= variable.moved == c.now
         for component in range(variable.dim):
-            w.work[row], row = (
-                t.numbers[step_of(variable) + component] * (variable.moved == c.now),
-                row + 1,
-            )
+            w.work[row] = t.numbers[step_of(variable) + component] * (variable.moved == c.now)
+            row += 1
     if moves:
         index = as_prior(t, w, old)
         if index == NONE:

@@ -1,25 +1,37 @@
 """Carries out an update: all of it, or none."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from factree.incremental import readings, state
+from factree.incremental import queries, readings, state
 from factree.incremental.attach import Thresholds
 from factree.incremental.detach import LEAVE, MOVE, TOUCH
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Staging
-from factree.incremental.store import COUNTER, LiveFamily, Store
-from factree.incremental.transaction import NOTHING, WHAT_IS_DUE, WHAT_IS_FREE, run_pass, undo
+from factree.incremental.store import COUNTER, Store
+from factree.incremental.transaction import (
+    NOTHING,
+    STAND_BY,
+    WHAT_IS_DUE,
+    WHAT_IS_FREE,
+    run_pass,
+    undo,
+)
 from factree.incremental.window import Window
+from factree.jit import board, host
 
 _NO_EVENTS = np.empty(0, np.int32)
 _UNSETTLED, _WEAK, _FILL = map(COUNTER.__getitem__, ("is_unsettled", "weak", "panel_entries"))
 _CONFIRMED, _FIRST_PASS = COUNTER["is_confirmed"], COUNTER["first_pass"]
+_TOUCHED, _RELINEARIZED, _RELEASED = (COUNTER[k] for k in ("touched", "relinearized", "released"))
 
 _REPEAT_FROM = 5  # times the threshold: a new factor's variable moved too far for one linear step
 _LEAST_STEP = 1e-11
+_MOST_THREADS, _DEMAND_FOR_HELP = 4, 2_000_000  # cycles of large fronts, in the last few passes
+_LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 _FILL_GROWTH, _LEAST_FILL = 1.6, 50_000
 
 
@@ -28,7 +40,8 @@ class _Outcome(NamedTuple):
 
     staging: Staging
     stamps: dict[int, float]
-    gone: list[tuple[LiveFamily, int, int]]  # with their ids and slots
+    gone: list[int]  # variables' slots
+    gone_labels: list[list[int]]  # their families' numbers and their ids
     released: list[int]  # factors' slots
     memory: dict[str, Any]
 
@@ -53,7 +66,7 @@ class Engine:
         )
 
     def _needs_reordering(self) -> bool:
-        fill, limit = int(self.store.counters[_FILL]), self.memory["fill_per_factor"] * _FILL_GROWTH
+        fill, limit = self.store.counters[_FILL], self.memory["fill_per_factor"] * _FILL_GROWTH
         return bool(0 < limit * len(self.slot_of_serial) < fill)
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
@@ -61,11 +74,16 @@ class Engine:
         staging.set_values(changes.values)
         if changes.holds:
             staging.hold(changes)
-        staging.remove(changes.removals)
+        if changes.removals:
+            staging.remove(changes.removals)
         for factors, serials in changes.additions:
             staging.add(factors, serials)
-        stamps = {staging.slot_of(*variable): stamp for variable, stamp in changes.stamps.items()}
-        return stamps, [slot for keys in changes.leaving for slot in staging.slots_of(keys)]
+        stamps, leaving = {}, []
+        for (family, label), stamp in changes.stamps.items():
+            stamps[staging.slot_of(family, label)] = stamp
+        for keys in changes.leaving:
+            leaving += staging.slots_of(keys)
+        return stamps, leaving
 
     def _passes(
         self, events: list[int], relinearize: int, leaving: list[int], staging: Staging
@@ -73,6 +91,13 @@ class Engine:
         """Returns a status and the count of passes."""
         (tree, work), counters, settings = self.store.views(), self.store.counters, self.settings
         listed, count = np.array(events, np.int32), 0
+        if (
+            counters[_FILL] > _LEAST_SHARED_FILL
+            and work.board.item(board.DEMAND) > _DEMAND_FOR_HELP
+            and not work.board.item(board.HELPERS)
+        ):
+            helping = functools.partial(run_pass, tree, work, listed, STAND_BY, self._thresholds)
+            board.call_helpers(work.board, helping, min(host.thread_count(), _MOST_THREADS))
         while True:
             status, count = run_pass(tree, work, listed, relinearize, self._thresholds), count + 1
             if status == state.OK and counters[_WEAK]:
@@ -97,7 +122,7 @@ class Engine:
     def _run(
         self, staging: Staging, events: list[int], relinearize: int, leaving: list[int]
     ) -> int:
-        store, memory = self.store, dict(self.memory)
+        store, memory = self.store, self.memory.copy()
         while True:
             status, count = self._passes(events, relinearize, leaving, staging)
             if status == state.OK:
@@ -114,13 +139,15 @@ class Engine:
                 relinearize = NOTHING
 
     def update(self, changes: Changes) -> Update:
-        store, memory = self.store, dict(self.memory)
+        store, memory = self.store, self.memory.copy()
         staging = Staging(store, self.slot_of_serial, memory["has_priors"])
         try:
             stamps, leaving = self._stage(staging, changes)
             events, expired = staging.events, self.window.expired(stamps) if self.window else []
-            leaving = [slot for slot in dict.fromkeys(leaving) if slot not in expired]
-            events += [word for slot in expired for word in (LEAVE, slot)]
+            if leaving:
+                leaving = [slot for slot in dict.fromkeys(leaving) if slot not in expired]
+            for slot in expired:
+                events += LEAVE, slot
             if reorder := self._needs_reordering():
                 events += [word for slot in self.order for word in (TOUCH, slot)]
             is_due = (
@@ -130,8 +157,8 @@ class Engine:
                 events = [word for slot in readings.unsettled(self) for word in (MOVE, slot)]
             is_due = is_due or self.settings.relinearize_threshold == 0
             count = self._run(staging, events, WHAT_IS_DUE if is_due else WHAT_IS_FREE, leaving)
-            report = self._report(count, reorder, expired + leaving)
             outcome = self._outcome(staging, stamps, expired + leaving, is_due, reorder)
+            report = self._report(count, reorder, outcome.gone_labels)
         except BaseException:
             if not store.counters[_CONFIRMED] and store.counters[_FIRST_PASS]:
                 undo(*store.views())
@@ -144,27 +171,18 @@ class Engine:
             self._confirm(outcome)
             interrupt.add_note("The update had already taken effect.")
             raise
-        store.give_back_factors(outcome.released)
-        for family, _, slot in outcome.gone:
-            family.free.append(slot)
+        if outcome.released:
+            store.give_back_factors(outcome.released)
+        for slot, (number, _) in zip(outcome.gone, outcome.gone_labels, strict=True):
+            store.families[store.numbered_families[number].name].free.append(slot)
         return report
 
-    def _report(self, count: int, reordered: bool, gone: list[int]) -> Update:
-        store = self.store
-        work, counters = store.views()[1], store.counters
-        touched = work.touched[: counters[COUNTER["touched"]]]
-        is_relinearized = (
-            store.variables["relinearized"].take(touched) >= counters[COUNTER["first_pass"]]
-        )
-        families = [live.family for live in store.families.values()]
-        labels = (
-            store.labels.take(touched, axis=0),
-            is_relinearized,
-            store.labels.take(gone, axis=0) if gone else store.labels[:0],
-        )
-        return Update(
-            count, reordered, len(touched), counters[COUNTER["relinearized"]], families, *labels
-        )
+    def _report(self, count: int, reordered: bool, gone: list[list[int]]) -> Update:
+        store, counters = self.store, self.store.counters
+        rows, touched = np.empty((counters[_TOUCHED], 3), np.uint64), store.views()[1].touched
+        queries.name_touched(store.variables, store.labels, touched, counters[_FIRST_PASS], rows)
+        families = store.numbered_families
+        return Update(count, reordered, len(rows), counters[_RELINEARIZED], families, rows, gone)
 
     def _outcome(
         self,
@@ -174,35 +192,31 @@ class Engine:
         was_due: bool,
         reordered: bool,
     ) -> _Outcome:
-        store, memory, released, gone = self.store, dict(self.memory), staging.removed, []
+        store, memory, released, gone = self.store, self.memory.copy(), staging.removed, []
         memory["step"] += bool(staging.created)
         memory["updates"] = 0 if was_due else memory["updates"] + 1
         if reordered or (not memory["fill_per_factor"] and store.counters[_FILL] > _LEAST_FILL):
             count = len(self.slot_of_serial) + len(staging.added)
             memory["fill_per_factor"] = max(store.counters[_FILL], _LEAST_FILL) / max(count, 1)
         if leaving:
-            families, memory["has_priors"] = list(store.families.values()), True
-            released = (
-                released + store.views()[1].released[: store.counters[COUNTER["released"]]].tolist()
-            )
-            gone = [
-                (families[store.labels.item(slot, 0)], store.labels.item(slot, 1), slot)
-                for slot in leaving
-            ]
-        return _Outcome(staging, stamps, gone, released, memory)
+            memory["has_priors"], gone = True, [store.labels[slot].tolist() for slot in leaving]
+            released = released + store.views()[1].released[: store.counters[_RELEASED]].tolist()
+        return _Outcome(staging, stamps, leaving, gone, released, memory)
 
     def _confirm(self, outcome: _Outcome) -> None:
         """Doing this twice is the same as doing it once, so Ctrl-C cannot leave it half done."""
-        staging, stamps, gone, released, self.memory = outcome
-        self.store.counters[_CONFIRMED], slot_of_serial = 1, self.slot_of_serial
-        slot_of_serial.update(zip(staging.serials, staging.added, strict=True))
+        staging, stamps, gone, gone_labels, released, self.memory = outcome
+        store, slot_of_serial = self.store, self.slot_of_serial
+        store.counters[_CONFIRMED] = 1
+        for place, serial in enumerate(staging.serials):
+            slot_of_serial[serial] = staging.added[place]
         for slot in released:
-            if slot_of_serial.get(serial := self.store.factors.item(slot)[0]) == slot:
+            if slot_of_serial.get(serial := store.factor_at(slot)[0]) == slot:
                 del slot_of_serial[serial]
         for _, _, slot in staging.created:
             self.order[slot] = None
-        for family, label, slot in gone:
-            family.slots.pop(label, None)
-            self.order.pop(slot, None)
+        for place, (number, label) in enumerate(gone_labels):
+            store.families[store.numbered_families[number].name].slots.pop(label, None)
+            self.order.pop(gone[place], None)
         if self.window:
-            self.window.advance(stamps, [slot for _, _, slot in gone])
+            self.window.advance(stamps, gone)

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices
+from factree.elimination.ranges import spans_of
 from factree.errors import FormatError, InvalidValueError
-from factree.gaussian.index import spans_of
 from factree.incremental import detach, queries, snapshot, state
 from factree.incremental.cliques import compute, make_room
 from factree.incremental.smoother import Smoother
@@ -67,7 +67,7 @@ def freeze(smoother: Smoother) -> tuple[Graph, Arrays, dict[str, Any]]:
         "steps": store.numbers[spans_of(own["block"] + own["size"], 2 * own["dim"])],
         "due": places[0][store.due[: store.counters[COUNTER["due"]]]],
         "stamps": np.array(
-            [engine.window.stamps[slot] for slot in engine.order] if engine.window else [],
+            [engine.window.stamp_of(slot) for slot in engine.order] if engine.window else [],
             np.float64,
         ),
         "serials": store.factors["serial"][factors],
@@ -144,7 +144,7 @@ def _plant(
             t.ints[clique.lists + k], at = lists[at], at + 1
         if not _is_sound(t, number, -2 - number):
             return MALFORMED
-        if not (compute(t, w, clique) if clique.frontal_count else make_room(t, w, clique)):
+        if not (compute(t, w, number) if clique.frontal_count else make_room(t, w, clique)):
             break
         state.link(t, number)
         c.panel_entries += state.entries_of(clique)

@@ -16,13 +16,14 @@ from factree.incremental.state import (
     step_of,
 )
 from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel
+from factree.jit.kernel import direct, inline, kernel
 from factree.jit.spans import spans, tail
 from factree.linear import front as dense
 from factree.linear.front import Floats, Front, strips
 from factree.linear.records import record_entry
 
 
+@direct
 @kernel
 def estimate(variables: Any, families: Any, numbers: Floats, listed: Indices) -> None:
     """Fill in the estimates of some variables. One that waits, or has no step, is at its point."""
@@ -40,6 +41,16 @@ def estimate(variables: Any, families: Any, numbers: Floats, listed: Indices) ->
             for at in range(variable.size):
                 numbers[state.estimate_of(variable) + at] = numbers[variable.block + at]
     state.run_enlisted(families)
+
+
+@direct
+@kernel
+def name_touched(variables: Any, labels: Any, touched: Indices, since: int, rows: Any) -> None:
+    """A row for each: its two labels, and whether it was relinearised since a pass."""
+    variables, labels, touched, rows = spans((variables, labels, touched, rows))
+    for k in range(len(rows) // 3):
+        rows[3 * k], rows[3 * k + 1] = labels[2 * touched[k]], labels[2 * touched[k] + 1]
+        rows[3 * k + 2] = variables[touched[k]].relinearized >= since
 
 
 @kernel
@@ -135,9 +146,8 @@ def own_information(t: Tree, w: Work, index: int, block: Floats) -> None:
         clique = t.cliques[w.top[count]]
         for k in range(clique.factor_count):
             factor = t.factors[factors_at(t, clique)[k]]
-            state.enlist(
-                t.groups[factor.group], factor.row
-            )  # an undone update may have used its record
+            # An undone update may have used its record.
+            state.enlist(t.groups[factor.group], factor.row)
             state.run_enlisted(t.groups)
             _add_factor_block(t, factor, index, block)
         for k in range(clique.child_count):
@@ -160,10 +170,8 @@ def prior_cost(t: Tree, w: Work, priors: Indices) -> float:
         for at in range(prior.separator_count):
             variable = t.variables[separator(t, prior)[at]]
             for unknown in range(step_of(variable), step_of(variable) + variable.dim):
-                w.work[row], row = (
-                    t.numbers[unknown] * (1 - t.numbers[variable.block + state.IS_WAITING]),
-                    row + 1,
-                )
+                moves = 1 - t.numbers[variable.block + state.IS_WAITING]
+                w.work[row], row = t.numbers[unknown] * moves, row + 1
         sides = tail(w.work, row)
         prior_after_step(t, prior, w.work, sides)
         for at in range(row + 1 if t.use_qr else 0):

@@ -8,8 +8,8 @@ import numpy as np
 from factree.batch.methods import DogLeg
 from factree.batch.system import Step, System
 from factree.elimination.graph import NONE, Indices
+from factree.elimination.ranges import spans_of
 from factree.errors import NumericalError
-from factree.gaussian.index import spans_of
 from factree.incremental import queries, snapshot, state
 from factree.incremental.staging import Staging
 from factree.incremental.store import COUNTER, Store
@@ -32,21 +32,11 @@ def _live(store: Store) -> Indices:
     return slots.compress(store.variables["clique"][slots] != NONE)
 
 
-def _step_places(store: Store, slots: Indices) -> Indices:
-    variables = store.variables[slots]
-    return spans_of(variables["block"] + variables["size"], variables["dim"]).astype(np.int32)
-
-
 def unsettled(engine: "Engine") -> list[int]:
     store, slots = engine.store, _live(engine.store)
-    is_large = (
-        abs(store.numbers[_step_places(store, slots)])
-        > _REFINE_TO * engine.settings.relinearize_threshold
-    )
-    found: list[int] = list(
-        dict.fromkeys(slots.repeat(store.variables["dim"][slots])[is_large].tolist())
-    )
-    return found
+    steps = store.numbers[snapshot.step_places(store, slots)]
+    is_large = abs(steps) > _REFINE_TO * engine.settings.relinearize_threshold
+    return list(dict.fromkeys(slots.repeat(store.variables["dim"][slots])[is_large].tolist()))
 
 
 class Costs:
@@ -87,7 +77,8 @@ class _Model:
     """As much of a `System` as `DogLeg` asks for, about the points of linearisation."""
 
     def __init__(self, store: Store, cliques: Indices) -> None:
-        self._store, self._cliques, self.places = store, cliques, _step_places(store, _live(store))
+        self._store, self._cliques = store, cliques
+        self.places = snapshot.step_places(store, _live(store))
         self._newton = store.numbers[self.places]
         self._gradient = -self._times(self._newton)
 
@@ -138,8 +129,7 @@ def failure(engine: "Engine", status: int, culprit: int) -> NumericalError:
     """Before the update is undone."""
     store = engine.store
     if status == state.STEP_NOT_FINITE:
-        number, label = store.labels[culprit].tolist()
-        variable = list(store.families.values())[number].family[label]
+        variable = snapshot.key_of(store, culprit)
         return NumericalError(
             f"The step of {variable} overflows. Check the new factors' units and noise."
         )

@@ -89,11 +89,9 @@ def _order(t: Tree, w: Work, elements: Lists, pool: _Pool, order: Indices) -> in
     weights, groups = _take(pool, count, 0), _take(pool, count, _OTHER)
     for k in range(count):
         variable = t.variables[w.locals[k]]
-        weights[k], total, leaving = (
-            variable.dim,
-            total + variable.dim,
-            leaving + (variable.left == c.now),
-        )
+        weights[k] = variable.dim
+        total += variable.dim
+        leaving += variable.left == c.now
         if variable.left == c.now:
             groups[k] = _LEAVING
         elif variable.created == c.now:
@@ -166,9 +164,9 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
     )
     for k in range(count):
         sizes[k] = t.variables[w.locals[order[k]]].dim
-    tree.grow_tree(graph, shape, _take(pool, count, 0))
+    tree.grow_tree(graph, shape, _take(pool, count, 0), 0, count * count)
     if count >= _MERGE_FROM_VARIABLES:
-        merge_in_place(shape, _MERGE_FROM_ROWS, _take(pool, count, 0), _take(pool, count, 0))
+        merge_in_place(shape, _MERGE_FROM_ROWS, False, _take(pool, count, 0), _take(pool, count, 0))
     clique_count = separator_total = 0
     for k in range(count):
         shape.joins_parent[k] &= k >= leaving or shape.parent[k] < leaving

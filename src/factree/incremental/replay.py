@@ -10,6 +10,7 @@ from factree.elimination.graph import NONE
 from factree.errors import InvalidValueError, UnderconstrainedError
 from factree.geometry.manifold import LieGroup
 from factree.incremental.smoother import Smoother
+from factree.model.doubts import plain_batches, with_batches
 from factree.model.factor import Factors
 from factree.model.graph import Graph
 from factree.model.links import links_of
@@ -34,10 +35,10 @@ class Moment(NamedTuple):
     factors: list[tuple[Factors, list[Keys]]]
 
 
-def _odometry(problem: Problem, time: NDArray[Any]) -> dict[int, tuple[int, Any]]:
+def _odometry(problem: Problem, time: list[int]) -> dict[int, tuple[int, Any]]:
     """For each pose, the latest earlier one that it is measured from, and the motion from there."""
     found: dict[int, tuple[int, Any]] = {}
-    for link in links_of(problem):
+    for link in links_of(with_batches(problem, plain_batches(problem.batches))):
         rows = np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, link.space.size))
         for a, b, row in zip(link.a.tolist(), link.b.tolist(), rows, strict=True):
             earlier, later = (a, b) if time[a] < time[b] else (b, a)
@@ -48,18 +49,28 @@ def _odometry(problem: Problem, time: NDArray[Any]) -> dict[int, tuple[int, Any]
     return found
 
 
+def _first_sights(problem: Problem, time: NDArray[Any]) -> NDArray[Any]:
+    """When each variable is first measured from a pose, or 0 if it never is."""
+    first = np.full(len(time), len(time))
+    for batch in problem.batches:
+        members = np.array(batch.members())
+        last = time[members].max(axis=0)
+        for own in members[:, last != NONE]:
+            np.minimum.at(first, own, last[last != NONE])
+    first %= len(time)
+    return first
+
+
 def moments(graph: Graph) -> list[Moment]:
-    """One for each pose, by id. A factor comes with its last pose."""
+    """One for each pose, by id. A factor comes with its last pose, or with its variables."""
     problem = completed(Problem.of(graph))
     poses = problem.families.get("pose")
     if poses is None or not issubclass(poses.space.manifold or object, LieGroup):
         raise InvalidValueError("Only a graph with a family of poses named 'pose' can be replayed.")
     order, time = problem.select(poses.table.family), np.full(len(problem.flags), NONE)
     time[order] = np.arange(len(order))
-    keys, families = (
-        problem.keys_of(np.arange(len(time), dtype=np.int32)),
-        problem.families.values(),
-    )
+    keys = problem.keys_of(np.arange(len(time), dtype=np.int32))
+    families = problem.families.values()
     values = [f.space.from_rows(row) for f in families for row in f.rows_in(problem.values)]
     holds = [
         [] if f.held is None else np.flatnonzero(f.held[k]).tolist()
@@ -75,10 +86,11 @@ def moments(graph: Graph) -> list[Moment]:
             keys[variable], values[variable], None if origin == NONE else keys[origin], motion, []
         )
 
-    odometry = _odometry(problem, time)
+    odometry = _odometry(problem, time.tolist())
     script = [Moment(arrival(pose, *odometry.get(pose, ())), [], []) for pose in order.tolist()]
+    first_sight, times = _first_sights(problem, time), time.tolist()
     for batch in problem.batches:
-        factors, members = factors_from(batch), np.column_stack(batch.members())
+        factors, members = factors_from(batch).singles(), np.column_stack(batch.members())
         residual = batch.form.residual
         rule = (
             residual.kind.guesses.get(residual.names[1])
@@ -86,11 +98,15 @@ def moments(graph: Graph) -> list[Moment]:
             else None
         )
         for row, own in enumerate(members.tolist()):
-            moment = max(time[own].max(), 0)
-            script[moment].factors.append((factors.take(row), [keys[member] for member in own]))
-            for landmark in (member for member in own if time[member] == NONE):
+            if (moment := max(map(times.__getitem__, own))) == NONE:
+                moment = first_sight[own].max()
+            script[moment].factors.append((factors[row], [keys[member] for member in own]))
+            for landmark in (member for member in own if times[member] == NONE):
                 pose = int(order[moment])
                 seen = values[landmark]
+                if isinstance(seen, float):  # a switch, which is nowhere in the map
+                    script[moment].landmarks.append(arrival(landmark))
+                    continue
                 if rule is not None and own == [pose, landmark]:
                     pairs = zip(residual.spaces[2:], batch.columns[2:], strict=False)
                     seen = rule(

@@ -36,15 +36,11 @@ class Settings:
                 )
         for name, value in vars(self).items():
             if name in ("lag_steps", "relinearize_every", "max_iterations"):
-                wanted, fits = (
-                    "an integer of at least 1",
-                    isinstance(value, Integral) and int(value) >= 1,
-                )
+                wanted = "an integer of at least 1"
+                fits = isinstance(value, Integral) and int(value) >= 1
             else:
-                wanted, fits = (
-                    "a finite number of at least 0",
-                    isinstance(value, Real) and 0 <= float(value) < math.inf,
-                )
+                wanted = "a finite number of at least 0"
+                fits = isinstance(value, Real) and 0 <= float(value) < math.inf
             is_unset = name.startswith("lag") and value is None
             if not (fits or is_unset or name in ("method", "linear_solver")):
                 raise InvalidValueError(f"{name} must be {wanted}, not {value!r}.")
@@ -60,9 +56,8 @@ class Update:
     reeliminated_count: int
     relinearized_count: int
     _families: list[Variables]
-    _touched: NDArray[np.uint64]  # family's number and id; the relinearised ones are marked
-    _is_relinearized: NDArray[np.bool_]
-    _gone: NDArray[np.uint64]
+    _touched: NDArray[np.uint64]  # rows of a family's number, an id, and if it was relinearised
+    _gone: list[list[int]]
 
     def _keys(self, labels: NDArray[np.uint64]) -> list[Keys]:
         numbers = np.unique(labels[:, 0]).tolist()
@@ -74,11 +69,11 @@ class Update:
 
     @property
     def relinearized(self) -> list[Keys]:
-        return self._keys(self._touched[self._is_relinearized])
+        return self._keys(self._touched[self._touched[:, 2] == 1])
 
     @property
     def marginalized(self) -> list[Keys]:
-        return self._keys(self._gone)
+        return self._keys(np.array(self._gone, np.uint64).reshape(-1, 2))
 
     def __repr__(self) -> str:
         return (

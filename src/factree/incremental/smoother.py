@@ -13,7 +13,6 @@ from factree.errors import (
     InvalidValueError,
     ShapeError,
     UnknownVariableError,
-    VariableTypeError,
 )
 from factree.geometry import checks
 from factree.incremental import queries, readings, snapshot, state
@@ -22,7 +21,7 @@ from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Hold, estimates
 from factree.incremental.store import LiveFamily
 from factree.linear.front import Floats
-from factree.model.factor import Factors
+from factree.model.factor import Factors, require_factors
 from factree.model.graph import Graph, checked_components, checked_values
 from factree.model.variables import Keys, Variables, require_keys
 
@@ -94,7 +93,7 @@ class Smoother:
         return thaw, freeze(self)
 
     def _stamps(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> list[float]:
-        settings, count = self.engine.settings, keys.ids.size
+        settings, count = self.engine.settings, keys.ids.size if keys.label is None else 1
         if permanent:
             return [math.inf] * count
         if settings.lag_seconds is None:
@@ -119,23 +118,22 @@ class Smoother:
 
         In a fixed-lag smoother, `time` stamps them in seconds, and `permanent` keeps them for good.
         """
-        family, labels = require_keys(keys).family, keys.ids.ravel().tolist()
-        rows = checked_values(keys, values).tolist()
-        variables = [(family, label) for label in labels]
-        live = self._family(family)
-        if self.engine.window is not None:
-            is_old = live is not None and all(label in live.slots for label in labels)
-            if time is not None or permanent or not is_old:
-                self.changes.stamps.update(
-                    zip(variables, self._stamps(keys, time, permanent), strict=True)
-                )
-        self.changes.values.update(
-            zip(variables, rows * len(labels) if len(rows) == 1 else rows, strict=True)
-        )
+        family, changes = require_keys(keys).family, self.changes
+        single = None if keys.label is None else family.space.single_row(values)
+        rows = [single] if single else checked_values(keys, values).tolist()
+        labels, live = keys.labels(), self._family(family)
+        is_old = live is not None and all(map(live.slots.__contains__, labels))
+        stamps = None
+        if self.engine.window is not None and (time is not None or permanent or not is_old):
+            stamps = self._stamps(keys, time, permanent)
+        for place, label in enumerate(labels):
+            changes.values[family, label] = rows[place % len(rows)]
+            if stamps:
+                changes.stamps[family, label] = stamps[place]
 
     def keep(self, keys: Keys, *, time: ArrayLike | None = None, permanent: bool = False) -> None:
         """Stamp variables anew so that they stay in the window, as for a landmark seen again."""
-        variables = [(keys.family, label) for label in require_keys(keys).ids.ravel().tolist()]
+        variables = [(keys.family, label) for label in require_keys(keys).labels()]
         if self.engine.window is not None:
             self.changes.stamps.update(
                 zip(variables, self._stamps(keys, time, permanent), strict=True)
@@ -143,22 +141,24 @@ class Smoother:
 
     def add(self, factors: Factors) -> LiveHandle:
         """Add factors. Their variables must be set by the time of the update."""
-        _require_factors(factors)
-        memory, count = self.engine.memory, len(factors)
-        first, memory["serial"] = memory["serial"], memory["serial"] + count
-        serials = np.arange(first, first + count) if factors.shape else first
-        self.changes.additions.append((factors, serials))
-        return LiveHandle(
-            factors.form.residual.name,
-            self.lineage,
-            np.reshape(serials, factors.shape) if factors.shape else first,
-        )
+        require_factors(factors, "Smoother.add")
+        memory = self.engine.memory
+        first, count = memory["serial"], len(factors) if factors.shape else 1
+        memory["serial"], name = first + count, factors.form.residual.name
+        if not factors.shape:
+            self.changes.additions.append((factors, first))
+            return LiveHandle(name, self.lineage, first)
+        self.changes.additions.append((factors, serials := np.arange(first, first + count)))
+        return LiveHandle(name, self.lineage, serials.reshape(factors.shape))
+
+    def _serials(self, handle: LiveHandle) -> NDArray[np.int64]:
+        if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:
+            raise HandleError("Expected a handle that this smoother's `add` returned.")
+        return np.ravel(handle.serials)
 
     def remove(self, handle: LiveHandle) -> None:
         """Remove factors, whether they are in the smoother or still wait for an update."""
-        if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:
-            raise HandleError("Expected a handle that this smoother's `add` returned.")
-        wanted, changes, additions = np.ravel(handle.serials), self.changes, []
+        wanted, changes, additions = self._serials(handle), self.changes, []
         found = {
             s
             for s in wanted.tolist()
@@ -183,7 +183,7 @@ class Smoother:
 
     def replace(self, handle: LiveHandle, factors: Factors) -> None:
         """Put as many other factors in the place of some. The handle then names those."""
-        _require_factors(factors)
+        require_factors(factors, "Smoother.replace")
         if isinstance(handle, LiveHandle) and len(factors) != np.unique(handle.serials).size:
             raise ShapeError(
                 f"{len(factors):,} factors cannot replace {np.unique(handle.serials).size:,}."
@@ -221,10 +221,11 @@ class Smoother:
 
     def _family(self, family: Variables) -> LiveFamily | None:
         store = self.engine.store
-        return store.family_for(family) if family.name in store.families else None
+        live = store.families.get(family.name)
+        return live if live is None or live.family is family else store.family_for(family)
 
     def _locate(self, keys: Keys) -> tuple[LiveFamily, list[int]]:
-        live, labels = self._family(require_keys(keys).family), keys.ids.ravel().tolist()
+        live, labels = self._family(require_keys(keys).family), keys.labels()
         if absent := [label for label in labels if live is None or label not in live.slots]:
             raise UnknownVariableError(
                 f"{keys.family[absent]} is not in the smoother: it has left the window, was "
@@ -235,21 +236,21 @@ class Smoother:
 
     def __getitem__(self, keys: Keys) -> Any:
         """The estimates of some variables, or what they were set to since the last update."""
-        store, space, waiting = (
-            self.engine.store,
-            require_keys(keys).family.space,
-            self.changes.values,
-        )
-        if keys.ids.ndim == 0 and (keys.family, keys.ids.item()) not in waiting:
-            family, (self._one[0],) = self._locate(keys)
-            tree, start = store.views()[0], store.blocks[self._one[0]] + family.estimate
-            queries.estimate(tree.variables, tree.families, tree.numbers, self._one)
-            return space.wrap(store.numbers[start : start + space.size].tolist())
-        found = [waiting.get((keys.family, label)) for label in keys.ids.ravel().tolist()]
-        is_old, rows = (
-            np.array([row is None for row in found], np.bool_),
-            np.empty((len(found), space.size)),
-        )
+        store = self.engine.store
+        space = require_keys(keys).family.space
+        waiting = self.changes.values
+        if (label := keys.label) is not None:
+            if waiting and (row := waiting.get((keys.family, label))):
+                return space.wrap(list(map(float, row)))
+            family = self._family(keys.family)
+            if family is not None and (slot := family.slots.get(label)) is not None:
+                tree, start = store.views()[0], store.blocks[slot] + family.estimate
+                self._one[0] = slot
+                queries.estimate(tree.variables, tree.families, tree.numbers, self._one)
+                return space.wrap(store.numbers[start : start + space.size].tolist())
+        found = [waiting.get((keys.family, label)) for label in keys.labels()]
+        is_old = np.array([row is None for row in found], np.bool_)
+        rows = np.empty((len(found), space.size))
         rows[is_old] = estimates(store, *self._locate(Keys(keys.family, keys.ids.ravel()[is_old])))
         rows[~is_old] = np.reshape([row for row in found if row is not None], (-1, space.size))
         return space.from_rows(rows.reshape(*keys.ids.shape, space.size))
@@ -258,7 +259,9 @@ class Smoother:
         """Whether the variables are in the smoother, or have been set since the last update."""
         live, waiting = self._family(require_keys(keys).family), self.changes.values
         slots = live.slots if live else ()
-        return all(k in slots or (keys.family, k) in waiting for k in keys.ids.ravel().tolist())
+        if keys.label is not None:
+            return keys.label in slots or (keys.family, keys.label) in waiting
+        return all(k in slots or (keys.family, k) in waiting for k in keys.labels())
 
     @property
     def variables(self) -> Mapping[str, Variables]:
@@ -308,6 +311,16 @@ class Smoother:
         """At the estimates, with that of the marginalised factors. It visits the whole graph."""
         return readings.Costs(self.engine.store)()
 
+    def winners(self, handle: LiveHandle) -> Any:
+        """For each max-mixture, the number of its likeliest component at the estimates."""
+        slots = [self.engine.slot_of_serial.get(k, -1) for k in self._serials(handle).tolist()]
+        if -1 in slots:
+            raise HandleError(
+                f"Some of these {handle.name} factors are not in the smoother: they were removed "
+                "or marginalised, or have not been through an update."
+            )
+        return snapshot.winners(self.engine.store, slots).reshape(np.shape(handle.serials))[()]
+
     def graph(self) -> Graph:
         """The variables at their estimates, the factors, and priors for what was marginalised."""
         return snapshot.as_graph(self.engine.store, list(self.engine.order), at_estimates=True)
@@ -333,7 +346,7 @@ class Smoother:
         """
         from factree.incremental import uncertainty
 
-        _require_factors(candidates)
+        require_factors(candidates, "Smoother.mahalanobis")
         members = [
             self._locate(Keys(family, np.broadcast_to(column[:, 0], len(candidates))))
             for family, column in zip(candidates.families, candidates.columns, strict=False)
@@ -342,10 +355,3 @@ class Smoother:
         return uncertainty.squared_distances(self.engine.store, candidates, members).reshape(
             candidates.shape
         )[()]
-
-
-def _require_factors(factors: object) -> None:
-    if not isinstance(factors, Factors):
-        raise VariableTypeError(
-            f"Expected factors, such as ft.between(...), not {type(factors).__name__}."
-        )

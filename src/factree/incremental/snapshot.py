@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices
+from factree.elimination.ranges import spans_of
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.reduction import as_factors
 from factree.incremental import queries
@@ -16,6 +17,7 @@ from factree.linear.front import Floats
 from factree.model.charts import world_to_body
 from factree.model.factor import Factors
 from factree.model.graph import Graph
+from factree.model.mixture import Mixtures
 from factree.model.noise import information_roots
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
@@ -45,6 +47,17 @@ def prior_numbers(store: Store, index: int) -> Floats:
     numbers = np.empty(size * (size + 3) // 2)
     queries.copy_prior(store.views()[0], index, numbers, False)
     return numbers
+
+
+def key_of(store: Store, slot: int) -> Keys:
+    number, label = map(int, store.labels[slot])
+    return store.numbered_families[number][label]
+
+
+def step_places(store: Store, slots: Indices) -> Indices:
+    """Where the variables' unknowns are in `numbers`."""
+    variables = store.variables[slots]
+    return spans_of(variables["block"] + variables["size"], variables["dim"]).astype(np.int32)
 
 
 def block_columns(store: Store, slots: list[int], start: int, count: int) -> Floats:
@@ -126,7 +139,25 @@ def as_graph(store: Store, variables: list[int], *, at_estimates: bool) -> Graph
     factors.sort(key=store.factors["serial"].item)
     graph, slots, _ = points_graph(store, variables, factors)
     _add_priors(graph, store, cliques[store.cliques["frontal_count"][cliques] == 0], slots)
-    for family in store.families.values() if at_estimates else ():
+    if at_estimates:
+        _move_to_estimates(graph, store, slots)
+    return graph
+
+
+def _move_to_estimates(graph: Graph, store: Store, slots: Indices) -> None:
+    for family in store.families.values():
         if own := slots[store.variables["family"][slots] == family.number].tolist():
             graph.tables[family.family.name].values[: len(own)] = estimates(store, family, own)
-    return graph
+
+
+def winners(store: Store, factors: list[int]) -> NDArray[np.intp]:
+    """The likeliest component of each of these mixtures, at the estimates."""
+    found, listed = np.empty(len(factors), np.intp), np.array(factors, np.int32)
+    for group in store.groups.values():
+        if (is_own := store.factors["group"][listed] == group.number).any():
+            members = np.unique(group.members[store.factors["row"][listed[is_own]]])
+            graph, slots, _ = points_graph(store, members.tolist(), listed[is_own].tolist())
+            _move_to_estimates(graph, store, slots)
+            problem = Problem.of(graph)
+            found[is_own] = Mixtures(problem.batches[0]).winners(problem.values)
+    return found

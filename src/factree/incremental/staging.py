@@ -1,17 +1,15 @@
 """Changes that wait for the next update, and their entry into the store."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import InvalidValueError, UnknownVariableError
-from factree.geometry.manifold import Manifold
 from factree.incremental import queries
 from factree.incremental.detach import ADD, CREATE, MOVE, PLACE, REMOVE, TOUCH
-from factree.incremental.store import LiveFamily, Store
+from factree.incremental.store import LiveFamily, LiveGroup, Store
 from factree.linear.front import Floats
 from factree.model.charts import world_to_body
 from factree.model.factor import Factors
@@ -24,16 +22,14 @@ class Hold(NamedTuple):
     is_held: bool
 
 
-@dataclass
 class Changes:
-    values: dict[tuple[Variables, int], Any] = field(default_factory=dict)
-    stamps: dict[tuple[Variables, int], float] = field(default_factory=dict)
-    additions: list[tuple[Factors, NDArray[np.int64] | int]] = field(
-        default_factory=list
-    )  # with serials
-    removals: dict[int, None] = field(default_factory=dict)  # serials, in order
-    holds: list[Hold] = field(default_factory=list)
-    leaving: list[Keys] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.values: dict[tuple[Variables, int], Any] = {}
+        self.stamps: dict[tuple[Variables, int], float] = {}
+        self.additions: list[tuple[Factors, NDArray[np.int64] | int]] = []  # with serials
+        self.removals: dict[int, None] = {}  # serials, in order
+        self.holds: list[Hold] = []
+        self.leaving: list[Keys] = []
 
     def is_empty(self) -> bool:
         return not any(vars(self).values())
@@ -51,6 +47,7 @@ class Staging:
         self.serials: list[int] = []
         self.loosens = False  # whether it may take an anchor away
         self._undoing: list[Callable[[], None]] = []
+        self._extent = store.extent()
 
     def slot_of(self, family: Variables, label: int) -> int:
         slot = self.store.family_for(family).slots.get(label)
@@ -64,7 +61,7 @@ class Staging:
         return slot
 
     def slots_of(self, keys: Keys) -> list[int]:
-        return [self.slot_of(keys.family, label) for label in keys.ids.ravel().tolist()]
+        return [self.slot_of(keys.family, label) for label in keys.labels()]
 
     def _overwrite(self, start: int, numbers: Any) -> None:
         old = self.store.numbers[start : start + len(numbers)].copy()
@@ -96,10 +93,9 @@ class Staging:
             if label in family.slots:
                 moved.append((family, family.slots[label], np.array(value)))
                 continue
-            slot = store.take_variable(family, label)
+            slot = store.take_variable(family, label, value)
             self.created.append((family, label, slot))
-            family.slots[label], block = slot, store.blocks[slot]
-            store.numbers[block : block + family.step] = value
+            family.slots[label] = slot
             self.events += CREATE, slot
         for change in moved:
             self._place(*change)
@@ -126,8 +122,7 @@ class Staging:
         for keys, components, is_held in changes.holds:
             family, slots = self.store.family_for(keys.family), self.slots_of(keys)
             self.loosens |= not is_held
-            has_axes = (family.space.manifold or Manifold).shift is not Manifold.shift
-            if components is not None and has_axes and not family.shifts:
+            if components is not None and family.space.has_world_axes and not family.shifts:
                 self._use_world_axes(family, changes)
             for slot in slots:
                 start = self.store.blocks[slot] + family.holds
@@ -144,25 +139,26 @@ class Staging:
             self.removed.append(slot := self._slot_of_serial[serial])
             self.events += REMOVE, slot
 
+    def _add_single(self, group: LiveGroup, entries: Sequence[Any], serial: int) -> None:
+        """One factor, as most are, without NumPy's overheads."""
+        members, numbers = list[int](), list[float]()
+        for entry in entries:
+            if type(entry) is not int:
+                numbers += entry
+                continue
+            family = group.families[len(members)]
+            members.append(family.slots.get(entry) or self.slot_of(family.family, entry))
+        self.added.append(slot := self.store.take_factor(group, serial, members, numbers))
+        self.serials.append(serial)
+        self.events += ADD, slot
+
     def add(self, factors: Factors, serials: NDArray[np.int64] | int) -> None:
-        store, columns = self.store, factors.columns
+        store = self.store
         group, variable_slots = store.group_for(factors), factors.form.residual.variable_slots
-        if isinstance(serials, int):  # one factor, as most are, without NumPy's overheads
-            members = [
-                self.slot_of(f.family, columns[k].item())
-                for k, f in zip(variable_slots, group.families, strict=True)
-            ]
-            (slot,), (row,) = store.take_factors(group, 1)
-            store.factors[slot] = serials, 0, group.number, row, -1
-            self.added.append(slot)
-            self.serials.append(serials)
-            self.events += ADD, slot
-            group.members[row], group.blocks[:, row] = (
-                members,
-                [store.blocks[member] for member in members],
-            )
-            np.concatenate([columns[k] for k in group.data_slots], axis=None, out=group.data[row])
+        if isinstance(serials, int):
+            self._add_single(group, factors.entries or factors.singles()[0].entries, serials)
             return
+        columns = factors.columns
         if len(serials) == 0:
             return
         found = [
@@ -181,10 +177,8 @@ class Staging:
         self.serials += serials.tolist()
         self.events += [word for slot in slots for word in (ADD, slot)]
         for place, members in enumerate(found):
-            group.members[rows, place], group.blocks[place, rows] = (
-                members,
-                store.variables["block"][members],
-            )
+            group.members[rows, place] = members
+            group.blocks[place, rows] = store.variables["block"][members]
         for column, k in zip(group.columns(), group.data_slots, strict=True):
             column[rows] = columns[k]
 
@@ -194,10 +188,12 @@ class Staging:
             self._undoing.pop()()
         added, self.added = self.added, []
         self.store.give_back_factors(added)
+        self.store.shrink_to(self._extent)
         while self.created:
             family, label, slot = self.created.pop()
             family.slots.pop(label, None)
-            family.free.append(slot)
+            if slot < len(self.store.blocks):
+                family.free.append(slot)
 
 
 def estimates(store: Store, family: LiveFamily, slots: list[int]) -> Floats:

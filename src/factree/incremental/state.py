@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices
+from factree.jit.board import Board
 from factree.jit.host import LANES
 from factree.jit.kernel import inline, subroutine
 from factree.jit.memory import indices_at
@@ -91,6 +92,7 @@ class Work(NamedTuple):
     work: Floats
     square: Floats
     pile: NDArray[np.int64]
+    board: Board
 
 
 def fresh_variable(block: int, family: int, size: int, dim: int) -> tuple[int, ...]:

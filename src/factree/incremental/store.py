@@ -5,6 +5,8 @@ must agree are replaced in one assignment.
 """
 
 import functools
+import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +28,7 @@ from factree.incremental.state import (
     Work,
 )
 from factree.jit import host
+from factree.jit.board import new_board
 from factree.linear.front import Floats
 from factree.linear.records import record_shapes, record_size
 from factree.linear.reflections import room_for
@@ -40,6 +43,8 @@ from factree.trace.program import Program
 COUNTER = {name: index for index, name in enumerate(COUNTERS.names or ())}
 
 _MOST_INDEX = 2**31 - 1
+_packing: Any = struct.Struct  # whose stubs do not take arrays for buffers
+_FACTOR = _packing(f"2q3i{FACTOR.itemsize - 28}x")
 
 
 @functools.cache
@@ -50,8 +55,7 @@ def _estimate_kernel(space: Space, shift: bool) -> Compiled:
 
 
 def _aligned(size: int) -> Floats:
-    if 8 * size > host.memory_bytes():
-        raise LimitError(f"The smoother needs {size / 2**27:,.1f} GiB, more than the machine has.")
+    host.require_memory(8 * size, "The smoother")
     memory = np.empty(size + 8)
     start = -memory.ctypes.data % 64 // 8
     return memory[start : start + size]
@@ -66,6 +70,8 @@ class LiveFamily:
         self.step, self.holds = self.space.size, self.space.size + 2 * self.space.dim  # in a block
         self.estimate = self.holds + self.space.dim
         self.block_end = self.estimate + self.space.size
+        self.block = _packing(f"16x{self.step}d{8 * (self.block_end - self.step)}x")
+        """Packs a point of linearisation between zeros, from the block's flags on."""
 
 
 class LiveGroup:
@@ -96,6 +102,7 @@ class LiveGroup:
             np.zeros((len(families), 0), np.int32),
         )
         self.free: list[int] = []
+        self.data_row = _packing(f"{sum(self.widths)}d")
 
     def grow(self, least: int) -> None:
         old = len(self.data)
@@ -130,6 +137,7 @@ class Store:
         self.use_qr = use_qr
         self.families: dict[str, LiveFamily] = {}
         self.groups: dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup] = {}
+        self.numbered_families: list[Variables] = []
         self.variables, self.factors = np.zeros(0, VARIABLE), np.zeros(0, FACTOR)
         self.labels = np.zeros((0, 2), np.uint64)  # each variable's family's number, and its id
         self.blocks: list[int] = []
@@ -150,24 +158,38 @@ class Store:
         self._pool, self._tallest, self._journal = 1 << 14, 64, 0
         self._views: tuple[Tree, Work] | None = None
 
+    def extent(self) -> tuple[int, int, int, int]:
+        """How many families, groups, variables' slots and numbers it has made."""
+        return len(self.families), len(self.groups), len(self.blocks), self._numbers_end
+
+    def shrink_to(self, extent: tuple[int, int, int, int]) -> None:
+        """Forget what was made since, of which nothing may be in use.
+
+        A family or group whose code cannot be compiled would otherwise spoil every later call.
+        """
+        family_count, group_count, slot_count, numbers_end = extent
+        if (family_count, group_count) != (len(self.families), len(self.groups)):
+            self.invalidate()
+            self.groups = dict(list(self.groups.items())[:group_count])
+            self.families = dict(list(self.families.items())[:family_count])
+        self.blocks[slot_count:], self._numbers_end = [], numbers_end
+
     def family_for(self, family: Variables) -> LiveFamily:
         live = self.families.get(family.name)
         if live is None:
             self.invalidate()
-            live = self.families[family.name] = LiveFamily(family, len(self.families))
+            live = LiveFamily(family, len(self.families))
+            self.numbered_families[live.number :], self.families[family.name] = [family], live
         elif live.family is not family and live.family != family:
             raise VariableTypeError(
                 f"The family {family.name} is {live.space} in this smoother, not {family.space}."
             )
         return live
 
-    def take_variable(self, family: LiveFamily, label: int) -> int:
-        """A slot whose block is zero. It is the caller's to enter in the family's `slots`."""
+    def take_variable(self, family: LiveFamily, label: int, value: Sequence[float]) -> int:
+        """A slot whose block has just a value. It is the caller's to enter in `family.slots`."""
         if family.free:
             slot = family.free.pop()
-            self.numbers[
-                self.blocks[slot] + state.IS_WAITING : self.blocks[slot] + family.block_end
-            ] = 0.0
         else:
             slot, block = len(self.blocks), self._numbers_end - state.IS_WAITING
             if block + family.block_end > _MOST_INDEX // 2:
@@ -186,7 +208,8 @@ class Store:
             )
             self._numbers_end = block + family.block_end
             self.blocks.append(block)
-        self.labels[slot] = family.number, label
+        family.block.pack_into(self.numbers, 8 * (self.blocks[slot] + state.IS_WAITING), *value)
+        self.labels[slot, 0], self.labels[slot, 1] = family.number, label
         return slot
 
     def group_for(self, factors: Factors) -> LiveGroup:
@@ -200,8 +223,7 @@ class Store:
             self.groups[key] = group
         return group
 
-    def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
-        """Slots for that many factors, and their rows in the group."""
+    def _make_room_for_factors(self, group: LiveGroup, count: int) -> None:
         if len(group.free) < count:
             self.invalidate()
             group.grow(count)
@@ -210,14 +232,35 @@ class Store:
             self.invalidate()
             self.factors = grown(self.factors, max(2 * old, old + count, LEAST_CAPACITY))
             self.free_factors[:0] = range(len(self.factors) - 1, old - 1, -1)
+
+    def take_factor(
+        self, group: LiveGroup, serial: int, members: list[int], numbers: list[float]
+    ) -> int:
+        """The slot of a factor that is filled in."""
+        if not (group.free and self.free_factors):
+            self._make_room_for_factors(group, 1)
+        slot, row = self.free_factors.pop(), group.free.pop()
+        _FACTOR.pack_into(self.factors, slot * _FACTOR.size, serial, 0, group.number, row, NONE)
+        group.data_row.pack_into(group.data, row * group.data_row.size, *numbers)
+        for place, member in enumerate(members):
+            group.members[row, place], group.blocks[place, row] = member, self.blocks[member]
+        return slot
+
+    def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
+        """Slots for that many factors, and their rows in the group."""
+        self._make_room_for_factors(group, count)
         slots, rows = self.free_factors[-count:], group.free[-count:]
         del self.free_factors[-count:], group.free[-count:]
         return slots, rows
 
+    def factor_at(self, slot: int) -> tuple[int, ...]:
+        fields: tuple[int, ...] = _FACTOR.unpack_from(self.factors, slot * _FACTOR.size)
+        return fields
+
     def give_back_factors(self, slots: list[int]) -> None:
         groups = list(self.groups.values())
         for slot in slots:
-            _, _, number, row, _ = self.factors.item(slot)
+            _, _, number, row, _ = self.factor_at(slot)
             groups[number].free.append(row)
         self.free_factors += slots
 
@@ -341,4 +384,5 @@ class Store:
             work=np.empty(room_for(tallest) + 4 * tallest if self.use_qr else 4 * tallest),
             square=np.empty(record_size(widest)),
             pile=np.zeros(2, np.int64),
+            board=new_board(),
         )

@@ -3,13 +3,16 @@
 from factree.elimination.graph import NONE, Indices
 from factree.incremental import attach, detach, state
 from factree.incremental.attach import Thresholds
+from factree.incremental.cliques import stand_by
 from factree.incremental.reorder import find_cliques
 from factree.incremental.state import OK, Tree, Work
-from factree.jit.kernel import inline, kernel
+from factree.jit import board
+from factree.jit.kernel import direct, inline, kernel
 from factree.jit.spans import spans, wide, window
 
 # What a pass relinearises.
 NOTHING, WHAT_IS_FREE, WHAT_IS_DUE = range(3)
+STAND_BY = -1  # in its place: this is a helper, which then needs no code of its own
 
 
 @inline
@@ -34,10 +37,8 @@ def _drop_leaving_from_due(t: Tree) -> None:
     c.due = kept
 
 
-@kernel
-def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
-    """Returns a status. After any but OK the caller must undo the update."""
-    t, w, events = spans((t, w, events))
+@inline
+def _pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
     c = t.counters[0]
     c.now += 1
     if c.first_pass == 0 or c.is_confirmed:
@@ -62,6 +63,21 @@ def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Th
                 _drop_leaving_from_due(t)
             attach.substitute_back(t, w, thresholds)
     return wide(c.status)
+
+
+@direct
+@kernel
+def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
+    """Returns a status. After any but OK the caller must undo the update."""
+    t, w, events = spans((t, w, events))
+    if relinearize == STAND_BY:
+        stand_by(t, w)
+        return OK
+    w.board[board.IS_OPEN] = 1
+    w.board[board.DEMAND] -= w.board[board.DEMAND] >> 3  # so it is about that of eight passes
+    status = _pass(t, w, events, relinearize, thresholds)
+    w.board[board.IS_OPEN] = 0
+    return status
 
 
 @kernel

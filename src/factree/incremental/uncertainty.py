@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.batch.covariance import MOST_JOINT_UNKNOWNS, Frame, to_frame
+from factree.batch.covariance import Frame, require_joint_fits, to_frame
 from factree.batch.moving_values import EPSILON
-from factree.errors import LimitError, UnderconstrainedError
+from factree.elimination.ranges import spans_of
+from factree.errors import UnderconstrainedError
 from factree.gaussian import blocks
-from factree.gaussian.index import spans_of
 from factree.incremental import queries, snapshot, state
 from factree.incremental.staging import estimates
 from factree.incremental.store import LiveFamily, Store
@@ -20,24 +20,15 @@ from factree.model.problem import Problem
 _CANDIDATES_AT_ONCE = 64
 
 
-def _name(store: Store, slot: int) -> str:
-    number, label = store.labels[slot].tolist()
-    return str(list(store.families.values())[number].family[label])
-
-
 def joint(store: Store, slots: list[int]) -> Floats:
     """In the solver's own coordinates."""
     (tree, work), listed = store.views(), np.array(slots, np.int32)
-    variables = store.variables[listed]
-    unknowns = spans_of(variables["block"] + variables["size"], variables["dim"]).astype(np.int32)
-    if len(unknowns) > MOST_JOINT_UNKNOWNS:
-        raise LimitError(
-            f"A joint covariance has at most {MOST_JOINT_UNKNOWNS:,} rows, not {len(unknowns):,}."
-        )
+    variables, unknowns = store.variables[listed], snapshot.step_places(store, listed)
+    require_joint_fits(len(unknowns))
     if (is_waiting := store.numbers[variables["block"] + state.IS_WAITING] != 0).any():
         raise UnderconstrainedError(
-            f"{_name(store, slots[is_waiting.argmax()])} is not determined yet, so it has no "
-            "covariance. It needs more measurements."
+            f"{snapshot.key_of(store, slots[is_waiting.argmax()])} is not determined yet, so it "
+            "has no covariance. It needs more measurements."
         )
     start, pivots = queries.list_path(tree, work, listed)
     solved, diagonal = np.empty((len(unknowns), pivots)), np.zeros(len(unknowns))
@@ -47,8 +38,8 @@ def joint(store: Store, slots: list[int]) -> Floats:
     if is_weak or not errors.max(initial=0) < 0.01:
         worst = int(listed.repeat(variables["dim"])[errors.argmax()])
         raise UnderconstrainedError(
-            f"The covariance of {_name(store, worst)} is lost in rounding: next to nothing "
-            "anchors it. Add an absolute measurement, or use linear_solver='qr'."
+            f"The covariance of {snapshot.key_of(store, worst)} is lost in rounding: next to "
+            "nothing anchors it. Add an absolute measurement, or use linear_solver='qr'."
         )
     return covariance
 
@@ -58,10 +49,8 @@ def joint_in_frame(
 ) -> Floats:
     covariance, first = joint(store, [slot for _, slots in members for slot in slots]), 0
     for family, slots in members:
-        dim, changes = (
-            family.space.dim,
-            to_frame(family, snapshot.block_columns(store, slots, 0, family.space.size), frame),
-        )
+        dim, points = family.space.dim, snapshot.block_columns(store, slots, 0, family.space.size)
+        changes = to_frame(family, points, frame)
         for index, change in enumerate(() if changes is None else changes):
             own = slice(first + index * dim, first + (index + 1) * dim)
             covariance[own] = change @ covariance[own]

@@ -9,42 +9,43 @@ class Window:
 
     def __init__(self, lag: float) -> None:
         self.lag, self.newest = lag, -math.inf
-        self.stamps: dict[int, float] = {}  # by slot, in order of creation
-        self._births: dict[int, int] = {}
+        # A stamp, a number in order of creation and a slot. Those not in `_current` are void.
         self._queue: list[tuple[float, int, int]] = []
+        self._current: dict[int, tuple[float, int, int]] = {}
         self._count = 0
+
+    def stamp_of(self, slot: int) -> float:
+        return self._current[slot][0]
 
     def expired(self, changed: dict[int, float]) -> list[int]:
         """The slots that would leave with these new stamps, oldest first. It changes nothing."""
-        newest = max([self.newest, *(stamp for stamp in changed.values() if stamp < math.inf)])
+        newest, queue, found = self.newest, self._queue, []
+        for stamp in changed.values():
+            newest = stamp if newest < stamp < math.inf else newest
         limit = newest - self.lag - 4 * math.ulp(newest)  # 3 * 0.1 is more than 0.3
-        found, open_places = [], [0]
-        while open_places:  # walk the heap's top without popping it
-            place = open_places.pop()
-            if place < len(self._queue) and self._queue[place][0] < limit:
-                stamp, birth, slot = entry = self._queue[place]
-                if slot not in changed and (self.stamps.get(slot), self._births.get(slot)) == (
-                    stamp,
-                    birth,
-                ):
+        places = [0]
+        for place in places:  # walk the heap's top without popping it
+            if place < len(queue) and (entry := queue[place])[0] < limit:
+                if entry[2] not in changed and self._current.get(entry[2]) is entry:
                     found.append(entry)
-                open_places += 2 * place + 1, 2 * place + 2
-        late = [slot for slot, stamp in changed.items() if stamp < limit]
-        return list(dict.fromkeys([slot for *_, slot in sorted(found)] + late))
+                places += 2 * place + 1, 2 * place + 2
+        found.sort()
+        slots = [entry[2] for entry in found]
+        for slot, stamp in changed.items():
+            if stamp < limit:
+                slots.append(slot)
+        return slots
 
     def advance(self, changed: dict[int, float], gone: list[int]) -> None:
+        queue, current = self._queue, self._current
         for slot, stamp in changed.items():
-            if slot not in self.stamps:
-                self._births[slot], self._count = self._count, self._count + 1
-            self.stamps[slot] = stamp
+            self._count += 1
+            birth = current[slot][1] if slot in current else self._count
+            current[slot] = entry = stamp, birth, slot
             if stamp < math.inf:
                 self.newest = max(self.newest, stamp)
-                heapq.heappush(self._queue, (stamp, self._births[slot], slot))
+                heapq.heappush(queue, entry)
         for slot in gone:
-            self.stamps.pop(slot, None)
-            self._births.pop(slot, None)
-        queue = self._queue
-        while (
-            queue and (self.stamps.get(queue[0][2]), self._births.get(queue[0][2])) != queue[0][:2]
-        ):
+            current.pop(slot, None)
+        while queue and current.get(queue[0][2]) is not queue[0]:
             heapq.heappop(queue)
