@@ -1,0 +1,51 @@
+"""What the ranks' machines have, and what each rank may take of it."""
+
+import os
+import socket
+import sys
+
+import numpy as np
+
+from factree.distributed.ranks import Ranks
+from factree.distributed.routes import all_distinct
+from factree.elimination.graph import Indices
+from factree.jit import host
+from factree.linear.front import Floats
+from factree.linear.processes import Processes
+
+
+def threads_for(ranks: Ranks, asked: int | None) -> int:
+    """By default the ranks that may run on the same cores divide them."""
+    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    places = ranks.gather((machine := socket.gethostname(), cores))
+    sharers = sum(other == machine and not cores.isdisjoint(own) for other, own in places)
+    if asked is not None or os.environ.get("FACTREE_THREADS"):
+        return host.thread_count(asked)
+    return min(max(len(cores) // sharers, 1), host.thread_count())
+
+
+class RankProcesses(Processes):
+    def __init__(self, ranks: Ranks, threads: int = 1) -> None:
+        # A span's sums are of all the cameras, and so do not shrink with a rank's share.
+        self.most_spans = min(
+            max(Processes.most_spans // ranks.size, 4 * threads), Processes.most_spans
+        )
+        self._ranks, machines = ranks, ranks.gather(socket.gethostname())
+        self._memory = min(
+            ranks.gather(host.memory_bytes() // machines.count(machines[ranks.rank]))
+        )
+
+    def add_up(self, numbers: Floats) -> Floats:
+        return self._ranks.add_up(numbers)
+
+    def total(self, number: float) -> float:
+        return self._ranks.total(number)
+
+    def memory_bytes(self) -> int:
+        return self._memory
+
+    def all_pairs(self, pairs: Indices | None, most: int) -> Indices | None:
+        if self.total(pairs is None) or pairs is None:
+            return None
+        found = all_distinct(self._ranks, pairs.view(np.uint64).ravel(), most)
+        return None if found is None else found.view(np.int32).reshape(-1, 2)

@@ -1,0 +1,71 @@
+"""The Schur system of one rank. Whatever steers the trust-region loop is summed over all."""
+
+import math
+
+import numpy as np
+
+from factree.batch.moving_values import MOST_LEAPS
+from factree.batch.partition import Partition
+from factree.batch.reduced_cost import eliminate
+from factree.batch.schur_system import SchurSystem
+from factree.batch.system import Step
+from factree.batch.timing import Stopwatch
+from factree.distributed.part import Part
+from factree.distributed.partition import SharedPartition
+from factree.errors import NumericalError
+from factree.linear import records
+from factree.linear.front import Floats
+
+
+class SharedSystem(SchurSystem):
+    """Its vectors hold all the kept unknowns, alike on every rank, and then this rank's points."""
+
+    def __init__(
+        self, part: Part, linear_solver: str, values: Floats, threads: int, clock: Stopwatch
+    ) -> None:
+        partition, self._ranks = SharedPartition(part, threads), part.ranks
+        self.linear_solver, elimination = eliminate(partition, linear_solver, threads)
+        clock.start("compile")
+        super().__init__(elimination, values, threads, clock)
+        self._places, self._own_cost, self.last_damping = partition.places, 0.0, 0.0
+        self.total_unknown_count = int(
+            self._kept + self._ranks.total(self.unknown_count - self._kept)
+        )
+        self._is_owned = np.zeros(self.unknown_count, np.bool_)
+        for family in self.problem.families.values():
+            unknowns, rows = self.unknowns_of(family)
+            self._is_owned[unknowns] = part.is_owner[family.variables][rows, np.newaxis]
+
+    def _records_to_fill(self, partition: Partition) -> records.Records:
+        shapes = partition.shapes
+        return records.Records(np.empty(shapes.total_size), shapes, partition.factors)
+
+    def _fill_records(self) -> float:
+        self._own_cost, merged = super()._fill_records(), self._reduction.records.values
+        merged[:] = np.bincount(self._places, self._own_records.values, len(merged))
+        self._ranks.add_up(merged)
+        return self._ranks.total(self._own_cost)
+
+    def cost(self) -> float:
+        return self._ranks.total(super().cost())
+
+    def explain_failure(self) -> NumericalError:
+        costs = self._ranks.gather(math.inf if math.isnan(self._own_cost) else self._own_cost)
+        worst = costs.index(max(costs))
+        message = str(super().explain_failure()) if worst == self._ranks.rank else ""
+        return NumericalError(f"On rank {worst}: {self._ranks.from_rank(worst, message)}")
+
+    def solve(self, damping: float) -> Step:
+        self.last_damping = damping
+        return super().solve(damping)
+
+    def dot(self, left: Floats, right: Floats) -> float:
+        first = self._kept if self._ranks.rank else 0
+        return self._ranks.total(super().dot(left[first:], right[first:]))
+
+    def is_leap(self, vector: Floats) -> bool:
+        leaps = self._ranks.total(self._leaps(vector * self._is_owned))
+        return leaps > MOST_LEAPS * self.total_unknown_count
+
+    def rounding_cost(self) -> float:
+        return self._ranks.total(super().rounding_cost())
