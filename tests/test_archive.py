@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from driving import drive, x
 from oracles import UNIT
 from test_files import SIMILARITIES, SPATIAL
-from test_smoother import drive, x
 
 import factree as ft
 
@@ -155,6 +155,14 @@ def test_pickles_compression_and_later_versions_are_refused(tmp_path):
     np.savez(path, header=np.frombuffer(json.dumps({"version": 99}).encode(), np.uint8))
     with pytest.raises(ft.FormatError, match="later factree"):
         ft.load(path)
+
+
+def test_the_other_formats_verbs_point_to_save_and_load(tmp_path):
+    with pytest.raises(ft.FormatError, match=r"ft\.save writes"):
+        ft.write(tmp_path / "run.ft", ft.Graph())
+    ft.save(tmp_path / "run.ft", ft.Graph())
+    with pytest.raises(ft.FormatError, match=r"ft\.load"):
+        ft.read(tmp_path / "run.ft")
 
 
 def test_files_of_every_format_version_keep_opening():

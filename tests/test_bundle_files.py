@@ -270,6 +270,26 @@ def test_observations_behind_a_camera_are_kept_and_removed_ones_are_not(tmp_path
         ft.write(tmp_path / "c", read)
 
 
+def test_a_point_that_removal_leaves_one_observation_leaves_the_model(model, pycolmap):
+    graph = ft.read(model / "binary")
+    (seen,) = graph.factors
+    track = seen[graph.keys_of(seen)[-1].ids == 3]
+    graph.remove(track[1:])
+    assert "1 points left with under two" in ft.write(model / "cut", graph)[0]
+    written = pycolmap.Reconstruction(model / "cut")
+    assert sorted(written.points3D) == [0, 1, 2, 4, 5, 6, 7]
+    assert written.compute_num_observations() == len(seen) - len(track)
+
+
+def test_bundler_keeps_the_colours_and_keys_of_what_was_not_removed(tmp_path):
+    graph = ft.read(data_file("bal/Balbianello.out"))
+    graph.remove(graph.factors[0][5])
+    assert ft.write(tmp_path / "a.out", graph) == []
+    source = ft.read(tmp_path / "a.out").source
+    assert np.array_equal(source.colours, graph.source.colours)
+    assert np.array_equal(source.keys, np.delete(graph.source.keys, 5))
+
+
 def test_a_saved_graph_still_knows_its_model(model):
     ft.save(model / "saved.npz", ft.read(model / "binary"))
     assert ft.write(model / "again", ft.load(model / "saved.npz")) == []
@@ -296,3 +316,11 @@ def test_simulate_convert_and_solve_with_covariances(tmp_path, monkeypatch):
     assert costs == sorted(costs)
     assert (tmp_path / "covariances.csv").stat().st_size > 0
     assert CliRunner().invoke(app, ["simulate", "--points", "9", "-o", "a.g2o"]).exit_code == 2
+
+
+def test_a_models_file_is_not_replaced_by_another_format(tmp_path):
+    ft.write(tmp_path, ft.simulate_bundle(4, 20).graph, format="colmap-text")
+    before = (path := tmp_path / "points3D.txt").read_bytes()
+    with pytest.raises(ft.FormatError, match="Name the model's folder"):
+        ft.write(path, ft.read(path))
+    assert path.read_bytes() == before

@@ -15,12 +15,12 @@ PLANAR = """\
 VERTEX_SE2 0 0 0 0
 VERTEX_SE2 1 1.1 0.25 7.5
 VERTEX_XY 2 1.5 2.5
-FIX 0
 EDGE_SE2 0 1 1 0.125 1.5 10 1 0.5 20 2 30
 EDGE_SE2_XY 1 2 2.25 -0.5 4 1 5
 EDGE_SE2 1 0 -0.5 1 -7.75 1 0 0 1 0 1
 EDGE_PRIOR_SE2 1 1 0 1.25 3 0 0 3 0 0
 EDGE_PRIOR_SE2_XY 1 1 0.5 2 0.5 2
+FIX 0
 """
 SIX = "10 1 0 0 2 0 11 0 0 0 1 12 0 0 0 100 5 0 200 0 300"
 SPATIAL = f"""\
@@ -28,17 +28,17 @@ PARAMS_SE3OFFSET 4 0.1 0 0.2 0 0.6 0 0.8
 VERTEX_SE3:QUAT 0 0 0 0 0 0 0 1
 VERTEX_SE3:QUAT 1 1 2 3 0.5 0.5 0.5 -0.5
 VERTEX_TRACKXYZ 2 1 1 4
-FIX 0
 EDGE_SE3:QUAT 0 1 1 2.5 3 0.6 0 0 -0.8 {SIX}
 EDGE_SE3_TRACKXYZ 1 2 4 0.5 1 2 3 1 0 4 0 5
 EDGE_SE3_PRIOR 1 4 1 2 3 0 0 0.28 0.96 {SIX}
+FIX 0
 """
 SEVEN = " ".join(str(1 + i * (i == j) - 0.9 * (i != j)) for i in range(7) for j in range(i, 7))
 SIMILARITIES = f"""\
 VERTEX_SIM3:EXPMAP 0 0.1 0 0.2 1 0 0 0.1 500 500 320 240
 VERTEX_SIM3:EXPMAP 1 0.3 -0.2 0.1 1 2 3 -0.2 1 1 0 0
-FIX 0
 EDGE_SIM3:EXPMAP 0 1 0.1 0.1 0.3 0.5 1 2 0.3 {SEVEN}
+FIX 0
 """
 
 
@@ -72,10 +72,10 @@ def test_the_cost_of_similarities_is_g2os(read):
     """g2opy has the types but not their tags, so this follows what g2o's reader does."""
     g2o, rows = pytest.importorskip("g2opy"), records(SIMILARITIES)
     a, b, measured = (
-        g2o.Sim3(np.array(n)).inverse() for n in (rows[0][2:9], rows[1][2:9], rows[3][3:10])
+        g2o.Sim3(np.array(n)).inverse() for n in (rows[0][2:9], rows[1][2:9], rows[2][3:10])
     )
     error, information = (measured * a * b.inverse()).log(), np.zeros((7, 7))
-    information[np.triu_indices(7)] = rows[3][10:]
+    information[np.triu_indices(7)] = rows[2][10:]
     expected = error @ (information + np.triu(information, 1).T) @ error / 2
     assert cost(read(SIMILARITIES)) == pytest.approx(expected, rel=1e-9)
 
@@ -265,7 +265,7 @@ def test_each_dialect_gives_the_same_information(read, tmp_path, text, dialect):
     assert f"dialect {dialect}:" in graph.notes[0]
     ft.write(tmp_path / "out.g2o", graph)
     expected = ["EDGE_SE2", 0, 1, 1, 0, 0, 4, 2, 0, 10, 0, 16]
-    assert records((tmp_path / "out.g2o").read_text())[-1] == pytest.approx(expected)
+    assert records((tmp_path / "out.g2o").read_text())[-2] == pytest.approx(expected)
 
 
 def test_an_open_choice_asks_for_the_dialect(read):
@@ -366,3 +366,19 @@ def test_a_failed_write_leaves_no_trace(read, tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*graph\.g2o"):
         ft.write(tmp_path / "graph.g2o", graph)
     assert [path.read_text() for path in tmp_path.iterdir()] == [PLANAR]
+
+
+def test_a_vertex_keeps_its_own_intrinsics_when_another_has_left(tmp_path):
+    (path := tmp_path / "a.g2o").write_text(SIMILARITIES)
+    graph = ft.read(path)
+    ft.write(path, ft.marginalize(graph, graph.variables["pose"][1]))
+    assert path.read_text().splitlines()[0].endswith(" 500.0 500.0 320.0 240.0")
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_gtsam_reads_every_edge_that_is_written(tmp_path, dimensions):
+    graph = ft.simulate_pose_graph(50, dimensions=dimensions).graph
+    ft.write(tmp_path / "graph.g2o", graph)
+    assert "FIX 0" in (tmp_path / "graph.g2o").read_text()
+    factors, _ = pytest.importorskip("gtsam").readG2o(str(tmp_path / "graph.g2o"), dimensions == 3)
+    assert factors.size() == graph.factor_count

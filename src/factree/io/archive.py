@@ -5,11 +5,13 @@ Nothing in it is code. Factors, types and losses are stored by name.
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.batch.solution import Solution
 from factree.batch.trust_region import Iteration
@@ -18,11 +20,26 @@ from factree.io.archived_graph import Arrays, describe_graph, restore_graph
 from factree.io.catalog import Catalog
 from factree.io.streams import replacing
 from factree.jit import host
+from factree.linear.front import Floats
 from factree.model.graph import Graph
 from factree.model.problem import Problem
-from factree.model.rebuild import graph_from
+from factree.model.rebuild import add_factors, graph_from
 
 VERSION = 1
+
+DAMAGE = (
+    zipfile.BadZipFile,
+    EOFError,
+    LookupError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    AttributeError,
+    ImportError,
+    MemoryError,
+    RuntimeError,
+)
+"""What reading a damaged file may raise."""
 
 
 def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
@@ -32,7 +49,22 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
         "history": np.array(solution.history, np.float64).reshape(-1, 5),
     }
     names = "cost", "converged", "reason", "times", "start", "linear_solver"
-    return graph_from(solution.problem), arrays, {name: getattr(solution, name) for name in names}
+    numbers = {name: getattr(solution, name) for name in names}
+    if solution.rank_count > 1:
+        numbers["part"] = solution.rank_count, solution.initial_cost
+    graph = graph_from(solution.problem)
+    if solution.robust:
+        kept = {key: group.count for key, group in graph.groups.items()}
+        add_factors(graph, solution.rejected_batches)
+        numbers |= {"robust": solution.robust, "kept": [kept.get(key, 0) for key in graph.groups]}
+    return graph, arrays, numbers
+
+
+def history_from(rows: Floats) -> list[Iteration]:
+    return [
+        Iteration(int(n), cost, promised, bool(taken), seconds)
+        for n, cost, promised, taken, seconds in rows.tolist()
+    ]
 
 
 def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Solution:
@@ -41,12 +73,17 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         arrays[name].astype(np.float64).reshape(problem.values.shape)
         for name in ("values", "guess")
     )
-    history = [
-        Iteration(int(n), cost, promised, bool(taken), seconds)
-        for n, cost, promised, taken, seconds in arrays["history"].tolist()
-    ]
-    return Solution(
-        history=history,
+    part, numbers["cost"] = numbers.pop("part", None), float(numbers["cost"])
+    if "kept" in numbers:  # of each batch, the rejected factors come last
+        cuts = [
+            (batch.take(rows[:count]), batch.take(rows[count:]))
+            for batch, count in zip(problem.batches, numbers.pop("kept"), strict=True)
+            for rows in [np.arange(batch.count)]
+        ]
+        problem = replace(problem, batches=[kept for kept, _ in cuts if kept.count])
+        numbers["rejected_batches"] = tuple(rejected for _, rejected in cuts if rejected.count)
+    solution = Solution(
+        history=history_from(arrays["history"]),
         problem=problem,
         threads=host.thread_count(),
         analysis=None,
@@ -54,6 +91,7 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         guess=guess,
         **numbers,
     )
+    return solution.as_part(*part) if part else solution
 
 
 def save(path: Path, item: object) -> None:
@@ -82,25 +120,23 @@ def save(path: Path, item: object) -> None:
         np.savez(stream, allow_pickle=False, header=np.frombuffer(text, np.uint8), **arrays)
 
 
-def _arrays_in(path: Path) -> Arrays:
-    """Members are stored as they are, so none can be larger than the file."""
+def arrays_in(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """One at a time, with their names. They are stored as they are, so none exceeds the file."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
         if sum(member.file_size for member in members) > path.stat().st_size:
             raise LimitError(f"{path}: it is compressed, which a factree file never is.")
-        arrays = {}
         for member in members:
             with archive.open(member) as stream:
-                arrays[member.filename.removesuffix(".npy")] = np.lib.format.read_array(
-                    stream, allow_pickle=False
-                )
-    return arrays
+                array = np.lib.format.read_array(stream, allow_pickle=False)
+            yield member.filename.removesuffix(".npy"), array
 
 
 def load(path: Path, own: Iterable[Any]) -> Any:
     catalog = Catalog(own)
+    host.require_memory(2 * path.stat().st_size, f"{path}: loading it")
     try:
-        arrays = _arrays_in(path)
+        arrays = dict(arrays_in(path))
         header = json.loads(arrays["header"].tobytes())
         if header["version"] > VERSION:
             raise FormatError(
@@ -119,17 +155,7 @@ def load(path: Path, own: Iterable[Any]) -> Any:
         raise
     except FactreeError as error:
         raise FormatError(f"{path}: {error}") from None
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        ImportError,
-        MemoryError,
-        RuntimeError,
-    ) as error:
+    except DAMAGE as error:
         raise FormatError(
-            f"{path}: it is damaged, or was not written by ft.save ({error})."
+            f"{path}: it is damaged, or was not written by ft.save ({error!s:.200})."
         ) from None

@@ -11,13 +11,17 @@ from factree.io.archived_source import describe_source, restore_source
 from factree.io.catalog import Catalog, name_of, space_name
 from factree.linear.front import Floats
 from factree.model.dense import DenseResidual, dense_residual
+from factree.model.doubts import plain_batches
 from factree.model.factor import MOST_FACTORS, Factors, Origin
 from factree.model.graph import Graph
+from factree.model.mixture import Component, MixtureKind, mixture_kind
 from factree.model.problem import Batch, Problem
 from factree.model.rebuild import factors_from
 from factree.model.residual import Form, Residual
+from factree.model.switch import switch_kind
 from factree.model.table import FIXED, HAS_VALUE
 from factree.model.variables import Variables
+from factree.model.wrapping import WrappingKind
 from factree.trace.derivatives import substitute
 
 Arrays = dict[str, NDArray[Any]]
@@ -63,6 +67,48 @@ def _sample_residuals(residual: Residual, inputs: Floats) -> Floats:
     )
 
 
+def _describe_residual(residual: Residual) -> dict[str, Any]:
+    kind = residual.kind
+    entry: dict[str, Any] = {
+        "kind": name_of(kind),
+        "arguments": residual.names,
+        "types": list(map(space_name, residual.spaces)),
+    }
+    if isinstance(kind, WrappingKind):
+        entry["wrapped"] = [
+            _describe_residual(plain) | {"variables": plain.variable_slots}
+            for plain in kind.wrapped
+        ]
+    if isinstance(kind, MixtureKind):
+        entry["components"] = [component[1:] for component in kind.components]
+    return entry
+
+
+def _restore_residual(
+    entry: dict[str, Any], variable_slots: list[int], catalog: Catalog
+) -> Residual:
+    if "wrapped" in entry:
+        wrapped = [_restore_residual(own, own["variables"], catalog) for own in entry["wrapped"]]
+        if "components" not in entry:
+            return switch_kind(*wrapped).residual
+        components = (
+            Component(plain, bool(is_diagonal), tuple(slots))
+            for plain, (is_diagonal, slots) in zip(wrapped, entry["components"], strict=True)
+        )
+        return mixture_kind(tuple(components)).residual
+    kind, spaces = catalog.find(entry["kind"]), tuple(map(catalog.space, entry["types"]))
+    is_variable = tuple(slot in variable_slots for slot in range(len(spaces)))
+    try:
+        residual: Residual = kind.residual_for(entry["arguments"], spaces, is_variable)
+    except Exception as error:
+        raise _not_the_same(kind.name, str(error)) from error
+    return residual
+
+
+def _not_the_same(name: str, why: str) -> FormatError:
+    return FormatError(f"The factor {name} that was passed is not the one that was saved: {why}")
+
+
 def _describe_factors(
     problem: Problem, batch: Batch, prefix: str, arrays: Arrays
 ) -> dict[str, Any]:
@@ -86,9 +132,7 @@ def _describe_factors(
         inputs = arrays[f"{prefix}.sample_inputs"] = _sample_inputs(problem, batch)
     arrays[f"{prefix}.sample_residuals"] = _sample_residuals(residual, inputs)
     return entry | {
-        "kind": name_of(residual.kind),
-        "arguments": residual.names,
-        "types": list(map(space_name, residual.spaces)),
+        **_describe_residual(residual),
         "diagonal_noise": batch.form.diagonal_noise,
         "loss": batch.form.loss and name_of(batch.form.loss),
     }
@@ -109,7 +153,7 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
         arrays[f"family{number}.has_value"] = flags & HAS_VALUE != 0
         arrays[f"family{number}.held"] = held | (flags & FIXED != 0)[:, np.newaxis]
         families.append({"name": name, "type": space_name(family.space)})
-    kinds = {batch.form.residual.kind for batch in problem.batches}
+    kinds = {batch.form.residual.kind for batch in plain_batches(problem.batches)}
     if len(set(map(name_of, kinds))) < len(kinds):
         raise FormatError(
             "Two kinds of factor have one name, so they could not be told apart on loading."
@@ -137,22 +181,19 @@ def _restore_form(
         return Form(
             dense_residual(spaces, int(entry["size"]), bool(entry["is_relative"])), True, None
         )
-    spaces, is_variable = tuple(map(catalog.space, entry["types"])), tuple(map(bool, families))
-    kind, saved = catalog.find(entry["kind"]), arrays[f"{prefix}.sample_residuals"]
-    complaint = f"The factor {kind.name} that was passed is not the one that was saved"
-    try:
-        residual = kind.residual_for(entry["arguments"], spaces, is_variable)
-    except Exception as error:
-        raise FormatError(f"{complaint}: {error}") from error
+    residual = _restore_residual(entry, [k for k, f in enumerate(families) if f], catalog)
+    saved = arrays[f"{prefix}.sample_residuals"]
     found = _sample_residuals(residual, arrays[f"{prefix}.sample_inputs"])
     if found.shape != saved.shape or not np.allclose(
         found, saved, 1e-9, 1e-12 * abs(np.nan_to_num(saved)).max(), True
     ):
-        raise FormatError(
-            f"{complaint}: it gives {found[0].tolist()} where that gave {saved[0].tolist()}."
+        raise _not_the_same(
+            residual.name, f"it gives {found[0].tolist()} where that gave {saved[0].tolist()}."
         )
     return Form(
-        residual, bool(entry["diagonal_noise"]), entry["loss"] and catalog.find(entry["loss"])
+        residual,
+        bool(entry["diagonal_noise"]),
+        None if entry["loss"] is None else catalog.find(entry["loss"]),
     )
 
 
@@ -184,6 +225,8 @@ def _require_shapes(factors: Factors) -> None:
         fits &= (family is None or family.space == residual.spaces[slot]) and bool(
             np.isfinite(column).all()
         )
+    kept = factors.columns[len(wanted) :]  # a line of the file, then what is written back to one
+    fits &= bool(kept) == bool(factors.origin) and all(c.ndim == 2 and c.size for c in kept)
     if not (
         fits
         and 0 < len(factors) <= MOST_FACTORS

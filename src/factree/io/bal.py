@@ -13,6 +13,7 @@ from factree.geometry.spaces import Vec
 from factree.io.plain import Numbers, lines_of, read_numbers
 from factree.io.streams import replacing
 from factree.linear.front import Floats
+from factree.linear.processes import ALONE, Processes
 from factree.model.graph import Graph
 from factree.model.noise import Noise
 from factree.model.variables import MOST_VARIABLES, Variables
@@ -29,57 +30,70 @@ class Bundle(NamedTuple):
     point_rows: NDArray[Any]
     pixels: Floats
 
-    def graph(self) -> Graph:
-        """Ids are positions."""
+    def graph(self, point_ids: NDArray[Any] | None = None, processes: Processes = ALONE) -> Graph:
+        """Ids are positions, unless they are given."""
         graph, cameras = Graph(), CAMERA[0 : len(self.cameras)]
+        points = POINT[0 : len(self.points)] if point_ids is None else POINT[point_ids]
         graph.set(cameras, self.cameras)
-        graph.set(POINT[0 : len(self.points)], self.points)
-        observers, observed = cameras[self.camera_rows], POINT[self.point_rows]
+        graph.set(points, self.points)
+        observers, observed = cameras[self.camera_rows], points[self.point_rows]
         graph.add(bal_projection(observers, observed, self.pixels, noise=Noise.sigma(1.0)))
         graph.notes += sparse_sightings(
-            self.camera_rows, len(cameras), self.point_rows, len(self.points)
+            self.camera_rows, len(cameras), self.point_rows, len(self.points), processes
         )
         return graph
 
 
 def sparse_sightings(
-    camera_rows: NDArray[Any], camera_count: int, point_rows: NDArray[Any], point_count: int
+    camera_rows: NDArray[Any],
+    camera_count: int,
+    point_rows: NDArray[Any],
+    point_count: int,
+    processes: Processes = ALONE,
 ) -> list[str]:
     """Notes on the cameras and points that observations do not determine."""
     seen = np.bincount(point_rows, minlength=point_count)
+    sees = processes.add_up(np.bincount(camera_rows, minlength=camera_count).astype(np.float64))
     findings = {
-        "Cameras with no observations, which keep their values": (
-            np.bincount(camera_rows, minlength=camera_count) == 0
-        ),
-        "Points with no observations, which keep their values": seen == 0,
-        "Points seen once, whose depth stays near its start": seen == 1,
+        "Cameras with no observations, which keep their values": np.sum(sees == 0),
+        "Points with no observations, which keep their values": processes.total(np.sum(seen == 0)),
+        "Points seen once, whose depth stays near its start": processes.total(np.sum(seen == 1)),
     }
-    return [f"{what}: {np.count_nonzero(m):,}." for what, m in findings.items() if m.any()]
+    return [f"{what}: {count:,.0f}." for what, count in findings.items() if count]
 
 
-def header(numbers: Numbers, count: int) -> list[int]:
+def header(numbers: Numbers, count: int, most: int = MOST_VARIABLES) -> list[int]:
     if len(numbers.values) < count:
         raise FormatError(f"{numbers.path}: its header is missing or cut short.")
-    counts: list[int] = numbers.integers(slice(0, count), MOST_VARIABLES + 1, "a count").tolist()
+    counts: list[int] = numbers.integers(slice(0, count), most + 1, "a count").tolist()
     return counts
+
+
+def promised_numbers(cameras: int, points: int, count: int) -> int:
+    return 3 + 4 * count + 9 * cameras + 3 * points
+
+
+def check_length(path: Path, counts: list[int], found: int, line: int) -> None:
+    """`line` is where the first number too many is, or else the last number."""
+    (cameras, points, count), needed = counts, promised_numbers(*counts)
+    if found != needed:
+        cause = " Is the file cut short?" if found < needed else ""
+        if found == needed + 4 - 3 * cameras:
+            cause = " It is not plain BAL: it has one line of intrinsics and six numbers a camera."
+        raise FormatError(
+            f"{path}:{line}: the header promises {cameras:,} cameras, {points:,} points and "
+            f"{count:,} observations, which take {needed:,} numbers; the file has {found:,}.{cause}"
+        )
+    if count == 0:
+        raise FormatError(f"{path}: it holds no observation.")
 
 
 def read_bal(path: Path, chunks: Iterable[bytes]) -> Graph:
     numbers = read_numbers(path, chunks)
-    (cameras, points, count), values = header(numbers, 3), numbers.values
-    end = 3 + 4 * count
-    needed = end + 9 * cameras + 3 * points
-    if len(values) != needed:
-        cause = " Is the file cut short?" if len(values) < needed else ""
-        if len(values) == needed + 4 - 3 * cameras:
-            cause = " It is not plain BAL: it has one line of intrinsics and six numbers a camera."
-        raise numbers.error(
-            needed,
-            f"the header promises {cameras:,} cameras, {points:,} points and {count:,} "
-            f"observations, which take {needed:,} numbers; the file has {len(values):,}.{cause}",
-        )
-    if count == 0:
-        raise FormatError(f"{path}: it holds no observation.")
+    cameras, points, count = counts = header(numbers, 3)
+    values, end = numbers.values, 3 + 4 * count
+    last = min(promised_numbers(*counts), len(values) - 1)
+    check_length(path, counts, len(values), numbers.line_of(last))
     return Bundle(
         values[end : end + 9 * cameras].reshape(-1, 9),
         values[end + 9 * cameras :].reshape(-1, 3),

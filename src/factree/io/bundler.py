@@ -1,12 +1,14 @@
 """Bundler's version 0.3 files, whose cameras are BAL's with a rotation matrix."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.elimination.ranges import spans_of
 from factree.errors import FactreeError, FormatError
 from factree.geometry.rotation import SO3
 from factree.io.bal import Bundle, header
@@ -14,14 +16,15 @@ from factree.io.plain import (
     Numbers,
     joined_rows,
     lines_of,
-    places_in,
     ranks_within,
     read_numbers,
     rows_as_text,
 )
 from factree.io.streams import replacing
 from factree.linear.front import Floats
+from factree.linear.processes import ALONE, Processes
 from factree.model.graph import Graph
+from factree.model.problem import Problem
 
 _CAMERA_SIZE, _POINT_SIZE, _VIEW_SIZE = 15, 7, 4
 
@@ -32,25 +35,47 @@ class Source(NamedTuple):
     colours: NDArray[Any]  # by point
     keys: NDArray[Any]  # by observation: its index among its image's features
     format: str = "bundler"
+    shares: list[int] | None = None  # of one rank: its count of points from each piece of the file
 
     def extras(self) -> list[str]:
         return ["Bundler's colours and keys are not carried."]
 
 
-def _point_starts(numbers: Numbers, at: int, count: int) -> NDArray[np.intp]:
-    values, starts = numbers.values, []
-    for point in range(count):
-        starts.append(at)
-        views = values[at + _POINT_SIZE - 1] if at + _POINT_SIZE <= len(values) else len(values)
+class Piece(NamedTuple):
+    """Some points of a file, and their views."""
+
+    ids: NDArray[Any]
+    points: Floats
+    colours: NDArray[Any]
+    lengths: NDArray[Any]
+    observers: NDArray[Any]  # by view
+    keys: NDArray[Any]
+    pixels: Floats
+
+
+def _extended(numbers: Numbers, at: int, rest: Iterator[bytes]) -> Numbers | None:
+    """The numbers from `at` on and then some of the rest, or None at the end of the file."""
+    path, values, ends, first_line = numbers
+    # More chunks after a long remainder, so that copying it again takes linear time in all.
+    if not (chunks := list(itertools.islice(rest, 1 + ((len(values) - at) >> 17)))):
+        return None
+    more, past = read_numbers(path, chunks, first_line + len(ends)), ends.searchsorted(at)
+    ends = np.append(ends[past:], more.line_ends + len(values)) - at
+    return Numbers(path, np.append(values[at:], more.values), ends, first_line + int(past))
+
+
+def _point_starts(numbers: Numbers, at: int, most: int) -> tuple[NDArray[np.intp], int]:
+    """Of the points that are whole, and where they end."""
+    values, starts = numbers.values, list[int]()
+    while len(starts) < most and at + _POINT_SIZE <= len(values):
+        views = values[at + _POINT_SIZE - 1]
         if views < 0 or views != int(views):
             raise numbers.error(at + _POINT_SIZE - 1, f"{views:g} is no count of views.")
-        at += _POINT_SIZE + _VIEW_SIZE * int(views)
-        if at > len(values):
-            complaint = f"it ends in point {point:,} of the {count:,} that its header promises."
-            raise numbers.error(at, f"{complaint} Is the file cut short?")
-    if at < len(values):
-        raise numbers.error(at, f"more follows the {count:,} points that the header promises.")
-    return np.array(starts, np.intp)
+        if (end := at + _POINT_SIZE + _VIEW_SIZE * int(views)) > len(values):
+            break
+        starts.append(at)
+        at = end
+    return np.array(starts, np.intp), at
 
 
 def _cameras(numbers: Numbers, count: int) -> Floats:
@@ -66,50 +91,103 @@ def _cameras(numbers: Numbers, count: int) -> Floats:
     return np.hstack([turns, rows[:, 12:], rows[:, :3]])
 
 
-def read_bundler(path: Path, chunks: Iterable[bytes]) -> Graph:
-    numbers = read_numbers(path, chunks)
-    (camera_count, point_count), values = header(numbers, 2), numbers.values
-    if (end := 2 + _CAMERA_SIZE * camera_count) > len(values):
-        complaint = f"the header promises {camera_count:,} cameras. Is the file cut short?"
-        raise numbers.error(end, complaint)
-    starts, cameras = _point_starts(numbers, end, point_count), _cameras(numbers, camera_count)
+def _piece(numbers: Numbers, starts: NDArray[np.intp], first_id: int, cameras: Floats) -> Piece:
+    values, firsts = numbers.values, starts[:, np.newaxis]
     lengths = values[starts + _POINT_SIZE - 1].astype(np.intp)
-    views = places_in(starts + _POINT_SIZE, lengths, _VIEW_SIZE)
-    if len(views) == 0:
-        raise FormatError(f"{path}: it holds no observation.")
-    observers = numbers.integers(views, camera_count, "the index of a camera")
+    views = spans_of(starts + _POINT_SIZE, lengths, _VIEW_SIZE)
+    observers = numbers.integers(views, len(cameras), "the index of a camera")
     if (lost := cameras[observers, 6] == 0).any():
         complaint = f"camera {observers[lost][0]} sees a point, but was not reconstructed."
         raise numbers.error(views[lost][0], complaint)
-    points, pixels = (
-        values[starts[:, np.newaxis] + np.arange(3)],
+    return Piece(
+        first_id + np.arange(len(starts)),
+        values[firsts + np.arange(3)],
+        numbers.integers((firsts + np.arange(3, 6)).ravel(), 256, "a colour").reshape(-1, 3),
+        lengths,
+        observers,
+        numbers.integers(views + 1, 2**31, "a key", -1),
         values[views[:, np.newaxis] + [2, 3]],
     )
-    graph = Bundle(
-        cameras, points, observers, np.arange(point_count).repeat(lengths), pixels
-    ).graph()
-    colours = numbers.integers((starts[:, np.newaxis] + [3, 4, 5]).ravel(), 256, "a colour")
-    graph.source = Source(colours.reshape(-1, 3), numbers.integers(views + 1, 2**31, "a key", -1))
+
+
+def read_pieces(path: Path, chunks: Iterable[bytes]) -> Iterator[Any]:
+    """The cameras, and then at least one `Piece`."""
+    numbers, rest = read_numbers(path, []), iter(chunks)
+    while len(numbers.values) < 2 and (longer := _extended(numbers, 0, rest)):
+        numbers = longer
+    camera_count, count = header(numbers, 2)
+    at, done = 2 + _CAMERA_SIZE * camera_count, 0
+    while len(numbers.values) < at:
+        if (longer := _extended(numbers, 0, rest)) is None:
+            complaint = f"the header promises {camera_count:,} cameras. Is the file cut short?"
+            raise numbers.error(at, complaint)
+        numbers = longer
+    yield (cameras := _cameras(numbers, camera_count))
+    while True:
+        starts, at = _point_starts(numbers, at, count - done)
+        if done + len(starts) == count and at < len(numbers.values):
+            raise numbers.error(at, f"more follows the {count:,} points that the header promises.")
+        yield _piece(numbers, starts, done, cameras)
+        done += len(starts)
+        if (longer := _extended(numbers, at, rest)) is None:
+            break
+        numbers, at = longer, 0
+    if done < count:
+        complaint = f"it ends in point {done:,} of the {count:,} that its header promises."
+        raise numbers.error(len(numbers.values), f"{complaint} Is the file cut short?")
+
+
+def graph_of(
+    path: Path, cameras: Floats, pieces: Iterable[Piece], processes: Processes = ALONE
+) -> Graph:
+    ids, points, colours, lengths, observers, keys, pixels = map(
+        np.concatenate, zip(*pieces, strict=True)
+    )
+    if processes.total(len(observers)) == 0:
+        raise FormatError(f"{path}: it holds no observation.")
+    bundle = Bundle(cameras, points, observers, np.arange(len(points)).repeat(lengths), pixels)
+    graph = bundle.graph(ids, processes)
+    graph.source = Source(colours, keys)
     return graph
 
 
-def write_bundler(path: Path, bundle: Bundle, source: Source | None, notes: list[str]) -> None:
-    cameras, points, camera_rows, point_rows, pixels = bundle
-    if source is None or (len(source.colours), len(source.keys)) != (len(points), len(pixels)):
+def read_bundler(path: Path, chunks: Iterable[bytes]) -> Graph:
+    pieces = read_pieces(path, chunks)
+    return graph_of(path, next(pieces), pieces)
+
+
+def head_text(cameras: Floats, point_count: int) -> Iterator[bytes]:
+    matrices = SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9)
+    matrices = matrices * cameras.any(axis=1, keepdims=True)
+    yield f"# Bundle file v0.3\n{len(cameras)} {point_count}\n".encode()
+    yield from lines_of(np.hstack([cameras[:, 6:], matrices, cameras[:, 3:6]]).reshape(-1, 3))
+
+
+def source_for(problem: Problem, bundle: Bundle, read: Source | None, notes: list[str]) -> Source:
+    """The colours and keys that were read, as far as they still apply, less any removed ones."""
+    (batch, *others), count = problem.batches, len(bundle.points)
+    if read is None or len(read.colours) != count:
         notes.append("Bundler's colours and keys are made up.")
-        source = Source(np.zeros((len(points), 3), int), ranks_within(camera_rows))
-    matrices = SO3.exp(cameras[:, :3]).to_matrix().reshape(-1, 9) * cameras.any(
-        axis=1, keepdims=True
-    )
+        return Source(np.zeros((count, 3), int), ranks_within(bundle.camera_rows))
+    if others or batch.group.count != len(read.keys):
+        notes.append("Bundler's keys are made up.")
+        return Source(read.colours, ranks_within(bundle.camera_rows))
+    return Source(read.colours, read.keys[batch.rows_in_group])
+
+
+def point_texts(bundle: Bundle, source: Source) -> Iterator[bytes]:
+    """One for each point."""
+    _, points, camera_rows, point_rows, pixels = bundle
     order = np.argsort(point_rows, kind="stable")
     views = joined_rows(np.column_stack([camera_rows, source.keys])[order], pixels[order])
     lengths = np.bincount(point_rows, minlength=len(points))
     entries = rows_as_text(points), rows_as_text(source.colours), lengths, lengths.cumsum()
+    for place, colour, length, end in zip(*entries, strict=True):
+        track = b" ".join([b"%d" % length, *views[end - length : end]])
+        yield b"%s\n%s\n%s\n" % (place, colour, track)
+
+
+def write_bundler(path: Path, bundle: Bundle, source: Source) -> None:
     with replacing(path) as stream:
-        stream.write(f"# Bundle file v0.3\n{len(cameras)} {len(points)}\n".encode())
-        stream.writelines(
-            lines_of(np.hstack([cameras[:, 6:], matrices, cameras[:, 3:6]]).reshape(-1, 3))
-        )
-        for place, colour, length, end in zip(*entries, strict=True):
-            track = b" ".join([b"%d" % length, *views[end - length : end]])
-            stream.write(b"%s\n%s\n%s\n" % (place, colour, track))
+        stream.writelines(head_text(bundle.cameras, len(bundle.points)))
+        stream.writelines(point_texts(bundle, source))

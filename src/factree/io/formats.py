@@ -4,9 +4,12 @@ import errno
 import itertools
 import os
 import re
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from factree.choices import Format
 from factree.errors import FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS, bal_projection
 from factree.io.discrete.formats import BY_SUFFIX as DISCRETE_SUFFIXES
@@ -14,9 +17,7 @@ from factree.io.streams import plain_suffix, text_chunks
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
-FORMATS = ("g2o", "bal", "bundler", "colmap", "colmap-text", "colmap-binary")
-
-_BY_SUFFIX = {".g2o": "g2o", ".bal": "bal", ".out": "bundler"}
+BY_SUFFIX = {".g2o": "g2o", ".bal": "bal", ".out": "bundler", ".tum": "tum", ".kitti": "kitti"}
 _NOT_WRITTEN = [
     ".graph",
     ".toro",
@@ -24,8 +25,6 @@ _NOT_WRITTEN = [
     ".json",
     ".csv",
     ".npz",
-    ".tum",
-    ".kitti",
     ".zip",
     ".zst",
     ".ply",
@@ -36,28 +35,40 @@ _COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
 _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
 
 
-def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
-    """The format is told from the content. Each reader is imported only if it is needed."""
+def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
+    """The format, which is told from the content, and a file's `text_chunks`."""
     if plain_suffix(path) in DISCRETE_SUFFIXES and not path.is_dir():
         raise FormatError(
             f"{path}: its name is a discrete model's. Use ft.discrete.read, or `factree infer`."
         )
+    if plain_suffix(path) == ".ft" and zipfile.is_zipfile(path):
+        raise FormatError(f"{path}: ft.save wrote it. Open it with ft.load.")
     if path.is_dir() or (_COLMAP_FILE.fullmatch(path.name) and path.exists()):
-        from factree.io.colmap.reader import read_colmap
-
-        return read_colmap(path)
-    rest = text_chunks(path)
+        return "colmap", iter(())
+    rest = text_chunks(path, readers=readers)
     first = next(rest, b"\n")
     chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
     words = len(numbers[1].split()) if numbers else 0
     if not 1 <= words <= 3 and plain_suffix(path) != ".bal":
-        from factree.io.g2o_reader import read_g2o
-
-        return read_g2o(path, chunks, dialect, skip_unknown, repair)
+        return "g2o", chunks
     version = re.match(rb"\s*# Bundle file (v\S*)", first)
     if version and version[1] != b"v0.3":
         raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
-    if version or (words == 2 and plain_suffix(path) != ".bal"):
+    return "bundler" if version or (words == 2 and plain_suffix(path) != ".bal") else "bal", chunks
+
+
+def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
+    """Each reader is imported only if it is needed."""
+    format, chunks = identify(path)
+    if format == "colmap":
+        from factree.io.colmap.reader import read_colmap
+
+        return read_colmap(path)
+    if format == "g2o":
+        from factree.io.g2o_reader import read_g2o
+
+        return read_g2o(path, chunks, dialect, skip_unknown, repair)
+    if format == "bundler":
         from factree.io.bundler import read_bundler
 
         return read_bundler(path, chunks)
@@ -68,12 +79,16 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
 
 def check_name(path: Path, format: str | None = None) -> None:
     """Refuse a name that promises a format which is not written."""
-    if format not in (None, *FORMATS):
-        raise InvalidValueError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    if format not in (None, *(known := get_args(Format))):
+        raise InvalidValueError(f"format must be one of {', '.join(known)}, not {format!r}.")
+    if format is None and plain_suffix(path) == ".ft":
+        raise FormatError(f"{path}: that name is for factree's own format, which ft.save writes.")
+    if format is None and _COLMAP_FILE.fullmatch(path.name):
+        raise FormatError(f"{path}: that is one file of a COLMAP model. Name the model's folder.")
     if format is None and plain_suffix(path) in _NOT_WRITTEN:
         raise FormatError(
-            f"{path}: only g2o, BAL, Bundler and COLMAP are written. End the name in .g2o, .bal "
-            "or .out, or name a folder."
+            f"{path}: only g2o, BAL, Bundler, COLMAP, TUM and KITTI are written. End the name in "
+            ".g2o, .bal, .out, .tum or .kitti, or name a folder."
         )
 
 
@@ -86,8 +101,8 @@ def _implied_format(path: Path, graph: Graph) -> str:
     is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
     if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
         return "colmap"
-    if plain_suffix(path) in _BY_SUFFIX:
-        return _BY_SUFFIX[plain_suffix(path)]
+    if plain_suffix(path) in BY_SUFFIX:
+        return BY_SUFFIX[plain_suffix(path)]
     if origin == "colmap":
         return "bal" if plain_suffix(path) == ".txt" else origin
     return origin or ("bal" if bal_projection in kinds else "g2o")
@@ -112,6 +127,10 @@ def choose_format(path: Path, graph: Graph, format: str | None) -> str:
 
 def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[str]:
     """Returns what was not carried. `format` is one that `choose_format` gave."""
+    if format in ("tum", "kitti"):
+        from factree.io.trajectory import write_graph_poses
+
+        return write_graph_poses(path, problem, format)
     notes: list[str] = []
     name = format.partition("-")[0]
     own = source if _origin(source) == name else None
@@ -131,7 +150,8 @@ def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[
     if name == "bal":
         bal.write_bal(path, scene.bundle_of(problem, "BAL", notes))
     elif name == "bundler":
-        bundler.write_bundler(path, scene.bundle_of(problem, "Bundler", notes), own, notes)
+        bundle = scene.bundle_of(problem, "Bundler", notes)
+        bundler.write_bundler(path, bundle, bundler.source_for(problem, bundle, own, notes))
     elif own is not None:
         colmap.write_colmap(path, colmap.updated_model(own, problem, notes), "binary" in format)
         return notes + scene.weights_lost(problem)
@@ -139,5 +159,5 @@ def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[
         model = colmap.new_model(scene.scene_of(problem, "COLMAP", notes), problem, notes)
         colmap.write_colmap(path, model, "binary" in format)
     if problem.pinned().any():
-        notes.append("Which values are fixed is not carried.")
+        notes.append(scene.FIXED_LOST)
     return notes + scene.weights_lost(problem)

@@ -2,39 +2,44 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.choices import Dialect
 from factree.elimination.forest import grow_forest
 from factree.elimination.graph import NONE
 from factree.errors import FactreeError, FormatError, InvalidValueError
 from factree.factors import landmarks, motion
-from factree.geometry.spaces import Space
+from factree.geometry.spaces import SCALAR, Space
 from factree.io import g2o_records as records
-from factree.io import legacy
-from factree.io.g2o_records import EDGES, POINT, POSE, VERTICES, Edge, Source
+from factree.io import hypotheses, legacy
+from factree.io.g2o_records import EDGES, POINT, POSE, SWITCH, VERTICES, Edge, Source
 from factree.io.tagged import Table, read_tables
 from factree.linear.front import Floats
+from factree.model.doubts import plain_batches
 from factree.model.factor import Factors, Origin
 from factree.model.graph import Graph
 from factree.model.group import Handle
+from factree.model.mixture import mixture_of, weakened
 from factree.model.noise import Noise, information_roots
 from factree.model.problem import Problem
+from factree.model.switch import switchable
 from factree.model.table import FIXED, HAS_VALUE
 from factree.model.variables import Keys, Variables
 
 T = TypeVar("T")
 
-DIALECTS = ("g2o", "gtsam", "toro", "isam", "covariance", "g2opy")
 _SYNTAXES = {**records.SYNTAXES, **legacy.SYNTAXES}
+_SYNTAXES[hypotheses.TAG] = hypotheses.extended(_SYNTAXES[hypotheses.TAG])
 _INTRINSICS = {records.LENS_EDGE_TAG: records.LENS_TAG, records.CAMERA_EDGE_TAG: records.CAMERA_TAG}
 
 
 def _distinct(rows: NDArray[Any]) -> NDArray[Any]:
     """One row if all are the same, as a simulated file's weights are."""
-    return np.ascontiguousarray(rows[:1] if (rows == rows[0]).all() else rows)
+    # A view of one row would keep the file's whole table in memory.
+    return rows[:1].copy() if (rows == rows[0]).all() else np.ascontiguousarray(rows)
 
 
 class _Builder:
@@ -134,8 +139,9 @@ class _Builder:
         numbers = np.array([self.source.offsets[label] for label in used.tolist()])
         return records.XYZ_XYZW.read(numbers if len(used) == 1 else numbers[inverse])
 
-    def add_edges(self, table: Table) -> None:
-        edge = EDGES[table.tag]
+    def edges(self, table: Table, tag: str) -> tuple[Factors, list[NDArray[Any]]]:
+        """The factors of a table laid out like `tag`'s, and the columns to write back."""
+        edge = EDGES[tag]
         measured, triangles = np.hsplit(table.numbers, [edge.encoding.width])
         if triangles.size == 0:
             triangles = records.to_triangles(np.eye(edge.size)[np.newaxis])
@@ -152,7 +158,41 @@ class _Builder:
             kept.append(_distinct(table.ids[:, -1:]))
         as_logarithm = self.source.dialect == "gtsam" and edge.kind.relative_pose
         kind = motion.between if as_logarithm else edge.kind
-        self.add(table, kind(*arguments, *data, noise=noise), kept)
+        return kind(*arguments, *data, noise=noise), kept
+
+    def add_edges(self, table: Table) -> None:
+        self.add(table, *self.edges(table, table.tag))
+
+    def add_switchables(self, table: Table) -> None:
+        factors, kept = self.edges(table, records.SWITCHABLES[table.tag])
+        self.add(table, switchable(factors, self.keys(table, 2, SWITCH, SCALAR)), kept)
+
+    def add_maxmixes(self, table: Table) -> None:
+        scales, numbers = np.hsplit(table.numbers, [1])
+        if (bad := ~((scales > 1e-100) & (scales < 1))).any():
+            raise self.error(
+                table, bad.argmax(), f"the weight of {table.tag} must be between 1e-100 and 1."
+            )
+        factors, kept = self.edges(table._replace(numbers=numbers), records.MAXMIXES[table.tag])
+        # Vertigo leaves the 1/2 out of its exponents. With these weights we choose as it does.
+        scales = _distinct(scales)
+        weights = scales ** np.array([0, -factors.form.residual.size / 4])
+        parts = [factors, weakened(factors, scales)]
+        self.add(table, mixture_of(parts, weights), [*kept, scales])
+
+    def add_mixtures(self, table: Table) -> None:
+        count, tag = int(table.ids[0, 2]), records.MIXTURES[table.tag]
+        numbers = table.numbers.reshape(len(table.lines), count, -1)
+        weights = np.ascontiguousarray(numbers[..., 0])
+        if (bad := (weights <= 0).any(axis=1)).any():
+            raise self.error(table, bad.argmax(), f"the weights of {table.tag} must be positive.")
+        parts, kept = [], []
+        for k in range(count):
+            ids = table.ids[:, 3 + 2 * k : 5 + 2 * k]
+            factors, own = self.edges(Table(table.tag, table.lines, ids, numbers[:, k, 1:]), tag)
+            parts.append(factors)
+            kept += own
+        self.add(table, mixture_of(parts, _distinct(weights)), kept)
 
     def add_bearing_ranges(self, table: Table) -> None:
         variables = records.BEARING_RANGE_VARIABLES
@@ -192,7 +232,7 @@ class _Builder:
     def fix(self, table: Table) -> None:
         """A pose and a point may have one id; the record then means the pose."""
         ids, left = table.ids[:, 0], np.ones(len(table.ids), np.bool_)
-        for role in (POSE, POINT):
+        for role in (POSE, POINT, SWITCH):
             if role in self.graph.tables:
                 here = left & (self.graph.tables[role].find(np.ascontiguousarray(ids)) != NONE)
                 self.graph.fix(self.graph.variables[role][ids[here]])
@@ -204,7 +244,7 @@ class _Builder:
         """Fix the lowest pose of each connected part that has no fixed variable and no prior."""
         problem, graph = Problem.of(self.graph), self.graph
         anchored, ends = problem.flags & FIXED != 0, []
-        for batch in problem.batches:
+        for batch in plain_batches(problem.batches):
             slots = batch.members()
             if len(slots) == 1:
                 anchored[slots[0]] = True
@@ -231,14 +271,13 @@ def read_g2o(
     skip_unknown: bool,
     repair_information: bool,
 ) -> Graph:
-    if dialect not in (None, *DIALECTS):
-        raise InvalidValueError(
-            f"The dialect must be one of {', '.join(DIALECTS)}, not {dialect!r}."
-        )
+    if dialect not in (None, *(known := get_args(Dialect))):
+        raise InvalidValueError(f"The dialect must be one of {', '.join(known)}, not {dialect!r}.")
     tables, notes = read_tables(path, chunks, _SYNTAXES, skip_unknown)
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
-    notes += _note_missing_weights(path, tables)
+    tables, choices = hypotheses.translate(path, tables, dialect)
+    notes += choices + _note_missing_weights(path, tables)
     tables, choices = legacy.translate(path, tables, "g2o" if dialect == "g2opy" else dialect)
     builder = _Builder(path, "gtsam" if dialect == "gtsam" else "g2o", repair_information)
     builder.graph.notes += notes + choices
@@ -246,6 +285,9 @@ def read_g2o(
         ([records.OFFSET_TAG], builder.add_offsets),
         (VERTICES, builder.add_vertices),
         (EDGES, builder.add_edges),
+        (records.SWITCHABLES, builder.add_switchables),
+        (records.MAXMIXES, builder.add_maxmixes),
+        (records.MIXTURES, builder.add_mixtures),
         ([records.BEARING_RANGE_TAG], builder.add_bearing_ranges),
     )
     for tags, add in steps:
@@ -266,8 +308,8 @@ def read_g2o(
 def _note_missing_weights(path: Path, tables: list[Table]) -> list[str]:
     notes, last_line = [], max(table.lines[-1] for table in tables)
     for table in tables:
-        id_count, (full, *_) = _SYNTAXES[table.tag]
-        if table.numbers.shape[1] == full:
+        id_count, (full, *_), part = _SYNTAXES[table.tag]
+        if table.numbers.shape[1] == full or part is not None:
             continue
         has_weighted = sum(other.tag == table.tag for other in tables) > 1
         if has_weighted and table.lines.tolist() == [last_line]:

@@ -8,13 +8,15 @@ import numpy as np
 from factree.factors import g2o, landmarks, motion
 from factree.factors.projection import projection
 from factree.geometry.planar import SE2
-from factree.geometry.spaces import Space, Vec, space_of
+from factree.geometry.spaces import SCALAR, Space, Vec, space_of
 from factree.geometry.spatial import SE3, Sim3
-from factree.io.tagged import ONLY_IDS, Syntax, Table
+from factree.io.tagged import ONLY_IDS, Part, Syntax, Table
 from factree.linear.front import Floats
 from factree.model.factor import FactorKind
+from factree.model.mixture import MOST_HYPOTHESES
+from factree.model.noise import upper_triangle
 
-POSE, POINT = "pose", "point"
+POSE, POINT, SWITCH = "pose", "point", "switch"
 OFFSET_TAG, FIX_TAG, BEARING_RANGE_TAG = "PARAMS_SE3OFFSET", "FIX", "BR"
 LENS_TAG, VIEW_TAG, LENS_EDGE_TAG = (
     "PARAMS_CAMERAPARAMETERS",
@@ -41,6 +43,7 @@ def _plain(space: Space) -> Encoding:
 
 
 XY, XYZ, XYTHETA = _plain(Vec(2)), _plain(Vec(3)), _plain(space_of(SE2))
+NUMBER = _plain(SCALAR)
 XYZ_XYZW = Encoding(space_of(SE3), 7, SE3.from_xyz_xyzw)
 SIM3_LOG = Encoding(
     space_of(Sim3),
@@ -68,6 +71,10 @@ class Edge(NamedTuple):
     def size(self) -> int:
         return self.encoding.space.dim
 
+    @property
+    def number_count(self) -> int:
+        return self.encoding.width + triangle_count(self.size)
+
 
 VERTICES = {
     "VERTEX_SE2": Vertex(POSE, XYTHETA),
@@ -78,6 +85,7 @@ VERTICES = {
     VIEW_TAG: Vertex(POSE, XYZ_XYZW),
     CAMERA_TAG: Vertex(POSE, XYZ_XYZW),
     OLD_POINT_TAG: Vertex(POINT, XYZ),
+    "VERTEX_SWITCH": Vertex(SWITCH, NUMBER),
 }
 
 _POSE_2D, _POSE_3D, _SIMILARITY = ((POSE, e.space) for e in (XYTHETA, XYZ_XYZW, SIM3_LOG))
@@ -94,7 +102,14 @@ EDGES = {
     "EDGE_SE3_PRIOR": Edge(g2o.prior_se3, (_POSE_3D,), XYZ_XYZW, has_offset=True),
     "EDGE_SE3_PRIORXYZ": Edge(landmarks.position, (_POSE_3D,), XYZ),
     "EDGE_SIM3:EXPMAP": Edge(motion.between, (_SIMILARITY, _SIMILARITY), SIM3_LOG),
+    "EDGE_SWITCH_PRIOR": Edge(motion.prior, ((SWITCH, SCALAR),), NUMBER),
 }
+
+# Records that wrap an edge, each with that edge's tag. Vertigo's have a switch's id, or the share
+# of the information that the null hypothesis has, between the ids and the measurement.
+MIXTURES = {f"{tag}_MIXTURE": tag for tag in ("EDGE_SE2", "EDGE_SE2_XY", "EDGE_SE3:QUAT")}
+SWITCHABLES = {"EDGE_SE2_SWITCHABLE": "EDGE_SE2", "EDGE_SE3_SWITCHABLE": "EDGE_SE3:QUAT"}
+MAXMIXES = {"EDGE_SE2_MAXMIX": "EDGE_SE2", "EDGE_SE3_MAXMIX": "EDGE_SE3:QUAT"}
 
 PROJECTION = Edge(projection, (_POINT_3D, _POSE_3D), XY)
 BEARING_RANGE_VARIABLES = _POSE_2D, _POINT_2D
@@ -106,7 +121,7 @@ def triangle_count(size: int) -> int:
 
 def from_triangles(triangles: Floats, size: int, *, symmetric: bool = True) -> Floats:
     """Matrices from their upper triangles by rows."""
-    rows, columns = np.triu_indices(size)
+    rows, columns = upper_triangle(size)
     matrices = np.zeros((len(triangles), size, size))
     matrices[:, rows, columns] = triangles
     if symmetric:
@@ -126,6 +141,11 @@ def for_quaternion_error(information: Floats) -> Floats:
     return scaled
 
 
+def _mixture_syntax(tag: str) -> Syntax:
+    part = Part(tag, 2, EDGES[tag].number_count)
+    return Syntax(3, tuple(part.size * k for k in range(1, MOST_HYPOTHESES + 1)), part)
+
+
 SYNTAXES = {
     FIX_TAG: Syntax(ONLY_IDS),
     OFFSET_TAG: Syntax(1, (7,)),
@@ -134,10 +154,13 @@ SYNTAXES = {
     **{
         tag: Syntax(
             len(edge.variables) + edge.has_offset,
-            (edge.encoding.width + triangle_count(edge.size), edge.encoding.width),
+            (edge.number_count, edge.encoding.width),
         )
         for tag, edge in EDGES.items()
     },
+    **{tag: _mixture_syntax(plain) for tag, plain in MIXTURES.items()},
+    **{tag: Syntax(3, (EDGES[plain].number_count,)) for tag, plain in SWITCHABLES.items()},
+    **{tag: Syntax(2, (1 + EDGES[plain].number_count,)) for tag, plain in MAXMIXES.items()},
     LENS_TAG: Syntax(1, (4,)),
     CAMERA_TAG: Syntax(1, (12,)),
     LENS_EDGE_TAG: Syntax(3, (5, 2)),

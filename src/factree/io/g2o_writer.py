@@ -8,15 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.elimination.graph import NONE
 from factree.errors import FormatError
 from factree.factors import g2o, landmarks, motion
+from factree.geometry.spaces import SCALAR
 from factree.geometry.spatial import SE3
 from factree.io import g2o_records as records
-from factree.io.g2o_records import EDGES, POINT, POSE, VERTICES, Edge, Source
+from factree.io.g2o_records import EDGES, POINT, POSE, SWITCH, VERTICES, Edge, Source
 from factree.io.plain import rows_as_text
 from factree.io.streams import replacing
+from factree.io.tagged import Table
+from factree.linear.front import Floats
+from factree.model.mixture import Mixtures, is_mixture
 from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Family, Problem
+from factree.model.switch import without_switches
 from factree.model.table import FIXED, HAS_VALUE
 from factree.model.variables import Ids
 
@@ -32,13 +38,16 @@ _NEAREST_KINDS = {
 class _Records(NamedTuple):
     tag: str
     record_count: int
-    columns: list[NDArray[Any]]  # each with a row for every record, or one row for all
+    columns: Sequence[NDArray[Any] | str]  # each a word, a row for every record, or one for all
     lines: NDArray[np.int64] | None = None  # where they stood in the file that was read
 
     def text(self, rows: slice) -> list[bytes]:
         count = len(range(self.record_count)[rows])
-        columns = [[self.tag.encode()] * count]
-        for column in self.columns:
+        columns = []
+        for column in (self.tag, *self.columns):
+            if isinstance(column, str):
+                columns.append([column.encode()] * count)
+                continue
             shared = len(column) == 1
             fields = rows_as_text(column if shared else column[rows])
             columns.append(fields * count if shared else fields)
@@ -53,7 +62,7 @@ def _vertex_tag(family: Family) -> str:
 
 
 def _require_distinct_ids(families: Sequence[Family]) -> None:
-    for role in (POSE, POINT):
+    for role in (POSE, POINT, SWITCH):
         same = [f for f in families if VERTICES[_vertex_tag(f)].role == role]
         if len({family.space for family in same}) > 1:
             raise FormatError(f"A g2o file holds {role}s of one type, and this graph has several.")
@@ -65,11 +74,25 @@ def _require_distinct_ids(families: Sequence[Family]) -> None:
                 )
 
 
+def _extras(family: Family, defaults: tuple[float, ...], read: Table | None) -> Floats:
+    """The numbers after each vertex's value. Some that were read may have left the graph."""
+    extras = np.tile(defaults, (family.count, 1))
+    if read is not None:
+        rows = family.table.find(read.ids.ravel())
+        extras[rows[rows != NONE]] = read.numbers[rows != NONE]
+    return extras
+
+
 def _vertices(problem: Problem, source: Source) -> Iterator[_Records]:
     families = [family for family in problem.families.values() if family.count]
+    switches = {b.variables[-1][0] for b in problem.batches if without_switches(b)}
+    for family in families:
+        name = family.table.family.name
+        if family.space == SCALAR and family not in switches and name != SWITCH:
+            raise FormatError(f"g2o has no vertex for {name}, which is Scalar and no switch.")
     _require_distinct_ids(families)
-    fixed: dict[str, list[Ids]] = {POSE: [], POINT: []}
-    all_poses = []
+    fixed: dict[str, list[Ids]] = {POSE: [], POINT: [], SWITCH: []}
+    all_ids: dict[str, list[Ids]] = {role: [] for role in fixed}
     for family in families:
         if family.held is not None:
             raise FormatError(
@@ -84,21 +107,18 @@ def _vertices(problem: Problem, source: Source) -> Iterator[_Records]:
         rows = np.flatnonzero(own & HAS_VALUE)
         columns = [ids[rows, np.newaxis], encoding.write(family.rows_in(problem.values)[rows])]
         if extra:
-            columns.append(np.tile(extra, (family.count, 1)))
-            if source.vertex_extras is not None and family.table.family.name == role:
-                columns[2][family.table.find(source.vertex_extras.ids.ravel())] = (
-                    source.vertex_extras.numbers
-                )
-            columns[2] = columns[2][rows]
+            read = source.vertex_extras if family.table.family.name == role else None
+            columns.append(_extras(family, extra, read)[rows])
         yield _Records(tag, len(rows), columns)
         fixed[role].append(ids[own & FIXED != 0])
-        if role == POSE:
-            all_poses.append(ids)
-    for ids in fixed[POINT]:
-        for pose_ids in all_poses:
-            if len(shared := np.intersect1d(ids, pose_ids)):
-                raise FormatError(f"FIX {shared[0]} would mean the pose of that id, not the point.")
-    for ids in fixed[POSE] + fixed[POINT]:
+        all_ids[role].append(ids)
+    for first, second in itertools.combinations(fixed, 2):
+        for ids, others in itertools.product(fixed[second], all_ids[first]):
+            if len(shared := np.intersect1d(ids, others)):
+                raise FormatError(
+                    f"FIX {shared[0]} would mean the {first} of that id, not the {second}."
+                )
+    for ids in itertools.chain(*fixed.values()):
         yield _Records(records.FIX_TAG, len(ids), [ids[:, np.newaxis]])
 
 
@@ -155,14 +175,48 @@ def _converted(
     return tag, columns
 
 
+def _ids(batch: Batch) -> list[NDArray[Any]]:
+    return [family.table.ids[rows, np.newaxis] for family, rows in batch.variables]
+
+
+def _wrapping_tag(batch: Batch, wrappers: dict[str, str], tags: set[str]) -> str:
+    for wrapper, tag in wrappers.items():
+        if tags == {tag}:
+            return wrapper
+    raise FormatError(f"g2o has no record for the {batch.describe(0)}.")
+
+
+def _mixtures(batch: Batch, source: Source) -> _Records:
+    mixtures, origin, lines = Mixtures(batch), batch.group.key.origin, None
+    if origin is None:
+        tags, numbers = zip(*(_converted(c, source, {}) for c in mixtures.components), strict=True)
+        tag = _wrapping_tag(batch, records.MIXTURES, set(tags))
+    else:
+        lines, *kept = batch.columns[len(batch.families) + 2 :]
+        tag, numbers, lines = (
+            origin.tag,
+            tuple(zip(kept[::2], kept[1::2], strict=True)),
+            lines[:, 0],
+        )
+    columns: list[NDArray[Any] | str] = [*_ids(mixtures.components[0]), str(len(mixtures))]
+    for k, (component, own) in enumerate(zip(mixtures.components, numbers, strict=True)):
+        columns += records.MIXTURES[tag], mixtures.weights[:, k : k + 1], *_ids(component), *own
+    return _Records(tag, batch.count, columns, lines)
+
+
 def _edges(batch: Batch, source: Source, offsets: dict[int, tuple[float, ...]]) -> _Records:
     if batch.form.loss is not None:
         raise FormatError(
             f"g2o cannot hold the {batch.form.loss.__name__} loss of the {batch.describe(0)}."
         )
-    ids = [family.table.ids[rows, np.newaxis] for family, rows in batch.variables]
-    if (origin := batch.group.key.origin) is None:
-        tag, columns = _converted(batch, source, offsets)
+    ids, origin = _ids(batch), batch.group.key.origin
+    if is_mixture(batch) and (origin is None or origin.tag in records.MIXTURES):
+        return _mixtures(batch, source)
+    if origin is None:
+        plain = without_switches(batch)
+        tag, columns = _converted(plain or batch, source, offsets)
+        if plain is not None:
+            tag = _wrapping_tag(batch, records.SWITCHABLES, {tag})
         return _Records(tag, batch.count, [*ids, *columns])
     lines, *kept = batch.columns[len(batch.families) + 2 :]
     return _Records(origin.tag, batch.count, [*ids, *kept[2:], *kept[:2]], lines[:, 0])
@@ -197,13 +251,16 @@ def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
 def write_g2o(path: Path, problem: Problem, source: Source | None) -> None:
     source = source or Source("g2o", {}, None)
     offsets = dict(source.offsets)
-    vertices = list(_vertices(problem, source))
+    vertices, fixes = list[_Records](), list[_Records]()
+    for part in _vertices(problem, source):
+        (fixes if part.tag == records.FIX_TAG else vertices).append(part)
     edges = [_edges(batch, source, offsets) for batch in problem.batches]
     columns = [np.array(list(offsets), np.uint64)[:, np.newaxis], np.array(list(offsets.values()))]
     chunks = itertools.chain(
         _in_turn([_Records(records.OFFSET_TAG, len(offsets), columns), *vertices]),
         _in_file_order([part for part in edges if part.lines is not None]),
         _in_turn([part for part in edges if part.lines is None]),
+        _in_turn(fixes),  # last, since GTSAM silently reads no edge after one
     )
     with replacing(path) as stream:
         for lines in filter(None, chunks):

@@ -13,6 +13,7 @@ from factree.elimination.graph import NONE, Indices
 from factree.errors import FormatError
 from factree.io import numbers
 from factree.io.numbers import COMMENT, NEWLINE, SPACE, Bytes, read_number
+from factree.jit.host import require_memory
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear.front import Floats
@@ -46,13 +47,15 @@ class Numbers(NamedTuple):
     path: Path
     values: Floats
     line_ends: NDArray[np.int64]
+    first_line: int = 1
+
+    def line_of(self, index: Any) -> Any:
+        return self.line_ends.searchsorted(index, "right") + self.first_line
 
     def error(self, index: Any, complaint: str) -> FormatError:
         """About the number at `index`, or the end of the file."""
-        index = min(index, len(self.values) - 1)
-        return FormatError(
-            f"{self.path}:{self.line_ends.searchsorted(index, 'right') + 1}: {complaint}"
-        )
+        line = self.line_of(min(index, len(self.values) - 1))
+        return FormatError(f"{self.path}:{line}: {complaint}")
 
     def integers(self, places: Any, end: float, what: str, first: int = 0) -> NDArray[np.int64]:
         """The values at an index array or a slice, which must be whole and in range(first, end)."""
@@ -70,9 +73,9 @@ class Numbers(NamedTuple):
         return whole
 
 
-def read_numbers(path: Path, chunks: Iterable[bytes]) -> Numbers:
+def read_numbers(path: Path, chunks: Iterable[bytes], first_line: int = 1) -> Numbers:
     """`chunks` are whole lines. Comments start with #."""
-    parts, line_ends, count, first_line = [np.empty(0)], [np.empty(0, np.int64)], 0, 1
+    parts, line_ends, count, line = [np.empty(0)], [np.empty(0, np.int64)], 0, first_line
     scratch = np.empty(numbers.LONGEST_NUMBER + 8, np.uint8)
     for text in filter(None, chunks):
         values, ends = np.empty(len(text) // 2), np.empty(len(text), np.int32)
@@ -82,11 +85,12 @@ def read_numbers(path: Path, chunks: Iterable[bytes]) -> Numbers:
             hint = " Use a decimal point, and spaces between values." * bool(
                 re.search("[,;]", word)
             )
-            raise FormatError(f"{path}:{first_line + lines}: {word!r} is no finite number.{hint}")
+            raise FormatError(f"{path}:{line + lines}: {word!r} is no finite number.{hint}")
         parts.append(values[: ends[lines - 1]].copy())
         line_ends.append(ends[:lines] + np.int64(count))
-        count, first_line = count + len(parts[-1]), first_line + lines
-    return Numbers(path, np.concatenate(parts), np.concatenate(line_ends))
+        count, line = count + len(parts[-1]), line + lines
+        require_memory(2 * 8 * (count + line - first_line), f"{path}: reading it")
+    return Numbers(path, np.concatenate(parts), np.concatenate(line_ends), first_line)
 
 
 def rows_as_text(table: NDArray[Any]) -> list[bytes]:
@@ -106,13 +110,6 @@ def lines_of(*tables: NDArray[Any], tag: str = "") -> Iterator[bytes]:
     for first in range(0, len(tables[0]), _LINES_AT_ONCE):
         rows = joined_rows(*(table[first : first + _LINES_AT_ONCE] for table in tables))
         yield start + (b"\n" + start).join(rows) + b"\n"
-
-
-def places_in(starts: NDArray[Any], lengths: NDArray[Any], step: int) -> NDArray[Any]:
-    """Where each item starts, for lists that have `lengths` items `step` apart from `starts` on."""
-    places: NDArray[Any] = (starts - step * (lengths.cumsum() - lengths)).repeat(lengths)
-    places += step * np.arange(len(places))
-    return places
 
 
 def ranks_within(groups: NDArray[Any]) -> NDArray[np.intp]:

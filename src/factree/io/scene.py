@@ -17,6 +17,9 @@ from factree.model.problem import Batch, Family, Problem
 from factree.model.table import FIXED, HAS_VALUE
 from factree.model.variables import Ids
 
+IDS_LOST = "The ids are not carried: cameras and points are numbered from 0."
+FIXED_LOST = "Which values are fixed is not carried."
+
 _PLAIN_MODELS = "SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV"
 
 
@@ -37,7 +40,7 @@ class Scene(NamedTuple):
     fixed_points: NDArray[np.bool_]
 
 
-def _checked(problem: Problem, name: str) -> tuple[list[Batch], Family]:
+def checked_projections(problem: Problem, name: str) -> tuple[list[Batch], Family]:
     """The batches, all of them projections, and the family of their points."""
     batches = problem.batches
     if not batches:
@@ -59,7 +62,7 @@ def _checked(problem: Problem, name: str) -> tuple[list[Batch], Family]:
     return batches, batches[0].variables[-1][0]
 
 
-def _pixels(batches: list[Batch]) -> Floats:
+def pixels_of(batches: list[Batch]) -> Floats:
     columns = (np.broadcast_to(b.columns[len(b.families) - 1], (b.count, 2)) for b in batches)
     return np.concatenate(list(columns))
 
@@ -88,14 +91,14 @@ def _is_bal(problem: Problem) -> bool:
 
 def _own_bundle(problem: Problem, name: str) -> tuple[Bundle, Ids, Ids]:
     """Of a graph in BAL's model, with the ids of its cameras and points, which ascend."""
-    batches, _ = _checked(problem, name)
+    batches, _ = checked_projections(problem, name)
     values, rows, ids = [], [], []
     for slot, (family, _) in enumerate(batches[0].variables):
         order = np.argsort(family.table.ids[: family.count], kind="stable")
         values.append(family.rows_in(problem.values)[order])
         rows.append(np.argsort(order)[np.concatenate([b.variables[slot][1] for b in batches])])
         ids.append(family.table.ids[order])
-    return Bundle(values[0], values[1], rows[0], rows[1], _pixels(batches)), ids[0], ids[1]
+    return Bundle(values[0], values[1], rows[0], rows[1], pixels_of(batches)), ids[0], ids[1]
 
 
 def _scene_of_bal(problem: Problem, name: str) -> Scene:
@@ -131,7 +134,7 @@ def _distinct(ids: list[Any]) -> Ids:
 
 def scene_of(problem: Problem, name: str, notes: list[str]) -> Scene:
     """`name` is the format that it is for. What the scene leaves out is added to `notes`."""
-    batches, points = _checked(problem, name)
+    batches, points = checked_projections(problem, name)
     if _is_bal(problem):
         return _scene_of_bal(problem, name)
     variables = [
@@ -171,7 +174,7 @@ def scene_of(problem: Problem, name: str, notes: list[str]) -> Scene:
         points.rows_in(problem.values),
         image_rows.ravel(),
         np.concatenate([batch.variables[-1][1] for batch in batches]),
-        _pixels(batches),
+        pixels_of(batches),
         problem.flags[images[:, 0]] & FIXED != 0,
         problem.flags[points.variables] & FIXED != 0,
     )
@@ -192,7 +195,7 @@ def lenses_of(scene: Scene, names: tuple[str, ...], format_name: str) -> Floats:
 
 def bundle_of(problem: Problem, name: str, notes: list[str]) -> Bundle:
     """A graph in BAL's camera model. What that leaves out is added to `notes`."""
-    _checked(problem, name)
+    checked_projections(problem, name)
     if _is_bal(problem):
         bundle, *ids = _own_bundle(problem, name)
     else:
@@ -209,5 +212,5 @@ def bundle_of(problem: Problem, name: str, notes: list[str]) -> Bundle:
         if len(scene.cameras) < len(cameras):
             notes.append("Shared intrinsics are not carried: each image has a copy of its own.")
     if any((own != np.arange(len(own))).any() for own in ids):
-        notes.append("The ids are not carried: cameras and points are numbered from 0.")
+        notes.append(IDS_LOST)
     return bundle

@@ -6,6 +6,7 @@ import lzma
 import os
 import secrets
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from factree.errors import FormatError, LimitError
 
 MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
+MOST_EXPANSION, FREE_EXPANSION = 200, 1 << 25  # times a compressed file's size; characters
 _CHUNK = 1 << 20
 
 _COMPRESSORS: dict[str, Callable[..., IO[Any]]] = {
@@ -31,14 +33,22 @@ def plain_suffix(path: Path) -> str:
     return plain.suffix.lower()
 
 
-def text_chunks(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[bytes]:
-    """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline."""
+def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) -> Iterator[bytes]:
+    """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline.
+
+    `readers` is the count of processes between which the pieces are divided.
+    """
     opener, total = _COMPRESSORS.get(path.suffix.lower(), open), 0
+    is_packed = opener is not open and path.is_file()
+    room = max(MOST_EXPANSION * path.stat().st_size, FREE_EXPANSION) if is_packed else sys.maxsize
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:
+        if opener in (bz2.open, lzma.open):
+            # They would take a later stream that starts damaged for the end of the file.
+            cast(Any, stream).buffer._buffer.raw._trailing_error = ()
         while True:
             try:
                 text = stream.read(_CHUNK)
-                text += (rest := stream.readline(longest_line))
+                text += (rest := stream.readline(min(longest_line, room)))
             except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
                 raise FormatError(f"{path}: it is cut short or damaged ({error}).") from None
             if not text:
@@ -49,10 +59,15 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE) -> Iterator[bytes]
                     f"end its name in {', '.join(_COMPRESSORS)}."
                 )
             total += len(text)
+            if total > room:
+                raise LimitError(
+                    f"{path}: it expands to over {MOST_EXPANSION} times its size. If it is sound, "
+                    "decompress it first."
+                )
             if len(rest) == longest_line:
                 raise LimitError(f"{path}: a line has over {longest_line:,} characters.")
-            if total > MOST_CHARACTERS:
-                raise LimitError(f"{path}: it holds over {MOST_CHARACTERS >> 30} GiB of text.")
+            if total > (most := readers * MOST_CHARACTERS):
+                raise LimitError(f"{path}: it holds over {most >> 30} GiB of text.")
             yield (text if text.endswith("\n") else text + "\n").encode(errors="surrogateescape")
 
 

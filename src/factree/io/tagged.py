@@ -14,15 +14,30 @@ from factree.elimination.graph import NONE, Indices
 from factree.errors import FormatError
 from factree.io import numbers
 from factree.io.numbers import LOWER_CASE, NEWLINE, SPACE, Bytes, ends_word, read_id, read_number
+from factree.jit.host import require_memory
 from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans, wide
 
 ONLY_IDS = 1 << 30
+_BYTES_PER_VALUE = 24  # at the least, by the time that the graph is built
 
 
 class Syntax(NamedTuple):
     id_count: int  # with ONLY_IDS, each id of a record gets a row
     number_counts: tuple[int, ...] = (0,)  # the full count first
+    part: "Part | None" = None  # which follows the ids, as many times as the last of them says
+
+
+class Part(NamedTuple):
+    """A tag, a weight, then ids and numbers. A table has all the parts' ids after its own."""
+
+    tag: str
+    id_count: int
+    number_count: int
+
+    @property
+    def size(self) -> int:
+        return 2 + self.id_count + self.number_count
 
 
 class Table(NamedTuple):
@@ -53,6 +68,9 @@ class _Tags(NamedTuple):
     names: Bytes  # each followed by a space
     starts: Indices
     id_counts: Indices
+    part_tags: Indices
+    part_id_counts: Indices
+    part_sizes: Indices  # 0 for a record without parts
 
 
 @inline
@@ -101,7 +119,16 @@ def _scan(
                 at = _skip_blanks(text, at)
                 if ends_word(text[at]):
                     break
-                if value - line.first_value < tags.id_counts[likely]:
+                place = value - line.first_value - tags.id_counts[likely]
+                is_id, is_tag = place < 0, False
+                if not is_id and tags.part_sizes[likely]:
+                    place %= tags.part_sizes[likely]
+                    is_id, is_tag = 2 <= place < 2 + tags.part_id_counts[likely], place == 0
+                if is_tag:
+                    wanted = wide(tags.part_tags[likely])
+                    is_right = _find_tag(text, at, tags, wanted) == wanted
+                    found = 0 if is_right else numbers.IS_MALFORMED
+                elif is_id:
                     ids[value], at, found = read_id(text, at)
                 else:
                     reals[value], at, found = read_number(text, at, scratch)
@@ -118,14 +145,19 @@ class _Reader:
     def __init__(self, path: Path, syntaxes: Mapping[str, Syntax], skip_unknown: bool) -> None:
         self.path, self.syntaxes, self.skip_unknown = path, syntaxes, skip_unknown
         self.names = list(syntaxes)
+        parts = [
+            (self.names.index(part.tag), part.id_count, part.size) if part else (0, 0, 0)
+            for *_, part in syntaxes.values()
+        ]
         self.tags = _Tags(
             np.frombuffer(" ".join([*syntaxes, ""]).encode(), np.uint8),
             np.cumsum([0, *(len(name) + 1 for name in self.names[:-1])], dtype=np.int32),
             np.array([syntax.id_count for syntax in syntaxes.values()], np.int32),
+            *np.array(parts, np.int32).T.copy(),
         )
         self.parts: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
-        self.first_line, self.held, self.doubtful_line = 1, 0, 0
+        self.first_line, self.held, self.doubtful_line, self.value_count = 1, 0, 0, 0
 
     def error(self, line: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{line}: {complaint}")
@@ -163,6 +195,8 @@ class _Reader:
             self.doubtful_line = self.first_line + int(doubtful.argmax())
         self.held |= int(np.bitwise_or.reduce(lines["held"]))
         self.first_line += len(lines)
+        self.value_count += int(lines["value_count"].sum())
+        require_memory(_BYTES_PER_VALUE * self.value_count, f"{self.path}: reading it")
 
     def keep(
         self,
@@ -173,7 +207,7 @@ class _Reader:
         values: NDArray[np.uint64],
     ) -> bool:
         """Store the records in `rows`, unless `count` values are not what their tag takes."""
-        id_count, number_counts = self.syntaxes[tag]
+        id_count, number_counts, part = self.syntaxes[tag]
         firsts, line_numbers = lines["first_value"][rows], rows + self.first_line
         if id_count == ONLY_IDS and count:
             firsts, line_numbers = (
@@ -184,9 +218,18 @@ class _Reader:
         if count - id_count not in number_counts:
             return False
         table = np.lib.stride_tricks.sliding_window_view(values, count)[firsts]
-        self.parts[tag, count].append(
-            Table(tag, line_numbers, table[:, :id_count], table[:, id_count:].view(np.float64))
-        )
+        ids, reals = table[:, :id_count], table[:, id_count:]
+        if part is not None:
+            reals = reals.reshape(len(table), -1, part.size)
+            if (wrong := ids[:, -1] != reals.shape[1]).any():
+                raise self.error(
+                    line_numbers[wrong][0],
+                    f"{tag} announces {ids[wrong, -1][0]} components, but has {reals.shape[1]}.",
+                )
+            own = slice(2, 2 + part.id_count)
+            ids = np.hstack([ids, reals[..., own].reshape(len(table), -1)])
+            reals = np.delete(reals, [0, *range(part.size)[own]], 2).reshape(len(table), -1).copy()
+        self.parts[tag, count].append(Table(tag, line_numbers, ids, reals.view(np.float64)))
         return True
 
     def complaint(self, line: Any, words: list[str]) -> str:
@@ -200,12 +243,20 @@ class _Reader:
                 "To leave such records out, pass skip_unknown=True (--skip-unknown)."
             )
         tag, found, place = self.names[line["tag"]], line["value_count"], line["malformed"]
-        id_count, counts = self.syntaxes[tag]
+        id_count, counts, part = self.syntaxes[tag]
         needed = 1 if id_count == ONLY_IDS else id_count + counts[0]
+        if part is not None and found >= id_count and re.fullmatch("[0-9]+", words[id_count]):
+            if not 1 <= int(words[id_count]) <= len(counts):
+                return f"{tag} must have 1 to {len(counts)} components, not {words[id_count]}."
+            needed = id_count + part.size * int(words[id_count])
         if place == NONE or (place == found - 1 and found < needed):
             cut = " Is the file cut short?" if found < needed else ""
             return f"{tag} needs {needed} values, found {found}.{cut}"
-        wanted = "an id from 0 to 2**64 - 1" if place < id_count else "a finite number"
+        an_id, a_number = "an id from 0 to 2**64 - 1", "a finite number"
+        wanted = an_id if place < id_count else a_number
+        if part is not None and place >= id_count:
+            kinds = [part.tag, a_number, *[an_id] * part.id_count, *[a_number] * part.number_count]
+            wanted = kinds[(place - id_count) % part.size]
         return f"value {place + 1} of {tag} must be {wanted}, not {words[place + 1]!r}."
 
 

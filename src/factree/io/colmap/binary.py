@@ -1,12 +1,13 @@
 """COLMAP's .bin files, which are little-endian with no padding."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.errors import FormatError
 from factree.io.colmap.model import (
@@ -17,47 +18,62 @@ from factree.io.colmap.model import (
     Frame,
     Image,
     Model,
+    Points,
     Rig,
     Sensor,
     camera_type,
 )
+from factree.io.numbers import Bytes
+from factree.jit.kernel import kernel
+from factree.jit.spans import spans
 
 T = TypeVar("T")
 
-_TRACK_ENTRY = 8  # bytes
+_POINT_SIZE, _TRACK_ENTRY = 51, 8  # bytes; a kernel takes constants only from files like this
+_POINTS_AT_ONCE = 1 << 14
 
 
 class _Cursor:
-    def __init__(self, path: Path) -> None:
-        self.path, self.data, self.at = path, path.read_bytes(), 0
+    def __init__(self, path: Path, stream: IO[bytes]) -> None:
+        self.path, self._stream, self.size, self.at = path, stream, path.stat().st_size, 0
 
-    def skip(self, size: int) -> int:
-        """Returns where the bytes start."""
-        if size > len(self.data) - self.at:
+    def read(self, size: int) -> bytes:
+        if size > self.size - self.at:
             raise FormatError(
                 f"{self.path}: {size:,} bytes are needed at byte {self.at:,}, but it has "
-                f"{len(self.data):,} in all. Is the file cut short?"
+                f"{self.size:,} in all. Is the file cut short?"
             )
         self.at += size
-        return self.at - size
+        return self._stream.read(size)
+
+    def peek(self, size: int) -> bytes:
+        ahead = self._stream.read(size)
+        self._stream.seek(self.at)
+        return ahead
 
     def take(self, layout: str) -> tuple[Any, ...]:
-        return struct.unpack_from("<" + layout, self.data, self.skip(struct.calcsize("<" + layout)))
+        return struct.unpack("<" + layout, self.read(struct.calcsize("<" + layout)))
 
-    def entries(self, read: Callable[["_Cursor"], T]) -> list[T]:
-        """The whole file: a count, and that many entries."""
-        (count,) = self.take("Q")
-        if count > len(self.data) // 8:
+
+@contextmanager
+def _counted_file(path: Path) -> Iterator[tuple[_Cursor, int]]:
+    """A file that has a count, and then just that many entries."""
+    with path.open("rb") as stream:
+        cursor = _Cursor(path, stream)
+        (count,) = cursor.take("Q")
+        if count > cursor.size // 8:
             raise FormatError(
-                f"{self.path}: its header promises {count:,} entries in {len(self.data):,} bytes. "
+                f"{path}: its header promises {count:,} entries in {cursor.size:,} bytes. "
                 "Is the file cut short, or not COLMAP's?"
             )
-        found = [read(self) for _ in range(count)]
-        if self.at < len(self.data):
-            raise FormatError(
-                f"{self.path}: more follows its {count:,} entries, at byte {self.at:,}."
-            )
-        return found
+        yield cursor, count
+    if cursor.at < cursor.size:
+        raise FormatError(f"{path}: more follows its {count:,} entries, at byte {cursor.at:,}.")
+
+
+def _entries(path: Path, read: Callable[[_Cursor], T]) -> Iterator[T]:
+    with _counted_file(path) as (cursor, count):
+        yield from map(read, itertools.repeat(cursor, count))
 
 
 def _camera(cursor: _Cursor) -> CameraEntry:
@@ -69,31 +85,57 @@ def _camera(cursor: _Cursor) -> CameraEntry:
 
 def _image(cursor: _Cursor) -> Image:
     label, *motion, camera_id = cursor.take("I7dI")
-    end = cursor.data.find(b"\0", cursor.at) % (len(cursor.data) + 1)
-    name = cursor.data[cursor.skip(end + 1 - cursor.at) : end]
+    name = b"".join(iter(lambda: cursor.read(1), b"\0"))
     (count,) = cursor.take("Q")
-    start = cursor.skip(count * FEATURE.itemsize)
-    return Image(label, motion, camera_id, name, np.frombuffer(cursor.data, FEATURE, count, start))
+    features = np.frombuffer(cursor.read(count * FEATURE.itemsize), FEATURE)
+    return Image(label, motion, camera_id, name, features)
 
 
-def _point(cursor: _Cursor) -> int:
-    start = cursor.skip(POINT.itemsize)
-    cursor.skip(_TRACK_ENTRY * int.from_bytes(cursor.data[cursor.at - 8 : cursor.at], "little"))
-    return start
+def read_images(folder: Path) -> Iterator[Image]:
+    return _entries(folder / "images.bin", _image)
 
 
-def _in_points(lengths: NDArray[Any]) -> NDArray[np.bool_]:
-    """Which bytes after the header are of the points themselves, and not of their tracks."""
-    sizes = np.column_stack([np.full(len(lengths), POINT.itemsize), _TRACK_ENTRY * lengths])
-    return np.tile([True, False], len(lengths)).repeat(sizes.ravel())
+def _point(cursor: _Cursor) -> tuple[bytes, bytes]:
+    point = cursor.read(POINT.itemsize)
+    return point, cursor.read(_TRACK_ENTRY * int.from_bytes(point[-8:], "little"))
 
 
-def _points(path: Path) -> tuple[NDArray[Any], NDArray[np.uint32]]:
-    cursor = _Cursor(path)
-    starts = np.array([*cursor.entries(_point), len(cursor.data)])
-    in_points = _in_points((np.diff(starts) - POINT.itemsize) // _TRACK_ENTRY)
-    body = np.frombuffer(cursor.data, np.uint8)[8:]
-    return body[in_points].view(POINT), body[~in_points].view("<u4").reshape(-1, 2)
+@kernel
+def _split_points(block: Bytes, most: int, points: Bytes, tracks: Bytes) -> tuple[int, int]:
+    """Copy out the whole points in a block. Returns their count, and their tracks' bytes."""
+    block, points, tracks = spans((block, points, tracks))
+    count = used = at = 0
+    while count < most and at + _POINT_SIZE <= len(block):
+        length = 0
+        for byte in range(1, 9):  # it stops growing once it is too long
+            length = min((length << 8) + block[at + _POINT_SIZE - byte], len(block))
+        if at + _POINT_SIZE + _TRACK_ENTRY * length > len(block):
+            break
+        for byte in range(_POINT_SIZE):
+            points[count * _POINT_SIZE + byte] = block[at + byte]
+        for byte in range(_TRACK_ENTRY * length):
+            tracks[used + byte] = block[at + _POINT_SIZE + byte]
+        count, used = count + 1, used + _TRACK_ENTRY * length
+        at = count * _POINT_SIZE + used
+    return count, used
+
+
+def _some_points(cursor: _Cursor, most: int) -> tuple[Any, Any]:
+    block = np.frombuffer(cursor.peek(2 * _POINT_SIZE * most), np.uint8)
+    points, tracks = np.empty(len(block), np.uint8), np.empty(len(block), np.uint8)
+    count, used = _split_points(block, most, points, tracks)
+    if count == 0:  # it is longer than the block, or cut short
+        return _point(cursor)
+    cursor.read(count * _POINT_SIZE + used)
+    return points[: count * _POINT_SIZE], tracks[:used]
+
+
+def read_points(folder: Path) -> Iterator[Points]:
+    with _counted_file(folder / "points3D.bin") as (cursor, left):
+        while left:
+            points, tracks = _some_points(cursor, min(left, _POINTS_AT_ONCE))
+            left -= len(points) // _POINT_SIZE
+            yield np.frombuffer(points, POINT), np.frombuffer(tracks, "<u4").reshape(-1, 2)
 
 
 def _rig(cursor: _Cursor) -> Rig:
@@ -111,14 +153,15 @@ def _frame(cursor: _Cursor) -> Frame:
     return Frame(label, rig_id, motion, [cursor.take("iIQ") for _ in range(count)])
 
 
-def read_binary(folder: Path) -> Model:
-    cameras = _Cursor(folder / "cameras.bin").entries(_camera)
-    images = _Cursor(folder / "images.bin").entries(_image)
-    model = Model(cameras, images, *_points(folder / "points3D.bin"))
-    if not any((folder / name).exists() for name in ("rigs.bin", "frames.bin")):
-        return model
-    rigs = _Cursor(folder / "rigs.bin").entries(_rig)
-    return model._replace(rigs=rigs, frames=_Cursor(folder / "frames.bin").entries(_frame))
+def read_cameras(folder: Path) -> list[CameraEntry]:
+    return list(_entries(folder / "cameras.bin", _camera))
+
+
+def read_rigs(folder: Path) -> tuple[list[Rig] | None, list[Frame] | None]:
+    rigs, frames = folder / "rigs.bin", folder / "frames.bin"
+    if not (rigs.exists() or frames.exists()):
+        return None, None
+    return list(_entries(rigs, _rig)), list(_entries(frames, _frame))
 
 
 def _counted(entries: list[T], write: Callable[[T], bytes]) -> Iterator[bytes]:
@@ -137,7 +180,9 @@ def _image_bytes(image: Image) -> bytes:
 
 
 def _point_bytes(model: Model) -> Iterator[bytes]:
-    in_points = _in_points(model.points["length"].astype(np.int64))
+    lengths = model.points["length"].astype(np.int64)
+    sizes = np.column_stack([np.full(len(lengths), POINT.itemsize), _TRACK_ENTRY * lengths])
+    in_points = np.tile([True, False], len(lengths)).repeat(sizes.ravel())
     body = np.empty(len(in_points), np.uint8)
     body[in_points] = np.frombuffer(model.points.tobytes(), np.uint8)
     body[~in_points] = np.frombuffer(model.tracks.astype("<u4").tobytes(), np.uint8)

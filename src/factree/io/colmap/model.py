@@ -1,6 +1,6 @@
 """Everything that a COLMAP model holds, as its files have it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -44,6 +44,7 @@ class Image(NamedTuple):
     camera_id: int
     name: bytes
     features: NDArray[Any]
+    indices: NDArray[np.uint32] | None = None  # of the features, if they are one rank's share
 
 
 class Sensor(NamedTuple):
@@ -71,6 +72,15 @@ class Model(NamedTuple):
     tracks: NDArray[np.uint32]  # point after point: rows of an image's id and a feature's index
     rigs: list[Rig] | None = None  # older models have neither
     frames: list[Frame] | None = None
+
+
+Points: TypeAlias = tuple[NDArray[Any], NDArray[np.uint32]]
+"""Some of a model's `points`, and their `tracks`."""
+
+
+def joined_points(batches: Iterable[Points]) -> Points:
+    points, tracks = zip((np.empty(0, POINT), np.empty((0, 2), np.uint32)), *batches, strict=True)
+    return np.concatenate(points), np.concatenate(tracks)
 
 
 def camera_type(name: str, place: str) -> type[Camera]:

@@ -14,14 +14,23 @@ from factree.geometry.cameras import MODELS
 from factree.geometry.rotation import QUATERNION_TOLERANCE
 from factree.geometry.spatial import SE3
 from factree.io.bal import POINT, sparse_sightings
-from factree.io.colmap.binary import read_binary
-from factree.io.colmap.model import CAMERA_SENSOR, FEATURE, NO_POINT, Model, Motion, poses_of
-from factree.io.colmap.text import read_text
+from factree.io.colmap import binary, text
+from factree.io.colmap.model import (
+    CAMERA_SENSOR,
+    FEATURE,
+    NO_POINT,
+    Model,
+    Motion,
+    joined_points,
+    poses_of,
+)
 from factree.linear.front import Floats
+from factree.linear.processes import ALONE, Processes
 from factree.model.graph import Graph
 from factree.model.group import GroupKey
 from factree.model.noise import Noise
 from factree.model.problem import Problem
+from factree.model.table import VariableTable
 from factree.model.variables import Variables
 
 POSE, OFFSET = Variables("pose", SE3), Variables("offset", SE3)
@@ -40,6 +49,7 @@ class Source(NamedTuple):
     is_left_out: NDArray[np.bool_]  # by entry of the tracks
     values: Floats  # as they were read
     format: str = "colmap"
+    shares: list[int] | None = None  # of one rank: its count of points from each piece of the file
 
     def extras(self) -> list[str]:
         lost = "image names, image sizes, colours, errors and features without a point"
@@ -49,23 +59,25 @@ class Source(NamedTuple):
 
 def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> NDArray[np.intp]:
     """Where each wanted id is among the known ones, which must be distinct."""
-    known, wanted = np.asarray(known, np.uint64), np.asarray(wanted, np.uint64)
-    order = np.argsort(known, kind="stable")
-    if (repeats := np.diff(known[order]) == 0).any():
-        raise FormatError(f"{folder}: two {what}s have the id {known[order][1:][repeats][0]}.")
-    if (absent := ~np.isin(wanted, known)).any():
+    known, wanted = np.array(known, np.uint64), np.array(wanted, np.uint64)
+    table = VariableTable(POINT)
+    if (repeats := table.include(known) != np.arange(len(known))).any():
+        raise FormatError(f"{folder}: two {what}s have the id {known[repeats][0]}.")
+    rows = table.find(wanted).astype(np.intp)
+    if (absent := rows < 0).any():
         raise FormatError(
             f"{folder}: {referrer} names {what} {wanted[absent][0]}, which is not there."
         )
-    return np.asarray(order[known[order].searchsorted(wanted)])
+    return rows
 
 
 def _poses(ids: Sequence[int], motions: Sequence[Motion], folder: Path, what: str) -> SE3:
-    for label, motion in zip(ids, motions, strict=True):
-        with np.errstate(all="ignore"):
-            length = np.linalg.norm(motion[:4])
-        if not (abs(length - 1) < QUATERNION_TOLERANCE and np.abs(motion).max() < 1e150):
-            raise FormatError(f"{folder}: the pose of {what} {label} is no rigid motion: {motion}.")
+    numbers = np.reshape(motions, (-1, 7))
+    with np.errstate(all="ignore"):
+        is_unit = abs(np.linalg.norm(numbers[:, :4], axis=1) - 1) < QUATERNION_TOLERANCE
+    if not (is_rigid := is_unit & (abs(numbers) < 1e150).all(axis=1)).all():
+        label, motion = ids[int(is_rigid.argmin())], motions[int(is_rigid.argmin())]
+        raise FormatError(f"{folder}: the pose of {what} {label} is no rigid motion: {motion}.")
     return poses_of(motions)
 
 
@@ -117,27 +129,33 @@ def _set_poses(graph: Graph, model: Model, folder: Path) -> tuple[list[int], lis
     return [frame_of[image.id].id for image in model.images], has_offset
 
 
+def missing_feature(folder: Path, image: int, index: int, count: int) -> FormatError:
+    return FormatError(
+        f"{folder}: a track names feature {index} of image {image}, which has {count:,}."
+    )
+
+
 def feature_places(model: Model, folder: Path) -> tuple[NDArray[np.intp], NDArray[Any]]:
     """For each entry of the tracks: its image's row, and its place among all images' features."""
     rows = _rows(
         [image.id for image in model.images], model.tracks[:, 0], folder, "image", "a track"
     )
     counts = np.array([len(image.features) for image in model.images], np.intp)
+    if shares := [image.indices for image in model.images if image.indices is not None]:
+        held = np.concatenate(shares) + (np.arange(len(shares)) << 32).repeat(counts)
+        return rows, held.searchsorted(model.tracks[:, 1] + (rows << 32))
     if (beyond := model.tracks[:, 1] >= counts[rows]).any():
         image, index = model.tracks[beyond.argmax()]
-        raise FormatError(
-            f"{folder}: a track names feature {index} of image {image}, which has "
-            f"{counts[rows[beyond.argmax()]]:,}."
-        )
+        raise missing_feature(folder, image, index, counts[rows[beyond.argmax()]])
     return rows, (counts.cumsum() - counts)[rows] + model.tracks[:, 1]
 
 
 def all_features(model: Model) -> NDArray[Any]:
-    return np.concatenate([np.empty(0, FEATURE), *(image.features for image in model.images)])
+    return np.frombuffer(bytearray().join(i.features.tobytes() for i in model.images), FEATURE)
 
 
 def _observations(
-    graph: Graph, model: Model, folder: Path
+    graph: Graph, model: Model, folder: Path, processes: Processes
 ) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """Sets the points. Returns each observation's image row, point id and pixel."""
     points, (rows, places), features = (
@@ -152,23 +170,25 @@ def _observations(
         )
     graph.set(POINT[points["id"]], points["place"])
     point_rows = np.arange(len(points)).repeat(points["length"].astype(np.intp))
-    ids, seen = points["id"][point_rows], features[places]
+    ids, seen = points["id"].take(point_rows), features.take(places)
+    pixels = np.column_stack([*seen["pixel"].T])
+    is_finite = np.isfinite(pixels)
     if (
-        wrong := (seen["point"].astype(np.uint64) != ids) | ~np.isfinite(seen["pixel"]).all(axis=1)
+        wrong := (seen["point"].astype(np.uint64) != ids) | ~is_finite[:, 0] | ~is_finite[:, 1]
     ).any():
         at = wrong.argmax()
         raise FormatError(
             f"{folder}: the track of point {ids[at]} names feature {model.tracks[at, 1]} of image "
             f"{model.tracks[at, 0]}, which is of point {seen['point'][at]} at {seen['pixel'][at]}."
         )
-    if (strays := np.count_nonzero(features["point"] != NO_POINT) - len(ids)) > 0:
-        if len(points) == 0:
+    if (strays := int(processes.total(np.sum(features["point"] != NO_POINT) - len(ids)))) > 0:
+        if processes.total(len(points)) == 0:
             raise FormatError(f"{folder}: points3D is empty, but {strays:,} features name a point.")
         graph.notes.append(
             f"{strays:,} features name a point but are in no track. Is points3D cut short?"
         )
-    graph.notes += sparse_sightings(rows, len(model.images), point_rows, len(points))
-    return rows, ids, seen["pixel"]
+    graph.notes += sparse_sightings(rows, len(model.images), point_rows, len(points), processes)
+    return rows, ids, pixels
 
 
 def find_model(path: Path) -> tuple[Path, bool]:
@@ -189,14 +209,21 @@ def find_model(path: Path) -> tuple[Path, bool]:
 
 def read_colmap(path: Path) -> Graph:
     folder, is_binary = find_model(path)
-    model, graph = read_binary(folder) if is_binary else read_text(folder), Graph()
+    files = binary if is_binary else text
+    cameras, images = files.read_cameras(folder), list(files.read_images(folder))
+    points = joined_points(files.read_points(folder))
+    return graph_of(Model(cameras, images, *points, *files.read_rigs(folder)), folder, is_binary)
+
+
+def graph_of(model: Model, folder: Path, is_binary: bool, processes: Processes = ALONE) -> Graph:
+    graph = Graph()
     camera_ids = np.array([image.camera_id for image in model.images], np.uint64)
     camera_rows = _rows(
         [entry.id for entry in model.cameras], camera_ids, folder, "camera", "an image"
     )
     pose_ids, has_offset = _set_poses(graph, model, folder)
     families = _set_cameras(graph, model, folder)
-    rows, point_ids, pixels = _observations(graph, model, folder)
+    rows, point_ids, pixels = _observations(graph, model, folder, processes)
     graph.notes.append("The principal points are fixed, as COLMAP has them by default.")
 
     forms = [(model.cameras[row].model, o) for row, o in zip(camera_rows, has_offset, strict=True)]
@@ -206,7 +233,7 @@ def read_colmap(path: Path) -> Graph:
         if len(own) == 0:
             continue
         poses, cameras = POSE[np.array(pose_ids)[rows[own]]], camera_ids[rows[own]]
-        rest = families[form[0]][cameras], POINT[point_ids[own]], pixels[own]
+        rest = families[form[0]][cameras], POINT[point_ids[own]], pixels.take(own, axis=0)
         if form[1]:
             handle = graph.add(rig_projection(poses, OFFSET[cameras], *rest, noise=noise))
         else:
@@ -214,9 +241,9 @@ def read_colmap(path: Path) -> Graph:
         entries[handle.group.key], is_left_out[own] = own, behind_camera(graph, handle)
         if is_left_out[own].any():
             graph.remove(handle[is_left_out[own]])
-    if is_left_out.any():
+    if behind := int(processes.total(is_left_out.sum())):
         graph.notes.append(
-            f"{is_left_out.sum():,} observations of points that are not in front of the camera "
+            f"{behind:,} observations of points that are not in front of the camera "
             "take no part in a solve. A COLMAP model that is written keeps them."
         )
     graph.source = Source(

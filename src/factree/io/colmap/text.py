@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
+from factree.elimination.ranges import spans_of
 from factree.errors import FormatError
 from factree.io.colmap.model import (
     FEATURE,
@@ -18,11 +18,12 @@ from factree.io.colmap.model import (
     Frame,
     Image,
     Model,
+    Points,
     Rig,
     Sensor,
     camera_type,
 )
-from factree.io.plain import joined_rows, places_in, read_numbers, rows_as_text
+from factree.io.plain import Numbers, joined_rows, read_numbers, rows_as_text
 from factree.io.streams import text_chunks
 
 T = TypeVar("T")
@@ -115,44 +116,30 @@ def _frame(words: _Words) -> Frame:
     )
 
 
-def _images(path: Path) -> list[Image]:
+def read_images(folder: Path) -> Iterator[Image]:
     """Each has two lines, of which the second may be empty."""
-    heads, rows, is_head = [], list[int](), True
-
-    def feature_lines() -> Iterator[bytes]:
-        nonlocal is_head
-        for number, line in _lines(path):
-            if not is_head:
-                rows[-1], is_head = number - 1, not line.lstrip().startswith(b"#")
-                yield line + b"\n"
-                continue
-            if _has_data(line):
-                words, is_head = _Words(path, number, line), False
-                label, motion = words.integer("the image's id"), words.numbers(7, "the pose")
-                heads.append((label, motion, words.integer("the camera's id"), words.rest))
-                rows.append(number - 1)
-                words.word("the image's name")
-            yield b"\n"
-
-    numbers, images = read_numbers(path, feature_lines()), []
-    bounds = np.append(0, numbers.line_ends)
-    for head, row in zip(heads, rows, strict=True):
-        begin, end = bounds[row : row + 2].tolist()
-        if (end - begin) % 3:
-            raise numbers.error(
-                begin, "each feature needs X, Y and POINT3D_ID. Is the file cut short?"
-            )
-        features = np.empty((end - begin) // 3, FEATURE)
-        features["pixel"] = numbers.values[begin:end].reshape(-1, 3)[:, :2]
+    lines = _lines(path := folder / "images.txt")
+    for number, line in lines:
+        if not _has_data(line):
+            continue
+        words = _Words(path, number, line)
+        label, motion = words.integer("the image's id"), words.numbers(7, "the pose")
+        camera_id, name = words.integer("the camera's id"), words.rest
+        words.word("the image's name")
+        rest = (entry for entry in lines if not entry[1].lstrip().startswith(b"#"))
+        number, line = next(rest, (number, b""))
+        numbers = read_numbers(path, [line + b"\n"], number)
+        if len(numbers.values) % 3:
+            raise numbers.error(0, "each feature needs X, Y and POINT3D_ID. Is the file cut short?")
+        features = np.empty(len(numbers.values) // 3, FEATURE)
+        features["pixel"] = numbers.values.reshape(-1, 3)[:, :2]
         features["point"] = numbers.integers(
-            slice(begin + 2, end, 3), _EXACT_IDS, "a point's id", NO_POINT
+            slice(2, None, 3), _EXACT_IDS, "a point's id", NO_POINT
         )
-        images.append(Image(*head, features))
-    return images
+        yield Image(label, motion, camera_id, name, features)
 
 
-def _points(path: Path) -> tuple[NDArray[Any], NDArray[np.uint32]]:
-    numbers = read_numbers(path, text_chunks(path, _LONGEST_LINE))
+def _points(numbers: Numbers) -> Points:
     counts = np.diff(numbers.line_ends, prepend=0)
     starts, counts = (numbers.line_ends - counts)[counts > 0], counts[counts > 0] - _POINT_WORDS
     if (wrong := (counts < 0) | (counts % 2 == 1)).any():
@@ -168,17 +155,26 @@ def _points(path: Path) -> tuple[NDArray[Any], NDArray[np.uint32]]:
         numbers.values[starts + 7],
     )
     points["length"] = counts // 2
-    tracks = numbers.integers(places_in(starts + _POINT_WORDS, counts, 1), 2**32, "a track's entry")
+    tracks = numbers.integers(spans_of(starts + _POINT_WORDS, counts), 2**32, "a track's entry")
     return points, tracks.astype(np.uint32).reshape(-1, 2)
 
 
-def read_text(folder: Path) -> Model:
-    cameras, images = _entries(folder / "cameras.txt", _camera), _images(folder / "images.txt")
-    model = Model(cameras, images, *_points(folder / "points3D.txt"))
-    if not any((folder / name).exists() for name in ("rigs.txt", "frames.txt")):
-        return model
-    rigs = _entries(folder / "rigs.txt", _rig)
-    return model._replace(rigs=rigs, frames=_entries(folder / "frames.txt", _frame))
+def read_points(folder: Path) -> Iterator[Points]:
+    path, line = folder / "points3D.txt", 1
+    for chunk in text_chunks(path, _LONGEST_LINE):
+        yield _points(numbers := read_numbers(path, [chunk], line))
+        line += len(numbers.line_ends)
+
+
+def read_cameras(folder: Path) -> list[CameraEntry]:
+    return _entries(folder / "cameras.txt", _camera)
+
+
+def read_rigs(folder: Path) -> tuple[list[Rig] | None, list[Frame] | None]:
+    rigs, frames = folder / "rigs.txt", folder / "frames.txt"
+    if not (rigs.exists() or frames.exists()):
+        return None, None
+    return _entries(rigs, _rig), _entries(frames, _frame)
 
 
 def _line(*words: object) -> bytes:
@@ -191,7 +187,7 @@ def _file(columns: str, lines: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def _image_lines(images: list[Image]) -> Iterator[bytes]:
-    for label, motion, camera_id, name, features in images:
+    for label, motion, camera_id, name, features, _ in images:
         if not name.strip() or b"\n" in name or b"\r" in name:
             raise FormatError(f"A text model cannot hold the name of image {label}, {name!r}.")
         yield _line(label, *motion, camera_id, "") + name

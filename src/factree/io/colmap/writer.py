@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -83,19 +85,21 @@ def _entries_of(batch: Batch, source: Source, pixels: Floats) -> NDArray[np.intp
     entries = source.entries.get(batch.group.key)
     if entries is None or len(entries) != batch.group.count:
         return None
-    entries = entries if batch.group_rows is None else entries[batch.group_rows]
-    return entries if (batch.columns[len(batch.families) - 1] == pixels[entries]).all() else None
+    entries = entries[batch.rows_in_group]
+    pairs = zip(batch.columns[len(batch.families) - 1].T, pixels.T, strict=True)
+    return entries if all((mine == read[entries]).all() for mine, read in pairs) else None
 
 
 def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     """The model that was read, with the graph's values and less the observations removed."""
     is_kept, misses = source.is_left_out.copy(), np.full(len(source.is_left_out), np.nan)
     places = feature_places(source.model, Path())[1]
-    pixels = all_features(source.model)["pixel"][places]
+    pixels = all_features(source.model).take(places)["pixel"]
     for batch in problem.batches:
         if (entries := _entries_of(batch, source, pixels)) is not None:
             is_kept[entries] = True
-            misses[entries] = np.linalg.norm(batch.evaluate(problem.values, "residual"), axis=1)
+            errors = batch.evaluate(problem.values, "residual")
+            misses[entries] = np.sqrt(np.einsum("ij,ij->i", errors, errors))
         elif batch.form.residual.kind in DEPTHS:
             raise FormatError(
                 "The observations of this graph are no longer those of the model it was read from. "
@@ -112,14 +116,24 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     model = _with_values(source, problem)
     point_rows = np.arange(len(model.points)).repeat(model.points["length"].astype(np.intp))
     _set_errors(model.points, point_rows, misses)
-    if is_kept.all():
-        return model
-    features = all_features(model)
+    return model if is_kept.all() else _with_entries(model, is_kept, point_rows, places, notes)
+
+
+def _with_entries(
+    model: Model, is_kept: NDArray[np.bool_], point_rows: Any, places: Any, notes: list[str]
+) -> Model:
+    """With some entries of the tracks. As in COLMAP, a track that is cut below two goes whole."""
+    lengths = np.bincount(point_rows[is_kept], minlength=len(model.points))
+    stays = (lengths > 1) | (lengths == model.points["length"])
+    if not stays.all():
+        notes.append(f"{np.sum(~stays):,} points left with under two observations are not carried.")
+    is_kept = is_kept & stays[point_rows]
+    features, points = all_features(model), model.points[stays]
     features["point"][places[~is_kept]] = NO_POINT
     parts = np.split(features, np.cumsum([len(image.features) for image in model.images])[:-1])
     images = [image._replace(features=own) for image, own in zip(model.images, parts, strict=True)]
-    model.points["length"] = np.bincount(point_rows[is_kept], minlength=len(model.points))
-    return model._replace(images=images, tracks=model.tracks[is_kept])
+    points["length"] = lengths[stays]
+    return model._replace(images=images, points=points, tracks=model.tracks[is_kept])
 
 
 def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
@@ -157,6 +171,8 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     points = np.zeros(len(point_ids), files.POINT)
     points["id"], points["place"], points["error"] = point_ids, scene.points, _UNKNOWN_ERROR
     points["length"] = np.bincount(scene.point_rows, minlength=len(points))
+    if lone := np.sum(points["length"] == 1):
+        notes.append(f"{lone:,} points are seen once, which COLMAP's bundle adjuster refuses.")
     residuals = np.concatenate([b.evaluate(problem.values, "residual") for b in problem.batches])
     _set_errors(points, scene.point_rows, np.linalg.norm(residuals, axis=1))
     tracks = np.column_stack([image_ids[scene.image_rows], ranks_within(scene.image_rows)])
@@ -182,8 +198,13 @@ def check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
 
 
 def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
+    if any(image.indices is not None for image in model.images):
+        raise FormatError(f"{folder}: this graph is one rank's part of a model. Pass comm= too.")
+    write_files(folder, binary_files(model) if is_binary else text_files(model))
+
+
+def write_files(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> None:
     """No file is replaced until all are written."""
-    contents = binary_files(model) if is_binary else text_files(model)
     is_new = not folder.exists()
     folder.mkdir(exist_ok=True)
     try:
@@ -192,6 +213,7 @@ def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
                 stream = drafts.enter_context(replacing(folder / name))
                 stream.writelines(parts)
                 stream.flush()
+                os.fsync(stream.fileno())  # where a full disk may show only now
     except BaseException:
         if is_new:
             with contextlib.suppress(OSError):

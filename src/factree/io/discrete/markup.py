@@ -1,7 +1,7 @@
 """XML as a tree whose elements remember their place. Entities are refused; no DTD is fetched."""
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from xml.parsers import expat
 
@@ -18,12 +18,8 @@ class Element:
     tag: str
     offset: int  # of its line
     attributes: dict[str, str]
-    children: list["Element"] = field(default_factory=list)
-    pieces: list[str] = field(default_factory=list)
-
-    @property
-    def text(self) -> str:
-        return "".join(self.pieces).strip()
+    children: list["Element"]
+    text: str = ""  # its own, stripped
 
     def all(self, *tags: str) -> list["Element"]:
         return [child for child in self.children if child.tag in tags]
@@ -38,16 +34,25 @@ class Element:
 
 def parse(source: Source) -> Element:
     """The document, whose one child is the root element."""
-    parser, stack = expat.ParserCreate(), [Element("file", 0, {})]
+    parser, stack = expat.ParserCreate(), [Element("file", 0, {}, [])]
+    pieces, marks = list[str](), list[int]()  # text, and where each open element's starts
     line_starts = [0, *itertools.accumulate(len(line) + 1 for line in source.text.split("\n"))]
 
     def start(tag: str, attributes: dict[str, str]) -> None:
         line = parser.CurrentLineNumber
         if len(stack) > _MOST_DEPTH:
             raise LimitError(f"{source.path}:{line}: elements nest over {_MOST_DEPTH} deep.")
-        lowered = {name.lower(): value for name, value in attributes.items()}
-        stack.append(Element(tag.lower(), line_starts[line - 1], lowered))
-        stack[-2].children.append(stack[-1])
+        if attributes:
+            attributes = {name.lower(): value for name, value in attributes.items()}
+        element = Element(tag.lower(), line_starts[line - 1], attributes, [])
+        stack[-1].children.append(element)
+        stack.append(element)
+        marks.append(len(pieces))
+
+    def end(_tag: str) -> None:
+        first = marks.pop()
+        stack.pop().text = "".join(pieces[first:]).strip()
+        del pieces[first:]
 
     def refuse_entity(name: str, *_: Any) -> None:
         line = parser.CurrentLineNumber
@@ -55,8 +60,8 @@ def parse(source: Source) -> Element:
 
     parser.buffer_text = True
     parser.StartElementHandler = start
-    parser.EndElementHandler = lambda _: stack.pop()
-    parser.CharacterDataHandler = lambda text: stack[-1].pieces.append(text)
+    parser.EndElementHandler = end
+    parser.CharacterDataHandler = pieces.append
     parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
     try:
         parser.Parse(source.text, True)

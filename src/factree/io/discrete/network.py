@@ -34,7 +34,7 @@ class NetBuilder:
         self._implied = 0
         self._offsets: list[int] = []
         self._tables: dict[int, _Table] = {}
-        self._weights: dict[int, Floats] = {}
+        self._weights: dict[int, list[float]] = {}
 
     def declare(self, offset: int, name: str, states: Sequence[str]) -> None:
         if "\ufffd" in name + "".join(states):
@@ -75,7 +75,9 @@ class NetBuilder:
             raise self.source.error(
                 offset, f"{owner} needs {needed:,} numbers, found {len(words):,}."
             )
-        self._weights[child] = weights.reshape(shape[-1], -1).T if child_is_slowest else weights
+        if child_is_slowest and (rows := needed // shape[-1]) > 1:
+            weights = [weight for row in range(rows) for weight in weights[row::rows]]
+        self._weights[child] = weights
 
     def finish(self, normalize: bool) -> BayesNet:
         names, count = self.domain.names, len(self.domain.names)
@@ -85,8 +87,9 @@ class NetBuilder:
             if child not in self._weights:
                 raise self.source.error(self._offsets[child], f"{names[child]!r} has no table.")
         tables = [self._tables[child] for child in range(count)]
-        values = np.concatenate([self._weights[child] for child in range(count)], axis=None)
-        starts = starts_of([self._weights[child].size for child in range(count)])
+        weights = [self._weights[child] for child in range(count)]
+        starts = starts_of(list(map(len, weights)))
+        values = np.fromiter(itertools.chain.from_iterable(weights), np.float64, starts[-1])
         self._normalize(values, starts, normalize)
         parents = [table.parents for table in tables]
         try:
@@ -104,7 +107,7 @@ class NetBuilder:
     def _normalize(self, values: Floats, starts: NDArray[np.int64], any_sum: bool) -> None:
         """Rescale the rows of all tables at once."""
         sizes = self.domain.sizes()
-        lengths = sizes.repeat(np.diff(starts) // sizes)
+        lengths = sizes.repeat((starts[1:] - starts[:-1]) // sizes)
         row_starts = starts_of(lengths)[:-1]
         with np.errstate(over="ignore"):
             sums = np.add.reduceat(values, row_starts)

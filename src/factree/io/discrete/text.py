@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
+import orjson
 
 from factree.errors import FactreeError, FormatError, LimitError
 from factree.io.streams import text_chunks
+from factree.jit.host import memory_bytes, require_memory
 from factree.tables.storage import Floats
 
 MOST_BYTES = 1 << 30
+_BYTES_PER_CHARACTER = 6  # at the least, once it is split into words
 MOST_IMPLIED = 1 << 24  # entries or states that a file asks for without listing them
 
 # Within quotes these mean nothing to the grammar, so private code points stand in for them.
@@ -28,13 +30,21 @@ def unquoted(word: str) -> str:
     return word if word.isascii() else re.sub(r'\\(["\\])', r"\1", word.translate(_SHOW))
 
 
+def spelt(numbers: list[int] | Floats, separator: str) -> str:
+    """In the shortest digits that read back the same."""
+    text = orjson.dumps(numbers, option=orjson.OPT_SERIALIZE_NUMPY).decode()
+    return text[1:-1].replace(",", separator)
+
+
 class Source:
     def __init__(self, path: Path) -> None:
         self.path, chunks, length = path, [], 0
-        for chunk in text_chunks(path, longest_line=MOST_BYTES):  # a whole table may be one line
+        longest_line = min(MOST_BYTES, memory_bytes() // _BYTES_PER_CHARACTER)  # a table may be one
+        for chunk in text_chunks(path, longest_line):
             chunks.append(chunk)
             if (length := length + len(chunk)) > MOST_BYTES:
                 raise LimitError(f"{path}: it holds over {MOST_BYTES >> 30} GiB of text.")
+            require_memory(_BYTES_PER_CHARACTER * length, f"{path}: reading it")
         self.text = b"".join(chunks).decode(errors="replace")
 
     def line_at(self, offset: int) -> int:
@@ -75,7 +85,7 @@ class Source:
 
         self.text = comments_and_quotes.sub(replacement, self.text)
 
-    def numbers(self, words: Sequence[str], offset: int, owner: str) -> Floats:
+    def numbers(self, words: Sequence[str], offset: int, owner: str) -> list[float]:
         """The weights that these words, which follow `offset`, spell."""
         try:
             weights = list(map(float, words))
@@ -86,7 +96,7 @@ class Source:
             pairs = zip(words, weights, strict=True)
             word = next((word for word, weight in pairs if not 0 <= weight < math.inf), None)
         if word is None:
-            return np.fromiter(weights, np.float64, len(weights))
+            return weights
         place = re.compile(rf"(?<![^\s,(>]){re.escape(word)}(?![^\s,;)<])").search(
             self.text, offset
         )

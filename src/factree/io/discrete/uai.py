@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from factree.errors import LimitError
-from factree.io.discrete.text import MOST_IMPLIED, Words
+from factree.io.discrete.text import MOST_IMPLIED, Words, spelt
 from factree.tables.bayes_net import BayesNet
 from factree.tables.domain import MOST_STATES, MOST_VARIABLES, repeated, state_names
 from factree.tables.factor_graph import FactorGraph
 from factree.tables.model import Model
-from factree.tables.storage import MOST_AXES, Batch
+from factree.tables.storage import MOST_AXES, Batch, Floats
 
 
 def read(path: Path, normalize: bool) -> FactorGraph:
@@ -42,7 +42,7 @@ def read(path: Path, normalize: bool) -> FactorGraph:
             )
         entries += words.take(needed, f"the {needed:,} entries of table {factor}")
     words.finish()
-    values, start = words.source.numbers(entries, 0, "a table"), 0
+    values, start = np.array(words.source.numbers(entries, 0, "a table")), 0
     for (_, length), run in itertools.groupby(zip(scopes, lengths, strict=True), _shape):
         rows = np.array([scope for scope, _ in run], np.int32)
         tables = values[start : start + len(rows) * length].reshape(-1, length)
@@ -78,7 +78,7 @@ def lines(model: Model) -> Iterator[str]:
     for scope, _ in factors:
         yield _wrapped([len(scope), *(numbers[name] for name in scope)])
     for _, table in factors:
-        yield f"\n{table.size}\n{_wrapped(table.ravel().tolist())}"
+        yield f"\n{table.size}\n{_wrapped(table.ravel())}"
 
 
 def evidence_lines(states: list[int]) -> Iterator[str]:
@@ -86,6 +86,6 @@ def evidence_lines(states: list[int]) -> Iterator[str]:
     yield _wrapped([len(pairs) // 2, *pairs])
 
 
-def _wrapped(numbers: list[float] | list[int]) -> str:
+def _wrapped(numbers: list[int] | Floats) -> str:
     starts = range(0, len(numbers), 1000)
-    return "\n".join(" ".join(map(repr, numbers[start : start + 1000])) for start in starts)
+    return "\n".join([spelt(numbers[start : start + 1000], " ") for start in starts])
