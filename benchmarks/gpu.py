@@ -64,8 +64,9 @@ def _product_against_copy(graph):
     import cupy
     from cupyx.profiler import benchmark
 
+    from factree.cuda.choice import point_family
     from factree.cuda.complement import Complement
-    from factree.cuda.layout import Layout, point_family
+    from factree.cuda.layout import Layout
     from factree.model.problem import Problem
 
     problem = Problem.of(graph)

@@ -7,6 +7,18 @@ import sys
 
 import numpy as np
 import pytest
+from gpu_graphs import (
+    V,
+    X,
+    inertial_run,
+    ranged_loop,
+    solve_on_both,
+    with_a_mixture,
+    with_a_variable_twice,
+    with_a_wide_factor,
+    with_dense_factors,
+    with_switches,
+)
 from oracles import UNIT
 from scenes import CAMERA, POINT, POSE, pinhole_scene
 
@@ -19,40 +31,10 @@ try:
 except ft.DeviceError as error:
     pytest.skip(str(error), allow_module_level=True)
 
-X, V = ft.Variables("x", ft.SE2), ft.Variables("v", ft.Vec2)
-
-
-def solve_on_both(graph, rel=1e-6, **options):
-    on_cpu, on_gpu = ft.solve(graph), ft.solve(graph, device="cuda", **options)
-    assert on_gpu.converged
-    assert on_gpu.cost == pytest.approx(on_cpu.cost, rel=rel, abs=1e-12)
-    costs = sum(on_gpu.costs(handle).sum() for handle in on_gpu.factors)
-    assert costs == pytest.approx(on_gpu.cost, rel=1e-9, abs=1e-12)
-    return on_cpu, on_gpu
-
-
-@ft.factor
-def distance(pose: ft.SE2, beacon: ft.Vec2, measured: ft.Scalar):
-    return np.hypot(*(pose.translation - beacon)) - measured
-
 
 @ft.factor
 def root(v: ft.Vec2, wanted: ft.Vec2):
     return np.sqrt(v) - wanted
-
-
-def ranged_loop(loss=None, count=70):
-    rng, graph, ids = np.random.default_rng(0), ft.Graph(), np.arange(count)
-    truth, following = ft.SE2.exp(np.outer(ids, [1, 0, 2 * np.pi / count])), np.roll(ids, -1)
-    steps = (truth.inverse() @ truth[following]).retract(rng.normal(0, 0.02, (count, 3)))
-    graph.set(X[ids], truth.retract(rng.normal(0, 0.03, (count, 3))))
-    graph.add(ft.between(X[ids], X[following], steps, noise=ft.Noise.sigma(0.02)))
-    beacons = rng.uniform(-30, 30, (count, 2))
-    ranges = np.hypot(*(truth.translation - beacons).T) + rng.normal(0, 0.1, count)
-    ranges[::9] += 5
-    noise = ft.Noise.sigma(rng.uniform(0.1, 0.2, (count, 1)))
-    graph.add(distance(X[ids], beacons, ranges, noise=noise, loss=loss))
-    return graph
 
 
 @pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
@@ -115,7 +97,15 @@ def test_a_simulated_bundle(linear_solver):
         "bal/ladybug-49-7776-pre.txt.bz2",
         "bal/trafalgar-21-11315-pre.txt.gz",
         "colmap/test_colmap_binary",
+        "pose2/FR079.g2o",
+        "pose2/M3500a.g2o.gz",
+        "pose2/M3500c.g2o.gz",
+        "pose2/MIT.g2o",
+        "pose2/city10000.g2o.gz",
+        "outliers/manhattanOlson3500_maxmix_1000_random.g2o.gz",
         "pose2/intel_carlone.g2o",
+        "pose3/parking-garage.g2o.gz",
+        "pose3/sphere_bignoise_vertex3.g2o.gz",
         "pose3/smallGrid3D.g2o",
     ],
 )
@@ -123,6 +113,11 @@ def test_real_files(name):
     if not (DATA / name).exists():
         pytest.skip(f"needs {DATA}; set FACTREE_DATA")
     solve_on_both(ft.read(DATA / name), rel=1e-4)
+
+
+@pytest.mark.parametrize("make", [inertial_run, with_a_mixture, with_switches])
+def test_sensors_and_doubtful_factors(make):
+    solve_on_both(make())
 
 
 def test_a_residual_that_is_nan_at_the_start_is_named():
@@ -141,12 +136,11 @@ def test_a_variable_that_is_too_large_is_refused():
         ft.solve(graph, device="cuda")
 
 
-def test_a_factor_that_is_not_traced_is_refused():
-    graph = ft.Graph()
-    graph.set(V[0], [0, 0])
-    graph.add(ft.linear_factor({V[0]: np.eye(2)}, [1, 2], noise=UNIT))
-    with pytest.raises(ft.DeviceError, match="given as a matrix"):
-        ft.solve(graph, device="cuda")
+@pytest.mark.parametrize("linear_solver", LINEAR_SOLVERS)
+@pytest.mark.parametrize("make", [with_dense_factors, with_a_wide_factor, with_a_variable_twice])
+def test_factors_of_unusual_forms(make, linear_solver):
+    on_cpu, on_gpu = solve_on_both(make(), linear_solver=linear_solver)
+    assert on_gpu.iterations <= 2 * on_cpu.iterations + 10
 
 
 def test_too_little_memory_is_an_error():

@@ -1,58 +1,37 @@
-"""What can be checked without a GPU: the emitted source, built for the host, and the refusals."""
+"""What can be checked without a GPU: the back end on a stand-in for one, and the refusals."""
 
-import ctypes
 import shutil
-import subprocess
 import sys
 from types import SimpleNamespace
 
+import host_gpu
 import numpy as np
 import pytest
+from gpu_graphs import mapped_loop, solve_on_both, with_dense_factors
 from oracles import UNIT
 from scenes import pinhole_scene
 
 import factree as ft
 from factree.cuda import programs
-from factree.cuda.source import kernel_text
 from factree.model.problem import Problem
 from factree.trace.launch import Launch, Port
 
-# Blocks of one thread, so that no warp shares a place.
-HOST_PRELUDE = """
-#include <math.h>
-#include <string.h>
-#define __global__
-#define __device__
-static struct { unsigned x; } blockIdx, threadIdx, blockDim = {1};
-static bool __all_sync(unsigned, bool) { return false; }
-static int __shfl_sync(unsigned, int value, int) { return value; }
-static double __shfl_down_sync(unsigned, double value, int) { return value; }
-static void atomicAdd(double* place, double value) { *place += value; }
-static double __longlong_as_double(long long bits) { double x; memcpy(&x, &bits, 8); return x; }
-"""
-HOST_LAUNCH = """
-extern "C" void launch(const Port* ports, long long count) {
-  for (blockIdx.x = 0; blockIdx.x < count + 3; ++blockIdx.x) run(ports, count);
-}
-"""
+
+@pytest.fixture(scope="module")
+def stand_in():
+    if shutil.which("c++") is None or sys.platform != "linux":
+        pytest.skip("needs Linux, and a C++ compiler named c++")
+    with host_gpu.installed():
+        yield
 
 
 @pytest.fixture
-def run_on_host(tmp_path):
-    if (compiler := shutil.which("c++")) is None:
-        pytest.skip("needs a C++ compiler named c++")
-
+def run_on_host(stand_in):
     def run(program, ports, count):
-        library = tmp_path / f"kernel{len(list(tmp_path.iterdir()))}.so"
-        text = HOST_PRELUDE + kernel_text(program) + HOST_LAUNCH
-        command = [compiler, "-x", "c++", "-shared", "-fPIC", "-o", library, "-"]
-        subprocess.run(command, input=text, text=True, check=True)
-        table = []
-        for array, rows in ports:
-            strides = (len(array) > 1) * array.strides[0] // 8, array.strides[1] // 8
-            table += [array.ctypes.data, *strides, 0 if rows is None else rows.ctypes.data]
-        entries = (ctypes.c_int64 * len(table))(*table)
-        ctypes.CDLL(str(library)).launch(entries, ctypes.c_int64(count))
+        from factree.cuda import launch
+
+        ports = [launch.Port(*map(host_gpu.in_place, port)) for port in ports]
+        launch.Launch().add(launch.kernel_of(lambda: program), ports, count).run()
 
     return run
 
@@ -90,12 +69,20 @@ def test_a_product_adds_up_over_the_factors(run_on_host):
     rng, count = np.random.default_rng(0), 50
     jacobians, cameras = rng.normal(size=(count, 2, 8)), rng.normal(size=(6, 4))
     own, seen = rng.integers(0, 6, (2, count), np.int32)
+    seen[:32] = 4  # a whole warp on one row
     expected, found = np.zeros((2, 6, 3))
     couplings = jacobians[:, :, 4:7].transpose(0, 2, 1) @ jacobians[:, :, :4]
     np.add.at(expected, seen, np.einsum("nij,nj->ni", couplings, cameras[own]))
     ports = [Port(jacobians.reshape(count, -1)), Port(cameras, own), Port(found, seen)]
     run_on_host(programs.product_program(programs.Shape(2, (4, 3), 1), (0,), (1,)), ports, count)
     np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("linear_solver", ["dense-schur", "iterative-schur"])
+@pytest.mark.parametrize("make", [mapped_loop, with_dense_factors])
+def test_solves_end_as_on_the_cpu(stand_in, make, linear_solver):
+    on_cpu, on_gpu = solve_on_both(make(), linear_solver=linear_solver)
+    assert on_gpu.iterations <= on_cpu.iterations + 10
 
 
 @pytest.fixture
@@ -127,6 +114,7 @@ def test_no_gpu_is_an_error(graph, monkeypatch):
         ({"device": "gpu"}, "cpu or cuda"),
         ({"device": "cuda", "linear_solver": "qr"}, "On a GPU, linear_solver"),
         ({"device": "cuda", "ordering": "amd"}, "takes no ordering"),
+        ({"device": "cuda", "robust": True}, "runs on the CPU"),
     ],
 )
 def test_options_that_a_gpu_lacks_are_refused(graph, options, message):

@@ -1,6 +1,5 @@
 """Products with H = [U W; W' V] and with S = U - W V^-1 W', from the stored Jacobians."""
 
-from collections.abc import Callable
 from functools import cached_property
 
 import cupy
@@ -8,22 +7,9 @@ import cupy
 from factree.batch.schur_system import inverse_program
 from factree.cuda.launch import Array, Launch, Port, dot, kernel_of
 from factree.cuda.layout import Layout
-from factree.cuda.programs import Shape, block_product_program, gradient_program, product_program
+from factree.cuda.programs import Part, block_product_program
+from factree.cuda.sums import sums_of
 from factree.model.problem import Family
-
-Slots = Callable[[Shape], tuple[int, ...]]
-
-
-def _all_slots(shape: Shape) -> tuple[int, ...]:
-    return tuple(range(len(shape.dims)))
-
-
-def _kept_slots(shape: Shape) -> tuple[int, ...]:
-    return shape.kept_slots
-
-
-def _point_slots(shape: Shape) -> tuple[int, ...]:
-    return () if shape.point_slot is None else (shape.point_slot,)
 
 
 class DiagonalBlocks:
@@ -52,37 +38,29 @@ class Complement:
         self.layout = layout
         vectors = cupy.zeros((5, layout.size))
         self.gradient, self.diagonal, self.shifts, self._x, self._total = vectors
-        self._follow = self._product(_kept_slots, _point_slots)
-        self.points = None
+        self.sums = [sums_of(layout, factors) for factors in layout.factors]
+        self._collect = self._product("kept", "point")
+        self._spread = self._product("all", "kept")
+        self.points, self._move_points, self._summation = None, Launch(), Launch()
         if layout.points is not None:
             self.points = DiagonalBlocks(layout, layout.points, self.diagonal, self.shifts)
-            self.points.add_product(self._follow, self._total, self._x)
-        self._spread = self._product(_all_slots, _kept_slots)
-        self._summation = Launch()
-        for factors in layout.factors:
-            shape, ports = factors.shape, [factors.jacobian_port]
-            for slot in _all_slots(shape):
-                ports += [layout.port(v, factors, slot) for v in (self.gradient, self.diagonal)]
-            if self.points is not None and shape.point_slot is not None:
-                ports.append(Port(self.points.lower, factors.rows[shape.point_slot]))
-            self._summation.add(kernel_of(gradient_program, shape), ports, factors.count)
+            self.points.add_product(self._move_points, self._total, self._x)
+        lower = None if self.points is None else self.points.lower
+        for sums in self.sums:
+            sums.add_gradient(self._summation, self.gradient, self.diagonal, lower)
 
-    def _product(self, sources_of: Slots, targets_of: Slots) -> Launch:
-        """What adds some blocks of H, times `_x`, to `_total`."""
-        layout, launch = self.layout, Launch()
-        for factors in layout.factors:
-            sources, targets = sources_of(factors.shape), targets_of(factors.shape)
+    def _product(self, columns: Part, rows: Part) -> Launch:
+        """What adds a block of H, times `_x`, to `_total`."""
+        launch = Launch()
+        for factors, sums in zip(self.layout.factors, self.sums, strict=True):
+            sources, targets = factors.shape.slots(columns), factors.shape.slots(rows)
             if sources and targets:
-                ports = [factors.jacobian_port]
-                ports += [layout.port(self._x, factors, slot) for slot in sources]
-                ports += [layout.port(self._total, factors, slot) for slot in targets]
-                kernel = kernel_of(product_program, factors.shape, sources, targets)
-                launch.add(kernel, ports, factors.count)
+                sums.add_product(launch, self._x, sources, self._total, targets)
         return launch
 
     @cached_property
     def _whole_product(self) -> Launch:
-        return self._product(_all_slots, _all_slots)
+        return self._product("all", "all")
 
     def sum_factors(self) -> None:
         """Set the gradient, H's diagonal and V from the Jacobians."""
@@ -96,10 +74,12 @@ class Complement:
     def _eliminate(self, kept: Array | float, gradient: Array | float) -> None:
         """Set `_x` to `kept`, and the points' steps that are best for it."""
         self._x[: self.layout.kept_size], self._total[:] = kept, gradient
-        self._follow.run()
+        self._collect.run()
+        self._move_points.run()
 
     def reduced_gradient(self) -> Array:
-        self._eliminate(0.0, self.gradient)
+        self._x[: self.layout.kept_size], self._total[:] = 0.0, self.gradient
+        self._move_points.run()
         self._spread.run()
         return self._total[: self.layout.kept_size].copy()
 

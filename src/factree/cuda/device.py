@@ -28,7 +28,7 @@ def require_gpu() -> None:
 
 @contextlib.contextmanager
 def gpu(linear_solver: str, ordering: object) -> Iterator[Callable[..., PlacedSystem]]:
-    """Gives the `place` of `solve_batch`, for a solve within the block."""
+    """Gives the `place` of `solve_placed`, for a solve within the block."""
     if linear_solver not in LINEAR_SOLVERS:
         raise InvalidValueError(
             f"On a GPU, linear_solver must be one of {', '.join(LINEAR_SOLVERS)}, "

@@ -41,19 +41,24 @@ class Port(NamedTuple):
 
 
 class Launch:
-    """Kernels bound to their arrays, ready to run any number of times."""
+    """Kernels bound to their arrays, ready to run in turn any number of times."""
 
     def __init__(self) -> None:
-        self._calls: list[tuple[Any, Array, int]] = []
+        self._calls: list[Callable[[], object]] = []
         self._owners: list[Sequence[Port]] = []
 
     def add(self, kernel: Any, ports: Sequence[Port], count: int) -> "Launch":
         entries = [entry for port in ports for entry in port.table_entries()]
-        self._calls.append((kernel, cupy.asarray(np.array(entries, np.int64)), count))
+        arguments = cupy.asarray(np.array(entries, np.int64)), np.int64(count)
         self._owners.append(ports)
+        return self.call(
+            kernel, (-(-count // _THREADS_PER_BLOCK),), (_THREADS_PER_BLOCK,), arguments
+        )
+
+    def call(self, function: Callable[..., object], *arguments: Any) -> "Launch":
+        self._calls.append(functools.partial(function, *arguments))
         return self
 
     def run(self) -> None:
-        for kernel, table, count in self._calls:
-            blocks = -(-count // _THREADS_PER_BLOCK)
-            kernel((blocks,), (_THREADS_PER_BLOCK,), (table, np.int64(count)))
+        for call in self._calls:
+            call()

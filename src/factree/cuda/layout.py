@@ -1,43 +1,28 @@
 """A problem's unknowns and factors, as they lie on the GPU."""
 
-from typing import Any
-
 import cupy
 import numpy as np
 
-from factree.cuda.launch import Array, Port, kernel_of
-from factree.cuda.programs import Shape, factor_program
+from factree.cuda.launch import Array, Port
+from factree.cuda.programs import Shape
 from factree.errors import DeviceError
 from factree.linear.front import Floats
+from factree.model.dense import DenseResidual
 from factree.model.problem import Batch, Family, Problem
-from factree.model.residual import Output
 from factree.model.table import FIXED
 
-_LARGEST_POINT = 4
 _LARGEST_VARIABLE = 24  # the inverse of its block is unrolled
 
 
 def _require_supported(batch: Batch) -> None:
     residual = batch.form.residual
-    if not residual.is_traced:
-        fault = "is given as a matrix, not as a function"
+    if not residual.is_traced and not isinstance(residual, DenseResidual):
+        fault = "is not a traced function"
     elif max(residual.dims) > _LARGEST_VARIABLE:
         fault = f"has a variable of over {_LARGEST_VARIABLE} components"
     else:
         return
     raise DeviceError(f'{batch.describe(0)} {fault}, so it cannot run on a GPU. Use device="cpu".')
-
-
-def point_family(problem: Problem) -> Family | None:
-    """The family to eliminate first: most of the variables, small, and never two in a factor."""
-    used = [[family for family, _ in batch.variables] for batch in problem.batches]
-    families = [f for f in problem.families.values() if any(f in own for own in used)]
-    if not families:
-        return None
-    commonest = max(families, key=lambda family: family.count)
-    is_apart = all(own.count(commonest) <= 1 for own in used)
-    is_most = 2 * commonest.count >= sum(family.count for family in families)
-    return commonest if is_apart and is_most and commonest.space.dim <= _LARGEST_POINT else None
 
 
 class Factors:
@@ -48,36 +33,23 @@ class Factors:
 
     def __init__(self, batch: Batch, points: Family | None) -> None:
         _require_supported(batch)
-        self._batch, self.count = batch, batch.count
+        self.batch, self.count = batch, batch.count
         self.families = [family for family, _ in batch.variables]
         point_slot = self.families.index(points) if points in self.families else None
         residual = batch.form.residual
         self.shape = Shape(residual.size, residual.dims, point_slot)
         self.rows = [cupy.asarray(np.ascontiguousarray(rows)) for _, rows in batch.variables]
-        leader = max(self.shape.kept_slots, key=lambda slot: self.families[slot].count, default=0)
+        kept = self.shape.slots("kept")
+        leader = max(kept, key=lambda slot: self.families[slot].count, default=0)
         self._order = cupy.argsort(self.rows[leader])
         self.rows = [rows[self._order] for rows in self.rows]
         self.jacobians = cupy.empty((residual.size, sum(residual.dims) + 1, batch.count))
+        self.jacobian_port = Port(self.jacobians.reshape(-1, batch.count).T)
 
-    @property
-    def jacobian_port(self) -> Port:
-        return Port(self.jacobians.reshape(-1, self.count).T)
-
-    def input_ports(self, host_values: Floats, values: Array) -> list[Port]:
-        """Uploads the data that `kernel` reads beside `values`."""
-        variables, ports = zip(self.families, self.rows, strict=True), []
-        for array, index in self._batch.ports(host_values):
-            if index is None:
-                data = cupy.asarray(array)
-                ports.append(Port(data if len(data) == 1 else data.take(self._order, axis=0)))
-            else:
-                family, rows = next(variables)
-                ports.append(Port(family.rows_in(values), rows))
-        return ports
-
-    def kernel(self, output: Output) -> Any:
-        shifts = tuple(family.shifts for family in self.families)
-        return kernel_of(factor_program, self._batch.form, output, shifts)  # type: ignore[arg-type]
+    def upload(self, column: Floats) -> Array:
+        """Data with a row for each factor, or one for all."""
+        data = cupy.asarray(column)
+        return data if len(data) == 1 else data.take(self._order, axis=0)
 
 
 class Layout:
@@ -118,6 +90,14 @@ class Layout:
         """A view of a vector of unknowns, with a row for each of a family's variables."""
         first, dim = self.first_unknown[family], family.space.dim
         return vector[first : first + family.count * dim].reshape(family.count, dim)
+
+    def unknowns(self, factors: Factors) -> Array:
+        """The unknown of each column of J, with shape (columns, factors)."""
+        parts = []
+        for family, rows in zip(factors.families, factors.rows, strict=True):
+            first, dim = self.first_unknown[family], family.space.dim
+            parts.append(cupy.arange(first, first + dim)[:, None] + rows.astype(np.int64) * dim)
+        return cupy.concatenate(parts)
 
     def port(self, vector: Array, factors: Factors, slot: int) -> Port:
         """Each factor's part of a vector of unknowns, for one of its variables."""

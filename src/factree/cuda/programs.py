@@ -7,15 +7,17 @@ find to the rows of its variables.
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from factree.geometry.spaces import Space
+from factree.model.dense import coordinates_program
 from factree.model.residual import Form, Output, dot, trace_step
 from factree.trace import expr
 from factree.trace.expr import Tape, Term
 from factree.trace.program import Program
 
 Columns = Sequence[Sequence[Term]]
+Part = Literal["all", "kept", "point"]
 
 
 class Shape(NamedTuple):
@@ -23,9 +25,13 @@ class Shape(NamedTuple):
     dims: tuple[int, ...]  # by slot; slots count the arguments that are variables
     point_slot: int | None
 
-    @property
-    def kept_slots(self) -> tuple[int, ...]:
-        return tuple(slot for slot in range(len(self.dims)) if slot != self.point_slot)
+    def slots(self, part: Part) -> tuple[int, ...]:
+        own = range(len(self.dims))
+        return tuple(s for s in own if part in ("all", "point" if s == self.point_slot else "kept"))
+
+    def columns(self, slot: int) -> slice:
+        first = sum(self.dims[:slot])
+        return slice(first, first + self.dims[slot])
 
     def read(self, tape: Tape) -> tuple[list[Columns], Sequence[Term]]:
         """The columns of J for each slot, and r."""
@@ -55,6 +61,13 @@ def factor_program(form: Form, output: Output, shifts: tuple[bool, ...]) -> Prog
     residual = form.residual.fresh()
     outputs = form._replace(residual=residual).outputs(output, shifts)
     return Program(len(residual.spaces) + 3, outputs, frozenset(residual.variable_slots))
+
+
+def indexed_coordinates_program(
+    space: Space, shift: bool, frame: tuple[Space, bool] | None
+) -> Program:
+    """`coordinates_program`, with the value and the frame each found by an index."""
+    return Program(3, coordinates_program(space, shift, frame).outputs, frozenset({0, 2}))
 
 
 def step_program(space: Space, shift: bool) -> Program:
@@ -112,6 +125,6 @@ def reduced_blocks_program(shape: Shape) -> Program:
         return list(map(expr.add, column, (dot(row, step) for row in zip(*point, strict=True))))
 
     outputs: list[list[Term]] = []
-    for slot in shape.kept_slots:
+    for slot in shape.slots("kept"):
         outputs += _diagonal_and_lower(blocks[slot], list(map(projected, blocks[slot])))
     return _scattering(1 if shape.point_slot is None else 2, outputs)

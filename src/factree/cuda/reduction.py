@@ -1,32 +1,13 @@
 """The two ways to solve S x = -g on the GPU."""
 
-import itertools
-
 import cupy
 import cupyx
 import numpy as np
 
 from factree.batch.reduction import most_iterations
 from factree.cuda.complement import Complement, DiagonalBlocks
-from factree.cuda.launch import Array, Launch, Port, dot, kernel_of
-from factree.cuda.layout import Factors, Layout
-from factree.cuda.programs import reduced_blocks_program
+from factree.cuda.launch import Array, Launch, dot
 from factree.linear.conjugate_gradients import minimize
-
-# Forming S should take only milliseconds. Without points, conjugate gradients need so many
-# iterations that a large dense matrix is still preferred.
-_MOST_DENSE_PRODUCTS = 2e11
-_MOST_DENSE_COUPLINGS = 1 << 27
-_MOST_DENSE_UNKNOWNS = 20_000
-
-
-def suits_dense(layout: Layout) -> bool:
-    kept, couplings = layout.kept_size, layout.kept_size * (layout.size - layout.kept_size)
-    return (
-        kept <= _MOST_DENSE_UNKNOWNS
-        and couplings <= _MOST_DENSE_COUPLINGS
-        and kept * couplings <= _MOST_DENSE_PRODUCTS
-    )
 
 
 class IterativeReduction:
@@ -42,15 +23,10 @@ class IterativeReduction:
         self._summation, self._preconditioner = Launch(), Launch()
         for blocks in self._blocks.values():
             blocks.add_product(self._preconditioner, self._residual, self._solved)
-        for factors in layout.factors:
-            shape, ports = factors.shape, [factors.jacobian_port]
-            if complement.points is not None and shape.point_slot is not None:
-                ports.append(Port(complement.points.inverses, factors.rows[shape.point_slot]))
-            for slot in shape.kept_slots:
-                lower = Port(self._blocks[factors.families[slot]].lower, factors.rows[slot])
-                ports += [layout.port(self._diagonal, factors, slot), lower]
-            if shape.kept_slots:
-                self._summation.add(kernel_of(reduced_blocks_program, shape), ports, factors.count)
+        lowers = {family: blocks.lower for family, blocks in self._blocks.items()}
+        inverses = None if complement.points is None else complement.points.inverses
+        for sums in complement.sums:
+            sums.add_blocks(self._summation, inverses, self._diagonal, lowers)
 
     def _invert_blocks(self) -> None:
         self._diagonal.fill(0)
@@ -87,26 +63,14 @@ class DenseReduction:
         self._complement, layout = complement, complement.layout
         self._rows = cupy.empty((layout.kept_size, layout.size))  # [U W]
 
-    def _unknowns(self, factors: Factors, slot: int) -> Array:
-        """With shape (dim, factors)."""
-        family = factors.families[slot]
-        first, dim = self._complement.layout.first_unknown[family], family.space.dim
-        return cupy.arange(first, first + dim)[:, None] + factors.rows[slot].astype(np.int64) * dim
-
-    def _add(self, factors: Factors) -> None:
-        shape, width = factors.shape, self._rows.shape[1]
-        starts = [0, *itertools.accumulate(shape.dims)]
-        columns = cupy.concatenate([self._unknowns(factors, s) for s in range(len(shape.dims))])
-        for slot in shape.kept_slots:
-            own = slice(starts[slot], starts[slot + 1])
-            products = sum(row[own, None] * row[:-1] for row in factors.jacobians)
-            cupy.add.at(self._rows.ravel(), columns[own, None] * width + columns, products)
-
     def _form(self) -> Array:
-        complement, size = self._complement, len(self._rows)
+        complement, (size, width) = self._complement, self._rows.shape
         self._rows.fill(0)
         for factors in complement.layout.factors:
-            self._add(factors)
+            unknowns = complement.layout.unknowns(factors)
+            for own in map(factors.shape.columns, factors.shape.slots("kept")):
+                products = sum(row[own, None] * row[:-1] for row in factors.jacobians)
+                cupy.add.at(self._rows.ravel(), unknowns[own, None] * width + unknowns, products)
         matrix, couplings = self._rows[:, :size], self._rows[:, size:]
         if complement.points is None:
             return matrix

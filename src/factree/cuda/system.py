@@ -9,15 +9,20 @@ from factree.batch.moving_values import EPSILON, with_depth_advice
 from factree.batch.schur_system import CAUTIOUS, LEAST_DAMPING, Forcing
 from factree.batch.system import Pace, Step
 from factree.batch.timing import Stopwatch
+from factree.cuda.choice import choose_solver
 from factree.cuda.complement import Complement
+from factree.cuda.evaluation import DeviceEvaluator
 from factree.cuda.launch import Array, Launch, Port, dot, kernel_of
-from factree.cuda.layout import Layout, point_family
+from factree.cuda.layout import Layout
 from factree.cuda.programs import step_program
-from factree.cuda.reduction import DenseReduction, IterativeReduction, suits_dense
+from factree.cuda.reduction import DenseReduction, IterativeReduction
 from factree.errors import NumericalError
 from factree.linear.front import Floats
 from factree.model.linearization import Evaluator
 from factree.model.problem import Problem
+
+# A long trajectory bends so easily that more would keep it from its optimum.
+_LEAST_DIRECT_DAMPING = 1e-14
 
 
 class CudaSystem:
@@ -27,36 +32,24 @@ class CudaSystem:
         self, linear_solver: str, problem: Problem, values: Floats, clock: Stopwatch
     ) -> None:
         clock.start("analyze")
-        points = None if linear_solver == "conjugate-gradients" else point_family(problem)
+        linear_solver, points = choose_solver(problem, linear_solver)
         self._problem, self._clock = problem, clock
         self._layout = layout = Layout(problem, points)
         self.unknown_count = sum(int(m.sum()) * f.space.dim for f, m in layout.moves.items())
-        if linear_solver == "auto":
-            iterative = "iterative-schur" if points else "conjugate-gradients"
-            linear_solver = "dense-schur" if suits_dense(layout) else iterative
         self.linear_solver, self.pace = linear_solver, CAUTIOUS if points else Pace()
         self._forcing, self._is_on_trial = Forcing(points is not None), False
+        is_direct = points is None and linear_solver == "dense-schur"
+        self._least_damping = _LEAST_DIRECT_DAMPING if is_direct else LEAST_DAMPING
         self._values = cupy.asarray(values)
         self._trial = self._values.copy()
         self._step, self._scale = cupy.ones((2, layout.size))
-        self._costs = cupy.empty((sum(factors.count for factors in layout.factors), 1))
-        inputs = [factors.input_ports(values, self._trial) for factors in layout.factors]
+        self._evaluator = DeviceEvaluator(layout, values, self._trial)
 
         clock.start("compile")
-        self._plan_evaluation(inputs)
         self._plan_steps()
         self._complement = Complement(layout)
         reduction = DenseReduction if linear_solver == "dense-schur" else IterativeReduction
         self._reduction = reduction(self._complement)
-
-    def _plan_evaluation(self, inputs: list[list[Port]]) -> None:
-        self._evaluator, self._linearizer, first = Launch(), Launch(), 0
-        for factors, ports in zip(self._layout.factors, inputs, strict=True):
-            costs = Port(self._costs[first : first + factors.count])
-            self._evaluator.add(factors.kernel("cost"), [*ports, costs], factors.count)
-            outputs = [factors.jacobian_port, costs]
-            self._linearizer.add(factors.kernel("jacobian"), ports + outputs, factors.count)
-            first += factors.count
 
     def _plan_steps(self) -> None:
         self._stepper = Launch()
@@ -73,14 +66,13 @@ class CudaSystem:
 
     def cost(self) -> float:
         self._clock.start("evaluate")
-        self._evaluator.run()
-        return float(self._costs.sum())
+        return self._evaluator.cost()
 
     def linearize(self) -> float:
         self._clock.start("evaluate")
-        self._linearizer.run()
+        cost = self._evaluator.linearize()
         self._complement.sum_factors()
-        return float(self._costs.sum())
+        return cost
 
     def explain_failure(self) -> NumericalError:
         trial = self._trial.get()
@@ -97,8 +89,8 @@ class CudaSystem:
 
     def solve(self, damping: float) -> Step:
         self._clock.start("factorize")
-        complement, is_full = self._complement, damping <= LEAST_DAMPING
-        shifts = self.scale() * max(damping, LEAST_DAMPING)
+        complement, is_full = self._complement, damping <= self._least_damping
+        shifts = self.scale() * max(damping, self._least_damping)
         complement.shifts[:] = cupy.where(self._layout.held, math.inf, shifts)
         if complement.points is not None:
             complement.points.invert()
