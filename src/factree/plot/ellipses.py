@@ -1,0 +1,68 @@
+"""The outlines of regions in which variables lie with some probability."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from factree.elimination.graph import NONE
+from factree.linear.front import Floats
+from factree.model.problem import Family, Problem, Selection
+from factree.model.variables import Keys
+from factree.plot.places import Places, positions_of
+
+_MOST_CHOSEN = {"pose": 50, "camera": 50, "point": 200}
+_STEP = 1e-4
+_ANGLES = np.linspace(0, 2 * math.pi, 49)
+
+
+def _slopes(family: Family, rows: Floats) -> Floats:
+    """Of the position by a step. Differences serve every type, and suffice for a picture."""
+
+    def moved(step: Floats) -> Floats:
+        if family.space.manifold is None:
+            return positions_of(family, rows + step)
+        return positions_of(family, family.space.from_rows(rows).retract(step).params)
+
+    steps = _STEP * np.eye(family.space.dim)
+    return np.stack([moved(step) - moved(-step) for step in steps], axis=-1) / (2 * _STEP)
+
+
+def outlines(
+    problem: Problem,
+    covariance: Callable[[Keys], Floats],
+    places: Places,
+    variables: Selection | None,
+    confidence: float,
+    axes: Sequence[int],
+) -> Floats:
+    """Shape (curves, points, len(axes)): an ellipse, or an ellipsoid's three principal ones.
+
+    Without `variables`, they are spread evenly over each family.
+    """
+    from scipy.special import chdtri
+
+    wanted, size = places.is_placed, len(axes)
+    if variables is None:
+        wanted &= problem.structure.numbers != NONE
+    else:
+        wanted &= np.bincount(problem.select(variables), minlength=len(wanted)) > 0
+    circles = np.zeros((size * (size - 1) // 2, size, len(_ANGLES)))
+    for number, circle in enumerate(circles):
+        circle[[number, (number + 1) % size]] = np.cos(_ANGLES), np.sin(_ANGLES)
+    curves = [np.empty((0, len(_ANGLES), size))]
+    for family, role in places.roles.items():
+        rows = np.flatnonzero(wanted[family.variables])
+        if not len(rows):
+            continue
+        if variables is None:
+            rows = rows[:: -math.ceil(len(rows) / _MOST_CHOSEN[role])]
+        slopes = _slopes(family, family.rows_in(problem.values)[rows])
+        slopes = np.pad(slopes, [(0, 0), (0, 3 - slopes.shape[1]), (0, 0)])[:, axes]
+        blocks = covariance(Keys(family.table.family, family.table.ids[rows]))
+        variances, directions = np.linalg.eigh(slopes @ blocks @ slopes.mT)
+        radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))
+        rings = ((directions * radii[:, np.newaxis])[:, np.newaxis] @ circles).mT
+        centres = places.xyz[family.variables][rows][:, axes]
+        curves.append((rings + centres[:, np.newaxis, np.newaxis]).reshape(-1, len(_ANGLES), size))
+    return np.concatenate(curves)

@@ -1,0 +1,200 @@
+"""The report on a continuous graph: its map, convergence, diagnosis and worst factors."""
+
+import base64
+import io
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from factree.batch import diagnosis
+from factree.batch.fit import ADVICE, Misfit, worst_factors
+from factree.batch.solution import Solution
+from factree.elimination.graph import NONE
+from factree.elimination.orderings import cost_of
+from factree.errors import FactreeError
+from factree.inspection import ordered_blocks
+from factree.jit import host
+from factree.markup import Html, joined, tag
+from factree.model.graph import Graph, counts
+from factree.model.problem import Problem
+from factree.model.table import HAS_VALUE
+from factree.plot import charts, page, style
+from factree.plot.layers import layers_of, lines_of, start_layers
+from factree.plot.places import Places
+from factree.plot.subject import Subject
+
+_MOST_LISTED = 20
+_SWITCH = '<input type="checkbox" data-layer="{}"{}>'
+_MOST_OPERATIONS = 3e10  # the diagnosis is a QR factorisation of the whole graph
+
+
+class _Map:
+    """The numbers that `assets/map.js` draws, and the marks that buttons bring into view."""
+
+    def __init__(self, subject: Subject, start: Problem | None) -> None:
+        self.subject, self.places = subject, Places.of(subject.problem)
+        self.start = start and Places.of(start)
+        self.layers = layers_of(subject, self.places)
+        if start is not None:
+            self.layers[:0] = start_layers(self.layers)
+        self._marks: list[Any] = []
+
+    def button(self, pairs: Any) -> Html:
+        pairs = pairs[self.places.is_placed[pairs].all(axis=1)]
+        if not len(pairs):
+            return Html()
+        self._marks.append(pairs.astype(np.uint32))
+        return tag("button", "show", data_mark=len(self._marks) - 1)
+
+    def section(self) -> Html:
+        if not self.layers:
+            return Html()
+        switches = [
+            tag(
+                "label",
+                Html(_SWITCH.format(number, "" if layer.kind == "start" else " checked")),
+                tag("i", style=f"background:{layer.colour}"),
+                layer.label,
+            )
+            for number, layer in enumerate(self.layers)
+        ]
+        hint = "Drag to pan, scroll to zoom, and point at a variable for its name."
+        if self.places.dimensions == 3:
+            switches.append(tag("button", "From above", id="above"))
+            hint = "Drag to turn, shift-drag to pan, scroll to zoom, and point for a name."
+        return page.section("Map", page.viewer(tag("canvas"), switches[::-1], hint))
+
+    def data(self) -> dict[str, Any]:
+        places, problem = self.places, self.subject.problem
+        if not self.layers:
+            return {}
+        bounds = places.bounds()
+        origin = bounds.mean(axis=0)  # so that single precision serves for UTM coordinates too
+        families = problem.families.values()
+
+        def shifted(own: Places) -> Any:
+            return (own.xyz - origin).clip(-1e30, 1e30).astype(np.float32)
+
+        axes, sign = places.axes(problem.values)
+        return {
+            "origin": origin.tolist(),
+            "extent": np.ptp(bounds, axis=0).tolist(),
+            "dimensions": places.dimensions,
+            "axes": axes,
+            "upSign": sign,
+            "xyz": shifted(places),
+            "startXyz": shifted(self.start) if self.start else "",
+            "ids": np.concatenate([f.table.ids[: f.count] for f in families]),
+            "families": [[f.table.family.name, f.variables.stop] for f in families],
+            "layers": [
+                {
+                    "kind": layer.kind,
+                    "colour": layer.colour,
+                    "opacity": layer.opacity,
+                    "pairs": layer.pairs.astype(np.uint32),
+                }
+                for layer in self.layers
+            ],
+            "marks": self._marks,
+        }
+
+
+def _chart(draw: Callable[..., object], solution: Solution) -> Html:
+    figure, text = style.new_figure(5.6, 3.4, shown=False), io.BytesIO()
+    from matplotlib import rc_context
+
+    # The browser sets the text, and has glyphs that Matplotlib's font lacks.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "factree"}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        draw(solution, ax=figure.add_subplot())
+        figure.savefig(text, format="svg", metadata={"Date": None})
+    source = base64.b64encode(text.getvalue()).decode()
+    return Html(f'<img alt="{draw.__name__}" src="data:image/svg+xml;base64,{source}">')
+
+
+def _facts(graph: Graph, solution: Solution | None) -> Iterator[tuple[str, str]]:
+    variables, factors = counts(graph)
+    listed = (f"{n:,} {name} ({graph.variables[name].space})" for name, n in variables.items())
+    yield "variables", ", ".join(listed) or "none"
+    yield "factors", ", ".join(f"{n:,} {name}" for name, n in factors.items()) or "none"
+    yield from (("note", note) for note in graph.notes)
+    if solution is not None:
+        yield "cost", f"{solution.initial_cost:,.7g} \N{RIGHTWARDS ARROW} {solution.cost:,.7g}"
+        seconds = sum(solution.times.values())
+        yield "solver", f"{solution.linear_solver}, in {seconds:.3g} s"
+        if solution.robust:
+            yield "rejected", f"{sum(map(len, solution.rejected)):,} factors, by {solution.robust}"
+
+
+def _diagnosis(problem: Problem, solution: Solution | None, view: _Map) -> Iterator[Html]:
+    if cost_of(*ordered_blocks(problem, "auto")).operations > _MOST_OPERATIONS:
+        yield tag("p", "This graph takes too long to examine here. Run factree inspect.")
+        return
+    findings = diagnosis.diagnose(problem, problem.values, host.thread_count())
+    rows = []
+    for found in findings[:_MOST_LISTED]:
+        button = view.button(problem.select(found.variables)[:, np.newaxis].repeat(2, axis=1))
+        rows.append((tag("b", found.cause), str(found), button))
+    yield page.table((), rows) if rows else tag("p", "Every variable is determined.")
+    if more := len(findings) - len(rows):
+        yield tag("p", f"ft.diagnose lists {more:,} more.")
+    if solution is not None:
+        fit = solution.chi_square()
+        advice = f": {ADVICE[fit.verdict]}" if fit.verdict in ADVICE and solution.converged else ""
+        yield tag(
+            "p",
+            f"Chi-square is {fit.statistic:,.6g} on {fit.degrees_of_freedom:,} ",
+            "degrees of freedom, ",
+            tag("b", fit.verdict),
+            f"{advice}.",
+        )
+
+
+def _misfits(misfits: list[Misfit], view: _Map) -> Html:
+    rows = [
+        (
+            f"{square:,.5g}",
+            batch.describe(row),
+            view.button(lines_of([batch.take(np.array([row]))], view.places.is_placed)),
+        )
+        for square, batch, row in misfits
+    ]
+    return page.table(("chi-square", "factor", ""), rows, class_="ranked")
+
+
+def graph_page(title: str, graph: Graph, result: Solution | FactreeError) -> str:
+    """After an error, the page is about the graph's own values."""
+    solution = result if isinstance(result, Solution) else None
+    subject = Subject.of(solution or graph).decided()
+    problem = subject.problem
+    view = _Map(subject, replace(problem, values=solution.guess) if solution else None)
+    if solution is None:
+        body = [page.banner(f"The solve failed: {result}", False)]
+    else:
+        state = "Converged" if solution.converged else "Did not converge"
+        outcome = f"{state} after {solution.iterations} iterations: {solution.reason}."
+        body = [page.banner(outcome, solution.converged)]
+    body += page.table((), _facts(graph, solution), class_="facts"), view.section()
+    if solution is not None:
+        pictures = (_chart(draw, solution) for draw in (charts.convergence, charts.residuals))
+        body.append(page.section("Convergence and residuals", tag("div", *pictures, id="charts")))
+
+    unset = (problem.flags & HAS_VALUE == 0) & (problem.structure.numbers != NONE)
+    if unset.any():
+        body.append(page.section("Diagnosis", f"{problem.name_variables(unset)} has no value."))
+    elif problem.batches:
+        try:
+            found = joined(_diagnosis(problem, solution, view))
+        except FactreeError as error:
+            found = tag("p", f"It cannot be made: {error}")
+        body.append(page.section("Diagnosis", found))
+        worst = worst_factors(problem.batches, problem.values, _MOST_LISTED)
+        body.append(page.section("Worst factors", _misfits(worst, view)))
+    if count := sum(batch.count for batch in subject.rejected):
+        worst = worst_factors(subject.rejected, problem.values, _MOST_LISTED)
+        summary = tag("p", f"The worst {len(worst)} of {count:,}." if len(worst) < count else "")
+        body.append(page.section("Rejected factors", summary, _misfits(worst, view)))
+    return page.page(title, body, "map.js" if view.layers else None, view.data())
