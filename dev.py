@@ -1,6 +1,6 @@
 """Runs the example, the tests or the linters in `.venv`, which it sets up on first use.
 
-Usage: python dev.py example | test [pytest options] | lint | install EXTRAS
+Usage: python dev.py example | test [pytest options] | lint | reference | install EXTRAS
 """
 
 import subprocess
@@ -41,6 +41,9 @@ elif task == ["lint"]:
     run("ruff", "format", "--check", ".")
     run("mypy")
     run("lint-imports")
+elif task == ["reference"]:
+    install("test")
+    run("python", "docs/reference.py")
 elif task == ["install"]:
     install(*options)
 else:

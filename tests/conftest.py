@@ -1,6 +1,7 @@
 """Runs of the tests under other compiler settings take minutes, so they start first, alongside."""
 
 import os
+import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.common import ROOT
+
+# A shell starts background jobs with Ctrl-C ignored, and several tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
@@ -17,7 +21,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def reruns(request):
     """By test: the future result of the run that its `rerun(*tests, **environment)` mark names."""
-    pool, futures = ThreadPoolExecutor(2), {}
+    pool, futures = ThreadPoolExecutor(1), {}
     for item in request.session.items:
         if (mark := item.get_closest_marker("rerun")) and not item.get_closest_marker("skip"):
             command = [sys.executable, "-m", "pytest", "-qx", *mark.args]

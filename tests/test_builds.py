@@ -14,6 +14,7 @@ CHECKED = [
     "files",
     "graph",
     "ordering",
+    "robust",
     "schur",
     "smoother",
     "solve",
@@ -22,6 +23,7 @@ CHECKED = [
 VECTORISED = [
     "tests/test_cholesky.py",
     "tests/test_elimination.py",
+    "tests/test_robust.py::test_many_columns_are_solved_as_one_is",
     "tests/test_tracing.py::test_numpy_code_is_traced_and_differentiated",
 ]
 

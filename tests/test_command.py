@@ -139,3 +139,10 @@ def test_replay_reports_latency_and_the_batch_cost():
         f"skipped    {np.count_nonzero(b.ids - a.ids > 20)} factors"
         in run("replay", EXAMPLE, "--lag", 20).stdout
     )
+
+
+def test_convert_takes_the_options_that_a_readers_errors_ask_for(tmp_path):
+    (source := tmp_path / "a.graph").write_text("EDGE2 0 1 1 0 0 1 0 2 3 0 0\nLASER 0 1\n")
+    done = run("convert", source, tmp_path / "a.g2o", "--dialect", "toro", "--skip-unknown")
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "a.g2o").read_text().endswith(" 1.0 0.0 0.0 2.0 0.0 3.0\nFIX 0\n")

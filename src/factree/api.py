@@ -1,22 +1,48 @@
 """`solve`, `read` and `write`: they check their options and load what the job needs."""
 
+import contextlib
 import logging
 import os
-from collections.abc import Callable, Iterable
-from numbers import Integral, Real
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from factree.choices import Device, Dialect, Format, LinearSolver, Method
-from factree.errors import InvalidValueError, VariableTypeError
+from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
+from factree.errors import InvalidValueError
 from factree.jit import host
 from factree.model.graph import Graph, require_graph
 
 if TYPE_CHECKING:
+    from factree.batch.options import Options
     from factree.batch.solution import Solution
     from factree.batch.trust_region import Iteration
+    from factree.distributed.ranks import Ranks
     from factree.incremental.smoother import Smoother
+    from factree.linear.front import Floats
+    from factree.model.group import Handle
     from factree.model.ordering import OrderingLike
+    from factree.model.problem import Problem
+
+
+@contextlib.contextmanager
+def _together(comm: object) -> "Iterator[Ranks]":
+    from factree.distributed.ranks import Ranks
+
+    with (ranks := Ranks.of(comm)).together():
+        yield ranks
+
+
+def _check_robust(robust: object, trusted: object, *, is_here: bool) -> None:
+    if robust not in (True, False, *get_args(Robust)):
+        names = ", ".join(get_args(Robust))
+        raise InvalidValueError(f"robust must be True, False or one of {names}, not {robust!r}.")
+    if not robust and trusted is not None:
+        raise InvalidValueError("Only a robust solve doubts or trusts factors. Ask for one.")
+    if robust and not is_here:
+        raise InvalidValueError(
+            "A robust solve runs on the CPU, in one process. On a GPU or MPI, give the factors a "
+            "loss such as ft.Cauchy."
+        )
 
 
 def solve(
@@ -30,7 +56,12 @@ def solve(
     tolerance: float | None = None,
     callback: "Callable[[Iteration], object] | None" = None,
     threads: int | None = None,
+    robust: bool | Robust = False,
+    trusted: "Handle | Sequence[Handle] | None" = None,
     device: Device = "cpu",
+    comm: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = 60.0,
 ) -> "Solution":
     """Find the values of least cost. The graph is left as it is.
 
@@ -39,36 +70,73 @@ def solve(
     goes from 1e-14 for a few unknowns to 1e-6 for thousands, and that of `max_iterations` from
     2,000 to 200. `callback` gets each `Iteration`, and stops the solve by returning True.
     The count of `threads` never changes the result.
+    `robust=True`, or the name of a method, finds false factors and solves without them; see
+    `Solution.rejected`. It never rejects those in `trusted`, which by default is the odometry.
     `device="cuda"` iterates on an NVIDIA GPU, through CuPy, or raises an error that says why not.
+    With `comm`, a communicator of mpi4py, all its ranks call this, each with its part of the graph.
+    They then save to the file `checkpoint` every `checkpoint_seconds`, and resume from it.
     """
-    from factree.batch.methods import METHODS
+    from factree.batch.options import Options
     from factree.batch.solver import solve_batch
 
+    options = Options(
+        method, linear_solver, ordering, initialize, max_iterations, tolerance, callback
+    )
+    if robust is not False or trusted is not None:
+        _check_robust(robust, trusted, is_here=device == "cpu" and comm is None)
+    if comm is not None:
+        return _solve_on_ranks(
+            comm, graph, options, threads, device, checkpoint, checkpoint_seconds
+        )
+    if checkpoint is not None:
+        raise InvalidValueError("checkpoint needs comm. For one process, that is MPI.COMM_SELF.")
     require_graph(graph)
-    if method not in METHODS:
-        raise InvalidValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
-    if linear_solver not in get_args(LinearSolver):
-        names = ", ".join(get_args(LinearSolver))
-        raise InvalidValueError(f"linear_solver must be one of {names}, not {linear_solver!r}.")
-    if max_iterations is not None and not (
-        isinstance(max_iterations, Integral) and max_iterations >= 0
-    ):
-        raise InvalidValueError(f"max_iterations must be a count, not {max_iterations!r}.")
-    if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
-        raise InvalidValueError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
-    if callback is not None and not callable(callback):
-        raise InvalidValueError(f"callback must be a function, not {callback!r}.")
+    options = options._replace(threads=host.thread_count(threads), agree=_agreed_values)
+    options.check()
+    if robust:
+        from factree.robust.solver import solve_robustly
+
+        method_name = robust if isinstance(robust, str) else None
+        return solve_robustly(graph, options, method_name, trusted).with_verdict()
+    if device != "cpu":
+        return _solve_on_device(graph, options, device).with_verdict()
+    return solve_batch(graph, options).with_verdict()
+
+
+def _solve_on_ranks(
+    comm: object,
+    graph: Graph,
+    options: "Options",
+    threads: int | None,
+    device: str,
+    checkpoint: str | os.PathLike[str] | None,
+    checkpoint_seconds: float,
+) -> "Solution":
+    with _together(comm) as ranks:
+        from factree.distributed.solver import solve_on_ranks
+        from factree.io.checkpoint import CheckpointFile
+
+        if device != "cpu":
+            raise InvalidValueError(f"comm cannot be combined with device={device!r}.")
+        file = None if checkpoint is None else CheckpointFile(checkpoint, checkpoint_seconds)
+        return solve_on_ranks(ranks, require_graph(graph), options, threads, file)
+
+
+def _solve_on_device(graph: Graph, options: "Options", device: str) -> "Solution":
     if device not in get_args(Device):
         raise InvalidValueError(f"device must be cpu or cuda, not {device!r}.")
-    threads = host.thread_count(threads)
-    options = method, linear_solver, ordering, initialize, max_iterations, tolerance, callback
-    if device == "cpu":
-        return solve_batch(graph, *options, threads)
 
+    from factree.batch.placed import solve_placed
     from factree.cuda.device import gpu
 
-    with gpu(linear_solver, ordering) as place:
-        return solve_batch(graph, *options, threads, place)
+    with gpu(options.linear_solver, options.ordering) as place:
+        return solve_placed(graph, options, place)
+
+
+def _agreed_values(problem: "Problem", threads: int) -> "Floats":
+    from factree.robust.start import agreed_values
+
+    return agreed_values(problem, threads)
 
 
 def read(
@@ -77,6 +145,7 @@ def read(
     dialect: Dialect | None = None,
     skip_unknown: bool = False,
     repair_information: bool = False,
+    comm: Any = None,
 ) -> Graph:
     """Read a COLMAP folder, or a g2o, TORO, iSAM, BAL or Bundler file (also .gz, .bz2, .xz).
 
@@ -84,7 +153,14 @@ def read(
     `graph.notes` says what was assumed.
     `skip_unknown` leaves out unknown records, and `repair_information` sets the negative
     eigenvalues of indefinite information matrices to zero; either is an error otherwise.
+    With `comm`, each of its ranks gets a part of a BAL file or COLMAP model.
     """
+    if comm is not None:
+        with _together(comm) as ranks:
+            from factree.io.split.formats import read_part
+
+            return read_part(ranks, Path(path))
+
     from factree.io.formats import read_graph
 
     return read_graph(Path(path), dialect, skip_unknown, repair_information)
@@ -96,28 +172,54 @@ def write(
     solution: "Solution | None" = None,
     *,
     format: Format | None = None,
+    comm: Any = None,
 ) -> list[str]:
     """Write a graph, with the solution's values in place of its own if one is given.
 
-    Without `format`, the name decides: .g2o, .bal, .out for Bundler, a folder for COLMAP, and
-    otherwise the graph's own format. A name that ends in .gz, .bz2 or .xz is compressed.
+    Without `format`, the name decides: .g2o, .bal, .out for Bundler, a folder for COLMAP, .tum or
+    .kitti for the poses alone, and otherwise the graph's own format.
+    A name that ends in .gz, .bz2 or .xz is compressed.
     A factor or camera that the format cannot hold is an error. What else it cannot carry is
-    returned, and logged as a warning.
+    returned, and logged as a warning. With `comm`, its ranks' parts become one file or model.
     """
-    from factree.batch.solution import Solution
-    from factree.io.formats import choose_format, write_graph
-    from factree.model.problem import Problem
+    from factree.batch.solution import problem_at
 
-    require_graph(graph)
-    chosen, problem = choose_format(Path(path), graph, format), Problem.of(graph)
-    if solution is not None:
-        if not isinstance(solution, Solution):
-            raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
-        problem = solution.applied_to(problem)
-    notes = write_graph(Path(path), problem, graph.source, chosen)
-    for note in notes:
+    if comm is None:
+        from factree.io.formats import choose_format, write_graph
+
+        chosen = choose_format(Path(path), require_graph(graph), format)
+        notes = write_graph(Path(path), problem_at(graph, solution), graph.source, chosen)
+        if solution is not None and solution.rank_count > 1:
+            notes.append("The other ranks' parts are not carried. Pass comm= to write them all.")
+    else:
+        with _together(comm) as ranks:
+            from factree.io.split.formats import choose_common_format, write_parts
+
+            chosen = choose_common_format(ranks, Path(path), require_graph(graph), format)
+            notes = write_parts(
+                ranks, Path(path), problem_at(graph, solution), graph.source, chosen
+            )
+    for note in notes if comm is None or comm.rank == 0 else ():
         logging.getLogger("factree").warning("%s: %s", path, note)
     return notes
+
+
+def write_trajectory(
+    path: str | os.PathLike[str],
+    poses: Any,
+    times: Any = None,
+    *,
+    format: Literal["tum", "kitti"] | None = None,
+    time_unit: TimeUnit = "s",
+) -> None:
+    """Write SE2, SE3 or Sim3 values in TUM's or KITTI's format, which `evo` opens.
+
+    Without `format`, the name must end in .tum or .kitti. TUM's times are written in seconds, and
+    count from 0 if none are given. KITTI's format has none. Neither has a scale.
+    """
+    from factree.io.trajectory import write_poses
+
+    write_poses(Path(path), poses, times, format, time_unit)
 
 
 def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from factree.batch import diagnosis
 from factree.batch.guesses import completed
-from factree.batch.solution import Solution
+from factree.batch.solution import Solution, problem_at
 from factree.elimination.graph import NONE
-from factree.elimination.orderings import OrderingCost, cost_of, ordered_tree
-from factree.errors import VariableTypeError
+from factree.elimination.orderings import BlockGraph, OrderingCost, cost_of, ordered_tree
+from factree.elimination.tree import EliminationTree
 from factree.gaussian import reduction
 from factree.gaussian.linear_graph import LinearGraph
 from factree.jit import host
@@ -22,30 +22,26 @@ from factree.model.rebuild import graph_from
 from factree.model.variables import Keys
 
 
-def _problem_at(graph: Graph, solution: Solution | None) -> Problem:
-    problem = Problem.of(require_graph(graph))
-    if solution is not None and not isinstance(solution, Solution):
-        raise VariableTypeError(f"Expected an ft.Solution, not {type(solution).__name__}.")
-    return completed(problem if solution is None else solution.applied_to(problem))
-
-
 def linearize(graph: Graph, solution: Solution | None = None) -> LinearGraph:
     """The linear problem at the solution's values, or else at the graph's own."""
-    return LinearGraph.of(_problem_at(graph, solution))
+    return LinearGraph.of(completed(problem_at(graph, solution)))
 
 
 def diagnose(graph: Graph, solution: Solution | None = None) -> list[diagnosis.Finding]:
     """What the factors leave free, at the solution's values or the graph's. Empty if nothing."""
-    problem = _problem_at(graph, solution)
+    problem = completed(problem_at(graph, solution))
     return diagnosis.diagnose(problem, problem.values, host.thread_count())
+
+
+def ordered_blocks(problem: Problem, ordering: OrderingLike) -> tuple[BlockGraph, EliminationTree]:
+    factors, sizes, numbers = problem.structure
+    blocks, members = block_graph(factors, sizes), np.flatnonzero(numbers != NONE)
+    return blocks, ordered_tree(blocks, *resolve(ordering, problem, members))
 
 
 def ordering_cost(graph: Graph, ordering: OrderingLike = "auto") -> OrderingCost:
     """What eliminating the graph in an order takes. It needs no values."""
-    problem = Problem.of(require_graph(graph))
-    factors, sizes, numbers = problem.structure
-    blocks, members = block_graph(factors, sizes), np.flatnonzero(numbers != NONE)
-    return cost_of(blocks, ordered_tree(blocks, *resolve(ordering, problem, members)))
+    return cost_of(*ordered_blocks(Problem.of(require_graph(graph)), ordering))
 
 
 def _marginalize(graph: Graph, problem: Problem, leaves: Any) -> Graph:
@@ -59,7 +55,7 @@ def marginalize(graph: Graph, variables: Selection, solution: Solution | None = 
 
     The priors are exact to first order at the solution's values, or else at the graph's own.
     """
-    problem = _problem_at(graph, solution)
+    problem = completed(problem_at(graph, solution))
     leaves = np.zeros(len(problem.flags), np.bool_)
     leaves[problem.select(variables)] = True
     return _marginalize(graph, problem, leaves)
@@ -67,7 +63,7 @@ def marginalize(graph: Graph, variables: Selection, solution: Solution | None = 
 
 def thin(graph: Graph, keyframes: Selection, solution: Solution | None = None) -> Graph:
     """`marginalize` all variables of the keyframes' families except the keyframes."""
-    problem = _problem_at(graph, solution)
+    problem = completed(problem_at(graph, solution))
     leaves = np.ones(len(problem.flags), np.bool_)
     leaves[problem.select(keyframes)] = False
     for family in problem.families.values():

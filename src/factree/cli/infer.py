@@ -7,11 +7,18 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 import factree
-from factree.cli.solve import NOT_CONVERGED
+from factree.choices import DiscreteFormat
+from factree.cli.options import NOT_CONVERGED, AsJson, Normalize
 from factree.errors import InvalidValueError
 
 if TYPE_CHECKING:
     from factree.discrete import Model
+
+Findings = Annotated[
+    list[str] | None,
+    typer.Option("--evidence", "-e", help="NAME=STATE, or likelihoods as NAME=0.9,0.2."),
+]
+EvidenceFile = Annotated[Path | None, typer.Option(help="A UAI .evid file.")]
 
 
 def _finding(model: "Model", names: set[str], text: str) -> tuple[str, str | list[float]]:
@@ -30,7 +37,12 @@ def _finding(model: "Model", names: set[str], text: str) -> tuple[str, str | lis
     return name, state
 
 
-def _evidence(model: "Model", findings: list[str], file: Path | None) -> dict[str, Any]:
+def evidence_of(
+    model: "Model", source: Path, findings: list[str], file: Path | None
+) -> dict[str, Any]:
+    """Notes in the model if an evidence file lies unused beside its `source`."""
+    if file is None and (beside := Path(f"{source}.evid")).is_file():
+        model.notes.append(f"{beside} was not applied. To apply it, pass --evidence-file.")
     names = model.variables
     known = set(names)
     pairs = [_finding(model, known, text) for text in findings]
@@ -70,11 +82,8 @@ def _as_text(report: dict[str, Any]) -> str:
 
 def infer(
     file: Annotated[Path, typer.Argument(help="A BIF, XMLBIF, Hugin, GeNIe, UAI or alist file.")],
-    findings: Annotated[
-        list[str] | None,
-        typer.Option("--evidence", "-e", help="NAME=STATE, or likelihoods as NAME=0.9,0.2."),
-    ] = None,
-    evidence_file: Annotated[Path | None, typer.Option(help="A UAI .evid file.")] = None,
+    findings: Findings = None,
+    evidence_file: EvidenceFile = None,
     query: Annotated[
         list[str] | None, typer.Option("--query", "-q", help="Ask only about this variable.")
     ] = None,
@@ -84,7 +93,7 @@ def infer(
     method: Annotated[
         Literal["exact", "loopy"], typer.Option(help="Loopy belief propagation is approximate.")
     ] = "exact",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
     memory_limit: Annotated[
         float | None, typer.Option(min=0, help="In GiB, for exact. Default: half the memory.")
     ] = None,
@@ -94,12 +103,9 @@ def infer(
     damping: Annotated[float, typer.Option(help="For loopy: the old message's share.")] = 0.0,
     max_iterations: Annotated[int, typer.Option(min=1, help="For loopy.")] = 200,
     format: Annotated[
-        Literal["bif", "xmlbif", "hugin", "genie", "uai", "alist"] | None,
-        typer.Option(help="Default: by the file's name."),
+        DiscreteFormat | None, typer.Option(help="Default: by the file's name.")
     ] = None,
-    normalize: Annotated[
-        bool, typer.Option("--normalize", help="Rescale rows that do not sum to 1.")
-    ] = False,
+    normalize: Normalize = False,
 ) -> None:
     """Print the posteriors of a discrete model. Exits with 3 if loopy does not converge."""
     import orjson
@@ -107,9 +113,7 @@ def infer(
     if most_probable and query and method == "loopy":
         raise typer.BadParameter("--most-probable with --query needs --method exact.")
     model = factree.discrete.read(file, format=format, normalize=normalize)
-    notes, evidence = list(model.notes), _evidence(model, findings or [], evidence_file)
-    if evidence_file is None and (beside := Path(f"{file}.evid")).is_file():
-        notes.append(f"{beside} was not applied. To apply it, pass --evidence-file.")
+    evidence, notes = evidence_of(model, file, findings or [], evidence_file), model.notes
     for note in notes:
         print(note, file=sys.stderr)
     states = {name: model.states(name) for name in query or model.variables}

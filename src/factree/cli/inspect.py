@@ -22,12 +22,16 @@ def inspect(
     repair_information: RepairInformation = False,
 ) -> None:
     """Show a graph's structure, what each ordering costs, and how well its factors agree."""
-    from factree.cli import inspect_discrete, survey
+    from factree.io.discrete.formats import format_of
 
-    if inspect_discrete.recognizes(file):
-        report, text = inspect_discrete.describe(file)
+    if format_of(file):
+        from factree.cli.inspect_discrete import describe
+
+        report, text = describe(file)
         print(json.dumps(report) if as_json else text)
         return
+
+    from factree.cli import survey
 
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information

@@ -8,10 +8,6 @@ import factree
 from factree.io.discrete.formats import format_of
 
 
-def recognizes(path: Path) -> bool:
-    return format_of(path) is not None
-
-
 def describe(path: Path) -> tuple[dict[str, Any], str]:
     """A report for JSON, and the same as text."""
     model = factree.discrete.read(path)

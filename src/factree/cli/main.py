@@ -1,6 +1,7 @@
 """The entry point. The commands' modules import nothing heavy until one of them runs."""
 
 import gc
+import io
 import os
 import sys
 from typing import Annotated
@@ -11,7 +12,9 @@ import factree
 from factree.cli.convert import convert
 from factree.cli.infer import infer
 from factree.cli.inspect import inspect
+from factree.cli.interrupt import end_soon_after_interrupt
 from factree.cli.replay import replay
+from factree.cli.report import report
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
 from factree.errors import FactreeError
@@ -40,8 +43,9 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, replay, infer, convert, simulate):
-    app.command()(_command)
+for _command in (solve, inspect, report, replay, infer, convert, simulate):
+    # The first sentence, which the list of commands would otherwise cut short.
+    app.command(short_help=f"{(_command.__doc__ or '').partition('.')[0]}.")(_command)
 
 
 @app.command()
@@ -56,6 +60,10 @@ def main() -> None:
     # The command uses no BLAS, whose idle threads would spin on the cores that the solver needs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.disable()  # collections during the imports would cost a tenth of a small job's time
+    for stream in (sys.stdout, sys.stderr):  # a name may not be in the terminal's encoding
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", line_buffering=True)
+    end_soon_after_interrupt()
     try:
         app()
     except FactreeError as error:
@@ -64,7 +72,7 @@ def main() -> None:
         sys.exit(
             f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}"
         )
-    except MemoryError:
-        sys.exit("error: There is not enough memory for this job.")
+    except MemoryError as error:
+        sys.exit(f"error: There is not enough memory for this job. {error}".strip())
     finally:
         gc.freeze()

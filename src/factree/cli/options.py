@@ -8,6 +8,8 @@ import typer
 
 from factree import choices
 
+NOT_CONVERGED = 3
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Dialect = Annotated[
     choices.Dialect | None,
@@ -16,6 +18,12 @@ Dialect = Annotated[
 FormatOption = Annotated[
     choices.Format | None,
     typer.Option(help="Of the output. By default its name decides."),
+]
+Initialize = Annotated[bool, typer.Option(help="Look for a better start than the file's guess.")]
+MaxIterations = Annotated[int | None, typer.Option(min=0, help="Give up after this many steps.")]
+Normalize = Annotated[bool, typer.Option("--normalize", help="Rescale rows that do not sum to 1.")]
+RobustFlag = Annotated[
+    bool, typer.Option("--robust", help="Find false measurements, and solve without them.")
 ]
 SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out unknown records.")]
 RepairInformation = Annotated[
@@ -32,6 +40,11 @@ def check_place(path: Path) -> None:
         raise IsADirectoryError(errno.EISDIR, "It is a folder", str(path))
     if not path.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "There is no such folder", str(path.parent))
+
+
+def check_apart(option: str, path: Path, *others: Path | None) -> None:
+    if path.resolve() in [other.resolve() for other in others if other]:
+        raise typer.BadParameter(f"{option} needs a file of its own.")
 
 
 def check_output(path: Path, format: str | None = None) -> None:

@@ -30,6 +30,7 @@ def replay(
     """Feed a file to the smoother pose by pose, and report the latency and the final cost."""
     import numpy as np
 
+    from factree.cli.summary import labelled
     from factree.incremental.replay import Replay, moments
 
     graph = factree.read(
@@ -81,4 +82,4 @@ def replay(
         rows.append(("skipped", f"{player.skipped:,} factors on poses that had left the window"))
     if player.deferred:
         rows.append(("deferred", f"{player.deferred:,} poses, until the graph was anchored"))
-    print("\n".join(f"{label:<10} {text}" for label, text in rows))
+    print(labelled(rows))

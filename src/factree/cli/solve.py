@@ -1,24 +1,22 @@
 """`factree solve`"""
 
-import sys
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 import factree
-from factree.choices import Device, LinearSolver, Method
+from factree.choices import Device, LinearSolver, Method, OrderingMethod, Robust
 from factree.cli.options import (
     AsJson,
     Dialect,
     FormatOption,
+    Initialize,
+    MaxIterations,
     RepairInformation,
+    RobustFlag,
     SkipUnknown,
-    check_output,
-    check_place,
 )
-
-NOT_CONVERGED = 3
 
 
 def solve(
@@ -35,31 +33,33 @@ def solve(
     frame: Annotated[
         Literal["body", "world"], typer.Option(help="The axes of the covariances.")
     ] = "body",
+    plot: Annotated[
+        Path | None,
+        typer.Option(help="Draw the map before and after, and the fit, in this PNG, SVG or PDF."),
+    ] = None,
     as_json: AsJson = False,
     linear_solver: Annotated[
         LinearSolver,
         typer.Option(help="How each step is found."),
     ] = "auto",
-    ordering: Annotated[
-        Literal[
-            "auto", "natural", "minimum-degree", "multiple-minimum-degree", "amd", "colamd", "metis"
-        ],
-        typer.Option(help="The order of elimination."),
-    ] = "auto",
+    ordering: Annotated[OrderingMethod, typer.Option(help="The order of elimination.")] = "auto",
     method: Annotated[
         Method,
         typer.Option(help="How a failed step is shortened."),
     ] = "levenberg-marquardt",
-    initialize: Annotated[
-        bool, typer.Option(help="Look for a better start than the file's guess.")
-    ] = True,
-    max_iterations: Annotated[
-        int | None, typer.Option(min=0, help="Give up after this many steps.")
-    ] = None,
+    initialize: Initialize = True,
+    max_iterations: MaxIterations = None,
     tolerance: Annotated[
         float | None,
         typer.Option(help="Stop when a step promises less than this part of the cost."),
     ] = None,
+    robust: RobustFlag = False,
+    robust_method: Annotated[
+        Robust | None, typer.Option(help="Reject false factors by this method, not the best one.")
+    ] = None,
+    trust_odometry: Annotated[
+        bool, typer.Option(help="With --robust, never reject a step between successive poses.")
+    ] = True,
     dialect: Dialect = None,
     skip_unknown: SkipUnknown = False,
     repair_information: RepairInformation = False,
@@ -67,56 +67,51 @@ def solve(
         int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
     ] = None,
     device: Annotated[Device, typer.Option(help="Where to iterate. cuda needs CuPy.")] = "cpu",
+    mpi: Annotated[
+        bool, typer.Option("--mpi", help="Split a bundle adjustment between the ranks of mpiexec.")
+    ] = False,
+    checkpoint: Annotated[
+        Path | None, typer.Option(help="With --mpi, save progress here, and resume if it exists.")
+    ] = None,
+    checkpoint_seconds: Annotated[
+        float, typer.Option(min=0, help="The least time between two checkpoints.")
+    ] = 60.0,
 ) -> None:
-    """Find the optimum of a graph file. Exits with 3, writing nothing, if it does not converge."""
-    from factree.batch.viewing import has_free_gauge
-    from factree.cli import summary
-    from factree.io.formats import choose_format
+    """Find the optimum of a graph file. Exits with 3, writing only --plot, if that fails."""
+    options: dict[str, Any] = {
+        "method": method,
+        "linear_solver": linear_solver,
+        "ordering": ordering,
+        "initialize": initialize,
+        "max_iterations": max_iterations,
+        "tolerance": tolerance,
+        "threads": threads,
+        "device": device,
+        "robust": robust_method or robust,
+        "trusted": None if trust_odometry else [],
+    }
+    if mpi:
+        from factree.cli.solve_on_ranks import solve_on_ranks
 
-    if output is not None:
-        check_output(output, format)
-    if covariances is not None:
-        check_place(covariances)
-        if covariances.resolve() in (file.resolve(), output and output.resolve()):
-            raise typer.BadParameter("--covariances needs a file of its own.")
+        whole = {"--covariances": covariances, "--plot": plot, "--robust": options["robust"]}
+        options |= {"checkpoint": checkpoint, "checkpoint_seconds": checkpoint_seconds}
+        refused = [name for name, value in whole.items() if value]
+        solve_on_ranks(file, output, format, as_json, refused, **options)
+        return
+    if checkpoint is not None:
+        raise typer.BadParameter("--checkpoint needs --mpi, which also runs without mpiexec.")
+
+    from factree.cli import summary
+    from factree.cli.outputs import Outputs
+
+    outputs = Outputs(output, format, covariances, frame, plot)
+    outputs.check(file)
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
     )
-    if output is not None:
-        choose_format(output, graph, format)  # refuses before the solve what it would after
-    if covariances is not None and has_free_gauge(graph):
-        held = " and the scale by ".join(map(str, factree.fix_gauge(graph)))
-        graph.notes.append(f"So that covariances exist, the frame is held by {held}.")
-    for note in graph.notes if as_json else ():
-        print(note, file=sys.stderr)
-    with summary.progress() as show:
-        solution = factree.solve(
-            graph,
-            method=method,
-            linear_solver=linear_solver,
-            ordering=ordering,
-            initialize=initialize,
-            max_iterations=max_iterations,
-            tolerance=tolerance,
-            callback=show,
-            threads=threads,
-            device=device,
-        )
-    written = output if solution.converged else None
-    blocks = []
-    if covariances is not None and solution.converged:  # they may not exist, so find them first
-        blocks = [
-            (keys, solution.covariance(keys, frame=frame))
-            for keys in map(graph.keys, graph.variables)
-        ]
-    if written is not None:
-        factree.write(written, graph, solution, format=format)
-    if covariances is not None and solution.converged:
-        from factree.io.covariances import write_covariances
-
-        write_covariances(covariances, blocks)
-    print((summary.as_json if as_json else summary.as_text)(file, graph, solution, written))
-    if not solution.converged:
-        unwritten = f" {output} was not written." if output else ""
-        print(f"error: The solve did not converge: {solution.reason}.{unwritten}", file=sys.stderr)
-        raise typer.Exit(NOT_CONVERGED)
+    outputs.prepare(graph)
+    with summary.progress(graph.notes if as_json else ()) as show:
+        solution = factree.solve(graph, callback=show, **options)
+    text = (summary.as_json if as_json else summary.as_text)(file, graph, solution, output)
+    outputs.write(graph, solution)
+    summary.conclude(text, solution, output)

@@ -1,22 +1,40 @@
 """What `factree solve` shows while it works and when it is done."""
 
+import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+import typer
 
 from factree.batch.solution import Solution
 from factree.batch.trust_region import Iteration
 from factree.batch.viewing import count_points_behind
-from factree.model.graph import Graph
+from factree.cli.options import NOT_CONVERGED
+from factree.model.graph import Graph, counts
 
+_MOST_NAMED = 5
 _STARTS = {
+    "rejection": "the map by which false factors were found",
     "guess": "the file's guess",
     "relaxation": "a linear relaxation, which cost less than the file's guess",
     "growth": "a second attempt that grew the map from its anchor",
+    "checkpoint": "the checkpoint",
 }
+
+
+class Totals(NamedTuple):
+    variables: dict[str, int]
+    factors: dict[str, int]
+    points_behind: int | None
+
+    @classmethod
+    def of(cls, graph: Graph, solution: Solution) -> "Totals":
+        return cls(*counts(graph), count_points_behind(solution.problem, solution.values))
 
 
 def _line(iteration: Iteration) -> str:
@@ -26,8 +44,10 @@ def _line(iteration: Iteration) -> str:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[Iteration], None]]:
+def progress(notes: Iterable[str] = ()) -> Iterator[Callable[[Iteration], None]]:
     """A callback that shows each iteration: on one live line in a terminal, else line by line."""
+    for note in notes:
+        print(note, file=sys.stderr)
     if not sys.stderr.isatty():
         yield lambda iteration: print(_line(iteration), file=sys.stderr)
         return
@@ -37,15 +57,40 @@ def progress() -> Iterator[Callable[[Iteration], None]]:
         yield lambda iteration: status.update(_line(iteration))
 
 
-def counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
-    factors: dict[str, int] = {}
-    for handle in graph.factors:
-        factors[handle.name] = factors.get(handle.name, 0) + len(handle)
-    return {name: table.count for name, table in graph.tables.items()}, factors
+def _rejected(graph: Graph, solution: Solution) -> Iterator[dict[str, object]]:
+    for batch, handle in zip(solution.rejected_batches, solution.rejected, strict=True):
+        ids = zip(*(keys.ids.tolist() for keys in graph.keys_of(handle)), strict=True)
+        for row, (index, own) in enumerate(zip(handle.rows.tolist(), ids, strict=True)):
+            yield {"factor": handle.name, "index": index, "line": batch.line(row), "ids": own}
 
 
-def as_json(file: Path, graph: Graph, solution: Solution, output: Path | None) -> str:
-    variables, factors = counts(graph)
+def _rejections(solution: Solution) -> str:
+    batches = solution.rejected_batches
+    count = sum(batch.count for batch in batches)
+    named = (batch.describe(row) for batch in batches for row in range(batch.count))
+    lines = [f"{count:,} factors, by {solution.robust}", *itertools.islice(named, _MOST_NAMED)]
+    if count > _MOST_NAMED:
+        lines.append("and more, which --json lists")
+    return "\n           ".join(lines)
+
+
+def conclude(text: str, solution: Solution, output: Path | None) -> None:
+    """Print the summary, and fail if the solve did."""
+    print(text)
+    if not solution.converged:
+        unwritten = f" {output} was not written." if output else ""
+        print(f"error: The solve did not converge: {solution.reason}.{unwritten}", file=sys.stderr)
+        raise typer.Exit(NOT_CONVERGED)
+
+
+def labelled(rows: Iterable[tuple[str, object]]) -> str:
+    return "\n".join(f"{label:<10} {text}" for label, text in rows)
+
+
+def as_json(
+    file: Path, graph: Graph, solution: Solution, output: Path | None, totals: Totals | None = None
+) -> str:
+    variables, factors, behind = totals or Totals.of(graph, solution)
     return json.dumps(
         {
             "file": str(file),
@@ -59,38 +104,41 @@ def as_json(file: Path, graph: Graph, solution: Solution, output: Path | None) -
             "iterations": solution.iterations,
             "start": solution.start,
             "linear_solver": solution.linear_solver,
-            "points_behind": count_points_behind(solution.problem, solution.values),
+            "ranks": solution.rank_count,
+            "robust": solution.robust,
+            "rejected": list(_rejected(graph, solution)),
+            "points_behind": behind,
             "seconds": solution.times,
-            "output": output and str(output),
+            "output": str(output) if output and solution.converged else None,
         }
     )
 
 
-def as_text(file: Path, graph: Graph, solution: Solution, output: Path | None) -> str:
-    variables, factors = counts(graph)
+def as_text(
+    file: Path, graph: Graph, solution: Solution, output: Path | None, totals: Totals | None = None
+) -> str:
+    variables, factors, behind = totals or Totals.of(graph, solution)
     phases = ", ".join(f"{name} {1e3 * seconds:,.1f}" for name, seconds in solution.times.items())
     state = "converged" if solution.converged else "DID NOT CONVERGE"
-    behind = count_points_behind(solution.problem, solution.values)
+    ranks = f" on {solution.rank_count} ranks" * (solution.rank_count > 1)
+    families = (f"{n:,} {name} ({graph.variables[name].space})" for name, n in variables.items())
     rows = [
         ("file", str(file)),
-        (
-            "variables",
-            ", ".join(
-                f"{n:,} {name} ({graph.variables[name].space})" for name, n in variables.items()
-            ),
-        ),
+        ("variables", ", ".join(families)),
         ("factors", ", ".join(f"{count:,} {name}" for name, count in factors.items()) or "none"),
         *(("note", note) for note in graph.notes),
         ("start", _STARTS[solution.start]),
-        ("solver", solution.linear_solver),
-        *(
-            []
-            if behind is None
-            else [("behind", f"{behind:,} points are behind a camera that sees them")]
-        ),
+        ("solver", solution.linear_solver + ranks),
+    ]
+    if behind is not None:
+        rows.append(("behind", f"{behind:,} points are behind a camera that sees them"))
+    if solution.robust:
+        rows.append(("rejected", _rejections(solution)))
+    rows += [
         ("cost", f"{solution.initial_cost:.7g} -> {solution.cost:.7g}"),
         ("result", f"{state} after {solution.iterations} iterations: {solution.reason}"),
         ("time", f"{1e3 * sum(solution.times.values()):,.1f} ms ({phases})"),
-        *([("wrote", str(output))] if output else []),
     ]
-    return "\n".join(f"{label:<10} {text}" for label, text in rows)
+    if output and solution.converged:
+        rows.append(("wrote", f"{output}{', less what was rejected' * bool(solution.rejected)}"))
+    return labelled(rows)

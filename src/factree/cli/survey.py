@@ -6,20 +6,17 @@ from typing import Any, cast
 import numpy as np
 
 import factree as ft
-from factree.cli.summary import counts
+from factree.batch.fit import ADVICE, worst_factors
 from factree.elimination.forest import connected_parts
 from factree.elimination.graph import adjacency
 from factree.elimination.orderings import METHOD_NAMES
+from factree.model.graph import counts
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
 
 _MOST_PARTS_LISTED = 10
 _EXACT_DEGREES_UP_TO = 2e10  # operations; past that, true degrees take minutes to keep
 _COLUMNS = {"new edges": 14, "entries of R": 16, "operations": 20, "largest clique": 16}
-_ADVICE = {
-    "too large": "there are outliers, or the noise is understated",
-    "too small": "the noise is overstated, and so are the covariances",
-}
 
 
 def _structure(problem: Problem) -> dict[str, Any]:
@@ -63,15 +60,6 @@ def _orderings(graph: ft.Graph) -> dict[str, dict[str, int] | None]:
     return costs
 
 
-def _worst(solution: ft.Solution, count: int) -> list[dict[str, Any]]:
-    found = []
-    for batch in solution.problem.batches:
-        squares = (batch.evaluate(solution.values, "whitened") ** 2).sum(axis=1)
-        for row in np.argsort(-squares, kind="stable")[:count].tolist():
-            found.append({"factor": batch.describe(row), "chi_square": float(squares[row])})
-    return sorted(found, key=lambda entry: -cast(float, entry["chi_square"]))[:count]
-
-
 def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
     variables, factors = counts(graph)
     if solve:
@@ -89,7 +77,12 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
         "cost": solution.cost,
         "converged": solution.converged,
         "chi_square": solution.chi_square()._asdict(),
-        "worst_factors": _worst(solution, worst),
+        "worst_factors": [
+            {"factor": batch.describe(row), "chi_square": square}
+            for square, batch, row in worst_factors(
+                solution.problem.batches, solution.values, worst
+            )
+        ],
         "findings": [
             {
                 "cause": found.cause,
@@ -141,9 +134,7 @@ def as_text(report: dict[str, Any]) -> str:
         if report["converged"]
         else "the last step (not converged)"
     )
-    advice = (
-        f": {_ADVICE[fit['verdict']]}" if fit["verdict"] in _ADVICE and report["solved"] else ""
-    )
+    advice = f": {ADVICE[fit['verdict']]}" if fit["verdict"] in ADVICE and report["solved"] else ""
     lines += (
         "",
         f"chi-square at {where}: {fit['statistic']:,.6g} on {fit['degrees_of_freedom']:,} "

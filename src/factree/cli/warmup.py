@@ -15,7 +15,7 @@ from factree.jit import cache
 
 def warm_up() -> str:
     """Returns where the kernels are kept."""
-    if cache.folder() is None:
+    if not cache.is_writable():
         raise ft.FactreeError("No cache folder is writable. Set FACTREE_CACHE_DIR to one that is.")
     for dimensions, edge in ((2, g2o.edge_se2), (3, g2o.edge_se3)):
         truth = ft.simulate_pose_graph(6, dimensions=dimensions).truth
@@ -38,6 +38,7 @@ def warm_up() -> str:
     _compile_rare_kernels()
     _compile_bundle_kernels()
     _compile_discrete_kernels()
+    _compile_inertial_kernels()
     return f"The kernels are compiled, in {cache.folder()}."
 
 
@@ -56,6 +57,29 @@ def _compile_discrete_kernels() -> None:
         net.propagate(evidence, damping=0.5)
 
 
+def _compile_inertial_kernels() -> None:
+    imu = ft.Imu(
+        accelerometer_noise_density=1e-2,
+        gyroscope_noise_density=1e-3,
+        accelerometer_random_walk=1e-3,
+        gyroscope_random_walk=1e-4,
+        gravity=[0, 0, -9.81],
+    )
+    run, graph = ft.simulate_imu(imu, 1.0), ft.Graph()
+    motions = imu.preintegrate(
+        run.times,
+        accelerometer=run.accelerometer,
+        gyroscope=run.gyroscope,
+        keyframes=run.times[::50],
+    )
+    x, v, b = ft.Variables("x", ft.SE3), ft.Variables("v", ft.Vec3), ft.Variables("b", ft.Vec(6))
+    graph.add(motions.factors(x[0:4], v[0:4], x[1:5], v[1:5], b[0:4]))
+    graph.add(motions.bias_walk(b[0:4], b[1:5]))
+    for keys, value in ((x[0], run.poses[0]), (v[0], run.velocities[0]), (b[0], run.biases[0])):
+        graph.add(ft.prior(keys, value, noise=ft.Noise.sigma(0.1)))
+    ft.solve(graph)
+
+
 def _compile_bundle_kernels() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ft.write(Path(folder, "scene.bal"), ft.simulate_bundle(4, 40).graph)
@@ -66,7 +90,7 @@ def _compile_bundle_kernels() -> None:
 
 
 def _compile_rare_kernels() -> None:
-    """Those of the dog-leg, a factor too wide to unroll, QR, files and the smoother."""
+    """Those of the dog-leg, a factor too wide to unroll, QR, files, rejection, the smoother."""
     size = 20
 
     @ft.factor
@@ -81,7 +105,7 @@ def _compile_rare_kernels() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ft.write(Path(folder, "graph.g2o"), ft.simulate_pose_graph(100).graph)
         graph = ft.read(Path(folder, "graph.g2o"))
-    ft.solve(graph)
+    ft.solve(graph, robust=True)
     player = Replay(ft.Smoother(lag_steps=10))
     for moment in moments(graph):
         player.play(moment)

@@ -1,0 +1,91 @@
+"""`factree report`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import factree
+from factree.cli.infer import EvidenceFile, Findings, evidence_of
+from factree.cli.options import (
+    NOT_CONVERGED,
+    Dialect,
+    Initialize,
+    MaxIterations,
+    Normalize,
+    RepairInformation,
+    RobustFlag,
+    SkipUnknown,
+    check_apart,
+    check_place,
+)
+from factree.errors import FactreeError, LimitError
+
+
+def report(
+    file: Annotated[Path, typer.Argument(help="A graph or discrete model, plain or compressed.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Write the HTML page here.")],
+    robust: RobustFlag = False,
+    initialize: Initialize = True,
+    max_iterations: MaxIterations = None,
+    dialect: Dialect = None,
+    skip_unknown: SkipUnknown = False,
+    repair_information: RepairInformation = False,
+    findings: Findings = None,
+    evidence_file: EvidenceFile = None,
+    loopy: Annotated[
+        bool, typer.Option("--loopy", help="Approximate the posteriors by belief propagation.")
+    ] = False,
+    damping: Annotated[float, typer.Option(help="For --loopy: the old message's share.")] = 0.0,
+    normalize: Normalize = False,
+) -> None:
+    """Solve a file and write one page about it. The page is written even if the solve fails."""
+    from factree.cli import summary
+    from factree.io.discrete.formats import format_of
+    from factree.plot.style import require_matplotlib
+
+    check_place(output)
+    check_apart("--output", output, file, evidence_file)
+    item: Any
+    result: Any
+    evidence = None
+    if format_of(file):
+        if robust:
+            raise typer.BadParameter("--robust is not for discrete models.")
+        item = factree.discrete.read(file, normalize=normalize)
+        evidence = evidence_of(item, file, findings or [], evidence_file)
+        limit = {} if max_iterations is None else {"max_iterations": max_iterations}
+        try:
+            result = (
+                item.propagate(evidence, damping=damping, **limit)
+                if loopy
+                else item.infer(evidence)
+            )
+        except LimitError as error:
+            result = LimitError(f"{error} --loopy gives approximate ones.")
+    else:
+        if findings or evidence_file or loopy or normalize:
+            raise typer.BadParameter("Evidence, --loopy and --normalize are for discrete models.")
+        require_matplotlib()
+        item = factree.read(
+            file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
+        )
+        try:
+            with summary.progress() as show:
+                result = factree.solve(
+                    item,
+                    robust=robust,
+                    initialize=initialize,
+                    max_iterations=max_iterations,
+                    callback=show,
+                )
+        except FactreeError as error:
+            result = error
+    factree.plot.report(output, item, result, evidence=evidence, title=str(file))
+    print(f"wrote {output}")
+    if isinstance(result, FactreeError):
+        raise result
+    if not getattr(result, "converged", True):
+        print("error: It did not converge. The page shows where it stopped.", file=sys.stderr)
+        raise typer.Exit(NOT_CONVERGED)
