@@ -2,7 +2,22 @@
 
 import argparse
 
-from benchmarks import bundles, discrete, gpu, live, pose_graphs, scaling, start_up, uncertainty
+from benchmarks import (
+    bundles,
+    consistency,
+    discrete,
+    features,
+    gpu,
+    inertial,
+    live,
+    mixtures,
+    mpi,
+    outliers,
+    pose_graphs,
+    scaling,
+    start_up,
+    uncertainty,
+)
 from benchmarks.common import SCRATCH
 
 SUITES = {
@@ -13,6 +28,11 @@ SUITES = {
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),
     "endurance": lambda _: live.run_endurance(),
+    "inertial": inertial.run,
+    "consistency": lambda _: consistency.run(),
+    "mixtures": mixtures.run,
+    "outliers": lambda _: outliers.run(arguments.only),
+    "gnc": lambda _: outliers.run_beside_gtsam(),
     "discrete": discrete.run,
     "loopy": discrete.run_loopy,
     "discrete-scaling": discrete.run_scaling,
@@ -25,11 +45,22 @@ SUITES = {
     "gpu": lambda repeats: gpu.run_files(min(repeats, 3)),
     "gpu-1778": lambda repeats: gpu.run_simulated(1778, repeats, [1, 2, 4, 8, 16]),
     "gpu-13682": lambda repeats: gpu.run_simulated(13_682, repeats, [16]),
+    "mpi": lambda repeats: mpi.run(min(repeats, 3)),
+    **{
+        table: lambda repeats, table=table: features.run(
+            table, repeats, arguments.only, arguments.cpu_time
+        )
+        for table in features.TABLES
+    },
 }
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
 parser.add_argument("--repeats", type=int, default=11, help="timed runs after the warm-up")
+parser.add_argument(
+    "--only", default="", help="a pattern for rows of the feature and outlier tables"
+)
+parser.add_argument("--cpu-time", action="store_true", help="time features so, on a busy machine")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}")

@@ -1,5 +1,6 @@
 """Where the data is, how processes are started, and how tables are printed."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -27,5 +28,5 @@ def report_of(*command):
 
 def print_table(title, header, rows):
     print(f"\n## {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
