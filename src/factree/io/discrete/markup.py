@@ -1,73 +1,106 @@
-"""XML as a tree whose elements remember their place. Entities are refused; no DTD is fetched."""
+"""XML as a tree, in any letter case. Entities are refused, and no DTD is fetched."""
 
 import itertools
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from factree.errors import FormatError, LimitError
-from factree.io.discrete.text import Source
+from factree.io.discrete.text import Place, Source
 
 _MOST_DEPTH = 200
+_FIRST_PIECE = 1 << 20  # characters
 
 
-@dataclass(slots=True)
-class Element:
-    """Tags and the names of attributes are in lower case."""
+def text(element: Element) -> str:
+    """Its own, stripped."""
+    if len(element):
+        return "".join([element.text or "", *(child.tail or "" for child in element)]).strip()
+    return (element.text or "").strip()
 
-    tag: str
-    offset: int  # of its line
-    attributes: dict[str, str]
-    children: list["Element"]
-    text: str = ""  # its own, stripped
 
-    def all(self, *tags: str) -> list["Element"]:
-        return [child for child in self.children if child.tag in tags]
+def attribute(element: Element, name: str) -> str:
+    for key, value in element.items():
+        if key.lower() == name:
+            return value
+    return ""
 
-    def only(self, source: Source, *tags: str) -> "Element":
-        if len(found := self.all(*tags)) != 1:
-            raise source.error(
-                self.offset, f"<{self.tag}> needs one <{tags[0]}>, found {len(found)}."
-            )
+
+class Children(dict[str, list[Element]]):
+    """Those of one element, by their tags in lower case. `aliases` renames some tags."""
+
+    __slots__ = ("_document", "_parent")
+
+    def __init__(self, document: "Document", parent: Element) -> None:
+        self._document, self._parent, aliases = document, parent, document.aliases
+        for child in parent:
+            tag = child.tag.lower()
+            self.setdefault(aliases.get(tag, tag), []).append(child)
+
+    def only(self, tag: str) -> Element:
+        if len(found := self.get(tag, [])) != 1:
+            complaint = f"<{self._parent.tag.lower()}> needs one <{tag}>, found {len(found)}."
+            raise self._document.error(self._parent, complaint)
         return found[0]
 
 
-def parse(source: Source) -> Element:
-    """The document, whose one child is the root element."""
-    parser, stack = expat.ParserCreate(), [Element("file", 0, {}, [])]
-    pieces, marks = list[str](), list[int]()  # text, and where each open element's starts
-    line_starts = [0, *itertools.accumulate(len(line) + 1 for line in source.text.split("\n"))]
+class Document(Source):
+    """An element is a place in it. No Python runs for each, unless an error needs its line."""
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        line = parser.CurrentLineNumber
-        if len(stack) > _MOST_DEPTH:
-            raise LimitError(f"{source.path}:{line}: elements nest over {_MOST_DEPTH} deep.")
-        if attributes:
-            attributes = {name.lower(): value for name, value in attributes.items()}
-        element = Element(tag.lower(), line_starts[line - 1], attributes, [])
-        stack[-1].children.append(element)
-        stack.append(element)
-        marks.append(len(pieces))
+    def __init__(self, path: Path, aliases: dict[str, str]) -> None:
+        super().__init__(path)
+        self.aliases, builder = aliases, TreeBuilder()
+        self.top = builder.start("file", {})  # whose one child is the root element
+        parser = expat.ParserCreate()
 
-    def end(_tag: str) -> None:
-        first = marks.pop()
-        stack.pop().text = "".join(pieces[first:]).strip()
-        del pieces[first:]
+        def refuse_entity(name: str, *_: Any) -> None:
+            line = parser.CurrentLineNumber
+            raise FormatError(f"{path}:{line}: entities, such as {name!r}, are not expanded.")
 
-    def refuse_entity(name: str, *_: Any) -> None:
-        line = parser.CurrentLineNumber
-        raise FormatError(f"{source.path}:{line}: entities, such as {name!r}, are not expanded.")
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+        parser.CharacterDataHandler = builder.data
+        parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
+        start, end = 0, _FIRST_PIECE
+        try:
+            while start < len(self.text):  # in pieces, so that endless nesting is stopped early
+                parser.Parse(self.text[start:end])
+                self._check_depth()
+                start, end = end, 4 * end
+            parser.Parse("", True)
+        except expat.ExpatError as error:
+            offset = self._line_start(error.lineno)
+            line = self.text[offset : offset + 60].partition("\n")[0].strip()
+            reason = expat.ErrorString(error.code)
+            raise self.error(offset, f"it is not well-formed XML ({reason}): {line!r}.") from None
+        finally:  # a cycle would keep the tree until the next collection
+            parser.EntityDeclHandler = parser.SkippedEntityHandler = None
 
-    parser.buffer_text = True
-    parser.StartElementHandler = start
-    parser.EndElementHandler = end
-    parser.CharacterDataHandler = pieces.append
-    parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
-    try:
-        parser.Parse(source.text, True)
-    except expat.ExpatError as error:
-        offset = line_starts[min(error.lineno, len(line_starts)) - 1]
-        line = source.text[offset : offset + 60].partition("\n")[0].strip()
-        reason = expat.ErrorString(error.code)
-        raise source.error(offset, f"it is not well-formed XML ({reason}): {line!r}.") from None
-    return stack[0]
+    def _check_depth(self) -> None:
+        level = list(self.top)
+        for _ in range(_MOST_DEPTH):
+            if not (level := list(itertools.chain.from_iterable(level))):
+                return
+        raise self.placed(level[0], LimitError(f"elements nest over {_MOST_DEPTH} deep."))
+
+    def _line_start(self, line: int) -> int:
+        return len(self.text) - len(self.text.split("\n", line - 1)[-1])
+
+    def offset(self, place: Place) -> int:
+        if isinstance(place, int):
+            return place
+        if place is self.top:
+            return 0
+        parser, elements = expat.ParserCreate(), itertools.islice(self.top.iter(), 1, None)
+
+        def start(*_: Any) -> None:
+            if next(elements) is place:
+                raise StopIteration(parser.CurrentLineNumber)
+
+        parser.StartElementHandler = start
+        try:
+            parser.Parse(self.text)
+        except StopIteration as found:
+            return self._line_start(found.value)
+        return len(self.text)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import orjson
 
@@ -12,6 +13,8 @@ from factree.errors import FactreeError, FormatError, LimitError
 from factree.io.streams import text_chunks
 from factree.jit.host import memory_bytes, require_memory
 from factree.tables.storage import Floats
+
+Place: TypeAlias = Any  # an offset into the text, or what a subclass of Source can turn into one
 
 MOST_BYTES = 1 << 30
 _BYTES_PER_CHARACTER = 6  # at the least, once it is split into words
@@ -47,11 +50,12 @@ class Source:
             require_memory(_BYTES_PER_CHARACTER * length, f"{path}: reading it")
         self.text = b"".join(chunks).decode(errors="replace")
 
-    def line_at(self, offset: int) -> int:
-        return self.text.count("\n", 0, min(offset, len(self.text) - 1)) + 1
+    def offset(self, place: Place) -> int:
+        return int(place)
 
-    def error(self, offset: int, complaint: str) -> FormatError:
-        return FormatError(f"{self.path}:{self.line_at(offset)}: {complaint}")
+    def error(self, place: Place, complaint: str) -> FormatError:
+        line = self.text.count("\n", 0, min(self.offset(place), len(self.text) - 1)) + 1
+        return FormatError(f"{self.path}:{line}: {complaint}")
 
     def unexpected(self, offset: int, wanted: str) -> FormatError:
         found = re.compile(r"\S[^\n]{0,40}").search(self.text, offset)
@@ -62,15 +66,15 @@ class Source:
         )
 
     @contextmanager
-    def blaming(self, offset: int) -> Iterator[None]:
+    def blaming(self, place: Place) -> Iterator[None]:
         """Give a model's own complaint a place in the file."""
         try:
             yield
         except FactreeError as error:
-            raise self.placed(offset, error) from None
+            raise self.placed(place, error) from None
 
-    def placed(self, offset: int, error: FactreeError) -> FactreeError:
-        placed = self.error(offset, str(error))
+    def placed(self, place: Place, error: FactreeError) -> FactreeError:
+        placed = self.error(place, str(error))
         return LimitError(str(placed)) if isinstance(error, LimitError) else placed
 
     def simplify(self, comments_and_quotes: re.Pattern[str]) -> None:
@@ -85,8 +89,8 @@ class Source:
 
         self.text = comments_and_quotes.sub(replacement, self.text)
 
-    def numbers(self, words: Sequence[str], offset: int, owner: str) -> list[float]:
-        """The weights that these words, which follow `offset`, spell."""
+    def numbers(self, words: Sequence[str], place: Place, owner: str) -> list[float]:
+        """The weights that these words, which follow `place`, spell."""
         try:
             weights = list(map(float, words))
         except ValueError:
@@ -97,11 +101,12 @@ class Source:
             word = next((word for word, weight in pairs if not 0 <= weight < math.inf), None)
         if word is None:
             return weights
-        place = re.compile(rf"(?<![^\s,(>]){re.escape(word)}(?![^\s,;)<])").search(
+        offset = self.offset(place)
+        found = re.compile(rf"(?<![^\s,(>]){re.escape(word)}(?![^\s,;)<])").search(
             self.text, offset
         )
         raise self.error(
-            place.start() if place else offset,
+            found.start() if found else offset,
             f"{owner} holds {unquoted(word)[:40]!r}, where a finite number from 0 must be.",
         )
 

@@ -2,32 +2,30 @@
 
 from pathlib import Path
 
-from factree.io.discrete import markup
+from factree.io.discrete.markup import Children, Document, attribute, text
 from factree.io.discrete.network import NetBuilder
-from factree.io.discrete.text import Source
 from factree.tables.bayes_net import BayesNet
+
+_ALIASES = {"value": "outcome", "probability": "definition", "default": "entry"}
 
 
 def read(path: Path, normalize: bool) -> BayesNet:
-    source = Source(path)
-    root = markup.parse(source).only(source, "bif")
-    network, builder = root.only(source, "network"), NetBuilder(source)
-    for variable in network.all("variable"):
-        name = variable.only(source, "name").text
-        for kind in (
-            variable.attributes.get("type"),
-            *(kind.text for kind in variable.all("type")),
-        ):
+    source = Document(path, _ALIASES)
+    root, builder = Children(source, source.top).only("bif"), NetBuilder(source)
+    network = Children(source, Children(source, root).only("network"))
+    for variable in network.get("variable", ()):
+        parts = Children(source, variable)
+        name = text(parts.only("name"))
+        for kind in (attribute(variable, "type"), *map(text, parts.get("type", ()))):
             if kind and kind.lower() not in ("nature", "chance", "discrete"):
-                raise builder.not_chance(variable.offset, name, kind)
-        builder.declare(variable.offset, name, [s.text for s in variable.all("outcome", "value")])
-    for table in network.all("definition", "probability"):
-        if rows := table.all("entry", "default"):
-            raise source.error(
-                rows[0].offset, f"<{rows[0].tag}> is not read: give one whole <table>."
-            )
-        parents = [given.text for given in table.all("given")]
-        child, _ = builder.open(table.offset, table.only(source, "for").text, parents)
-        is_older = table.tag == "probability" and root.attributes.get("version") != "0.3"
-        builder.fill(child, table.only(source, "table").text.split(), child_is_slowest=is_older)
+                raise builder.not_chance(variable, name, kind)
+        builder.declare(variable, name, list(map(text, parts.get("outcome", ()))))
+    for table in network.get("definition", ()):
+        parts = Children(source, table)
+        for row in parts.get("entry", ()):
+            raise source.error(row, f"<{row.tag.lower()}> is not read: give one whole <table>.")
+        parents = list(map(text, parts.get("given", ())))
+        child, _ = builder.open(table, text(parts.only("for")), parents)
+        is_older = table.tag.lower() == "probability" and attribute(root, "version") != "0.3"
+        builder.fill(child, text(parts.only("table")).split(), child_is_slowest=is_older)
     return builder.finish(normalize)
