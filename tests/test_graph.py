@@ -47,6 +47,32 @@ def test_what_is_no_id_is_refused(ids):
         s[ids]
 
 
+def test_factors_added_singly_give_the_bits_of_those_added_in_bulk():
+    """With the graph copied, read and extended in bulk while some have yet to be stored."""
+    rng, ids = np.random.default_rng(0), np.arange(1500)
+    steps, sigmas = rng.normal(0, 0.1, (1500, 3)), np.where(ids < 700, 1.0, 2.0)
+    bulk, singly = ft.Graph(), ft.Graph()
+    for graph in (bulk, singly):
+        graph.set(x[0:1501], STEP)
+        graph.fix(x[0])
+
+    def factors(k):
+        noise, measured = ft.Noise.sigma(sigmas[k, None]), ft.SE2.from_xytheta(steps[k])
+        return ft.between(x[ids[k]], x[ids[k] + 1], measured, noise=noise, loss=ft.Huber(2.0))
+
+    everything = bulk.add(factors(slice(None)))
+    for k in range(1400):
+        last = singly.add(factors(k))
+        if k % 600 == 10:
+            assert singly.keys_of(last) == (x[k], x[k + 1])
+        if k == 900:
+            singly = copy.deepcopy(singly)
+    singly.add(factors(slice(1400, None)))
+    ours, theirs = (ft.solve(graph, initialize=False, max_iterations=0) for graph in (singly, bulk))
+    assert ours.cost == theirs.cost
+    assert np.array_equal(ours.residuals(singly.factors[0]), theirs.residuals(everything))
+
+
 def test_random_edits_match_weighted_means():
     """Priors on scalars, added singly and in bulk, removed, replaced and fixed."""
     rng, graph = np.random.default_rng(0), ft.Graph()

@@ -25,7 +25,8 @@ def add_singly(count):
         graph = ft.Graph()
         for k, row in enumerate(rows):
             graph.set(X[k], ft.SE2.from_xytheta(row))
-            graph.add(ft.between(X[k], X[k + 1], ft.SE2.from_xytheta(row), noise=NOISE))
+            last = graph.add(ft.between(X[k], X[k + 1], ft.SE2.from_xytheta(row), noise=NOISE))
+        graph.keys_of(last)  # so that storing the last few is timed too
 
     return build
 

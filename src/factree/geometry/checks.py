@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError
 from factree.trace.arrays import traced
 from factree.trace.expr import Expr
-from factree.trace.scalars import are_floats, unstack
+from factree.trace.scalars import unstack
+
+_SEQUENCES = list, tuple
 
 
 def as_array(value: Any, what: str) -> NDArray[Any]:
@@ -39,10 +41,13 @@ def shaped(value: Any, tail: tuple[int, ...], what: str) -> NDArray[Any]:
 
 def components(value: Any, size: int, what: str) -> tuple[Any, ...]:
     """The entries along the last axis of `value`, which must have that size."""
-    is_vector = type(value) is np.ndarray and value.shape == (size,)
-    numbers = value.tolist() if is_vector else value
-    if type(numbers) in (list, tuple) and len(numbers) == size and are_floats(map(type, numbers)):
-        return tuple(numbers)
+    numbers = value.tolist() if type(value) is np.ndarray and value.shape == (size,) else value
+    if type(numbers) in _SEQUENCES and len(numbers) == size:
+        for number in numbers:
+            if type(number) is not float:
+                break
+        else:
+            return tuple(numbers)
     return unstack(shaped(value, (size,), what))
 
 

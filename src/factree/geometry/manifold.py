@@ -13,6 +13,8 @@ from factree.geometry import checks
 from factree.trace.bulk import Formula, bulk_shape, evaluate
 from factree.trace.scalars import stack, unstack
 
+_new = object.__new__
+
 
 class Manifold:
     """One value, or an array of values, of a type that a solver can move by small steps.
@@ -36,7 +38,7 @@ class Manifold:
     @classmethod
     def of(cls, components: Sequence[Any]) -> Self:
         """Wrap components without checking or copying them."""
-        value = object.__new__(cls)
+        value = _new(cls)
         value.components = tuple(components)
         return value
 

@@ -54,6 +54,12 @@ def unit(vector: Sequence[Any]) -> list[Any]:
     return [part * scale for part in vector]
 
 
+def require_unit_quaternion(quaternion: Sequence[Any], what: str) -> None:
+    x, y, z, w = quaternion
+    is_unit = abs(x * x + y * y + z * z + w * w - 1) < 1e-9
+    checks.require(is_unit, what, "has a quaternion whose length is not 1")
+
+
 def refuse_plain_array(name: str, example: str) -> VariableTypeError:
     return VariableTypeError(
         f"A bare array does not say how it encodes an {name}. Name the encoding, as in "
@@ -183,8 +189,7 @@ class SO3(LieGroup):
         return self.exp(delta)._compose(self).normalized()
 
     def check(self, what: str) -> None:
-        square = dot(self.components, self.components)
-        checks.require(abs(square - 1) < 1e-9, what, "has a quaternion whose length is not 1")
+        require_unit_quaternion(self.components, what)
 
     @classmethod
     def _exp(cls, *tangent: Any) -> Self:

@@ -47,26 +47,29 @@ class Space:
     def from_rows(self, rows: NDArray[np.float64]) -> Any:
         return rows if isinstance(self, Vec) else self.wrap(unstack(rows))
 
-    def single_row(self, value: Any) -> Sequence[float] | None:
+    def single_row(self, value: Any) -> tuple[float, ...] | None:
         """A quick `to_rows` for one sound value in its usual form, as its numbers; else None."""
         if type(value) is self.manifold:
             numbers: Any = value.components
-        elif self.manifold is not None:
+            total = sum(numbers) if isinstance(numbers[0], float) else None
+            # If any component is an array, so is their sum.
+            if not isinstance(total, float) or total - total or len(numbers) != self.size:
+                return None
+            try:
+                value.check("")
+            except FactreeError:
+                return None
+            return numbers  # type: ignore[no-any-return]
+        if self.manifold is not None:
             return None
-        elif self.name == "Scalar":
+        if self.name == "Scalar":
             numbers = [value]
         else:
             numbers = value.tolist() if type(value) is np.ndarray and value.ndim == 1 else value
         if type(numbers) not in _SEQUENCES or len(numbers) != self.size:
             return None
-        if not all(map(_is_float, numbers)) or not math.isfinite(sum(numbers)):
-            return None
-        try:
-            if self.manifold is not None:
-                value.check("")
-        except FactreeError:
-            return None
-        return tuple(numbers)
+        is_sound = all(map(_is_float, numbers)) and math.isfinite(sum(numbers))
+        return tuple(numbers) if is_sound else None
 
     def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
         """A copy of a user's value with shape (..., size). The caller checks that it is finite."""

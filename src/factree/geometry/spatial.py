@@ -13,6 +13,7 @@ from factree.geometry.rotation import (
     SO3,
     quaternion_product,
     refuse_plain_array,
+    require_unit_quaternion,
     rotate,
     skew_polynomial,
 )
@@ -66,7 +67,7 @@ class _SpatialPose(LieGroup):
         return self.of((*moved, *turned, *scaled))
 
     def check(self, what: str) -> None:
-        self.rotation.check(what)
+        require_unit_quaternion(self.components[3:7], what)
 
 
 class SE3(_SpatialPose):

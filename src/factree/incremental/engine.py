@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from factree.incremental import queries, readings, state
 from factree.incremental.attach import Thresholds
 from factree.incremental.detach import LEAVE, MOVE, TOUCH
 from factree.incremental.settings import Settings, Update
-from factree.incremental.staging import Changes, Staging
+from factree.incremental.staging import Changes, Name, Staging
 from factree.incremental.store import COUNTER, Store
 from factree.incremental.transaction import (
     NOTHING,
@@ -35,17 +35,6 @@ _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 _FILL_GROWTH, _LEAST_FILL = 1.6, 50_000
 
 
-class _Outcome(NamedTuple):
-    """What an update changes outside the kernels' arrays."""
-
-    staging: Staging
-    stamps: dict[int, float]
-    gone: list[int]  # variables' slots
-    gone_labels: list[list[int]]  # their families' numbers and their ids
-    released: list[int]  # factors' slots
-    memory: dict[str, Any]
-
-
 class Engine:
     """`memory` holds what later updates depend on besides the tree, as plain numbers."""
 
@@ -54,7 +43,7 @@ class Engine:
         self.slot_of_serial: dict[int, int] = {}
         lag = settings.lag_seconds if settings.lag_steps is None else settings.lag_steps - 1
         self.window = None if lag is None else Window(lag)
-        self.order: dict[int, None] = {}  # the variables' slots in order of creation
+        self.order: dict[int, Name] = {}  # the variables by slot, in order of creation
         self.memory: dict[str, Any] = {
             "serial": 0, "step": 0, "updates": 0, "fill_per_factor": 0.0,
             "radius": math.inf, "faint": 0, "has_priors": False,
@@ -65,10 +54,6 @@ class Engine:
             threshold, propagate, max(_REPEAT_FROM * threshold, _LEAST_STEP)
         )
 
-    def _needs_reordering(self) -> bool:
-        fill, limit = self.store.counters[_FILL], self.memory["fill_per_factor"] * _FILL_GROWTH
-        return bool(0 < limit * len(self.slot_of_serial) < fill)
-
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
         """Returns the new stamps by slot, and the slots that the caller asked to marginalise."""
         staging.set_values(changes.values)
@@ -77,7 +62,7 @@ class Engine:
         if changes.removals:
             staging.remove(changes.removals)
         for factors, serials in changes.additions:
-            staging.add(factors, serials)
+            (staging.add_single if type(serials) is int else staging.add)(factors, serials)
         stamps, leaving = {}, []
         for (family, label), stamp in changes.stamps.items():
             stamps[staging.slot_of(family, label)] = stamp
@@ -85,12 +70,10 @@ class Engine:
             leaving += staging.slots_of(keys)
         return stamps, leaving
 
-    def _passes(
-        self, events: list[int], relinearize: int, leaving: list[int], staging: Staging
-    ) -> tuple[int, int]:
+    def _passes(self, staging: Staging, relinearize: int, leaving: list[int]) -> tuple[int, int]:
         """Returns a status and the count of passes."""
         (tree, work), counters, settings = self.store.views(), self.store.counters, self.settings
-        listed, count = np.array(events, np.int32), 0
+        listed, count = np.array(staging.events, np.int32), 0
         if (
             counters[_FILL] > _LEAST_SHARED_FILL
             and work.board.item(board.DEMAND) > _DEMAND_FOR_HELP
@@ -120,11 +103,12 @@ class Engine:
         return status, count
 
     def _run(
-        self, staging: Staging, events: list[int], relinearize: int, leaving: list[int]
+        self, staging: Staging, relinearize: int, leaving: list[int], memory: dict[str, Any]
     ) -> int:
-        store, memory = self.store, self.memory.copy()
+        """Returns the count of passes. Each new attempt starts from `memory`."""
+        store = self.store
         while True:
-            status, count = self._passes(events, relinearize, leaving, staging)
+            status, count = self._passes(staging, relinearize, leaving)
             if status == state.OK:
                 return count
             culprit = int(store.counters[COUNTER["culprit"]])
@@ -139,26 +123,31 @@ class Engine:
                 relinearize = NOTHING
 
     def update(self, changes: Changes) -> Update:
-        store, memory = self.store, self.memory.copy()
+        store, memory, settings = self.store, self.memory.copy(), self.settings
         staging = Staging(store, self.slot_of_serial, memory["has_priors"])
         try:
             stamps, leaving = self._stage(staging, changes)
-            events, expired = staging.events, self.window.expired(stamps) if self.window else []
-            if leaving:
-                leaving = [slot for slot in dict.fromkeys(leaving) if slot not in expired]
-            for slot in expired:
+            events, gone = staging.events, self.window.expired(stamps) if self.window else []
+            for slot in gone:
                 events += LEAVE, slot
-            if reorder := self._needs_reordering():
+            if leaving:
+                gone += (leaving := [slot for slot in dict.fromkeys(leaving) if slot not in gone])
+            most_fill = memory["fill_per_factor"] * _FILL_GROWTH * len(self.slot_of_serial)
+            if reorder := 0 < most_fill < store.counters[_FILL]:
                 events += [word for slot in self.order for word in (TOUCH, slot)]
-            is_due = (
-                not events or reorder or memory["updates"] + 1 >= self.settings.relinearize_every
-            )
+            is_due = not events or reorder or memory["updates"] + 1 >= settings.relinearize_every
             if not events and not leaving:  # an empty update is a call to refine
-                events = [word for slot in readings.unsettled(self) for word in (MOVE, slot)]
-            is_due = is_due or self.settings.relinearize_threshold == 0
-            count = self._run(staging, events, WHAT_IS_DUE if is_due else WHAT_IS_FREE, leaving)
-            outcome = self._outcome(staging, stamps, expired + leaving, is_due, reorder)
-            report = self._report(count, reorder, outcome.gone_labels)
+                events += [word for slot in readings.unsettled(self) for word in (MOVE, slot)]
+            is_due = is_due or settings.relinearize_threshold == 0
+            count = self._run(staging, WHAT_IS_DUE if is_due else WHAT_IS_FREE, leaving, memory)
+            self._remember(staging, is_due, reorder)
+            names, freed = [], staging.removed
+            if gone:
+                self.memory["has_priors"] = True
+                for slot in gone:
+                    names.append(staging.created.get(slot) or self.order[slot])
+                freed = freed + store.views()[1].released[: store.counters[_RELEASED]].tolist()
+            released, report = store.factors_at(freed), self._report(count, reorder, names)
         except BaseException:
             if not store.counters[_CONFIRMED] and store.counters[_FIRST_PASS]:
                 undo(*store.views())
@@ -166,57 +155,51 @@ class Engine:
             self.memory = memory
             raise
         try:
-            self._confirm(outcome)
+            self._confirm(staging, stamps, gone, released)
         except KeyboardInterrupt as interrupt:
-            self._confirm(outcome)
+            self._confirm(staging, stamps, gone, released)
             interrupt.add_note("The update had already taken effect.")
             raise
-        if outcome.released:
-            store.give_back_factors(outcome.released)
-        for slot, (number, _) in zip(outcome.gone, outcome.gone_labels, strict=True):
-            store.families[store.numbered_families[number].name].free.append(slot)
+        if released:
+            store.give_back_factors(released)
+        for place, slot in enumerate(gone):
+            names[place][0].free.append(slot)
         return report
 
-    def _report(self, count: int, reordered: bool, gone: list[list[int]]) -> Update:
+    def _report(self, count: int, reordered: bool, gone: list[Name]) -> Update:
         store, counters = self.store, self.store.counters
         rows, touched = np.empty((counters[_TOUCHED], 3), np.uint64), store.views()[1].touched
         queries.name_touched(store.variables, store.labels, touched, counters[_FIRST_PASS], rows)
         families = store.numbered_families
         return Update(count, reordered, len(rows), counters[_RELINEARIZED], families, rows, gone)
 
-    def _outcome(
+    def _remember(self, staging: Staging, was_due: bool, reordered: bool) -> None:
+        memory, fill = self.memory, self.store.counters[_FILL]
+        if staging.created:
+            memory["step"] += 1
+        memory["updates"] = 0 if was_due else memory["updates"] + 1
+        if reordered or (fill > _LEAST_FILL and not memory["fill_per_factor"]):
+            count = len(self.slot_of_serial) + len(staging.added)
+            memory["fill_per_factor"] = max(fill, _LEAST_FILL) / max(count, 1)
+
+    def _confirm(
         self,
         staging: Staging,
         stamps: dict[int, float],
-        leaving: list[int],
-        was_due: bool,
-        reordered: bool,
-    ) -> _Outcome:
-        store, memory, released, gone = self.store, self.memory.copy(), staging.removed, []
-        memory["step"] += bool(staging.created)
-        memory["updates"] = 0 if was_due else memory["updates"] + 1
-        if reordered or (not memory["fill_per_factor"] and store.counters[_FILL] > _LEAST_FILL):
-            count = len(self.slot_of_serial) + len(staging.added)
-            memory["fill_per_factor"] = max(store.counters[_FILL], _LEAST_FILL) / max(count, 1)
-        if leaving:
-            memory["has_priors"], gone = True, [store.labels[slot].tolist() for slot in leaving]
-            released = released + store.views()[1].released[: store.counters[_RELEASED]].tolist()
-        return _Outcome(staging, stamps, leaving, gone, released, memory)
-
-    def _confirm(self, outcome: _Outcome) -> None:
+        gone: list[int],
+        released: dict[int, tuple[int, ...]],
+    ) -> None:
         """Doing this twice is the same as doing it once, so Ctrl-C cannot leave it half done."""
-        staging, stamps, gone, gone_labels, released, self.memory = outcome
         store, slot_of_serial = self.store, self.slot_of_serial
         store.counters[_CONFIRMED] = 1
-        for place, serial in enumerate(staging.serials):
-            slot_of_serial[serial] = staging.added[place]
-        for slot in released:
-            if slot_of_serial.get(serial := store.factor_at(slot)[0]) == slot:
-                del slot_of_serial[serial]
-        for _, _, slot in staging.created:
-            self.order[slot] = None
-        for place, (number, label) in enumerate(gone_labels):
-            store.families[store.numbered_families[number].name].slots.pop(label, None)
-            self.order.pop(gone[place], None)
+        slot_of_serial.update(staging.added)
+        for slot, record in released.items():
+            if slot_of_serial.get(record[0]) == slot:
+                del slot_of_serial[record[0]]
+        self.order.update(staging.created)
+        for slot in gone:
+            if name := self.order.get(slot):
+                name[0].slots.pop(name[1], None)
+                del self.order[slot]
         if self.window:
             self.window.advance(stamps, gone)

@@ -184,7 +184,7 @@ def _stage_graph(
         }
     )
     slots, first = np.empty(len(order), np.int32), 0
-    slots[order] = created = [slot for *_, slot in staging.created]
+    slots[order] = created = list(staging.created)
     for family in problem.families.values():
         live, own = (
             store.family_for(family.table.family),
@@ -203,14 +203,11 @@ def _stage_graph(
     for batch in problem.batches:
         staging.add(factors_from(batch), serials[first : first + batch.count])
         first += batch.count
-    engine.order, engine.slot_of_serial = (
-        dict.fromkeys(created),
-        dict(zip(staging.serials, staging.added, strict=True)),
-    )
+    engine.order, engine.slot_of_serial = staging.created, staging.added
     if engine.window:
         engine.window.advance(dict(zip(created, arrays["stamps"].tolist(), strict=True)), [])
         engine.window.newest = float(numbers["newest"])
-    return slots, np.array(staging.added, np.int32)
+    return slots, np.array(list(staging.added.values()), np.int32)
 
 
 def _plant_tree(smoother: Smoother, arrays: Arrays, variables: Indices, factors: Indices) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import InvalidValueError
+from factree.incremental.staging import Name
 from factree.model.variables import Keys, Variables
 
 
@@ -57,7 +58,7 @@ class Update:
     relinearized_count: int
     _families: list[Variables]
     _touched: NDArray[np.uint64]  # rows of a family's number, an id, and if it was relinearised
-    _gone: list[list[int]]
+    _gone: list[Name]
 
     def _keys(self, labels: NDArray[np.uint64]) -> list[Keys]:
         numbers = np.unique(labels[:, 0]).tolist()
@@ -73,7 +74,8 @@ class Update:
 
     @property
     def marginalized(self) -> list[Keys]:
-        return self._keys(np.array(self._gone, np.uint64).reshape(-1, 2))
+        rows = [(family.number, label) for family, label in self._gone]
+        return self._keys(np.array(rows, np.uint64).reshape(-1, 2))
 
     def __repr__(self) -> str:
         return (

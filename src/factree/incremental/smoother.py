@@ -21,7 +21,7 @@ from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Hold, estimates
 from factree.incremental.store import LiveFamily
 from factree.linear.front import Floats
-from factree.model.factor import Factors, require_factors
+from factree.model.factor import Factors, SingleFactor, require_factors
 from factree.model.graph import Graph, checked_components, checked_values
 from factree.model.variables import Keys, Variables, require_keys
 
@@ -119,17 +119,23 @@ class Smoother:
         In a fixed-lag smoother, `time` stamps them in seconds, and `permanent` keeps them for good.
         """
         family, changes = require_keys(keys).family, self.changes
-        single = None if keys.label is None else family.space.single_row(values)
-        rows = [single] if single else checked_values(keys, values).tolist()
-        labels, live = keys.labels(), self._family(family)
-        is_old = live is not None and all(map(live.slots.__contains__, labels))
-        stamps = None
-        if self.engine.window is not None and (time is not None or permanent or not is_old):
-            stamps = self._stamps(keys, time, permanent)
+        is_stamped = self.engine.window is not None
+        is_given = time is not None or permanent
+        if (label := keys.label) is not None and (row := family.space.single_row(values)):
+            live = self._family(family)
+            if is_stamped and (is_given or live is None or label not in live.slots):
+                changes.stamps[family, label] = self._stamps(keys, time, permanent)[0]
+            changes.values[family, label] = row
+            return
+        rows, labels, live = (
+            checked_values(keys, values).tolist(),
+            keys.labels(),
+            self._family(family),
+        )
+        if is_stamped and (is_given or live is None or not live.slots.keys() >= set(labels)):
+            self.keep(keys, time=time, permanent=permanent)
         for place, label in enumerate(labels):
             changes.values[family, label] = rows[place % len(rows)]
-            if stamps:
-                changes.stamps[family, label] = stamps[place]
 
     def keep(self, keys: Keys, *, time: ArrayLike | None = None, permanent: bool = False) -> None:
         """Stamp variables anew so that they stay in the window, as for a landmark seen again."""
@@ -141,15 +147,20 @@ class Smoother:
 
     def add(self, factors: Factors) -> LiveHandle:
         """Add factors. Their variables must be set by the time of the update."""
-        require_factors(factors, "Smoother.add")
-        memory = self.engine.memory
-        first, count = memory["serial"], len(factors) if factors.shape else 1
-        memory["serial"], name = first + count, factors.form.residual.name
-        if not factors.shape:
-            self.changes.additions.append((factors, first))
-            return LiveHandle(name, self.lineage, first)
-        self.changes.additions.append((factors, serials := np.arange(first, first + count)))
-        return LiveHandle(name, self.lineage, serials.reshape(factors.shape))
+        memory, additions = self.engine.memory, self.changes.additions
+        first = memory["serial"]
+        if type(factors) is not SingleFactor and require_factors(factors, "Smoother.add").shape:
+            serials = np.arange(first, first + len(factors))
+            memory["serial"] += len(serials)
+            additions.append((factors, serials))
+            return LiveHandle(
+                factors.form.residual.name, self.lineage, serials.reshape(factors.shape)
+            )
+        memory["serial"] += 1
+        additions.append(
+            (factors if type(factors) is SingleFactor else factors.singles()[0], first)
+        )
+        return LiveHandle(factors.form.residual.name, self.lineage, first)
 
     def _serials(self, handle: LiveHandle) -> NDArray[np.int64]:
         if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:

@@ -1,7 +1,7 @@
 """Changes that wait for the next update, and their entry into the store."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 from factree.errors import InvalidValueError, UnknownVariableError
 from factree.incremental import queries
 from factree.incremental.detach import ADD, CREATE, MOVE, PLACE, REMOVE, TOUCH
-from factree.incremental.store import LiveFamily, LiveGroup, Store
+from factree.incremental.store import LiveFamily, Store
 from factree.linear.front import Floats
 from factree.model.charts import world_to_body
-from factree.model.factor import Factors
+from factree.model.factor import Factors, SingleFactor
 from factree.model.variables import Keys, Variables
+
+Name: TypeAlias = tuple[LiveFamily, int]  # of a variable
 
 
 class Hold(NamedTuple):
@@ -26,7 +28,7 @@ class Changes:
     def __init__(self) -> None:
         self.values: dict[tuple[Variables, int], Any] = {}
         self.stamps: dict[tuple[Variables, int], float] = {}
-        self.additions: list[tuple[Factors, NDArray[np.int64] | int]] = []  # with serials
+        self.additions: list[tuple[Any, Any]] = []  # factors and serials, or a single and its own
         self.removals: dict[int, None] = {}  # serials, in order
         self.holds: list[Hold] = []
         self.leaving: list[Keys] = []
@@ -41,10 +43,9 @@ class Staging:
     def __init__(self, store: Store, slot_of_serial: dict[int, int], has_priors: bool) -> None:
         self.store, self._slot_of_serial, self._has_priors = store, slot_of_serial, has_priors
         self.events: list[int] = []
-        self.created: list[tuple[LiveFamily, int, int]] = []
-        self.added: list[int] = []
+        self.created: dict[int, Name] = {}  # by slot
+        self.added: dict[int, int] = {}  # slots by serial
         self.removed: list[int] = []
-        self.serials: list[int] = []
         self.loosens = False  # whether it may take an anchor away
         self._undoing: list[Callable[[], None]] = []
         self._extent = store.extent()
@@ -94,7 +95,7 @@ class Staging:
                 moved.append((family, family.slots[label], np.array(value)))
                 continue
             slot = store.take_variable(family, label, value)
-            self.created.append((family, label, slot))
+            self.created[slot] = family, label
             family.slots[label] = slot
             self.events += CREATE, slot
         for change in moved:
@@ -139,25 +140,19 @@ class Staging:
             self.removed.append(slot := self._slot_of_serial[serial])
             self.events += REMOVE, slot
 
-    def _add_single(self, group: LiveGroup, entries: Sequence[Any], serial: int) -> None:
+    def add_single(self, factor: SingleFactor, serial: int) -> None:
         """One factor, as most are, without NumPy's overheads."""
-        members, numbers = list[int](), list[float]()
-        for entry in entries:
-            if type(entry) is not int:
-                numbers += entry
-                continue
-            family = group.families[len(members)]
-            members.append(family.slots.get(entry) or self.slot_of(family.family, entry))
-        self.added.append(slot := self.store.take_factor(group, serial, members, numbers))
-        self.serials.append(serial)
+        store, members = self.store, []
+        group = store.group_for(factor)
+        for keys in factor.members:
+            slot = store.families[keys.family.name].slots.get(keys.label)
+            members.append(self.slot_of(keys.family, keys.label) if slot is None else slot)
+        self.added[serial] = slot = store.take_factor(group, serial, members, factor.numbers)
         self.events += ADD, slot
 
-    def add(self, factors: Factors, serials: NDArray[np.int64] | int) -> None:
+    def add(self, factors: Factors, serials: NDArray[np.int64]) -> None:
         store = self.store
         group, variable_slots = store.group_for(factors), factors.form.residual.variable_slots
-        if isinstance(serials, int):
-            self._add_single(group, factors.entries or factors.singles()[0].entries, serials)
-            return
         columns = factors.columns
         if len(serials) == 0:
             return
@@ -173,8 +168,7 @@ class Staging:
             ("clique", -1),
         ):
             store.factors[name][slots] = entries
-        self.added += slots
-        self.serials += serials.tolist()
+        self.added.update(zip(serials.tolist(), slots, strict=True))
         self.events += [word for slot in slots for word in (ADD, slot)]
         for place, members in enumerate(found):
             group.members[rows, place] = members
@@ -186,11 +180,11 @@ class Staging:
         """Take back what was staged."""
         while self._undoing:
             self._undoing.pop()()
-        added, self.added = self.added, []
-        self.store.give_back_factors(added)
+        added, self.added = list(self.added.values()), {}
+        self.store.give_back_factors(self.store.factors_at(added))
         self.store.shrink_to(self._extent)
         while self.created:
-            family, label, slot = self.created.pop()
+            slot, (family, label) = self.created.popitem()
             family.slots.pop(label, None)
             if slot < len(self.store.blocks):
                 family.free.append(slot)

@@ -44,6 +44,7 @@ COUNTER = {name: index for index, name in enumerate(COUNTERS.names or ())}
 
 _MOST_INDEX = 2**31 - 1
 _packing: Any = struct.Struct  # whose stubs do not take arrays for buffers
+_LABELS = _packing("2Q")
 _FACTOR = _packing(f"2q3i{FACTOR.itemsize - 28}x")
 
 
@@ -103,6 +104,7 @@ class LiveGroup:
         )
         self.free: list[int] = []
         self.data_row = _packing(f"{sum(self.widths)}d")
+        self.members_row = _packing(f"{len(families)}i")
 
     def grow(self, least: int) -> None:
         old = len(self.data)
@@ -180,7 +182,7 @@ class Store:
             self.invalidate()
             live = LiveFamily(family, len(self.families))
             self.numbered_families[live.number :], self.families[family.name] = [family], live
-        elif live.family is not family and live.family != family:
+        elif live.family is not family:
             raise VariableTypeError(
                 f"The family {family.name} is {live.space} in this smoother, not {family.space}."
             )
@@ -209,7 +211,7 @@ class Store:
             self._numbers_end = block + family.block_end
             self.blocks.append(block)
         family.block.pack_into(self.numbers, 8 * (self.blocks[slot] + state.IS_WAITING), *value)
-        self.labels[slot, 0], self.labels[slot, 1] = family.number, label
+        _LABELS.pack_into(self.labels, 16 * slot, family.number, label)
         return slot
 
     def group_for(self, factors: Factors) -> LiveGroup:
@@ -234,7 +236,7 @@ class Store:
             self.free_factors[:0] = range(len(self.factors) - 1, old - 1, -1)
 
     def take_factor(
-        self, group: LiveGroup, serial: int, members: list[int], numbers: list[float]
+        self, group: LiveGroup, serial: int, members: list[int], numbers: Sequence[float]
     ) -> int:
         """The slot of a factor that is filled in."""
         if not (group.free and self.free_factors):
@@ -242,8 +244,9 @@ class Store:
         slot, row = self.free_factors.pop(), group.free.pop()
         _FACTOR.pack_into(self.factors, slot * _FACTOR.size, serial, 0, group.number, row, NONE)
         group.data_row.pack_into(group.data, row * group.data_row.size, *numbers)
+        group.members_row.pack_into(group.members, row * group.members_row.size, *members)
         for place, member in enumerate(members):
-            group.members[row, place], group.blocks[place, row] = member, self.blocks[member]
+            group.blocks[place, row] = self.blocks[member]
         return slot
 
     def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
@@ -253,16 +256,18 @@ class Store:
         del self.free_factors[-count:], group.free[-count:]
         return slots, rows
 
-    def factor_at(self, slot: int) -> tuple[int, ...]:
-        fields: tuple[int, ...] = _FACTOR.unpack_from(self.factors, slot * _FACTOR.size)
-        return fields
-
-    def give_back_factors(self, slots: list[int]) -> None:
-        groups = list(self.groups.values())
+    def factors_at(self, slots: list[int]) -> dict[int, tuple[int, ...]]:
+        """The fields of each one's record."""
+        found = {}
         for slot in slots:
-            _, _, number, row, _ = self.factor_at(slot)
+            found[slot] = _FACTOR.unpack_from(self.factors, slot * _FACTOR.size)
+        return found
+
+    def give_back_factors(self, records: dict[int, tuple[int, ...]]) -> None:
+        groups = list(self.groups.values())
+        for _, _, number, row, _ in records.values():
             groups[number].free.append(row)
-        self.free_factors += slots
+        self.free_factors += records
 
     def make_room(self, status: int) -> None:
         """Grow what a pass found too small."""

@@ -28,6 +28,7 @@ from factree.model.variables import Keys, Variables
 MOST_FACTORS = 200_000_000
 
 _NO_SCALE = (1.0,)
+_new = object.__new__
 
 
 class Origin(NamedTuple):
@@ -51,9 +52,6 @@ class Factors:
     columns: list[NDArray[Any]] = field(repr=False)
     origin: Origin | None = None
 
-    entries: Sequence[Any] = field(default=(), init=False, repr=False, compare=False)
-    """If it is a `SingleFactor`: each column's id, or its tuple of numbers."""
-
     def __len__(self) -> int:
         return math.prod(self.shape)
 
@@ -63,13 +61,19 @@ class Factors:
         columns = [c if len(c) == 1 and len(chosen) else c[chosen] for c in self.columns]
         return Factors(self.form, self.families, np.shape(rows), columns, self.origin)
 
-    def singles(self) -> list["Factors"]:
+    def singles(self) -> list["SingleFactor"]:
         """Each one alone, without its origin."""
-        count, listed = len(self), []
-        for family, column in zip((*self.families, None, None), self.columns, strict=False):
-            entries = column[:, 0].tolist() if family else list(map(tuple, column.tolist()))
-            listed.append(entries if len(entries) == count else entries * count)
-        return [SingleFactor.of(self.form, self.families, own) for own in zip(*listed, strict=True)]
+        layout, count = Layout(self), len(self)
+        slots = range(len(self.families) + 2)
+        columns = [np.broadcast_to(c, (count, c.shape[1])) for c in self.columns]
+        members = [
+            list(map(family.__getitem__, column[:, 0].tolist()))
+            for family, column in zip(self.families, columns, strict=False)
+            if family
+        ]
+        data = [columns[slot] for slot in slots if slot not in self.form.residual.variable_slots]
+        rows = zip(zip(*members, strict=True), np.hstack(data).tolist(), strict=True)
+        return [_single(layout, own, tuple(numbers)) for own, numbers in rows]
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Factors":
         if shape == self.shape:
@@ -81,23 +85,47 @@ class Factors:
         return f"<{len(self):,} {self.form.residual.name} factors>"
 
 
+class Layout:
+    """What single factors that are alike share."""
+
+    __slots__ = ("data_spaces", "families", "form", "key", "widths")
+
+    def __init__(self, factors: Factors) -> None:
+        self.form, self.families = form, families = factors.form, factors.families
+        self.key: Any = form, families, None  # of their group
+        self.widths = [column.shape[1] for column in factors.columns[: len(families) + 2]]
+        pairs = zip(form.residual.spaces, families, strict=True)
+        self.data_spaces = [space for space, family in pairs if family is None]
+
+
 class SingleFactor(Factors):
     """One factor as plain numbers, which become columns only if someone needs those."""
 
-    @classmethod
-    def of(
-        cls, form: Form, families: tuple[Variables | None, ...], entries: Sequence[Any]
-    ) -> Factors:
-        single = object.__new__(cls)
-        single.form, single.families, single.shape, single.entries = form, families, (), entries
-        return single
+    shape = ()
+    layout: Layout
+    members: Sequence[Any]  # a `Keys` with a label for each variable
+    numbers: tuple[float, ...]  # the data, the noise and the loss's scale
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        """What `dataclasses.replace` makes of one has only columns."""
+        return Factors(*arguments, **named) if arguments or named else _new(cls)
 
     @functools.cached_property
     def columns(self) -> list[NDArray[Any]]:  # type: ignore[override]
+        labels, numbers = (keys.label for keys in self.members), iter(self.numbers)
         return [
-            np.array([[entry]], np.uint64) if type(entry) is int else np.array([entry], np.float64)
-            for entry in self.entries
+            np.array([[next(labels)]], np.uint64)
+            if family
+            else np.fromiter(numbers, np.float64, width)[np.newaxis]
+            for family, width in zip((*self.families, None, None), self.layout.widths, strict=True)
         ]
+
+
+def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...]) -> SingleFactor:
+    single = _new(SingleFactor)
+    single.form, single.families = layout.form, layout.families
+    single.layout, single.members, single.numbers = layout, members, numbers
+    return single
 
 
 def require_factors(factors: object, taker: str) -> Factors:
@@ -126,7 +154,7 @@ class FactorKind:
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
         self._residuals: dict[Any, Residual] = {}
-        self._seen: dict[Any, tuple[Form, tuple[Variables | None, ...]]] = {}
+        self._layouts: dict[tuple[Any, ...], Layout] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
                 raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
@@ -140,42 +168,32 @@ class FactorKind:
     def __call__(
         self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
     ) -> Factors:
-        shape = tuple([a.family if type(a) is Keys else type(a) for a in arguments])
-        if not named and (single := self._single(shape, arguments, noise, loss)) is not None:
-            return single
+        if named or type(noise) is not Noise or not (root := noise.numbers):
+            return self._general(arguments, noise, loss, named)
+        pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
+        members, data = [], []
+        for argument in arguments:
+            if type(argument) is Keys and argument.label is not None:
+                pattern.append(argument.family)
+                members.append(argument)
+            else:
+                pattern.append(type(argument))
+                data.append(argument)
+        # One factor like an earlier one is several times quicker, unless anything is unusual.
+        layout = self._layouts.get(tuple(pattern))
+        if layout is not None and (loss is None or not loss.scale.ndim):
+            if len(root) == 1:
+                root *= layout.widths[-2]
+            numbers = root + (_NO_SCALE if loss is None else (loss.scale.item(),))
+            while data and (row := layout.data_spaces[len(data) - 1].single_row(data[-1])):
+                numbers = row + numbers
+                del data[-1]
+            if not data:
+                return _single(layout, members, numbers)
         factors = self._general(arguments, noise, loss, named)
-        if not named and factors.shape == () and len(arguments) == len(factors.families):
-            self._seen[shape] = factors.form, factors.families
+        if factors.shape == () and len(arguments) == len(factors.families):
+            self._layouts[tuple(pattern)] = Layout(factors)
         return factors
-
-    def _single(
-        self, shape: tuple[Any, ...], arguments: Any, noise: Any, loss: Any
-    ) -> Factors | None:
-        """One factor like an earlier one, several times quicker. None if anything is unusual."""
-        if (
-            (seen := self._seen.get(shape)) is None
-            or type(noise) is not Noise
-            or noise.root.ndim != 1
-        ):
-            return None
-        form, families = seen
-        residual, entries = form.residual, []
-        for slot, argument in enumerate(arguments):
-            is_data = families[slot] is None
-            entry = residual.spaces[slot].single_row(argument) if is_data else argument.label
-            if entry is None:
-                return None
-            entries.append(entry)
-        if loss is not None and (not isinstance(loss, Loss) or loss.scale.ndim):
-            return None
-        root = noise.root
-        if not noise.is_diagonal or len(root) != residual.size:
-            root = self._noise_column(noise, residual.size)
-        entries += tuple(root.tolist()), _NO_SCALE if loss is None else (loss.scale.item(),)
-        loss_type = None if loss is None else type(loss)
-        if form.diagonal_noise is not noise.is_diagonal or form.loss is not loss_type:
-            form = Form(residual, noise.is_diagonal, loss_type)
-        return SingleFactor.of(form, families, entries)
 
     def residual_for(
         self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]

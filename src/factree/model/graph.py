@@ -15,7 +15,7 @@ from factree.errors import (
     VariableTypeError,
 )
 from factree.markup import notebook_table
-from factree.model.factor import Factors, require_factors
+from factree.model.factor import Factors, SingleFactor, require_factors
 from factree.model.group import FactorGroup, GroupKey, Handle, require_handle
 from factree.model.table import FIXED, HAS_VALUE, VariableTable
 from factree.model.variables import Keys, Variables, require_keys
@@ -91,7 +91,7 @@ class Graph:
 
     def __contains__(self, keys: Keys) -> bool:
         table = self.tables.get(require_keys(keys).family.name)
-        if table is None or table.family != keys.family:
+        if table is None or table.family is not keys.family:
             return False
         return bool((table.find(keys.ids.ravel()) >= 0).all())
 
@@ -109,9 +109,7 @@ class Graph:
         """Give variables their starting values: one for each, or one for all."""
         family = require_keys(keys).family
         if keys.label is not None and (single := family.space.single_row(values)):
-            table = self.table_for(family)
-            row = table.include_one(keys.label)
-            table.values[row], table.flags[row] = single, table.flags.item(row) | HAS_VALUE
+            self.table_for(family).set_one(keys.label, single)
             return
         self._check_families([family])
         numbers = checked_values(keys, values)
@@ -137,11 +135,17 @@ class Graph:
 
     def add(self, factors: Factors) -> Handle:
         """Add factors. Their variables need not have values yet."""
+        if type(factors) is SingleFactor:
+            group = self.groups.get(factors.layout.key)
+            if group is not None and (count := group.count):
+                rows: tuple[int, ...] = ()
+                for keys in factors.members:
+                    rows += (self.tables[keys.family.name].include_one(keys.label),)
+                group.append(rows + factors.numbers)
+                return Handle(group, count)
         require_factors(factors, "Graph.add")
         key = GroupKey(factors.form, factors.families, factors.origin)
         group = self.groups.get(key)
-        if factors.entries and group is not None and group.count:
-            return self._add_single(group, factors)
         self._check_families(factors.families)
         columns, count = self._resolve(factors), len(factors)
         if group is None or group.count == 0:
@@ -149,14 +153,6 @@ class Graph:
         elif count:
             group.extend(columns, count)
         return Handle(group, np.arange(group.count - count, group.count).reshape(factors.shape))
-
-    def _add_single(self, group: FactorGroup, factor: Factors) -> Handle:
-        rows = list(factor.entries)
-        for slot, family in enumerate(factor.families):
-            if family is not None:
-                rows[slot] = (self.tables[family.name].include_one(rows[slot]),)
-        group.append(rows)
-        return Handle(group, np.array(group.count - 1))
 
     def remove(self, handle: Handle) -> None:
         """Remove factors. Their variables stay."""
@@ -172,10 +168,7 @@ class Graph:
             )
         if len(factors) != handle.rows.size:
             raise ShapeError(f"{len(factors):,} factors cannot replace {handle.rows.size:,}.")
-        group.columns = [
-            column.replaced(group.count, handle.rows.ravel(), rows)
-            for column, rows in zip(group.columns, self._resolve(factors), strict=True)
-        ]
+        group.replace(handle.rows.ravel(), self._resolve(factors))
 
     def _resolve(self, factors: Factors) -> list[NDArray[Any]]:
         columns = list(factors.columns)
@@ -189,7 +182,7 @@ class Graph:
         for family in filter(None, families):
             table = self.tables.get(family.name)
             first = table.family if table else seen.setdefault(family.name, family)
-            if first is not family and first != family:
+            if first is not family:
                 raise VariableTypeError(
                     f"The family {family.name} is {first.space} in this graph, not {family.space}."
                 )

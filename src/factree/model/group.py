@@ -1,5 +1,7 @@
 """The factors of a graph that share their code, stored as growing columns."""
 
+import itertools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,9 @@ from factree.model.factor import Origin
 from factree.model.residual import Form
 from factree.model.table import grown
 from factree.model.variables import Variables
+
+_MOST_WAITING = 256
+_settling = threading.Lock()  # several threads may solve one graph
 
 
 class GroupKey(NamedTuple):
@@ -26,25 +31,19 @@ class Column:
     """
 
     def __init__(self, rows: NDArray[Any]) -> None:
-        self._rows, self._is_shared = rows, len(rows) == 1
+        self._rows, self._is_shared, self.width = rows, len(rows) == 1, rows.shape[1]
 
     def view(self, count: int) -> NDArray[Any]:
         return self._rows[:count]
 
     def extend(self, count: int, rows: NDArray[Any], added: int) -> None:
         if self._is_shared:
-            if len(rows) == 1 and rows.tobytes() == self._rows.tobytes():
+            if rows.tobytes() == self._rows.tobytes() * len(rows):
                 return
             self._rows, self._is_shared = self._rows.repeat(count, axis=0), False
         if count + added > len(self._rows):
             self._rows = grown(self._rows[:count], max(count + added, 2 * count))
         self._rows[count : count + added] = rows
-
-    def append(self, count: int, row: tuple[Any, ...]) -> None:
-        if not self._is_shared and count < len(self._rows):
-            self._rows[count] = row
-        elif not self._is_shared or tuple(self._rows[0].tolist()) != row:
-            self.extend(count, np.array([row], self._rows.dtype), 1)
 
     def replaced(self, count: int, where: NDArray[np.intp], rows: NDArray[Any]) -> "Column":
         changed = np.broadcast_to(self.view(count), (count, rows.shape[1])).copy()
@@ -57,18 +56,48 @@ class FactorGroup:
 
     def __init__(self, key: GroupKey, columns: list[NDArray[Any]], count: int) -> None:
         self.key, self.count = key, count
-        self.columns = [Column(rows) for rows in columns]
         self.removed: NDArray[np.bool_] | None = None
+        self._columns = [Column(rows) for rows in columns]
+        self._waiting: list[tuple[float, ...]] = []  # NumPy is slow to write single rows
+
+    @property
+    def columns(self) -> list[Column]:
+        if self._waiting:
+            with _settling:
+                self._settle()
+        return self._columns
+
+    def _settle(self) -> None:
+        """Move the waiting factors into the columns. If it is interrupted, it can start again."""
+        if not (added := len(self._waiting)):
+            return
+        numbers = np.fromiter(itertools.chain.from_iterable(self._waiting), np.float64)
+        numbers = numbers.reshape(added, -1)
+        variable_slots = self.key.form.residual.variable_slots
+        members, start = iter(numbers.T[:, :, np.newaxis]), len(variable_slots)
+        for slot, column in enumerate(self._columns):
+            if slot in variable_slots:
+                rows = next(members).astype(np.int32)
+            else:
+                rows, start = numbers[:, start : start + column.width], start + column.width
+            column.extend(self.count - added, rows, added)
+        self._waiting = []
 
     def extend(self, columns: list[NDArray[Any]], added: int) -> None:
         for column, rows in zip(self.columns, columns, strict=True):
             column.extend(self.count, rows, added)
         self.count += added
 
-    def append(self, rows: list[tuple[Any, ...]]) -> None:
-        for slot, column in enumerate(self.columns):
-            column.append(self.count, rows[slot])
+    def append(self, numbers: tuple[float, ...]) -> None:
+        """One factor: its variables' rows, then the numbers of its other columns."""
+        if len(self._waiting) == _MOST_WAITING:
+            self._settle()
+        self._waiting += (numbers,)
         self.count += 1
+
+    def replace(self, where: NDArray[np.intp], columns: list[NDArray[Any]]) -> None:
+        pairs = zip(self.columns, columns, strict=True)
+        self._columns = [column.replaced(self.count, where, rows) for column, rows in pairs]
 
     def is_removed(self) -> NDArray[np.bool_]:
         """A writable mask over the factors."""
@@ -84,10 +113,14 @@ class FactorGroup:
 class Handle:
     """Names factors of a graph, whatever else is added or removed. Index it for some of them."""
 
-    __slots__ = ("group", "rows")
+    __slots__ = ("_rows", "group")
 
-    def __init__(self, group: FactorGroup, rows: NDArray[np.intp]) -> None:
-        self.group, self.rows = group, rows
+    def __init__(self, group: FactorGroup, rows: NDArray[np.intp] | int) -> None:
+        self.group, self._rows = group, rows
+
+    @property
+    def rows(self) -> NDArray[np.intp]:
+        return np.asarray(self._rows)
 
     @property
     def name(self) -> str:

@@ -74,10 +74,13 @@ class Noise:
     The last axis is always the residual's, so one sigma for each of n factors has shape (n, 1).
     """
 
-    __slots__ = ("is_diagonal", "root")
+    __slots__ = ("is_diagonal", "numbers", "root")
 
     root: NDArray[np.float64]
     """The square-root information: its diagonal, or its upper triangle by rows."""
+
+    numbers: tuple[float, ...]
+    """Those of `root` if it is one model for all factors; else none."""
 
     is_diagonal: bool
 
@@ -88,6 +91,7 @@ class Noise:
     def _of(cls, root: NDArray[np.float64], *, is_diagonal: bool) -> Self:
         noise = object.__new__(cls)
         noise.root, noise.is_diagonal = np.ascontiguousarray(root), is_diagonal
+        noise.numbers = tuple(root.tolist()) if root.ndim == 1 else ()
         return noise
 
     @classmethod

@@ -13,6 +13,7 @@ from factree.model.variables import MOST_VARIABLES, Ids, Keys, Variables
 
 HAS_VALUE, FIXED = 1, 2
 
+_MOST_RECENT = 1024
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 
 
@@ -58,6 +59,7 @@ class VariableTable:
         self.flags = np.empty(0, np.uint8)
         self.held: NDArray[np.bool_] | None = None  # by component, once any is held singly
         self._slots = np.full(1, NONE, np.int32)
+        self._recent: dict[int, int] = {}  # rows by id, which spare single look-ups a kernel's call
 
     def find(self, ids: Ids) -> Indices:
         """The rows of a flat array of ids; NONE for those that are absent."""
@@ -84,11 +86,20 @@ class VariableTable:
             self._reserve(self.count + max(self.count, min(int(left), 1 << 20), 16))
 
     def include_one(self, label: int) -> int:
+        if (row := self._recent.get(label)) is not None:
+            return row
         if (count := self.count) == len(self.ids):
             return int(self.include(np.array([label], np.uint64))[0])
+        if len(self._recent) == _MOST_RECENT:
+            self._recent = {}
         row = _find_row(self._slots, self.ids, count, label if label < 2**63 else label - 2**64)
         self.count += row == count
+        self._recent[label] = row
         return row
+
+    def set_one(self, label: int, numbers: tuple[float, ...]) -> None:
+        row = self.include_one(label)
+        self.values[row], self.flags[row] = numbers, self.flags.item(row) | HAS_VALUE
 
     def _reserve(self, capacity: int) -> None:
         if self.count >= MOST_VARIABLES:

@@ -1,5 +1,7 @@
 """Families of variables, and references to their members."""
 
+import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,12 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import InvalidValueError, LimitError, VariableTypeError
-from factree.geometry.spaces import space_of
+from factree.geometry.spaces import Space, space_of
 
 Ids = NDArray[np.uint64]
 
 MOST_VARIABLES = 200_000_000
 _LARGEST_ID = 2**64 - 1
+_new = object.__new__
+
+# Equal families are one object, so that comparing and hashing them runs no Python.
+_families: weakref.WeakValueDictionary[tuple[str, Space], "Variables"] = (
+    weakref.WeakValueDictionary()
+)
+_families_lock = threading.Lock()
 
 
 class Variables:
@@ -21,22 +30,25 @@ class Variables:
     Ids are labels from 0 to 2**64 - 1, not positions. Families are equal by name and type.
     """
 
-    __slots__ = ("name", "space")
+    __slots__ = ("__weakref__", "name", "space")
 
-    def __init__(self, name: str, type: Any) -> None:
+    name: str
+    space: Space
+
+    def __new__(cls, name: str, type: Any) -> "Variables":
         if not isinstance(name, str) or not name:
             raise VariableTypeError(f"A family's name must be a non-empty string, not {name!r}.")
-        self.name, self.space = name, space_of(type)
+        family = object.__new__(cls)
+        family.name, family.space = key = name, space_of(type)
+        with _families_lock:
+            return _families.setdefault(key, family)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Variables, (self.name, self.type)
 
     @property
     def type(self) -> Any:
         return self.space.manifold or self.space
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Variables) and (self.name, self.space) == (other.name, other.space)
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     def __repr__(self) -> str:
         return f"Variables({self.name!r}, {self.space})"
@@ -48,7 +60,7 @@ class Variables:
 
     def __getitem__(self, ids: Any) -> "Keys":
         if type(ids) is int and 0 <= ids <= _LARGEST_ID:
-            keys = object.__new__(Keys)
+            keys = _new(Keys)
             keys.family, keys.label, keys._ids = self, ids, None
             return keys
         if isinstance(ids, np.integer):
