@@ -16,7 +16,7 @@ from factree.geometry.spaces import SCALAR, Space
 from factree.io import g2o_records as records
 from factree.io import hypotheses, legacy
 from factree.io.g2o_records import EDGES, POINT, POSE, SWITCH, VERTICES, Edge, Source
-from factree.io.tagged import Table, read_tables
+from factree.io.tagged import Grammar, Table, read_tables
 from factree.linear.front import Floats
 from factree.model.doubts import plain_batches
 from factree.model.factor import Factors, Origin
@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _SYNTAXES = {**records.SYNTAXES, **legacy.SYNTAXES}
 _SYNTAXES[hypotheses.TAG] = hypotheses.extended(_SYNTAXES[hypotheses.TAG])
+_GRAMMAR = Grammar(_SYNTAXES)
 _INTRINSICS = {records.LENS_EDGE_TAG: records.LENS_TAG, records.CAMERA_EDGE_TAG: records.CAMERA_TAG}
 
 
@@ -76,6 +77,8 @@ class _Builder:
         return Keys(family, np.ascontiguousarray(table.ids[:, column]))
 
     def require_one_value_each(self, table: Table) -> None:
+        if (table.ids[1:, 0] > table.ids[:-1, 0]).all():
+            return
         order = np.argsort(table.ids[:, 0], kind="stable")
         repeats = np.flatnonzero(np.diff(table.ids[order, 0]) == 0)
         first, second = order[repeats], order[repeats + 1]
@@ -142,16 +145,13 @@ class _Builder:
     def edges(self, table: Table, tag: str) -> tuple[Factors, list[NDArray[Any]]]:
         """The factors of a table laid out like `tag`'s, and the columns to write back."""
         edge = EDGES[tag]
-        measured, triangles = np.hsplit(table.numbers, [edge.encoding.width])
+        width = edge.encoding.width
+        measured, triangles = table.numbers[:, :width], table.numbers[:, width:]
         if triangles.size == 0:
             triangles = records.to_triangles(np.eye(edge.size)[np.newaxis])
         noise, triangles = self.noise(table, edge, _distinct(triangles))
         arguments = [self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)]
-        data = [
-            self.locating(
-                table, lambda part: edge.encoding.read(part.numbers[:, : edge.encoding.width])
-            )
-        ]
+        data = [self.locating(table, lambda part: edge.encoding.read(part.numbers[:, :width]))]
         kept = [np.ascontiguousarray(measured), triangles]
         if edge.has_offset:
             data.append(self.offsets(table))
@@ -273,7 +273,7 @@ def read_g2o(
 ) -> Graph:
     if dialect not in (None, *(known := get_args(Dialect))):
         raise InvalidValueError(f"The dialect must be one of {', '.join(known)}, not {dialect!r}.")
-    tables, notes = read_tables(path, chunks, _SYNTAXES, skip_unknown)
+    tables, notes = read_tables(path, chunks, _GRAMMAR, skip_unknown)
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
     tables, choices = hypotheses.translate(path, tables, dialect)

@@ -130,7 +130,7 @@ def from_triangles(triangles: Floats, size: int, *, symmetric: bool = True) -> F
 
 
 def to_triangles(matrices: Floats) -> Floats:
-    rows, columns = np.triu_indices(matrices.shape[-1])
+    rows, columns = upper_triangle(matrices.shape[-1])
     return matrices[:, rows, columns]
 
 

@@ -9,7 +9,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -72,31 +72,43 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) 
 
 
 @contextmanager
-def replacing(path: Path, *, compress: bool = True) -> Iterator[IO[bytes]]:
-    """A binary stream whose content takes the place of `path` only once it is whole."""
-    suffix = path.suffix.lower() if compress else ""
-    if path.exists() and not path.is_file():  # a pipe or device must not be replaced by a file
-        with path.open("wb") as stream:
-            yield stream
-        return
+def _draft_of(path: Path) -> Iterator[IO[bytes]]:
     target = path.resolve()
     draft = target.with_name(f".factree-{secrets.token_hex(6)}")
     try:
         with draft.open("xb") as file:
             if target.exists():
                 shutil.copymode(target, draft)
-            if suffix == ".gz":  # with no name or time in it, so that equal graphs give equal files
-                with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
-                    yield cast(IO[bytes], packed)
-            elif suffix in _COMPRESSORS:
-                with _COMPRESSORS[suffix](file, "wb") as stream:
-                    yield stream
-            else:
-                yield file
-            file.flush()
-            os.fsync(file.fileno())
+            yield file
         draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing(
+    path: Path, *, compress: bool = True, together: ExitStack | None = None
+) -> Iterator[IO[bytes]]:
+    """A binary stream whose content takes the place of `path` only once it is whole.
+
+    With `together`, that waits for the end of that stack.
+    """
+    suffix = path.suffix.lower() if compress else ""
+    if path.exists() and not path.is_file():  # a pipe or device must not be replaced by a file
+        with path.open("wb") as stream:
+            yield stream
+        return
+    with ExitStack() as alone:
+        file = (together or alone).enter_context(_draft_of(path))
+        if suffix == ".gz":  # with no name or time in it, so that equal graphs give equal files
+            with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
+                yield cast(IO[bytes], packed)
+        elif suffix in _COMPRESSORS:
+            with _COMPRESSORS[suffix](file, "wb") as stream:
+                yield stream
+        else:
+            yield file
+        file.flush()
+        os.fsync(file.fileno())  # where a full disk may show only now

@@ -141,10 +141,11 @@ def _scan(
         at += 1
 
 
-class _Reader:
-    def __init__(self, path: Path, syntaxes: Mapping[str, Syntax], skip_unknown: bool) -> None:
-        self.path, self.syntaxes, self.skip_unknown = path, syntaxes, skip_unknown
-        self.names = list(syntaxes)
+class Grammar:
+    """The syntax of each tag."""
+
+    def __init__(self, syntaxes: Mapping[str, Syntax]) -> None:
+        self.syntaxes, self.names = syntaxes, list(syntaxes)
         parts = [
             (self.names.index(part.tag), part.id_count, part.size) if part else (0, 0, 0)
             for *_, part in syntaxes.values()
@@ -155,6 +156,12 @@ class _Reader:
             np.array([syntax.id_count for syntax in syntaxes.values()], np.int32),
             *np.array(parts, np.int32).T.copy(),
         )
+
+
+class _Reader:
+    def __init__(self, path: Path, grammar: Grammar, skip_unknown: bool) -> None:
+        self.path, self.skip_unknown = path, skip_unknown
+        self.syntaxes, self.names, self.tags = grammar.syntaxes, grammar.names, grammar.tags
         self.parts: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
         self.skipped: Counter[str] = Counter()
         self.first_line, self.held, self.doubtful_line, self.value_count = 1, 0, 0, 0
@@ -175,8 +182,8 @@ class _Reader:
         )
         shapes = lines["tag"] * np.int64(ONLY_IDS) + lines["value_count"]
         is_wrong = lines["malformed"] != NONE
-        for shape in np.unique(shapes[np.diff(shapes, prepend=NONE) != 0]).tolist():
-            (index, count), rows = divmod(shape, ONLY_IDS), np.flatnonzero(shapes == shape)
+        for shape in sorted({shapes.item(0), *shapes[1:][shapes[1:] != shapes[:-1]].tolist()}):
+            (index, count), (rows,) = divmod(shape, ONLY_IDS), (shapes == shape).nonzero()
             if index == NONE and self.skip_unknown:
                 self.skipped.update(
                     _words(text, start)[0] for start in lines["start"][rows].tolist()
@@ -217,7 +224,8 @@ class _Reader:
             id_count = count = 1
         if count - id_count not in number_counts:
             return False
-        table = np.lib.stride_tricks.sliding_window_view(values, count)[firsts]
+        windows = np.ndarray((len(values) - count + 1, count), np.uint64, values, strides=(8, 8))
+        table = windows[firsts]
         ids, reals = table[:, :id_count], table[:, id_count:]
         if part is not None:
             reals = reals.reshape(len(table), -1, part.size)
@@ -266,10 +274,10 @@ def _words(text: bytes, start: int) -> list[str]:
 
 
 def read_tables(
-    path: Path, chunks: Iterable[bytes], syntaxes: Mapping[str, Syntax], skip_unknown: bool
+    path: Path, chunks: Iterable[bytes], grammar: Grammar, skip_unknown: bool
 ) -> tuple[list[Table], list[str]]:
     """The file's tables in order of first appearance, and notes on what was left out."""
-    reader = _Reader(path, syntaxes, skip_unknown)
+    reader = _Reader(path, grammar, skip_unknown)
     for text in chunks:
         reader.read(text)
     has_commas = reader.held & numbers.HAS_DECIMAL_COMMA

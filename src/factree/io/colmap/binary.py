@@ -85,10 +85,12 @@ def _camera(cursor: _Cursor) -> CameraEntry:
 
 def _image(cursor: _Cursor) -> Image:
     label, *motion, camera_id = cursor.take("I7dI")
-    name = b"".join(iter(lambda: cursor.read(1), b"\0"))
+    name = b""
+    while not name.endswith(b"\0"):
+        name += cursor.read(cursor.peek(64 + len(name)).find(0) + 1 or 64 + len(name))
     (count,) = cursor.take("Q")
     features = np.frombuffer(cursor.read(count * FEATURE.itemsize), FEATURE)
-    return Image(label, motion, camera_id, name, features)
+    return Image(label, motion, camera_id, name[:-1], features)
 
 
 def read_images(folder: Path) -> Iterator[Image]:

@@ -78,9 +78,15 @@ Points: TypeAlias = tuple[NDArray[Any], NDArray[np.uint32]]
 """Some of a model's `points`, and their `tracks`."""
 
 
+def joined_records(parts: Iterable[NDArray[Any]], kind: np.dtype[Any]) -> NDArray[Any]:
+    """As bytes, since NumPy would copy them field by field."""
+    pieces = [np.ascontiguousarray(part, kind).view(np.uint8) for part in parts]
+    return np.concatenate([np.empty(0, np.uint8), *pieces]).view(kind)
+
+
 def joined_points(batches: Iterable[Points]) -> Points:
     points, tracks = zip((np.empty(0, POINT), np.empty((0, 2), np.uint32)), *batches, strict=True)
-    return np.concatenate(points), np.concatenate(tracks)
+    return joined_records(points, POINT), np.concatenate(tracks)
 
 
 def camera_type(name: str, place: str) -> type[Camera]:

@@ -22,6 +22,7 @@ from factree.io.colmap.model import (
     Model,
     Motion,
     joined_points,
+    joined_records,
     poses_of,
 )
 from factree.linear.front import Floats
@@ -31,7 +32,7 @@ from factree.model.group import GroupKey
 from factree.model.noise import Noise
 from factree.model.problem import Problem
 from factree.model.table import VariableTable
-from factree.model.variables import Variables
+from factree.model.variables import Keys, Variables
 
 POSE, OFFSET = Variables("pose", SE3), Variables("offset", SE3)
 PARTS = ("cameras", "images", "points3D", "rigs", "frames")
@@ -59,7 +60,7 @@ class Source(NamedTuple):
 
 def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> NDArray[np.intp]:
     """Where each wanted id is among the known ones, which must be distinct."""
-    known, wanted = np.array(known, np.uint64), np.array(wanted, np.uint64)
+    known, wanted = np.array(known, np.uint64), np.ascontiguousarray(wanted, np.uint64)
     table = VariableTable(POINT)
     if (repeats := table.include(known) != np.arange(len(known))).any():
         raise FormatError(f"{folder}: two {what}s have the id {known[repeats][0]}.")
@@ -151,7 +152,7 @@ def feature_places(model: Model, folder: Path) -> tuple[NDArray[np.intp], NDArra
 
 
 def all_features(model: Model) -> NDArray[Any]:
-    return np.frombuffer(bytearray().join(i.features.tobytes() for i in model.images), FEATURE)
+    return joined_records((image.features for image in model.images), FEATURE)
 
 
 def _observations(
@@ -173,9 +174,7 @@ def _observations(
     ids, seen = points["id"].take(point_rows), features.take(places)
     pixels = np.column_stack([*seen["pixel"].T])
     is_finite = np.isfinite(pixels)
-    if (
-        wrong := (seen["point"].astype(np.uint64) != ids) | ~is_finite[:, 0] | ~is_finite[:, 1]
-    ).any():
+    if (wrong := (seen["point"].view("<u8") != ids) | ~is_finite[:, 0] | ~is_finite[:, 1]).any():
         at = wrong.argmax()
         raise FormatError(
             f"{folder}: the track of point {ids[at]} names feature {model.tracks[at, 1]} of image "
@@ -232,8 +231,9 @@ def graph_of(model: Model, folder: Path, is_binary: bool, processes: Processes =
         own = np.flatnonzero(np.array([other == form for other in forms])[rows])
         if len(own) == 0:
             continue
-        poses, cameras = POSE[np.array(pose_ids)[rows[own]]], camera_ids[rows[own]]
-        rest = families[form[0]][cameras], POINT[point_ids[own]], pixels.take(own, axis=0)
+        images, seen = (rows, point_ids) if len(own) == len(rows) else (rows[own], point_ids[own])
+        poses, cameras = Keys(POSE, POSE[pose_ids].ids[images]), camera_ids[images]
+        rest = Keys(families[form[0]], cameras), Keys(POINT, seen), pixels.take(own, axis=0)
         if form[1]:
             handle = graph.add(rig_projection(poses, OFFSET[cameras], *rest, noise=noise))
         else:

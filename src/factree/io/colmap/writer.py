@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -210,10 +209,8 @@ def write_files(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> None:
     try:
         with contextlib.ExitStack() as drafts:
             for name, parts in contents.items():
-                stream = drafts.enter_context(replacing(folder / name))
-                stream.writelines(parts)
-                stream.flush()
-                os.fsync(stream.fileno())  # where a full disk may show only now
+                with replacing(folder / name, together=drafts) as stream:
+                    stream.writelines(parts)
     except BaseException:
         if is_new:
             with contextlib.suppress(OSError):
