@@ -14,6 +14,7 @@ from factree.errors import InvalidValueError, MissingValueError, Underconstraine
 from factree.gaussian.bayes_tree import BayesTree, bayes_tree
 from factree.gaussian.extension import linearize_beside
 from factree.gaussian.index import Steps, VariableIndex
+from factree.gaussian.triangle import Triangle, substitute_back
 from factree.linear.front import Floats
 from factree.linear.qr import QR
 from factree.linear.reflections import fold_rows
@@ -59,7 +60,7 @@ class BayesNet:
         self,
         index: VariableIndex,
         count: int,
-        root: "csr_array[np.float64]",
+        root: Triangle,
         target: Floats,
         remaining: "LinearGraph",
     ) -> None:
@@ -83,12 +84,12 @@ class BayesNet:
             return self._changed[place]
         if first >= len(self._target):  # a new variable
             return _Rows(np.array([place]), np.zeros((end - first, end - first + 1)))
-        starts = self._root.indptr[first : end + 1]
-        columns = self._root.indices[starts[0] : starts[1]]
+        starts = self._root.starts[first : end + 1]
+        columns = self._root.columns[starts[0] : starts[1]]
         matrix = np.zeros((end - first, len(columns) + 1))
         for row in range(end - first):
-            matrix[row, row:-1] = self._root.data[starts[row] : starts[row + 1]]
-        matrix[:, -1] = self._target[first:end]
+            matrix[row, row:-1] = self._root.entries[starts[row] : starts[row + 1]]
+        matrix[:, :-1], matrix[:, -1] = matrix[:, columns.argsort()], self._target[first:end]
         return _Rows(np.unique(index.starts.searchsorted(columns, "right") - 1), matrix)
 
     def _conditional(self, place: int) -> Conditional:
@@ -106,16 +107,14 @@ class BayesNet:
             raise InvalidValueError(f"{variable} is not one eliminated variable.")
         return self._conditional(int(places[0]))
 
-    def square_root(self) -> "tuple[csr_array[np.float64], Floats]":
-        """The upper triangular R, with whole blocks stored, and d. R' R is the information."""
-        from scipy.sparse import csr_array
-
+    def _current(self) -> tuple[Triangle, Floats]:
+        """R and d, with the rows that updates changed."""
         if self._changed:
             index, old, size = self.index, self._root, int(self.index.starts[-1])
             sources, target = np.arange(size), np.zeros(size)
             target[: len(self._target)] = self._target
-            entries, starts = [old.data], old.indptr.tolist()
-            columns: list[NDArray[Any]] = [old.indices]
+            starts, entries = old.starts.tolist(), [old.entries]
+            columns: list[NDArray[Any]] = [old.columns]
             for places, matrix in self._changed.values():
                 own = index.columns(places)
                 for row, numbers in enumerate(matrix):
@@ -123,22 +122,31 @@ class BayesNet:
                     entries.append(numbers[row:-1])
                     columns.append(own[row:])
                     starts.append(starts[-1] + len(own) - row)
-            parts = np.concatenate(entries), np.concatenate(columns), np.array(starts)
-            self._root, self._target = (
-                csr_array(parts, shape=(len(starts) - 1, size))[sources],
+            joined = np.concatenate(columns, dtype=np.int32)
+            root = Triangle(np.array(starts), joined, np.concatenate(entries))
+            self._root, self._target, self._changed = (
+                root.take(sources, np.arange(size)),
                 target,
+                {},
             )
-            self._changed = {}
-        return self._root.copy(), self._target.copy()
+        return self._root, self._target
+
+    def square_root(self) -> "tuple[csr_array[np.float64], Floats]":
+        """The upper triangular R, with whole blocks stored, and d. R' R is the information."""
+        from scipy.sparse import csr_array
+
+        (starts, columns, entries), target = self._current()
+        shape = len(target), int(self.index.starts[-1])
+        root: Any = csr_array((entries, columns, starts), shape=shape, copy=True)
+        root.sort_indices()
+        return root, target.copy()
 
     def log_determinant(self) -> float:
         """Of the information matrix of the eliminated variables, given the others."""
-        return float(2 * np.log(self.square_root()[0].diagonal()).sum())
+        return float(2 * np.log(self._current()[0].diagonal()).sum())
 
     def _substitute(self, noise: Floats, given: Mapping[Keys, ArrayLike] | None) -> Steps:
-        from scipy.sparse.linalg import spsolve_triangular
-
-        (root, target), index, given = self.square_root(), self.index, given or {}
+        (root, target), index, given = self._current(), self.index, given or {}
         unset = np.arange(len(index)) >= len(self)
         places = index.places[index.problem.select(list(given))]
         places = places[places != NONE]  # the conditionals do not depend on the others
@@ -151,14 +159,10 @@ class BayesNet:
                 "Pass its step in `given`."
             )
         vector, size = index.vector_of(given), len(target)
-        steps = np.tile(vector, (*noise.shape[:-1], 1))
+        steps = np.empty((*noise.shape[:-1], len(vector)))
+        steps[..., :size], steps[..., size:] = target + noise, vector[size:]
         if size:
-            steps[..., :size] = spsolve_triangular(
-                root if size == len(vector) else root[:, :size],
-                (target - root @ vector + noise).T,
-                lower=False,
-                overwrite_A=True,
-            ).T
+            substitute_back(root, steps.reshape(-1), len(vector))
         return Steps(index, steps)
 
     def solve(self, given: Mapping[Keys, ArrayLike] | None = None) -> Steps:

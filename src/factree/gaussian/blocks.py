@@ -30,19 +30,18 @@ class Blocks(NamedTuple):
 
 
 def _without_fixed_columns(problem: Problem, batch: Batch, matrices: Floats) -> Iterator[Blocks]:
-    members, masks = np.column_stack(batch.members()), []
-    for slot, (family, rows) in enumerate(batch.variables):
-        moves = (problem.structure.numbers[members[:, slot]] != NONE)[:, np.newaxis]
-        masks.append(
-            moves.repeat(family.space.dim, 1)
-            & (True if family.held is None else ~family.held[rows])
-        )
-    is_free = np.hstack(masks)
-    changes = np.flatnonzero((is_free[1:] != is_free[:-1]).any(axis=1)) + 1
+    members, dims = np.array(batch.members()).T, batch.form.residual.dims
+    firsts = list(itertools.accumulate(dims[:-1], initial=0))
+    is_free = np.ones((batch.count, sum(dims) + 1), np.bool_)  # the last column is the residual
+    is_free[:, :-1] = (problem.structure.numbers[members] != NONE).repeat(dims, axis=1)
+    for first, (family, rows) in zip(firsts, batch.variables, strict=True):
+        if family.held is not None:
+            is_free[:, first : first + family.space.dim] &= ~family.held[rows]
+    changes = (is_free[1:] != is_free[:-1]).any(axis=1).nonzero()[0] + 1
     for begin, end in itertools.pairwise([0, *changes.tolist(), batch.count]):
-        sizes = np.array([mask[begin].sum() for mask in masks])
-        kept = matrices[begin:end][..., np.append(is_free[begin], True)]
-        yield Blocks(members[begin:end, sizes > 0], tuple(sizes[sizes > 0].tolist()), kept)
+        sizes = np.add.reduceat(is_free[begin, :-1], firsts, dtype=np.intp)
+        kept = matrices[begin:end].compress(is_free[begin], axis=2)
+        yield Blocks(members[begin:end, sizes > 0], tuple(filter(None, sizes.tolist())), kept)
 
 
 def linearize(problem: Problem, threads: int) -> list[Blocks]:

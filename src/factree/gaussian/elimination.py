@@ -1,7 +1,6 @@
 """Eliminates some or all variables of a linear graph with the solver's own frontal kernels."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +10,7 @@ from factree.elimination.orderings import ordered_tree
 from factree.elimination.tree import clique_tree, cut_after
 from factree.gaussian.blocks import Blocks, incidence
 from factree.gaussian.index import VariableIndex
+from factree.gaussian.triangle import Triangle
 from factree.jit import host
 from factree.linear.analysis import block_graph
 from factree.linear.cholesky import Cholesky, analyze
@@ -18,9 +18,6 @@ from factree.linear.export import export_rows
 from factree.linear.front import Floats
 from factree.linear.qr import QR
 from factree.linear.records import record_shapes, run_records, square_jacobians
-
-if TYPE_CHECKING:
-    from scipy.sparse import csr_array
 
 
 class Elimination:
@@ -68,18 +65,14 @@ class Elimination:
         factor.pivoting.floors[:] = factor.diagonal() * factor.LEAST_PIVOT
         factor.factorize()
 
-    def square_root(self) -> "tuple[csr_array[np.float64], Floats]":
+    def square_root(self) -> tuple[Triangle, Floats]:
         """R and d, with a row for each eliminated unknown, such that R steps = d at the optimum."""
-        from scipy.sparse import csr_array
-
         columns, count = self.index.columns(self.places), int(self.index.starts[self.count])
         starts, unknowns, entries, sides = export_rows(self.factor)
-        rows = np.argsort(columns)[:count]
-        matrix: Any = csr_array((entries, columns[unknowns], starts), shape=(len(columns),) * 2)[
-            rows
-        ]
-        matrix.sort_indices()
-        return matrix, -sides[rows]
+        rows = np.empty_like(columns)
+        rows[columns] = np.arange(len(columns))
+        rows = rows[:count]
+        return Triangle(starts, unknowns, entries).take(rows, columns), -sides[rows]
 
     def left_over(self) -> list[Blocks]:
         """A factor on the kept variables for each connected part of the eliminated ones."""

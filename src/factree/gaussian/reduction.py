@@ -1,5 +1,6 @@
 """Removes variables from a nonlinear graph, leaving priors on their neighbours."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,12 +61,18 @@ def _priors(
             parts[0],
             abs(parts[0]),
         )
-        for family, value, part in zip(families[1:], values[1:], parts[1:-1], strict=True):
-            origin, slopes = coordinate_slopes(family, value, (families[0], values[0]))
-            by_value, by_frame = np.split(slopes, [family.space.dim], axis=2)
-            origins.append(origin)
-            blocks.append(part @ np.linalg.inv(by_value))
-            rest, size = rest - blocks[-1] @ by_frame, size + abs(blocks[-1]) @ abs(by_frame)
+        for family, run in itertools.groupby(range(1, len(families)), families.__getitem__):
+            slots, dim = list(run), family.space.dim
+            shape = len(slots), len(members), -1
+            value = np.concatenate([values[k] for k in slots])
+            frame = np.concatenate([values[0]] * len(slots))
+            origin, slopes = coordinate_slopes(family, value, (families[0], frame))
+            slopes = slopes.reshape(*shape[:2], dim, -1)
+            block = np.array([parts[k] for k in slots]) @ np.linalg.inv(slopes[..., :dim])
+            origins.extend(origin.reshape(shape))
+            blocks.extend(block)
+            rest = rest - (block @ slopes[..., dim:]).sum(axis=0)
+            size = size + (abs(block) @ abs(slopes[..., dim:])).sum(axis=0)
         is_relative = abs(rest).max(axis=(1, 2)) <= 1e-10 * size.max(axis=(1, 2))
         if is_relative.any():
             yield factors(is_relative, origins, blocks, True)
@@ -82,15 +89,14 @@ def _priors(
 def as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
     families = list(problem.families.values())
     owners = np.searchsorted([family.variables.stop for family in families], run.members, "right")
-    for pattern in np.unique(owners, axis=0):
+    bounds = list(itertools.pairwise([0, *itertools.accumulate(run.sizes), None]))
+    for pattern in sorted(set(map(tuple, owners.tolist()))):
         own = run.take((owners == pattern).all(axis=1))
-        parts = np.split(own.matrices, np.cumsum(run.sizes), axis=2)
-        order = np.argsort(
-            [families[owner].space.manifold is None for owner in pattern], kind="stable"
-        )
+        parts = [own.matrices[..., first:end] for first, end in bounds]
+        order = sorted(range(len(pattern)), key=lambda k: not families[pattern[k]].space.manifold)
         yield from _priors(
             problem,
-            [families[k] for k in pattern[order]],
+            [families[pattern[k]] for k in order],
             own.members[:, order],
             [*(parts[k] for k in order), parts[-1]],
         )

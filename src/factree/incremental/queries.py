@@ -54,6 +54,20 @@ def name_touched(variables: Any, labels: Any, touched: Indices, since: int, rows
 
 
 @kernel
+def list_trees(t: Tree, stack: Indices, count: int, found: Indices) -> int:
+    """Put the trees of the roots on a stack at the end of `found`. Returns where they start."""
+    t, stack, found = spans((t, stack, found))
+    start = len(found)
+    while count:
+        count, start = count - 1, start - 1
+        found[start] = stack[count]
+        below = children(t, t.cliques[found[start]])
+        for k in range(len(below)):
+            stack[count], count = below[k], count + 1
+    return start
+
+
+@kernel
 def list_path(t: Tree, w: Work, listed: Indices) -> tuple[int, int]:
     """Put the cliques from some variables up to their roots at the end of `top`, children first.
 

@@ -26,13 +26,15 @@ from factree.model.variables import Keys
 
 def walk(store: Store, slots: list[int]) -> Indices:
     """The cliques of these variables' trees, priors too, with children first."""
-    homes, cliques, found = store.variables["clique"][slots], store.cliques, []
+    homes, (stack, found) = (
+        store.variables["clique"][slots],
+        np.empty((2, len(store.cliques)), np.int32),
+    )
     homes = homes[homes != NONE]
-    stack = list(dict.fromkeys(homes[cliques["parent"][homes] == NONE].tolist()))
-    while stack:
-        found.append(index := stack.pop())
-        stack += lists_of(store, index)[3].tolist()
-    return np.array(found[::-1], np.int32)
+    roots = list(dict.fromkeys(homes[store.cliques["parent"][homes] == NONE].tolist()))
+    stack[: len(roots)] = roots
+    listed: Indices = found[queries.list_trees(store.views()[0], stack, len(roots), found) :]
+    return listed
 
 
 def lists_of(store: Store, index: int) -> list[Indices]:

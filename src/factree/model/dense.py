@@ -230,7 +230,7 @@ def dense_factors(
     spaces, height = tuple(family.space for family in families), matrices.shape[-2]
     columns: list[NDArray[Any]] = [key.ids[..., np.newaxis] for key in keys]
     columns += origins, matrices.reshape(*matrices.shape[:-2], -1), np.ones(1), np.ones(1)
-    labels = [*map(str, keys), "the origins", "the coefficients", "", ""]
+    labels = [*keys, "the origins", "the coefficients", "", ""]
     form = Form(dense_residual(spaces, height, is_relative), True, None)
     return Factors(form, (*families, None, None), *flatten_columns(columns, labels))
 

@@ -261,7 +261,7 @@ class FactorKind:
 
 
 def flatten_columns(
-    columns: Sequence[NDArray[Any]], labels: Sequence[str]
+    columns: Sequence[NDArray[Any]], labels: Sequence[object]
 ) -> tuple[tuple[int, ...], list[NDArray[Any]]]:
     """The batch shape, and each column with one row or a row for each factor."""
     shape: tuple[int, ...] = ()

@@ -25,9 +25,8 @@ def read_values(
     keys: Keys, rows: NDArray[np.int32], values: NDArray[np.float64], flags: NDArray[np.uint8]
 ) -> Any:
     """The values in the given rows, as a user's type in the shape of `keys`."""
-    unset = flags[rows] & HAS_VALUE == 0
-    if unset.any():
-        raise MissingValueError(f"{keys.family[keys.ids.ravel()[unset]]} has no value.")
+    if np.count_nonzero(is_set := flags.take(rows) & HAS_VALUE) < len(rows):
+        raise MissingValueError(f"{keys.family[keys.ids.ravel()[is_set == 0]]} has no value.")
     space = keys.family.space
     return space.from_rows(values.take(rows, axis=0).reshape(*keys.ids.shape, space.size))
 

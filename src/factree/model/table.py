@@ -13,7 +13,7 @@ from factree.model.variables import MOST_VARIABLES, Ids, Keys, Variables
 
 HAS_VALUE, FIXED = 1, 2
 
-_MOST_RECENT = 1024
+_MOST_RECENT, _MOST_RESERVED = 1024, 1 << 20
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 
 
@@ -71,19 +71,20 @@ class VariableTable:
         """The rows of variables that must be among the first `count`."""
         ids = keys.ids.ravel()
         rows = self.find(ids)
-        absent = (rows == NONE) | (rows >= count)
-        if absent.any():
+        if np.count_nonzero(absent := rows.view(np.uint32) >= count):  # NONE too, as it wraps
             raise UnknownVariableError(f"{self.family[ids[absent]]} is not in the {where}.")
         return rows
 
     def include(self, ids: Ids) -> Indices:
         """The rows of a flat array of ids, with new rows for new ids."""
         rows = indices(len(ids))
+        if not len(self.ids):
+            self._reserve(max(min(len(ids) + 1, _MOST_RESERVED), 16))
         while True:
             self.count = _find_rows(self._slots, self.ids, self.count, ids, rows)
             if self.count < len(self.ids) or not (left := np.count_nonzero(rows == NONE)):
                 return rows
-            self._reserve(self.count + max(self.count, min(int(left), 1 << 20), 16))
+            self._reserve(self.count + max(self.count, min(int(left), _MOST_RESERVED), 16))
 
     def include_one(self, label: int) -> int:
         if (row := self._recent.get(label)) is not None:

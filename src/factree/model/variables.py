@@ -99,8 +99,8 @@ class Variables:
             return np.empty(0, np.uint64)
         self._check(span[0])
         self._check(span[-1])
-        steps = np.arange(len(span), dtype=np.uint64) * np.uint64(span.step % 2**64)
-        return steps + np.uint64(span[0])
+        steps = np.arange(len(span), dtype=np.uint64)
+        return (steps if span.step == 1 else steps * np.uint64(span.step % 2**64)) + span[0]
 
 
 class Keys:
@@ -145,7 +145,7 @@ class Keys:
     def __repr__(self) -> str:
         """Runs of ids are shortened, as in x[0..499, 512]."""
         ids = self.ids.ravel()
-        breaks = np.flatnonzero(np.diff(ids) != 1)
+        breaks = (ids[1:] - ids[:-1] != 1).nonzero()[0]
         firsts, lasts = ids[:1].tolist() + ids[breaks[:5] + 1].tolist(), ids[breaks[:5]].tolist()
         runs = [
             str(first) if first == last else f"{first}..{last}"
