@@ -30,15 +30,16 @@ INTERNAL = {
     "": "check engine from_components from_plain from_rows normalized of problem rows shift",
     "Camera": "distort",
     "FactorKind": "residual_for",
-    "Factors": "broadcast_to columns entries families form origin singles",
+    "Factors": "broadcast_to columns families form origin singles",
     "Graph": "analysis group_of groups source table_for tables",
     "Keys": "label labels",
     "LinearGraph": "runs",
-    "Noise": "from_triangle is_diagonal root",
+    "Noise": "from_triangle is_diagonal numbers root",
     "SO3": "log_and_cotangent nearest",
     "Solution": "analysis applied_to as_part flags guess rejected_batches threads values "
     "with_verdict",
     "VariableIndex": "columns components members places places_of to_body vector_of",
+    "Variables": "space",
     "Vec": "has_world_axes",
 }
 # Users make these, and their subclasses, by calling them. Other classes come from functions.

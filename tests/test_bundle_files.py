@@ -222,6 +222,15 @@ def model(tmp_path):
     return tmp_path
 
 
+@pytest.mark.parametrize("length", [0, 63, 64, 128, 1000])
+def test_an_image_name_may_have_any_length(model, length):
+    path = model / "binary" / "images.bin"
+    path.write_bytes(content := path.read_bytes().replace(b"000001.jpg", b"n" * length))
+    ft.write(model / "copy", graph := ft.read(model / "binary"))
+    assert b"n" * length in [image.name for image in graph.source.model.images]
+    assert (model / "copy" / "images.bin").read_bytes() == content
+
+
 @pytest.mark.parametrize("name", ["cameras.bin", "images.bin", "points3D.bin"])
 def test_a_binary_file_cut_anywhere_is_refused(model, name):
     whole = (path := model / "binary" / name).read_bytes()

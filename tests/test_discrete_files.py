@@ -134,6 +134,7 @@ def test_small_files_cannot_ask_for_much(tmp_path):
         ("a.bif", wide(26)),
         ("b.bif", wide(100)),
         ("c.xml", "<a>" * 1000),
+        ("c.xdsl", "<a>" * 201 + "</a>" * 201),
         ("d.uai", "MARKOV 100 " + "999999 " * 100 + "0"),
     ):
         with pytest.raises(ft.LimitError, match=name):

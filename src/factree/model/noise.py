@@ -79,8 +79,7 @@ class Noise:
     root: NDArray[np.float64]
     """The square-root information: its diagonal, or its upper triangle by rows."""
 
-    numbers: tuple[float, ...]
-    """Those of `root` if it is one model for all factors; else none."""
+    numbers: tuple[float, ...]  # those of `root` if it is one model for all factors; else none
 
     is_diagonal: bool
 
