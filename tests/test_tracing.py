@@ -157,6 +157,22 @@ def test_any_number_of_variables_and_the_looped_form():
     assert spread(s[0], *v[0:12], noise=UNIT).form.is_wide
 
 
+def test_threads_share_many_wide_factors():
+    rng, count = np.random.default_rng(0), 2500
+    matrix, targets = rng.normal(size=(130, 3)), rng.normal(size=(count, 130))
+
+    @ft.factor
+    def fit(point: ft.Vec3, target: ft.Vec(130)):
+        return matrix @ point - target
+
+    graph = ft.Graph()
+    graph.set(v[0:count], np.zeros(3))
+    graph.add(factors := fit(v[0:count], targets, noise=UNIT))
+    assert factors.form.is_wide
+    found = ft.solve(graph, threads=3, linear_solver="cholesky")[v[0:count]]
+    np.testing.assert_allclose(found, np.linalg.lstsq(matrix, targets.T)[0].T, atol=1e-9)
+
+
 def test_one_function_serves_variables_and_data_in_any_place():
     @ft.factor
     def line(slope: ft.Scalar, x: ft.Scalar, y: ft.Scalar = 6.0):

@@ -263,5 +263,7 @@ class QR(Cholesky):
         entry = self.symbolic.layout.plan.fronts[front]
         size, start = int(entry["row_count"]), int(entry["update"])
         triangle = np.zeros((size, size))
-        triangle[np.triu_indices(size)] = self.storage[start : start + size * (size + 1) // 2]
+        triangle[~np.tri(size, k=-1, dtype=np.bool_)] = self.storage[
+            start : start + size * (size + 1) // 2
+        ]
         return triangle[np.flatnonzero(triangle.diagonal())]

@@ -1,12 +1,14 @@
 """Runs a problem's kernels: its cost, its records, and steps of its variables."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
 from factree.geometry.spaces import Space
+from factree.jit import team
 from factree.linear.front import Floats
 from factree.linear.records import (
     Records,
@@ -45,7 +47,7 @@ class Evaluator:
         self._problem, self._values, self._threads = problem, values, threads
         self._costs = np.empty((sum(batch.count for batch in problem.batches), 1))
         self._cost_launch, self._record_launch = Launch(), Launch()
-        self._wide: list[tuple[Launch, Floats, Batch, Floats]] = []
+        self._wide: list[list[Callable[[], None]]] = []  # in turns that share scratch
         self._parts: list[tuple[Batch, list[Port], Floats]] = []
         first = 0
         for batch in problem.batches:
@@ -69,13 +71,19 @@ class Evaluator:
                 self._record_launch.add(code, [*ports, Port(own), Port(costs)], batch.count)
 
     def _plan_wide(self, batch: Batch, ports: list[Port], records: Floats, costs: Floats) -> None:
-        size = batch.form.residual.size * (sum(batch.form.residual.dims) + 1)
-        jacobians = np.empty((min(batch.count, max(_JACOBIAN_CHUNK // size, 8)), size))
-        for first in range(0, batch.count, len(jacobians)):
-            rows = slice(first, first + len(jacobians))
-            own = [*(_view_of(port, rows) for port in ports), Port(jacobians), Port(costs[rows])]
-            launch = Launch().add(batch.kernel("jacobian"), own, len(costs[rows]))
-            self._wide.append((launch, jacobians, batch, records[rows]))
+        height, width = batch.form.residual.size, sum(batch.form.residual.dims) + 1
+        chunk = min(batch.count, max(_JACOBIAN_CHUNK // (height * width), 8))
+        firsts = range(0, batch.count, chunk)
+        for seat in range(min(self._threads, len(firsts))):
+            jacobians = np.empty((chunk, height * width))
+            turns: list[Callable[[], None]] = []
+            for first in firsts[seat :: self._threads]:
+                rows = slice(first, first + chunk)
+                own = [*(_view_of(p, rows) for p in ports), Port(jacobians), Port(costs[rows])]
+                launch = Launch().add(batch.kernel("jacobian"), own, len(costs[rows]))
+                arguments = jacobians, height, width, records[rows]
+                turns += launch.run, functools.partial(square_jacobians, *arguments)
+            self._wide.append(turns)
 
     def cost(self) -> float:
         self._cost_launch.run(self._threads)
@@ -84,10 +92,8 @@ class Evaluator:
     def linearize(self) -> float:
         """Fill the records. The cost returned is NaN if a derivative is not finite."""
         self._record_launch.run(self._threads)
-        for launch, jacobians, batch, records in self._wide:
-            launch.run()
-            residual = batch.form.residual
-            square_jacobians(jacobians, residual.size, sum(residual.dims) + 1, records)
+        if self._wide:
+            team.each(lambda turns: [turn() for turn in turns], self._wide, self._threads)
         return total_cost(self._costs)
 
     def blame(self) -> NumericalError:
