@@ -11,6 +11,7 @@ from scipy.stats import multivariate_normal
 
 import factree as ft
 from benchmarks.mixtures import CLEAN
+from factree.cli.survey import survey
 from factree.incremental.replay import Replay, moments
 
 X, S = ft.Variables("pose", ft.SE2), ft.Variables("switch", ft.Scalar)
@@ -113,6 +114,23 @@ def test_null_hypotheses_take_the_false_closures():
     assert solution[X[:48]].translation == pytest.approx(clean_circle(), abs=1e-6)
     assert not ft.solve(graph, callback=lambda _: True).converged
     assert ft.diagnose(graph) == []
+
+
+@pytest.mark.parametrize("has_switches", [False, True])
+def test_the_price_of_turning_a_factor_off_is_no_chi_square(has_switches):
+    (graph, closures, is_false), clean = circle(), circle()[0]
+    clean.add(closures.take(np.flatnonzero(~is_false)))
+    if has_switches:
+        graph.add(ft.switchable(closures, S[100:124]))
+        graph.add(ft.prior(S[100:124], 1.0, noise=ft.Noise.sigma(0.2)))
+    else:
+        graph.add(ft.max_mixture(closures, null_weight=0.01))
+    found, expected = survey(graph, 1, True), survey(clean, 1, True)
+    assert found["turned_off"] == is_false.sum()
+    assert found["chi_square"] == pytest.approx(expected["chi_square"], rel=0.02)
+    assert found["worst_factors"][0]["chi_square"] == pytest.approx(
+        expected["worst_factors"][0]["chi_square"], rel=0.05
+    )
 
 
 def test_switches_reach_the_optimum_of_the_loss_that_they_equal():

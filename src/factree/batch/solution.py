@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from factree.batch.fit import ChiSquare, chi_square, exceeds_noise
 from factree.batch.guesses import with_values
+from factree.batch.holding import measurements
 from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
 from factree.errors import HandleError, InvalidValueError, VariableTypeError
@@ -199,7 +200,7 @@ class Solution:
         from factree.batch.diagnosis import free_direction_count
 
         self._require_whole("The chi-square check")
-        problem = decided(self.problem, self.values, with_nulls=False)
+        problem, _ = measurements(self.problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         return chi_square(
             problem, self.values, free_direction_count(problem, self.values, analysis)

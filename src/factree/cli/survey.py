@@ -7,6 +7,7 @@ import numpy as np
 
 import factree as ft
 from factree.batch.fit import ADVICE, worst_factors
+from factree.batch.holding import measurements
 from factree.elimination.forest import connected_parts
 from factree.elimination.graph import adjacency
 from factree.elimination.orderings import METHOD_NAMES
@@ -67,6 +68,7 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
     else:
         has_all_values = (Problem.of(graph).flags & HAS_VALUE).all()
         solution = ft.solve(graph, max_iterations=0, initialize=not has_all_values)
+    holding, off_count = measurements(solution.problem, solution.values)
     return {
         "variables": variables,
         "factors": factors,
@@ -77,11 +79,10 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
         "cost": solution.cost,
         "converged": solution.converged,
         "chi_square": solution.chi_square()._asdict(),
+        "turned_off": off_count,
         "worst_factors": [
             {"factor": batch.describe(row), "chi_square": square}
-            for square, batch, row in worst_factors(
-                solution.problem.batches, solution.values, worst
-            )
+            for square, batch, row in worst_factors(holding.batches, solution.values, worst)
         ],
         "findings": [
             {
@@ -140,6 +141,8 @@ def as_text(report: dict[str, Any]) -> str:
         f"chi-square at {where}: {fit['statistic']:,.6g} on {fit['degrees_of_freedom']:,} "
         f"degrees of freedom, {fit['verdict']}{advice}",
     )
+    if count := report["turned_off"]:
+        lines.append(f"  without {count:,} factors that a null hypothesis or a switch turns off")
     lines += (
         f"  {entry['chi_square']:>12.5g}  {entry['factor']}" for entry in report["worst_factors"]
     )

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from factree.batch.fit import measurement_count
+from factree.batch.holding import measurements
 from factree.batch.solution import Solution, require_solution
 from factree.linear.front import Floats
+from factree.model.doubts import with_batches
 from factree.model.group import Handle, as_handles
 from factree.model.problem import Batch
 from factree.plot import style
-from factree.plot.subject import Subject, batches_of, name_of
+from factree.plot.subject import batches_of, name_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -81,12 +83,13 @@ def residuals(
     The dashed curve is the standard normal density. If all factors are of one kind, it is narrowed
     by what the unknowns absorb, and so is what their noise predicts.
     """
-    problem = Subject.of(require_solution(solution)).decided().problem
-    batches = problem.batches if factors is None else batches_of(problem, as_handles(factors))
-    samples, measured = (
-        _whitened(batches, problem.values),
-        sum(map(measurement_count, problem.batches)),
-    )
+    values = require_solution(solution).values
+    problem = drawn = measurements(solution.problem, values)[0]
+    if factors is not None:
+        chosen = with_batches(problem, batches_of(problem, as_handles(factors)))
+        drawn = measurements(chosen, values)[0]
+    samples = _whitened(drawn.batches, values)
+    measured = sum(map(measurement_count, problem.batches))
     sigma, curve = 1.0, "standard normal"
     if len(set(map(name_of, problem.batches))) == 1:  # several kinds would absorb unequally
         absorbed = problem.structure.sizes.sum() / max(measured, 1)

@@ -11,6 +11,7 @@ import numpy as np
 
 from factree.batch import diagnosis
 from factree.batch.fit import ADVICE, Misfit, worst_factors
+from factree.batch.holding import measurements
 from factree.batch.solution import Solution
 from factree.elimination.graph import NONE
 from factree.elimination.orderings import cost_of
@@ -191,7 +192,8 @@ def graph_page(title: str, graph: Graph, result: Solution | FactreeError) -> str
         except FactreeError as error:
             found = tag("p", f"It cannot be made: {error}")
         body.append(page.section("Diagnosis", found))
-        worst = worst_factors(problem.batches, problem.values, _MOST_LISTED)
+        judged = measurements(solution.problem, solution.values)[0] if solution else problem
+        worst = worst_factors(judged.batches, problem.values, _MOST_LISTED)
         body.append(page.section("Worst factors", _misfits(worst, view)))
     if count := sum(batch.count for batch in subject.rejected):
         worst = worst_factors(subject.rejected, problem.values, _MOST_LISTED)

@@ -1,23 +1,20 @@
 """A graph, solution or smoother as the pictures see it: values, and factors kept or rejected."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.batch.guesses import completed
+from factree.batch.holding import unwrapped
 from factree.batch.solution import Solution
 from factree.errors import HandleError, MissingValueError, VariableTypeError
-from factree.linear.front import Floats
 from factree.model.doubts import with_batches
 from factree.model.graph import Graph
 from factree.model.group import Handle, as_handles
-from factree.model.mixture import Mixtures, is_mixture
 from factree.model.problem import Batch, Problem
-from factree.model.switch import without_switches
 
 if TYPE_CHECKING:
     from factree.incremental.smoother import Smoother
@@ -56,33 +53,11 @@ class Subject(NamedTuple):
         kept, rejected = [], []
         for is_kept, batches in ((True, self.problem.batches), (False, self.rejected)):
             for batch in batches:
-                for plain, is_off in _unwrapped(batch, self.problem.values):
+                for plain, is_off in unwrapped(batch, self.problem.values):
                     is_off = (is_off & self.is_solved) | (not is_kept)
                     kept.append(plain.take(np.flatnonzero(~is_off)) if is_off.any() else plain)
                     rejected += [plain.take(np.flatnonzero(is_off))] * bool(is_off.any())
         return Subject(with_batches(self.problem, kept), rejected, self.is_solved)
-
-
-def _named_as(batch: Batch, plain: Batch) -> Batch:
-    """The plain factors in a batch, under its name and with the lines of its file."""
-    columns = [*plain.columns, *batch.columns[len(batch.families) + 2 :]]
-    return replace(plain, group=batch.group, columns=columns)
-
-
-def _unwrapped(batch: Batch, values: Floats) -> Iterator[tuple[Batch, NDArray[np.bool_]]]:
-    """Each factor's best hypothesis that is not null, and whether it is turned off."""
-    if is_mixture(batch):
-        mixtures = Mixtures(batch)
-        costs = mixtures.misfits(values) + mixtures.offsets
-        best = np.where(mixtures.is_null, np.inf, costs).argmin(axis=1)
-        for number, component in enumerate(mixtures.components):
-            rows = np.flatnonzero(best == number)
-            yield _named_as(batch, component).take(rows), costs[rows].argmin(axis=1) != number
-    elif plain := without_switches(batch):
-        switches, own = batch.variables[-1]
-        yield _named_as(batch, plain), abs(switches.rows_in(values)[own, 0]) < 0.5
-    else:
-        yield batch, np.zeros(batch.count, np.bool_)
 
 
 def _as_graph(item: object) -> Graph:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.batch.guesses import Mask
+from factree.batch.holding import is_on_switches
 from factree.linear.front import Floats
 from factree.model.group import Handle
 from factree.model.mixture import is_mixture, without_null
@@ -49,9 +50,6 @@ class Suspects:
         self.odometry = np.zeros(len(self.sizes), np.bool_)
         """One factor of each kind between successive variables."""
         self.mask = np.ones(len(self.sizes), np.bool_)
-        switches = {
-            batch.families[-1] for batch in whole.batches if without_switches(batch) is not None
-        }
         for (batch, own), original in zip(self.batches(), whole.batches, strict=True):
             is_step, starts = steps_of(batch, self.ranks)
             steps = np.flatnonzero(is_step)
@@ -62,8 +60,8 @@ class Suspects:
             for handle in trusted or ():
                 if handle.group is original.group:
                     self.mask[own] &= ~np.isin(original.rows_in_group, handle.rows)
-            is_on_switches = all(family in switches for family, _ in batch.variables)
-            if is_on_switches or is_mixture(batch) or not batch.form.residual.is_traced:
+            is_price = is_on_switches(whole, batch)
+            if is_price or is_mixture(batch) or not batch.form.residual.is_traced:
                 self.mask[own] = False
 
     def batches(self) -> Iterator[tuple[Batch, slice]]:
