@@ -23,7 +23,7 @@ from factree.distributed.ranks import Ranks
 from factree.io import checkpoint, streams
 from factree.io.colmap import binary
 from factree.model.problem import Problem
-from factree.model.rebuild import add_factors, add_variables
+from factree.model.rebuild import add_factors, add_variables, factors_from
 
 WORLD = MPI.COMM_WORLD
 RANK = WORLD.rank
@@ -144,6 +144,17 @@ def test_what_one_rank_sets_or_fixes_holds_on_those_that_only_mention_it():
         own.set((bias := ft.Variables("bias", ft.Scalar))[0], 0.0)
         own.add(depth(POINT[2], bias[0], poses[0], 6.0, noise=UNIT))
     assert_same(ft.solve(part, comm=WORLD), ft.solve(graph), part, 1e-4)
+
+
+@pytest.mark.parametrize("false_count", [0, 1])
+def test_the_reason_has_the_chi_square_remark_of_one_process(false_count):
+    graph = ft.simulate_bundle(5, 100).graph
+    (batch,) = Problem.of(graph).batches
+    moved = factors_from(batch.take(np.arange(false_count)))
+    moved.columns[len(moved.families) - 1] += 40
+    graph.add(moved)
+    for solution in ft.solve(graph), ft.solve(part_of(graph, WORLD, idle=1), comm=WORLD):
+        assert ("fail the chi-square check" in solution.reason) == bool(false_count)
 
 
 def test_only_sums_over_cameras_are_exchanged():

@@ -127,7 +127,8 @@ def test_the_price_of_turning_a_factor_off_is_no_chi_square(has_switches):
         graph.add(ft.max_mixture(closures, null_weight=0.01))
     found, expected = survey(graph, 1, True), survey(clean, 1, True)
     assert found["turned_off"] == is_false.sum()
-    assert found["chi_square"] == pytest.approx(expected["chi_square"], rel=0.02)
+    for name in "statistic", "degrees_of_freedom":
+        assert found["chi_square"][name] == pytest.approx(expected["chi_square"][name], rel=0.01)
     assert found["worst_factors"][0]["chi_square"] == pytest.approx(
         expected["worst_factors"][0]["chi_square"], rel=0.05
     )

@@ -11,6 +11,7 @@ from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robus
 from factree.errors import InvalidValueError
 from factree.jit import host
 from factree.model.graph import Graph, require_graph
+from factree.model.problem import Problem
 
 if TYPE_CHECKING:
     from factree.batch.options import Options
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from factree.linear.front import Floats
     from factree.model.group import Handle
     from factree.model.ordering import OrderingLike
-    from factree.model.problem import Problem
 
 
 @contextlib.contextmanager
@@ -90,17 +90,24 @@ def solve(
         )
     if checkpoint is not None:
         raise InvalidValueError("checkpoint needs comm. For one process, that is MPI.COMM_SELF.")
-    require_graph(graph)
-    options = options._replace(threads=host.thread_count(threads), agree=_agreed_values)
+    options = options._replace(
+        threads=host.thread_count(threads),
+        agree=_agreed_values,
+        earlier=require_graph(graph).analysis,
+    )
     options.check()
     if robust:
         from factree.robust.solver import solve_robustly
 
-        method_name = robust if isinstance(robust, str) else None
-        return solve_robustly(graph, options, method_name, trusted).with_verdict()
-    if device != "cpu":
-        return _solve_on_device(graph, options, device).with_verdict()
-    return solve_batch(graph, options).with_verdict()
+        solution = solve_robustly(
+            graph, options, robust if isinstance(robust, str) else None, trusted
+        )
+    elif device != "cpu":
+        solution = _solve_on_device(graph, options, device)
+    else:
+        solution = solve_batch(Problem.of(graph), options)
+    graph.analysis = solution.analysis
+    return solution.with_verdict()
 
 
 def _solve_on_ranks(
@@ -133,7 +140,7 @@ def _solve_on_device(graph: Graph, options: "Options", device: str) -> "Solution
         return solve_placed(graph, options, place)
 
 
-def _agreed_values(problem: "Problem", threads: int) -> "Floats":
+def _agreed_values(problem: Problem, threads: int) -> "Floats":
     from factree.robust.start import agreed_values
 
     return agreed_values(problem, threads)

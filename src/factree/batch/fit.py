@@ -57,11 +57,16 @@ def measurement_count(batch: Batch) -> int:
     return int(np.broadcast_to(ranks, batch.count).sum())
 
 
-def exceeds_noise(problem: Problem, cost: float) -> bool:
+def redundancy(problem: Problem) -> int:
+    """The degrees of freedom, if no noise is singular and no direction is free."""
+    return problem.residual_count - int(problem.structure.sizes.sum())
+
+
+def exceeds_noise(problem: Problem, cost: float, freedom: int | None = None) -> bool:
     """Whether the check would say "too large", from the cost alone."""
     if 2 * cost <= _DEVIATIONS**2 or has_doubts(problem):  # whose cost is no sum of squares
         return False
-    if (freedom := problem.residual_count - int(problem.structure.sizes.sum())) <= 0:
+    if (freedom := redundancy(problem) if freedom is None else freedom) <= 0:
         return False
     # Wilson and Hilferty's approximation, which spares every solve the import of SciPy.
     spread = 2 / (9 * freedom)

@@ -5,6 +5,7 @@ from numbers import Integral, Real
 from typing import NamedTuple, get_args
 
 from factree.batch.methods import METHODS
+from factree.batch.sparse_system import Analysis
 from factree.batch.trust_region import Iteration
 from factree.choices import LinearSolver
 from factree.errors import InvalidValueError
@@ -28,6 +29,8 @@ class Options(NamedTuple):
     threads: int = 1
     agree: Callable[[Problem, int], Floats] = lambda problem, _threads: problem.values
     """Finds the values on which most mixtures and switchable factors agree."""
+    earlier: Analysis | None = None
+    """That of the graph's last solve, which serves again if only numbers have changed."""
 
     def check(self) -> None:
         method, linear_solver, _, _, limit, tolerance, callback, *_ = self

@@ -8,7 +8,7 @@ from factree.batch.choice import uses_schur
 from factree.batch.options import Options
 from factree.batch.relaxation import TRANSLATION_SIZES
 from factree.batch.solution import Solution
-from factree.batch.solver import Beginning, Search, SparseSearch, begin, run, solve_graph
+from factree.batch.solver import Beginning, Search, SparseSearch, begin, run, solve_batch
 from factree.batch.starts import guess_is_close
 from factree.batch.system import PlacedSystem
 from factree.batch.timing import Stopwatch
@@ -22,8 +22,8 @@ Place: TypeAlias = Callable[[Problem, Floats, Stopwatch], PlacedSystem]
 
 
 class _PlacedSearch(SparseSearch):
-    def __init__(self, graph: Graph, beginning: Beginning, options: Options, place: Place) -> None:
-        super().__init__(graph, beginning, options._replace(linear_solver="auto"))
+    def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
+        super().__init__(beginning, options._replace(linear_solver="auto"))
         self._place = place
 
     def descend(self, descent: Descent, max_iterations: int) -> Outcome:
@@ -38,16 +38,16 @@ class _PlacedSearch(SparseSearch):
 
 
 def solve_placed(graph: Graph, options: Options, place: Place) -> Solution:
-    return solve_graph(graph, options, functools.partial(_solve_whole, place=place))
+    return solve_batch(Problem.of(graph), options, functools.partial(_solve_whole, place=place))
 
 
-def _solve_whole(graph: Graph, options: Options, place: Place) -> Solution:
-    problem, chains, guess, clock = beginning = begin(graph, options)
+def _solve_whole(problem: Problem, options: Options, place: Place) -> Solution:
+    _, chains, guess, clock = beginning = begin(problem, options, Stopwatch("initialize"))
     has_poses = any(chain.space.manifold in TRANSLATION_SIZES for chain in chains)
     if has_poses and not (
         uses_schur(problem, options.linear_solver, "auto", chains, guess)
         and guess_is_close(chains, guess)
     ):
-        return run(_PlacedSearch(graph, beginning, options, place), beginning, options)
+        return run(_PlacedSearch(beginning, options, place), beginning, options)
     system = place(problem, guess, clock)
     return run(Search(system.linear_solver, system), beginning, options)

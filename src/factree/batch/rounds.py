@@ -22,15 +22,13 @@ from factree.errors import Interrupted
 from factree.linear.front import Floats
 from factree.model import doubts
 from factree.model.backbone import Backbone
-from factree.model.graph import Graph
 from factree.model.linearization import Evaluator
 from factree.model.mixture import Mixtures, is_mixture
 from factree.model.problem import Batch, Problem
-from factree.model.rebuild import graph_from
 from factree.model.switch import is_switched
 from factree.model.table import FIXED
 
-Solver: TypeAlias = Callable[[Graph, Options], Solution]
+Solver: TypeAlias = Callable[[Problem, Options], Solution]
 
 _ROUND_ITERATIONS, _ROUND_TOLERANCE = 3, 1e-3
 _MOST_STARTS = 16
@@ -54,13 +52,13 @@ class _Rounds:
     def cost(self, values: Floats) -> float:
         return Evaluator(self.problem, values, 1).cost()
 
-    def _graph(self, problem: Problem, values: Floats) -> Graph:
-        return graph_from(replace(problem, values=values, flags=problem.flags | self._flags))
+    def _at(self, problem: Problem, values: Floats) -> Problem:
+        return replace(problem, values=values, flags=problem.flags | self._flags)
 
     def _aside(self, problem: Problem, values: Floats, options: Options) -> Floats:
         """A solve that only prepares a round, so the caller's options are not meant for it."""
         options = options._replace(threads=self.options.threads)
-        return self._solve(self._graph(problem, values), options).values
+        return self._solve(self._at(problem, values), options).values
 
     def _with_best_switches(self, values: Floats) -> Floats:
         problem, is_switch = self.problem, np.zeros(len(self.problem.flags), np.bool_)
@@ -104,7 +102,7 @@ class _Rounds:
             options = options._replace(
                 max_iterations=min(left, _ROUND_ITERATIONS), tolerance=_ROUND_TOLERANCE
             )
-        solution = self._solve(self._graph(problem, values), options)
+        solution = self._solve(self._at(problem, values), options)
         for phase, seconds in solution.times.items():
             self.times[phase] += seconds
         self.linear_solver = solution.linear_solver
@@ -166,7 +164,7 @@ class _Rounds:
 
 
 def solve_in_rounds(problem: Problem, options: Options, solve: Solver) -> Solution:
-    """`solve` takes the graph of each round."""
+    """`solve` takes the problem of each round."""
     rounds = _Rounds(problem, options, solve)
     guess = rounds.values = (
         completed(problem).values if options.initialize else complete(problem, None)

@@ -30,20 +30,6 @@ if TYPE_CHECKING:
     from factree.batch.covariance import Frame, Marginals
 
 
-def _locate(
-    batches: Sequence[Batch], wanted: NDArray[np.intp], handle: Handle
-) -> tuple[Batch, NDArray[np.intp]] | None:
-    """The batch with some rows of a handle's group, and their places in it. None for no rows."""
-    if len(wanted) == 0:
-        return None
-    for batch in batches:
-        if batch.group is handle.group:
-            places = (solved := batch.rows_in_group).searchsorted(wanted)
-            if np.array_equal(solved.take(places, mode="clip"), wanted):
-                return batch, places
-    raise HandleError(f"These {handle.name} factors were not all in the graph that was solved.")
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Solution:
     """The values that a solve found. Later changes to the graph do not affect it."""
@@ -86,14 +72,18 @@ class Solution:
         vars(part)["initial_cost"] = initial_cost
         return part
 
-    def with_verdict(self) -> "Solution":
-        """Its reason also says so if the residuals fail the chi-square check."""
-        if not exceeds_noise(self.problem, self.cost):
+    def with_verdict(self, freedom: int | None = None) -> "Solution":
+        """Its reason also says so if the residuals fail the chi-square check.
+
+        `freedom` is that of all ranks, if this is one's part.
+        """
+        if not exceeds_noise(self.problem, self.cost, freedom):
             return self
         advice = (
             "is the noise understated?"
             if self.robust
             else "if some measurements are false, robust=True or --robust rejects them"
+            + ", in one process" * (freedom is not None)
         )
         return replace(
             self, reason=f"{self.reason}; the residuals fail the chi-square check: {advice}"
@@ -132,14 +122,25 @@ class Solution:
         """A handle for the factors of each kind that a robust solve found false, and left out."""
         return [Handle(batch.group, batch.rows_in_group) for batch in self.rejected_batches]
 
+    def _locate(self, handle: Handle) -> list[tuple[Batch, NDArray[np.bool_], NDArray[np.intp]]]:
+        """Each batch, kept or rejected, with some of a handle's factors: which, and where in it."""
+        group, rows, found = require_handle(handle).group, handle.rows.ravel(), []
+        for batch in (*self.problem.batches, *self.rejected_batches):
+            if batch.group is group:
+                places = (solved := batch.rows_in_group).searchsorted(rows)
+                if (is_here := solved.take(places, mode="clip") == rows).any():
+                    found.append((batch, is_here, places[is_here]))
+        if sum(len(places) for *_, places in found) < len(rows):
+            raise HandleError(
+                f"These {handle.name} factors were not all in the graph that was solved."
+            )
+        return found
+
     def is_rejected(self, handle: Handle) -> Any:
         """For each factor, whether a robust solve left it out."""
-        group, rows = require_handle(handle).group, handle.rows.ravel()
-        mask = np.zeros(len(rows), np.bool_)
-        for own in self.rejected:
-            if own.group is group:
-                mask = np.isin(rows, own.rows)
-        _locate(self.problem.batches, rows[~mask], handle)
+        mask = np.zeros(require_handle(handle).rows.size, np.bool_)
+        for batch, is_here, _ in self._locate(handle):
+            mask[is_here] = batch in self.rejected_batches
         return mask.reshape(handle.rows.shape)[()]
 
     @cached_property
@@ -208,11 +209,9 @@ class Solution:
 
     def _for_each(self, handle: Handle, measure: Callable[[Batch], Any], empty: Any) -> Any:
         """What `measure` gives for each factor, rejected or not. `empty` has its type and shape."""
-        rejected, rows = np.ravel(self.is_rejected(handle)), handle.rows.ravel()
-        found = np.empty((len(rows), *empty.shape[1:]), empty.dtype)
-        for batches, own in ((self.problem.batches, ~rejected), (self.rejected_batches, rejected)):
-            if (place := _locate(batches, rows[own], handle)) is not None:
-                found[own] = measure(Batch.take(*place))
+        found = np.empty((require_handle(handle).rows.size, *empty.shape[1:]), empty.dtype)
+        for batch, is_here, places in self._locate(handle):
+            found[is_here] = measure(batch.take(places))
         return found.reshape((*handle.rows.shape, *empty.shape[1:]))[()]
 
     def _evaluate(self, handle: Handle, output: Output) -> Floats:

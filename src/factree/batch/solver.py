@@ -18,12 +18,11 @@ from factree.batch.timing import Stopwatch
 from factree.batch.trust_region import Descent, Outcome
 from factree.errors import Interrupted
 from factree.linear.front import Floats
-from factree.model.graph import Graph
+from factree.model.doubts import has_doubts
 from factree.model.linearization import Evaluator
 from factree.model.links import links_of
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
-from factree.model.wrapping import WrappingKind
 
 
 class Beginning(NamedTuple):
@@ -33,12 +32,7 @@ class Beginning(NamedTuple):
     clock: Stopwatch
 
 
-def begin(graph: Graph, options: Options) -> Beginning:
-    clock = Stopwatch("initialize")
-    return _begin(Problem.of(graph), options, clock)
-
-
-def _begin(problem: Problem, options: Options, clock: Stopwatch) -> Beginning:
+def begin(problem: Problem, options: Options, clock: Stopwatch) -> Beginning:
     chains = chains_of(problem, links_of(problem)) if options.initialize else None
     guess = complete(problem, chains)
     clock.start("analyze")
@@ -64,10 +58,10 @@ class Search:
 class SparseSearch(Search):
     """Descents on the whole graph's factorisation, from as many starts as it takes."""
 
-    def __init__(self, graph: Graph, beginning: Beginning, options: Options) -> None:
+    def __init__(self, beginning: Beginning, options: Options) -> None:
         problem, chains, guess, clock = beginning
-        analysis = analyze_problem(problem, options.threads, graph.analysis, options.ordering)
-        self.analysis = graph.analysis = analysis
+        analysis = analyze_problem(problem, options.threads, options.earlier, options.ordering)
+        self.analysis = analysis
         clock.start("compile")
         self.sparse = SparseSystem(problem, analysis, guess, clock, None, options.linear_solver)
         super().__init__("qr" if options.linear_solver == "qr" else "cholesky", self.sparse)
@@ -86,11 +80,11 @@ class SparseSearch(Search):
         return self.starts.descend(descent, max_iterations)
 
 
-def choose_search(graph: Graph, beginning: Beginning, options: Options) -> Search:
+def choose_search(beginning: Beginning, options: Options) -> Search:
     problem, chains, guess, clock = beginning
     if uses_schur(problem, options.linear_solver, options.ordering, chains, guess):
         return Search(*schur_system(problem, options.linear_solver, guess, options.threads, clock))
-    return SparseSearch(graph, beginning, options)
+    return SparseSearch(beginning, options)
 
 
 def run(search: Search, beginning: Beginning, options: Options) -> Solution:
@@ -132,47 +126,44 @@ _shelf: reuse.Shelf[SparseSearch] = reuse.Shelf()
 
 
 def _solve_tiny(
-    graph: Graph, problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
+    problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
 ) -> Solution:
     search: Search | None = _shelf.take(pattern)
     if isinstance(search, SparseSearch):
         clock.start("analyze")
         reuse.refill(search.sparse.problem, problem)
         is_complete = all(map(HAS_VALUE.__and__, problem.flags.tobytes()))
-        guess = problem.values if is_complete else _begin(problem, options, clock).guess
+        guess = problem.values if is_complete else begin(problem, options, clock).guess
         clock.start("compile")
         search.sparse.begin_anew(guess, clock)
         search.starts.begin_anew()
-        graph.analysis = search.analysis
     else:
-        beginning = _begin(twin := reuse.twin_of(problem), options, clock)
+        beginning = begin(twin := reuse.twin_of(problem), options, clock)
         if has_many_points(twin):  # then the choice of solver depends on the numbers
             pattern = None
-        search, guess = choose_search(graph, beginning, options), beginning.guess.copy()
+        search, guess = choose_search(beginning, options), beginning.guess.copy()
     solution = run(search, Beginning(problem, [], guess, clock), options)
     if pattern and isinstance(search, SparseSearch) and search.is_as_set_up:
         _shelf.put(pattern, search)
     return solution
 
 
-def solve_batch(graph: Graph, options: Options) -> Solution:
-    return solve_graph(graph, options, _solve_whole)
+def _solve_whole(problem: Problem, options: Options) -> Solution:
+    clock = Stopwatch("initialize")
+    if pattern := reuse.pattern_of(problem, options):
+        return _solve_tiny(problem, pattern, options, clock)
+    beginning = begin(problem, options, clock)
+    return run(choose_search(beginning, options), beginning, options)
 
 
-def solve_graph(
-    graph: Graph, options: Options, solve: Callable[[Graph, Options], Solution]
+def solve_batch(
+    problem: Problem,
+    options: Options,
+    solve: Callable[[Problem, Options], Solution] = _solve_whole,
 ) -> Solution:
     """By one call of `solve`, or with mixtures or switches by several."""
-    if not any(isinstance(key.form.residual.kind, WrappingKind) for key in graph.groups):
-        return solve(graph, options)
+    if not has_doubts(problem):
+        return solve(problem, options)
     from factree.batch.rounds import solve_in_rounds
 
-    return solve_in_rounds(Problem.of(graph), options, solve)
-
-
-def _solve_whole(graph: Graph, options: Options) -> Solution:
-    clock, problem = Stopwatch("initialize"), Problem.of(graph)
-    if pattern := reuse.pattern_of(problem, options):
-        return _solve_tiny(graph, problem, pattern, options, clock)
-    beginning = _begin(problem, options, clock)
-    return run(choose_search(graph, beginning, options), beginning, options)
+    return solve_in_rounds(problem, options, solve)

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from factree.batch.fit import redundancy
 from factree.batch.growth import grow, reckon
 from factree.batch.guesses import Chains, Mask, apply_guesses, reckoned_family
 from factree.batch.relaxation import TRANSLATION_SIZES, Relaxation, Turns, dimension
@@ -94,10 +95,6 @@ class Starts:
             self.name = name
         return wins
 
-    def _exceeds_its_noise(self, cost: float) -> bool:
-        system = self._system
-        return 2 * cost > max(system.problem.residual_count - system.unknown_count, 1)
-
     def _has_suspect_turn(self) -> bool:
         return any(
             largest() > _SUSPECT_TURNS[dimension(largest.link.space)]
@@ -141,7 +138,8 @@ class Starts:
         clock.start("initialize")
         clear_gain, moved = descent.cost * (1 - 1e-4), False
         # A guess can be close to a wrong minimum, for example if another solver left it there.
-        if is_close and self._turns and self._exceeds_its_noise(descent.cost):
+        # A relaxation is cheap, so any cost above the expected one gets it, significant or not.
+        if is_close and self._turns and 2 * descent.cost > max(redundancy(system.problem), 1):
             moved = self._offer("relaxation", self._relaxed(), clear_gain)
         is_hard = len(descent.history) > _EASY_ITERATIONS
         if not moved and (is_hard or (not is_close and self._has_suspect_turn())):

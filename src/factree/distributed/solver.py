@@ -22,6 +22,7 @@ from factree.distributed.system import SharedSystem
 from factree.errors import FormatError, Interrupted, InvalidValueError, RankError
 from factree.jit import host
 from factree.linear.front import Floats
+from factree.model.doubts import has_doubts
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
@@ -168,4 +169,6 @@ def solve_on_ranks(
         solution = _as_part(part, replace(solution, cost=ranks.total(solution.cost)))
         raise Interrupted(solution) from None
     search.save()
-    return _as_part(part, solution)
+    freedom = int(ranks.total(part.problem.residual_count)) - size
+    is_sum_of_squares = not ranks.total(has_doubts(part.problem))
+    return _as_part(part, solution.with_verdict(freedom) if is_sum_of_squares else solution)

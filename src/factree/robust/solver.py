@@ -16,7 +16,6 @@ from factree.model.doubts import has_doubts
 from factree.model.graph import Graph
 from factree.model.group import Handle, as_handles
 from factree.model.problem import Problem
-from factree.model.rebuild import graph_from
 from factree.robust import reweighting
 from factree.robust.consensus import grow_consensus
 from factree.robust.estimate import Estimate
@@ -84,7 +83,7 @@ def solve_robustly(
     began = time.perf_counter()
     suspects = Suspects(Problem.of(graph), _handles(graph, trusted))
     if not suspects.mask.any():
-        return replace(solve_batch(graph, options), robust=method or "consensus")
+        return replace(solve_batch(suspects.whole, options), robust=method or "consensus")
     estimate = Estimate(suspects, options)
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
         method, kept = (method, METHODS[method](estimate)) if method else best_method(estimate)
@@ -92,7 +91,7 @@ def solve_robustly(
     problem, seconds = suspects.part(kept, suspects.whole), time.perf_counter() - began
 
     def as_callers(solution: Solution) -> Solution:
-        """As a solution of the caller's graph, whose handles must work on it."""
+        """As a solution of the whole job, from the caller's guess."""
         return replace(
             solution,
             history=[step._replace(seconds=step.seconds + seconds) for step in solution.history],
@@ -108,6 +107,6 @@ def solve_robustly(
     if has_doubts(cleaned):  # its own search for a start would only repeat this one
         options = options._replace(initialize=False)
     try:
-        return as_callers(solve_batch(graph_from(cleaned), options))
+        return as_callers(solve_batch(cleaned, options))
     except Interrupted as interrupt:
         raise Interrupted(as_callers(interrupt.solution)) from None
