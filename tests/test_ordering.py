@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from factree.elimination import dissection, exact_degree
+from factree.elimination import minimum_degree as approximate
 from factree.elimination.graph import Lists, adjacency
 from factree.elimination.minimum_degree import minimum_degree
 from factree.elimination.orderings import METHOD_NAMES, BlockGraph, cost_of, ordered_tree
@@ -111,3 +113,17 @@ def test_every_method_keeps_its_groups_and_counts_its_fill(seed):
             assert fill(separators) <= (1.6 if method in ("metis", "colamd") else 1.15) * fill(
                 exact
             )
+
+
+@pytest.mark.parametrize("method", METHOD_NAMES)
+def test_pausing_for_ctrl_c_changes_no_order(method, monkeypatch):
+    def order_of(seed):
+        pairs, count = random_pairs(seed)
+        sizes, groups = np.random.default_rng(seed).integers(1, 5, (2, count), np.int32)
+        return ordered_tree(BlockGraph(*graph_of(pairs, count), sizes), method, groups).order
+
+    expected = list(map(order_of, seeds := range(1 if method == "metis" else 10)))
+    monkeypatch.setattr(approximate, "_WORK_PER_CALL", 0)
+    monkeypatch.setattr(exact_degree, "_WORK_PER_CALL", 0)
+    monkeypatch.setattr(dissection, "_MOST_ITEMS_HERE", 0)
+    assert all(map(np.array_equal, map(order_of, seeds), expected))
