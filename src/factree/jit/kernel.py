@@ -9,10 +9,11 @@ import logging
 import pickle
 import sys
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import caching, ccallback, compiler, serialize, types
+from numba.core import caching, ccallback, codegen, compiler, serialize, types
 
 from factree.jit import cache, host
 
@@ -105,8 +106,33 @@ def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:
     return lambda: int(compiled().address)
 
 
+class _LinkedOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """A subroutine's module, of which each kernel links in and optimises a copy.
+
+    Numba would also optimise this one and make machine code of it, which nothing ever calls.
+    """
+
+    codegen = SimpleNamespace(set_env=lambda *_: None)
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        return 0
+
+
+class _SubroutineCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _LinkedOnly(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
 def _for_kernels(function: F, *, forceinline: bool) -> F:
-    dispatcher = numba.njit(no_cpython_wrapper=True, forceinline=forceinline, **_OPTIONS)(function)
+    options = {"no_cpython_wrapper": True, "pipeline_class": _SubroutineCompiler, **_OPTIONS}
+    dispatcher = numba.njit(forceinline=forceinline, **options)(function)
     template_for = dispatcher.get_call_template
 
     def with_wide_integers(args: Any, keywords: Any) -> Any:
