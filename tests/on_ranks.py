@@ -87,7 +87,7 @@ def test_every_kind_of_factor_reaches_the_optimum_of_one_process(group, solver, 
 
 @pytest.mark.parametrize("method", ["levenberg-marquardt", "dog-leg"])
 def test_failed_steps_are_those_of_one_process(method):
-    graph = ft.simulate_bundle(6, 200, start_error=400, seed=2).graph
+    graph = ft.simulate_bundle(6, 200, start_error=200, seed=2).graph
     ft.fix_gauge(graph)
     options = {"linear_solver": "dense-schur", "method": method, "max_iterations": 8}
     expected = ft.solve(graph, **options).history
