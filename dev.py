@@ -3,6 +3,7 @@
 Usage: python dev.py example | test [pytest options] | lint | reference | install EXTRAS
 """
 
+import os
 import subprocess
 import sys
 import venv
@@ -14,16 +15,17 @@ PROGRAMS = ENVIRONMENT / ("Scripts" if sys.platform == "win32" else "bin")
 
 
 def run(program, *arguments):
-    if code := subprocess.run([PROGRAMS / program, *arguments], cwd=ROOT).returncode:
+    # Modules are compiled when first imported, not by pip, so that must be kept.
+    variables = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if code := subprocess.run([PROGRAMS / program, *arguments], cwd=ROOT, env=variables).returncode:
         sys.exit(code)
 
 
 def install(extras=""):
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True)
-    run(
-        "python", "-m", "pip", "install", "--quiet", "--editable", f".[{extras}]" if extras else "."
-    )
+    project = f".[{extras}]" if extras else "."
+    run("python", "-m", "pip", "install", "--quiet", "--no-compile", "--editable", project)
 
 
 if sys.version_info < (3, 11):  # noqa: UP036

@@ -1,33 +1,15 @@
-"""Runs of the tests under other compiler settings take minutes, so they start first, alongside."""
-
+import gc
 import os
 import signal
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
-from benchmarks.common import ROOT
+# The workers have every core busy, so BLAS's idle threads would only spin in their way.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+gc.set_threshold(100_000)  # Numba's compiler makes millions of objects, and keeps many
 
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.get_closest_marker("rerun") is not None)
-
-
-@pytest.fixture(scope="session", autouse=True)
-def reruns(request):
-    """By test: the future result of the run that its `rerun(*tests, **environment)` mark names."""
-    pool, futures = ThreadPoolExecutor(1), {}
-    for item in request.session.items:
-        if (mark := item.get_closest_marker("rerun")) and not item.get_closest_marker("skip"):
-            command = [sys.executable, "-m", "pytest", "-qx", *mark.args]
-            options = {"cwd": ROOT, "capture_output": True, "text": True}
-            futures[item] = pool.submit(
-                subprocess.run, command, env=os.environ | mark.kwargs, **options
-            )
-    yield futures
-    pool.shutdown(wait=False, cancel_futures=True)
+    """One worker takes the other builds, while the next fills the cache that all the rest use."""
+    items.sort(key=lambda item: item.path.name != "test_builds.py")

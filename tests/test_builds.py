@@ -1,9 +1,13 @@
 """The same answers with bounds checked, and on narrower instruction sets."""
 
+import os
 import platform
+import subprocess
+import sys
 
 import pytest
 
+from benchmarks.common import ROOT
 from factree.jit import host
 
 CHECKED = [
@@ -28,23 +32,22 @@ VECTORISED = [
 ]
 
 
-def on_processor(name, features):
-    if platform.machine() != "x86_64" or not host.has_feature("avx2"):
-        return pytest.mark.skip(reason="needs AVX2")
-    return pytest.mark.rerun(*VECTORISED, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
-
-
-BUILDS = {
-    "bounds": pytest.mark.rerun(
-        *(f"tests/test_{name}.py" for name in CHECKED), NUMBA_BOUNDSCHECK="1"
-    ),
-    "avx2": on_processor("haswell", "+avx2,+fma"),
-    "sse2": on_processor("x86-64", ""),
-}
-
-
-@pytest.mark.parametrize("build", [pytest.param(name, marks=mark) for name, mark in BUILDS.items()])
-def test_other_builds(build, reruns, request):
-    done = reruns[request.node].result()
-    assert done.returncode == 0, f"{build}:\n{done.stdout}{done.stderr}"
+def rerun(tests, **environment):
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests]
+    done = subprocess.run(
+        command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
+
+
+def test_with_bounds_checked():
+    rerun([f"tests/test_{name}.py" for name in CHECKED], NUMBA_BOUNDSCHECK="1")
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not host.has_feature("avx2"), reason="needs AVX2"
+)
+@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma"), ("x86-64", "")])
+def test_on_other_processors(name, features):
+    rerun(VECTORISED, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)

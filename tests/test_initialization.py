@@ -143,12 +143,16 @@ def test_false_closures_under_a_loss_do_not_bend_the_start():
     np.testing.assert_allclose(ft.solve(graph)[pose[0:400]].local(clean[pose[0:400]]), 0, atol=1e-2)
 
 
-@pytest.mark.parametrize("dimensions", [2, 3])
-def test_a_trajectory_too_long_for_the_relaxation(dimensions):
+@pytest.mark.parametrize(
+    ("dimensions", "count", "sigma"),
+    [(2, 40_000, 0.07), (3, 5000, 0.15), (3, 30_000, 0.05)],
+    ids=["grown in 2D", "grown in 3D", "swung"],
+)
+def test_a_trajectory_too_long_for_the_relaxation(dimensions, count, sigma):
     graph, truth = ft.simulate_pose_graph(
-        40_000, dimensions=dimensions, rotation_sigma=0.07, window=30
+        count, dimensions=dimensions, rotation_sigma=sigma, window=30
     )
-    solution, freedom = ft.solve(graph), truth.dim * (graph.factor_count - 39_999)
+    solution, freedom = ft.solve(graph), truth.dim * (graph.factor_count - count + 1)
     assert solution.converged
     assert 2 * solution.cost == pytest.approx(freedom, abs=4 * np.sqrt(2 * freedom))
 
