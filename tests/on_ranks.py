@@ -392,7 +392,7 @@ def test_a_rank_that_fails_while_writing_leaves_the_old_file(folder, monkeypatch
     once((folder / "out.bal").write_text, "old")
     part, exchange = part_of(ft.simulate_bundle(4, 100).graph, WORLD), routes.Ranks.exchange
     monkeypatch.setattr(routes.Ranks, "exchange", fail_later)
-    with pytest.raises((MemoryError, ft.RankError)):
+    with pytest.raises(ft.LimitError, match="needs more memory"):
         ft.write(folder / "out.bal", part, comm=WORLD)
     WORLD.Barrier()
     assert [(path.name, path.read_text()) for path in folder.iterdir()] == [("out.bal", "old")]

@@ -45,6 +45,26 @@ def test_a_graph_too_large_for_a_memory_cap_is_refused_with_its_size(tmp_path):
     assert process.returncode == 1
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts all memory as data")
+def test_a_job_that_nearly_fits_is_refused_and_its_memory_is_free_again():
+    script = """
+import re, resource, numpy, factree as ft
+from test_safety import tangle
+small, large, ballast = tangle(50), tangle(3000), numpy.empty(1 << 28)
+ft.solve(small)
+held = 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_DATA, (held + (40 << 20),) * 2)
+try:
+    ft.solve(large)
+except ft.LimitError as error:
+    print(error, error.__context__, ft.solve(small).converged)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    said = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
+    assert said.startswith("Solving this graph needs more memory than there is (Unable to alloc")
+    assert said.endswith("None True\n")
+
+
 def test_each_large_job_says_what_it_needs(tmp_path, monkeypatch):
     graph = ft.simulate_pose_graph(2000).graph
     solution = ft.solve(graph)

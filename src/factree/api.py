@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
-from factree.errors import InvalidValueError
+from factree.errors import InvalidValueError, within_memory
 from factree.jit import host
 from factree.model.graph import Graph, require_graph
 from factree.model.problem import Problem
@@ -45,6 +45,7 @@ def _check_robust(robust: object, trusted: object, *, is_here: bool) -> None:
         )
 
 
+@within_memory("Solving this graph")
 def solve(
     graph: Graph,
     *,
@@ -146,6 +147,7 @@ def _agreed_values(problem: Problem, threads: int) -> "Floats":
     return agreed_values(problem, threads)
 
 
+@within_memory("Reading this file")
 def read(
     path: str | os.PathLike[str],
     *,
@@ -173,6 +175,7 @@ def read(
     return read_graph(Path(path), dialect, skip_unknown, repair_information)
 
 
+@within_memory("Writing this graph")
 def write(
     path: str | os.PathLike[str],
     graph: Graph,
@@ -211,6 +214,7 @@ def write(
     return notes
 
 
+@within_memory("Writing this trajectory")
 def write_trajectory(
     path: str | os.PathLike[str],
     poses: Any,
@@ -229,6 +233,7 @@ def write_trajectory(
     write_poses(Path(path), poses, times, format, time_unit)
 
 
+@within_memory("Saving this")
 def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> None:
     """Write a graph, solution or smoother in factree's own format, which holds all of it."""
     from factree.io import archive
@@ -236,6 +241,7 @@ def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> N
     archive.save(Path(path), item)
 
 
+@within_memory("Loading this file")
 def load(path: str | os.PathLike[str], *, factors: Iterable[Any] = ()) -> Any:
     """Read what `save` wrote. No code is loaded from the file.
 

@@ -1,7 +1,11 @@
 """Every exception that factree raises on purpose."""
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class FactreeError(Exception):
@@ -90,3 +94,28 @@ class Interrupted(KeyboardInterrupt):
     def __init__(self, solution: Any) -> None:
         super().__init__("the solve was interrupted")
         self.solution = solution
+
+
+def within_memory(job: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """For a public call. Checks ahead count only its main arrays, so one that nearly fits passes
+    them. It then gets the same kind of error."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def call(*args: P.args, **options: P.kwargs) -> T:
+            try:
+                return function(*args, **options)
+            except LimitError:
+                raise
+            except MemoryError as error:
+                refusal = out_of_memory(job, error)
+            raise refusal  # from here, so that no traceback keeps the job's arrays alive
+
+        return call
+
+    return decorate
+
+
+def out_of_memory(job: str, error: MemoryError) -> LimitError:
+    detail = f" ({error})" if str(error) else ""
+    return LimitError(f"{job} needs more memory than there is{detail}.")

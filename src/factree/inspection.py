@@ -11,6 +11,7 @@ from factree.batch.solution import Solution, problem_at
 from factree.elimination.graph import NONE
 from factree.elimination.orderings import BlockGraph, OrderingCost, cost_of, ordered_tree
 from factree.elimination.tree import EliminationTree
+from factree.errors import within_memory
 from factree.gaussian import reduction
 from factree.gaussian.linear_graph import LinearGraph
 from factree.jit import host
@@ -22,11 +23,13 @@ from factree.model.rebuild import graph_from
 from factree.model.variables import Keys
 
 
+@within_memory("Linearising this graph")
 def linearize(graph: Graph, solution: Solution | None = None) -> LinearGraph:
     """The linear problem at the solution's values, or else at the graph's own."""
     return LinearGraph.of(completed(problem_at(graph, solution)))
 
 
+@within_memory("Diagnosing this graph")
 def diagnose(graph: Graph, solution: Solution | None = None) -> list[diagnosis.Finding]:
     """What the factors leave free, at the solution's values or the graph's. Empty if nothing."""
     problem = completed(problem_at(graph, solution))
@@ -39,6 +42,7 @@ def ordered_blocks(problem: Problem, ordering: OrderingLike) -> tuple[BlockGraph
     return blocks, ordered_tree(blocks, *resolve(ordering, problem, members))
 
 
+@within_memory("Ordering this graph")
 def ordering_cost(graph: Graph, ordering: OrderingLike = "auto") -> OrderingCost:
     """What eliminating the graph in an order takes. It needs no values."""
     return cost_of(*ordered_blocks(Problem.of(require_graph(graph)), ordering))
@@ -50,6 +54,7 @@ def _marginalize(graph: Graph, problem: Problem, leaves: Any) -> Graph:
     return reduced
 
 
+@within_memory("Marginalising this graph")
 def marginalize(graph: Graph, variables: Selection, solution: Solution | None = None) -> Graph:
     """A new graph without these variables, in which priors stand for the factors that they had.
 
@@ -61,6 +66,7 @@ def marginalize(graph: Graph, variables: Selection, solution: Solution | None = 
     return _marginalize(graph, problem, leaves)
 
 
+@within_memory("Thinning this graph")
 def thin(graph: Graph, keyframes: Selection, solution: Solution | None = None) -> Graph:
     """`marginalize` all variables of the keyframes' families except the keyframes."""
     problem = completed(problem_at(graph, solution))
@@ -71,6 +77,7 @@ def thin(graph: Graph, keyframes: Selection, solution: Solution | None = None) -
     return _marginalize(graph, problem, leaves)
 
 
+@within_memory("Conditioning this graph")
 def condition(graph: Graph, values: Mapping[Keys, Any]) -> Graph:
     """A new graph in which these variables are fixed at these values."""
     problem = Problem.of(require_graph(graph))

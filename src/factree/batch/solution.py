@@ -13,7 +13,7 @@ from factree.batch.guesses import with_values
 from factree.batch.holding import measurements
 from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
-from factree.errors import HandleError, InvalidValueError, VariableTypeError
+from factree.errors import HandleError, InvalidValueError, VariableTypeError, within_memory
 from factree.linear.front import Floats
 from factree.markup import notebook_table
 from factree.model.doubts import decided
@@ -181,6 +181,7 @@ class Solution:
         analysis = analyze_problem(problem, self.threads, self.analysis)
         return Marginals(problem, analysis, self.values, self.linear_solver == "qr")
 
+    @within_memory("Finding the covariances")
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim).
 
@@ -188,14 +189,17 @@ class Solution:
         """
         return self._marginals.each(keys, frame)
 
+    @within_memory("This joint covariance")
     def joint_covariance(self, *variables: Keys, frame: "Frame" = "body") -> Floats:
         """One matrix, with a block for each of the variables in the order given."""
         return self._marginals.joint(list(map(require_keys, variables)), frame)
 
+    @within_memory("Finding the covariances")
     def relative_covariance(self, a: Keys, b: Keys, *, frame: "Frame" = "body") -> Floats:
         """Of `a.inverse() @ b`, or of `b - a`: along its own axes, or with "world" along a's."""
         return self._marginals.relative(require_keys(a), require_keys(b), frame)
 
+    @within_memory("The chi-square check")
     def chi_square(self) -> ChiSquare:
         """Whether the residuals are as large as the noise models say that they should be."""
         from factree.batch.diagnosis import free_direction_count

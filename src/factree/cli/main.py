@@ -17,7 +17,7 @@ from factree.cli.replay import replay
 from factree.cli.report import report
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
-from factree.errors import FactreeError
+from factree.errors import FactreeError, out_of_memory
 
 app = typer.Typer(
     add_completion=False,
@@ -73,6 +73,6 @@ def main() -> None:
             f"error: {error.filename}: {error.strerror}." if error.filename else f"error: {error}"
         )
     except MemoryError as error:
-        sys.exit(f"error: There is not enough memory for this job. {error}".strip())
+        sys.exit(f"error: {out_of_memory('This job', error)}")
     finally:
         gc.freeze()

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.errors import FactreeError, RankError, VariableTypeError
+from factree.errors import FactreeError, RankError, VariableTypeError, out_of_memory
 from factree.linear.front import Floats
 
 try:
@@ -50,6 +50,8 @@ def _for_others(error: BaseException, rank: int) -> BaseException:
         return KeyboardInterrupt()
     if isinstance(error, FactreeError):
         return type(error)(str(error))
+    if isinstance(error, MemoryError):
+        return out_of_memory(f"Rank {rank}", error)
     if isinstance(error, OSError) and error.errno:
         return OSError(error.errno, error.strerror, error.filename and str(error.filename))
     return RankError(f"Rank {rank} failed with {type(error).__name__}: {error}".rstrip(": "))

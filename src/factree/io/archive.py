@@ -4,6 +4,7 @@ Nothing in it is code. Factors, types and losses are stored by name.
 """
 
 import json
+import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -36,7 +37,6 @@ DAMAGE = (
     ArithmeticError,
     AttributeError,
     ImportError,
-    MemoryError,
     RuntimeError,
 )
 """What reading a damaged file may raise."""
@@ -128,6 +128,11 @@ def arrays_in(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
             raise LimitError(f"{path}: it is compressed, which a factree file never is.")
         for member in members:
             with archive.open(member) as stream:
+                np.lib.format.read_magic(stream)
+                shape, _, kind = np.lib.format.read_array_header_1_0(stream)
+                if math.prod(shape) * max(kind.itemsize, 1) > member.file_size:
+                    raise EOFError(f"{member.filename} is cut short")
+                stream.seek(0)
                 array = np.lib.format.read_array(stream, allow_pickle=False)
             yield member.filename.removesuffix(".npy"), array
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from factree.api import solve
 from factree.batch.solution import Solution
-from factree.errors import FactreeError, LimitError, VariableTypeError
+from factree.errors import FactreeError, LimitError, VariableTypeError, within_memory
 from factree.io.streams import replacing
 from factree.model.graph import Graph
 from factree.plot.graph_report import graph_page
@@ -15,6 +15,7 @@ from factree.tables.model import Model
 from factree.tables.results import Beliefs, Posterior
 
 
+@within_memory("This report")
 def report(
     path: str | os.PathLike[str],
     item: Graph | Model,
