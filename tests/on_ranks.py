@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from mpi4py import MPI
 from oracles import UNIT, data_file
+from samples import damaged
 from scenes import CAMERA, POINT, POSE, pinhole_scene
 from test_bundle_files import BAL, rig_model
 from test_schur import depth, mixed_graph
@@ -33,16 +34,17 @@ SOLVERS = ["dense-schur", "sparse-schur", "iterative-schur"]
 
 @pytest.fixture
 def folder(tmp_path):
-    yield WORLD.bcast(tmp_path)
-    WORLD.Barrier()
+    yield Ranks(WORLD).from_rank(0, tmp_path)
+    Ranks(WORLD).total(0)
 
 
 def once(action, *arguments, **options):
     """On the first rank, while the others wait."""
-    WORLD.Barrier()
+    ranks = Ranks(WORLD)  # whose waits sleep, where MPI's own would spin on the cores
+    ranks.total(0)
     if RANK == 0:
         action(*arguments, **options)
-    WORLD.Barrier()
+    ranks.total(0)
 
 
 def part_of(graph, comm, *, idle=0, every_value=False):
@@ -173,7 +175,7 @@ def test_only_sums_over_cameras_are_exchanged():
 )
 def test_real_files_reach_the_cost_of_one_process(name, solver):
     path = data_file(f"bal/{name}")
-    expected = WORLD.bcast(RANK or ft.solve(ft.read(path), linear_solver=solver).cost)
+    expected = Ranks(WORLD).from_rank(0, RANK or ft.solve(ft.read(path), linear_solver=solver).cost)
     part = ft.read(path, comm=WORLD)
     assert ft.solve(part, comm=WORLD, linear_solver=solver).cost == pytest.approx(
         expected, rel=1e-6
@@ -327,17 +329,34 @@ def test_a_checkpoint_of_anything_else_is_refused_and_left_alone(folder):
     refuse(graph, with_header(version=2), "later factree")
     refuse(graph, with_header(families=["point", "camera", "pose"]), "damaged")
     middle = len(saved) // 2
-    for damaged in (
+    for broken in (
         saved[:middle],
         saved[:middle] + bytes(300) + saved[middle + 300 :],
         b"",
         b"1 2",
     ):
-        refuse(graph, damaged, "damaged, or is no checkpoint")
+        refuse(graph, broken, "damaged, or is no checkpoint")
     once(ft.save, folder / "graph", pinhole_scene()[0])
     refuse(graph, (folder / "graph").read_bytes(), "ft.save wrote it")
     with pytest.raises(FileNotFoundError, match="absent"):
         solve(graph, "absent/state")
+
+
+def test_a_checkpoint_that_is_damaged_at_random_is_refused_or_harmless(folder):
+    part, path, rng = part_of(pinhole_scene()[0], WORLD), folder / "state", np.random.default_rng(0)
+    options = {"comm": WORLD, "checkpoint": path, "max_iterations": 2}
+    best, content, refusals = ft.solve(part, **options).cost, RANK or path.read_bytes(), 0
+    for _ in range(50):
+        once(path.write_bytes, edited := RANK or damaged(content, rng))
+        try:
+            found = ft.solve(part, **options)
+        except (ft.FormatError, ft.LimitError):
+            refusals += 1
+            assert RANK or path.read_bytes() == edited
+        else:
+            assert found.cost == pytest.approx(best)
+            assert [step.number for step in found.history] == [1, 2]
+    assert 0 < refusals < 50
 
 
 @pytest.mark.parametrize("layout", ["plain", "shuffled", "one number a line"])

@@ -46,6 +46,8 @@ def write_samples(folder):
     mixtures = ft.read(folder / "mixtures.g2o")
     ft.save(folder / "mixtures.ft", mixtures)
     ft.save(folder / "colmap.ft", ft.read(folder / "binary"))
+    ft.save(folder / "bundler.ft", ft.read(folder / "bundle.out"))
+    ft.save(folder / "cameras.ft", ft.read(folder / "cameras.g2o"))
     ft.save(folder / "solution.ft", ft.solve(ft.read(folder / "spatial.g2o")))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in paths}

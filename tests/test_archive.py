@@ -143,6 +143,16 @@ def test_damaged_files_are_refused_or_harmless(tmp_path):
     assert outcomes == {True, "refused"}
 
 
+def test_damage_to_what_describes_a_large_array_is_refused(tmp_path):
+    np.savez(path := tmp_path / "item.npz", header=np.zeros(2000))
+    content = path.read_bytes()
+    for place in [*range(150), *range(len(content) - 80, len(content))]:
+        for byte in b"\x0c(\xff":
+            path.write_bytes(content[:place] + bytes([byte]) + content[place + 1 :])
+            with pytest.raises((ft.FormatError, ft.LimitError)):
+                ft.load(path)
+
+
 def test_pickles_compression_and_later_versions_are_refused(tmp_path):
     path = tmp_path / "item.npz"
     np.savez(path, header=np.array([print], object))

@@ -16,7 +16,7 @@ import factree as ft
 MODEL_FILES = "cameras", "images", "points3D"
 TEXTS = [*GRAPHS, *MODELS, "cameras.g2o", "bundle.out", *(f"text/{n}.txt" for n in MODEL_FILES)]
 BINARIES = [f"binary/{name}.bin" for name in MODEL_FILES]
-ARCHIVES = ["from-g2o-1.ft", "mixtures.ft", "colmap.ft", "solution.ft"]
+ARCHIVES = ["from-g2o-1.ft", "mixtures.ft", "colmap.ft", "bundler.ft", "cameras.ft", "solution.ft"]
 COMMENTS = {".bif": "// é", ".net": "% é", ".xml": "<!-- é -->", ".xdsl": "<!-- é -->"}
 
 
@@ -57,12 +57,12 @@ def test_ordinary_variations_give_the_clean_result(sample, tmp_path):
 
 
 @pytest.mark.parametrize("name", [*TEXTS, *BINARIES, *ARCHIVES])
-def test_damage_gives_a_result_or_a_typed_error(sample, tmp_path):
+def test_damage_gives_a_result_or_a_typed_error(name, sample, tmp_path):
     content, rng, refusals = sample.read_bytes(), np.random.default_rng(0), 0
-    for _ in range(30):
+    for _ in range(60 if name in ARCHIVES else 30):
         sample.write_bytes(damaged(content, rng))
         try:
-            result(sample, tmp_path, writes=False)
+            result(sample, tmp_path, writes=name in ARCHIVES)
         except ft.FactreeError:
             refusals += 1
     assert refusals

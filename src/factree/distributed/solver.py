@@ -96,7 +96,8 @@ class _SharedSearch(Search):
             if not math.isclose(self.shared.cost(), history[-1].cost, rel_tol=1e-6, abs_tol=1e-9):
                 raise FormatError(
                     f"{self._checkpoint}: its values no longer have the cost that they had, so a "
-                    "factor's function has changed. Remove it, or name another checkpoint."
+                    "factor's function has changed, or the file has. Remove it, or name another "
+                    "checkpoint."
                 )
             descent.history += history
             self.shared.pace = self.shared.pace._replace(first_damping=damping)

@@ -3,8 +3,10 @@
 Nothing in it is code. Factors, types and losses are stored by name.
 """
 
+import io
 import json
-import math
+import struct
+import tokenize
 import zipfile
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +19,7 @@ from numpy.typing import NDArray
 from factree.batch.solution import Solution
 from factree.batch.trust_region import Iteration
 from factree.errors import FactreeError, FormatError, LimitError, VariableTypeError
+from factree.io.archived_checks import require
 from factree.io.archived_graph import Arrays, describe_graph, restore_graph
 from factree.io.catalog import Catalog
 from factree.io.streams import replacing
@@ -38,6 +41,9 @@ DAMAGE = (
     AttributeError,
     ImportError,
     RuntimeError,
+    SyntaxError,
+    struct.error,
+    tokenize.TokenError,
 )
 """What reading a damaged file may raise."""
 
@@ -61,6 +67,7 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
 
 
 def history_from(rows: Floats) -> list[Iteration]:
+    require(np.array_equal(rows[:, 0], np.arange(len(rows)) + 1), "its history")
     return [
         Iteration(int(n), cost, promised, bool(taken), seconds)
         for n, cost, promised, taken, seconds in rows.tolist()
@@ -91,7 +98,11 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         guess=guess,
         **numbers,
     )
-    return solution.as_part(*part) if part else solution
+    texts = solution.reason, solution.start, solution.linear_solver, solution.robust or ""
+    require(all(isinstance(text, str) for text in texts), "its outcome")
+    require(all(isinstance(seconds, float) for seconds in solution.times.values()), "its timing")
+    require(np.isfinite(values).all(), "a value")
+    return solution.as_part(int(part[0]), float(part[1])) if part else solution
 
 
 def save(path: Path, item: object) -> None:
@@ -124,16 +135,20 @@ def arrays_in(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
     """One at a time, with their names. They are stored as they are, so none exceeds the file."""
     with zipfile.ZipFile(path) as archive:
         members = archive.infolist()
-        if sum(member.file_size for member in members) > path.stat().st_size:
+        if any(member.compress_type for member in members):
             raise LimitError(f"{path}: it is compressed, which a factree file never is.")
+        size = path.stat().st_size
+        require(sum(member.file_size for member in members) <= size, "its list of arrays")
         for member in members:
-            with archive.open(member) as stream:
-                np.lib.format.read_magic(stream)
-                shape, _, kind = np.lib.format.read_array_header_1_0(stream)
-                if math.prod(shape) * max(kind.itemsize, 1) > member.file_size:
-                    raise EOFError(f"{member.filename} is cut short")
-                stream.seek(0)
-                array = np.lib.format.read_array(stream, allow_pickle=False)
+            require(0 <= member.header_offset < size, "its list of arrays")
+            # Read whole, so that its checksum is checked before any of it is believed.
+            stream = io.BytesIO(archive.read(member))
+            np.lib.format.read_magic(stream)
+            shape, is_fortran, kind = np.lib.format.read_array_header_1_0(stream)
+            if kind.hasobject:
+                raise ValueError("it holds a pickle")
+            array = np.frombuffer(stream.getbuffer()[stream.tell() :], kind)
+            array = array.reshape(shape, order="F" if is_fortran else "C")
             yield member.filename.removesuffix(".npy"), array
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from factree.errors import FormatError
 from factree.geometry.manifold import LieGroup
+from factree.io.archived_checks import check_records, check_source, require
 from factree.io.archived_source import describe_source, restore_source
 from factree.io.catalog import Catalog, name_of, space_name
 from factree.linear.front import Floats
@@ -273,4 +274,8 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         list(description["notes"]),
         restore_source(description["source"], graph, arrays),
     )
+    require(all(isinstance(note, str) for note in graph.notes), "a note")
+    check_source(graph.source)
+    for batch in Problem.of(graph, with_removed=True).batches:
+        check_records(batch)
     return graph

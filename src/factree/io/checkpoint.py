@@ -7,6 +7,7 @@ that one in pieces.
 import contextlib
 import io
 import json
+import math
 import os
 import zipfile
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from factree.distributed.solver import Progress
 from factree.elimination.graph import NONE
 from factree.errors import FactreeError, FormatError, InvalidValueError
 from factree.io.archive import DAMAGE, arrays_in, history_from
+from factree.io.archived_checks import require
 from factree.io.streams import replacing
 from factree.linear.front import Floats
 
@@ -88,7 +90,7 @@ class CheckpointFile:
             raise
         except DAMAGE as error:
             raise FormatError(
-                f"{self}: it is damaged, or is no checkpoint ({error}). {_ADVICE}"
+                f"{self}: it is damaged, or is no checkpoint ({error!s:.200}). {_ADVICE}"
             ) from None
 
     def _contents(self, part: Part) -> Iterator[Any]:
@@ -99,7 +101,7 @@ class CheckpointFile:
             arrays = (array for _, array in arrays_in(self._path))
             header = json.loads(next(arrays, np.empty(0)).tobytes())
             if header["format"] != _FORMAT:
-                raise ValueError("ft.save wrote it")
+                raise ValueError("ft.save wrote it" if "graph" in header else "its format differs")
             if header["version"] > VERSION:
                 raise FormatError(
                     f"{self}: it is of version {header['version']}, from a later factree; this "
@@ -111,12 +113,14 @@ class CheckpointFile:
                     f"values differ. {_ADVICE}"
                 )
             history = history_from(next(arrays, np.empty(0)))
-            if not (history and float(header["damping"]) >= 0):
-                raise ValueError("it has no iteration")
+            require(history and all(0 <= step.cost < math.inf for step in history), "its history")
+            require(0 <= header["damping"] < math.inf, "its damping")
             yield history, float(header["damping"])
             for piece in arrays:
                 name = header["families"][piece["family"][0]]
+                require(name in list(part.kinds), "its list of families")
                 piece = piece.astype(_row_type(part.kinds[name].size), casting="equiv")
+                require(piece.ndim == 1 and np.isfinite(piece["value"]).all(), f"a {name}")
                 yield name, piece["id"].copy(), piece["value"].copy()
 
     def load(self, part: Part, guess: Floats) -> Progress | None:
