@@ -165,6 +165,7 @@ def test_the_command_fails_with_the_solve_but_writes_the_page(tmp_path):
     source = shutil.copy(EXAMPLE, tmp_path / "map.g2o")
     assert run("report", source, "-o", source).returncode == 2
     assert source.read_bytes() == EXAMPLE.read_bytes()
+    assert "HTML page" in run("report", source, "-o", tmp_path / "report.pdf").stderr
 
 
 def test_a_robust_report_lists_and_draws_what_was_rejected(visit, tmp_path):

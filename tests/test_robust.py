@@ -255,6 +255,8 @@ def test_a_plain_solve_says_when_it_fails_the_chi_square_check():
         assert (solution.rejected, solution.robust) == ([], None)
         fails = solution.chi_square().verdict == "too large"
         assert ("robust=True" in solution.reason) == fails == ((scale, false) != (1, 0))
+        assert "more iterations" not in solution.reason
+    assert "more iterations" in ft.solve(laps(false=2)[0], max_iterations=0).reason
 
 
 def test_bad_options_are_refused():

@@ -85,6 +85,8 @@ class Solution:
             else "if some measurements are false, robust=True or --robust rejects them"
             + ", in one process" * (freedom is not None)
         )
+        if not self.converged:
+            advice = f"they may only need more iterations; {advice}"
         return replace(
             self, reason=f"{self.reason}; the residuals fail the chi-square check: {advice}"
         )

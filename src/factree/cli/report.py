@@ -43,8 +43,11 @@ def report(
     """Solve a file and write one page about it. The page is written even if the solve fails."""
     from factree.cli import summary
     from factree.io.discrete.formats import format_of
+    from factree.plot.figures import PICTURE_SUFFIXES
     from factree.plot.style import require_matplotlib
 
+    if output.suffix.lower() in PICTURE_SUFFIXES:
+        raise typer.BadParameter("A report is an HTML page. `factree solve --plot` draws pictures.")
     check_place(output)
     check_apart("--output", output, file, evidence_file)
     item: Any

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _OVERVIEW_SIZE = 12, 9
+PICTURE_SUFFIXES = ".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp"
 
 
 def overview(solution: Solution, *, figure: "Figure | None" = None) -> "Figure":
@@ -72,9 +73,9 @@ def orderings(
 def picture_format(path: Path) -> str:
     """The format that a file's name stands for. A command asks before it solves."""
     style.require_matplotlib()
-    if (format := path.suffix.lower()[1:]) not in ("png", "svg", "pdf", "jpg", "jpeg", "webp"):
+    if (suffix := path.suffix.lower()) not in PICTURE_SUFFIXES:
         raise FormatError(f"{path}: a picture's name ends in .png, .svg, .pdf, .jpg or .webp.")
-    return format
+    return suffix[1:]
 
 
 def write_overview(path: Path, solution: Solution) -> None:
