@@ -91,7 +91,12 @@ def test_a_graph_from_a_file_is_still_written_without_loss(restore, text, tmp_pa
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"lag_steps": 7}, {"lag_steps": 7, "linear_solver": "qr"}, {"method": "dog-leg"}],
+    [
+        {},
+        {"lag_steps": 7},
+        {"lag_steps": 7, "linear_solver": "qr"},
+        {"method": "dog-leg", "max_iterations": 3},
+    ],
 )
 @pytest.mark.parametrize("saved_at", [0, 200])
 def test_a_restored_smoother_continues_bit_for_bit(restore, options, saved_at):
