@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from factree.elimination import dissection, exact_degree
+from factree.elimination import exact_degree
 from factree.elimination import minimum_degree as approximate
 from factree.elimination.graph import Lists, adjacency
 from factree.elimination.minimum_degree import minimum_degree
@@ -122,8 +122,7 @@ def test_pausing_for_ctrl_c_changes_no_order(method, monkeypatch):
         sizes, groups = np.random.default_rng(seed).integers(1, 5, (2, count), np.int32)
         return ordered_tree(BlockGraph(*graph_of(pairs, count), sizes), method, groups).order
 
-    expected = list(map(order_of, seeds := range(1 if method == "metis" else 10)))
+    expected = list(map(order_of, seeds := range(10)))
     monkeypatch.setattr(approximate, "_WORK_PER_CALL", 0)
     monkeypatch.setattr(exact_degree, "_WORK_PER_CALL", 0)
-    monkeypatch.setattr(dissection, "_MOST_ITEMS_HERE", 0)
     assert all(map(np.array_equal, map(order_of, seeds), expected))

@@ -1,7 +1,7 @@
 """Every way of ordering a block graph, and what an order will cost."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,9 +61,13 @@ def _exact(graph: BlockGraph, groups: Indices, multiple: bool) -> Indices:
 def _nested_dissection(graph: BlockGraph, groups: Indices) -> Indices:
     if len(graph.neighbours.items) == 0:  # METIS cannot take a graph without edges
         return _by_group(np.arange(len(groups), dtype=np.int32), groups)
-    from factree.elimination.dissection import nested_dissection
+    import pymetis
 
-    return _by_group(nested_dissection(*graph.neighbours, graph.sizes), groups)
+    start, items, sizes = (
+        a.astype(pymetis.zero_copy_dtype()) for a in (*graph.neighbours, graph.sizes)
+    )
+    result: Any = pymetis.nested_dissection(pymetis.CSRAdjacency(start, items), vweights=sizes)
+    return _by_group(np.array(result[0], np.int32), groups)
 
 
 _METHODS: dict[str, Callable[[BlockGraph, Indices], Indices]] = {
