@@ -57,15 +57,15 @@ def needed(problem: Problem, strong: Sequence[Batch], faint: Sequence[Batch]) ->
     return found
 
 
-def decided(problem: Problem, values: Floats, *, with_nulls: bool = True) -> Problem:
+def decided(problem: Problem, values: Floats) -> Problem:
     """The problem with the winners at `values` in place of its mixtures, less negligible ones."""
     strong, faint = [batch for batch in problem.batches if not is_mixture(batch)], []
     if len(strong) == len(problem.batches):
         return problem
     for mixtures in map(Mixtures, filter(is_mixture, problem.batches)):
         winners = mixtures.winners(values)
-        is_faint = mixtures.shares <= NEGLIGIBLE_SHARE if with_nulls else mixtures.is_null
+        is_faint = mixtures.shares <= NEGLIGIBLE_SHARE
         for k, component in enumerate(mixtures.components):
             strong.append(component.take(np.flatnonzero((winners == k) & ~is_faint[:, k])))
             faint.append(component.take(np.flatnonzero((winners == k) & is_faint[:, k])))
-    return with_batches(problem, strong + (needed(problem, strong, faint) if with_nulls else []))
+    return with_batches(problem, strong + needed(problem, strong, faint))
