@@ -158,19 +158,18 @@ def test_any_number_of_variables_and_the_looped_form():
 
 
 def test_threads_share_many_wide_factors():
-    rng, count = np.random.default_rng(0), 2500
-    matrix, targets = rng.normal(size=(130, 3)), rng.normal(size=(count, 130))
-
     @ft.factor
-    def fit(point: ft.Vec3, target: ft.Vec(130)):
-        return matrix @ point - target
+    def fit(state: ft.Vec(20), scale: ft.Scalar, target: ft.Vec(20)):
+        return scale * state - target
 
-    graph = ft.Graph()
-    graph.set(v[0:count], np.zeros(3))
-    graph.add(factors := fit(v[0:count], targets, noise=UNIT))
+    rng, graph = np.random.default_rng(0), ft.Graph()
+    states = ft.Variables("state", ft.Vec(20))[0:2000]
+    scales, targets = rng.uniform(1, 2, 2000), rng.normal(size=(2000, 20))
+    graph.set(states, np.zeros(20))
+    graph.add(factors := fit(states, scales, targets, noise=UNIT))
     assert factors.form.is_wide
-    found = ft.solve(graph, threads=3, linear_solver="cholesky")[v[0:count]]
-    np.testing.assert_allclose(found, np.linalg.lstsq(matrix, targets.T)[0].T, atol=1e-9)
+    found = ft.solve(graph, threads=3, linear_solver="cholesky")[states]
+    np.testing.assert_allclose(found, targets / scales[:, np.newaxis], atol=1e-9)
 
 
 def test_one_function_serves_variables_and_data_in_any_place():
