@@ -1,8 +1,8 @@
 """What the ranks' machines have, and what each rank may take of it."""
 
+import math
 import os
 import socket
-import sys
 
 import numpy as np
 
@@ -15,13 +15,15 @@ from factree.linear.processes import Processes
 
 
 def threads_for(ranks: Ranks, asked: int | None) -> int:
-    """By default the ranks that may run on the same cores divide them."""
-    cores = os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
-    places = ranks.gather((machine := socket.gethostname(), cores))
-    sharers = sum(other == machine and not cores.isdisjoint(own) for other, own in places)
+    """By default the ranks that may run on the same cores divide them, and a CPU quota."""
+    machine = socket.gethostname()
+    cores = host.cores()
+    on_machine = [own for other, own in ranks.gather((machine, cores)) if other == machine]
     if asked is not None or os.environ.get("FACTREE_THREADS"):
         return host.thread_count(asked)
-    return min(max(len(cores) // sharers, 1), host.thread_count())
+    sharers = sum(not cores.isdisjoint(own) for own in on_machine)
+    share = min(len(cores) // sharers, math.ceil(host.cpu_quota()) // len(on_machine))
+    return min(max(share, 1), host.thread_count())
 
 
 class RankProcesses(Processes):
@@ -30,10 +32,9 @@ class RankProcesses(Processes):
         self.most_spans = min(
             max(Processes.most_spans // ranks.size, 4 * threads), Processes.most_spans
         )
-        self._ranks, machines = ranks, ranks.gather(socket.gethostname())
-        self._memory = min(
-            ranks.gather(host.memory_bytes() // machines.count(machines[ranks.rank]))
-        )
+        self._ranks = ranks
+        machines = ranks.gather(socket.gethostname())
+        self._memory = min(ranks.gather(host.memory_bytes(machines.count(machines[ranks.rank]))))
 
     def add_up(self, numbers: Floats) -> Floats:
         return self._ranks.add_up(numbers)

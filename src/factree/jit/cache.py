@@ -19,7 +19,8 @@ def folder() -> Path:
     Numba's own check misses an edit to a callee in another file, so the folder is named by a hash
     of every source file that holds compiled code.
     """
-    digest = hashlib.sha256(f"{numba.__version__} {host.DESCRIPTION} {host.CHECK_BOUNDS}".encode())
+    build = f"{host.PYTHON_ABI} {numba.__version__} {host.DESCRIPTION} {host.CHECK_BOUNDS}"
+    digest = hashlib.sha256(build.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         source = path.read_bytes()
         if path.parent.name == "jit" or any(

@@ -7,13 +7,11 @@ import functools
 import hashlib
 import logging
 import pickle
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
-import numba
-from numba.core import caching, ccallback, codegen, compiler, serialize, types
+from numba.core import caching, ccallback, codegen, compiler, config, registry, serialize, types
 
 from factree.jit import cache, host
 
@@ -48,7 +46,7 @@ class _KernelCache(caching.NullCache):  # type: ignore[misc]
         self._name = f"{function.__module__}.{function.__name__}"
 
     def _entry(self, signature: Any) -> str:
-        digest = hashlib.sha256(f"{sys.implementation.cache_tag} {signature}".encode())
+        digest = hashlib.sha256(str(signature).encode())
         return f"{self._name}-{digest.hexdigest()[:16]}"
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -62,9 +60,39 @@ class _KernelCache(caching.NullCache):  # type: ignore[misc]
         cache.store(self._entry(signature), serialize.dumps(compiled._reduce()))
 
 
+def _hashed_flags(flags: Any) -> str:
+    return hashlib.sha256(flags.summary().encode()).hexdigest()[:16]
+
+
+class _Compiler(compiler.Compiler):  # type: ignore[misc]
+    """Changes two of Numba's globals while it compiles, under Numba's lock.
+
+    NUMBA_DISABLE_JIT is for debugging the user's own functions: kernels cannot run as Python.
+    Numba puts its flags in each symbol, compressed by zlib. That aborts the process if a library
+    with its own copy of zlib, such as pycolmap, was loaded first, so the flags are hashed instead.
+    """
+
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        was_disabled = config.DISABLE_JIT
+        compressed_flags = compiler.Flags.get_mangle_string
+        config.DISABLE_JIT = 0
+        compiler.Flags.get_mangle_string = _hashed_flags
+        try:
+            return super().compile_extra(function)
+        finally:
+            config.DISABLE_JIT = was_disabled
+            compiler.Flags.get_mangle_string = compressed_flags
+
+
+def _dispatcher(function: Callable[..., Any], pipeline: type[_Compiler], **options: bool) -> Any:
+    """What `numba.njit` returns, unless NUMBA_DISABLE_JIT is set."""
+    all_options = {"nopython": True, "boundscheck": None, **_OPTIONS, **options}
+    return registry.CPUDispatcher(function, targetoptions=all_options, pipeline_class=pipeline)
+
+
 def kernel(function: F) -> F:
     """Compile a function that Python calls. It is cached, and runs without the GIL."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher = _dispatcher(function, _Compiler, nogil=True)
     dispatcher._cache = _KernelCache(function)
     return cast(F, dispatcher)
 
@@ -97,7 +125,7 @@ def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:
     def compiled() -> Any:
         signature = (types.int64,) * 3, types.void
         callback: Any = ccallback.CFunc(
-            function, signature, {}, {**_OPTIONS, "no_cfunc_wrapper": False}
+            function, signature, {}, {**_OPTIONS, "no_cfunc_wrapper": False}, _Compiler
         )
         callback._cache = _KernelCache(function)
         callback.compile()
@@ -124,15 +152,16 @@ class _LinkedOnly(codegen.JITCodeLibrary):  # type: ignore[misc]
         return 0
 
 
-class _SubroutineCompiler(compiler.Compiler):  # type: ignore[misc]
+class _SubroutineCompiler(_Compiler):
     def compile_extra(self, function: Callable[..., Any]) -> Any:
         self.state.library = _LinkedOnly(self.state.targetctx.codegen(), function.__qualname__)
         return super().compile_extra(function)
 
 
 def _for_kernels(function: F, *, forceinline: bool) -> F:
-    options = {"no_cpython_wrapper": True, "pipeline_class": _SubroutineCompiler, **_OPTIONS}
-    dispatcher = numba.njit(forceinline=forceinline, **options)(function)
+    dispatcher = _dispatcher(
+        function, _SubroutineCompiler, forceinline=forceinline, no_cpython_wrapper=True
+    )
     template_for = dispatcher.get_call_template
 
     def with_wide_integers(args: Any, keywords: Any) -> Any:
