@@ -134,7 +134,14 @@ def _modules():
         add=np.add,
         RawKernel=_Kernel,
         linalg=space(cholesky=_on_device(np.linalg.cholesky), solve=_on_device(np.linalg.solve)),
-        cuda=space(runtime=space(getDeviceCount=int), memory=space(OutOfMemoryError=MemoryError)),
+        get_default_memory_pool=lambda: space(free_bytes=int, used_bytes=int, get_limit=int),
+        cuda=space(
+            runtime=space(getDeviceCount=int, memGetInfo=lambda: (1 << 33, 1 << 33)),
+            memory=space(OutOfMemoryError=MemoryError),
+            nvrtc=space(getVersion=lambda: (13, 0)),
+            cusolver=space(),
+            cublas=space(),
+        ),
     )
     triangular = _on_device(functools.partial(scipy.linalg.solve_triangular, check_finite=False))
     return [

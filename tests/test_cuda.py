@@ -24,7 +24,8 @@ from scenes import CAMERA, POINT, POSE, pinhole_scene
 
 import factree as ft
 from benchmarks.common import DATA
-from factree.cuda.device import LINEAR_SOLVERS, require_gpu
+from factree.cuda.device import LINEAR_SOLVERS
+from factree.cuda.resources import require_gpu
 
 try:
     require_gpu()
@@ -150,6 +151,19 @@ def test_too_little_memory_is_an_error():
     pool.set_limit(size=1 << 20)
     with cupy.cuda.using_allocator(pool.malloc), pytest.raises(ft.LimitError, match="GPU"):
         ft.solve(ft.simulate_bundle(20, 3000).graph, device="cuda")
+
+
+def test_auto_keeps_within_the_memory_that_is_free():
+    import cupy
+
+    graph, pool = ft.simulate_bundle(100, 3000).graph, cupy.get_default_memory_pool()
+    assert ft.solve(graph, device="cuda").linear_solver == "dense-schur"
+    pool.free_all_blocks()
+    pool.set_limit(size=pool.used_bytes() + (1 << 26))
+    try:
+        assert ft.solve(graph, device="cuda").linear_solver == "iterative-schur"
+    finally:
+        pool.set_limit(size=0)
 
 
 def test_the_command(tmp_path):

@@ -108,6 +108,47 @@ def test_no_gpu_is_an_error(graph, monkeypatch):
         ft.solve(graph, device="cuda")
 
 
+def test_no_nvrtc_is_an_error(stand_in, graph, monkeypatch):
+    def load():
+        raise RuntimeError('Failure finding "libnvrtc.so.13"')
+
+    monkeypatch.setattr(sys.modules["cupy"].cuda.nvrtc, "getVersion", load)
+    with pytest.raises(ft.DeviceError, match=r'needs NVRTC.*"cuda12"'):
+        ft.solve(graph, device="cuda")
+
+
+def test_only_the_dense_solver_needs_cusolver(stand_in, monkeypatch):
+    class WithoutCusolver(SimpleNamespace):
+        @property
+        def cusolver(self):
+            raise ImportError('Failure finding "libcusolver.so.12"')
+
+    cupy = sys.modules["cupy"]
+    monkeypatch.setattr(cupy, "cuda", WithoutCusolver(**vars(cupy.cuda)))
+    with pytest.raises(ft.DeviceError, match=r"needs cuSOLVER.*iterative-schur"):
+        ft.solve(mapped_loop(), device="cuda")
+    solve_on_both(mapped_loop(), linear_solver="iterative-schur")
+
+
+@pytest.mark.parametrize(
+    ("free", "unused_in_pool", "pool_limit", "chosen"),
+    [
+        (1 << 30, 0, 0, "dense-schur"),
+        (1 << 15, 0, 0, "iterative-schur"),
+        (1 << 15, 1 << 30, 0, "dense-schur"),
+        (1 << 30, 0, 1 << 15, "iterative-schur"),
+    ],
+)
+def test_auto_heeds_free_memory(stand_in, monkeypatch, free, unused_in_pool, pool_limit, chosen):
+    cupy = sys.modules["cupy"]
+    pool = SimpleNamespace(
+        free_bytes=lambda: unused_in_pool, used_bytes=int, get_limit=lambda: pool_limit
+    )
+    monkeypatch.setattr(cupy.cuda.runtime, "memGetInfo", lambda: (free, 1 << 33))
+    monkeypatch.setattr(cupy, "get_default_memory_pool", lambda: pool)
+    assert solve_on_both(mapped_loop())[1].linear_solver == chosen
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

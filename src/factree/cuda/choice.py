@@ -1,5 +1,6 @@
 """Decides which variables the GPU eliminates first, and how it solves for the others."""
 
+from factree.cuda.resources import free_bytes, require_dense_algebra
 from factree.model.problem import Family, Problem
 
 _LARGEST_POINT = 4
@@ -26,11 +27,16 @@ def point_family(problem: Problem) -> Family | None:
     return commonest if is_apart and is_most and commonest.space.dim <= _LARGEST_POINT else None
 
 
-def choose_solver(problem: Problem, name: str) -> tuple[str, Family | None]:
-    """A named solver, or the fastest for "auto", and its points."""
-    points = None if name == "conjugate-gradients" else point_family(problem)
-    if name != "auto":
-        return name, points
+def _dense_bytes(problem: Problem, kept: int, eliminated: int) -> int:
+    """The peak of a dense solve. Each of its arrays has up to three temporaries of its size."""
+    numbers = 4 * kept * (kept + eliminated)
+    for batch in problem.batches:  # the Jacobians, and their products for one variable at a time
+        residual = batch.form.residual
+        numbers += batch.count * (sum(residual.dims) + 1) * (residual.size + 4 * max(residual.dims))
+    return 8 * numbers
+
+
+def _fastest(problem: Problem, points: Family | None) -> str:
     sizes = {family: family.count * family.space.dim for family in _used_families(problem)}
     eliminated = sizes.pop(points) if points else 0
     kept = sum(sizes.values())
@@ -38,6 +44,16 @@ def choose_solver(problem: Problem, name: str) -> tuple[str, Family | None]:
         kept <= _MOST_DENSE_UNKNOWNS
         and kept * eliminated <= _MOST_DENSE_COUPLINGS
         and kept * kept * eliminated <= _MOST_DENSE_PRODUCTS
+        and _dense_bytes(problem, kept, eliminated) <= free_bytes()
     ):
-        return "dense-schur", points
-    return "iterative-schur" if points else "conjugate-gradients", points
+        return "dense-schur"
+    return "iterative-schur" if points else "conjugate-gradients"
+
+
+def choose_solver(problem: Problem, name: str) -> tuple[str, Family | None]:
+    """A named solver, or for "auto" the fastest that fits in memory, and its points."""
+    points = None if name == "conjugate-gradients" else point_family(problem)
+    chosen = _fastest(problem, points) if name == "auto" else name
+    if chosen == "dense-schur":
+        require_dense_algebra()
+    return chosen, points

@@ -5,25 +5,10 @@ import functools
 from collections.abc import Callable, Iterator
 
 from factree.batch.system import PlacedSystem
-from factree.errors import DeviceError, InvalidValueError, LimitError
+from factree.cuda.resources import require_gpu
+from factree.errors import InvalidValueError, LimitError
 
 LINEAR_SOLVERS = ("auto", "dense-schur", "iterative-schur", "conjugate-gradients")
-
-
-def require_gpu() -> None:
-    try:
-        import cupy
-    except ImportError as error:
-        raise DeviceError(
-            f'device="cuda" needs CuPy, which could not be imported ({error}). Install the build '
-            "for your version of CUDA, such as cupy-cuda13x."
-        ) from error
-    try:
-        cupy.cuda.runtime.getDeviceCount()
-    except RuntimeError as error:
-        raise DeviceError(
-            f'device="cuda" needs an NVIDIA GPU and its driver, and CuPy found none ({error}).'
-        ) from error
 
 
 @contextlib.contextmanager
