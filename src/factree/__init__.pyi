@@ -79,6 +79,7 @@ from .geometry.planar import SE2 as SE2
 from .geometry.planar import SO2 as SO2
 from .geometry.planar import wrap_angle as wrap_angle
 from .geometry.rotation import SO3 as SO3
+from .geometry.spaces import Mat as Mat
 from .geometry.spaces import Scalar as Scalar
 from .geometry.spaces import Vec as Vec
 from .geometry.spaces import Vec2 as Vec2

@@ -120,7 +120,7 @@ def _rule(residual: Residual, place: int) -> _Rule | None:
     name = residual.names[slot]
     others = [
         space.wrap(tape.inputs(port, space.size))
-        for port, space in enumerate(residual.spaces)
+        for port, space in enumerate(residual.signature.spaces)
         if port != slot
     ]
     what = f"the guess of `{name}` in {residual.name}"

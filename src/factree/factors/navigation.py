@@ -7,15 +7,12 @@ axes, and so is an angular rate, in rad/s.
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.errors import ShapeError
 from factree.geometry.planar import SE2
-from factree.geometry.spaces import Vec3
+from factree.geometry.spaces import Vec3, Vector
 from factree.geometry.spatial import SE3
 from factree.model.factor import factor
-
-Vector = NDArray[Any]
 
 
 def _require_sizes(pose: SE2 | SE3, **vectors: Vector) -> None:

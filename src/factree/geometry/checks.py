@@ -1,5 +1,6 @@
 """The door through which users' numbers come in."""
 
+import itertools
 from numbers import Real
 from typing import Any
 
@@ -14,12 +15,32 @@ from factree.trace.scalars import unstack
 _SEQUENCES = list, tuple
 
 
+def require_unmasked(value: Any, what: str, ndim: int = 0) -> None:
+    """NumPy drops masks in converting. `ndim` is that of nested lists, whose rows may have some."""
+    if type(value) is np.ndarray:
+        return
+    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+        place = ", ".join(map(str, np.argwhere(np.atleast_1d(np.ma.getmask(value)))[0]))
+        raise InvalidValueError(
+            f"{what} has a masked entry at index {place}. Leave out what is masked, from the "
+            "other arguments too, or fill it in with .filled(value)."
+        )
+    rows = value if isinstance(value, _SEQUENCES) else ()
+    for depth in range(1, ndim):
+        if not {list, tuple, np.ndarray}.issuperset(map(type, rows)):
+            for number, row in enumerate(rows):
+                require_unmasked(row, f"{what}, in row {number},")
+        if depth < ndim - 1:
+            rows = list(itertools.chain.from_iterable(r for r in rows if isinstance(r, _SEQUENCES)))
+
+
 def as_array(value: Any, what: str) -> NDArray[Any]:
     """A float64 copy of `value`, or a traced array if it holds traced values."""
     try:
         array = np.array(value, order="C")
     except ValueError:
         raise ShapeError(f"{what} has rows of different lengths.") from None
+    require_unmasked(value, what, array.ndim)
     if array.dtype.kind in "fiub":
         return array.astype(np.float64, copy=False)
     if array.dtype == object and all(isinstance(item, Expr | Real) for item in array.flat):

@@ -114,13 +114,44 @@ class Vec(Space):
         super().__init__(f"Vec({size})", size, size)
 
 
+class Mat(Space):
+    """The type of matrices of this shape. Its values are NumPy arrays; its tangent is by rows."""
+
+    shape: tuple[int, int]
+
+    def __init__(self, rows: int, columns: int) -> None:
+        shape = operator.index(rows), operator.index(columns)
+        if min(shape) < 1 or (size := math.prod(shape)) > MOST_COMPONENTS:
+            raise InvalidValueError(
+                f"A matrix has 1 to {MOST_COMPONENTS} entries, not {rows} x {columns}."
+            )
+        super().__init__(f"Mat{shape}", size, size)
+        object.__setattr__(self, "shape", shape)
+
+    def wrap(self, components: Sequence[Any]) -> Any:
+        return self.from_rows(stack(components))
+
+    def from_rows(self, rows: NDArray[np.float64]) -> Any:
+        return rows.reshape(*rows.shape[:-1], *self.shape)
+
+    def single_row(self, value: Any) -> tuple[float, ...] | None:
+        is_one = type(value) is np.ndarray and value.shape == self.shape
+        return super().single_row(value.ravel()) if is_one else None
+
+    def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
+        matrices = checks.shaped(value, self.shape, what)
+        return matrices.reshape(*matrices.shape[:-2], self.size)
+
+
 SCALAR = Space("Scalar", 1, 1)
 
 if TYPE_CHECKING:  # a residual receives these as floats and arrays
     Scalar: TypeAlias = float
     Vec2: TypeAlias = NDArray[Any]
     Vec3: TypeAlias = NDArray[Any]
+    Vector: TypeAlias = NDArray[Any]
 else:
+    Vector = Vec  # of any length
     Scalar, Vec2, Vec3 = SCALAR, Vec(2), Vec(3)
 
 
@@ -129,15 +160,15 @@ _one_space: Callable[..., Space] = functools.lru_cache(256)(Space)
 
 
 def space_of(kind: Any) -> Space:
-    """The space that a type names: `ft.Scalar`, `ft.Vec(n)` or a subclass of `ft.Manifold`."""
+    """The space that a type names: `ft.Scalar`, a vector, a matrix or a `ft.Manifold`."""
     if isinstance(kind, Space):
         return kind
     if kind is float:
         return SCALAR
     if not (isinstance(kind, type) and issubclass(kind, Manifold)):
         raise VariableTypeError(
-            f"{kind!r} is not a type of variable. Use ft.Scalar, ft.Vec(n), ft.SE2 and the like, "
-            "or a subclass of ft.Manifold."
+            f"{kind!r} is not a type of variable. Use ft.Scalar, ft.Vec(n), ft.Mat(m, n), ft.SE2 "
+            "and the like, or a subclass of ft.Manifold."
         )
     size, dim = getattr(kind, "size", None), getattr(kind, "dim", None)
     if not (isinstance(size, int) and isinstance(dim, int) and 1 <= dim <= size <= MOST_COMPONENTS):

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError
+from factree.geometry.checks import require_unmasked
 from factree.linear.front import Floats
 
 SLACK = 1e-6  # seconds by which a keyframe may miss the samples: doubles round Unix time by less
@@ -25,6 +26,7 @@ def ticks_per_second(unit: str) -> int:
 
 def as_stamps(times: Any, what: str) -> NDArray[Any]:
     """Finite stamps along one axis. Integers stay integers, since doubles would round them."""
+    require_unmasked(times, f"The array of the times of {what}s")
     stamps = np.atleast_1d(times)
     if stamps.dtype.kind not in "iuf":
         raise VariableTypeError(f"The times of {what}s must be numbers, not {stamps.dtype}.")

@@ -59,7 +59,7 @@ class ImuStream:
         """Add one sample, or arrays of them. Errors count samples from the first one pushed."""
         # One sound sample is taken as plain floats, since NumPy needs ten times as long.
         stamp: Any = times if type(times) is float else _number(times)
-        if stamp is None:
+        if stamp is None or hasattr(accelerometer, "mask") or hasattr(gyroscope, "mask"):
             self._push_arrays(times, accelerometer, gyroscope)
             return
         force: Any = accelerometer.tolist() if type(accelerometer) is np.ndarray else accelerometer

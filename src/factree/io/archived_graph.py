@@ -21,6 +21,7 @@ from factree.model.rebuild import factors_from
 from factree.model.residual import Form, Residual
 from factree.model.switch import switch_kind
 from factree.model.table import FIXED, HAS_VALUE
+from factree.model.tracing import require_one_trace_each
 from factree.model.variables import Variables
 from factree.model.wrapping import WrappingKind
 from factree.trace.derivatives import substitute
@@ -154,7 +155,9 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
         arrays[f"family{number}.has_value"] = flags & HAS_VALUE != 0
         arrays[f"family{number}.held"] = held | (flags & FIXED != 0)[:, np.newaxis]
         families.append({"name": name, "type": space_name(family.space)})
-    kinds = {batch.form.residual.kind for batch in plain_batches(problem.batches)}
+    residuals = {batch.form.residual for batch in plain_batches(problem.batches)}
+    require_one_trace_each(residuals)
+    kinds = {residual.kind for residual in residuals}
     if len(set(map(name_of, kinds))) < len(kinds):
         raise FormatError(
             "Two kinds of factor have one name, so they could not be told apart on loading."

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ import factree.factors
 import factree.geometry
 from factree.errors import FormatError, VariableTypeError
 from factree.geometry.manifold import Manifold
-from factree.geometry.spaces import SCALAR, Space, Vec, space_of
+from factree.geometry.spaces import SCALAR, Mat, Space, Vec, space_of
 from factree.model import loss
 from factree.model.factor import FactorKind
 
@@ -74,6 +75,8 @@ class Catalog:
         return self._items[name]
 
     def space(self, name: str | int) -> Space:
+        if shape := re.fullmatch(r"Mat\((\d+), (\d+)\)", str(name)):
+            return Mat(*map(int, shape.groups()))
         return (
             Vec(name)
             if isinstance(name, int)

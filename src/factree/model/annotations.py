@@ -11,25 +11,28 @@ import numpy as np
 from factree.errors import ShapeError, VariableTypeError
 from factree.geometry.checks import as_array
 from factree.geometry.manifold import Manifold
-from factree.geometry.spaces import Space, Vec, space_of
+from factree.geometry.spaces import Mat, Space, Vec, space_of
 from factree.model.variables import Keys, Variables
+
+_OF_ANY_SIZE: dict[Any, str] = {Vec: "a vector", Mat: "a matrix", np.ndarray: "an array"}
 
 
 class Parameter(NamedTuple):
     name: str
-    accepts: tuple[Any, ...]  # spaces, manifold classes, or Vec for any length; empty for any type
+    accepts: tuple[Any, ...]  # spaces, manifold classes, or `_OF_ANY_SIZE`; empty for any type
     shared: TypeVar | None  # parameters with one type variable must get one type
 
     def admits(self, space: Space) -> bool:
         return not self.accepts or any(
             space == kind
-            or (kind is Vec and isinstance(space, Vec))
+            or kind is type(space)
+            or (kind is np.ndarray and isinstance(space, Vec | Mat))
             or (isinstance(kind, type) and issubclass(space.manifold or object, kind))
             for kind in self.accepts
         )
 
     def wanted(self) -> str:
-        names = ("a vector" if k is Vec else getattr(k, "__name__", k) for k in self.accepts)
+        names = (_OF_ANY_SIZE.get(k) or getattr(k, "__name__", k) for k in self.accepts)
         return " or ".join(map(str, names))
 
 
@@ -40,8 +43,10 @@ def _accepted(annotation: Any) -> tuple[Any, ...]:
         return ()
     if origin in (typing.Union, types.UnionType):
         return tuple(kind for member in typing.get_args(annotation) for kind in _accepted(member))
-    if annotation is Vec or np.ndarray in (annotation, origin):
-        return (Vec,)
+    if np.ndarray in (annotation, origin):
+        return (np.ndarray,)
+    if annotation in (Vec, Mat):
+        return (annotation,)
     if isinstance(annotation, type) and issubclass(annotation, Manifold):
         return (annotation,)
     return (space_of(annotation),)
@@ -80,7 +85,11 @@ def own_space(argument: Any) -> Space | None:
 def _space_of_numbers(parameter: Parameter, argument: Any, what: str) -> Space:
     if isinstance(argument, Variables):
         raise VariableTypeError(f"{what} is a whole family. Index it: {argument.name}[ids].")
-    if Vec in parameter.accepts:
+    if parameter.accepts == (Mat,):
+        if len(shape := as_array(argument, what).shape) < 2:
+            raise ShapeError(f"{what} must be a matrix, not of shape {shape}.")
+        return Mat(*shape[-2:])
+    if Vec in parameter.accepts or np.ndarray in parameter.accepts:
         shape = as_array(argument, what).shape
         if not shape:
             raise ShapeError(f"{what} must be a vector, not a single number.")

@@ -19,10 +19,12 @@ from factree.errors import (
     VariableTypeError,
 )
 from factree.geometry.spaces import Space
+from factree.model.ambiguity import refuse_ambiguous_arrays
 from factree.model.annotations import Parameter, argument_spaces, read_parameters
 from factree.model.loss import Loss
 from factree.model.noise import Noise
-from factree.model.residual import Form, Residual
+from factree.model.residual import CONSTANTS, Form, Residual, Signature
+from factree.model.tracing import Trace, Tracer
 from factree.model.variables import Keys, Variables
 
 MOST_FACTORS = 200_000_000
@@ -153,8 +155,8 @@ class FactorKind:
         self._is_variadic = any(
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
-        self._residuals: dict[Any, Residual] = {}
-        self._layouts: dict[tuple[Any, ...], Layout] = {}
+        self._tracers: dict[Signature, Tracer] = {}
+        self._layouts: dict[tuple[Any, ...], tuple[Layout, Trace]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
                 raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
@@ -169,7 +171,7 @@ class FactorKind:
         self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
     ) -> Factors:
         if named or type(noise) is not Noise or not (root := noise.numbers):
-            return self._general(arguments, noise, loss, named)
+            return self._general(arguments, noise, loss, named)[0]
         pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
         members, data = [], []
         for argument in arguments:
@@ -180,31 +182,44 @@ class FactorKind:
                 pattern.append(type(argument))
                 data.append(argument)
         # One factor like an earlier one is several times quicker, unless anything is unusual.
-        layout = self._layouts.get(tuple(pattern))
-        if layout is not None and (loss is None or not loss.scale.ndim):
+        earlier = self._layouts.get(tuple(pattern))
+        if earlier is not None and (loss is None or not loss.scale.ndim):
+            layout, (_, constants, captured) = earlier
             if len(root) == 1:
                 root *= layout.widths[-2]
-            numbers = root + (_NO_SCALE if loss is None else (loss.scale.item(),))
+            numbers = constants + root + (_NO_SCALE if loss is None else (loss.scale.item(),))
             while data and (row := layout.data_spaces[len(data) - 1].single_row(data[-1])):
                 numbers = row + numbers
                 del data[-1]
-            if not data:
+            if not data and (captured.is_empty or captured.is_unchanged()):
                 return _single(layout, members, numbers)
-        factors = self._general(arguments, noise, loss, named)
-        if factors.shape == () and len(arguments) == len(factors.families):
-            self._layouts[tuple(pattern)] = Layout(factors)
+        factors, trace = self._general(arguments, noise, loss, named)
+        if factors.shape == () and len(arguments) == len(trace.residual.signature.spaces):
+            self._layouts[tuple(pattern)] = Layout(factors), trace
         return factors
+
+    def _tracer(self, signature: Signature) -> Tracer:
+        if signature not in self._tracers:
+            self._tracers.setdefault(signature, Tracer(self, signature))
+        return self._tracers[signature]
 
     def residual_for(
         self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]
     ) -> Residual:
-        if (spaces, is_variable) not in self._residuals:
-            self._residuals[spaces, is_variable] = Residual(self, names, spaces, is_variable)
-        return self._residuals[spaces, is_variable]
+        """The one with these arguments, for the values that the function sees now."""
+        is_parametric = names[-1] == CONSTANTS
+        count = len(names) - is_parametric
+        tracer = self._tracer(Signature(tuple(names[:count]), spaces[:count], is_variable[:count]))
+        return tracer.trace(is_parametric=is_parametric).residual
+
+    def residual_of(
+        self, signature: Signature, listing: str, constants: tuple[float, ...]
+    ) -> Residual:
+        return self._tracer(signature).residual(listing, constants)
 
     def _general(
         self, arguments: Any, noise: Noise | None, loss: Loss | None, named: dict[str, Any]
-    ) -> Factors:
+    ) -> tuple[Factors, Trace]:
         parameters = self.parameters
         if named or self._is_variadic or len(arguments) != len(parameters):
             arguments, parameters = self._bind(arguments, named)
@@ -228,14 +243,20 @@ class FactorKind:
             )
         ]
         is_variable = tuple(family is not None for family in families)
-        residual = self.residual_for([p.name for p in parameters], spaces, is_variable)
+        signature = Signature(tuple(p.name for p in parameters), spaces, is_variable)
+        refuse_ambiguous_arrays(self, signature, parameters, columns)
+        residual, constants, _ = trace = self._tracer(signature).current()
+        if constants:
+            families += (None,)
+            labels.append(CONSTANTS)
+            columns.append(np.array(constants))
         columns += [self._noise_column(noise, residual.size), np.ones(1)]
         if loss is not None:
             columns[-1] = loss.scale[..., np.newaxis]
         shape, columns = flatten_columns(columns, [*labels, "the noise", "the loss's scale"])
         _require_finite(columns, families, labels)
         form = Form(residual, noise.is_diagonal, None if loss is None else type(loss))
-        return Factors(form, families, shape, columns)
+        return Factors(form, families, shape, columns), trace
 
     def _bind(self, arguments: Any, named: dict[str, Any]) -> tuple[Any, list[Parameter]]:
         try:

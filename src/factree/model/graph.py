@@ -14,6 +14,7 @@ from factree.errors import (
     UnknownVariableError,
     VariableTypeError,
 )
+from factree.geometry.checks import require_unmasked
 from factree.markup import notebook_table
 from factree.model.factor import Factors, SingleFactor, require_factors
 from factree.model.group import FactorGroup, GroupKey, Handle, require_handle
@@ -256,6 +257,7 @@ def checked_components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
         return None
     if isinstance(components, Iterable) and not isinstance(components, np.ndarray):
         components = list(components)  # NumPy would take a set or a generator for one object
+    require_unmasked(components, "The list of components")
     chosen, space = np.atleast_1d(components), keys.family.space
     if chosen.size and (
         chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= space.dim

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import HandleError
+from factree.geometry.checks import require_unmasked
 from factree.model.factor import Origin
 from factree.model.residual import Form
 from factree.model.table import grown
@@ -132,6 +133,7 @@ class Handle:
         return self.rows.size if self.rows.ndim == 0 else len(self.rows)
 
     def __getitem__(self, index: Any) -> "Handle":
+        require_unmasked(index, "The index")
         return Handle(self.group, np.asarray(np.atleast_1d(self.rows)[index]))
 
     def __repr__(self) -> str:

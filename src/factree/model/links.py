@@ -23,6 +23,8 @@ def _vanishes_when_consistent(residual: Residual, slot: int, group: type[LieGrou
         for port, value in ((first, a), (second, a @ measured), (slot, measured))
         for node, number in zip(residual.inputs[port], value.components, strict=True)
     }
+    pairs = zip(residual.inputs[-1], residual.constants, strict=False)
+    numbers |= {node.index: constant for node, constant in pairs}
     values = substitute(residual.terms, numbers)
     return all(not isinstance(value, Expr) and abs(value) < 1e-9 for value in values)
 
@@ -40,7 +42,7 @@ def _measurement_slot(residual: Residual) -> int | None:
             )
         return None if slot in slots else slot
     group = space.manifold
-    if group is None or not issubclass(group, LieGroup) or residual.spaces != (space,) * 3:
+    if not (group and issubclass(group, LieGroup)) or residual.signature.spaces != (space,) * 3:
         return None
     slot = 3 - sum(slots)
     is_complete = residual.size >= space.dim

@@ -1,11 +1,17 @@
 """Robust losses. A factor with squared whitened residual s costs rho(s) / 2."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from factree.errors import TraceError
 from factree.geometry import checks
+from factree.model.residual import call_traced, flatten
+from factree.trace.captured import Captured
+from factree.trace.expr import Tape
+from factree.trace.program import Program
 from factree.trace.scalars import sqrt, where
 
 
@@ -16,6 +22,8 @@ class Loss:
         what = f"The scale of {type(self).__name__}"
         self.scale = checks.as_array(scale, what)
         checks.require((self.scale > 0) & (self.scale < 1e150), what, "must be positive and finite")
+        if type(self).__module__ != __name__:
+            _require_the_same_rho(type(self))
 
     @staticmethod
     def rho(square: Any, scale: Any) -> Any:
@@ -24,6 +32,25 @@ class Loss:
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.scale})"
+
+
+_first_traces: WeakKeyDictionary[type[Loss], tuple[Captured, str]] = WeakKeyDictionary()
+
+
+def _require_the_same_rho(kind: type[Loss]) -> None:
+    """A loss is compiled once for its class, so it cannot follow values that it reads outside."""
+    earlier = _first_traces.get(kind)
+    if earlier and earlier[0].is_unchanged():
+        return
+    captured = Captured([kind.rho])
+    rho = call_traced(kind.rho, Tape().inputs(0, 2), kind.__name__)
+    listing = Program(0, [flatten(rho, kind.__name__)]).listing()
+    if earlier and earlier[1] != listing:
+        raise TraceError(
+            f"{kind.__name__}.rho reads a value from outside, which has changed. Pass what changes "
+            "as the loss's scale, or make a class for each value."
+        )
+    _first_traces[kind] = captured, listing
 
 
 class Huber(Loss):

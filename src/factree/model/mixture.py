@@ -42,7 +42,7 @@ class Component(NamedTuple):
 
 def _whitened(component: Component, arguments: Sequence[Any], root: Any) -> list[Term]:
     residual, weights = component.residual, iter(flatten(root, "the noise"))
-    terms = flatten(residual.kind.function(*(arguments[k] for k in component.slots)), residual.name)
+    terms = residual.called_on([arguments[k] for k in component.slots])
     bands = (terms[k : k + 1 if component.diagonal_noise else None] for k in range(len(terms)))
     return [dot([next(weights) for _ in band], band) for band in bands]
 

@@ -11,21 +11,23 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from factree.errors import LimitError, TraceError
+from factree.errors import TraceError
 from factree.geometry.manifold import Manifold
-from factree.geometry.spaces import MOST_COMPONENTS, Space
-from factree.model.loss import Loss
+from factree.geometry.spaces import Space, Vec
 from factree.trace import expr
 from factree.trace.derivatives import Gradient, gradients, gradients_at_zero, substitute
 from factree.trace.expr import Expr, Tape, Term
 from factree.trace.launch import Compiled, Port, compile_program
-from factree.trace.program import Program
+from factree.trace.program import Program, first_output
 
 if TYPE_CHECKING:
     from factree.model.factor import FactorKind
+    from factree.model.loss import Loss
 
 T = TypeVar("T")
 Output: TypeAlias = Literal["cost", "weight", "residual", "whitened", "jacobian", "hessian"]
+
+CONSTANTS = "the constants"  # the name of an argument, which no parameter can have
 
 # Products in one unrolled Hessian. Past this, compiling takes longer than a loop would lose.
 _MOST_UNROLLED_PRODUCTS = 2500
@@ -107,37 +109,58 @@ def whiten(
     return whitened
 
 
+class Signature(NamedTuple):
+    """One choice of types and of variables for a factor's function."""
+
+    names: tuple[str, ...]
+    spaces: tuple[Space, ...]
+    is_variable: tuple[bool, ...]
+
+
 class Residual:
-    """A factor kind's function, traced once for one choice of types and of variables."""
+    """One trace of a factor kind's function.
+
+    With `constants`, it has one more argument than its function: a vector of data that stands for
+    the numbers in the trace. Those given are a sample of it.
+    """
 
     is_traced = True
 
     def __init__(
         self,
         kind: "FactorKind",
-        names: list[str],
-        spaces: tuple[Space, ...],
-        is_variable: tuple[bool, ...],
+        signature: Signature,
+        listing: str,
+        constants: tuple[float, ...] = (),
     ) -> None:
-        self.kind, self.name, self.names, self.spaces = kind, kind.name, names, spaces
-        self.variable_slots = [slot for slot, variable in enumerate(is_variable) if variable]
-        self.dims = tuple(spaces[slot].dim for slot in self.variable_slots)
-        if sum(self.dims) > 2 * MOST_COMPONENTS:
-            raise LimitError(
-                f"{self.name} has over {2 * MOST_COMPONENTS:,} unknowns in one factor."
-            )
+        self.kind, self.name, self.signature = kind, kind.name, signature
+        self.listing, self.constants = listing, constants
+        self.names, self.spaces = list(signature.names), signature.spaces
+        if constants:
+            self.names.append(CONSTANTS)
+            self.spaces += (Vec(len(constants)),)
+        self.variable_slots = np.flatnonzero(signature.is_variable).tolist()
+        self.dims = tuple(self.spaces[slot].dim for slot in self.variable_slots)
         self.tape = Tape()
-        self.inputs = [self.tape.inputs(port, space.size) for port, space in enumerate(spaces)]
-        arguments = [space.wrap(inputs) for space, inputs in zip(spaces, self.inputs, strict=True)]
-        self.terms = flatten(call_traced(kind.function, arguments, self.name), self.name)
+        self.inputs = [self.tape.inputs(port, space.size) for port, space in enumerate(self.spaces)]
+        self.terms = first_output(listing, self.tape)
         self.size = len(self.terms)
-        if not self.terms:
-            raise TraceError(f"{self.name} returns an empty residual.")
         self._derived: dict[Any, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_variable = tuple(slot in self.variable_slots for slot in range(len(self.spaces)))
-        return type(self.kind).residual_for, (self.kind, self.names, self.spaces, is_variable)
+        """With its trace, since the values that the function reads may differ on loading."""
+        return type(self.kind).residual_of, (
+            self.kind,
+            self.signature,
+            self.listing,
+            self.constants,
+        )
+
+    def called_on(self, arguments: Sequence[Any]) -> list[Term]:
+        """Its terms inside another trace."""
+        given = [flatten(a.components if isinstance(a, Manifold) else a, "") for a in arguments]
+        pairs = zip(itertools.chain(*self.inputs), itertools.chain(*given), strict=True)
+        return substitute(self.terms, {node.index: term for node, term in pairs})
 
     def derived(self, make: Callable[..., T], *args: Any) -> T:
         """`make(self, *args)`, computed once."""
@@ -150,7 +173,7 @@ class Residual:
     def compile(
         self,
         diagonal_noise: bool,
-        loss: type[Loss] | None,
+        loss: "type[Loss] | None",
         output: Output,
         shifts: tuple[bool, ...],
     ) -> Compiled:
@@ -169,12 +192,7 @@ class Residual:
         Nodes are ordered by age, so a shared tape would let the code, and so the last bit of its
         results, depend on which kernels had been derived before.
         """
-        twin = object.__new__(Residual)
-        vars(twin).update(vars(self))
-        twin.tape = tape = Tape()
-        twin.inputs = [tape.inputs(port, space.size) for port, space in enumerate(self.spaces)]
-        twin.terms = expr.rewrite(self.terms, lambda node, args: tape.node(node.op, tuple(args)))
-        return twin
+        return Residual(self.kind, self.signature, self.listing, self.constants)
 
     def jacobian(self, shifts: Sequence[bool]) -> list[list[Term]]:
         """By rows. `shifts` says for each variable whether it moves by `shift`, not `retract`."""
@@ -192,7 +210,7 @@ class Form(NamedTuple):
 
     residual: Residual
     diagonal_noise: bool
-    loss: type[Loss] | None
+    loss: "type[Loss] | None"
 
     @property
     def is_wide(self) -> bool:

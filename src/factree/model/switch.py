@@ -9,7 +9,7 @@ from factree.errors import VariableTypeError
 from factree.geometry.spaces import SCALAR
 from factree.model.factor import Factors, flatten_columns
 from factree.model.problem import Batch
-from factree.model.residual import Residual, flatten
+from factree.model.residual import Residual
 from factree.model.variables import Keys
 from factree.model.wrapping import WrappingKind, arguments_of, inner_batch, require_plain
 from factree.trace.expr import Term, mul
@@ -20,8 +20,7 @@ class SwitchKind(WrappingKind):
 
     def __init__(self, plain: Residual) -> None:
         def switchable(*arguments: Any) -> list[Term]:
-            terms = flatten(plain.kind.function(*arguments[:-1]), plain.name)
-            return [mul(arguments[-1], term) for term in terms]
+            return [mul(arguments[-1], term) for term in plain.called_on(arguments[:-1])]
 
         super().__init__(switchable, [plain], [*arguments_of(plain), ("switch", SCALAR, True)])
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.errors import InvalidValueError, LimitError, VariableTypeError
+from factree.geometry.checks import require_unmasked
 from factree.geometry.spaces import Space, space_of
 
 Ids = NDArray[np.uint64]
@@ -68,6 +69,7 @@ class Variables:
         if isinstance(ids, slice | range):
             return Keys(self, self._range(ids))
         array = np.asarray(ids)
+        require_unmasked(ids, f"The array of ids of {self.name}", array.ndim)
         if array.dtype.kind not in "iu" and not isinstance(ids, np.ndarray):
             array = np.array(ids, object)  # NumPy makes floats of small ids mixed with huge ones
         if array.size:
@@ -127,6 +129,7 @@ class Keys:
         return self.ids.size if self.ids.ndim == 0 else len(self.ids)
 
     def __getitem__(self, index: Any) -> "Keys":
+        require_unmasked(index, "The index")
         return Keys(self.family, np.asarray(np.atleast_1d(self.ids)[index]))
 
     def __iter__(self) -> Iterator["Keys"]:

@@ -35,9 +35,10 @@ def safe_root(square: Any) -> Term:
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
     **{name: _op(name) for name in expr.MEANINGS if isinstance(getattr(np, name, None), np.ufunc)},
-    "subtract": _op("sub"),
-    "multiply": _op("mul"),
-    "divide": _op("div"),
+    "add": expr.arithmetic(expr.add),
+    "subtract": expr.arithmetic(expr.sub),
+    "multiply": expr.arithmetic(expr.mul),
+    "divide": expr.arithmetic(expr.div),
     "negative": _op("neg"),
     "positive": expr.number,
     "conjugate": expr.number,

@@ -58,6 +58,40 @@ class Tape:
             found = self._nodes[frozen] = Expr(self, len(self._nodes), op, operands)
         return found
 
+    def operand(self, term: Term) -> Term:
+        """What stands for a term in arithmetic with this tape's nodes."""
+        return term
+
+
+class ParametricTape(Tape):
+    """Its constants are inputs from one port, so that other constants give the same nodes."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__()
+        self.port = port
+        self.constants: list[float] = []
+
+    def operand(self, term: Term) -> Term:
+        if isinstance(term, Expr) or not math.isfinite(term):
+            return term
+        self.constants.append(term)
+        return self.input(self.port, len(self.constants) - 1)
+
+    def node(self, op: str, operands: tuple[Term, ...]) -> "Expr":
+        return super().node(op, operands if op == "input" else tuple(map(self.operand, operands)))
+
+
+def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], Term]:
+    """An operation of a traced function. The tape sees its constants before they are simplified."""
+
+    def operation(left: Any, right: Any) -> Term:
+        left, right = number(left), number(right)
+        if isinstance(left, Expr):
+            return simplify(left, left.tape.operand(right))
+        return simplify(right.tape.operand(left) if isinstance(right, Expr) else left, right)
+
+    return operation
+
 
 def _binary(build: Callable[[Term, Term], Term], *, swap: bool = False) -> Callable[..., Any]:
     def method(self: "Expr", other: Any) -> Any:
@@ -203,10 +237,10 @@ class Expr:
         port, column = map(int, self.operands)
         return port, column
 
-    __add__, __radd__ = _binary(add), _binary(add)
-    __sub__, __rsub__ = _binary(sub), _binary(sub, swap=True)
-    __mul__, __rmul__ = _binary(mul), _binary(mul)
-    __truediv__, __rtruediv__ = _binary(div), _binary(div, swap=True)
+    __add__ = __radd__ = _binary(arithmetic(add))
+    __sub__, __rsub__ = _binary(arithmetic(sub)), _binary(arithmetic(sub), swap=True)
+    __mul__ = __rmul__ = _binary(arithmetic(mul))
+    __truediv__, __rtruediv__ = _binary(arithmetic(div)), _binary(arithmetic(div), swap=True)
     __pow__, __rpow__ = _binary(power), _binary(power, swap=True)
     __floordiv__ = _binary(lambda a, b: apply("floor", div(a, b)))
     __mod__ = _binary(lambda a, b: sub(a, mul(b, apply("floor", div(a, b)))))

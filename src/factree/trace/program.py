@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from factree.trace.expr import Expr, Term, walk
+from factree.trace.expr import Expr, Tape, Term, walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,3 +35,16 @@ class Program:
         lines += [f"{node.op} {names(node.operands)}" for node in self.nodes]
         lines += [names(output) for output in self.outputs]
         return "\n".join(lines)
+
+
+def first_output(listing: str, tape: Tape) -> list[Term]:
+    """The inverse of `Program.listing`, for a program with one output."""
+    nodes: list[Expr] = []
+
+    def terms(words: list[str]) -> list[Term]:
+        return [nodes[int(word[1:])] if word[0] == "%" else float(word) for word in words]
+
+    *operations, output = map(str.split, listing.splitlines()[1:])
+    for op, *operands in operations:
+        nodes.append(tape.node(op, tuple(terms(operands))))
+    return terms(output)
