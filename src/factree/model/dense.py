@@ -22,7 +22,7 @@ from factree.jit.native import call_rows
 from factree.linear.front import Floats
 from factree.model.factor import FactorKind, Factors, flatten_columns
 from factree.model.noise import Noise, root_matrices
-from factree.model.residual import Form, Output, Residual, flatten, step_slopes
+from factree.model.residual import Form, Output, Residual, Signature, flatten, step_slopes
 from factree.model.variables import Keys, require_keys
 from factree.trace.derivatives import gradients
 from factree.trace.expr import Tape
@@ -189,6 +189,7 @@ class DenseResidual(Residual):
         sizes = sum(space.size for space in spaces), height * (sum(self.dims) + 1)
         self.spaces = (*spaces, *(Space("numbers", size, size) for size in sizes))
         self.names = [f"variable {slot}" for slot in self.variable_slots]
+        self.signature = Signature(tuple(self.names), self.spaces, (True,) * len(spaces))
         self._derived = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -212,11 +212,6 @@ class FactorKind:
         tracer = self._tracer(Signature(tuple(names[:count]), spaces[:count], is_variable[:count]))
         return tracer.trace(is_parametric=is_parametric).residual
 
-    def residual_of(
-        self, signature: Signature, listing: str, constants: tuple[float, ...]
-    ) -> Residual:
-        return self._tracer(signature).residual(listing, constants)
-
     def _general(
         self, arguments: Any, noise: Noise | None, loss: Loss | None, named: dict[str, Any]
     ) -> tuple[Factors, Trace]:

@@ -149,12 +149,7 @@ class Residual:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """With its trace, since the values that the function reads may differ on loading."""
-        return type(self.kind).residual_of, (
-            self.kind,
-            self.signature,
-            self.listing,
-            self.constants,
-        )
+        return _restored, (self.kind, self.signature, self.listing, self.constants)
 
     def called_on(self, arguments: Sequence[Any]) -> list[Term]:
         """Its terms inside another trace."""
@@ -203,6 +198,12 @@ class Residual:
                 seeds[component.index] = {first + k: slope for k, slope in gradient.items()}
             first += self.spaces[slot].dim
         return [[row.get(k, 0.0) for k in range(first)] for row in gradients(self.terms, seeds)]
+
+
+def _restored(
+    kind: "FactorKind", signature: Signature, listing: str, constants: tuple[float, ...]
+) -> Residual:
+    return kind._tracer(signature).residual(listing, constants)
 
 
 class Form(NamedTuple):
