@@ -99,7 +99,7 @@ def _origin(source: Any) -> str:
 def _implied_format(path: Path, graph: Graph) -> str:
     kinds, origin = {key.form.residual.kind for key in graph.groups}, _origin(graph.source)
     is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
-    if is_scene and (path.is_dir() or not (path.suffix or path.exists())):
+    if is_scene and (not (path.suffix or path.exists()) or path.is_dir()):
         return "colmap"
     if plain_suffix(path) in BY_SUFFIX:
         return BY_SUFFIX[plain_suffix(path)]

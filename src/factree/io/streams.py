@@ -3,17 +3,15 @@
 import bz2
 import gzip
 import lzma
-import os
-import secrets
-import shutil
 import sys
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, cast
 
 from factree.errors import FormatError, LimitError
+from factree.io.drafts import draft_of
 
 MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
@@ -72,36 +70,14 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) 
 
 
 @contextmanager
-def _draft_of(path: Path) -> Iterator[IO[bytes]]:
-    target = path.resolve()
-    draft = target.with_name(f".factree-{secrets.token_hex(6)}")
-    try:
-        with draft.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, draft)
-            yield file
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def replacing(
-    path: Path, *, compress: bool = True, together: ExitStack | None = None
-) -> Iterator[IO[bytes]]:
-    """A binary stream whose content takes the place of `path` only once it is whole.
-
-    With `together`, that waits for the end of that stack.
-    """
+def replacing(path: Path, *, compress: bool = True) -> Iterator[IO[bytes]]:
+    """A binary stream whose content takes the place of `path` only once it is whole."""
     suffix = path.suffix.lower() if compress else ""
     if path.exists() and not path.is_file():  # a pipe or device must not be replaced by a file
         with path.open("wb") as stream:
             yield stream
         return
-    with ExitStack() as alone:
-        file = (together or alone).enter_context(_draft_of(path))
+    with draft_of(path) as file:
         if suffix == ".gz":  # with no name or time in it, so that equal graphs give equal files
             with gzip.GzipFile("", "wb", 6, file, mtime=0) as packed:
                 yield cast(IO[bytes], packed)
@@ -110,5 +86,3 @@ def replacing(
                 yield stream
         else:
             yield file
-        file.flush()
-        os.fsync(file.fileno())  # where a full disk may show only now

@@ -25,6 +25,7 @@ from factree.io.colmap.model import (
     joined_records,
     poses_of,
 )
+from factree.io.colmap.replacement import finish_replacement
 from factree.linear.front import Floats
 from factree.linear.processes import ALONE, Processes
 from factree.model.graph import Graph
@@ -192,13 +193,16 @@ def _observations(
 
 def find_model(path: Path) -> tuple[Path, bool]:
     """The folder of a model that is named by itself or by one of its files, and if it is binary."""
+    finish_replacement(path if path.is_dir() else path.parent)
     if not path.is_dir():
         return path.parent, path.suffix == ".bin"
     for suffix in (".bin", ".txt"):  # the order in which COLMAP looks
         if all((path / f"{part}{suffix}").exists() for part in PARTS[:3]):
             return path, suffix == ".bin"
     inner = sorted(
-        file.parent for depth in ("*", "*/*") for file in path.glob(f"{depth}/points3D.*")
+        file.parent
+        for depth in ("[!.]*", "[!.]*/[!.]*")
+        for file in path.glob(f"{depth}/points3D.*")
     )
     raise FormatError(
         f"{path}: a COLMAP model needs cameras, images and points3D, all .bin or all .txt."

@@ -1,8 +1,6 @@
 """Writes a COLMAP model: the one that was read, with new values, or one made from a scene."""
 
-import contextlib
 import errno
-from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +14,10 @@ from factree.io.colmap import model as files
 from factree.io.colmap.binary import binary_files
 from factree.io.colmap.model import CAMERA_SENSOR, NO_POINT, CameraEntry, Image, Model, motions_of
 from factree.io.colmap.reader import OFFSET, PARTS, POSE, Source, all_features, feature_places
+from factree.io.colmap.replacement import replace_files
 from factree.io.colmap.text import text_files
 from factree.io.plain import ranks_within
 from factree.io.scene import Scene
-from factree.io.streams import replacing
 from factree.linear.front import Floats
 from factree.model.problem import Batch, Problem
 from factree.model.variables import Keys
@@ -199,20 +197,4 @@ def check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
 def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
     if any(image.indices is not None for image in model.images):
         raise FormatError(f"{folder}: this graph is one rank's part of a model. Pass comm= too.")
-    write_files(folder, binary_files(model) if is_binary else text_files(model))
-
-
-def write_files(folder: Path, contents: Mapping[str, Iterable[bytes]]) -> None:
-    """No file is replaced until all are written."""
-    is_new = not folder.exists()
-    folder.mkdir(exist_ok=True)
-    try:
-        with contextlib.ExitStack() as drafts:
-            for name, parts in contents.items():
-                with replacing(folder / name, together=drafts) as stream:
-                    stream.writelines(parts)
-    except BaseException:
-        if is_new:
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-        raise
+    replace_files(folder, binary_files(model) if is_binary else text_files(model))

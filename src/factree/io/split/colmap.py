@@ -15,6 +15,7 @@ from factree.distributed.routes import Namesakes, Route, announced, even_share, 
 from factree.errors import FormatError
 from factree.io.colmap import binary, reader, text, writer
 from factree.io.colmap.model import Image, Model, Points, joined_points
+from factree.io.colmap.replacement import replace_files
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
@@ -105,7 +106,7 @@ def write_colmap_parts(
     points = (model._replace(points=some, tracks=tracks) for some, tracks in shares)
     join("points3D" + suffix, ranks.total(len(model.points)), enumerate(points))
     if ranks.rank == 0:
-        writer.write_files(folder, contents)
+        replace_files(folder, contents)
     else:
         list(itertools.chain(contents["images" + suffix], contents["points3D" + suffix]))
     return notes
