@@ -163,10 +163,10 @@ def test_a_g2o_edge_needs_its_intrinsics(tmp_path):
         read_text(tmp_path, "EDGE_PROJECT_XYZ2UV:EXPMAP 1 0 4 10 20 1 0 1\n")
 
 
-def rig_model(pycolmap):
+def rig_model(pycolmap, **camera):
     pycolmap.set_random_seed(0)
     options = pycolmap.SyntheticDatasetOptions(
-        num_rigs=2, num_cameras_per_rig=2, num_frames_per_rig=3, num_points3D=40
+        num_rigs=2, num_cameras_per_rig=2, num_frames_per_rig=3, num_points3D=40, **camera
     )
     model = pycolmap.synthesize_dataset(options)
     pycolmap.synthesize_noise(
@@ -246,7 +246,7 @@ def test_a_binary_file_cut_anywhere_is_refused(model, name):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("cameras.txt", "OPENCV", "EUCM", "cameras.txt:2: the camera model EUCM is not supported"),
+        ("cameras.txt", "OPENCV", "MEI", "cameras.txt:2: the camera model MEI is not supported"),
         ("cameras.txt", " 0.02", "", "cameras.txt:2: one of the 8 numbers .* is missing"),
         ("cameras.txt", "\n0 ", "\n5 ", "an image names camera 0, which is not there"),
         ("points3D.txt", "\n3 ", "\n2 ", "two points have the id 2"),
@@ -333,3 +333,26 @@ def test_a_models_file_is_not_replaced_by_another_format(tmp_path):
     with pytest.raises(ft.FormatError, match="Name the model's folder"):
         ft.write(path, ft.read(path))
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("model", "params"),
+    [
+        ("RAD_TAN_THIN_PRISM_FISHEYE", [1280, 1290, 512, 384, *np.linspace(-0.02, 0.01, 12)]),
+        ("SIMPLE_DIVISION", [1280, 512, 384, -0.2]),
+        ("DIVISION", [1280, 1290, 512, 384, 0.1]),
+        ("EUCM", [1280, 1290, 512, 384, 0.6, 1.1]),
+    ],
+)
+def test_wide_lenses_are_adjusted_as_colmap_does(tmp_path, pycolmap, model, params):
+    before = rig_model(
+        pycolmap, camera_model_id=getattr(pycolmap.CameraModelId, model), camera_params=params
+    )
+    before.write_text(tmp_path)
+    ft.save(tmp_path / "saved.ft", ft.read(tmp_path))
+    solution = ft.solve(graph := ft.load(tmp_path / "saved.ft"), max_iterations=30)
+    assert solution.initial_cost == pytest.approx(colmap_cost(before), rel=1e-9)
+    ft.write(tmp_path / "after", graph, solution, format="colmap-binary")
+    after = pycolmap.Reconstruction(tmp_path / "after")
+    assert colmap_cost(after) == pytest.approx(solution.cost, rel=1e-9)
+    assert solution.cost < graph.factor_count  # a pixel of noise costs 1/2 on each axis

@@ -10,6 +10,7 @@ import factree as ft
 from factree.geometry.cameras import MODELS, bal_motion, bal_pose, bal_project
 
 TYPICAL = {"f": 510, "fx": 500, "fy": 520, "cx": 320, "cy": 240, "omega": 0.7, "baseline": 0.5}
+TYPICAL |= {"alpha": 0.6, "beta": 1.1, "k": -0.03}
 
 
 def some_camera(kind, rng):
@@ -35,9 +36,12 @@ def test_unproject_undoes_project(kind):
 
 
 @pytest.mark.parametrize("point", [[0.4, -0.7, 3], [0, 0, 3]])
-@pytest.mark.parametrize("kind", [ft.FullOpenCVCamera, ft.ThinPrismFisheyeCamera, ft.FOVCamera])
-def test_derivatives_also_on_the_axis(kind, point):
-    rng = np.random.default_rng(2)
+@pytest.mark.parametrize(
+    "model",
+    ["FULL_OPENCV", "THIN_PRISM_FISHEYE", "FOV", "RAD_TAN_THIN_PRISM_FISHEYE", "DIVISION", "EUCM"],
+)
+def test_derivatives_also_on_the_axis(model, point):
+    rng, kind = np.random.default_rng(2), ft.Camera.named(model)
     pose = ft.SE3.exp(rng.normal(0, 0.5, 6))
     values = [pose, some_camera(kind, rng), pose @ np.array(point, float), np.array([300.0, 200])]
     assert_derivatives_match(ft.projection, values, 3)

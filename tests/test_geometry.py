@@ -150,3 +150,17 @@ def test_a_direction_moves_by_the_length_of_its_step(vector, angle):
 def test_bad_input_is_named(make, error, words):
     with pytest.raises(error, match=words):
         make()
+
+
+def test_a_plane_moves_with_its_points():
+    rng = np.random.default_rng(0)
+    coefficients, points = rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
+    planes, poses = ft.Plane.from_coefficients(coefficients), ft.SE3.exp(rng.normal(size=(9, 6)))
+    values = (coefficients[:, :3] * points).sum(axis=1) + coefficients[:, 3]
+    expected = values / np.linalg.norm(coefficients[:, :3], axis=1)
+    np.testing.assert_allclose(planes.distance(points), expected)
+    np.testing.assert_allclose((poses @ planes).distance(poses @ points), expected)
+    steps = rng.normal(0, 0.5, (9, 3))
+    np.testing.assert_allclose(planes.local(planes.retract(steps)), steps)
+    with pytest.raises(ft.InvalidValueError, match="no normal"):
+        ft.Plane.from_coefficients([0, 0, 0, 1])

@@ -15,7 +15,7 @@ from factree.geometry import checks, series
 from factree.geometry.manifold import Manifold
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
-from factree.trace.scalars import polynomial, stack, where
+from factree.trace.scalars import polynomial, sqrt, stack, where
 
 _NEWTON_STEPS, _DIFFERENCE = 30, 1e-6
 
@@ -77,8 +77,11 @@ class Camera(Manifold):
         )
 
     def _pixel(self, x: Any, y: Any, z: Any) -> list[Any]:
-        nearness, get = where(z > 0, 1 / where(z > 0, z, 1.0), np.nan), self.parameter
-        x, y = self.distort(x * nearness, y * nearness)
+        nearness = _reciprocal(z)
+        return self._scaled(*self.distort(x * nearness, y * nearness))
+
+    def _scaled(self, x: Any, y: Any) -> list[Any]:
+        get = self.parameter
         return [get("fx") * x + get("cx"), get("fy") * y + get("cy")]
 
     def project(self, point: ArrayLike) -> NDArray[Any]:
@@ -101,6 +104,16 @@ class Camera(Manifold):
                 area = _cross(by_x, by_y)
                 x, y = x + _cross(miss, by_y) / area, y + _cross(by_x, miss) / area
         return np.where(is_off[..., np.newaxis], np.nan, stack([x, y, 1.0]))
+
+
+def _root(square: Any) -> Any:
+    """NaN for a negative number, with no warning from NumPy."""
+    return sqrt(where(square >= 0, square, np.nan))
+
+
+def _reciprocal(depth: Any) -> Any:
+    """NaN unless it is positive."""
+    return where(depth > 0, 1 / where(depth > 0, depth, 1.0), np.nan)
 
 
 def _cross(a: NDArray[Any], b: NDArray[Any]) -> Any:
@@ -171,6 +184,57 @@ class ThinPrismFisheyeCamera(
     _Fisheye, model="THIN_PRISM_FISHEYE", names="fx fy cx cy k1 k2 p1 p2 k3 k4 sx1 sy1"
 ):
     """Equidistant, with radial, tangential and thin-prism distortion."""
+
+
+class RadTanThinPrismFisheyeCamera(
+    Camera,
+    model="RAD_TAN_THIN_PRISM_FISHEYE",
+    names="fx fy cx cy k0 k1 k2 k3 k4 k5 p0 p1 s0 s1 s2 s3",
+):
+    """Project Aria's: equidistant and radial, then tangential and thin-prism distortion of that."""
+
+    def distort(self, x: Any, y: Any) -> tuple[Any, Any]:
+        *radial, p0, p1, s0, s1, s2, s3 = self.components[4:]
+        shrink = series.angle_over_sine(x * x + y * y, 1.0)
+        scale = shrink * polynomial(shrink * shrink * (x * x + y * y), [1.0, *radial])
+        x, y = scale * x, scale * y
+        square = x * x + y * y
+        return (
+            x + 2 * p1 * x * y + p0 * (square + 2 * x * x) + square * (s0 + s1 * square),
+            y + 2 * p0 * x * y + p1 * (square + 2 * y * y) + square * (s2 + s3 * square),
+        )
+
+
+class _Division(Camera):
+    def _depth(self, x: Any, y: Any, z: Any) -> Any:
+        """With a negative k, the lens sees past its own plane."""
+        square = z * z - 4 * self.parameter("k") * (x * x + y * y)
+        return where(square >= 0, (z + _root(square)) / 2, 0.0)
+
+    def distort(self, x: Any, y: Any) -> tuple[Any, Any]:
+        nearness = _reciprocal(self._depth(x, y, 1.0))
+        return nearness * x, nearness * y
+
+    def _pixel(self, x: Any, y: Any, z: Any) -> list[Any]:
+        nearness = _reciprocal(self._depth(x, y, z))
+        return self._scaled(nearness * x, nearness * y)
+
+
+class SimpleDivisionCamera(_Division, model="SIMPLE_DIVISION", names="f cx cy k"):
+    """`DivisionCamera` with square pixels."""
+
+
+class DivisionCamera(_Division, model="DIVISION", names="fx fy cx cy k"):
+    """Fitzgibbon's division model: dividing by 1 + k r^2 undoes the distortion."""
+
+
+class EUCMCamera(Camera, model="EUCM", names="fx fy cx cy alpha beta"):
+    """The enhanced unified model (Khomutenko, Garcia and Martinet, 2016)."""
+
+    def distort(self, x: Any, y: Any) -> tuple[Any, Any]:
+        alpha, beta = self.components[4:]
+        scale = _reciprocal(alpha * _root(beta * (x * x + y * y) + 1) + 1 - alpha)
+        return scale * x, scale * y
 
 
 class StereoCamera(Camera, names="fx fy cx cy baseline"):
