@@ -56,6 +56,8 @@ from .gaussian.index import Steps as Steps
 from .gaussian.index import VariableIndex as VariableIndex
 from .gaussian.linear_graph import LinearGraph as LinearGraph
 from .geometry.cameras import Camera as Camera
+from .geometry.cameras import DivisionCamera as DivisionCamera
+from .geometry.cameras import EUCMCamera as EUCMCamera
 from .geometry.cameras import FisheyeCamera as FisheyeCamera
 from .geometry.cameras import FOVCamera as FOVCamera
 from .geometry.cameras import FullOpenCVCamera as FullOpenCVCamera
@@ -64,6 +66,8 @@ from .geometry.cameras import OpenCVFisheyeCamera as OpenCVFisheyeCamera
 from .geometry.cameras import PinholeCamera as PinholeCamera
 from .geometry.cameras import RadialCamera as RadialCamera
 from .geometry.cameras import RadialFisheyeCamera as RadialFisheyeCamera
+from .geometry.cameras import RadTanThinPrismFisheyeCamera as RadTanThinPrismFisheyeCamera
+from .geometry.cameras import SimpleDivisionCamera as SimpleDivisionCamera
 from .geometry.cameras import SimpleFisheyeCamera as SimpleFisheyeCamera
 from .geometry.cameras import SimplePinholeCamera as SimplePinholeCamera
 from .geometry.cameras import SimpleRadialCamera as SimpleRadialCamera
@@ -78,6 +82,7 @@ from .geometry.manifold import Manifold as Manifold
 from .geometry.planar import SE2 as SE2
 from .geometry.planar import SO2 as SO2
 from .geometry.planar import wrap_angle as wrap_angle
+from .geometry.plane import Plane as Plane
 from .geometry.rotation import SO3 as SO3
 from .geometry.spaces import Mat as Mat
 from .geometry.spaces import Scalar as Scalar
