@@ -4,7 +4,14 @@ import pickle
 
 import numpy as np
 import pytest
-from discrete_oracles import marginal, random_evidence, random_graph, random_net, sprinkler
+from discrete_oracles import (
+    marginal,
+    random_evidence,
+    random_graph,
+    random_net,
+    random_table,
+    sprinkler,
+)
 from numpy.testing import assert_allclose
 from oracles import data_file
 from scipy.special import logsumexp, softmax
@@ -141,6 +148,31 @@ def test_a_long_chain_matches_forward_backward_and_viterbi():
     for marginals in (posterior.marginals, chain.propagate({"x": seen}).marginals):
         assert_allclose(marginals["x"], expected / expected.sum(axis=1, keepdims=True), atol=1e-10)
     assert chain.most_probable({"x": seen}).log_probability == pytest.approx(max(last), rel=1e-11)
+
+
+@pytest.mark.parametrize("extreme", [1, 1e200])
+def test_variables_with_many_states_match_enumeration(extreme):
+    sizes = np.array([37, 2, 18, 3, 41])
+    for seed in range(12):
+        rng, graph, operands = np.random.default_rng(seed), ft.discrete.FactorGraph(), []
+        for variable, size in enumerate(sizes):
+            graph.add_variable(f"v{variable}", size)
+            operands += [np.ones(size), [variable]]
+        for _ in range(5):
+            scope = rng.permutation(5)[: rng.integers(1, 4)].tolist()
+            operands += [random_table(sizes[scope], rng, 0.1), scope]
+            graph.add_factor(scope, operands[-2])
+        scales = extreme ** rng.choice([-1.0, 1.0], sizes[0])
+        for table in (scales, scales, 1 / scales, 1 / scales):
+            graph.add_factor([0], table)
+        joint = np.einsum(*operands, range(5))
+        posterior = graph.infer()
+        assert posterior.log_evidence == pytest.approx(math.log(joint.sum()), abs=1e-9)
+        for v in range(5):
+            assert_allclose(posterior.marginals[v], marginal(joint, [v]), atol=1e-10)
+        assert_allclose(graph.joint([4, 1]), marginal(joint, [4, 1]), atol=1e-10)
+        best = tuple(map(int, graph.most_probable().states.values()))
+        assert joint[best] == pytest.approx(joint.max())
 
 
 def reference(kind):

@@ -13,12 +13,29 @@ from factree.errors import InvalidValueError, LimitError, ShapeError
 from factree.markup import notebook_table
 from factree.tables import evidence as findings
 from factree.tables import structure
-from factree.tables.conditionals import ROW_TOLERANCE, refusal, row_name, table_shape, wrong_sums
+from factree.tables.conditionals import (
+    ROW_TOLERANCE,
+    effect_name,
+    parent_sizes,
+    refusal,
+    row_name,
+    table_shape,
+    wrong_sums,
+)
 from factree.tables.domain import Domain, Selection, Variable, state_names
 from factree.tables.evidence import Evidence
 from factree.tables.factor_graph import FactorGraph
 from factree.tables.model import Model
-from factree.tables.storage import Floats, Product, Tables, as_weights, starts_of
+from factree.tables.noisy_max import NoisyMax
+from factree.tables.storage import (
+    NOISY_MAX,
+    Floats,
+    Product,
+    Tables,
+    as_table,
+    as_weights,
+    starts_of,
+)
 
 
 class Path(NamedTuple):
@@ -42,7 +59,7 @@ class BayesNet(Model):
     def __init__(self) -> None:
         super().__init__()
         self._parents: list[list[int]] = []
-        self._tables: list[Floats] = []
+        self._tables: list[Floats | NoisyMax] = []
 
     def __repr__(self) -> str:
         arcs = sum(map(len, self._parents))
@@ -80,7 +97,7 @@ class BayesNet(Model):
 
     @classmethod
     def _of_checked(
-        cls, domain: Domain, parents: list[list[int]], tables: list[Floats]
+        cls, domain: Domain, parents: list[list[int]], tables: list[Floats | NoisyMax]
     ) -> "BayesNet":
         """For the readers, which check many tables at once."""
         net = cls()
@@ -124,8 +141,13 @@ class BayesNet(Model):
         """A variable whose parents are already there. Returns its number."""
         names, own_parents = state_names(name, states), self._domain.select(parents)
         weights = self._checked(name, names, own_parents, table, normalize)
-        number = self._domain.add(name, names)
-        self._parents.append(own_parents)
+        return self._append(name, names, own_parents, weights)
+
+    def _append(
+        self, name: str, states: tuple[str, ...], parents: list[int], weights: Floats | NoisyMax
+    ) -> int:
+        number = self._domain.add(name, states)
+        self._parents.append(parents)
         self._tables.append(weights)
         self._compiled = None
         return number
@@ -142,32 +164,63 @@ class BayesNet(Model):
         A cause has one chance, for its second state, or one for each of its states. `leak` is the
         chance that something else turns it on.
         """
-        names, parents = state_names(name, states), self._domain.select(list(causes))
-        if len(names) != 2:
+        if len(names := state_names(name, states)) != 2:
             raise ShapeError(f"The noisy-OR {name!r} needs 2 states, off and on, not {len(names)}.")
-        shape, stays_off = table_shape(self._domain, name, 2, parents), np.ones(())
-        for size, (cause, given) in zip(
-            (*shape[:-1], 1), (*causes.items(), ("leak", [leak])), strict=True
-        ):
+
+        def effects(cause: str, given: float | Sequence[float], size: int) -> Floats:
             chances = as_weights(given, f"The chance of {cause!r}")
             chances = chances if chances.ndim else np.array([0, chances])
             if chances.shape != (size,) or chances.max() > 1:
                 raise InvalidValueError(f"{cause!r} needs {size} chances from 0 to 1, not {given}.")
-            stays_off = np.multiply.outer(stays_off, 1 - chances)
-        return self.add(name, names, np.concatenate([stays_off, 1 - stays_off], axis=-1), parents)
+            return np.array([1 - chances, chances]).T
+
+        by_cause = {c: effects(c, given, len(self.states(c))) for c, given in causes.items()}
+        return self.add_noisy_max(name, names, by_cause, effects("leak", [leak], 1)[0])
+
+    def add_noisy_max(
+        self,
+        name: str,
+        states: int | Sequence[str],
+        causes: Mapping[str, ArrayLike],
+        leak: ArrayLike | None = None,
+    ) -> int:
+        """A variable whose states rise in degree, and which takes the highest that a cause gives.
+
+        A cause has a row for each of its states: the distribution of what it gives by itself.
+        `leak` is such a row for everything else, which by default gives the first state.
+        """
+        names, parents = state_names(name, states), list(map(self._domain.number, causes))
+        sizes, count = parent_sizes(self._domain, name, parents), len(names)
+        given = [*causes.items(), ("leak", np.eye(1, count)[0] if leak is None else leak)]
+        parts = [as_weights(rows, f"The effect of {cause!r}") for cause, rows in given]
+        shapes = [*((size, count) for size in sizes), (count,)]
+        for (cause, _), part, shape in zip(given, parts, shapes, strict=True):
+            if part.shape != shape:
+                raise ShapeError(f"The effect of {cause!r} needs shape {shape}, not {part.shape}.")
+        effects = np.vstack(parts)
+        with np.errstate(over="ignore"):
+            sums = effects.sum(axis=1)
+        for row in np.flatnonzero(wrong_sums(sums, ROW_TOLERANCE)).tolist():
+            wrong = effect_name(self._domain, name, parents, row)
+            raise InvalidValueError(f"{wrong} sums to {sums[row]:.7g}, not 1.")
+        noisy = NoisyMax(effects / sums[:, np.newaxis], sizes, np.arange(count))
+        return self._append(name, names, parents, noisy.compact())
 
     def _product(self) -> Product:
         scopes = [[*own, child] for child, own in enumerate(self._parents)]
         starts = starts_of(list(map(len, scopes))).astype(np.int32)
         items = np.fromiter(itertools.chain.from_iterable(scopes), np.int32, starts[-1])
-        offsets = starts_of([table.size for table in self._tables])[:-1]
-        values = np.concatenate([np.zeros(0), *self._tables], axis=None)
-        self._tables = [  # as views, so that the numbers are held once
-            values[offset : offset + table.size].reshape(table.shape)
-            for offset, table in zip(offsets.tolist(), self._tables, strict=True)
-        ]
-        tables = Tables(self._domain.sizes(), Lists(starts, items), offsets, values)
-        return Product(tables, values, 0.0, has_parity=False)
+        noisy = {v: own for v, own in enumerate(self._tables) if isinstance(own, NoisyMax)}
+        plain = {v: own for v, own in enumerate(self._tables) if not isinstance(own, NoisyMax)}
+        values = np.concatenate([np.zeros(0), *plain.values()], axis=None)
+        offsets, offset = [NOISY_MAX] * len(scopes), 0
+        for variable, table in plain.items():  # as views, so that the numbers are held once
+            self._tables[variable] = values[offset : offset + table.size].reshape(table.shape)
+            offsets[variable] = offset
+            offset += table.size
+        sizes = self._domain.sizes()
+        tables = Tables(sizes, Lists(starts, items), np.array(offsets, np.int64), values)
+        return Product(tables, values, 0.0, noisy)
 
     def _irrelevant(self, needed: Iterable[int]) -> list[int]:
         kept = structure.with_ancestors(self._parents, needed)
@@ -185,12 +238,13 @@ class BayesNet(Model):
 
     def table(self, variable: Variable) -> Floats:
         """A copy of P(variable | parents)."""
-        return self._tables[self._domain.number(variable)].copy()
+        number = self._domain.number(variable)
+        return as_table(self._tables[number], repr(self._domain.names[number]))
 
     @property
     def parameter_count(self) -> int:
-        """How many numbers can be chosen freely."""
-        return sum(table.size - table.size // table.shape[-1] for table in self._tables)
+        """How many numbers can be chosen freely in tables of these shapes."""
+        return sum(math.prod(own.shape[:-1]) * (own.shape[-1] - 1) for own in self._tables)
 
     @property
     def joint_parameter_count(self) -> int:
@@ -207,9 +261,16 @@ class BayesNet(Model):
         for name, own_states, state in zip(names, self._domain.states, states, strict=True):
             if state < 0:
                 graph.add_variable(name, own_states)
-        for scope, table in self._compile().product.times(known.likelihoods).tables.unpacked():
-            place = tuple(slice(None) if states[v] < 0 else states[v] for v in scope)
-            graph.add_factor([names[v] for v in scope if states[v] < 0], table[place])
+        for scope, weights in self._compile().product.times(known.likelihoods).factors():
+            free, own = [names[v] for v in scope if states[v] < 0], [states[v] for v in scope]
+            if isinstance(weights, NoisyMax):
+                weights = weights.given(own).compact()
+            else:
+                weights = weights[tuple(slice(None) if state < 0 else state for state in own)]
+            if isinstance(weights, NoisyMax):
+                graph._add_noisy_max(free, weights)
+            else:
+                graph.add_factor(free, weights)
         return graph
 
     def _draw(
@@ -219,7 +280,10 @@ class BayesNet(Model):
             return super()._draw(count, evidence, rng, memory_limit)
         draws = np.empty((len(self._parents), count), np.int32)
         for variable in structure.parents_first(self._parents, self._domain.names):
-            bounds = self._tables[variable].cumsum(axis=-1)
+            if isinstance(table := self._tables[variable], NoisyMax):
+                draws[variable] = table.draw([draws[v] for v in self._parents[variable]], rng)
+                continue
+            bounds = table.cumsum(axis=-1)
             bounds /= bounds[..., -1:]
             rows, uniforms = tuple(draws[self._parents[variable]]), rng.random(count)
             draws[variable] = sum(

@@ -12,12 +12,16 @@ from factree.tables.storage import Floats, table_entries
 ROW_TOLERANCE = 1e-5  # a row that misses 1 by no more is rescaled without a word
 
 
-def table_shape(domain: Domain, name: str, size: int, parents: list[int]) -> tuple[int, ...]:
+def parent_sizes(domain: Domain, name: str, parents: list[int]) -> tuple[int, ...]:
     if len(set(parents)) < len(parents):
         raise InvalidValueError(
             f"{name!r} has the parent {domain.names[repeated(parents)]!r} twice."
         )
-    shape = (*[len(domain.states[parent]) for parent in parents], size)
+    return tuple([len(domain.states[parent]) for parent in parents])
+
+
+def table_shape(domain: Domain, name: str, size: int, parents: list[int]) -> tuple[int, ...]:
+    shape = (*parent_sizes(domain, name, parents), size)
     table_entries(shape, repr(name))
     return shape
 
@@ -38,3 +42,12 @@ def row_name(domain: Domain, name: str, parents: list[int], row: int) -> str:
 def refusal(row: str, total: float) -> str:
     cure = " To rescale such rows, pass normalize=True (--normalize)."
     return f"{row} sums to {total:.7g}, not 1.{cure if 0 < total < math.inf else ''}"
+
+
+def effect_name(domain: Domain, name: str, causes: list[int], row: int) -> str:
+    """Of a row of a noisy-MAX's effects."""
+    for cause in causes:
+        if row < len(states := domain.states[cause]):
+            return f"P({name} | only {domain.names[cause]}={states[row]})"
+        row -= len(states)
+    return f"The leak of {name}"

@@ -1,7 +1,8 @@
 """Multiplies tables and sums the product onto others, without ever storing it.
 
 The product is formed a cache-sized block at a time. Zeros leave the block as soon as they appear,
-and the sparsest tables move to the front, so deterministic relations cost little.
+and the sparsest tables move to the front, so deterministic relations cost little. A variable with
+many states instead gives rows, which need no maps and are multiplied by vector instructions.
 """
 
 from typing import Any, NamedTuple
@@ -9,14 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Indices, indices
+from factree.elimination.graph import NONE, Indices, indices
 from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import tail, wide
-from factree.jit.team import atomic_add
+from factree.jit.team import atomic_load
 from factree.tables.semiring import TINY, one, plus, times, zero
 from factree.tables.storage import Floats
 
 _LONGEST_BLOCK = 512
+_SHORTEST_ROW = 16
 _MAP_ENTRIES = 1 << 15
 _PATTERN_ENTRIES = 1 << 20
 _MOST_PATTERNS = 1 << 12
@@ -203,9 +205,103 @@ def _next_block(work: Workspace, job: Job, outer: int) -> bool:
     return False
 
 
-@subroutine
-def contract(work: Workspace, job: Job, values: Floats, store: Floats) -> bool:
-    """Add the product of the inputs to each output. Returns whether an entry fell below TINY."""
+@inline
+def _row_axis(work: Workspace, job: Job) -> int:
+    """The long axis along which the tables lie closest in memory, or NONE."""
+    best, least_stride = NONE, 0
+    for axis in range(job.axes):
+        if work.extents[axis] >= _SHORTEST_ROW:
+            stride = 0
+            for k in range(job.operands):
+                stride = max(stride, work.strides[k * job.axes + axis])
+            if best == NONE or stride < least_stride:
+                best, least_stride = axis, stride
+    return best
+
+
+@inline
+def _move_last(numbers: NDArray[np.int64], count: int, place: int) -> None:
+    numbers[place], numbers[count - 1] = numbers[count - 1], numbers[place]
+
+
+@inline
+def _multiply_row(row: Floats, length: int, table: Floats, stride: int, in_logs: bool) -> int:
+    """Returns how many entries fell below TINY."""
+    tiny_entries = 0
+    if in_logs:
+        for at in range(length):
+            row[at] += table[at * stride]
+    else:
+        for at in range(length):
+            before, weight = row[at], table[at * stride]
+            row[at] = before * weight
+            tiny_entries += (before * weight < TINY) & (before != 0) & (weight != 0)
+    return tiny_entries
+
+
+@inline
+def _add_row(
+    row: Floats, length: int, table: Floats, stride: int, in_logs: bool, maximize: bool
+) -> None:
+    if stride:
+        for at in range(length):
+            table[at * stride] = plus(table[at * stride], row[at], in_logs, maximize)
+        return
+    first = second = third = fourth = zero(in_logs)  # four sums do not wait for each other
+    for at in range(0, length - 3, 4):
+        first = plus(first, row[at], in_logs, maximize)
+        second = plus(second, row[at + 1], in_logs, maximize)
+        third = plus(third, row[at + 2], in_logs, maximize)
+        fourth = plus(fourth, row[at + 3], in_logs, maximize)
+    for at in range(length & -4, length):
+        first = plus(first, row[at], in_logs, maximize)
+    for part in (first, second, third, fourth):
+        table[0] = plus(table[0], part, in_logs, maximize)
+
+
+@inline
+def _contract_row(work: Workspace, job: Job, values: Floats, store: Floats) -> int:
+    """Along the last axis. Returns how many entries fell below TINY."""
+    last, row, in_logs = job.axes - 1, work.products, job.in_logs
+    length, common, tiny_entries = work.extents[last], one(in_logs), 0
+    for k in range(job.inputs):
+        operand = work.operands[k]
+        if work.strides[k * job.axes + last] == 0:
+            weight = (values if operand.is_factor else store)[operand.base]
+            if weight == zero(in_logs):
+                return 0
+            common = times(common, weight, in_logs)
+    tiny_entries += common < TINY
+    for at in range(length):
+        row[at] = common
+    for k in range(job.operands):
+        operand, stride = work.operands[k], work.strides[k * job.axes + last]
+        table = tail(values if operand.is_factor else store, operand.base)
+        if k < job.inputs:
+            tiny_entries += _multiply_row(row, length, table, stride, in_logs) if stride else 0
+        elif in_logs or job.maximize:
+            _add_row(row, length, table, stride, in_logs, job.maximize)
+        else:
+            _add_row(row, length, table, stride, False, False)
+    return tiny_entries
+
+
+@inline
+def _contract_rows(work: Workspace, job: Job, axis: int, values: Floats, store: Floats) -> int:
+    _move_last(work.extents, job.axes, axis)
+    for k in range(job.operands):
+        _move_last(tail(work.strides, k * job.axes), job.axes, axis)
+    for outer in range(job.axes):
+        work.digits[outer] = 0
+    tiny_entries = 0
+    while True:
+        tiny_entries += _contract_row(work, job, values, store)
+        if not _next_block(work, job, job.axes - 1) or atomic_load(work.stop, 0):
+            return tiny_entries
+
+
+@inline
+def _contract_blocks(work: Workspace, job: Job, values: Floats, store: Floats) -> int:
     outer, block, slots = _map_block(work, job)
     tiny_entries = 0
     while True:
@@ -214,5 +310,16 @@ def contract(work: Workspace, job: Job, values: Floats, store: Floats) -> bool:
             for at in range(live):
                 tiny_entries += work.products[at] < TINY
             _accumulate(work, job, block, live, store)
-        if not _next_block(work, job, outer) or atomic_add(work.stop, 0, 0):
-            return tiny_entries > 0 and not job.in_logs
+        if not _next_block(work, job, outer) or atomic_load(work.stop, 0):
+            return tiny_entries
+
+
+@subroutine
+def contract(work: Workspace, job: Job, values: Floats, store: Floats) -> bool:
+    """Add the product of the inputs to each output. Returns whether an entry fell below TINY."""
+    axis = _row_axis(work, job)
+    if axis == NONE:
+        tiny_entries = _contract_blocks(work, job, values, store)
+    else:
+        tiny_entries = _contract_rows(work, job, axis, values, store)
+    return tiny_entries > 0 and not job.in_logs

@@ -9,7 +9,8 @@ from factree.elimination.graph import Indices
 from factree.errors import InvalidValueError, ShapeError
 from factree.tables.domain import Selection, repeated, state_names
 from factree.tables.model import Model
-from factree.tables.storage import EVEN, ODD, Batch, Product, as_weights, table_entries
+from factree.tables.noisy_max import NoisyMax
+from factree.tables.storage import EVEN, NOISY_MAX, ODD, Batch, Product, as_weights, table_entries
 
 
 class FactorGraph(Model):
@@ -47,6 +48,10 @@ class FactorGraph(Model):
         self._compiled, first = None, self._factor_count
         self._factor_count += len(batch.scopes)
         return range(first, self._factor_count)
+
+    def _add_noisy_max(self, variables: Selection, noisy: NoisyMax) -> None:
+        rows = np.array([self._domain.select(variables)], np.int32)
+        self._append(Batch(rows, np.array([NOISY_MAX], np.int64), np.zeros((0, 0)), noisy))
 
     def _named_twice(self, variable: int) -> InvalidValueError:
         return InvalidValueError(f"A factor names {self._domain.names[variable]!r} twice.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices, Lists, adjacency, indices
-from factree.elimination.min_fill import minimum_fill
+from factree.elimination.min_fill import Ordering, minimum_fill
 from factree.elimination.minimum_degree import minimum_degree
 from factree.elimination.tree import CliqueTree, clique_tree, elimination_tree, one_clique
 from factree.errors import LimitError
@@ -24,6 +24,7 @@ Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
 _BIT = 64  # logarithms of sizes, as whole numbers
 _NOT_WORTH_ORDERING = 20_000  # multiplications that take less time than the calls to order them
 _WORTH_REHOSTING = 50_000  # entries, likewise
+_WORTH_A_SECOND_ORDER = 1e6  # entries, likewise
 
 
 class Layout(NamedTuple):
@@ -149,8 +150,27 @@ def _keep_root(cliques: CliqueTree) -> CliqueTree:
     return cliques._replace(separators=Lists(cliques.separators.start, items))
 
 
+def _order(graph: Lists, sizes: Indices, groups: Indices | None, named: int) -> Ordering | None:
+    """Summing the hidden variables first gives the cliques of the tables that they stand for.
+
+    A greedy order can miss those where many chains run through a few variables.
+    """
+    greedy = minimum_fill(graph, sizes, groups)
+    if named == len(sizes) or (greedy and greedy.entries < _WORTH_A_SECOND_ORDER):
+        return greedy
+    hidden_first = np.zeros_like(sizes) if groups is None else 2 * groups
+    hidden_first[:named] += 1
+    found = filter(None, (greedy, minimum_fill(graph, sizes, hidden_first)))
+    return min(found, key=lambda ordering: ordering.entries, default=None)
+
+
 def _triangulate(
-    scopes: Lists, sizes: Indices, last: Indices | None, purpose: Purpose, memory_limit: float
+    scopes: Lists,
+    sizes: Indices,
+    named: int,
+    last: Indices | None,
+    purpose: Purpose,
+    memory_limit: float,
 ) -> CliqueTree:
     count, linked, groups = len(sizes), scopes, None
     keeps_root = purpose == "joint" and last is not None and len(last) > 0
@@ -161,7 +181,7 @@ def _triangulate(
             items = np.concatenate([scopes.items, last])
             linked = Lists(np.append(scopes.start, np.int32(len(items))), items)
     graph = adjacency(linked, count)
-    ordering = minimum_fill(graph, sizes, groups)
+    ordering = _order(graph, sizes, groups, named)
     if ordering is None:
         raise too_large(_log2_bytes_by_degree(graph, sizes, groups), memory_limit)
     tree = elimination_tree(graph, sizes, ordering.order)
@@ -174,11 +194,17 @@ def _triangulate(
 
 
 def junction_tree(
-    tables: Tables, states: Indices, last: Indices | None, purpose: Purpose, memory_limit: float
+    tables: Tables,
+    states: Indices,
+    named: int,
+    last: Indices | None,
+    purpose: Purpose,
+    memory_limit: float,
 ) -> JunctionTree:
     """The tree in which the variables `last`, which are free and have several states, come last.
 
     For a "joint" they are the last clique. For a "choice" each has a clique of its own.
+    Variables from `named` on are hidden ones, of chains.
     """
     count = len(tables.sizes)
     scopes, sizes = Lists(tables.scopes.start, indices(len(tables.scopes.items))), indices(count)
@@ -187,7 +213,7 @@ def junction_tree(
     if last is None and count and work < _NOT_WORTH_ORDERING and 8 * assignments <= memory_limit:
         cliques = _one_clique(scopes, count)
     else:
-        cliques = _triangulate(scopes, sizes, last, purpose, memory_limit)
+        cliques = _triangulate(scopes, sizes, named, last, purpose, memory_limit)
         sizes = sizes[cliques.order]
     ends = len(cliques.first_frontal)
     upward, message_start = np.arange(ends - 1, dtype=np.int32), np.empty(ends, np.int64)

@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import Indices
 from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, tail
+from factree.jit.spans import spans, tail, window
+from factree.tables.noisy_messages import NoisyFactors, through_noisy_max
 from factree.tables.semiring import TINY, one, plus, times, zero
 from factree.tables.storage import Floats, Tables
 
-IMPOSSIBLE = -1.0  # in place of a change
+IMPOSSIBLE, TOO_MANY_TRADE_OFFS = -1.0, -2.0  # in place of a change
 
-_ODD = -2  # as in storage.py, whose constants the kernel cache does not watch
+_ODD, _NOISY_MAX = -2, -3  # as in storage.py, whose constants the kernel cache does not watch
 _LOG_TINY = math.log(TINY)
 _LOWEST_LOG = -1e8  # certainty can double each turn round a loop, and would swamp the sums
 
@@ -28,6 +29,7 @@ class Network(NamedTuple):
 
     tables: Tables  # scaled
     log_values: Floats
+    noisy: NoisyFactors
     least_log: float  # of the scaled values that are not zero
     states: Indices
     state_starts: NDArray[np.int64]
@@ -188,14 +190,20 @@ def update_factors(
         least = _gather(net, first, end)
         if math.isnan(least):
             return IMPOSSIBLE
-        in_logs = least + net.least_log < _LOG_TINY
+        in_logs = least + net.least_log < _LOG_TINY or offset == _NOISY_MAX
         for at in range(net.slot_starts[end] - origin):
             net.outgoing[at] = zero(in_logs)
             if not in_logs and net.incoming[at] != 0:
                 net.incoming[at] = math.exp(net.incoming[at])
             elif not in_logs:
                 net.incoming[at] = 1
-        if offset < 0:
+        if offset == _NOISY_MAX:
+            slots = window(net.slot_starts, first, end - first + 1)
+            if not through_noisy_max(
+                net.noisy, factors[turn], slots, net.incoming, net.outgoing, maximize
+            ):
+                return TOO_MANY_TRADE_OFFS
+        elif offset < 0:
             _through_parity(net, end - first, offset == _ODD, in_logs, maximize)
         else:
             table = tail(net.log_values if in_logs else net.tables.values, offset)

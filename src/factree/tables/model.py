@@ -1,6 +1,7 @@
 """The queries that Bayes nets and factor graphs both answer."""
 
 import abc
+import contextlib
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Indices
+from factree.elimination.graph import NONE, Indices
 from factree.errors import ImpossibleEvidenceError, InvalidValueError, LimitError
 from factree.jit import host
 from factree.tables import evidence as findings
+from factree.tables.chains import Chains, decompose
 from factree.tables.domain import Domain, Selection, Variable, is_integer, repeated
 from factree.tables.evidence import Evidence
 from factree.tables.exact import DRAWS_PER_CALL, Elimination
 from factree.tables.junction import FREE, PRUNED, JunctionTree, Purpose, junction_tree
+from factree.tables.marginal_map import STEPS_PER_FACTOR, best_states
 from factree.tables.propagation import Schedule, Settings, propagate
 from factree.tables.results import Beliefs, Explanation, Marginals, Posterior
-from factree.tables.storage import Floats, Product, starts_of, table_entries
+from factree.tables.storage import Floats, Product, as_table, starts_of, table_entries
 
 _KEPT_TREES = 16
 _NUMBERS = (int, float, np.integer, np.floating)
@@ -32,17 +35,40 @@ class Compiled(NamedTuple):
     product: Product
     state_starts: NDArray[np.int64]
     trees: dict[Any, JunctionTree]
+    chains: dict[bool, Chains]  # by whether they are of flags
 
     @classmethod
     def of(cls, product: Product) -> "Compiled":
-        return cls(product, starts_of(product.tables.sizes), {})
+        return cls(product, starts_of(product.tables.sizes), {}, {})
 
 
 class _Plan(NamedTuple):
-    product: Product  # with the likelihoods, and with tables in place of parity factors
+    product: Product  # with the likelihoods, and with chains in place of factors that have no table
     states: Indices
+    chains: Chains
     tree: JunctionTree
     is_last: NDArray[np.bool_]
+
+
+def _memory_limit(given: float | None) -> float:
+    limit = _HALF_THE_MEMORY if given is None else given
+    if not (isinstance(limit, _NUMBERS) and limit >= 1):
+        raise InvalidValueError(f"memory_limit must be a count of bytes, not {limit!r}.")
+    return float(limit)
+
+
+def _require_room_for_samples(count: int, variables: int) -> None:
+    if 12 * int(count) * variables > _HALF_THE_MEMORY:
+        raise LimitError(f"{count:,} samples would not fit in memory. Draw them in parts.")
+
+
+def _is_asked(chains: Chains, asked: list[int] | None) -> NDArray[np.bool_]:
+    """A query about all variables still sums over those that a noisy-MAX hides."""
+    if asked is None:
+        return np.asarray(chains.chain_of() == NONE)
+    is_asked = np.zeros(len(chains.product.tables.sizes), np.bool_)
+    is_asked[asked] = True
+    return is_asked
 
 
 class Model(abc.ABC):
@@ -77,11 +103,10 @@ class Model(abc.ABC):
 
     def factors(self) -> list[tuple[tuple[str, ...], Floats]]:
         """Each factor's variables, and a copy of its table with an axis for each."""
-        tables = self._compile().product.tables
         names = self._domain.names
         return [
-            (tuple(names[number] for number in scope), table.copy())
-            for scope, table in tables.unpacked()
+            (tuple(names[variable] for variable in scope), as_table(weights, f"Factor {number}"))
+            for number, (scope, weights) in enumerate(self._compile().product.factors())
         ]
 
     @property
@@ -89,35 +114,41 @@ class Model(abc.ABC):
         return len(self._compile().product.tables.offsets)
 
     def _plan(
-        self, evidence: Evidence, asked: list[int] | None, purpose: Purpose, memory_limit: float
+        self,
+        evidence: Evidence,
+        asked: list[int] | None,
+        purpose: Purpose,
+        memory_limit: float,
+        *,
+        maximize: bool = False,
+        by_flags: bool = False,
     ) -> _Plan:
-        product, _, trees = self._compile()
+        whole, _, trees, known_chains = self._compile()
         known = findings.parse(self._domain, evidence)
-        states, last, is_last = known.states, None, _NO_VARIABLES
         if asked is not None:
-            states[self._irrelevant([*asked, *known.variables()])] = PRUNED
-        if product.has_parity:
-            product = product.without_parity
-            sums = np.full(len(product.tables.sizes) - len(states), FREE, np.int32)
-            states = np.concatenate([states, sums])
+            known.states[self._irrelevant([*asked, *known.variables()])] = PRUNED
+        if by_flags not in known_chains:
+            known_chains[by_flags] = decompose(whole, by_flags=by_flags)
+        chains = known_chains[by_flags]
+        product, states = chains.product, chains.with_hidden(known.states)
         if known.likelihoods:
             product = product.times(known.likelihoods)
+        last, is_last = None, _NO_VARIABLES
         if purpose != "marginals":
-            is_last = np.zeros(len(states), np.bool_)
-            is_last[slice(None) if asked is None else asked] = True
+            is_last = _is_asked(chains, asked) if maximize or asked is not None else states == FREE
             is_last &= (states == FREE) & (product.tables.sizes > 1)
             last = np.flatnonzero(is_last).astype(np.int32)
         # A tree depends on which variables are observed, and not on their states.
         soft = [batch.scopes.tobytes() for batch in known.likelihoods]
-        key = (purpose, np.minimum(states, 0).tobytes(), is_last.tobytes(), *soft)
+        key = (purpose, by_flags, np.minimum(states, 0).tobytes(), is_last.tobytes(), *soft)
         tree = trees.pop(key, None)
         trees[key] = tree = tree or junction_tree(
-            product.tables, states, last, purpose, memory_limit
+            product.tables, states, len(known.states), last, purpose, memory_limit
         )
         if len(trees) > _KEPT_TREES:
             for oldest in list(trees)[:-_KEPT_TREES]:
                 trees.pop(oldest, None)
-        return _Plan(product, states, tree, is_last)
+        return _Plan(product, states, chains, tree, is_last)
 
     def _eliminate(
         self,
@@ -128,14 +159,14 @@ class Model(abc.ABC):
         maximize: bool = False,
     ) -> tuple[Elimination, Indices, NDArray[np.bool_]]:
         """The collected messages, the observed states, and which variables came last."""
-        limit = _HALF_THE_MEMORY if memory_limit is None else memory_limit
-        if not (isinstance(limit, _NUMBERS) and limit >= 1):
-            raise InvalidValueError(f"memory_limit must be a count of bytes, not {limit!r}.")
-        product, states, tree, is_last = self._plan(evidence, asked, purpose, float(limit))
+        limit = _memory_limit(memory_limit)
+        product, states, _, tree, is_last = self._plan(
+            evidence, asked, purpose, limit, maximize=maximize
+        )
         entries = self._compile().state_starts.item(-1) if purpose == "marginals" else 0
         maximized = is_last if maximize else _NO_VARIABLES
         try:
-            done = Elimination(product, states, tree, float(limit), entries, maximized)
+            done = Elimination(product, states, tree, limit, entries, maximized)
         except ImpossibleEvidenceError:
             raise findings.impossible(evidence) from None
         return done, states, is_last
@@ -214,6 +245,39 @@ class Model(abc.ABC):
         apart = entropy(first | conditions) + entropy(second | conditions)
         return max(0.0, apart - entropy(set(every)) - entropy(conditions))
 
+    def _search(
+        self, evidence: Evidence, asked: list[int] | None, memory_limit: float
+    ) -> tuple[Indices, float] | None:
+        """The best states by `marginal_map.py`; None if a junction tree finds them sooner."""
+        tree_steps = math.inf
+        with contextlib.suppress(LimitError):
+            tree = self._plan(evidence, asked, "choice", memory_limit, maximize=True).tree
+            if tree.bytes_needed <= memory_limit:
+                tree_steps = tree.layout.work_before.item(-1)
+        if tree_steps < STEPS_PER_FACTOR * self.factor_count:
+            return None
+        try:
+            plan = self._plan(evidence, asked, "marginals", memory_limit, by_flags=True)
+            return best_states(
+                plan.product,
+                plan.states,
+                is_maximized=_is_asked(plan.chains, asked),
+                chain_of=plan.chains.chain_of(),
+                position=plan.tree.layout.cliques.position,
+                memory_limit=memory_limit,
+                most_steps=tree_steps,
+            )
+        except ImpossibleEvidenceError:
+            raise findings.impossible(evidence) from None
+        except LimitError:
+            if tree_steps < math.inf:
+                return None
+        raise LimitError(
+            "Too many sets of causes could be the most probable to compare them all. Ask about "
+            "fewer variables, or for an approximate answer use model.propagate(..., "
+            "maximize=True), or --method loopy."
+        )
+
     def most_probable(
         self,
         evidence: Evidence = None,
@@ -223,16 +287,22 @@ class Model(abc.ABC):
     ) -> Explanation:
         """The best states of all variables, or of `variables` with the others summed out."""
         asked = None if variables is None else self._domain.select(variables)
-        done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
-        best = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel().tolist()
+        found = None
+        if self._compile().product.noisy:
+            found = self._search(evidence, asked, _memory_limit(memory_limit))
+        if found is None:
+            done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
+            found = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel(), done.log_total
+        best, log_probability = found[0].tolist(), float(found[1])
         names, state_names = self._domain.names, self._domain.states
         shown = range(len(names)) if asked is None else asked
-        return Explanation({names[v]: state_names[v][best[v]] for v in shown}, done.log_total)
+        return Explanation({names[v]: state_names[v][best[v]] for v in shown}, log_probability)
 
     def _draw(
         self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None
     ) -> Indices:
         done, states, is_last = self._eliminate(evidence, None, "choice", memory_limit)
+        _require_room_for_samples(count, len(states))
         uniforms = np.empty(len(states) * count)
         for first in range(0, len(uniforms), DRAWS_PER_CALL):
             rng.random(out=uniforms[first : first + DRAWS_PER_CALL])
@@ -249,8 +319,7 @@ class Model(abc.ABC):
         """Independent exact draws: for each variable, the positions of `count` states."""
         if not is_integer(count) or count < 0:
             raise InvalidValueError(f"count must be a whole number from 0, not {count!r}.")
-        if 12 * int(count) * len(self._domain.names) > _HALF_THE_MEMORY:
-            raise LimitError(f"{count:,} samples would not fit in memory. Draw them in parts.")
+        _require_room_for_samples(count, len(self._domain.names))
         draws = self._draw(count, evidence, np.random.default_rng(seed), memory_limit)
         return dict(zip(self._domain.names, draws, strict=False))
 

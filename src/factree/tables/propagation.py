@@ -8,10 +8,11 @@ import numpy as np
 
 from factree.elimination.forest import grow_forest
 from factree.elimination.graph import NONE, Indices
-from factree.errors import ImpossibleEvidenceError
+from factree.errors import ImpossibleEvidenceError, LimitError
 from factree.tables.domain import Domain
 from factree.tables.ising import Pairs, update_pairs
-from factree.tables.messages import IMPOSSIBLE, Network, update_factors
+from factree.tables.messages import IMPOSSIBLE, TOO_MANY_TRADE_OFFS, Network, update_factors
+from factree.tables.noisy_messages import noisy_factors
 from factree.tables.results import Beliefs, Marginals, Messages
 from factree.tables.storage import Floats, Product, Tables, starts_of
 
@@ -38,6 +39,7 @@ def _network(product: Product, states: Indices) -> Network:
     return Network(
         tables._replace(values=product.scaled),
         product.logs,
+        noisy_factors(product.noisy),
         math.log(product.scaled.min(initial=1, where=product.scaled > 0)),
         states,
         state_starts,
@@ -59,6 +61,11 @@ def _update(
     change = update_factors(net, factors, maximize, damping, at_once)
     if change == IMPOSSIBLE:
         raise ImpossibleEvidenceError
+    if change == TOO_MANY_TRADE_OFFS:
+        raise LimitError(
+            "Max-product messages through a noisy-OR or noisy-MAX would have to compare too many "
+            "sets of causes that are nearly equally good. Use most_probable, or sum-product."
+        )
     return change
 
 

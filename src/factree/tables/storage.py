@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,22 +10,23 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.elimination.graph import Indices, Lists
 from factree.errors import InvalidValueError, LimitError
+from factree.tables.noisy_max import NoisyMax
 
 Floats: TypeAlias = NDArray[np.float64]
 
 EVEN, ODD = -1, -2  # in place of an offset: a parity factor, which has no table
+NOISY_MAX = -3  # likewise
 MOST_ENTRIES = 1 << 28  # of one table
 MOST_AXES = 60  # NumPy's arrays have up to 64
-
-_XOR = np.array([1.0, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1])  # c = a ^ b; then a = 0; then a = 1
 
 
 class Batch(NamedTuple):
     """Factors of one shape. Several may start at the same table."""
 
     scopes: Indices  # a row a factor
-    offsets: NDArray[np.int64]  # into `tables`, or EVEN or ODD
+    offsets: NDArray[np.int64]  # into `tables`, or EVEN, ODD or NOISY_MAX
     tables: Floats  # a flat row a table
+    noisy: NoisyMax | None = None  # the batch's one factor, if it is such
 
 
 class Tables(NamedTuple):
@@ -35,19 +36,6 @@ class Tables(NamedTuple):
     scopes: Lists
     offsets: NDArray[np.int64]
     values: Floats
-
-    def unpacked(self) -> Iterator[tuple[list[int], Floats]]:
-        """Each factor's variables and table. A parity factor's table is written out."""
-        starts, items, sizes = (array.tolist() for array in (*self.scopes, self.sizes))
-        for factor, offset in enumerate(self.offsets.tolist()):
-            scope = items[starts[factor] : starts[factor + 1]]
-            shape = [sizes[variable] for variable in scope]
-            entries = table_entries(shape, f"Factor {factor}")
-            if offset < 0:
-                is_odd = np.bitwise_count(np.arange(entries, dtype=np.int32)) % 2
-                yield scope, (is_odd == (offset == ODD)).astype(np.float64).reshape(shape)
-            else:
-                yield scope, self.values[offset : offset + entries].reshape(shape)
 
 
 def starts_of(lengths: Sequence[int] | NDArray[Any]) -> NDArray[np.int64]:
@@ -64,6 +52,14 @@ def table_entries(shape: Sequence[int], owner: str) -> int:
             f"are {MOST_ENTRIES:,} entries and {MOST_AXES} variables."
         )
     return entries
+
+
+def as_table(weights: Floats | NoisyMax, owner: str) -> Floats:
+    """A copy, or a noisy-MAX written out."""
+    if not isinstance(weights, NoisyMax):
+        return weights.copy()
+    table_entries(weights.shape, f"{owner} is a noisy-OR or noisy-MAX. Written out, it")
+    return weights.table()
 
 
 def as_weights(table: ArrayLike, owner: str) -> Floats:
@@ -87,22 +83,31 @@ class Product:
     shrink. `log_scale` is what that took out of the whole.
     """
 
-    def __init__(self, tables: Tables, scaled: Floats, log_scale: float, has_parity: bool) -> None:
-        self.tables, self.scaled, self.log_scale = tables, scaled, log_scale
-        self.has_parity = has_parity
+    def __init__(
+        self, tables: Tables, scaled: Floats, log_scale: float, noisy: Mapping[int, NoisyMax]
+    ) -> None:
+        self.tables = tables
+        self.scaled = scaled
+        self.log_scale = log_scale
+        self.noisy = noisy  # by factor
 
     @classmethod
     def of_constant(cls, sizes: Indices) -> "Product":
         scopes = Lists(np.zeros(1, np.int32), np.zeros(0, np.int32))
-        return cls(Tables(sizes, scopes, np.zeros(0, np.int64), np.zeros(0)), np.zeros(0), 0, False)
+        return cls(Tables(sizes, scopes, np.zeros(0, np.int64), np.zeros(0)), np.zeros(0), 0, {})
 
     @functools.cached_property
     def logs(self) -> Floats:
         with np.errstate(divide="ignore"):
             return np.log(self.tables.values)
 
-    def times(self, batches: Sequence[Batch], sizes: Indices | None = None) -> "Product":
-        """With more factors, and perhaps more variables."""
+    def times(
+        self, batches: Sequence[Batch], sizes: Indices | None = None, *, rescale: bool = True
+    ) -> "Product":
+        """With more factors, and perhaps more variables.
+
+        Conditional tables that a query may leave out must not be rescaled, and need not be.
+        """
         old, table_shapes = self.tables, [batch.tables.shape for batch in batches]
         counts = np.array([len(batch.scopes) for batch in batches], np.int64)
         arities = np.array([batch.scopes.shape[1] for batch in batches], np.int64)
@@ -113,7 +118,7 @@ class Product:
         values = np.concatenate([old.values[:0], *(batch.tables for batch in batches)], axis=None)
         lengths = lengths.repeat(table_counts)
         starts = starts_of(lengths)[:-1]
-        largest = np.maximum.reduceat(values, starts)
+        largest = np.maximum.reduceat(values, starts) if rescale else np.ones(len(starts))
         largest[largest == 0] = 1
         # What would round to zero stays above it, so that the kernels see the underflow.
         scaled = np.maximum(values / largest.repeat(lengths), 1e-300 * (values > 0))
@@ -129,28 +134,34 @@ class Product:
             np.concatenate([old.offsets, offsets + is_table * len(old.values)]),
             np.concatenate([old.values, values]),
         )
-        has_parity = self.has_parity or not is_table.all()
-        return Product(tables, np.concatenate([self.scaled, scaled]), float(log_scale), has_parity)
+        noisy = dict(self.noisy)
+        for batch, first in zip(batches, starts_of(counts).tolist(), strict=False):
+            if batch.noisy:
+                noisy[len(old.offsets) + first] = batch.noisy
+        return Product(tables, np.concatenate([self.scaled, scaled]), float(log_scale), noisy)
 
-    @functools.cached_property
-    def without_parity(self) -> "Product":
-        """Each parity factor as a chain of running sums, which become the last variables."""
+    def only_tables(self) -> "Product":
+        """Without the factors that have no table."""
         sizes, scopes, offsets, values = self.tables
-        lengths, is_parity = np.diff(scopes.start), offsets < 0
-        in_parity = is_parity.repeat(lengths)
-        bits, bit_starts = scopes.items[in_parity], starts_of(lengths[is_parity])
-        checks = np.arange(len(bit_starts) - 1)
-        before = len(sizes) + np.arange(len(bits)) + checks.repeat(lengths[is_parity])
-        first, last = len(sizes) + bit_starts[:-1] + checks, len(sizes) + bit_starts[1:] + checks
-        links = np.column_stack([before, bits, before + 1]).astype(np.int32)
-        ends = np.concatenate([first, last]).astype(np.int32)[:, np.newaxis]
-        end_offsets = np.concatenate([0 * checks, 2 * (offsets[is_parity] == ODD)])
-        others = Lists(starts_of(lengths[~is_parity]).astype(np.int32), scopes.items[~in_parity])
-        rest = Tables(sizes, others, offsets[~is_parity], values)
-        return Product(rest, self.scaled, self.log_scale, False).times(
-            [
-                Batch(links, np.zeros(len(links), np.int64), _XOR[:8].reshape(1, 8)),
-                Batch(ends, end_offsets, _XOR[8:].reshape(2, 2)),
-            ],
-            np.concatenate([sizes, np.full(len(bits) + len(checks), 2, np.int32)]),
-        )
+        lengths, is_table = np.diff(scopes.start), offsets >= 0
+        starts = starts_of(lengths[is_table]).astype(np.int32)
+        kept = Lists(starts, scopes.items[is_table.repeat(lengths)])
+        tables = Tables(sizes, kept, offsets[is_table], values)
+        return Product(tables, self.scaled, self.log_scale, {})
+
+    def factors(self) -> Iterator[tuple[list[int], Floats | NoisyMax]]:
+        """Each factor's variables and weights. A parity factor's table is written out."""
+        sizes, scopes, offsets, values = self.tables
+        starts, items = scopes.start.tolist(), scopes.items.tolist()
+        for factor, offset in enumerate(offsets.tolist()):
+            scope = items[starts[factor] : starts[factor + 1]]
+            if offset == NOISY_MAX:
+                yield scope, self.noisy[factor]
+                continue
+            shape = sizes[scope].tolist()
+            entries = table_entries(shape, f"Factor {factor}")
+            if offset < 0:
+                is_odd = np.bitwise_count(np.arange(entries, dtype=np.int32)) % 2
+                yield scope, (is_odd == (offset == ODD)).astype(np.float64).reshape(shape)
+            else:
+                yield scope, values[offset : offset + entries].reshape(shape)

@@ -100,7 +100,7 @@ class NetBuilder:
             values[start:end].reshape(table.shape)
             for table, (start, end) in zip(tables, itertools.pairwise(starts.tolist()), strict=True)
         ]
-        net = BayesNet._of_checked(self.domain, parents, shaped)
+        net = BayesNet._of_checked(self.domain, parents, list(shaped))
         net.notes += self.notes
         return net
 
