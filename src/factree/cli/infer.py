@@ -1,5 +1,6 @@
 """`factree infer`"""
 
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -8,11 +9,12 @@ import typer
 
 import factree
 from factree.choices import DiscreteFormat
-from factree.cli.options import NOT_CONVERGED, AsJson, Normalize
+from factree.cli.options import NOT_CONVERGED, AsJson, Normalize, check_apart, check_place
 from factree.errors import InvalidValueError
+from factree.io.discrete.formats import TASK_NAMES, Dialect, Task, task_of
 
 if TYPE_CHECKING:
-    from factree.discrete import Model
+    from factree.discrete import Beliefs, Explanation, Model, Posterior, Result
 
 Findings = Annotated[
     list[str] | None,
@@ -59,6 +61,37 @@ def evidence_of(
     return evidence
 
 
+def _query_of(model: "Model", names: list[str] | None, file: Path | None) -> list[str] | None:
+    if file is None:
+        return names or None
+    numbers, known = factree.discrete.read_query(file), model.variables
+    if max(numbers, default=0) >= len(known):
+        raise InvalidValueError(f"{file}: the model has no variable {max(numbers)}.")
+    return list(dict.fromkeys([*(names or ()), *(known[number] for number in numbers)]))
+
+
+def _check_task(task: Task, most_probable: bool, has_query: bool, is_loopy: bool) -> None:
+    if most_probable and task in ("PR", "MAR"):
+        raise typer.BadParameter(f"--most-probable gives no {task} result.")
+    if task != "PR" and has_query != (task == "MMAP"):
+        raise typer.BadParameter("MMAP needs --query or --query-file. MAR and MPE take neither.")
+    if is_loopy and task in ("PR", "MMAP"):
+        raise typer.BadParameter(f"{task} needs --method exact.")
+
+
+def _difference(ours: "Result", theirs: "Result", file: Path) -> float:
+    """In log evidence, in the probability that differs most, or as a count of states."""
+    if ours.log_evidence is not None and theirs.log_evidence is not None:
+        return abs(ours.log_evidence - theirs.log_evidence)
+    if ours.marginals and theirs.marginals:
+        if list(map(len, ours.marginals)) == list(map(len, theirs.marginals)):
+            pairs = zip(ours.marginals, theirs.marginals, strict=True)
+            return max(float(abs(own - other).max()) for own, other in pairs)
+    elif ours.states is not None and ours.states.keys() == (theirs.states or {}).keys():
+        return len(ours.states.items() - (theirs.states or {}).items())
+    raise InvalidValueError(f"{file}: its variables or states are not those of this query.")
+
+
 def _as_text(report: dict[str, Any]) -> str:
     rows = [("variable", "state", "")]
     if "most_probable" in report:
@@ -77,6 +110,8 @@ def _as_text(report: dict[str, Any]) -> str:
     else:
         kind = "exact on this tree" if report["exact"] else "approximate"
         lines.append(f"\nbelief propagation, {kind}: {report['iterations']} iterations")
+    if "difference" in report:
+        lines.append(f"difference from {report['compared_with']}: {report['difference']:.3g}")
     return "\n".join(lines)
 
 
@@ -87,12 +122,22 @@ def infer(
     query: Annotated[
         list[str] | None, typer.Option("--query", "-q", help="Ask only about this variable.")
     ] = None,
+    query_file: Annotated[
+        Path | None, typer.Option(help="A UAI .query file, whose variables are asked about.")
+    ] = None,
     most_probable: Annotated[
         bool, typer.Option("--most-probable", help="Print the best joint states instead.")
     ] = False,
     method: Annotated[
         Literal["exact", "loopy"], typer.Option(help="Loopy belief propagation is approximate.")
     ] = "exact",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="A UAI result file: .PR, .MAR, .MPE or .MMAP."),
+    ] = None,
+    compare: Annotated[
+        Path | None, typer.Option(help="A UAI result file: solve its task, and compare.")
+    ] = None,
     as_json: AsJson = False,
     memory_limit: Annotated[
         float | None, typer.Option(min=0, help="In GiB, for exact. Default: half the memory.")
@@ -105,45 +150,73 @@ def infer(
     format: Annotated[
         DiscreteFormat | None, typer.Option(help="Default: by the file's name.")
     ] = None,
+    dialect: Annotated[
+        Dialect | None, typer.Option(help="Whose order a UAI or XDSL file's tables are in.")
+    ] = None,
     normalize: Normalize = False,
 ) -> None:
     """Print the posteriors of a discrete model. Exits with 3 if loopy does not converge."""
     import orjson
 
-    if most_probable and query and method == "loopy":
+    from factree.io.discrete.uai_results import result_of
+
+    tasks: list[Task] = []
+    if output:
+        if (task := task_of(output)) is None:
+            raise typer.BadParameter(f"End the name of --output in .{', .'.join(TASK_NAMES)}.")
+        check_place(output)
+        check_apart("--output", output, file, evidence_file, query_file, compare)
+        tasks.append(task)
+    if compare:
+        reference = factree.discrete.read_result(compare)
+        tasks.append(reference.task)
+    most_probable |= "MPE" in tasks or "MMAP" in tasks
+    has_query = bool(query or query_file)
+    for task in tasks:
+        _check_task(task, most_probable, has_query, method == "loopy")
+    if most_probable and has_query and method == "loopy":
         raise typer.BadParameter("--most-probable with --query needs --method exact.")
-    model = factree.discrete.read(file, format=format, normalize=normalize)
+    model = factree.discrete.read(file, format=format, normalize=normalize, dialect=dialect)
     evidence, notes = evidence_of(model, file, findings or [], evidence_file), model.notes
+    asked = _query_of(model, query, query_file)
     for note in notes:
         print(note, file=sys.stderr)
-    states = {name: model.states(name) for name in query or model.variables}
+    states = {name: model.states(name) for name in (model.variables if asked is None else asked)}
     report: dict[str, Any] = {"file": str(file), "method": method, "evidence": evidence}
     report |= {"exact": True, "converged": True, "notes": notes}
     limit = None if memory_limit is None else memory_limit * 2**30
+    answer: Beliefs | Explanation | Posterior
     if method == "loopy":
-        beliefs = model.propagate(
+        answer = model.propagate(
             evidence,
             maximize=most_probable,
             schedule=schedule,
             damping=damping,
             max_iterations=max_iterations,
         )
-        report |= {key: getattr(beliefs, key) for key in ("exact", "converged", "iterations")}
-        marginals = beliefs.marginals
+        report |= {key: getattr(answer, key) for key in ("exact", "converged", "iterations")}
         if most_probable:
-            best = {name: own[marginals[name].argmax()] for name, own in states.items()}
-            report["most_probable"] = best
+            best = {name: own[answer.marginals[name].argmax()] for name, own in states.items()}
+            answer = factree.discrete.Explanation(best, math.nan)
     elif most_probable:
-        explanation = model.most_probable(evidence, variables=query or None, memory_limit=limit)
-        report["most_probable"], report["log_probability"] = explanation
+        answer = model.most_probable(evidence, variables=asked, memory_limit=limit)
+        report["log_probability"] = answer.log_probability
     else:
-        posterior = model.infer(evidence, variables=query or None, memory_limit=limit)
-        marginals, report["log_evidence"] = posterior.marginals, posterior.log_evidence
-    if not most_probable:
+        answer = model.infer(evidence, variables=asked, memory_limit=limit)
+        report["log_evidence"] = answer.log_evidence
+    if isinstance(answer, factree.discrete.Explanation):
+        report["most_probable"] = answer.states
+    else:
+        marginals = {name: answer.marginals[name].tolist() for name in states}
+        report |= {"states": states, "marginals": marginals}
+    if compare:
+        ours = result_of(model, answer, reference.task)
         report |= {
-            "states": states,
-            "marginals": {name: marginals[name].tolist() for name in states},
+            "compared_with": str(compare),
+            "difference": _difference(ours, reference, compare),
         }
+    if output and report["converged"]:
+        factree.discrete.write_result(output, model, answer)
     print(orjson.dumps(report).decode() if as_json else _as_text(report))
     if not report["converged"]:
         print(

@@ -31,8 +31,10 @@ def describe(path: Path) -> tuple[dict[str, Any], str]:
     ]
     if isinstance(model, factree.discrete.BayesNet):
         report["arcs"] = sum(len(model.parents(name)) for name in model.variables)
-        report["parameters"] = model.parameter_count
-        lines += [f"{key:<12}{report[key]:,}" for key in ("arcs", "parameters")]
+        count = model.parameter_count  # astronomical, with a wide noisy-MAX
+        report["parameters"] = count if count < 2**53 else None
+        shown = f"{count:,}" if count < 2**53 else f"10^{math.log10(count):.1f}, as whole tables"
+        lines += f"arcs        {report['arcs']:,}", f"parameters  {shown}"
     report["exact_bytes"] = needed = model.memory_needed()
     cost = "out of reach; use --method loopy" if needed is None else f"{needed:,} bytes"
     lines.append(f"exact       {cost}, with no evidence")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from factree.io.discrete.text import Words
+from factree.io.discrete.formats import Options
+from factree.io.discrete.text import Source, Words
 from factree.tables.domain import MOST_VARIABLES
 from factree.tables.factor_graph import FactorGraph
 
@@ -22,9 +23,9 @@ def _lists(words: Words, degrees: list[int], wanted: str, most: int) -> list[lis
     return lists
 
 
-def read(path: Path, normalize: bool) -> FactorGraph:
+def read(path: Path, options: Options) -> FactorGraph:
     """The variables are the family "bit"."""
-    words = Words(path)
+    words = Words(Source(path))
     bits, checks = words.integers(2, "the counts of bits and checks", 1, MOST_VARIABLES)
     most_checks, most_bits = words.integers(2, "the largest degrees")
     bit_degrees = words.integers(bits, "a bit's degree", 0, most_checks)

@@ -5,8 +5,10 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 from factree.errors import FormatError
+from factree.io.discrete.formats import Options
 from factree.io.discrete.network import NetBuilder
 from factree.io.discrete.text import QUOTED, Source, unquoted
 from factree.tables.bayes_net import BayesNet
@@ -18,8 +20,11 @@ _BLOCK = re.compile(
 )
 _TYPE = re.compile(r"\s*type\s+discrete\s*\[\s*(\d{1,9})\s*\]\s*\{([^}]*)\}\s*;?\s*", re.IGNORECASE)
 _PROPERTY = re.compile(r"(?:^|(?<=[;}]))\s*+property\b[^;]*+;?", re.IGNORECASE)
-_FAMILY = re.compile(r"\s*\(([^()]*)\)\s*")
+_FAMILY = re.compile(r"\s*\((.*)\)\s*", re.DOTALL)
+_COMMA_OUTSIDE_INTERVALS = re.compile(r",(?![^,()\[\]]*+[)\]])")
 _PLAIN_NAME = re.compile(r"(?!.*//)[\w<>=+./-]+", re.ASCII)
+
+_Rows: TypeAlias = dict[tuple[str, ...], list[str]]  # the numbers, by the parents' states
 
 
 def _names(text: str) -> list[str]:
@@ -27,31 +32,56 @@ def _names(text: str) -> list[str]:
     return words if text.isascii() else list(map(unquoted, words))
 
 
+def _states(text: str, count: int) -> list[str]:
+    """pgmpy quotes nothing, so the count decides what separates them: "very low", "(0, 1.5]"."""
+    if len(words := _names(text)) != count:
+        for pieces in (text.split(","), text.split(", "), _COMMA_OUTSIDE_INTERVALS.split(text)):
+            if len(pieces) == count and all(map(str.strip, pieces)):
+                return [unquoted(" ".join(piece.split())) for piece in pieces]
+    return words
+
+
 def _read_variable(builder: NetBuilder, offset: int, head: str, body: str) -> None:
-    source, names = builder.source, _names(head)
-    if len(names) != 1:
-        raise source.error(offset, "a variable has one name, in quotes if it holds spaces.")
+    source, words = builder.source, _names(head)
+    name = " ".join(words)
     kind = _TYPE.fullmatch(body) or _TYPE.fullmatch(_PROPERTY.sub("", body))
     if kind is None:
-        raise source.error(offset, f"{names[0]!r} needs 'type discrete [ count ] {{ states }};'.")
-    states = _names(kind[2])
-    if len(states) != int(kind[1]):
-        raise source.error(
-            offset, f"{names[0]!r} declares {kind[1]} states and lists {len(states)}."
-        )
-    builder.declare(offset, names[0], states)
+        raise source.error(offset, f"{name!r} needs 'type discrete [ count ] {{ states }};'.")
+    states = _states(kind[2], count := int(kind[1]))
+    if len(states) != count:
+        raise source.error(offset, f"{name!r} declares {count} states and lists {len(states)}.")
+    builder.declare(offset, name, states, word_count=len(words))
     if "observed" in body and re.search(r"property\s+\W?observed", body):
-        builder.notes.append(f"The file marks {names[0]!r} as observed. Pass that as evidence.")
+        builder.notes.append(f"The file marks {name!r} as observed. Pass that as evidence.")
+
+
+def _with_whole_labels(rows: _Rows, states: list[tuple[str, ...]]) -> _Rows:
+    """Where a label takes several words. A row that fits no states keeps its words."""
+    spellings = [{tuple(_names(state)): state for state in own} for own in states]
+    lengths = [sorted(set(map(len, own))) for own in spellings]
+    whole = {}
+    for words, numbers in rows.items():
+        readings: dict[int, tuple[str, ...]] = {0: ()}  # by how many words they take
+        for own, own_lengths in zip(spellings, lengths, strict=True):
+            readings = {
+                start + length: (*labels, own[words[start : start + length]])
+                for start, labels in readings.items()
+                for length in own_lengths
+                if words[start : start + length] in own
+            }
+        whole[readings.get(len(words), words)] = numbers
+    return whole
 
 
 def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
     source, domain, offset = builder.source, builder.domain, block.start(1)
     family = _FAMILY.fullmatch(block[2])
-    if family is None or not (names := _names(family[1].replace("|", " "))):
+    pieces = family[1].replace("|", ",").split(",") if family else []
+    if not (names := [name for piece in pieces for name in builder.names(offset, _names(piece))]):
         raise source.unexpected(block.start(2), "'( child | parents )'")
-    child, (_, parents, shape) = builder.open(offset, names[0], names[1:])
+    child, (_, parents, shape, _) = builder.open(offset, names[0], names[1:])
     owner, size, is_plain = f"the table of {names[0]!r}", shape[-1], block[3].isascii()
-    rows: dict[tuple[str, ...], list[str]] = {}
+    rows: _Rows = {}
     others: dict[str, list[str]] = {}
     statements = block[3].replace(",", " ").split(";")
 
@@ -63,7 +93,7 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
     for index, statement in enumerate(statements):
         statement = statement.lstrip()
         if statement[:1] == "(":
-            inside, _, rest = statement[1:].partition(")")
+            inside, _, rest = statement[1:].rpartition(")")
             labels, words = tuple(inside.split() if is_plain else _names(inside)), rest.split()
             if labels in rows:
                 raise error(index, f"{owner} has the row ({', '.join(labels)}) twice.")
@@ -87,6 +117,8 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
         builder.fill(child, others["table"], child_is_slowest=True)
         return
     combinations = itertools.product(*(domain.states[parent] for parent in parents))
+    if max(map(len, rows), default=0) > len(parents):
+        rows = _with_whole_labels(rows, [domain.states[parent] for parent in parents])
     if default := others.get("default"):
         builder.imply(offset, math.prod(shape))
     words, missing = [], None
@@ -107,7 +139,7 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
     builder.fill(child, words)
 
 
-def read(path: Path, normalize: bool) -> BayesNet:
+def read(path: Path, options: Options) -> BayesNet:
     source = Source(path)
     if '"' in source.text or "/" in source.text:
         source.simplify(_COMMENTS_AND_QUOTES)
@@ -122,7 +154,7 @@ def read(path: Path, normalize: bool) -> BayesNet:
         raise source.unexpected(end, "a whole network, variable or probability block")
     for block in tables:
         _read_table(builder, block)
-    return builder.finish(normalize)
+    return builder.finish(options.normalize)
 
 
 def _word(name: str) -> str:

@@ -3,11 +3,17 @@
 import re
 from pathlib import Path
 
+from factree.io.discrete.formats import Options
 from factree.io.discrete.network import NetBuilder
 from factree.io.discrete.text import QUOTED, Source, unquoted
 from factree.tables.bayes_net import BayesNet
 
 _COMMENTS_AND_QUOTES = re.compile(rf'%[^\n]*|{QUOTED}|"', re.DOTALL)
+_BOUND = r"[-+]?+(?:[\d.]++(?:e[-+]?+\d++)?+|inf)"
+# aGrUM quotes no label, though an interval's holds a semicolon, as in [0;1.5[ and (0;1].
+_WITH_INTERVALS = re.compile(
+    rf"{_COMMENTS_AND_QUOTES.pattern}|([][(]{_BOUND};{_BOUND}[][)])", re.DOTALL
+)
 _BLOCK = re.compile(r"\s*+([^{};]*+)\{([^{}]*+)\}")
 _ATTRIBUTE = re.compile(r"\s*+(\w++)\s*+=([^;]*+);")
 _CLASS = re.compile(r"\s*+class\s++\w++\s*+\{(?:\s*+\w++\s*+=[^;]*+;)*+", re.IGNORECASE)
@@ -34,10 +40,14 @@ def _items(value: str) -> list[str]:
 def _read_potential(builder: NetBuilder, block: re.Match[str]) -> None:
     source, offset = builder.source, block.start(1)
     family = _POTENTIAL.fullmatch(block[1])
-    if family is None or len(children := family[1].split()) != 1:
+
+    def names(words: str | None) -> list[str]:
+        return builder.names(offset, list(map(unquoted, (words or "").split())))
+
+    if family is None or len(children := names(family[1])) != 1:
         raise source.unexpected(offset, "'potential ( child | parents )'")
-    name, attributes = unquoted(children[0]), _attributes(source, block)
-    child, _ = builder.open(offset, name, list(map(unquoted, (family[2] or "").split())))
+    name, attributes = children[0], _attributes(source, block)
+    child, _ = builder.open(offset, name, names(family[2]))
     if "data" not in attributes:
         raise source.error(
             offset, f"the potential of {name!r} has no data. Have Hugin generate its table."
@@ -45,9 +55,10 @@ def _read_potential(builder: NetBuilder, block: re.Match[str]) -> None:
     builder.fill(child, _items(attributes["data"]))
 
 
-def read(path: Path, normalize: bool) -> BayesNet:
+def read(path: Path, options: Options) -> BayesNet:
     source = Source(path)
-    source.simplify(_COMMENTS_AND_QUOTES)
+    has_intervals = re.search(f";{_BOUND}", source.text)
+    source.simplify(_WITH_INTERVALS if has_intervals else _COMMENTS_AND_QUOTES)
     builder, potentials, end = NetBuilder(source), [], 0
     if header := _CLASS.match(source.text):  # a net saved as one class, which holds the blocks
         source.text, end = source.text.rstrip().removesuffix("}"), header.end()
@@ -56,11 +67,12 @@ def read(path: Path, normalize: bool) -> BayesNet:
         kinds = [word.lower() for word in head[:-1]]
         if kinds[:1] == ["potential"]:
             potentials.append(block)
-        elif kinds in (["node"], ["discrete", "node"]):
+        elif kinds[:1] == ["node"] or kinds[:2] == ["discrete", "node"]:
+            words = list(map(unquoted, head[kinds.index("node") + 1 :]))
             states = _items(_attributes(source, block).get("states", ""))
             # Hugin lets states go unnamed.
             names = [unquoted(state) or str(place) for place, state in enumerate(states)]
-            builder.declare(offset, unquoted(head[-1]), names)
+            builder.declare(offset, " ".join(words), names, word_count=len(words))
         elif kind := next((kind for kind in kinds if kind in _UNSUPPORTED), None):
             raise builder.not_chance(offset, unquoted(head[-1]), kind)
         elif block[1].strip().lower() != "net":

@@ -1,5 +1,6 @@
 """A model file's text, and errors that point into it."""
 
+import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ import orjson
 from factree.errors import FactreeError, FormatError, LimitError
 from factree.io.streams import text_chunks
 from factree.jit.host import memory_bytes, require_memory
+from factree.tables.domain import repeated
 from factree.tables.storage import Floats
 
 Place: TypeAlias = Any  # an offset into the text, or what a subclass of Source can turn into one
@@ -19,6 +21,7 @@ Place: TypeAlias = Any  # an offset into the text, or what a subclass of Source 
 MOST_BYTES = 1 << 30
 _BYTES_PER_CHARACTER = 6  # at the least, once it is split into words
 MOST_IMPLIED = 1 << 24  # entries or states that a file asks for without listing them
+FILE_TOLERANCE = 0.0101  # rows typed to two digits, as 0.33 0.33 0.33
 
 # Within quotes these mean nothing to the grammar, so private code points stand in for them.
 _MARKS = " \t\n,;|=(){}[]"
@@ -78,12 +81,17 @@ class Source:
         return LimitError(str(placed)) if isinstance(error, LimitError) else placed
 
     def simplify(self, comments_and_quotes: re.Pattern[str]) -> None:
-        """Blank the comments and make each quoted name a plain word, keeping the lines."""
+        """Blank the comments and make each quoted name a plain word, keeping the lines.
+
+        What the pattern's first group matches, if it has one, is a name that needs no quotes.
+        """
 
         def replacement(match: re.Match[str]) -> str:
             found = match[0]
             if found == '"' or (found.startswith("/*") and not found.endswith("*/")):
                 raise self.error(match.start(), f"this {found[:2]} is never closed.")
+            if match.lastindex:
+                found = f'"{found}"'
             word = _QUOTE + found[1:-1].translate(_HIDE) if found[0] == '"' else ""
             return f" {word} " + "\n" * found.count("\n")
 
@@ -121,9 +129,9 @@ def _number_or_nan(word: str) -> float:
 class Words:
     """Reads a file that is only words between white space, with `#` comments."""
 
-    def __init__(self, path: Path) -> None:
-        self.source = Source(path)
-        self.source.text = re.sub("#.*", "", self.source.text)
+    def __init__(self, source: Source) -> None:
+        self.source = copy.copy(source)
+        self.source.text = re.sub("#.*", "", source.text)
         self.words, self.taken = self.source.text.split(), 0
 
     def offset(self, index: int) -> int:
@@ -156,6 +164,13 @@ class Words:
 
     def integer(self, wanted: str, least: int = 0, most: int = 1 << 62) -> int:
         return self.integers(1, wanted, least, most)[0]
+
+    def assignment(self, count: int) -> dict[int, int]:
+        pairs = self.integers(2 * count, "a variable and its state")
+        states = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        if len(states) < count:
+            raise self.error(self.taken - 1, f"variable {repeated(pairs[::2])} is listed twice.")
+        return states
 
     def finish(self) -> None:
         if self.taken < len(self.words):

@@ -2,13 +2,16 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from factree.errors import LimitError
-from factree.io.discrete.text import MOST_IMPLIED, Words, spelt
+from factree.io.discrete import dialects
+from factree.io.discrete.formats import Dialect, Options
+from factree.io.discrete.text import MOST_IMPLIED, Source, Words, spelt
 from factree.tables.bayes_net import BayesNet
 from factree.tables.domain import MOST_STATES, MOST_VARIABLES, repeated, state_names
 from factree.tables.factor_graph import FactorGraph
@@ -16,9 +19,10 @@ from factree.tables.model import Model
 from factree.tables.storage import MOST_AXES, Batch, Floats
 
 
-def read(path: Path, normalize: bool) -> FactorGraph:
-    words, graph = Words(path), FactorGraph()
-    if words.take(1, "MARKOV or BAYES")[0].upper() not in ("MARKOV", "BAYES"):
+def read(path: Path, options: Options) -> FactorGraph:
+    source, graph = Source(path), FactorGraph()
+    words = Words(source)
+    if (kind := words.take(1, "MARKOV or BAYES")[0].upper()) not in ("MARKOV", "BAYES"):
         raise words.source.unexpected(0, "MARKOV or BAYES")
     count = words.integer("the count of variables", 1, MOST_VARIABLES)
     sizes = words.integers(count, "a count of states", 1, MOST_STATES)
@@ -43,6 +47,13 @@ def read(path: Path, normalize: bool) -> FactorGraph:
         entries += words.take(needed, f"the {needed:,} entries of table {factor}")
     words.finish()
     values, start = np.array(words.source.numbers(entries, 0, "a table")), 0
+    dialect = options.dialect
+    if kind == "BAYES":
+        shapes = [[sizes[variable] for variable in scope] for scope in scopes]
+        graph.notes += _reorder_conditionals(source, values, shapes, dialect)
+    elif dialect == "agrum" or (dialect is None and dialects.is_agrum_markov(source)):
+        scopes = dialects.agrum_markov_scopes(source, scopes)
+        graph.notes.append(dialects.NOTES["agrum"])
     for (_, length), run in itertools.groupby(zip(scopes, lengths, strict=True), _shape):
         rows = np.array([scope for scope, _ in run], np.int32)
         tables = values[start : start + len(rows) * length].reshape(-1, length)
@@ -51,34 +62,64 @@ def read(path: Path, normalize: bool) -> FactorGraph:
     return graph
 
 
+def _reorder_conditionals(
+    source: Source, values: Floats, shapes: list[list[int]], dialect: Dialect | None
+) -> list[str]:
+    """Put each table into the standard order. Returns a note if it was in another."""
+    starts = itertools.accumulate(map(math.prod, shapes), initial=0)
+    tables = [values[start:end] for start, end in itertools.pairwise(starts)]
+    dialect = dialect or dialects.of_bayes_file(source, tables, shapes)
+    if dialect == "standard":
+        return []
+    for numbers, shape in zip(tables, shapes, strict=True):
+        numbers[:] = dialects.as_read(numbers, shape, dialect).ravel()
+    return [dialects.NOTES[dialect]]
+
+
 def _shape(factor: tuple[list[int], int]) -> tuple[int, int]:
     return len(factor[0]), factor[1]
 
 
 def read_evidence(path: Path) -> dict[int, int]:
-    words = Words(path)
+    words = Words(Source(path))
     if not words.words:
         raise words.error(0, "the file is empty. A file with no evidence holds 0.")
     if len(words.words) % 2 == 0:  # a count of samples comes first
         words.integer("an odd count of numbers, or else a count of samples first", 1, 1)
-    count = words.integer("the count of observed variables")
-    pairs = words.integers(2 * count, "a variable and its state")
+    evidence = words.assignment(words.integer("the count of observed variables"))
     words.finish()
-    evidence = dict(zip(pairs[::2], pairs[1::2], strict=True))
-    if len(evidence) < count:
-        raise words.error(0, f"variable {repeated(pairs[::2])} is observed twice.")
     return evidence
 
 
-def lines(model: Model) -> Iterator[str]:
+def _table_lines(scope: list[int], table: Floats, is_bayes: bool, dialect: Dialect) -> str:
+    head = str(table.size)
+    if dialect == "agrum" and is_bayes:
+        table = table.transpose(dialects.file_axes(dialect, table.ndim))
+    elif dialect == "agrum":
+        table = table.transpose(np.argsort(scope)[::-1])
+        head += f" # {{{spelt(sorted(scope), ', ')}}}"
+    text = _wrapped(table.ravel())
+    if dialect == "pgmpy":  # which reads no exponents
+        text = re.sub(
+            r"\b[\d.]++e\S+", lambda word: np.format_float_positional(float(word[0])), text
+        )
+    return f"\n{head}\n{text}"
+
+
+def lines(model: Model, dialect: Dialect) -> Iterator[str]:
+    """pgmpy mixes up the parents of a BAYES table, so it is given MARKOV."""
     numbers, factors = {name: place for place, name in enumerate(model.variables)}, model.factors()
     sizes = [len(model.states(name)) for name in numbers]
-    yield "BAYES" if isinstance(model, BayesNet) else "MARKOV"
-    yield f"{len(sizes)}\n{_wrapped(sizes)}\n{len(factors)}"
-    for scope, _ in factors:
-        yield _wrapped([len(scope), *(numbers[name] for name in scope)])
-    for _, table in factors:
-        yield f"\n{table.size}\n{_wrapped(table.ravel())}"
+    scopes = [[numbers[name] for name in scope] for scope, _ in factors]
+    is_bayes, is_agrum = isinstance(model, BayesNet) and dialect != "pgmpy", dialect == "agrum"
+    yield "BAYES" if is_bayes else "MARKOV"
+    yield f"{len(sizes)}" + f" {dialects.AGRUM_MARKOV_COMMENT}" * (is_agrum and not is_bayes)
+    yield f"{_wrapped(sizes)}\n{len(factors)}"
+    for scope in scopes:
+        comment = f"{dialects.AGRUM_SCOPE_COMMENT}{scope[-1]}" if is_agrum and is_bayes else ""
+        yield _wrapped([len(scope), *scope]) + comment
+    for scope, (_, table) in zip(scopes, factors, strict=True):
+        yield _table_lines(scope, table, is_bayes, dialect)
 
 
 def evidence_lines(states: list[int]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from factree.io.discrete.formats import Options
 from factree.io.discrete.markup import Children, Document, attribute, text
 from factree.io.discrete.network import NetBuilder
 from factree.tables.bayes_net import BayesNet
@@ -9,7 +10,7 @@ from factree.tables.bayes_net import BayesNet
 _ALIASES = {"value": "outcome", "probability": "definition", "default": "entry"}
 
 
-def read(path: Path, normalize: bool) -> BayesNet:
+def read(path: Path, options: Options) -> BayesNet:
     source = Document(path, _ALIASES)
     root, builder = Children(source, source.top).only("bif"), NetBuilder(source)
     network = Children(source, Children(source, root).only("network"))
@@ -28,4 +29,4 @@ def read(path: Path, normalize: bool) -> BayesNet:
         child, _ = builder.open(table, text(parts.only("for")), parents)
         is_older = table.tag.lower() == "probability" and attribute(root, "version") != "0.3"
         builder.fill(child, text(parts.only("table")).split(), child_is_slowest=is_older)
-    return builder.finish(normalize)
+    return builder.finish(options.normalize)
