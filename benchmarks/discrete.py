@@ -155,19 +155,39 @@ def _star_or_chain(count, is_chain):
     return graph
 
 
+def _many_states(steps, states):
+    rng, graph = np.random.default_rng(0), ft.discrete.FactorGraph()
+    x = graph.add_variables("x", steps, states)
+    graph.add_factors([x[:-1], x[1:]], rng.dirichlet(np.ones(states), states))
+    graph.add_factors([x], rng.random((steps, states)))
+    return graph
+
+
+def _noisy_or(count):
+    rng, net = np.random.default_rng(0), ft.discrete.BayesNet()
+    for cause, prior in enumerate(rng.random(count) / 50):
+        net.add(f"cause{cause}", 2, [1 - prior, prior])
+    net.add_noisy_or("sign", 2, dict(zip(net.variables, rng.random(count), strict=True)), 0.001)
+    return net.to_factor_graph({"sign": 1})
+
+
 def run_scaling(repeats):
-    rows = []
-    for shape, count in (("star", 10**3), ("star", 10**4), ("chain", 10**4), ("chain", 10**5)):
-        rows.append([f"{shape} of {count:,}"])
-        for job in (ft.discrete.Model.infer, ft.discrete.Model.propagate):
-            job(_star_or_chain(1000, True))
-            seconds, _ = median_seconds(
-                job,
-                repeats,
-                lambda count=count, shape=shape: _star_or_chain(count, shape == "chain"),
-            )
-            rows[-1].append(f"{1e3 * seconds:.3g}")
-    print_table("Long models, in milliseconds", ["model", "infer", "propagate"], rows)
+    models = {
+        "star of 1,000": lambda: _star_or_chain(10**3, False),
+        "star of 10,000": lambda: _star_or_chain(10**4, False),
+        "chain of 10,000": lambda: _star_or_chain(10**4, True),
+        "chain of 100,000": lambda: _star_or_chain(10**5, True),
+        "chain of 100, with 2,000 states": lambda: _many_states(100, 2000),
+        "noisy-OR of 1,000 causes": lambda: _noisy_or(10**3),
+        "noisy-OR of 10,000 causes": lambda: _noisy_or(10**4),
+    }
+    queries, rows = ["infer", "propagate", "most_probable"], []
+    for name, build in models.items():
+        rows.append([name])
+        for job in (getattr(ft.discrete.Model, query) for query in queries):
+            job(_noisy_or(100))
+            rows[-1].append(f"{1e3 * median_seconds(job, repeats, build)[0]:.4g}")
+    print_table("Long models, in milliseconds", ["model", *queries], rows)
     if (alarm := DATA / "discrete" / "bif" / "alarm.bif").exists():
         with tempfile.TemporaryDirectory() as cache:
             times = [_timed(cache, "factree", "infer", alarm)[0] for _ in range(6)]

@@ -203,8 +203,9 @@ def test_the_uai_competition_models():
             best = graph.most_probable(evidence).log_probability
             assert best == pytest.approx(entry["log10_mpe"] * math.log(10), abs=1e-6)
         if (published := path.with_suffix(".uai.MAR")).exists():
-            ours = np.concatenate([[len(p), *p] for p in posterior.marginals.values()])
-            assert_allclose(ours, np.array(published.read_text().split()[2:], float), atol=1e-6)
+            theirs = ft.discrete.read_result(published).marginals
+            for ours, expected in zip(posterior.marginals.values(), theirs, strict=True):
+                assert_allclose(ours, expected, atol=1e-6)
             published_count += 1
     assert published_count
 

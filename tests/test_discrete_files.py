@@ -58,6 +58,25 @@ potential (a) { data = (.2 .8); } potential (b | a) { data = ((.1 .3 .6) (1 0 0)
 <resultingstates>off on on</resultingstates></deterministic>
 </nodes><extensions><genie/></extensions></smile>
 """,
+    "spaces.bif": """variable the a { type discrete [ 2 ] { (0, 1.5], (1.5, 3] }; }
+variable b { type discrete [ 3 ] { very low, low, not low }; }
+probability ( the a ) { table 0.2, 0.8 ; }
+probability ( b | the a ) { ( (1.5, 3] ) 1, 0, 0; ( (0, 1.5] ) 0.1, 0.3, 0.6; }
+""",
+    "intervals.net": """node a { states = ((-1;1e+06[ [1e+06;2e+06) ); label = "[0;1]"; }
+node the b { states = (x y z); }
+potential (a) { data = (.2 .8); }
+potential (the b | a) { data = ((.1 .3 .6) % a=(-1;1e+06[
+  (1 0 0)); }
+""",
+    "noisy.xdsl": """<smile><nodes>
+<cpt id="a"><state id="t"/><state id="f"/><probabilities>0.2 0.8</probabilities></cpt>
+<noisymax id="b"><state id="x"/><state id="y"/><state id="z"/><parents>a</parents>
+<strengths>1 0</strengths><parameters>1 0 0 0 0 1 0.1 0.3 0.6</parameters></noisymax>
+</nodes></smile>
+""",
+    "pgmpy.uai": "BAYES\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n0.2 0.8\n6\n0.1 1 0.3 0 0.6 0",
+    "agrum.uai": "MARKOV\n2 # nbr Nodes\n2 3\n1\n2 0 1\n\n6 # {0, 1}\n2 80\n6 0\n12 0\n",
     "n.uai": "MARKOV\n2\n2 3\n2\n1 0\n2 0 1\n\n2\n2 8\n6\n0.1 0.3 0.6\n1 0 0\n",
 }
 ALIST = "# a comment\n3 2\n2 2\n1 2 1\n2 2\n1 0\n1 2\n2 0\n1 2\n2 3\n"
@@ -112,6 +131,11 @@ def test_damage_gives_a_model_or_a_typed_error(name, tmp_path):
         ("n.net", "(2 8)", "(0 0)", r":4: P\(a\) sums to 0"),
         ("n.net", "discrete node", "decision", ":3: 'b' is a decision"),
         ("n.xdsl", "off on on", "off on onn", ":5: .*Did you mean 'on'"),
+        ("noisy.xdsl", ">1 0<", ">1 1<", ":3: .*each state of 'a' once"),
+        ("noisy.xdsl", ">1 0<", ">1<", ":3: 'b' needs 2 strengths"),
+        ("noisy.xdsl", ">1 0 0", ">1 1 0", r":3: P\(b \| only a=f\) sums to 2"),
+        ("agrum.uai", "{0, 1}", "{0, 2}", ":7: these are not the variables of factor 0"),
+        ("spaces.bif", "( (0, 1.5] )", "( (0, 2] )", ":4: the row .* needs 1 labels"),
         ("n.uai", "2 0 1", "2 0 2", ":6: expected a variable"),
         ("n.uai", "1 0 0", "1 0", "cut short"),
         ("n.uai", "1 0 0", "1 0 0 0", ":12: expected the end"),
@@ -122,6 +146,75 @@ def test_damage_gives_a_model_or_a_typed_error(name, tmp_path):
 def test_a_fault_is_named_with_its_line(name, old, new, words, tmp_path):
     with pytest.raises(ft.FormatError, match=words):
         read(tmp_path, name, TEXTS.get(name, ALIST).replace(old, new))
+
+
+def test_names_without_quotes(tmp_path):
+    net = read(tmp_path, "n.bif", TEXTS["spaces.bif"])
+    assert net.states("the a") == ("(0, 1.5]", "(1.5, 3]")
+    assert net.states("b") == ("very low", "low", "not low")
+    net = read(tmp_path, "n.net", TEXTS["intervals.net"])
+    assert net.states(net.parents("the b")[0]) == ("(-1;1e+06[", "[1e+06;2e+06)")
+    more = 'node the { states = ("x"); } node b { states = ("x"); }'
+    with pytest.raises(ft.FormatError, match="'the b' spells more than one list"):
+        read(tmp_path, "n.net", TEXTS["intervals.net"] + more)
+
+
+def two_parents(scope_ends, numbers):
+    scopes = "1 0{}\n1 1{}\n3 0 1 2{}".format(*scope_ends)
+    return f"BAYES\n3\n2 2 2\n3\n{scopes}\n\n2\n.5 .5\n2\n.5 .5\n8\n{numbers}"
+
+
+@pytest.mark.parametrize(
+    ("scope_ends", "numbers", "dialect"),
+    [
+        (("", "", ""), ".1 .9 .2 .8 .3 .7 .4 .6", None),
+        (("", "", " # the child"), ".1 .9 .2 .8 .3 .7 .4 .6", None),
+        ((" # P(a|)", " # P(b|)", "   # P(c | a, b)"), ".1 .9 .2 .8 .3 .7 .4 .6", None),
+        ((" # a", " # b", " # c"), ".1 .9 .2 .8 .3 .7 .4 .6", "standard"),
+        (("   # a", "   # b", "   # c"), ".1 .9 .3 .7 .2 .8 .4 .6", None),
+        (("", "", ""), ".1 .9 .3 .7 .2 .8 .4 .6", "agrum"),
+        (("", "", ""), ".1 .3 .2 .4 .9 .7 .8 .6", None),
+    ],
+)
+def test_whose_order_a_table_is_in(scope_ends, numbers, dialect, tmp_path):
+    graph = read(tmp_path, "n.uai", two_parents(scope_ends, numbers), dialect=dialect)
+    assert_allclose(graph.conditional(2, [0, 1])[..., 0], [[0.1, 0.2], [0.3, 0.4]])
+    assert bool(graph.notes) != numbers.startswith(".1 .9 .2")
+
+
+def test_an_order_in_doubt_is_asked_for(tmp_path):
+    with pytest.raises(ft.FormatError, match=r"in doubt.*dialect='agrum'"):
+        read(tmp_path, "n.uai", two_parents(("\t# a", "\t# b", "\t# c"), "1 0 1 0 0 1 1 0"))
+    rotation = "BAYES\n2\n3 3\n2\n1 0\n2 0 1\n\n3\n1 0 0\n9\n0 1 0 0 0 1 1 0 0"
+    with pytest.raises(ft.FormatError, match=r"in doubt.*dialect='pgmpy'"):
+        read(tmp_path, "n.uai", rotation)
+    assert read(tmp_path, "n.uai", rotation, dialect="pgmpy").joint(1).tolist() == [0, 0, 1]
+    ft.discrete.write(
+        tmp_path / "n.uai",
+        ft.discrete.BayesNet.from_tables(
+            {"a": 3, "b": 3}, {"b": ["a"]}, {"a": [1, 0, 0], "b": np.eye(3)[[1, 2, 0]]}
+        ),
+    )
+    assert ft.discrete.read(tmp_path / "n.uai").joint(1).tolist() == [0, 1, 0]
+
+
+def test_a_wide_noisy_max_with_strengths_in_a_cycle(tmp_path):
+    """Each parent's rows are for its states b, c and a. The child's first state is its highest."""
+    names, states = [f"p{k}" for k in range(300)], '<state id="a"/><state id="b"/><state id="c"/>'
+    prior = "<probabilities>.994 .002 .004</probabilities>"
+    nodes = "".join(f'<cpt id="{name}">{states}{prior}</cpt>' for name in names)
+    nodes += f"""<noisymax id="y">{states}<parents>{" ".join(names)}</parents>
+        <strengths>{"1 2 0 " * 300}</strengths>
+        <parameters>{".5 .3 .2 .1 .2 .7 0 0 1 " * 300} .01 .04 .95</parameters></noisymax>"""
+    net = read(tmp_path, "n.xdsl", f"<smile><nodes>{nodes}</nodes></smile>")
+    at_most_b, only_c = 0.99 * (1 - 0.0014) ** 300, 0.95 * (1 - 0.0028) ** 300
+    expected = [1 - at_most_b, at_most_b - only_c, only_c]
+    for result in (net.infer(), net.propagate(), net.to_factor_graph().infer()):
+        assert_allclose(result.marginals["y"], expected)
+    assert_allclose(np.bincount(net.sample(4000, seed=0)["y"]) / 4000, expected, atol=0.03)
+    assert list(net.most_probable({"y": "c"}).states.values()) == ["a"] * 300 + ["c"]
+    inspect = [sys.executable, "-m", "factree", "inspect", tmp_path / "n.xdsl", "--json"]
+    assert json.loads(subprocess.check_output(inspect))["arcs"] == 300
 
 
 def test_small_files_cannot_ask_for_much(tmp_path):
@@ -205,6 +298,52 @@ def test_evidence_files(tmp_path):
             ft.discrete.read_evidence(path)
 
 
+def test_query_files(tmp_path):
+    ft.discrete.write_query(path := tmp_path / "n.query", sprinkler(), ["rain", "cloudy"])
+    assert (path.read_text(), ft.discrete.read_query(path)) == ("2 2 0\n", [2, 0])
+    for text, words in (("2 1", "cut short"), ("1 1 2", "the end"), ("2 1 1", "twice")):
+        path.write_text(text)
+        with pytest.raises(ft.FormatError, match=words):
+            ft.discrete.read_query(path)
+
+
+@pytest.mark.parametrize("start", ["\n", "\n1\n", "\n7\n-BEGIN-\n", " 7 -BEGIN- 1 "])
+def test_result_files_of_any_year(start, tmp_path):
+    def result(task, solution):
+        (tmp_path / "n.txt").write_text(task + start + solution)
+        return ft.discrete.read_result(tmp_path / "n.txt")
+
+    assert result("PR", "-2").log_evidence == pytest.approx(np.log(0.01))
+    assert result("PR", "1").log_evidence == pytest.approx(np.log(10))
+    assert [own.tolist() for own in result("MAR", "2 1 1 2 .25 .75").marginals] == [
+        [1],
+        [0.25, 0.75],
+    ]
+    assert [own.tolist() for own in result("MAR", "1 2 1 0").marginals] == [[1, 0]]
+    assert result("MPE", "1 1").states == {0: 1}
+    assert result("map", "3 1 0 2") == ("MPE", None, None, {0: 1, 1: 0, 2: 2})
+    assert result("MMAP", "1 4 1").states == {4: 1}
+    for task, solution in (("PR", "nan"), ("MAR", "2 2 .5 .5"), ("MMAP", "2 0 0 0 1"), ("X", "1")):
+        with pytest.raises(ft.FormatError, match=r"n\.txt:\d"):
+            result(task, solution)
+
+
+def test_results_are_written(tmp_path):
+    net, seen = sprinkler(), {"wet": "yes"}
+
+    def written(name, answer):
+        ft.discrete.write_result(tmp_path / name, net, answer)
+        return (tmp_path / name).read_text().split()
+
+    assert float(written("n.PR", net.infer(seen))[1]) == pytest.approx(np.log10(0.6471))
+    assert " ".join(written("n.txt", net.most_probable(seen))) == "MPE 4 1 0 1 1"
+    assert " ".join(written("n.txt", net.most_probable(seen, variables="rain"))) == "MMAP 1 2 1"
+    assert written("n.MAR", net.infer(seen))[:3] == ["MAR", "4", "2"]
+    with pytest.raises(ft.InvalidValueError, match="marginals of all variables"):
+        written("n.MAR", net.infer(seen, variables="rain"))
+    assert ft.discrete.read_result(tmp_path / "n.MAR").marginals[2][1] == pytest.approx(0.707928)
+
+
 def real(name):
     return ft.discrete.read(data_file(f"discrete/{name}"))
 
@@ -262,19 +401,31 @@ def test_the_command_answers(command, tmp_path):
     assert re.search("x +1\n.*exact", command("rows.bif -e a=>=5 --method loopy").stdout, re.DOTALL)
 
 
+def test_the_command_solves_uai_tasks(command, tmp_path):
+    (tmp_path / "n.query").write_text("2 2 1")
+    command("n.bif -e wet=yes --query-file n.query -o n.MMAP")
+    assert (tmp_path / "n.MMAP").read_text() == "MMAP\n2 2 1 1 0\n"
+    (tmp_path / "theirs").write_text("MAR 4 2 .5 .5 2 .7 .3 2 .4 .6 2 .3529 .6471")
+    report = json.loads(command("n.bif --compare theirs -o n.PR --json").stdout)
+    assert report["difference"] == pytest.approx(0.1)
+    assert ft.discrete.read_result(tmp_path / "n.PR").log_evidence == pytest.approx(0)
+
+
 @pytest.mark.parametrize(
     ("arguments", "code", "words"),
     [
+        ("-o n.MMAP", 2, "needs --query"),
         ("-e rian=yes", 1, "Did you mean 'rain'"),
         ("-e rain=yes -e rain=no", 1, "both"),
         ("-e rain=no -e sprinkler=no -e wet=yes", 1, "impossible"),
-        ("-e wet=yes --method loopy --max-iterations 1", 3, "did not converge"),
+        ("-e wet=yes --method loopy --max-iterations 1 -o n.MAR", 3, "did not converge"),
     ],
 )
-def test_the_command_refuses(command, arguments, code, words):
+def test_the_command_refuses(command, tmp_path, arguments, code, words):
     done = command(f"n.bif {arguments}")
     assert (done.returncode, "Traceback" in done.stderr) == (code, False)
     assert words in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["n.bif"]
 
 
 def test_inspection(tmp_path):

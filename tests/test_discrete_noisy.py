@@ -36,7 +36,7 @@ def noisy_table(effects, leak):
 
 
 def random_noisy_net(rng, count=8, *, tree=False, zeros=0.2):
-    net, sizes, operands = ft.discrete.BayesNet(), rng.choice([1, 2, 2, 2, 3, 3], count), []
+    net, sizes, operands = ft.discrete.BayesNet(), rng.choice([1, 2, 2, 2, 2, 3, 3, 5], count), []
     component = np.arange(count)
     for child in range(count):
         parents = rng.permutation(child)[: rng.integers(6)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, Indices
 from factree.tables.junction import FREE, PRUNED
-from factree.tables.noisy_max import NoisyMax
+from factree.tables.noisy_max import FLAG_ENTRIES, NoisyMax
 from factree.tables.storage import EVEN, ODD, Batch, Floats, Product, Tables, starts_of
 
 _XOR = np.array([1.0, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1])  # c = a ^ b; then a = 0; then a = 1
@@ -115,7 +115,7 @@ def _running_flag(
 
 
 def decompose(product: Product, *, by_flags: bool) -> Chains:
-    """Running maxima give the smaller cliques. Flags are for `marginal_map.py`."""
+    """Running maxima give smaller cliques if levels are few. `marginal_map.py` needs flags."""
     tables = product.tables
     if tables.offsets.min(initial=0) >= 0:
         return Chains(product, [])
@@ -124,10 +124,14 @@ def decompose(product: Product, *, by_flags: bool) -> Chains:
         scope = tables.scopes.items[slice(*tables.scopes.start[factor : factor + 2])]
         causes, child = scope[: len(noisy.cause_sizes)], scope[len(noisy.cause_sizes) :].tolist()
         hidden = slice(len(sizes), len(sizes) + len(causes) + 1)
-        sizes += [2 if by_flags else noisy.effects.shape[1]] * (len(causes) + 1)
-        link = _running_flag if by_flags else _running_maximum
+        level_count = noisy.effects.shape[1]
+        has_flags = by_flags or level_count > FLAG_ENTRIES
+        sizes += [2 if has_flags else level_count] * (len(causes) + 1)
+        link = _running_flag if has_flags else _running_maximum
         batches += link(noisy, causes, child, np.arange(hidden.start, hidden.stop, dtype=np.int32))
-        chains.append(_Chain(hidden, child[0] if child else NONE, noisy.levels == 0, int(by_flags)))
+        chains.append(
+            _Chain(hidden, child[0] if child else NONE, noisy.levels == 0, int(has_flags))
+        )
     parity, count = _parity_links(tables, len(sizes))
     all_sizes = np.array(sizes + [2] * count, np.int32)
     linked = product.only_tables().times(batches + parity, all_sizes, rescale=False)

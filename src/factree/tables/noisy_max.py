@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 
 from factree.elimination.graph import Indices
 
+FLAG_ENTRIES = 4  # in a chain of flags, for each of the effects; see chains.py
+
 
 class Chances(NamedTuple):
     """Of less than a level, and of exactly that level."""
@@ -70,7 +72,7 @@ class NoisyMax:
 
     def compact(self) -> "NoisyMax | NDArray[np.float64]":
         """Its table, if that is no larger than the chain of tables that would stand for it."""
-        chain_entries = self.effects.size * self.effects.shape[1]
+        chain_entries = self.effects.size * min(self.effects.shape[1], FLAG_ENTRIES)
         entries = math.prod(max(size, 2) for size in self.shape)  # an axis is never free
         return self.table() if entries <= chain_entries else self
 

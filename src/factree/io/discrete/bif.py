@@ -35,7 +35,11 @@ def _names(text: str) -> list[str]:
 def _states(text: str, count: int) -> list[str]:
     """pgmpy quotes nothing, so the count decides what separates them: "very low", "(0, 1.5]"."""
     if len(words := _names(text)) != count:
-        for pieces in (text.split(","), text.split(", "), _COMMA_OUTSIDE_INTERVALS.split(text)):
+        for pieces in (
+            text.split(","),
+            re.split(r",\s", text),
+            _COMMA_OUTSIDE_INTERVALS.split(text),
+        ):
             if len(pieces) == count and all(map(str.strip, pieces)):
                 return [unquoted(" ".join(piece.split())) for piece in pieces]
     return words

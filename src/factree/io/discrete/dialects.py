@@ -26,7 +26,8 @@ NOTES = {
 AGRUM_MARKOV_COMMENT = "# nbr Nodes"
 AGRUM_SCOPE_COMMENT = "   # "  # and the child's name, after each scope of a BAYES file
 
-_COMMENTED_SCOPE = re.compile(r"^[ \t]*+\d++(?:[ \t]++\d++)++([ \t]*+# ?)", re.MULTILINE)
+# A comment such as P(b | a) is no name, so a person wrote it.
+_NAMED_SCOPE = re.compile(r"^[ \t]*+\d++(?:[ \t]++\d++)++([ \t]*+# ?)[^|\n]*+$", re.MULTILINE)
 _AGRUM_AXES = re.compile(r"#[ \t]*+\{([\d, \t]*+)\}")
 _PGMPY_LAYOUT = re.compile(r"BAYES\n(?:[\d ]++\n)++(?:\n\d++\n[^\n]++)++\s*+")
 
@@ -91,11 +92,11 @@ def _standard_unless_it_matters(
 def of_bayes_file(source: Source, tables: list[Floats], shapes: list[list[int]]) -> Dialect:
     """aGrUM's files are known by their comments, and pgmpy's by the rows that sum to 1."""
     text = source.text
-    marks = _COMMENTED_SCOPE.findall(text) if "#" in text else []
-    if len(marks) == len(tables) and set(marks) == {AGRUM_SCOPE_COMMENT}:
+    marks = _NAMED_SCOPE.findall(text) if "#" in text else []
+    if marks and marks.count(AGRUM_SCOPE_COMMENT) >= len(tables):
         return "agrum"
-    if marks and len(marks) == len(tables):
-        sign = "it has a comment after each scope, much as aGrUM writes"
+    if 2 * len(marks) > len(tables):
+        sign = "it has names in comments after its scopes, much as aGrUM writes"
         return _standard_unless_it_matters(source, tables, shapes, "agrum", sign)
     if (as_pgmpy := _largest_miss(tables, shapes, "pgmpy")) > FILE_TOLERANCE:
         return "standard"

@@ -9,7 +9,7 @@ from factree.io.discrete.text import QUOTED, Source, unquoted
 from factree.tables.bayes_net import BayesNet
 
 _COMMENTS_AND_QUOTES = re.compile(rf'%[^\n]*|{QUOTED}|"', re.DOTALL)
-_BOUND = r"[-+]?+(?:[\d.]++(?:e[-+]?+\d++)?+|inf)"
+_BOUND = r"[-+]?+(?:[\d.]++(?:[eE][-+]?+\d++)?+|inf)"
 # aGrUM quotes no label, though an interval's holds a semicolon, as in [0;1.5[ and (0;1].
 _WITH_INTERVALS = re.compile(
     rf"{_COMMENTS_AND_QUOTES.pattern}|([][(]{_BOUND};{_BOUND}[][)])", re.DOTALL

@@ -52,6 +52,8 @@ class Source:
                 raise LimitError(f"{path}: it holds over {MOST_BYTES >> 30} GiB of text.")
             require_memory(_BYTES_PER_CHARACTER * length, f"{path}: reading it")
         self.text = b"".join(chunks).decode(errors="replace")
+        if not self.text or self.text.isspace():
+            raise self.error(0, "the file is empty.")
 
     def offset(self, place: Place) -> int:
         return int(place)

@@ -82,8 +82,6 @@ def _shape(factor: tuple[list[int], int]) -> tuple[int, int]:
 
 def read_evidence(path: Path) -> dict[int, int]:
     words = Words(Source(path))
-    if not words.words:
-        raise words.error(0, "the file is empty. A file with no evidence holds 0.")
     if len(words.words) % 2 == 0:  # a count of samples comes first
         words.integer("an odd count of numbers, or else a count of samples first", 1, 1)
     evidence = words.assignment(words.integer("the count of observed variables"))
