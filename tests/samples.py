@@ -10,7 +10,9 @@ from scenes import pinhole_scene
 from test_bundle_files import BAL
 from test_discrete_files import ALIST, TEXTS
 from test_files import PLANAR, SIMILARITIES, SPATIAL
+from test_g2o_records import ELSEWHERE, IN_G2OPY, PLANES
 from test_mixtures import RECORDS
+from test_pyfg import PLANAR as RANGES
 
 import factree as ft
 from benchmarks.common import ROOT
@@ -25,6 +27,9 @@ GRAPHS = {
     "euler.txt": "EDGE3 0 1 1 2 3 0.1 0.2 0.3\nPOINT3 1 2 1 2 3 1 0 0 1 0 1\n"
     "EDGE3 1 3 1 0 0 0 0 0\n",
     "lists.txt": "EDGE2 0 1 1 0 1 1 0 0\nEDGE2 1 1 2 0 2 5 5 1 1 0 0\nEDGE2 0 1 2 1 1 2 0 0\n",
+    "planes.g2o": PLANES + "".join(f"{line} {weights}\n" for line, weights, _ in ELSEWHERE[6:8]),
+    "stereo.g2o": next(text for text in IN_G2OPY if "XYZ2UVU" in text) + "\n",
+    "ranges.pyfg": RANGES,
     "problem.bal": BAL,
 }
 MODELS = {**TEXTS, "n.alist": ALIST, "n.evid": "2\n0 1\n1 2\n"}
@@ -48,6 +53,8 @@ def write_samples(folder):
     ft.save(folder / "colmap.ft", ft.read(folder / "binary"))
     ft.save(folder / "bundler.ft", ft.read(folder / "bundle.out"))
     ft.save(folder / "cameras.ft", ft.read(folder / "cameras.g2o"))
+    for name in ("stereo.g2o", "planes.g2o", "ranges.pyfg"):
+        ft.save((folder / name).with_suffix(".ft"), ft.read(folder / name))
     ft.save(folder / "solution.ft", ft.solve(ft.read(folder / "spatial.g2o")))
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path for path in paths}

@@ -55,13 +55,24 @@ def cost(graph):
     return ft.solve(graph, max_iterations=0).initial_cost
 
 
-def g2o_cost(path):
+def g2o_graph(path):
     g2o = pytest.importorskip("g2opy")
     optimizer = g2o.SparseOptimizer()
     assert optimizer.load(str(path))
     optimizer.initialize_optimization()
     optimizer.compute_active_errors()
-    return optimizer.active_chi2() / 2
+    return optimizer
+
+
+def g2o_cost(path):
+    return g2o_graph(path).active_chi2() / 2
+
+
+def assert_g2o_loads(path, graph, expected_cost):
+    theirs = g2o_graph(path)
+    counts = len(theirs.vertices()), len(theirs.edges())
+    assert counts == (graph.variable_count, graph.factor_count)
+    assert theirs.active_chi2() / 2 == pytest.approx(expected_cost, rel=1e-7, abs=1e-12)
 
 
 def records(text):
@@ -255,6 +266,8 @@ def test_each_part_with_no_anchor_gets_one(read):
     ("text", "dialect"),
     [
         ("VERTEX2 0 0 0 0\nEDGE2 0 1 1 0 0 4 2 10 16 0 0", "toro"),
+        ("VERTEX 0 0 0 0\nEDGE 0 1 1 0 0 4 2 10 16 0 0", "toro"),
+        ("VERTEX2 0 0 0 0\nEDGE2 0 1 1 0 0 4 2 0 10 0 16", "g2o"),
         ("EDGE2 0 1 1 0 0 2 1 0 3 0 4", "isam"),
         ("ODOMETRY 0 1 1 0 0 2 1 0 3 0 4", "isam"),
         (f"ODOMETRY 0 1 1 0 0 {10 / 36} {-2 / 36} 0 {4 / 36} 0 0.0625", "covariance"),
@@ -269,12 +282,29 @@ def test_each_dialect_gives_the_same_information(read, tmp_path, text, dialect):
 
 
 def test_an_open_choice_asks_for_the_dialect(read):
-    text = f"VERTEX3 0 0 0 0 0 0 0\nVERTEX3 1 0 0 0 0 0 0\nEDGE3 0 1 1 0 0 0 0 0 {SIX}"
+    text = "VERTEX2 0 0 0 0\nVERTEX2 1 0 0 0\nEDGE2 0 1 0 1 0 9 0 2 7 1 1"
     with pytest.raises(ft.FormatError, match=r"dialect=.*toro.*g2o"):
         read(text)
-    assert [cost(read(text, dialect=name)) for name in ("g2o", "toro", "isam")] == pytest.approx(
-        [5, 50, 50]
-    )
+    assert [cost(read(text, dialect=name)) for name in ("toro", "g2o")] == pytest.approx([1, 3.5])
+
+
+def test_euler_edges_beside_vertices_have_translation_first(read):
+    text = f"VERTEX3 0 0 0 0 0 0 0\nVERTEX3 1 0 0 0 0 0 0\nEDGE3 0 1 1 0 0 0 0 0 {SIX}"
+    costs = [cost(read(text, dialect=name)) for name in (None, "g2o", "toro", "isam")]
+    assert costs == pytest.approx([5, 5, 50, 50])
+
+
+def test_a_few_bad_matrices_do_not_change_the_dialect(read):
+    edges = "EDGE2 0 1 1 0 0 9 0 0 9 0 9\n" * 5 + "EDGE2 0 1 1 0 0 1 5 0 1 0 1\n"
+    with pytest.raises(ft.FormatError, match=":7: 1 EDGE_SE2 information matrices are indefinite"):
+        read("VERTEX2 0 0 0 0\n" + edges)
+
+
+def test_landmarks_with_negative_ids_follow_the_poses(read):
+    graph = read("VERTEX2 -2 5 0 0\nVERTEX2 1 0 0 0\nVERTEX2 7 1 0 0\nEDGE2 7 -2 3 0 0 4 0 0 4 0 4")
+    assert graph[graph.variables["pose"][9]].x == 5
+    assert cost(graph) == 2
+    assert "each id -k became 7 + k" in graph.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -311,12 +341,16 @@ def test_two_formats_of_one_graph_give_one_map(name, twin):
 def test_real_files_are_solved_and_written_whole(name, variables, factors, note, tmp_path):
     graph = ft.read(data_file(name))
     solution = ft.solve(graph)
-    ft.write(tmp_path / "out.g2o", graph, solution)
+    notes = ft.write(tmp_path / "out.g2o", graph, solution)
     again = ft.read(tmp_path / "out.g2o")
     assert solution.converged
     assert note in " ".join(graph.notes)
     assert (again.variable_count, again.factor_count) == (variables, factors)
     assert cost(again) == pytest.approx(solution.cost, rel=1e-9, abs=1e-18)
+    if "kimera" in name or "two_robots" in name:
+        assert "g2o loads none past 2147483647" in notes[-1]
+    else:
+        assert_g2o_loads(tmp_path / "out.g2o", graph, solution.cost)
 
 
 def test_a_private_format_is_refused():

@@ -17,6 +17,7 @@ MODEL_FILES = "cameras", "images", "points3D"
 TEXTS = [*GRAPHS, *MODELS, "cameras.g2o", "bundle.out", *(f"text/{n}.txt" for n in MODEL_FILES)]
 BINARIES = [f"binary/{name}.bin" for name in MODEL_FILES]
 ARCHIVES = ["from-g2o-1.ft", "mixtures.ft", "colmap.ft", "bundler.ft", "cameras.ft", "solution.ft"]
+ARCHIVES += ["stereo.ft", "planes.ft", "ranges.ft"]
 COMMENTS = {".bif": "// é", ".net": "% é", ".xml": "<!-- é -->", ".xdsl": "<!-- é -->"}
 
 
@@ -75,7 +76,7 @@ def test_no_lost_or_added_line_goes_unnoticed(name, sample, tmp_path):
     for place in np.unique(np.linspace(0, len(lines), 12).astype(int)):
         for kept in (lines[:place], lines[:place] + lines[place + 1 :]):
             sample.write_text("".join(kept))
-            edges = sum(not line.startswith(("VERTEX", "FIX", "PARAMS")) for line in kept)
+            edges = sum(not re.match(r"VERTEX\S*(?<!PRIOR) |FIX|PARAMS", line) for line in kept)
             try:
                 found = read(sample)
             except ft.FactreeError:

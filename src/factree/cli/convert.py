@@ -14,7 +14,7 @@ def convert(
     source: Annotated[Path, typer.Argument(help="Any file or folder that `solve` reads.")],
     output: Annotated[
         Path,
-        typer.Argument(help="A .g2o, .bal, .out (Bundler), .tum or .kitti file; a COLMAP folder."),
+        typer.Argument(help="A .g2o, .pyfg, .bal, .out, .tum or .kitti file; a COLMAP folder."),
     ],
     format: FormatOption = None,
     dialect: Dialect = None,

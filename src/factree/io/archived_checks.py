@@ -12,7 +12,7 @@ import numpy as np
 from factree.factors.projection import DEPTHS
 from factree.io import g2o_records as records
 from factree.io.streams import MOST_CHARACTERS
-from factree.io.tagged import Table
+from factree.io.tagged import Syntax, Table
 from factree.model.mixture import Mixtures, is_mixture
 from factree.model.problem import Batch
 
@@ -46,7 +46,7 @@ def check_records(batch: Batch) -> None:
     if (origin := batch.group.key.origin) is None:
         return
     (lines, *kept), what = batch.columns[len(batch.families) + 2 :], f"its {origin.tag} text"
-    syntax = records.SYNTAXES[origin.tag]
+    syntax = (records.SYNTAXES | {records.RANGE_TAG: Syntax(2, (2,))})[origin.tag]
     require(isinstance(origin.path, str) and _is_array(lines, np.int64, batch.count, 1), what)
     require(lines.min() >= 0 and lines.max() <= MOST_CHARACTERS, what)
     require(all(c.dtype in (np.float64, np.uint64) and np.isfinite(c).all() for c in kept), what)
@@ -63,16 +63,18 @@ def check_records(batch: Batch) -> None:
 def _check_g2o(source: records.Source) -> None:
     offsets, extras = source.offsets, source.vertex_extras
     require(source.dialect in ("g2o", "gtsam"), "its dialect")
-    require(source.point_tag in records.VERTICES, "its tag for points")
+    require(source.point_tag in ("VERTEX_TRACKXYZ", records.OLD_POINT_TAG), "its tag for points")
     require(isinstance(offsets, dict) and _are_ids(offsets), "a sensor offset")
     require(all(len(own) == 7 and _are_numbers(own) for own in offsets.values()), "a sensor offset")
     for label, baseline in source.baselines:
         require(_are_ids([label]) and _are_numbers([baseline]), "a stereo baseline")
-    if extras is not None:
-        require(isinstance(extras, Table) and _is_array(extras.ids, np.uint64, None, 1), "a vertex")
-        shape = len(extras.ids), len(records.VERTICES[extras.tag].extra)
-        require(_is_array(extras.numbers, np.float64, *shape), "a vertex")
-        require(np.isfinite(extras.numbers).all(), "a vertex")
+    require(all(isinstance(tag, str) for tag in source.sensor_tags), "a sensor's tag")
+    widths = {tag: len(vertex.extra) for tag, vertex in records.VERTICES.items()}
+    widths |= records.PARAMETER_WIDTHS | {records.POSE_TIMES: 1, records.EDGE_TIMES: 1}
+    for table in (*source.tables, *([] if extras is None else [extras])):
+        require(isinstance(table, Table) and _is_array(table.ids, np.uint64, None, 1), "a record")
+        require(_is_array(table.numbers, np.float64, len(table.ids), widths[table.tag]), "a record")
+        require(np.isfinite(table.numbers).all(), "a record")
 
 
 def _check_bundler(source: Any) -> None:
@@ -136,7 +138,7 @@ def _check_colmap(source: Any) -> None:
 
 def check_source(source: Any) -> None:
     if isinstance(source, records.Source):
-        require(source.format == "g2o", "its source")
+        require(source.format in ("g2o", "pyfg"), "its source")
         _check_g2o(source)
     elif hasattr(source, "format"):  # the writers ignore any other
         {"bundler": _check_bundler, "colmap": _check_colmap}[source.format](source)

@@ -17,7 +17,14 @@ from factree.io.streams import plain_suffix, text_chunks
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
-BY_SUFFIX = {".g2o": "g2o", ".bal": "bal", ".out": "bundler", ".tum": "tum", ".kitti": "kitti"}
+BY_SUFFIX = {
+    ".g2o": "g2o",
+    ".bal": "bal",
+    ".out": "bundler",
+    ".pyfg": "pyfg",
+    ".tum": "tum",
+    ".kitti": "kitti",
+}
 _NOT_WRITTEN = [
     ".graph",
     ".toro",
@@ -33,6 +40,11 @@ _NOT_WRITTEN = [
 ]
 _COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
 _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
+_NAMED_VERTEX = re.compile(  # after a time, except for a landmark
+    rb"^[ \t]*(?:(?:VERTEX|EDGE)_\S+[ \t]+[-+.,\dE]+[ \t]+[A-Z]|VERTEX_XYZ?[ \t]+L)\d+\s",
+    re.IGNORECASE | re.MULTILINE,
+)
+_HEAD = 1 << 14  # bytes that are searched for one
 
 
 def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
@@ -50,7 +62,7 @@ def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
     chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
     words = len(numbers[1].split()) if numbers else 0
     if not 1 <= words <= 3 and plain_suffix(path) != ".bal":
-        return "g2o", chunks
+        return "pyfg" if _NAMED_VERTEX.search(first, 0, _HEAD) else "g2o", chunks
     version = re.match(rb"\s*# Bundle file (v\S*)", first)
     if version and version[1] != b"v0.3":
         raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
@@ -68,6 +80,10 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
         from factree.io.g2o_reader import read_g2o
 
         return read_g2o(path, chunks, dialect, skip_unknown, repair)
+    if format == "pyfg":
+        from factree.io.pyfg import read_pyfg
+
+        return read_pyfg(path, chunks, skip_unknown)
     if format == "bundler":
         from factree.io.bundler import read_bundler
 
@@ -87,8 +103,8 @@ def check_name(path: Path, format: str | None = None) -> None:
         raise FormatError(f"{path}: that is one file of a COLMAP model. Name the model's folder.")
     if format is None and plain_suffix(path) in _NOT_WRITTEN:
         raise FormatError(
-            f"{path}: only g2o, BAL, Bundler, COLMAP, TUM and KITTI are written. End the name in "
-            ".g2o, .bal, .out, .tum or .kitti, or name a folder."
+            f"{path}: only g2o, BAL, Bundler, COLMAP, PyFactorGraph, TUM and KITTI are written. "
+            "End the name in .g2o, .bal, .out, .pyfg, .tum or .kitti, or name a folder."
         )
 
 
@@ -133,12 +149,16 @@ def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[
         return write_graph_poses(path, problem, format)
     notes: list[str] = []
     name = format.partition("-")[0]
-    own = source if _origin(source) == name else None
+    is_tagged = {name, _origin(source)} <= {"g2o", "pyfg"}  # whose sources are alike
+    own = source if _origin(source) == name or is_tagged else None
+    if name == "pyfg":
+        from factree.io.pyfg_writer import write_pyfg
+
+        return write_pyfg(path, problem, own)
     if name == "g2o" and not any(batch.form.residual.kind in DEPTHS for batch in problem.batches):
         from factree.io.g2o_writer import write_g2o
 
-        write_g2o(path, problem, own)
-        return notes
+        return write_g2o(path, problem, own)
     from factree.io import bal, bundler, g2o_cameras, scene
     from factree.io.colmap import writer as colmap
 

@@ -1,7 +1,7 @@
 """g2o's bundle adjustment records, whose intrinsics become fixed variables.
 
-Both edges name the point first. VERTEX_CAM holds the camera's pose in the world, and so does
-VERTEX_SE3:EXPMAP for the g2o library; g2opy reads and writes that record's inverse.
+VERTEX_CAM holds the camera's pose in the world, and so does VERTEX_SE3:EXPMAP for the g2o library;
+g2opy reads and writes the inverses of that record and of EDGE_SE3:EXPMAP.
 """
 
 from pathlib import Path
@@ -9,14 +9,27 @@ from typing import Any
 
 import numpy as np
 
-from factree.batch.viewing import behind_camera, projections
-from factree.elimination.graph import NONE
-from factree.errors import FormatError
+from factree.batch.viewing import behind_camera
+from factree.errors import MissingValueError, UnknownVariableError
+from factree.factors.projection import projection
 from factree.geometry.cameras import PinholeCamera, SimplePinholeCamera
+from factree.geometry.spatial import SE3
 from factree.io import g2o_records as records
-from factree.io.g2o_records import CAMERA_EDGE_TAG, CAMERA_TAG, LENS_EDGE_TAG, LENS_TAG, Source
+from factree.io.g2o_builder import Builder
+from factree.io.g2o_conversion import information_of
+from factree.io.g2o_limits import foreign_records, ids_past_int
+from factree.io.g2o_records import (
+    CAMERA_EDGE_TAG,
+    CAMERA_TAG,
+    EDGES,
+    LENS_EDGE_TAG,
+    LENS_TAG,
+    OLD_POINT_TAG,
+    VIEW_TAG,
+    Source,
+)
 from factree.io.plain import lines_of
-from factree.io.scene import information_of, lenses_of, scene_of
+from factree.io.scene import lenses_of, scene_of
 from factree.io.streams import replacing
 from factree.io.tagged import Table
 from factree.model.graph import Graph
@@ -25,9 +38,69 @@ from factree.model.table import HAS_VALUE
 from factree.model.variables import Keys, Variables
 
 _G2OPY = "world to camera, as in g2opy"
+_INTRINSICS = {LENS_EDGE_TAG: LENS_TAG, CAMERA_EDGE_TAG: CAMERA_TAG}
+_EDGES_COMPARED = 1000
 
 
-def add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
+def is_bundle_adjustment(tables: list[Table]) -> bool:
+    """Whether the only edges are the pixels of single cameras."""
+    plain = {records.FIX_TAG, *records.VERTICES, *records.PARAMETER_WIDTHS, *_INTRINSICS}
+    return all(table.tag in plain for table in tables)
+
+
+def _median_miss(builder: Builder, tables: list[Table], *, inverted: bool) -> float:
+    misses = []
+    for table in tables:
+        some = table.take(np.arange(0, len(table.lines), 1 + len(table.lines) // _EDGES_COMPARED))
+        arguments = builder.arguments(some, edge := EDGES[table.tag])
+        try:
+            values = [builder.graph[item] if isinstance(item, Keys) else item for item in arguments]
+        except (MissingValueError, UnknownVariableError):
+            continue
+        values = [item.inverse() if inverted and isinstance(item, SE3) else item for item in values]
+        with np.errstate(all="ignore"):
+            misses.append(abs(edge.kind.function(*values)).max(axis=1))
+    return float(np.median(np.nan_to_num(np.concatenate(misses), nan=1e100))) if misses else 0.0
+
+
+def _inverted(table: Table) -> Table:
+    poses = records.XYZ_XYZW.read(table.numbers[:, :7]).inverse()
+    return table._replace(numbers=np.hstack([poses.to_xyz_xyzw(), table.numbers[:, 7:]]))
+
+
+def choose_release(builder: Builder, dialect: str | None) -> None:
+    """Decide what the views mean, once the vertices are set, and which tags will be written.
+
+    A file is the library's if it has the old tag for points, or if its edges fit twice as well so.
+    """
+    graph, tables = builder.graph, builder.tables
+    is_old = any(table.tag == OLD_POINT_TAG for table in tables)
+    edges = [t for t in tables if t.tag in EDGES and EDGES[t.tag].pose_tag == VIEW_TAG]
+    inverts = dialect == "g2opy"
+    if edges and dialect is None:
+        if not is_old:
+            as_written = _median_miss(builder, edges, inverted=False)
+            inverts = not 2 * as_written < _median_miss(builder, edges, inverted=True)
+        meaning, other = (_G2OPY, "g2o") if inverts else ("camera to world, as in g2o", "g2opy")
+        graph.notes.append(f"Read {VIEW_TAG} as {meaning}. The other dialect is {other}.")
+    if edges and inverts:
+        builder.each([VIEW_TAG], lambda table: builder.add_vertices(_inverted(table)))
+    if is_old and dialect == "g2o":
+        builder.remember(point_tag=OLD_POINT_TAG)
+    elif is_old and not inverts:
+        graph.notes.append(
+            f"Only old releases of g2o know {OLD_POINT_TAG}, so a file that is written will be in "
+            "g2opy's form. To keep the old one, pass dialect='g2o' (--dialect)."
+        )
+        builder.tables = [
+            builder.locating(table, _inverted) if table.tag == records.VIEW_EDGE_TAG else table
+            for table in tables
+        ]
+        inverts = True
+    builder.remember(inverts_views=inverts)
+
+
+def _add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
     """From either record that holds intrinsics, whose last number is a stereo baseline."""
     kind = SimplePinholeCamera if table.tag == LENS_TAG else PinholeCamera
     family = Variables("camera" if is_only_kind else f"camera_{kind.model.lower()}", kind)
@@ -39,48 +112,21 @@ def add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
     return family
 
 
-def cameras_of(graph: Graph, family: Variables | None, table: Table, path: Path) -> Keys:
-    """The intrinsics of some edges: their last id names those."""
-    ids, tag = (
-        np.ascontiguousarray(table.ids[:, -1]),
-        LENS_TAG if table.tag == LENS_EDGE_TAG else CAMERA_TAG,
-    )
-    absent = (
-        np.ones(len(ids), np.bool_)
-        if family is None
-        else graph.tables[family.name].find(ids) == NONE
-    )
-    if family is None or absent.any():
-        raise FormatError(
-            f"{path}:{table.lines[absent][0]}: no {tag} record has the id {ids[absent][0]}."
-        )
-    return family[ids]
+def add_projections(builder: Builder) -> None:
+    graph = builder.graph
+    holders = [table for table in builder.tables if table.tag in _INTRINSICS.values()]
+    families = {table.tag: _add_cameras(graph, table, len(holders) == 1) for table in holders}
+    for table in (table for table in builder.tables if table.tag in _INTRINSICS):
+        edge = EDGES[table.tag]
+        noise, _ = builder.weights(table, edge)
+        point, pose, pixels = builder.arguments(table, edge._replace(lookups=()))
+        builder.look_up(table, edge.lookups[0])  # for its refusal
+        camera = families[_INTRINSICS[table.tag]][np.ascontiguousarray(table.ids[:, -1])]
+        factors = projection(pose, camera, point, pixels, noise=noise)
+        _leave_out_behind(graph, builder.add(table, factors, []))
 
 
-def _median_miss(graph: Graph) -> float:
-    problem = Problem.of(graph)
-    misses = [batch.evaluate(problem.values, "residual") for batch in projections(problem)]
-    return float(np.median(np.nan_to_num(abs(np.concatenate(misses)), nan=1e100)))
-
-
-def orient_views(graph: Graph, views: Keys, dialect: str | None) -> None:
-    """Invert the poses of VERTEX_SE3:EXPMAP records, unless the file is the g2o library's.
-
-    That is told by its old tag for points, or by pixels that fit twice as well.
-    """
-    poses, inverts = graph[views], dialect == "g2opy"
-    if dialect is None and graph.source.point_tag != records.OLD_POINT_TAG:
-        as_written = _median_miss(graph)
-        graph.set(views, poses.inverse())
-        inverts = not 2 * as_written < _median_miss(graph)
-    graph.set(views, poses.inverse() if inverts else poses)
-    graph.source = graph.source._replace(inverts_views=inverts)
-    if dialect is None:
-        meaning, other = (_G2OPY, "g2o") if inverts else ("camera to world, as in g2o", "g2opy")
-        graph.notes.append(f"Read {records.VIEW_TAG} as {meaning}. The other dialect is {other}.")
-
-
-def leave_out_behind(graph: Graph, handle: Any) -> None:
+def _leave_out_behind(graph: Graph, handle: Any) -> None:
     if all(_has_values(graph, keys) for keys in graph.keys_of(handle)):
         is_behind = behind_camera(graph, handle)
         if is_behind.any():
@@ -118,6 +164,10 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     ends = [point_ids[scene.point_rows], pose_ids[scene.image_rows]]
     poses = pose_ids[:, np.newaxis], scene.poses.to_xyz_xyzw()
     if any("fx" in camera.names for camera in scene.cameras):
+        if is_new:
+            notes.append(
+                f"g2opy ignores the intrinsics in {CAMERA_TAG}; the g2o library reads them."
+            )
         edge_tag, parts = (
             CAMERA_EDGE_TAG,
             [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)],
@@ -146,6 +196,7 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
         lines_of(fixed[:, np.newaxis], tag=records.FIX_TAG),
         lines_of(np.column_stack(ends), scene.pixels, information, tag=edge_tag),
     ]
+    notes += source.lost_records() + foreign_records([source.point_tag]) + ids_past_int(ends)
     with replacing(path) as stream:
         for part in parts:
             stream.writelines(part)

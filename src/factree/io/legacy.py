@@ -8,15 +8,17 @@ import numpy as np
 from factree.errors import FormatError
 from factree.geometry.rotation import SO3
 from factree.io.g2o_records import (
-    OFFSET_TAG,
     VERTICES,
     for_quaternion_error,
     from_triangles,
+    inverse_covariances,
+    is_not_definite,
     to_triangles,
+    triangle_count,
+    with_no_offset,
 )
-from factree.io.tagged import Syntax, Table
+from factree.io.tagged import SIGNED, Syntax, Table
 from factree.linear.front import Floats
-from factree.model.noise import information_roots
 
 MEANINGS = {
     "g2o": "information matrices in g2o's order",
@@ -25,10 +27,16 @@ MEANINGS = {
     "covariance": "covariances",
 }
 
-_VERTEX_TAGS = {"VERTEX2": "VERTEX_SE2", "VERTEX3": "VERTEX_SE3:QUAT"}
+# g2o's tag, and the count of numbers.
+_VERTEX_TAGS = {
+    "VERTEX": ("VERTEX_SE2", 3),
+    "VERTEX2": ("VERTEX_SE2", 3),
+    "VERTEX3": ("VERTEX_SE3:QUAT", 6),
+}
 
 # g2o's tag, the count of numbers in the measurement, and the size of the matrix.
 _EDGE_TAGS = {
+    "EDGE": ("EDGE_SE2", 3, 3),
     "EDGE2": ("EDGE_SE2", 3, 3),
     "ODOMETRY": ("EDGE_SE2", 3, 3),
     "LANDMARK": ("EDGE_SE2_XY", 2, 2),
@@ -38,10 +46,12 @@ _EDGE_TAGS = {
 }
 
 SYNTAXES = {
-    "VERTEX2": Syntax(1, (3,)),
-    "VERTEX3": Syntax(1, (6,)),
+    **{tag: Syntax(1, (count,), id_style=SIGNED) for tag, (_, count) in _VERTEX_TAGS.items()},
     "EQUIV": Syntax(2),
-    **{tag: Syntax(2, (n + m * (m + 1) // 2, n)) for tag, (_, n, m) in _EDGE_TAGS.items()},
+    **{
+        tag: Syntax(2, (count + triangle_count(size), count), id_style=SIGNED)
+        for tag, (_, count, size) in _EDGE_TAGS.items()
+    },
 }
 
 
@@ -56,24 +66,21 @@ def _information(table: Table, dialect: str) -> Floats:
     if dialect == "isam":
         roots = from_triangles(triangles, size, symmetric=False)
         return roots.mT @ roots
+    if dialect == "covariance":
+        return inverse_covariances(triangles, size)[0]
     if dialect == "toro" and target == "EDGE_SE2":  # xx xy yy tt xt yt
         triangles = triangles[:, [0, 1, 4, 2, 5, 3]]
     matrices = from_triangles(triangles, size)
-    if dialect == "toro" and size == 6:
-        return np.roll(matrices, 3, axis=(1, 2))
-    return np.asarray(np.linalg.inv(matrices), np.float64) if dialect == "covariance" else matrices
+    return np.roll(matrices, 3, axis=(1, 2)) if dialect == "toro" and size == 6 else matrices
 
 
 def _count_not_definite(table: Table, dialect: str) -> int:
     if dialect == "isam":  # every triangle has a square; only its diagonal can rule it out
         _, count, size = _shape(table.tag)
         roots = from_triangles(table.numbers[:, count:], size)
-        failed = np.zeros(len(roots), np.bool_)
-    else:
-        roots, failed = information_roots(
-            _information(table, "g2o" if dialect == "covariance" else dialect)
-        )
-    return int((failed | (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1)).sum())
+        return int((np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1).sum())
+    matrices = _information(table, "g2o" if dialect == "covariance" else dialect)
+    return int(is_not_definite(matrices).sum())
 
 
 def _candidates(weighted: Sequence[Table], has_vertices: bool) -> list[str]:
@@ -82,15 +89,20 @@ def _candidates(weighted: Sequence[Table], has_vertices: bool) -> list[str]:
     odometry = [table for table in weighted if table.tag == "ODOMETRY"]
     if odometry:  # either reading of the heading's entry must give a sigma under one radian
         candidates = ["covariance" if np.median(odometry[0].numbers[:, -1]) < 1 else "isam"]
-    elif not tags & {"EDGE2", "EDGE3"}:
-        candidates = ["g2o", "isam"] if has_vertices and "EDGE_SE2" in tags else ["isam"]
+    elif tags & {"EDGE", "EDGE2"}:
+        candidates = ["toro", "g2o", "isam"]
+    elif "EDGE3" in tags:  # g2o, RTAB-Map and MRPT all write translation first
+        candidates = ["g2o", "isam"]
     else:
-        candidates = ["toro", "g2o", "isam"] if "EDGE3" in tags else ["toro", "isam"]
-    if len(candidates) > 1:
-        failures = {d: sum(_count_not_definite(table, d) for table in weighted) for d in candidates}
-        candidates = [d for d in candidates if failures[d] == min(failures.values())]
-    if "isam" in candidates and len(candidates) > 1 and "EDGE_SE2" not in tags:
-        candidates = [d for d in candidates if (d == "isam") != has_vertices]
+        candidates = ["g2o", "isam"] if has_vertices and "EDGE_SE2" in tags else ["isam"]
+    failures = {d: sum(_count_not_definite(table, d) for table in weighted) for d in candidates}
+    if len(candidates) > 1 and "EDGE_SE2" not in tags:
+        # A few bad matrices do not make a file with vertices iSAM's, whose roots always pass.
+        most = max(sum(len(table.lines) for table in weighted) / 2, min(failures.values()))
+        fitting = [d for d in candidates if failures[d] <= most]
+        candidates = [d for d in fitting if (d == "isam") != has_vertices] or fitting
+    fewest = min(failures[d] for d in candidates)
+    candidates = [d for d in candidates if failures[d] == fewest]
     first, *others = candidates
     differ = [
         dialect
@@ -106,7 +118,12 @@ def _with_quaternion(numbers: Floats) -> Floats:
     return np.hstack([numbers[:, :3], SO3.from_rpy(numbers[:, 3:6]).to_xyzw()])
 
 
-def _translate_edges(path: Path, table: Table, dialect: str | None, offset_id: int) -> Table:
+def translated_vertices(table: Table) -> Table:
+    numbers = _with_quaternion(table.numbers) if table.tag == "VERTEX3" else table.numbers
+    return table._replace(tag=_VERTEX_TAGS[table.tag][0], numbers=numbers)
+
+
+def translated_edges(path: Path, table: Table, dialect: str | None) -> Table:
     tag, count, size = _shape(table.tag)
     if table.numbers.shape[1] == count:
         information = np.broadcast_to(np.eye(size), (len(table.lines), size, size))
@@ -117,19 +134,32 @@ def _translate_edges(path: Path, table: Table, dialect: str | None, offset_id: i
         )
     else:
         information = _information(table, dialect or "g2o")
-    measured, ids = table.numbers[:, :count], table.ids
+    measured = table.numbers[:, :count]
     if size == 6:
         measured, information = _with_quaternion(measured), for_quaternion_error(information)
-    if tag == "EDGE_SE3_TRACKXYZ":
-        ids = np.column_stack([ids, np.full(len(ids), offset_id, np.uint64)])
-    return Table(tag, table.lines, ids, np.hstack([measured, to_triangles(information)]))
+    return Table(tag, table.lines, table.ids, np.hstack([measured, to_triangles(information)]))
+
+
+def _with_unsigned_ids(tables: list[Table]) -> tuple[list[Table], list[str]]:
+    """RTAB-Map gives its landmarks negative ids. They get those of its g2o export."""
+    signed = [table.ids.view(np.int64) for table in tables if table.tag in SYNTAXES]
+    if all(ids.min() >= 0 for ids in signed):
+        return tables, []
+    last = np.uint64(max(0, *(ids.max() for ids in signed)))
+    tables = [
+        table._replace(ids=np.where(table.ids.view(np.int64) < 0, last - table.ids, table.ids))
+        if table.tag in SYNTAXES
+        else table
+        for table in tables
+    ]
+    return tables, [f"Ids cannot be negative, so each id -k became {last} + k."]
 
 
 def translate(
     path: Path, tables: list[Table], dialect: str | None
 ) -> tuple[list[Table], list[str]]:
     """The tables with g2o's records in place of the others, and notes on the choices made."""
-    notes = []
+    tables, notes = _with_unsigned_ids(tables)
     edges = [table for table in tables if table.tag in _EDGE_TAGS]
     # Some files give iSAM's records g2o's tag; beside iSAM's landmarks, that tag is in doubt too.
     if dialect in ("toro", "isam", "covariance") or any(
@@ -149,8 +179,6 @@ def translate(
         tags = " and ".join(sorted({table.tag for table in weighted}))
         notes.append(f"Chose the dialect {dialect}: {tags} records hold {MEANINGS[dialect]}.")
 
-    offset_ids = {int(i) for table in tables if table.tag == OFFSET_TAG for i in table.ids[:, 0]}
-    offset_id = min(set(range(len(offset_ids) + 1)) - offset_ids)
     translated = []
     for table in tables:
         if table.tag == "EQUIV":
@@ -159,15 +187,12 @@ def translate(
                 "them only on request, to merge poses that an edge already joins."
             )
         elif table.tag in _VERTEX_TAGS:
-            numbers = _with_quaternion(table.numbers) if table.tag == "VERTEX3" else table.numbers
-            translated.append(table._replace(tag=_VERTEX_TAGS[table.tag], numbers=numbers))
+            translated.append(translated_vertices(table))
         elif any(table is edge for edge in edges):
-            translated.append(_translate_edges(path, table, dialect, offset_id))
+            own = translated_edges(path, table, dialect)
+            translated += (
+                with_no_offset(own, tables + translated) if table.tag == "POINT3" else [own]
+            )
         else:
             translated.append(table)
-    if any(table.tag == "POINT3" for table in tables):
-        identity = np.array([[0.0, 0, 0, 0, 0, 0, 1]])
-        translated.append(
-            Table(OFFSET_TAG, np.zeros(1, np.int64), np.array([[offset_id]], np.uint64), identity)
-        )
     return translated, notes

@@ -11,8 +11,8 @@ from factree.factors.projection import bal_projection, projection, rig_projectio
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
 from factree.io.bal import Bundle
+from factree.io.g2o_conversion import information_of
 from factree.linear.front import Floats
-from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Family, Problem
 from factree.model.table import FIXED, HAS_VALUE
 from factree.model.variables import Ids
@@ -65,14 +65,6 @@ def checked_projections(problem: Problem, name: str) -> tuple[list[Batch], Famil
 def pixels_of(batches: list[Batch]) -> Floats:
     columns = (np.broadcast_to(b.columns[len(b.families) - 1], (b.count, 2)) for b in batches)
     return np.concatenate(list(columns))
-
-
-def information_of(batch: Batch) -> Floats:
-    """A matrix for each observation, or one for all."""
-    roots = root_matrices(
-        batch.columns[len(batch.families)], 2, is_diagonal=batch.form.diagonal_noise
-    )
-    return roots.mT @ roots
 
 
 def weights_lost(problem: Problem) -> list[str]:

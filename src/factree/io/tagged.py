@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +19,14 @@ from factree.jit.kernel import inline, kernel
 from factree.jit.spans import spans, wide
 
 ONLY_IDS = 1 << 30
+
+# How ids are written. A signed one is stored as an int64, and a name such as A12 as GTSAM's key.
+UNSIGNED, SIGNED, NAMED = range(3)
+NAME_SHIFT = 56
+_ID_WORDS = "an id from 0 to 2**64 - 1", "an id of under 64 bits", "a name such as A12"
+_LETTER_A, _LETTER_Z = b"AZ"
+_WORD = re.compile(rb"[^\0- #]+")
+
 _BYTES_PER_VALUE = 24  # at the least, by the time that the graph is built
 
 
@@ -26,6 +34,8 @@ class Syntax(NamedTuple):
     id_count: int  # with ONLY_IDS, each id of a record gets a row
     number_counts: tuple[int, ...] = (0,)  # the full count first
     part: "Part | None" = None  # which follows the ids, as many times as the last of them says
+    id_style: int = UNSIGNED
+    first_id: int = 0  # the count of numbers before the ids; a table has them before the others
 
 
 class Part(NamedTuple):
@@ -68,6 +78,8 @@ class _Tags(NamedTuple):
     names: Bytes  # each followed by a space
     starts: Indices
     id_counts: Indices
+    id_styles: Indices
+    first_ids: Indices
     part_tags: Indices
     part_id_counts: Indices
     part_sizes: Indices  # 0 for a record without parts
@@ -92,6 +104,21 @@ def _find_tag(text: Bytes, at: int, tags: _Tags, likely: int) -> int:
         if ends_word(text[at + length]) and tags.names[name + length] == SPACE:
             return tag
     return NONE
+
+
+@inline
+def _read_id(text: Bytes, at: int, style: int) -> tuple[Any, int, int]:
+    letter = text[at] & ~LOWER_CASE
+    is_negative = style == SIGNED and text[at] == numbers.MINUS
+    is_name = style == NAMED and _LETTER_A <= letter <= _LETTER_Z
+    value, end, found = read_id(text, at + (is_negative or is_name))
+    if style == NAMED:
+        found |= 0 if is_name and value >> np.uint64(NAME_SHIFT) == 0 else numbers.IS_MALFORMED
+        value |= np.uint64(letter) << np.uint64(NAME_SHIFT)
+    elif style == SIGNED:
+        found |= numbers.IS_MALFORMED if value >> np.uint64(63) else 0
+        value = np.uint64(0) - value if is_negative else value
+    return value, end, found
 
 
 @kernel
@@ -119,8 +146,8 @@ def _scan(
                 at = _skip_blanks(text, at)
                 if ends_word(text[at]):
                     break
-                place = value - line.first_value - tags.id_counts[likely]
-                is_id, is_tag = place < 0, False
+                place = value - line.first_value - tags.first_ids[likely] - tags.id_counts[likely]
+                is_id, is_tag = -tags.id_counts[likely] <= place < 0, False
                 if not is_id and tags.part_sizes[likely]:
                     place %= tags.part_sizes[likely]
                     is_id, is_tag = 2 <= place < 2 + tags.part_id_counts[likely], place == 0
@@ -129,7 +156,7 @@ def _scan(
                     is_right = _find_tag(text, at, tags, wanted) == wanted
                     found = 0 if is_right else numbers.IS_MALFORMED
                 elif is_id:
-                    ids[value], at, found = read_id(text, at)
+                    ids[value], at, found = _read_id(text, at, tags.id_styles[likely])
                 else:
                     reals[value], at, found = read_number(text, at, scratch)
                 if found & numbers.IS_MALFORMED and line.malformed == NONE:
@@ -142,20 +169,46 @@ def _scan(
 
 
 class Grammar:
-    """The syntax of each tag."""
+    """The syntax of each tag.
 
-    def __init__(self, syntaxes: Mapping[str, Syntax]) -> None:
+    Records with a tag in `ignored` are counted, and those in `irregular` are handed on as text.
+    `refusals` says of some others why they cannot be read.
+    """
+
+    def __init__(
+        self,
+        syntaxes: Mapping[str, Syntax],
+        *,
+        ignored: Collection[str] = (),
+        irregular: Collection[str] = (),
+        refusals: Mapping[str, str] | None = None,
+    ) -> None:
         self.syntaxes, self.names = syntaxes, list(syntaxes)
+        self.ignored, self.irregular, self.refusals = ignored, irregular, refusals or {}
+        ids = [(syntax.id_count, syntax.id_style, syntax.first_id) for syntax in syntaxes.values()]
         parts = [
             (self.names.index(part.tag), part.id_count, part.size) if part else (0, 0, 0)
-            for *_, part in syntaxes.values()
+            for part in (syntax.part for syntax in syntaxes.values())
         ]
         self.tags = _Tags(
             np.frombuffer(" ".join([*syntaxes, ""]).encode(), np.uint8),
             np.cumsum([0, *(len(name) + 1 for name in self.names[:-1])], dtype=np.int32),
-            np.array([syntax.id_count for syntax in syntaxes.values()], np.int32),
+            *np.array(ids, np.int32).T.copy(),
             *np.array(parts, np.int32).T.copy(),
         )
+
+
+class IrregularRecord(NamedTuple):
+    tag: str
+    line: int
+    text: bytes  # after the tag
+
+
+class Contents(NamedTuple):
+    tables: list[Table]  # in order of first appearance
+    irregular: list[IrregularRecord]
+    ignored: Counter[str]
+    notes: list[str]
 
 
 class _Reader:
@@ -163,7 +216,10 @@ class _Reader:
         self.path, self.skip_unknown = path, skip_unknown
         self.syntaxes, self.names, self.tags = grammar.syntaxes, grammar.names, grammar.tags
         self.parts: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
+        self.grammar = grammar
         self.skipped: Counter[str] = Counter()
+        self.ignored: Counter[str] = Counter()
+        self.irregular: list[IrregularRecord] = []
         self.first_line, self.held, self.doubtful_line, self.value_count = 1, 0, 0, 0
 
     def error(self, line: Any, complaint: str) -> FormatError:
@@ -184,14 +240,11 @@ class _Reader:
         is_wrong = lines["malformed"] != NONE
         for shape in sorted({shapes.item(0), *shapes[1:][shapes[1:] != shapes[:-1]].tolist()}):
             (index, count), (rows,) = divmod(shape, ONLY_IDS), (shapes == shape).nonzero()
-            if index == NONE and self.skip_unknown:
-                self.skipped.update(
-                    _words(text, start)[0] for start in lines["start"][rows].tolist()
-                )
+            if index == NONE:
+                places = zip(rows.tolist(), lines["start"][rows].tolist(), strict=True)
+                is_wrong[rows] = [not self.set_aside(text, *place) for place in places]
             elif index < len(self.names):
-                is_wrong[rows] |= index == NONE or not self.keep(
-                    self.names[index], count, rows, lines, values
-                )
+                is_wrong[rows] |= not self.keep(self.names[index], count, rows, lines, values)
         if is_wrong.any():
             row = is_wrong.argmax()
             raise self.error(
@@ -205,6 +258,21 @@ class _Reader:
         self.value_count += int(lines["value_count"].sum())
         require_memory(_BYTES_PER_VALUE * self.value_count, f"{self.path}: reading it")
 
+    def set_aside(self, text: bytes, row: int, start: int) -> bool:
+        """Account for a record that has no syntax, unless it is an error."""
+        found = next(_WORD.finditer(text, start))
+        word = found[0][:60].decode(errors="replace")
+        if (tag := word.upper()) in self.grammar.ignored:
+            self.ignored[tag] += 1
+        elif tag in self.grammar.irregular:
+            rest = text[found.end() : text.index(b"\n", start) + 1]
+            self.irregular.append(IrregularRecord(tag, self.first_line + row, rest))
+        elif self.skip_unknown:
+            self.skipped[word] += 1
+        else:
+            return False
+        return True
+
     def keep(
         self,
         tag: str,
@@ -214,7 +282,7 @@ class _Reader:
         values: NDArray[np.uint64],
     ) -> bool:
         """Store the records in `rows`, unless `count` values are not what their tag takes."""
-        id_count, number_counts, part = self.syntaxes[tag]
+        id_count, number_counts, part, _, first_id = self.syntaxes[tag]
         firsts, line_numbers = lines["first_value"][rows], rows + self.first_line
         if id_count == ONLY_IDS and count:
             firsts, line_numbers = (
@@ -226,6 +294,8 @@ class _Reader:
             return False
         windows = np.ndarray((len(values) - count + 1, count), np.uint64, values, strides=(8, 8))
         table = windows[firsts]
+        if first_id:
+            table[:, : first_id + id_count] = np.roll(table[:, : first_id + id_count], id_count, 1)
         ids, reals = table[:, :id_count], table[:, id_count:]
         if part is not None:
             reals = reals.reshape(len(table), -1, part.size)
@@ -246,12 +316,11 @@ class _Reader:
                 return f"{words[0]!r} is no record: values must be separated by spaces or tabs."
             nearest = difflib.get_close_matches(words[0].upper(), self.names, 1, 0.92)
             hint = f" Did you mean {nearest[0]}?" if nearest else ""
-            return (
-                f"{words[0]!r} is not a known record.{hint} "
-                "To leave such records out, pass skip_unknown=True (--skip-unknown)."
-            )
+            reason = self.grammar.refusals.get(words[0].upper(), f"is not a known record.{hint}")
+            cure = "To leave such records out, pass skip_unknown=True (--skip-unknown)."
+            return f"{words[0]!r} {reason} {cure}"
         tag, found, place = self.names[line["tag"]], line["value_count"], line["malformed"]
-        id_count, counts, part = self.syntaxes[tag]
+        id_count, counts, part, id_style, first_id = self.syntaxes[tag]
         needed = 1 if id_count == ONLY_IDS else id_count + counts[0]
         if part is not None and found >= id_count and re.fullmatch("[0-9]+", words[id_count]):
             if not 1 <= int(words[id_count]) <= len(counts):
@@ -260,8 +329,8 @@ class _Reader:
         if place == NONE or (place == found - 1 and found < needed):
             cut = " Is the file cut short?" if found < needed else ""
             return f"{tag} needs {needed} values, found {found}.{cut}"
-        an_id, a_number = "an id from 0 to 2**64 - 1", "a finite number"
-        wanted = an_id if place < id_count else a_number
+        an_id, a_number = _ID_WORDS[id_style], "a finite number"
+        wanted = an_id if 0 <= place - first_id < id_count else a_number
         if part is not None and place >= id_count:
             kinds = [part.tag, a_number, *[an_id] * part.id_count, *[a_number] * part.number_count]
             wanted = kinds[(place - id_count) % part.size]
@@ -270,13 +339,12 @@ class _Reader:
 
 def _words(text: bytes, start: int) -> list[str]:
     line = text[start : text.index(b"\n", start)].partition(b"#")[0]
-    return [word[:40].decode(errors="replace") for word in re.findall(rb"[^\0- ]+", line)]
+    return [word[:60].decode(errors="replace") for word in _WORD.findall(line)]
 
 
 def read_tables(
     path: Path, chunks: Iterable[bytes], grammar: Grammar, skip_unknown: bool
-) -> tuple[list[Table], list[str]]:
-    """The file's tables in order of first appearance, and notes on what was left out."""
+) -> Contents:
     reader = _Reader(path, grammar, skip_unknown)
     for text in chunks:
         reader.read(text)
@@ -297,4 +365,19 @@ def read_tables(
     notes = [f"Skipped {count:,} unknown {tag!r} records." for tag, count in reader.skipped.items()]
     if has_commas:
         notes.append("Read commas as decimal points.")
-    return sorted(tables, key=lambda table: table.lines[0]), notes
+    return Contents(merged(tables), reader.irregular, reader.ignored, notes)
+
+
+def merged(tables: Iterable[Table]) -> list[Table]:
+    """One table for each tag and length, in the order of the file."""
+    alike: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
+    for table in tables:
+        alike[table.tag, table.numbers.shape[1]].append(table)
+    found = []
+    for table, *others in alike.values():
+        if others:
+            _, *columns = zip(table, *others, strict=True)
+            table = Table(table.tag, *map(np.concatenate, columns))
+            table = table.take(np.argsort(table.lines, kind="stable"))
+        found.append(table)
+    return sorted(found, key=lambda table: table.lines[0])
