@@ -62,7 +62,8 @@ def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
     chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
     words = len(numbers[1].split()) if numbers else 0
     if not 1 <= words <= 3 and plain_suffix(path) != ".bal":
-        return "pyfg" if _NAMED_VERTEX.search(first, 0, _HEAD) else "g2o", chunks
+        end = len(first) if plain_suffix(path) == ".pyfg" else _HEAD
+        return "pyfg" if _NAMED_VERTEX.search(first, 0, end) else "g2o", chunks
     version = re.match(rb"\s*# Bundle file (v\S*)", first)
     if version and version[1] != b"v0.3":
         raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")

@@ -304,10 +304,11 @@ def inverse_covariances(triangles: Floats, size: int) -> tuple[Floats, NDArray[n
 
 
 def is_not_definite(matrices: Floats) -> NDArray[np.bool_]:
-    with np.errstate(all="ignore"):
-        roots, is_indefinite = information_roots(matrices.clip(-1e150, 1e150))
-    is_singular: NDArray[np.bool_] = (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1)
-    return is_indefinite | is_singular
+    fails = np.asarray((np.diagonal(matrices, axis1=1, axis2=2) <= 0).any(axis=1))
+    with np.errstate(all="ignore"):  # only the others need factorising
+        roots, is_indefinite = information_roots(matrices[~fails].clip(-1e150, 1e150))
+    fails[~fails] = is_indefinite | (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1)
+    return fails
 
 
 def with_no_offset(edges: Table, others: list[Table]) -> list[Table]:
