@@ -342,6 +342,7 @@ def test_a_models_file_is_not_replaced_by_another_format(tmp_path):
         ("SIMPLE_DIVISION", [1280, 512, 384, -0.2]),
         ("DIVISION", [1280, 1290, 512, 384, 0.1]),
         ("EUCM", [1280, 1290, 512, 384, 0.6, 1.1]),
+        ("EQUIRECTANGULAR", [1024, 768]),
     ],
 )
 def test_wide_lenses_are_adjusted_as_colmap_does(tmp_path, pycolmap, model, params):

@@ -10,7 +10,7 @@ import factree as ft
 from factree.geometry.cameras import MODELS, bal_motion, bal_pose, bal_project
 
 TYPICAL = {"f": 510, "fx": 500, "fy": 520, "cx": 320, "cy": 240, "omega": 0.7, "baseline": 0.5}
-TYPICAL |= {"alpha": 0.6, "beta": 1.1, "k": -0.03}
+TYPICAL |= {"alpha": 0.6, "beta": 1.1, "k": -0.03, "w": 640, "h": 480}
 
 
 def some_camera(kind, rng):
@@ -23,7 +23,7 @@ def test_each_model_projects_as_colmap_does(model):
     camera = some_camera(ft.Camera.named(model), rng)
     points = np.vstack([rng.uniform([-2, -2, 2], [2, 2, 5], (50, 3)), [0, 0, 3], [1, 1, -2]])
     theirs = pycolmap.Camera(model=model, width=640, height=480, params=camera.params)
-    assert ", ".join(camera.names) == theirs.params_info
+    assert ",".join(camera.names) == theirs.params_info.replace(" ", "")
     np.testing.assert_allclose(camera.project(points), theirs.img_from_cam(points), atol=1e-9)
 
 
@@ -31,20 +31,55 @@ def test_each_model_projects_as_colmap_does(model):
 def test_unproject_undoes_project(kind):
     rng = np.random.default_rng(1)
     camera, points = some_camera(kind, rng), rng.uniform([-1, -1, 2], [1, 1, 5], (20, 3))
-    expected = points if kind is ft.StereoCamera else points / points[:, 2:]
+    expected = points if kind is ft.StereoCamera else points / camera.depth(points)[:, np.newaxis]
     np.testing.assert_allclose(camera.unproject(camera.project(points)), expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("point", [[0.4, -0.7, 3], [0, 0, 3]])
 @pytest.mark.parametrize(
     "model",
-    ["FULL_OPENCV", "THIN_PRISM_FISHEYE", "FOV", "RAD_TAN_THIN_PRISM_FISHEYE", "DIVISION", "EUCM"],
+    [
+        "FULL_OPENCV",
+        "THIN_PRISM_FISHEYE",
+        "FOV",
+        "RAD_TAN_THIN_PRISM_FISHEYE",
+        "DIVISION",
+        "EUCM",
+        "EQUIRECTANGULAR",
+    ],
 )
 def test_derivatives_also_on_the_axis(model, point):
     rng, kind = np.random.default_rng(2), ft.Camera.named(model)
     pose = ft.SE3.exp(rng.normal(0, 0.5, 6))
     values = [pose, some_camera(kind, rng), pose @ np.array(point, float), np.array([300.0, 200])]
     assert_derivatives_match(ft.projection, values, 3)
+
+
+def test_panoramas_see_all_round_and_across_their_seam(tmp_path):
+    rng, graph, camera = np.random.default_rng(0), ft.Graph(), ft.EquirectangularCamera([640, 320])
+    lens = ft.Variables("camera", ft.EquirectangularCamera)[0]
+    poses, points = ft.SE3.exp(rng.normal(0, 0.5, (4, 6))), rng.normal(0, 4, (30, 3))
+    points[0] = poses[1] @ np.array([1e-3, 0.5, -4])
+    views, ids = np.divmod(np.arange(120), 30)
+    pixels = camera.project(poses[views].inverse() @ points[ids])
+    pixels[30, 0] += 0.5 - 640
+    assert 0 < pixels[30, 0] < 0.5
+    graph.set(POSE[0:4], poses)
+    graph.set(lens, camera)
+    seen = graph.add(ft.projection(POSE[views], lens, POINT[ids], pixels, noise=UNIT))
+    ft.triangulate(graph)
+    np.testing.assert_allclose(graph[POINT[1:30]], points[1:], atol=1e-9)
+    graph.set(POINT[0], points[0])
+    assert not ft.behind_camera(graph, seen).any()
+
+    ft.write(tmp_path / "model", graph, format="colmap-text")
+    assert "EQUIRECTANGULAR 640 320" in (tmp_path / "model" / "cameras.txt").read_text()
+    solution = ft.solve(ft.read(tmp_path / "model"))
+    assert solution.converged
+    assert solution.cost < solution.initial_cost == pytest.approx(0.5**2 / 2)
+    assert solution[lens].params.tolist() == [640, 320]
+    with pytest.raises(ft.FormatError, match="cannot hold the model of EQUIRECTANGULAR"):
+        ft.write(tmp_path / "scene.bal", graph)
 
 
 def test_bal_model_follows_its_formula_behind_the_camera_too():

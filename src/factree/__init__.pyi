@@ -57,6 +57,7 @@ from .gaussian.index import VariableIndex as VariableIndex
 from .gaussian.linear_graph import LinearGraph as LinearGraph
 from .geometry.cameras import Camera as Camera
 from .geometry.cameras import DivisionCamera as DivisionCamera
+from .geometry.cameras import EquirectangularCamera as EquirectangularCamera
 from .geometry.cameras import EUCMCamera as EUCMCamera
 from .geometry.cameras import FisheyeCamera as FisheyeCamera
 from .geometry.cameras import FOVCamera as FOVCamera

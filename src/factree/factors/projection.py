@@ -32,7 +32,7 @@ def _miss(camera: Camera, seen: Vec3, pixel: Any) -> Any:
     predicted = camera.project(seen)
     if predicted.shape[-1] != np.shape(pixel)[-1]:
         raise ShapeError("A StereoCamera, and no other, is used with ft.stereo_projection.")
-    return predicted - pixel
+    return camera.difference(predicted, pixel)
 
 
 @factor
@@ -59,10 +59,18 @@ def bal_projection(camera: BalCamera, point: Vec3, pixel: Vec2) -> Any:  # type:
     return bal_project(camera, point) - pixel
 
 
+def _depth(pose: SE3, camera: Camera, point: Vec3, _pixel: Any) -> Any:
+    return camera.depth(_seen(pose, point))
+
+
+def _rig_depth(pose: SE3, offset: SE3, camera: Camera, point: Vec3, pixel: Vec2) -> Any:
+    return _depth(offset, camera, _seen(pose, point), pixel)
+
+
 DEPTHS: dict[FactorKind, Callable[..., Any]] = {
-    projection: lambda pose, _camera, point, _pixel: _seen(pose, point)[2],
-    stereo_projection: lambda pose, _camera, point, _pixel: _seen(pose, point)[2],
-    rig_projection: lambda pose, offset, _camera, point, _: _seen(offset, _seen(pose, point))[2],
+    projection: _depth,
+    stereo_projection: _depth,
+    rig_projection: _rig_depth,
     bal_projection: lambda camera, point, _pixel: bal_seen(camera, point)[2],
 }
 """The built-in projections. The last two parameters of each are the point and the pixel."""

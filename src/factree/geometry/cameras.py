@@ -4,6 +4,7 @@ The models have COLMAP's names and order of parameters. A term that a model lack
 zero, which tracing removes.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -15,7 +16,7 @@ from factree.geometry import checks, series
 from factree.geometry.manifold import Manifold
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
-from factree.trace.scalars import polynomial, sqrt, stack, where
+from factree.trace.scalars import atan2, polynomial, rint, sqrt, stack, where
 
 _NEWTON_STEPS, _DIFFERENCE = 30, 1e-6
 
@@ -27,6 +28,7 @@ class Camera(Manifold):
 
     names: ClassVar[tuple[str, ...]]
     model: ClassVar[str] = ""
+    image_names: ClassVar[tuple[str, ...]] = ("cx", "cy")  # which COLMAP does not adjust
 
     _radial: ClassVar[tuple[str, ...]] = ("k1", "k2", "k3", "k4")
     _divisor: ClassVar[tuple[str, ...]] = ()
@@ -87,6 +89,18 @@ class Camera(Manifold):
     def project(self, point: ArrayLike) -> NDArray[Any]:
         """The pixels of points (..., 3) in the camera's frame; NaN for those not in front."""
         return stack(self._pixel(*checks.components(point, 3, "The point")))
+
+    def depth(self, point: ArrayLike) -> Any:
+        """How far in front of the camera points (..., 3) of its frame are."""
+        return checks.components(point, 3, "The point")[2]
+
+    def difference(self, predicted: Any, measured: Any) -> Any:
+        """The shortest step in the image from measured pixels to predicted ones."""
+        return predicted - measured
+
+    def image_size(self) -> tuple[Any, Any]:
+        """The width and height that put the camera's axis in the middle."""
+        return 2 * self.parameter("cx"), 2 * self.parameter("cy")
 
     def unproject(self, pixel: ArrayLike) -> NDArray[Any]:
         """The points at z = 1 that have the pixels (..., 2), by Newton's method; NaN if none."""
@@ -235,6 +249,39 @@ class EUCMCamera(Camera, model="EUCM", names="fx fy cx cy alpha beta"):
         alpha, beta = self.components[4:]
         scale = _reciprocal(alpha * _root(beta * (x * x + y * y) + 1) + 1 - alpha)
         return scale * x, scale * y
+
+
+class EquirectangularCamera(Camera, model="EQUIRECTANGULAR", names="w h"):
+    """A full panorama, with longitude across and latitude down. Nothing is behind it."""
+
+    image_names = ("w", "h")
+
+    def _pixel(self, x: Any, y: Any, z: Any) -> list[Any]:
+        width, height = self.components
+        longitude, latitude = atan2(x, z), atan2(y, sqrt(x * x + z * z))
+        pixel = [(0.5 + longitude / math.tau) * width, (0.5 + latitude / math.pi) * height]
+        return [where(x * x + y * y + z * z > 0, own, np.nan) for own in pixel]
+
+    def depth(self, point: ArrayLike) -> Any:
+        """The distances of points (..., 3) from the camera."""
+        x, y, z = checks.components(point, 3, "The point")
+        return sqrt(x * x + y * y + z * z)
+
+    def difference(self, predicted: Any, measured: Any) -> Any:
+        """The left and right edges of the image are one line, which the step may cross."""
+        across, down = checks.components(predicted - measured, 2, "The pixel")
+        width = self.parameter("w")
+        return stack([across - width * rint(across / width), down])
+
+    def image_size(self) -> tuple[Any, Any]:
+        return self.parameter("w"), self.parameter("h")
+
+    def unproject(self, pixel: ArrayLike) -> NDArray[Any]:
+        """The unit vectors that have the pixels (..., 2)."""
+        (u, v), (width, height) = checks.components(pixel, 2, "The pixel"), self.components
+        longitude, latitude = (u / width - 0.5) * math.tau, (v / height - 0.5) * math.pi
+        level = np.cos(latitude)
+        return stack([level * np.sin(longitude), np.sin(latitude), level * np.cos(longitude)])
 
 
 class StereoCamera(Camera, names="fx fy cx cy baseline"):

@@ -98,7 +98,7 @@ def _set_cameras(graph: Graph, model: Model, folder: Path) -> dict[str, Variable
             )
         keys = family[[entry.id for entry in own]]
         graph.set(keys, numbers)
-        graph.fix(keys, [kind.names.index("cx"), kind.names.index("cy")])
+        graph.fix(keys, list(map(kind.names.index, kind.image_names)))
     return families
 
 

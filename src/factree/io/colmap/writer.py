@@ -148,7 +148,7 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
             label,
             camera.model,
             camera.components,
-            *(int(np.clip(2 * camera.parameter(c), 1, 2**31)) for c in ("cx", "cy")),
+            *(int(np.clip(length, 1, 2**31)) for length in camera.image_size()),
         )
         for label, camera in zip(camera_ids.tolist(), scene.cameras, strict=True)
     ]
