@@ -156,8 +156,9 @@ def read(
     repair_information: bool = False,
     comm: Any = None,
 ) -> Graph:
-    """Read a COLMAP folder, or a g2o, TORO, iSAM, BAL or Bundler file (also .gz, .bz2, .xz).
+    """Read a COLMAP folder, or a g2o, TORO, iSAM, PyFactorGraph, BAL or Bundler file.
 
+    A file whose name ends in .gz, .bz2 or .xz is decompressed.
     Its families are `graph.variables["pose"]`, `["point"]` and `["camera"]`, as far as it has them.
     `graph.notes` says what was assumed.
     `skip_unknown` leaves out unknown records, and `repair_information` sets the negative
@@ -186,8 +187,8 @@ def write(
 ) -> list[str]:
     """Write a graph, with the solution's values in place of its own if one is given.
 
-    Without `format`, the name decides: .g2o, .bal, .out for Bundler, a folder for COLMAP, .tum or
-    .kitti for the poses alone, and otherwise the graph's own format.
+    Without `format`, the name decides: .g2o, .pyfg, .bal, .out for Bundler, a folder for COLMAP,
+    .tum or .kitti for the poses alone, and otherwise the graph's own format.
     A name that ends in .gz, .bz2 or .xz is compressed.
     A factor or camera that the format cannot hold is an error. What else it cannot carry is
     returned, and logged as a warning. With `comm`, its ranks' parts become one file or model.
