@@ -6,6 +6,7 @@ from oracles import UNIT, data_file
 from scenes import CAMERA, POINT, POSE, pinhole_scene
 
 import factree as ft
+from factree.batch import schur_steps
 from factree.batch import schur_system as module
 from factree.batch.choice import SCHUR_SOLVERS, schur_system
 from factree.batch.timing import Stopwatch
@@ -94,8 +95,8 @@ def dense_system(system):
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", SCHUR_SOLVERS)
 def test_a_step_is_that_of_the_dense_normal_equations(name, seed, monkeypatch):
-    monkeypatch.setattr(module, "_FORCING", 1e-18)
-    monkeypatch.setattr(module, "_PLAIN_FORCING", 1e-18)
+    monkeypatch.setattr(schur_steps, "_FORCING", 1e-18)
+    monkeypatch.setattr(schur_steps, "_PLAIN_FORCING", 1e-18)
     problem = Problem.of(mixed_graph(seed))
     _, system = schur_system(problem, name, problem.values, 2, Stopwatch(""))
     assert system.linearize() == pytest.approx(system.cost(), rel=1e-12)

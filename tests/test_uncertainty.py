@@ -246,9 +246,9 @@ def test_a_singular_graph_is_diagnosed(make, cause, count, words):
     graph = make()
     solution = ft.solve(graph)
     assert "not unique" in solution.reason
-    with pytest.raises(ft.UnderconstrainedError, match=words) as caught:
-        solution.covariance(graph.keys(next(iter(graph.variables))))
     (finding,) = ft.diagnose(graph, solution)
+    with pytest.raises(ft.UnderconstrainedError, match=words) as caught:
+        solution.covariance(finding.variables[0])
     assert (finding.cause, finding.count, [finding]) == (cause, count, caught.value.findings)
     linear = ft.linearize(graph, solution)
     directions = np.hstack([finding.directions(key) for key in linear.index])

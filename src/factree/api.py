@@ -67,9 +67,10 @@ def solve(
     """Find the values of least cost. The graph is left as it is.
 
     `initialize=False` starts from the graph's values as they are, and tries no other start.
-    The solve has converged when no step promises more than `tolerance` times the cost; the default
-    goes from 1e-14 for a few unknowns to 1e-6 for thousands, and that of `max_iterations` from
-    2,000 to 200. `callback` gets each `Iteration`, and stops the solve by returning True.
+    The solve has converged when no undamped step gains more than `tolerance` times the part of the
+    cost that is noise, in each connected piece. The default goes from 1e-14 for a piece of a few
+    unknowns to 1e-6 for thousands, and that of `max_iterations` from 2,000 to 200.
+    `callback` gets each `Iteration`, and stops the solve by returning True.
     The count of `threads` never changes the result.
     `robust=True`, or the name of a method, finds false factors and solves without them; see
     `Solution.rejected`. It never rejects those in `trusted`, which by default is the odometry.

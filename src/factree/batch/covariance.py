@@ -4,9 +4,11 @@ from functools import cached_property
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from factree.batch.diagnosis import factorize_carefully, require_determined
+from factree.batch.diagnosis import Finding, findings_among_factors, refusal
 from factree.batch.moving_values import EPSILON
+from factree.batch.rank import FreeDirections, factorize_carefully
 from factree.batch.sparse_system import Analysis, SparseSystem
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
@@ -36,6 +38,7 @@ MOST_JOINT_UNKNOWNS = 20_000
 # Squaring the Jacobian changes the inverse by up to EPSILON * sum(H[k, k] * inverse[k, k]),
 # relatively. Past this, QR takes over. A pivot that is only rounding error gives about 1.
 _MOST_CHOLESKY_ERROR = 1e-4
+_CANCELLATION = 1e-12  # what is left of two steps that cancel
 
 
 def require_joint_fits(size: int) -> None:
@@ -46,6 +49,9 @@ def require_joint_fits(size: int) -> None:
 
 
 class Marginals:
+    """Where directions are free, one unknown of each is held. That changes the covariance of
+    nothing that those directions leave as it is, and anything else is refused."""
+
     def __init__(self, problem: Problem, analysis: Analysis, values: Floats, use_qr: bool) -> None:
         self._problem, self._analysis, self._values = problem, analysis, values
         self._solver = "qr" if use_qr else "cholesky"
@@ -63,16 +69,41 @@ class Marginals:
         return system
 
     def _invert(self) -> bool:
-        """Returns whether the result can be trusted; with QR it can, or this raises."""
+        """Returns whether the result can be trusted; with QR it can."""
         system = self._factorized()
-        if not system.is_determined():
-            if self._solver == "cholesky":
-                return False
-            require_determined(self._problem, self._values, self._analysis.threads)
+        if not (system.uses_qr or system.is_determined()):
+            return False
         diagonal, self._first_unknown = system.diagonal(), system.first_unknown
+        self._free = FreeDirections(system)
         self._inverse = SelectedInverse(system.cholesky)
         variances = self._inverse.blocks(np.arange(len(diagonal), dtype=np.int32), 1).ravel()
+        self._is_undetermined = (self._first_unknown == NONE) & (self._problem.flags & FIXED == 0)
+        if len(self._free.vectors):
+            is_moved = self._free.move(self._free.vectors, variances)
+            self._is_undetermined[system.owners()[is_moved]] = True
         return bool(EPSILON * (abs(variances) * diagonal).sum() < _MOST_CHOLESKY_ERROR)
+
+    @cached_property
+    def _findings(self) -> list[Finding]:
+        return findings_among_factors(self._problem, self._values, self._analysis.threads)
+
+    def _refusal(self, variables: Indices) -> UnderconstrainedError:
+        """With the findings that concern these variables."""
+        findings = [
+            finding
+            for finding in self._findings
+            if np.isin(self._problem.select(finding.variables), variables).any()
+        ]
+        return refusal(findings or self._findings)
+
+    def is_determined(self, keys: Keys) -> NDArray[np.bool_]:
+        family, rows = self._problem.locate(keys, "solution")
+        is_determined: NDArray[np.bool_] = ~self._is_undetermined[family.variables][rows]
+        return is_determined.reshape(keys.ids.shape)
+
+    def _require_determined(self, keys: Keys) -> None:
+        if not (is_determined := self.is_determined(keys)).all():
+            raise self._refusal(self._problem.select(keys)[~is_determined.ravel()])
 
     @cached_property
     def _paths(self) -> PathSolver:
@@ -91,6 +122,7 @@ class Marginals:
 
     def each(self, keys: Keys, frame: Frame) -> Floats:
         family, firsts, values = self._locate(keys)
+        self._require_determined(keys)
         blocks = self._inverse.blocks(firsts, family.space.dim)
         if (changes := to_frame(family, values, frame)) is not None:
             blocks = changes @ blocks @ changes.mT
@@ -106,6 +138,7 @@ class Marginals:
         unknowns, combinations, first = np.empty(size, np.int32), np.eye(size), 0
         for keys in selection:
             family, firsts, values = self._locate(keys)
+            self._require_determined(keys)
             places = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
             unknowns[places], first = _unknowns(firsts, family.space.dim), first + places.size
             if (changes := to_frame(family, values, frame)) is not None:
@@ -132,6 +165,15 @@ class Marginals:
             raise VariableTypeError(f"{b} ({space}) cannot be seen from {a} ({first.space}).")
         unknowns = np.hstack([_unknowns(b_firsts, space.dim), _unknowns(a_firsts, first.space.dim)])
         blocks = np.array(list(map(self._combined, unknowns, slopes)))
+        if len(self._free.vectors) and len(blocks):
+            steps = np.where(unknowns == NONE, 0.0, self._free.vectors[:, unknowns])
+            changes = (slopes @ steps[..., np.newaxis])[..., 0]
+            rounding = (abs(slopes) @ abs(steps)[..., np.newaxis])[..., 0] * _CANCELLATION
+            changes[abs(changes) < rounding] = 0
+            is_moved = self._free.move(changes, blocks.diagonal(axis1=1, axis2=2)).any(axis=1)
+            if is_moved.any():
+                ends = (self._problem.select(keys)[is_moved] for keys in (a, b))
+                raise self._refusal(np.concatenate(list(ends)))
         return blocks.reshape(*a.ids.shape, space.dim, space.dim)
 
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.batch.motions import KINDS, FreeMotions, column_blocks
+from factree.batch.pieces import Pieces
+from factree.batch.rank import ROUNDED_COLUMN, factorize_carefully, free_direction
 from factree.batch.sparse_system import Analysis, SparseSystem, analyze_problem
 from factree.batch.timing import Stopwatch
-from factree.elimination.forest import connected_parts
 from factree.elimination.graph import NONE
 from factree.errors import UnderconstrainedError
 from factree.linear.front import Floats
-from factree.linear.qr import QR
 from factree.linear.records import run_records
 from factree.model.problem import Family, Problem
 from factree.model.table import FIXED
@@ -23,8 +23,6 @@ from factree.model.variables import Keys
 Cause: TypeAlias = Literal["gauge freedom", "disconnected piece", "under-observed", "bad scaling"]
 Mask: TypeAlias = NDArray[np.bool_]
 
-# Of a variable's largest diagonal entry: a derivative that is only rounding.
-_ROUNDED_COLUMN = 1e-27
 _MOST_FINDINGS_SHOWN = 5
 _MOST_DIRECTIONS_TRACED = 40
 
@@ -56,32 +54,15 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-def factorize_carefully(system: SparseSystem) -> None:
-    """Factorise the records as they are, taking a column of rounding errors for zeros."""
-    diagonal = system.cholesky.diagonal()
-    floors = diagonal * system.cholesky.LEAST_PIVOT
-    for family in system.problem.families.values():
-        unknowns, _ = system.unknowns_of(family)
-        least = _ROUNDED_COLUMN * diagonal[unknowns].max(axis=1, keepdims=True)
-        floors[unknowns] = np.maximum(floors[unknowns], least)
-    system.factorize_with(floors)
-
-
 class _Examination:
     def __init__(self, problem: Problem, values: Floats, analysis: Analysis) -> None:
         self.problem, self.values = problem, values
         self.system = system = SparseSystem(problem, analysis, values, Stopwatch(""), None, "qr")
         if not np.isfinite(system.linearize()):
             raise system.explain_failure()
-        self.owner = np.empty(system.unknown_count, np.intp)
-        for family in problem.families.values():
-            unknowns, rows = system.unknowns_of(family)
-            self.owner[unknowns] = rows[:, np.newaxis] + family.variables.start
+        self.owner = system.owners()
         self.moves = system.first_unknown != NONE
-        self.parts = np.full(len(self.moves), NONE, np.int32)
-        self.parts[self.moves] = connected_parts(
-            problem.structure.factors, len(problem.structure.sizes)
-        )
+        self.parts = Pieces(problem).of_variables
         records = system.cholesky.records
         self.jacobians = [
             run_records(records.shapes, records.values, run).reshape(
@@ -115,12 +96,11 @@ class _Examination:
 
     def null_vectors(self, unknowns: NDArray[np.intp]) -> Floats:
         """For each unknown that had to be held, the free direction that moves no other such."""
-        factor, vectors = cast(QR, self.system.cholesky), []
+        vectors = []
         for unknown in unknowns[:_MOST_DIRECTIONS_TRACED].tolist():
             unit = np.zeros(self.system.unknown_count)
             unit[unknown] = 1
-            factor.replace_gradient(factor.times(unit))
-            vectors.append(factor.solve() + unit)
+            vectors.append(free_direction(self.system, unit))
         return np.array(vectors)
 
     def traced(self, cause: Cause, vectors: Floats, count: int, what: str, cure: str) -> Finding:
@@ -152,7 +132,7 @@ class _Examination:
                 if own is family:
                     np.add.at(blocks, rows, part.mT @ part)
         diagonal = blocks.diagonal(axis1=1, axis2=2)
-        is_seen = diagonal > _ROUNDED_COLUMN * diagonal.max(axis=1, keepdims=True)
+        is_seen = diagonal > ROUNDED_COLUMN * diagonal.max(axis=1, keepdims=True)
         scale = np.where(is_seen, 1 / np.sqrt(np.where(is_seen, diagonal, 1.0)), 1.0)
         held = np.zeros((family.count, dim), np.bool_) if family.held is None else family.held
         weights = (scale * (is_seen & ~held))[..., np.newaxis]
@@ -301,10 +281,14 @@ def diagnose(
     return findings if joint_only else [*findings, *examination.unused()]
 
 
+def findings_among_factors(problem: Problem, values: Floats, threads: int) -> list[Finding]:
+    """On the variables that have a factor."""
+    return list(_Examination(problem, values, analyze_problem(problem, threads)).findings())
+
+
 def require_determined(problem: Problem, values: Floats, threads: int) -> None:
     """Raise the diagnosis, unless every variable that has a factor is determined."""
-    findings = list(_Examination(problem, values, analyze_problem(problem, threads)).findings())
-    if findings:
+    if findings := findings_among_factors(problem, values, threads):
         raise refusal(findings)
 
 

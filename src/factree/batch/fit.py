@@ -12,10 +12,7 @@ from factree.model.noise import root_matrices
 from factree.model.problem import Batch, Problem
 
 _SIGNIFICANCE, _DEVIATIONS = 1e-3, 3.09  # the same, as a chance and on a normal curve
-ADVICE = {
-    "too large": "there are outliers, or the noise is understated",
-    "too small": "the noise is overstated, and so are the covariances",
-}
+FAILED_CHECK = "the residuals fail the chi-square check"
 
 
 class ChiSquare(NamedTuple):
@@ -62,15 +59,19 @@ def redundancy(problem: Problem) -> int:
     return problem.residual_count - int(problem.structure.sizes.sum())
 
 
+def upper_quantile(freedom: float, deviations: float) -> float:
+    """Of chi-square, by Wilson and Hilferty's approximation, which spares a solve SciPy."""
+    spread = 2 / (9 * freedom)
+    return float(freedom * (1 - spread + deviations * spread**0.5) ** 3)
+
+
 def exceeds_noise(problem: Problem, cost: float, freedom: int | None = None) -> bool:
     """Whether the check would say "too large", from the cost alone."""
     if 2 * cost <= _DEVIATIONS**2 or has_doubts(problem):  # whose cost is no sum of squares
         return False
     if (freedom := redundancy(problem) if freedom is None else freedom) <= 0:
         return False
-    # Wilson and Hilferty's approximation, which spares every solve the import of SciPy.
-    spread = 2 / (9 * freedom)
-    return bool(2 * cost > freedom * (1 - spread + _DEVIATIONS * spread**0.5) ** 3)
+    return 2 * cost > upper_quantile(freedom, _DEVIATIONS)
 
 
 def chi_square(problem: Problem, values: Floats, free_directions: int) -> ChiSquare:

@@ -6,6 +6,8 @@ from typing import Protocol
 
 from factree.batch.system import Step, System
 
+_LEAST_DAMPING = 1e-16  # that a failure adds
+
 
 class Method(Protocol):
     def propose(self) -> Step: ...
@@ -36,7 +38,7 @@ class LevenbergMarquardt:
         return self._system.solve(self._damping)
 
     def follow(self, step: Step) -> Step | None:
-        return self.propose() if self._system.pace.presses_on else None
+        return self.propose()
 
     def succeeded(self, step: Step, gain: float) -> None:
         easing = 1 - (2 * min(gain, 1.0) - 1) ** 3  # Nielsen, 1999
@@ -47,11 +49,12 @@ class LevenbergMarquardt:
         system = self._system
         length = system.dot(step.vector * system.scale(), step.vector)
         stiffness = 2 * step.decrease / length - self._damping if 0 < length < math.inf else 1.0
-        self._damping += (self._shortening - 1) * max(stiffness, self._damping, 1e-16)
+        self._damping += (self._shortening - 1) * max(stiffness, self._damping, _LEAST_DAMPING)
         self._shortening *= 2
 
     def loosen(self) -> None:
-        self._damping = 0.0
+        """If that step fails, it is far too long: the last one that held was negligible."""
+        self._damping, self._shortening = 0.0, 4.0
 
 
 class GaussNewton:

@@ -1,35 +1,64 @@
 """The part of a `System` that does not depend on how its steps are found."""
 
 import functools
+from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.system import Pace
+from factree.batch.points import has_many_points
+from factree.batch.system import CAUTIOUS, Pace
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
-from factree.factors.inertial import inertial
 from factree.factors.projection import DEPTHS, bal_projection, depths
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear import vectors
 from factree.linear.front import Floats
+from factree.linear.processes import ALONE, Processes
 from factree.model.linearization import Evaluator, stepper
 from factree.model.problem import Family, Problem
 
 EPSILON = float(np.finfo(np.float64).eps)
-MOST_LEAPS = 0.1  # the part of the unknowns that an ordinary step may change by their own size
+_MOST_LEAPS = 0.1  # the part of a family's unknowns that may leap in an ordinary step
+_STEADY_RATIO = 0.3
 
 
 @kernel
-def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) -> int:
+def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) -> tuple[int, int]:
+    """The unknowns that change by more than their own size, and all of them."""
     firsts, vector, numbers = spans((firsts, vector, numbers))
-    count = 0
+    leaps = count = 0
     for row in range(len(firsts)):
         for k in range(size if firsts[row] != NONE else 0):
-            count += abs(vector[firsts[row] + k]) > abs(numbers[row * size + k])
-    return count
+            leaps += abs(vector[firsts[row] + k]) > abs(numbers[row * size + k])
+            count += 1
+    return leaps, count
+
+
+def count_unsteady(before: Floats, after: Floats) -> tuple[int, int]:
+    """The entries of H's diagonal that do not stay about the same, and all. Also on a GPU."""
+    is_steady = (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
+    return int((~is_steady).sum()), before.size
+
+
+def are_many(counts: dict[str, tuple[int, int]], processes: Processes = ALONE) -> bool:
+    """Whether, for some family, the first count is more than a small part of the second."""
+    excess: defaultdict[str, float] = defaultdict(float)
+    for own in processes.gather(counts):
+        for name, (some, count) in own.items():
+            excess[name] += some - _MOST_LEAPS * count
+    return max(excess.values(), default=0) > 0
+
+
+def rounding_costs(family: Family, rows: Floats, diagonal: Floats) -> Floats:
+    """For the unknowns of some of a family's variables. Also on a GPU."""
+    sizes = abs(rows)
+    if family.space.manifold is not None:
+        sizes = sizes.max(axis=1, keepdims=True).clip(1.0, None)
+    costs: Floats = 100 * EPSILON**2 * diagonal * sizes * sizes
+    return costs
 
 
 def with_depth_advice(error: NumericalError, problem: Problem, values: Floats) -> NumericalError:
@@ -47,7 +76,7 @@ def with_depth_advice(error: NumericalError, problem: Problem, values: Floats) -
 class MovingValues:
     """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
 
-    pace = Pace()
+    processes: Processes = ALONE
 
     def __init__(
         self,
@@ -65,6 +94,7 @@ class MovingValues:
         self.values, self.trial, self._before_step = (
             vectors.copy(np.empty(len(values)), values, threads) for _ in range(3)
         )
+        self.pace = CAUTIOUS if self.processes.total(has_many_points(problem)) else Pace()
         self.is_on_trial = False
         self.evaluator = Evaluator(problem, self.trial, threads)
         self._step, self._scale = np.zeros((2, self.unknown_count))
@@ -80,6 +110,14 @@ class MovingValues:
         firsts = self.first_unknown[family.variables]
         rows = np.flatnonzero(firsts != NONE)
         return firsts[rows, np.newaxis] + np.arange(family.space.dim), rows
+
+    def owners(self) -> NDArray[np.intp]:
+        """The variable of each unknown, or NONE where only other processes have it."""
+        owners = np.full(self.unknown_count, NONE, np.intp)
+        for family in self.problem.families.values():
+            unknowns, rows = self.unknowns_of(family)
+            owners[unknowns] = rows[:, np.newaxis] + family.variables.start
+        return owners
 
     def diagonal(self) -> Floats:
         """Of H at the last linearisation."""
@@ -102,7 +140,11 @@ class MovingValues:
 
     def cost(self) -> float:
         self.clock.start("evaluate")
-        return self.evaluator.cost()
+        return self.processes.total(self.evaluator.cost())
+
+    def count_costs_over(self, least: float) -> float:
+        self.evaluator.cost()
+        return self.processes.total(int(np.count_nonzero(self.evaluator.costs >= least)))
 
     def explain_failure(self) -> NumericalError:
         return with_depth_advice(self._failure(), self.problem, self.trial)
@@ -113,34 +155,42 @@ class MovingValues:
     def dot(self, left: Floats, right: Floats) -> float:
         return vectors.dot(left, right, self.threads)
 
-    def is_leap(self, vector: Floats) -> bool:
-        return self._leaps(vector) > MOST_LEAPS * len(vector)
-
     @functools.cached_property
-    def _plain_families(self) -> list[Family]:
-        """Velocities and IMU biases are left out: they flip as a rule, and have no plateaus."""
-        problem = self.problem
-        states = {
-            f for b in problem.batches if b.form.residual.kind is inertial for f, _ in b.variables
+    def _plain_families(self) -> dict[str, Family]:
+        return {name: f for name, f in self.problem.families.items() if f.space.manifold is None}
+
+    def diagonals(self) -> tuple[Floats, Floats]:
+        """Of H where the step on trial began, and at the last linearisation."""
+        raise NotImplementedError
+
+    def is_leap(self, vector: Floats) -> bool:
+        leaps = {
+            name: _count_leaps(
+                self.first_unknown[f.variables], f.space.dim, vector, f.rows_in(self.values)
+            )
+            for name, f in self._plain_families.items()
         }
-        return [f for f in problem.families.values() if not (f.space.manifold or f in states)]
+        if not are_many(leaps, self.processes):
+            return False
+        before, after = self.diagonals()
+        unknowns = {name: self.unknowns_of(f)[0] for name, f in self._plain_families.items()}
+        changes = {name: count_unsteady(before[own], after[own]) for name, own in unknowns.items()}
+        return are_many(changes, self.processes)
 
-    def _leaps(self, vector: Floats) -> int:
-        leaps = 0
-        for family in self._plain_families:
-            firsts, numbers = self.first_unknown[family.variables], family.rows_in(self.values)
-            leaps += _count_leaps(firsts, family.space.dim, vector, numbers)
-        return leaps
-
-    def rounding_cost(self) -> float:
-        total, scale = 0.0, self.diagonal()
+    def rounding_costs(self) -> Floats:
+        costs, diagonal = np.zeros(self.unknown_count), self.diagonal()
         for family in self.problem.families.values():
             unknowns, rows = self.unknowns_of(family)
-            sizes = family.rows_in(self.values)[rows]
-            if family.space.manifold is not None:
-                sizes = abs(sizes).max(axis=1, keepdims=True, initial=1.0)
-            total += float((scale[unknowns] * sizes * sizes).sum())
-        return 100 * EPSILON**2 * total
+            own = family.rows_in(self.values)[rows]
+            costs[unknowns] = rounding_costs(family, own, diagonal[unknowns])
+        return costs
+
+    def rounding_cost(self) -> float:
+        return self.processes.total(float(self.rounding_costs().sum()))
+
+    def sum_by_variable(self, vector: Floats) -> Floats:
+        sums = np.bincount(self.owners() + 1, vector, len(self.problem.flags) + 1)
+        return np.asarray(sums[1:], np.float64)
 
     def retract(self, vector: Floats) -> None:
         self.clock.start("evaluate")

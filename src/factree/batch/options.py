@@ -4,6 +4,7 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import NamedTuple, get_args
 
+from factree.batch.convergence import SUFFICIENT_TOLERANCE
 from factree.batch.methods import METHODS
 from factree.batch.sparse_system import Analysis
 from factree.batch.trust_region import Iteration
@@ -46,14 +47,14 @@ class Options(NamedTuple):
         if callback is not None and not callable(callback):
             raise InvalidValueError(f"callback must be a function, not {callback!r}.")
 
-    def tolerance_for(self, unknown_count: int) -> float:
-        """The cost grows with the problem while an iteration of a small one is nearly free, so
-        small ones are solved to rounding and large ones to a small part of a standard deviation."""
+    def tolerance_for(self, unknown_count: float) -> float:
+        """For a connected piece. A small one is solved further than suffices, down to rounding,
+        since its iterations are nearly free."""
         if self.tolerance is not None:
             return self.tolerance
-        return min(1e-6, max(1e-14, 1e-6 * (unknown_count / 3000) ** 3))
+        return max(1e-14, SUFFICIENT_TOLERANCE * min(1.0, unknown_count / 3000) ** 3)
 
-    def iterations_for(self, unknown_count: int) -> int:
+    def iterations_for(self, unknown_count: float) -> int:
         if self.max_iterations is not None:
             return self.max_iterations
         return 2000 if unknown_count < 1000 else 200

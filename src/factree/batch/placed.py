@@ -6,11 +6,13 @@ from typing import TypeAlias
 
 from factree.batch.choice import uses_schur
 from factree.batch.options import Options
+from factree.batch.pieces import Pieces
 from factree.batch.relaxation import TRANSLATION_SIZES
+from factree.batch.search import Beginning, Search, SparseSearch, begin
 from factree.batch.solution import Solution
-from factree.batch.solver import Beginning, Search, SparseSearch, begin, run, solve_batch
+from factree.batch.solver import run, solve_batch
 from factree.batch.starts import guess_is_close
-from factree.batch.system import PlacedSystem
+from factree.batch.system import PlacedSystem, WholeSystem
 from factree.batch.timing import Stopwatch
 from factree.batch.trust_region import Descent, Outcome
 from factree.linear.front import Floats
@@ -21,20 +23,31 @@ Place: TypeAlias = Callable[[Problem, Floats, Stopwatch], PlacedSystem]
 """Makes the system for a descent from some values."""
 
 
-class _PlacedSearch(SparseSearch):
+class _PlacedSearch(Search):
+    def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
+        problem, _, guess, clock = beginning
+        self._place, pieces = place, Pieces(problem)
+        system = place(problem, guess, clock)
+        super().__init__(system.linear_solver, system, pieces, options)
+
+    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
+        return self._place(problem, values, self.system.clock)
+
+
+class _PlacedPoseSearch(SparseSearch):
     def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
         super().__init__(beginning, options._replace(linear_solver="auto"))
-        self._place = place
+        self._place, self.options = place, options
 
-    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
-        def run_elsewhere(limit: int) -> Outcome:
-            self.system = sparse = self.sparse  # frees the last one's memory first
-            self.system = placed = self._place(sparse.problem, sparse.values.copy(), sparse.clock)
-            self.linear_solver, outcome = placed.linear_solver, descent.run(placed, limit)
-            sparse.restart(placed.values)
-            return outcome
+    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
+        return self._place(problem, values, self.system.clock)
 
-        return self.starts.descend(descent, max_iterations, run_elsewhere)
+    def _run(self, descent: Descent, max_iterations: int) -> Outcome:
+        self.system = sparse = self.sparse  # frees the last one's memory first
+        self.system = placed = self._place(sparse.problem, sparse.values.copy(), sparse.clock)
+        self.linear_solver, outcome = placed.linear_solver, descent.run(placed, max_iterations)
+        sparse.restart(placed.values)
+        return outcome
 
 
 def solve_placed(graph: Graph, options: Options, place: Place) -> Solution:
@@ -42,12 +55,11 @@ def solve_placed(graph: Graph, options: Options, place: Place) -> Solution:
 
 
 def _solve_whole(problem: Problem, options: Options, place: Place) -> Solution:
-    _, chains, guess, clock = beginning = begin(problem, options, Stopwatch("initialize"))
+    _, chains, guess, _ = beginning = begin(problem, options, Stopwatch("initialize"))
     has_poses = any(chain.space.manifold in TRANSLATION_SIZES for chain in chains)
     if has_poses and not (
         uses_schur(problem, options.linear_solver, "auto", chains, guess)
         and guess_is_close(chains, guess)
     ):
-        return run(_PlacedSearch(beginning, options, place), beginning, options)
-    system = place(problem, guess, clock)
-    return run(Search(system.linear_solver, system), beginning, options)
+        return run(_PlacedPoseSearch(beginning, options, place), beginning, options)
+    return run(_PlacedSearch(beginning, options, place), beginning, options)

@@ -6,19 +6,21 @@ import numpy as np
 
 from factree.batch.moving_values import EPSILON
 from factree.batch.partition import Partition
+from factree.batch.sparse_system import count_doubtful
 from factree.elimination.graph import NONE, Indices, Lists, indices
 from factree.elimination.tree import CliqueTree, one_clique
-from factree.linear import conjugate_gradients
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Symbolic, analyze
+from factree.linear.conjugate_gradients import BlockJacobi, ConjugateGradients
 from factree.linear.front import Floats
 from factree.linear.panels import PanelLoader
 from factree.linear.plan import lay_out
-from factree.linear.records import Records, add_product
+from factree.linear.records import Records, add_product, dot
 from factree.linear.schur import Complement
 from factree.linear.tracks import Tracks
 
 _LEAST_PIVOT = 8 * EPSILON
+_DAMPED_EIGENVALUE = 1e-13  # of S with a unit diagonal: little more than the least damping
 _MOST_SCHUR_ITERATIONS = 2000
 
 
@@ -34,8 +36,11 @@ class Reduction(Protocol):
     def prepare(self, shifts: Floats, diagonal: Floats) -> None:
         """For S + diag(shifts), given U's diagonal. An infinite shift holds its unknown."""
 
-    def solve(self, gradient: Floats, forcing: float) -> Floats:
-        """x. An inexact solver stops as `conjugate_gradients.minimize` says."""
+    def solve(self, gradient: Floats) -> Floats | ConjugateGradients:
+        """x, or the iteration that will find it."""
+
+    def count_doubtful(self, diagonal: Floats) -> int | None:
+        """The free pivots that may be rounding error, if there are pivots."""
 
 
 class Elimination(NamedTuple):
@@ -96,9 +101,18 @@ class FactoredReduction:
         self._loader.load()
         self._cholesky.factorize_records(preloaded=True)
 
-    def solve(self, gradient: Floats, forcing: float) -> Floats:
+    def solve(self, gradient: Floats) -> Floats:
         self._cholesky.replace_gradient(gradient)
         return self._cholesky.solve()
+
+    def count_doubtful(self, diagonal: Floats) -> int:
+        """A free direction that hardly moves its last unknown leaves no small pivot, so a step of
+        inverse iteration looks for one too."""
+        pull = np.sqrt(diagonal) * np.random.default_rng(0).normal(size=len(diagonal))
+        vector = self.solve(-pull)
+        is_singular = dot(pull, vector) < _DAMPED_EIGENVALUE * dot(diagonal * vector, vector)
+        held_count = int(np.count_nonzero(self._cholesky.pivoting.shifts == np.inf))
+        return max(count_doubtful(self._cholesky.pivots(), diagonal) - held_count, int(is_singular))
 
 
 class IterativeReduction:
@@ -116,17 +130,16 @@ class IterativeReduction:
         complement = self._complement
         self._shifts = np.where(shifts < np.inf, shifts, 0.0)
         blocks = complement.block_starts(), complement.diagonal_blocks()
-        self._precondition = conjugate_gradients.BlockJacobi(
-            self.records, self._firsts, *blocks, shifts
-        )
+        self._precondition = BlockJacobi(self.records, self._firsts, *blocks, shifts)
 
     def _multiply(self, x: Floats) -> Floats:
         product = self._shifts * x
         add_product(self.records, x, product, self._local)
         return product + self._complement.spread(x) if self._has_points else product
 
-    def solve(self, gradient: Floats, forcing: float) -> Floats:
+    def solve(self, gradient: Floats) -> ConjugateGradients:
         most = most_iterations(len(gradient), self._has_points)
-        return conjugate_gradients.minimize(
-            self._multiply, self._precondition, gradient, forcing, most
-        )
+        return ConjugateGradients(self._multiply, self._precondition, gradient, most)
+
+    def count_doubtful(self, diagonal: Floats) -> None:
+        return None

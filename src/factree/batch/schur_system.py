@@ -1,86 +1,28 @@
 """The linearised problem, solved by eliminating the points first."""
 
 import functools
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from factree.batch.accumulation import Accumulator, PointBlocks, spans_of
-from factree.batch.moving_values import EPSILON, MovingValues
+from factree.batch.moving_values import MovingValues
 from factree.batch.partition import Partition
 from factree.batch.reduction import Elimination, FactoredReduction, IterativeReduction, Reduction
-from factree.batch.system import Pace, Step
+from factree.batch.schur_steps import SchurSteps, inverse_program
 from factree.batch.timing import Stopwatch
 from factree.errors import NumericalError
 from factree.jit import host
 from factree.linear import records, vectors
+from factree.linear.conjugate_gradients import ConjugateGradients
 from factree.linear.front import Floats
 from factree.linear.schur import Complement, Points
 from factree.model.linearization import Evaluator
-from factree.model.residual import dot
-from factree.trace import expr
-from factree.trace.expr import Tape, Term
 from factree.trace.launch import Compiled, Launch, Port, compile_program
-from factree.trace.program import Program
 
 # Conjugate gradients on more couplings than this wait for memory, so those are stored in single
 # precision. The gradient is not, and so the optimum is the same.
 _MOST_DOUBLE_COUPLINGS = 1 << 23
-
-# Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-9, 1e-8
-
-# Bold steps throw distant points across their cameras, and so into other minima.
-CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3, presses_on=False)
-
-# For conjugate gradients. Without points they are cheap and stall for long, so they go further.
-_FORCING, _TIGHTEST_FORCING, _PLAIN_FORCING = 0.1, 1e-4, 1e-6
-
-
-class Forcing:
-    """How exactly conjugate gradients find each step."""
-
-    def __init__(self, has_points: bool) -> None:
-        self._has_points, self._for_full_step = has_points, _FORCING / 2
-
-    def next(self, is_full: bool) -> float:
-        """Each undamped step is more exact than the last, or a long chain would crawl."""
-        if not self._has_points:
-            return _PLAIN_FORCING
-        if not is_full:
-            return _FORCING
-        self._for_full_step = max(self._for_full_step / 4, _TIGHTEST_FORCING)
-        return self._for_full_step
-
-
-def inverse_program(size: int) -> Program:
-    """Ports: a point's diagonal, lower triangle and shifts; minus the inverse, by L D L'."""
-    tape = Tape()
-    lower = iter(tape.inputs(1, size * (size - 1) // 2))
-    scaled: list[list[Term]] = []  # L D, below its diagonal
-    inverse_rows: list[list[Term]] = []  # L^-1
-    reciprocals: list[Term] = []
-    for i in range(size):
-        own: list[Term] = []
-        unit: list[Term] = []
-        for j in range(i):
-            own.append(expr.sub(next(lower), dot(unit, scaled[j])))
-            unit.append(expr.mul(own[j], reciprocals[j]))
-        diagonal = tape.input(0, i)
-        pivot = expr.sub(diagonal + tape.input(2, i), dot(unit, own))
-        reciprocals.append(expr.where(pivot > 8 * EPSILON * diagonal, expr.div(1.0, pivot), 0.0))
-        above = [expr.neg(dot(unit, [row[j] for row in inverse_rows])) for j in range(i)]
-        inverse_rows.append([*above, 1.0, *[0.0] * (size - i - 1)])
-        scaled.append(own)
-    columns = list(zip(*inverse_rows, strict=True))
-
-    def entry(i: int, j: int) -> Term:
-        return expr.neg(
-            dot(list(map(expr.mul, columns[max(i, j)], reciprocals)), columns[min(i, j)])
-        )
-
-    return Program(3, [[entry(i, j) for i in range(size) for j in range(size)]])
 
 
 @functools.cache
@@ -93,7 +35,7 @@ def _set_scale(scale: Floats, diagonal: Floats) -> None:
     scale[diagonal <= 0] = 1.0
 
 
-class SchurSystem(MovingValues):
+class SchurSystem(MovingValues, SchurSteps):
     """A `System` whose unknowns are the kept variables', then the points'.
 
     It always damps a little, so what the factors leave free stays near its value.
@@ -113,10 +55,9 @@ class SchurSystem(MovingValues):
         firsts = partition.first_unknowns(firsts[:-1])
         self._kept = kept = int(tracks.first_unknown[-1])
         super().__init__(problem, values, firsts, threads, clock, kept + size * count)
-        self.pace = CAUTIOUS if partition.has_points else Pace()
-        self.least_damping = _LEAST_SINGLE_DAMPING if is_single else LEAST_DAMPING
+        SchurSteps.__init__(self, has_points=partition.has_points, is_single=is_single)
         self.held[:kept] = processes.add_up(self.held[:kept].astype(np.float64))
-        self._held, self._forcing = np.flatnonzero(self.held), Forcing(partition.has_points)
+        self._held = np.flatnonzero(self.held)
         self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
         gradient, diagonal, shifts = (
             vector[kept:].reshape(count, size)
@@ -128,7 +69,10 @@ class SchurSystem(MovingValues):
         couplings[-host.LANES :] = 0
         points = Points(tracks, spans_of(partition, tracks.start), couplings, inverses.ravel())
         ports = Port(diagonal), Port(self._blocks.lower), Port(shifts), Port(inverses)
-        self._inverter = Launch().add(_inverse_kernel(size), ports, count)
+        self._determinants = np.ones((count, 1))
+        self._inverter = Launch().add(
+            _inverse_kernel(size), [*ports, Port(self._determinants)], count
+        )
         self._complement = Complement(points, threads, processes)
         self._reduction: Reduction = (
             IterativeReduction(self._complement, partition)
@@ -167,6 +111,9 @@ class SchurSystem(MovingValues):
     def diagonal(self) -> Floats:
         return self._diagonal
 
+    def diagonals(self) -> tuple[Floats, Floats]:
+        return self._scale, np.where(self._diagonal > 0, self._diagonal, 1.0)
+
     def scale(self) -> Floats:
         """Not the largest seen: a point that recedes would be damped ever more, and would crawl."""
         if not self.is_on_trial:
@@ -176,30 +123,29 @@ class SchurSystem(MovingValues):
     def gradient(self) -> Floats:
         return self._gradient.copy()
 
-    def solve(self, damping: float) -> Step:
+    def solve_reduced(self, damping: float) -> Floats | ConjugateGradients:
         self.clock.start("factorize")
         kept, shifts, gradient = self._kept, self._shifts, self._gradient
-        is_full = damping <= self.least_damping
-        damp = functools.partial(np.multiply, max(damping, self.least_damping))
+        damp = functools.partial(np.multiply, damping)
         vectors.in_slices(damp, self.scale(), shifts, threads=self.threads)
         shifts[self._held] = np.inf
         self._inverter.run(self.threads)
-        vector = np.zeros(self.unknown_count)
-        if kept:
-            self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
-            self.clock.start("substitute")
-            reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
-            vector[:kept] = self._reduction.solve(reduced, self._forcing.next(is_full))
-        self._complement.substitute_back(vector[:kept], gradient[kept:], vector[kept:])
-        shifts[self._held] = 0
-        vectors.in_slices(np.multiply, shifts, vector, shifts, threads=self.threads)
-        # This holds for a truncated solve too, whose residual is orthogonal to its step.
-        decrease = (self.dot(shifts, vector) - self.dot(gradient, vector)) / 2
-        return Step(vector, max(decrease, 0.0) if math.isfinite(decrease) else math.inf, is_full)
+        if not kept:
+            return np.empty(0)
+        self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
+        self.clock.start("substitute")
+        reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
+        return self._reduction.solve(reduced)
 
-    def solve_again(self, worthwhile: float) -> Step | None:
-        """The last solve's W is gone, and S cannot be used without it."""
-        return None
+    def substitute_back(self, reduced: Floats) -> tuple[Floats, float]:
+        kept, gradient = self._kept, self._gradient
+        vector = np.zeros(self.unknown_count)
+        vector[:kept] = reduced
+        self._complement.substitute_back(reduced, gradient[kept:], vector[kept:])
+        self._shifts[self._held] = 0
+        pull = np.empty(self.unknown_count)
+        vectors.in_slices(np.multiply, self._shifts, vector, pull, threads=self.threads)
+        return vector, (self.dot(pull, vector) - self.dot(gradient, vector)) / 2
 
     def curvature(self, vector: Floats) -> float:
         total = records.curvature(self._reduction.records, vector[: self._kept])
@@ -215,8 +161,10 @@ class SchurSystem(MovingValues):
         total += 2 * float((blocks.lower * steps[:, rows] * steps[:, columns]).sum())
         return total + float((blocks.diagonal * steps * steps).sum())
 
-    def is_determined(self) -> bool:
-        return True
+    def count_points_under(self, determinant: float) -> float:
+        return self.processes.total(int(np.count_nonzero(self._determinants < determinant)))
 
-    def require_determined(self) -> None:
-        """The least damping determines every unknown."""
+    def count_doubtful_pivots(self) -> int | None:
+        if not self._kept:
+            return 0
+        return self._reduction.count_doubtful(self._diagonal[: self._kept])

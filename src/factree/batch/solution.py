@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.fit import ChiSquare, chi_square, exceeds_noise
+from factree.batch.fit import FAILED_CHECK, ChiSquare, chi_square, exceeds_noise, redundancy
 from factree.batch.guesses import with_values
 from factree.batch.holding import measurements
+from factree.batch.misfit import explain_misfit
 from factree.batch.sparse_system import Analysis, analyze_problem
 from factree.batch.trust_region import Iteration
 from factree.errors import HandleError, InvalidValueError, VariableTypeError, within_memory
@@ -43,7 +44,7 @@ class Solution:
     times: Mapping[str, float]
     """Seconds in each phase."""
     start: str
-    """Of the last descent: "guess", "relaxation", "growth" or "rejection"."""
+    """Of the last descent: "guess", "alignment", "relaxation", "growth" or "rejection"."""
     problem: Problem
     threads: int
     analysis: Analysis | None  # for covariances, if the solve made one
@@ -72,24 +73,32 @@ class Solution:
         vars(part)["initial_cost"] = initial_cost
         return part
 
-    def with_verdict(self, freedom: int | None = None) -> "Solution":
-        """Its reason also says so if the residuals fail the chi-square check.
-
-        `freedom` is that of all ranks, if this is one's part.
-        """
-        if not exceeds_noise(self.problem, self.cost, freedom):
+    def with_verdict(self) -> "Solution":
+        """Its reason also says so if the residuals fail the chi-square check."""
+        if not exceeds_noise(self.problem, self.cost):
             return self
-        advice = (
-            "is the noise understated?"
-            if self.robust
-            else "if some measurements are false, robust=True or --robust rejects them"
-            + ", in one process" * (freedom is not None)
-        )
-        if not self.converged:
-            advice = f"they may only need more iterations; {advice}"
-        return replace(
-            self, reason=f"{self.reason}; the residuals fail the chi-square check: {advice}"
-        )
+        return self.with_misfit(self.explain_misfit(self.problem, redundancy(self.problem)))
+
+    def with_misfit(self, explanation: str) -> "Solution":
+        caveat = "" if self.converged else "they may only need more iterations; "
+        return replace(self, reason=f"{self.reason}; {FAILED_CHECK}: {caveat}{explanation}")
+
+    def explain_misfit(self, problem: Problem, freedom: float) -> str:
+        """Why some factors' residuals are too large for so many degrees of freedom."""
+        for_outliers = "if they are false, robust=True or --robust rejects them"
+        if self.robust:
+            for_outliers = "they were trusted or kept: is their noise understated?"
+        elif self.rank_count > 1:
+            for_outliers += ", in one process"
+        return explain_misfit(problem, self.values, self.guess, freedom, for_outliers)
+
+    def advice_on(self, fit: ChiSquare) -> str:
+        """What explains the result of `chi_square`, if it is a failure."""
+        if fit.verdict == "too large":
+            holding, _ = measurements(self.problem, self.values)
+            return self.explain_misfit(holding, fit.degrees_of_freedom)
+        is_small = fit.verdict == "too small"
+        return "the noise is overstated, and so are the covariances" if is_small else ""
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else "not converged"
@@ -182,6 +191,11 @@ class Solution:
         problem = decided(self.problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         return Marginals(problem, analysis, self.values, self.linear_solver == "qr")
+
+    @within_memory("Finding the covariances")
+    def is_determined(self, keys: Keys) -> Any:
+        """For each variable, whether the factors determine it, so that it has a covariance."""
+        return self._marginals.is_determined(keys)[()]
 
     @within_memory("Finding the covariances")
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.batch.moving_values import MovingValues
-from factree.batch.system import Step
+from factree.batch.system import Conditioning, Step
 from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE
 from factree.elimination.tree import CliqueTree
@@ -19,11 +19,16 @@ from factree.model.problem import Problem, Structure
 
 # Normal equations lose the digits by which a pivot is smaller than its diagonal entry, and more.
 _DOUBTFUL_PIVOT = 1e-10
-_STEADY_RATIO = 0.3
 _SMALL_PROBLEM = 1000  # unknowns; QR then costs too little to wait for
 
 
 _NO_PIVOTS = Pivots(np.empty(0), 0.0, 0, 0.0)
+
+
+def count_doubtful(pivots: Pivots, diagonal: Floats) -> int:
+    """The pivots that may be rounding error, with those that were held."""
+    squares = pivots.reciprocals**2
+    return int(np.count_nonzero((squares * diagonal * _DOUBTFUL_PIVOT > 1) | (squares == 0)))
 
 
 class Analysis(NamedTuple):
@@ -74,8 +79,8 @@ class SparseSystem(MovingValues):
         super().__init__(problem, values, first_unknown, analysis.threads, clock)
         self.analysis, self._may_switch = analysis, linear_solver == "auto"
         self._held, self._cost = np.flatnonzero(self.held), 0.0
-        self._pivots, self._diagonal = _NO_PIVOTS, np.empty(0)
-        self._diagonal_is_current = False
+        self.pivots, self._diagonal = _NO_PIVOTS, np.empty(0)
+        self._diagonal_is_current = self._was_undamped = False
         if linear_solver == "qr":
             self.use_qr(memory)
         else:
@@ -85,8 +90,12 @@ class SparseSystem(MovingValues):
     def begin_anew(self, values: Floats, clock: Stopwatch) -> None:
         """Forget the last solve, whose solution keeps the array of accepted values."""
         self.values, self.clock = np.empty(len(values)), clock
-        self._pivots, self._diagonal = _NO_PIVOTS, _NO_PIVOTS.reciprocals
+        self.pivots, self._diagonal = _NO_PIVOTS, _NO_PIVOTS.reciprocals
         self.restart(values)
+
+    def restart(self, values: Floats) -> None:
+        super().restart(values)
+        self._was_undamped = False
 
     def use_qr(self, memory: Floats | None) -> None:
         """From the next `linearize` on."""
@@ -96,6 +105,10 @@ class SparseSystem(MovingValues):
         self.cholesky = QR(self.analysis.symbolic._replace(shapes=shapes), memory)
         self.evaluator.write_to(self.cholesky.records)
         self._may_switch, self._diagonal = False, np.empty(0)
+
+    @property
+    def uses_qr(self) -> bool:
+        return type(self.cholesky) is not Cholesky
 
     def linearize(self) -> float:
         self.clock.start("evaluate")
@@ -120,30 +133,33 @@ class SparseSystem(MovingValues):
         if len(self._held):
             shifts[self._held] = np.inf
         self.cholesky.factorize()
-        self._pivots = self.cholesky.pivots()
+        self.pivots = self.cholesky.pivots()
         if not self.is_determined() and not self._diagonal_is_current:
             self.diagonal()  # the floors of an earlier linearisation may be too high
             return self.factorize(damping)
-        return self._pivots.square
+        return self.pivots.square
 
     def factorize_with(self, floors: Floats) -> None:
         """Undamped, with these least pivots."""
         self.cholesky.pivoting.floors[:] = floors
         self.cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
         self.cholesky.factorize()
-        self._pivots = self.cholesky.pivots()
+        self.pivots = self.cholesky.pivots()
 
     def free_unknowns(self) -> NDArray[np.intp]:
         """Those that the last factorisation had to hold: one for each free direction."""
-        return np.flatnonzero((self._pivots.reciprocals == 0) & ~self.held)
+        return np.flatnonzero((self.pivots.reciprocals == 0) & ~self.held)
 
     def is_determined(self) -> bool:
         """Whether the last factorisation, if there was one, held only what the graph holds."""
-        return self._pivots.held_count <= len(self._held)
+        return self.pivots.held_count <= len(self._held)
+
+    def _is_in_doubt(self) -> bool:
+        is_doubtful = self.pivots.worst * _DOUBTFUL_PIVOT > self.cholesky.LEAST_PIVOT
+        return is_doubtful or not self.is_determined()
 
     def _should_switch(self) -> bool:
-        is_doubtful = self._pivots.worst * _DOUBTFUL_PIVOT > self.cholesky.LEAST_PIVOT
-        return self._may_switch and (is_doubtful or not self.is_determined())
+        return self._may_switch and self._is_in_doubt()
 
     def solve(self, damping: float) -> Step:
         square = self.factorize(damping)
@@ -153,10 +169,13 @@ class SparseSystem(MovingValues):
             self.linearize()
             square = self.factorize(damping)
         self.clock.start("substitute")
-        vector = self.cholesky.solve()
+        vector, self._was_undamped = self.cholesky.solve(), damping == 0
         if damping:
             square += damping * self.dot(vector * self.scale(), vector)
         return Step(vector, square / 2, damping == 0)
+
+    def refine(self, step: Step, negligible: float) -> Step:
+        return step
 
     def solve_again(self, worthwhile: float) -> Step | None:
         self.clock.start("substitute")
@@ -172,12 +191,21 @@ class SparseSystem(MovingValues):
             gradient[self._held] = 0
         return gradient
 
-    def is_leap(self, vector: Floats) -> bool:
-        """Not if each unknown still matters about as much, as when a velocity leaves zero."""
-        if not super().is_leap(vector):
-            return False
-        before, after = self._diagonal, self.cholesky.diagonal()
-        return not (np.minimum(before, after) >= _STEADY_RATIO * np.maximum(before, after)).all()
+    def diagonals(self) -> tuple[Floats, Floats]:
+        return self._diagonal, self.cholesky.diagonal()
+
+    def conditioning(self) -> Conditioning:
+        if not self._was_undamped:
+            self.linearize()
+            self.solve(0.0)
+        if self.uses_qr:
+            from factree.batch.rank import hidden_free_unknowns
+
+            return Conditioning(not self.is_determined() or len(hidden_free_unknowns(self)) > 0)
+        if not self._is_in_doubt():
+            return Conditioning(False)
+        doubtful_count = count_doubtful(self.pivots, self._diagonal) - len(self._held)
+        return Conditioning(not self.is_determined(), doubtful_count)
 
     def curvature(self, vector: Floats) -> float:
         return self.cholesky.curvature(vector)

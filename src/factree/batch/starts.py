@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from factree.batch.alignment import Alignment
 from factree.batch.fit import redundancy
 from factree.batch.growth import grow, reckon
 from factree.batch.guesses import Chains, Mask, apply_guesses, reckoned_family
@@ -44,7 +45,10 @@ def guess_is_close(chains: Sequence[Chains], values: Floats) -> bool:
 class Starts:
     """`name` says which start gave the values that the system holds."""
 
-    def __init__(self, system: SparseSystem, chains: Sequence[Chains]) -> None:
+    def __init__(
+        self, system: SparseSystem, chains: Sequence[Chains], align: Alignment | None
+    ) -> None:
+        self._align = align if align and align.is_possible else None
         self._system, self.name, self._chains = system, "guess", _pose_chains(chains)
         self._turns = _turns_of(chains, system.trial)
         self._relaxations: list[Relaxation] | None = None  # kept only for a set-up that is reused
@@ -88,12 +92,16 @@ class Starts:
             swing(system, step, chain, values)
         return self._with_landmarks(values)
 
-    def _offer(self, name: str, values: Floats, cost_to_beat: float) -> bool:
-        wins = self._system.cost_at(values) < cost_to_beat
-        if wins:
-            self._system.restart(values)
-            self.name = name
-        return wins
+    def _take_first(self, starts: Iterator[tuple[str, Floats]], cost_to_beat: float) -> bool:
+        """The first that costs less, once it is aligned with the anchors."""
+        for name, values in starts:
+            if self._align and (aligned := self._align(values)) is not None:
+                values = aligned
+            if self._system.cost_at(values) < cost_to_beat:
+                self._system.restart(values)
+                self.name = name
+                return True
+        return False
 
     def _has_suspect_turn(self) -> bool:
         return any(
@@ -111,38 +119,54 @@ class Starts:
             for chain in self._chains:
                 values = grow(system, chain, values)
             rival = SparseSystem(system.problem, system.analysis, values, Stopwatch(""), memory)
-            Descent(descent.method, descent.tolerance).run(rival, _FIRST_TRY_ITERATIONS)
+            Descent(descent.method, descent.criterion).run(rival, _FIRST_TRY_ITERATIONS)
             values = rival.values
         return values
 
+    def _first_starts(self, cost: float) -> Iterator[tuple[str, Floats]]:
+        """In the place of a guess whose rotations are far off."""
+        yield "relaxation", self._relaxed()
+        if math.isfinite(cost):
+            yield self.name, self._swung()
+
+    def _second_starts(
+        self, descent: Descent, was_close: bool, reckoned: Family | None
+    ) -> Iterator[tuple[str, Floats]]:
+        """Those that the result of a first descent gives cause to try."""
+        # A guess can be close to a wrong minimum, for example if another solver left it there.
+        # A relaxation is cheap, so any cost above the expected one gets it, significant or not.
+        if (
+            was_close
+            and self._turns
+            and 2 * descent.cost > max(redundancy(self._system.problem), 1)
+        ):
+            yield "relaxation", self._relaxed()
+        is_hard = len(descent.history) > _EASY_ITERATIONS
+        if is_hard or (not was_close and self._has_suspect_turn()):
+            yield "growth", self._regrown(descent, reckoned)
+
     def descend(
-        self, descent: Descent, max_iterations: int, run: Callable[[int], Outcome] | None = None
+        self, descent: Descent, max_iterations: int, run: Callable[[Descent, int], Outcome]
     ) -> Outcome:
-        """`run` descends from the system's values in its stead, and leaves the result in it."""
+        """`run` descends from the system's values, and leaves the result in it."""
         system, clock = self._system, self._system.clock
-        run = run or functools.partial(descent.run, system)
+        clock.start("initialize")
+        if self._align and (aligned := self._align(system.values)) is not None:
+            system.restart(aligned)
+            self.name = "alignment"
         reckoned = None if self._turns else reckoned_family(system.problem)
         if not self._turns and not reckoned:
-            return run(max_iterations)
-        clock.start("initialize")
-        is_close = _are_small(self._turns)
-        if not is_close:
+            return run(descent, max_iterations)
+        if not (is_close := _are_small(self._turns)):
             cost = system.cost_at(system.values)
-            if not self._offer("relaxation", self._relaxed(), cost) and math.isfinite(cost):
-                self._offer("guess", self._swung(), cost)
+            self._take_first(self._first_starts(cost), cost)
         first_try = _EASY_ITERATIONS + 1 if reckoned else _FIRST_TRY_ITERATIONS
-        outcome = run(min(max_iterations, first_try))
+        outcome = run(descent, min(max_iterations, first_try))
         if descent.was_stopped or len(descent.history) == max_iterations:
             return outcome
 
         clock.start("initialize")
-        clear_gain, moved = descent.cost * (1 - 1e-4), False
-        # A guess can be close to a wrong minimum, for example if another solver left it there.
-        # A relaxation is cheap, so any cost above the expected one gets it, significant or not.
-        if is_close and self._turns and 2 * descent.cost > max(redundancy(system.problem), 1):
-            moved = self._offer("relaxation", self._relaxed(), clear_gain)
-        is_hard = len(descent.history) > _EASY_ITERATIONS
-        if not moved and (is_hard or (not is_close and self._has_suspect_turn())):
-            moved = self._offer("growth", self._regrown(descent, reckoned), clear_gain)
+        starts = self._second_starts(descent, is_close, reckoned)
+        moved = self._take_first(starts, descent.cost * (1 - 1e-4))
         unfinished = not outcome.converged and len(descent.history) == first_try
-        return run(max_iterations) if moved or unfinished else outcome
+        return run(descent, max_iterations) if moved or unfinished else outcome

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+from factree.batch.timing import Stopwatch
 from factree.errors import NumericalError
 from factree.linear.front import Floats
 
@@ -17,7 +18,18 @@ class Pace(NamedTuple):
 
     first_damping: float = 0.0
     easing: float = 0.1  # the most that a good step multiplies the damping down by
-    presses_on: bool = True  # whether a step that went uphill may be followed by more
+
+
+CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3)
+"""For many points: bold steps throw distant ones across their cameras, into other minima."""
+
+
+class Conditioning(NamedTuple):
+    """What a linear solver sees of the undamped system's rank."""
+
+    has_free_direction: bool
+    doubtful_count: int | None = 0  # of pivots that may be rounding error; None if it has none
+    has_weak_points: bool = False  # which are always damped
 
 
 class System(Protocol):
@@ -31,11 +43,17 @@ class System(Protocol):
     def linearize(self) -> float:
         """At the trial values. Returns the cost, or NaN if a derivative is not finite."""
 
+    def count_costs_over(self, least: float) -> float:
+        """How many factors cost at least so much at the trial values."""
+
     def explain_failure(self) -> NumericalError:
         """Which factor made the last cost NaN or infinite."""
 
     def solve(self, damping: float) -> Step:
         """Minimise the model plus damping * x' diag(scale) x / 2."""
+
+    def refine(self, step: Step, negligible: float) -> Step:
+        """The last solve's step, made so exact that it misses no more than `negligible`."""
 
     def solve_again(self, worthwhile: float) -> Step | None:
         """The step for this g with the last solve's H, unless it promises over `worthwhile`."""
@@ -51,7 +69,8 @@ class System(Protocol):
     def dot(self, left: Floats, right: Floats) -> float: ...
 
     def is_leap(self, vector: Floats) -> bool:
-        """Whether a step changes many scalars and vector entries by more than their own size."""
+        """Whether the step just taken changed plain numbers by more than their own size, and
+        with that how much they matter. A velocity that leaves zero does only the first."""
 
     def rounding_cost(self) -> float:
         """The cost that rounding the values to doubles can cause."""
@@ -72,12 +91,23 @@ class WholeSystem(System, Protocol):
     """What a solve needs besides its iterations."""
 
     unknown_count: int
+    clock: Stopwatch
 
     @property
     def values(self) -> Floats:
         """The accepted ones, in this process's memory."""
 
-    def is_determined(self) -> bool: ...
+    def restart(self, values: Floats) -> None:
+        """Make these the accepted and the trial values."""
+
+    def conditioning(self) -> Conditioning:
+        """At the accepted values, or a negligible step from them."""
+
+    def rounding_costs(self) -> Floats:
+        """Each unknown's part of `rounding_cost`."""
+
+    def sum_by_variable(self, vector: Floats) -> Floats:
+        """For each variable of the problem, in this process's memory, the sum of its entries."""
 
 
 class PlacedSystem(WholeSystem, Protocol):

@@ -130,8 +130,11 @@ def _measures_scale(problem: Problem, batch: Batch) -> bool:
 
 
 def has_free_gauge(graph: Graph) -> bool:
-    """Whether a graph has only built-in projections, and none of their poses or points is fixed."""
-    problem = _problem(graph)
+    return is_unanchored(_problem(graph))
+
+
+def is_unanchored(problem: Problem) -> bool:
+    """Whether it has only built-in projections, and none of their poses or points is fixed."""
     pinned, batches = problem.pinned(), projections(problem)
     ends = (batch.families[slot] for batch in batches for slot in (0, -2))
     is_anchored = any(family is None or pinned[family.variables].any() for family in ends)

@@ -21,6 +21,7 @@ _MOST_NAMED = 5
 _STARTS = {
     "rejection": "the map by which false factors were found",
     "guess": "the file's guess",
+    "alignment": "the file's guess, moved as a whole to where its anchors put it",
     "relaxation": "a linear relaxation, which cost less than the file's guess",
     "growth": "a second attempt that grew the map from its anchor",
     "checkpoint": "the checkpoint",

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 import factree as ft
-from factree.batch.fit import ADVICE, worst_factors
+from factree.batch.fit import worst_factors
 from factree.batch.holding import measurements
 from factree.elimination.forest import connected_parts
 from factree.elimination.graph import adjacency
@@ -78,7 +78,8 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
         "solved": solve,
         "cost": solution.cost,
         "converged": solution.converged,
-        "chi_square": solution.chi_square()._asdict(),
+        "chi_square": (fit := solution.chi_square())._asdict(),
+        "advice": solution.advice_on(fit) if solve else "",
         "turned_off": off_count,
         "worst_factors": [
             {"factor": batch.describe(row), "chi_square": square}
@@ -135,7 +136,7 @@ def as_text(report: dict[str, Any]) -> str:
         if report["converged"]
         else "the last step (not converged)"
     )
-    advice = f": {ADVICE[fit['verdict']]}" if fit["verdict"] in ADVICE and report["solved"] else ""
+    advice = report["advice"] and f": {report['advice']}"
     lines += (
         "",
         f"chi-square at {where}: {fit['statistic']:,.6g} on {fit['degrees_of_freedom']:,} "

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import cupy
 
-from factree.batch.schur_system import inverse_program
+from factree.batch.schur_steps import inverse_program
 from factree.cuda.launch import Array, Launch, Port, dot, kernel_of
 from factree.cuda.layout import Layout
 from factree.cuda.programs import Part, block_product_program
@@ -21,6 +21,8 @@ class DiagonalBlocks:
         self.inverses = cupy.empty((family.count, size * size))
         own_diagonal, own_shifts = layout.rows_in(diagonal, family), layout.rows_in(shifts, family)
         ports = [Port(own_diagonal), Port(self.lower), Port(own_shifts), Port(self.inverses)]
+        self.determinants = cupy.ones((family.count, 1))
+        ports.append(Port(self.determinants))
         self.invert = Launch().add(kernel_of(inverse_program, size), ports, family.count).run
 
     def add_product(self, launch: Launch, vector: Array, product: Array) -> None:

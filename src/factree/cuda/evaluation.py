@@ -101,6 +101,10 @@ class DeviceEvaluator:
         self._evaluator.run()
         return float(self._costs.sum())
 
+    def count_costs_over(self, least: float) -> int:
+        self._evaluator.run()
+        return int((self._costs >= least).sum())
+
     def linearize(self) -> float:
         """Fills the factors' Jacobians, and returns the cost."""
         self._linearizer.run()

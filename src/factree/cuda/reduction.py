@@ -7,7 +7,7 @@ import numpy as np
 from factree.batch.reduction import most_iterations
 from factree.cuda.complement import Complement, DiagonalBlocks
 from factree.cuda.launch import Array, Launch, dot
-from factree.linear.conjugate_gradients import minimize
+from factree.linear.conjugate_gradients import ConjugateGradients
 
 
 class IterativeReduction:
@@ -41,16 +41,15 @@ class IterativeReduction:
         self._preconditioner.run()
         return -self._solved
 
-    def solve(self, gradient: Array, forcing: float) -> Array:
+    def solve(self, gradient: Array) -> ConjugateGradients:
         complement, size = self._complement, len(gradient)
         shifts = cupy.where(complement.layout.held[:size], 0.0, complement.shifts[:size])
         self._invert_blocks()
         most = most_iterations(size, complement.points is not None)
-        return minimize(
+        return ConjugateGradients(
             lambda x: complement.multiply(x) + shifts * x,
             self._precondition,
             gradient,
-            forcing,
             most,
             dot,
         )
@@ -80,7 +79,7 @@ class DenseReduction:
         scaled = sum(by_point[:, :, k, None] * inverses[:, k] for k in range(by_point.shape[2]))
         return matrix + cupy.reshape(scaled, couplings.shape) @ couplings.T
 
-    def solve(self, gradient: Array, forcing: float) -> Array:
+    def solve(self, gradient: Array) -> Array:
         from cupyx.scipy.linalg import solve_triangular
 
         size, matrix = len(gradient), self._form()

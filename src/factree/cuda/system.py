@@ -5,9 +5,14 @@ import math
 import cupy
 import numpy as np
 
-from factree.batch.moving_values import EPSILON, with_depth_advice
-from factree.batch.schur_system import CAUTIOUS, LEAST_DAMPING, Forcing
-from factree.batch.system import Pace, Step
+from factree.batch.moving_values import (
+    are_many,
+    count_unsteady,
+    rounding_costs,
+    with_depth_advice,
+)
+from factree.batch.schur_steps import SchurSteps
+from factree.batch.system import CAUTIOUS, Pace
 from factree.batch.timing import Stopwatch
 from factree.cuda.choice import choose_solver
 from factree.cuda.complement import Complement
@@ -21,25 +26,21 @@ from factree.linear.front import Floats
 from factree.model.linearization import Evaluator
 from factree.model.problem import Problem
 
-# A long trajectory bends so easily that more would keep it from its optimum.
-_LEAST_DIRECT_DAMPING = 1e-14
 
-
-class CudaSystem:
-    """A `PlacedSystem` whose vectors are CuPy arrays. Like `SchurSystem`, it always damps a bit."""
+class CudaSystem(SchurSteps):
+    """A `PlacedSystem` whose vectors are CuPy arrays."""
 
     def __init__(
         self, linear_solver: str, problem: Problem, values: Floats, clock: Stopwatch
     ) -> None:
         clock.start("analyze")
         linear_solver, points = choose_solver(problem, linear_solver)
-        self._problem, self._clock = problem, clock
+        self._problem, self.clock = problem, clock
         self._layout = layout = Layout(problem, points)
         self.unknown_count = sum(int(m.sum()) * f.space.dim for f, m in layout.moves.items())
         self.linear_solver, self.pace = linear_solver, CAUTIOUS if points else Pace()
-        self._forcing, self._is_on_trial = Forcing(points is not None), False
-        is_direct = points is None and linear_solver == "dense-schur"
-        self._least_damping = _LEAST_DIRECT_DAMPING if is_direct else LEAST_DAMPING
+        super().__init__(has_points=points is not None)
+        self._is_on_trial = False
         self._values = cupy.asarray(values)
         self._trial = self._values.copy()
         self._step, self._scale = cupy.ones((2, layout.size))
@@ -65,11 +66,14 @@ class CudaSystem:
         return values
 
     def cost(self) -> float:
-        self._clock.start("evaluate")
+        self.clock.start("evaluate")
         return self._evaluator.cost()
 
+    def count_costs_over(self, least: float) -> float:
+        return self._evaluator.count_costs_over(least)
+
     def linearize(self) -> float:
-        self._clock.start("evaluate")
+        self.clock.start("evaluate")
         cost = self._evaluator.linearize()
         self._complement.sum_factors()
         return cost
@@ -87,23 +91,24 @@ class CudaSystem:
     def gradient(self) -> Array:
         return self._complement.gradient.copy()
 
-    def solve(self, damping: float) -> Step:
-        self._clock.start("factorize")
-        complement, is_full = self._complement, damping <= self._least_damping
-        shifts = self.scale() * max(damping, self._least_damping)
-        complement.shifts[:] = cupy.where(self._layout.held, math.inf, shifts)
+    def solve_reduced(self, damping: float) -> Array:
+        self.clock.start("factorize")
+        complement = self._complement
+        complement.shifts[:] = cupy.where(self._layout.held, math.inf, self.scale() * damping)
         if complement.points is not None:
             complement.points.invert()
-        kept = complement.reduced_gradient()
-        if len(kept):
-            kept = self._reduction.solve(kept, self._forcing.next(is_full))
-        vector = complement.substitute_back(kept)
-        decrease = dot(shifts * vector - complement.gradient, vector) / 2
-        return Step(vector, max(decrease, 0.0) if math.isfinite(decrease) else math.inf, is_full)
+        gradient = complement.reduced_gradient()
+        return self._reduction.solve(gradient) if len(gradient) else gradient
 
-    def solve_again(self, worthwhile: float) -> Step | None:
-        """The last solve's Jacobians are gone."""
-        return None
+    def substitute_back(self, reduced: Array) -> tuple[Array, float]:
+        complement = self._complement
+        vector = complement.substitute_back(reduced)
+        shifts = cupy.where(self._layout.held, 0.0, complement.shifts)
+        return vector, dot(shifts * vector - complement.gradient, vector) / 2
+
+    def count_points_under(self, determinant: float) -> float:
+        points = self._complement.points
+        return 0 if points is None else int((points.determinants < determinant).sum())
 
     def curvature(self, vector: Array) -> float:
         return self._complement.curvature(vector)
@@ -112,32 +117,42 @@ class CudaSystem:
         return dot(left, right)
 
     def is_leap(self, vector: Array) -> bool:
-        layout = self._layout
-        leaps = sum(
-            int((abs(layout.rows_in(vector, family)) > abs(family.rows_in(self._values))).sum())
-            for family in layout.families
-            if family.space.manifold is None
-        )
-        return 10 * leaps > self.unknown_count
+        layout, diagonal = self._layout, self._complement.diagonal
+        after, leaps, changes = cupy.where(diagonal > 0, diagonal, 1.0), {}, {}
+        for name, family in self._problem.families.items():
+            if family in layout.moves and family.space.manifold is None:
+                moves = layout.moves[family]
+                steps, *diagonals = (
+                    layout.rows_in(own, family)[moves] for own in (vector, self._scale, after)
+                )
+                is_longer = abs(steps) > abs(family.rows_in(self._values)[moves])
+                leaps[name] = int(is_longer.sum()), steps.size
+                changes[name] = count_unsteady(*diagonals)
+        return are_many(leaps) and are_many(changes)
+
+    def rounding_costs(self) -> Array:
+        layout, costs = self._layout, cupy.zeros(self._layout.size)
+        for family, moves in layout.moves.items():
+            diagonal = layout.rows_in(self._complement.diagonal, family)
+            own = rounding_costs(family, family.rows_in(self._values), diagonal)
+            layout.rows_in(costs, family)[:] = cupy.where(moves[:, np.newaxis], own, 0.0)
+        return costs
 
     def rounding_cost(self) -> float:
-        total = 0.0
-        for family, moves in self._layout.moves.items():
-            sizes = family.rows_in(self._values)[moves]
-            if family.space.manifold is not None:
-                sizes = cupy.maximum(abs(sizes).max(axis=1, keepdims=True), 1.0)
-            scale = self._layout.rows_in(self._complement.diagonal, family)[moves]
-            total += float((scale * sizes * sizes).sum())
-        return 100 * EPSILON**2 * total
+        return float(self.rounding_costs().sum())
 
-    def is_determined(self) -> bool:
-        return True
+    def sum_by_variable(self, vector: Array) -> Floats:
+        sums = np.zeros(len(self._problem.flags))
+        for family in self._layout.families:
+            sums[family.variables] = self._layout.rows_in(vector, family).sum(axis=1).get()
+        return sums
 
-    def require_determined(self) -> None:
-        """The least damping determines every unknown."""
+    def restart(self, values: Floats) -> None:
+        self._values[:] = cupy.asarray(values)
+        self.revert()
 
     def retract(self, vector: Array) -> None:
-        self._clock.start("evaluate")
+        self.clock.start("evaluate")
         self._step[:], self._is_on_trial = vector, True
         self._stepper.run()
 

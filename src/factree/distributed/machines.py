@@ -11,7 +11,7 @@ from factree.distributed.routes import all_distinct
 from factree.elimination.graph import Indices
 from factree.jit import host
 from factree.linear.front import Floats
-from factree.linear.processes import Processes
+from factree.linear.processes import Processes, T
 
 
 def threads_for(ranks: Ranks, asked: int | None) -> int:
@@ -41,6 +41,9 @@ class RankProcesses(Processes):
 
     def total(self, number: float) -> float:
         return self._ranks.total(number)
+
+    def gather(self, item: T) -> list[T]:
+        return self._ranks.gather(item)
 
     def memory_bytes(self) -> int:
         return self._memory

@@ -4,19 +4,23 @@ import logging
 import math
 import time
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
 import factree
+from factree.batch.fit import exceeds_noise
 from factree.batch.guesses import complete
 from factree.batch.options import Options
+from factree.batch.search import Beginning, Search
 from factree.batch.solution import Solution
-from factree.batch.solver import Beginning, Search, run
+from factree.batch.solver import run
+from factree.batch.system import WholeSystem
 from factree.batch.timing import Stopwatch
 from factree.batch.trust_region import Descent, Iteration, Outcome
 from factree.distributed.machines import threads_for
 from factree.distributed.part import Part
+from factree.distributed.pieces import SharedPieces
 from factree.distributed.ranks import Ranks
 from factree.distributed.system import SharedSystem
 from factree.errors import FormatError, Interrupted, InvalidValueError, RankError
@@ -24,6 +28,7 @@ from factree.jit import host
 from factree.linear.front import Floats
 from factree.model.doubts import has_doubts
 from factree.model.graph import Graph
+from factree.model.linearization import Evaluator
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
 
@@ -83,12 +88,32 @@ class _SharedSearch(Search):
         self.shared = SharedSystem(
             part, options.linear_solver, values, options.threads, beginning.clock
         )
-        super().__init__(self.shared.linear_solver, self.shared)
+        pieces = SharedPieces(part, self.shared.processes)
+        if self._earlier:
+            options = options._replace(initialize=False)
+        super().__init__(self.shared.linear_solver, self.shared, pieces, options)
+        self.start = "checkpoint" if self._earlier else "guess"
+        self._is_aside = False  # then the history is ahead of the values
         self._history, self._saved_count, self._due = list[Iteration](), 0, -math.inf
 
-    @property
-    def start(self) -> str:
-        return "checkpoint" if self._earlier else "guess"
+    def values(self) -> Floats:
+        return self._whole_values(self.shared)
+
+    @staticmethod
+    def _whole_values(system: SharedSystem) -> Floats:
+        values = system.values.copy()
+        system.part.share_values(values)
+        return values
+
+    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
+        self._is_aside, options = True, self.options
+        flags = problem.flags | (self._part.users > 0) * np.uint8(HAS_VALUE)
+        part = Part(self._part.ranks, replace(problem, values=values, flags=flags))
+        return SharedSystem(part, options.linear_solver, values, options.threads, self.shared.clock)
+
+    def take_over(self, system: WholeSystem) -> Floats:
+        self._is_aside = False
+        return self._whole_values(cast(SharedSystem, system))
 
     def descend(self, descent: Descent, max_iterations: int) -> Outcome:
         if self._earlier:
@@ -114,7 +139,7 @@ class _SharedSearch(Search):
         return ranks.total(stops) > 0
 
     def save(self) -> None:
-        if self._checkpoint and len(self._history) > self._saved_count:
+        if self._checkpoint and len(self._history) > self._saved_count and not self._is_aside:
             progress = Progress(self.shared.values, self._history, self.shared.last_damping)
             self._checkpoint.save(self._part, progress)
             self._saved_count = len(self._history)
@@ -142,6 +167,16 @@ def _as_part(part: Part, solution: Solution) -> Solution:
     return replace(solution, problem=problem).as_part(part.ranks.size, initial_cost)
 
 
+def _explain_misfit(part: Part, solution: Solution, redundancy: float) -> str:
+    """By the factors of the rank where they are furthest above their noise."""
+    ranks, problem = part.ranks, part.problem
+    freedom = redundancy * problem.residual_count
+    excesses = ranks.gather(2 * Evaluator(problem, solution.values, 1).cost() - freedom)
+    worst = excesses.index(max(excesses))
+    explanation = solution.explain_misfit(problem, freedom) if worst == ranks.rank else ""
+    return f"on rank {worst}, " * (ranks.size > 1) + ranks.from_rank(worst, explanation)
+
+
 def solve_on_ranks(
     ranks: Ranks, graph: Graph, options: Options, threads: int | None, checkpoint: Checkpoint | None
 ) -> Solution:
@@ -154,12 +189,7 @@ def solve_on_ranks(
     clock.start("analyze")
     beginning = Beginning(part.problem, [], guess, clock)
     search = _SharedSearch(part, beginning, options, checkpoint)
-    size = search.shared.total_unknown_count
-    options = options._replace(
-        tolerance=options.tolerance_for(size),
-        max_iterations=options.iterations_for(size),
-        callback=search.after_iteration,
-    )
+    options = options._replace(callback=search.after_iteration)
     try:
         solution = run(search, beginning, options)
     except Interrupted as interrupted:
@@ -170,6 +200,10 @@ def solve_on_ranks(
         solution = _as_part(part, replace(solution, cost=ranks.total(solution.cost)))
         raise Interrupted(solution) from None
     search.save()
-    freedom = int(ranks.total(part.problem.residual_count)) - size
-    is_sum_of_squares = not ranks.total(has_doubts(part.problem))
-    return _as_part(part, solution.with_verdict(freedom) if is_sum_of_squares else solution)
+    unknown_count, residual_count, _ = search.pieces.totals
+    freedom, solution = int(residual_count - unknown_count), _as_part(part, solution)
+    if ranks.total(has_doubts(part.problem)) or not exceeds_noise(
+        part.problem, solution.cost, freedom
+    ):
+        return solution
+    return solution.with_misfit(_explain_misfit(part, solution, freedom / residual_count))

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from factree.batch.moving_values import MOST_LEAPS
 from factree.batch.partition import Partition
 from factree.batch.reduced_cost import eliminate
 from factree.batch.schur_system import SchurSystem
@@ -24,17 +23,11 @@ class SharedSystem(SchurSystem):
         self, part: Part, linear_solver: str, values: Floats, threads: int, clock: Stopwatch
     ) -> None:
         partition, self._ranks = SharedPartition(part, threads), part.ranks
+        self.part = part
         self.linear_solver, elimination = eliminate(partition, linear_solver, threads)
         clock.start("compile")
         super().__init__(elimination, values, threads, clock)
         self._places, self._own_cost, self.last_damping = partition.places, 0.0, 0.0
-        self.total_unknown_count = int(
-            self._kept + self._ranks.total(self.unknown_count - self._kept)
-        )
-        self._is_owned = np.zeros(self.unknown_count, np.bool_)
-        for family in self.problem.families.values():
-            unknowns, rows = self.unknowns_of(family)
-            self._is_owned[unknowns] = part.is_owner[family.variables][rows, np.newaxis]
 
     def _records_to_fill(self, partition: Partition) -> records.Records:
         shapes = partition.shapes
@@ -45,9 +38,6 @@ class SharedSystem(SchurSystem):
         merged[:] = np.bincount(self._places, self._own_records.values, len(merged))
         self._ranks.add_up(merged)
         return self._ranks.total(self._own_cost)
-
-    def cost(self) -> float:
-        return self._ranks.total(super().cost())
 
     def explain_failure(self) -> NumericalError:
         costs = self._ranks.gather(math.inf if math.isnan(self._own_cost) else self._own_cost)
@@ -62,10 +52,3 @@ class SharedSystem(SchurSystem):
     def dot(self, left: Floats, right: Floats) -> float:
         first = self._kept if self._ranks.rank else 0
         return self._ranks.total(super().dot(left[first:], right[first:]))
-
-    def is_leap(self, vector: Floats) -> bool:
-        leaps = self._ranks.total(self._leaps(vector * self._is_owned))
-        return leaps > MOST_LEAPS * self.total_unknown_count
-
-    def rounding_cost(self) -> float:
-        return self._ranks.total(super().rounding_cost())

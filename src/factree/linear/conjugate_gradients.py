@@ -13,6 +13,7 @@ from factree.linear.records import Records, dot, record_entry
 
 _LEAST_PIVOT = 1e-14  # of its diagonal entry
 _LEAST_ITERATIONS = 3
+_LEAST_EIGENVALUE = 1e-6  # that the preconditioned H is taken to have
 
 
 @inline
@@ -98,37 +99,67 @@ class BlockJacobi:
         return solved
 
 
-def minimize(
-    multiply: Callable[[Floats], Floats],
-    precondition: Callable[[Floats], Floats],
-    gradient: Floats,
-    forcing: float,
-    most_iterations: int,
-    dot: Callable[[Floats, Floats], float] = dot,
-) -> Floats:
-    """An x that lowers g' x + x' H x / 2.
+class ConjugateGradients:
+    """Lowers g' x + x' H x / 2 from x = 0, in runs of which each goes on where the last stopped."""
 
-    It stops when the last iteration gained under `forcing` times the mean gain of all
-    (Nash and Sofer, 1990), or when rounding makes H look indefinite.
-    """
-    x, residual, gained = np.zeros_like(gradient), -gradient, 0.0
-    direction = precondition(residual)
-    square = dot(residual, direction)
-    for count in range(1, most_iterations + 1):
-        if not square > 0:
-            break
-        product = multiply(direction)
-        curvature = dot(direction, product)
+    def __init__(
+        self,
+        multiply: Callable[[Floats], Floats],
+        precondition: Callable[[Floats], Floats],
+        gradient: Floats,
+        most_iterations: int,
+        dot: Callable[[Floats, Floats], float] = dot,
+    ) -> None:
+        self._multiply = multiply
+        self._precondition = precondition
+        self._dot = dot
+        self._most_iterations = most_iterations
+        self.x = np.zeros_like(gradient)
+        self._residual = -gradient
+        self._direction = precondition(self._residual)
+        self._square = dot(self._residual, self._direction)
+        self._count = 0
+        self._gained = self._last_gain = 0.0
+
+    def _iterate(self) -> bool:
+        """False if there is no more to do, or if rounding makes H look indefinite."""
+        if not self._square > 0 or self._count == self._most_iterations:
+            return False
+        product = self._multiply(self._direction)
+        curvature = self._dot(self._direction, product)
         if not curvature > 0:
-            break
-        length = square / curvature
-        x += length * direction
-        gain = length * square / 2
-        gained += gain
-        if count >= _LEAST_ITERATIONS and count * gain < forcing * gained:
-            break
-        residual -= length * product
-        preconditioned = precondition(residual)
-        square, earlier = dot(residual, preconditioned), square
-        direction = preconditioned + (square / earlier) * direction
-    return x
+            self._square = 0.0
+            return False
+        length = self._square / curvature
+        self.x += length * self._direction
+        self._count += 1
+        self._last_gain = length * self._square / 2
+        self._gained += self._last_gain
+        self._residual -= length * product
+        preconditioned = self._precondition(self._residual)
+        earlier, self._square = self._square, self._dot(self._residual, preconditioned)
+        self._direction = preconditioned + (self._square / earlier) * self._direction
+        return True
+
+    def _has_slowed(self, forcing: float) -> bool:
+        """Whether the last iteration gained under `forcing` times the mean gain of all
+        (Nash and Sofer, 1990)."""
+        is_slow = self._count * self._last_gain < forcing * self._gained
+        return is_slow and self._count >= _LEAST_ITERATIONS
+
+    def run(self, forcing: float) -> Floats:
+        while not self._has_slowed(forcing) and self._iterate():
+            pass
+        return self.x
+
+    def refine(self, negligible: float, forcing: float) -> Floats:
+        """Go on until what is left to gain is negligible, or else as `run` once more is found.
+
+        Slow progress proves nothing, since the iteration stalls before it finds a soft direction.
+        What is left is at most the preconditioned residual's square over the least eigenvalue.
+        """
+        earlier = self._gained
+        while self._square / 2 > _LEAST_EIGENVALUE * negligible and self._iterate():
+            if self._gained > earlier + negligible and self._has_slowed(forcing):
+                break
+        return self.x

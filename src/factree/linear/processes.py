@@ -1,8 +1,12 @@
 """The processes that share a problem's points, as far as the Schur solvers must know of them."""
 
+from typing import TypeVar
+
 from factree.elimination.graph import Indices
 from factree.jit import host
 from factree.linear.front import Floats
+
+T = TypeVar("T")
 
 
 class Processes:
@@ -17,6 +21,10 @@ class Processes:
 
     def total(self, number: float) -> float:
         return number
+
+    def gather(self, item: T) -> list[T]:
+        """Each one's item, in the same order for all."""
+        return [item]
 
     def memory_bytes(self) -> int:
         """What every one of them may use."""

@@ -58,6 +58,11 @@ class Evaluator:
         for batch, ports, costs in self._parts:
             self._cost_launch.add(batch.kernel("cost"), [*ports, Port(costs)], batch.count)
 
+    @property
+    def costs(self) -> Floats:
+        """Each factor's part of the last cost, batch after batch."""
+        return self._costs[:, 0]
+
     def write_to(self, records: Records) -> None:
         """Say where `linearize` puts the records, and by their shapes, of which form they are."""
         self._record_launch, self._wide = Launch(), []

@@ -5,14 +5,15 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from factree.batch import diagnosis
-from factree.batch.fit import ADVICE, Misfit, worst_factors
+from factree.batch.fit import FAILED_CHECK, ChiSquare, Misfit, worst_factors
 from factree.batch.holding import measurements
 from factree.batch.solution import Solution
+from factree.batch.verdict import NOT_UNIQUE
 from factree.elimination.graph import NONE
 from factree.elimination.orderings import cost_of
 from factree.errors import FactreeError
@@ -130,11 +131,40 @@ def _facts(graph: Graph, solution: Solution | None) -> Iterator[tuple[str, str]]
             yield "rejected", f"{sum(map(len, solution.rejected)):,} factors, by {solution.robust}"
 
 
-def _diagnosis(problem: Problem, solution: Solution | None, view: _Map) -> Iterator[Html]:
-    if cost_of(*ordered_blocks(problem, "auto")).operations > _MOST_OPERATIONS:
-        yield tag("p", "This graph takes too long to examine here. Run factree inspect.")
+def _unset(problem: Problem) -> Any:
+    return (problem.flags & HAS_VALUE == 0) & (problem.structure.numbers != NONE)
+
+
+class _Examination(NamedTuple):
+    findings: list[diagnosis.Finding]
+    fit: ChiSquare | None = None
+    advice: str = ""
+    obstacle: str = ""  # why there is no examination
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution | None) -> "_Examination":
+        if (unset := _unset(problem)).any():
+            return cls([], obstacle=f"{problem.name_variables(unset)} has no value.")
+        if not problem.batches:
+            return cls([], obstacle="There are no factors.")
+        try:
+            if cost_of(*ordered_blocks(problem, "auto")).operations > _MOST_OPERATIONS:
+                obstacle = "This graph takes too long to examine here. Run factree inspect."
+                return cls([], obstacle=obstacle)
+            findings = diagnosis.diagnose(problem, problem.values, host.thread_count())
+            if solution is None:
+                return cls(findings)
+            fit = solution.chi_square()
+            return cls(findings, fit, solution.advice_on(fit) if solution.converged else "")
+        except FactreeError as error:
+            return cls([], obstacle=f"It cannot be made: {error}")
+
+
+def _diagnosis(problem: Problem, examination: _Examination, view: _Map) -> Iterator[Html]:
+    findings, fit, advice, obstacle = examination
+    if obstacle:
+        yield tag("p", obstacle)
         return
-    findings = diagnosis.diagnose(problem, problem.values, host.thread_count())
     rows = []
     for found in findings[:_MOST_LISTED]:
         button = view.button(problem.select(found.variables)[:, np.newaxis].repeat(2, axis=1))
@@ -142,16 +172,39 @@ def _diagnosis(problem: Problem, solution: Solution | None, view: _Map) -> Itera
     yield page.table((), rows) if rows else tag("p", "Every variable is determined.")
     if more := len(findings) - len(rows):
         yield tag("p", f"ft.diagnose lists {more:,} more.")
-    if solution is not None:
-        fit = solution.chi_square()
-        advice = f": {ADVICE[fit.verdict]}" if fit.verdict in ADVICE and solution.converged else ""
+    if fit is not None:
         yield tag(
             "p",
             f"Chi-square is {fit.statistic:,.6g} on {fit.degrees_of_freedom:,} ",
             "degrees of freedom, ",
             tag("b", fit.verdict),
-            f"{advice}.",
+            _sentence(advice and f": {advice}"),
         )
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
+def _banner(solution: Solution, examination: _Examination) -> Html:
+    """What is wrong comes first. Without an examination, the solve's own reason tells."""
+    after = f"after {solution.iterations} iterations"
+    if not solution.converged:
+        return page.banner(_sentence(f"Did not converge {after}: {solution.reason}"), False)
+    reason, _, misfit = solution.reason.partition(f"; {FAILED_CHECK}: ")
+    reason, is_not_unique, _ = reason.partition(f"; {NOT_UNIQUE}")
+    findings, fit, advice, _ = examination
+    if fit is not None and fit.verdict == "too large":
+        misfit = advice
+    failures = [f"{FAILED_CHECK.capitalize()}: {misfit}"] * bool(misfit)
+    if findings:
+        failures.append(f"The optimum is not unique: {findings[0].description}")
+    elif is_not_unique and fit is None:
+        failures.append("The optimum is not unique")
+    lines = [*failures, f"Converged {after}: {reason}"]
+    if is_overstated := fit is not None and fit.verdict == "too small":
+        lines.append(f"The residuals are too small for the chi-square check: {advice}")
+    return page.banner("\n".join(map(_sentence, lines)), not failures, has_caveat=is_overstated)
 
 
 def _misfits(misfits: list[Misfit], view: _Map) -> Html:
@@ -172,26 +225,19 @@ def graph_page(title: str, graph: Graph, result: Solution | FactreeError) -> str
     subject = Subject.of(solution or graph).decided()
     problem = subject.problem
     view = _Map(subject, replace(problem, values=solution.guess) if solution else None)
+    examination = _Examination.of(problem, solution)
     if solution is None:
         body = [page.banner(f"The solve failed: {result}", False)]
     else:
-        state = "Converged" if solution.converged else "Did not converge"
-        outcome = f"{state} after {solution.iterations} iterations: {solution.reason}."
-        body = [page.banner(outcome, solution.converged)]
+        body = [_banner(solution, examination)]
     body += page.table((), _facts(graph, solution), class_="facts"), view.section()
     if solution is not None:
         pictures = (_chart(draw, solution) for draw in (charts.convergence, charts.residuals))
         body.append(page.section("Convergence and residuals", tag("div", *pictures, id="charts")))
 
-    unset = (problem.flags & HAS_VALUE == 0) & (problem.structure.numbers != NONE)
-    if unset.any():
-        body.append(page.section("Diagnosis", f"{problem.name_variables(unset)} has no value."))
-    elif problem.batches:
-        try:
-            found = joined(_diagnosis(problem, solution, view))
-        except FactreeError as error:
-            found = tag("p", f"It cannot be made: {error}")
-        body.append(page.section("Diagnosis", found))
+    if problem.batches:
+        body.append(page.section("Diagnosis", joined(_diagnosis(problem, examination, view))))
+    if problem.batches and not _unset(problem).any():
         judged = measurements(solution.problem, solution.values)[0] if solution else problem
         worst = worst_factors(judged.batches, problem.values, _MOST_LISTED)
         body.append(page.section("Worst factors", _misfits(worst, view)))

@@ -36,8 +36,9 @@ def section(title: str, *content: object) -> Html:
     return tag("section", tag("h2", title), *content, id=title.lower().replace(" ", "-"))
 
 
-def banner(text: str, is_good: bool) -> Html:
-    return tag("p", text, id="outcome", class_="good" if is_good else "bad")
+def banner(text: str, is_good: bool, *, has_caveat: bool = False) -> Html:
+    mood = "bad" if not is_good else "caveat" if has_caveat else "good"
+    return tag("p", text, id="outcome", class_=mood)
 
 
 def viewer(picture: Html, controls: Iterable[Html], hint: str) -> Html:
