@@ -1,5 +1,6 @@
 """The files that `factree solve` writes. What can be refused is refused before the solve."""
 
+import logging
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -9,7 +10,9 @@ from factree.batch.viewing import has_free_gauge
 from factree.choices import Format
 from factree.cli.options import check_apart, check_output, check_place
 from factree.io.formats import choose_format
+from factree.linear.front import Floats
 from factree.model.graph import Graph
+from factree.model.variables import Keys
 
 
 class Outputs(NamedTuple):
@@ -48,10 +51,26 @@ class Outputs(NamedTuple):
 
             write_overview(self.plot, solution)
 
+    def _covariances(self, graph: Graph, solution: Solution) -> list[tuple[Keys, Floats]]:
+        """Of what is determined. If no free variable is, the refusal says why."""
+        families = list(map(graph.keys, graph.variables))
+        known = [keys[solution.is_determined(keys)] for keys in families]
+        if all(graph.is_fixed(keys).all() for keys in known):
+            known = families
+        blocks = [(keys, solution.covariance(keys, frame=self.frame)) for keys in known]
+        for keys in families:
+            if len(left_out := keys[~solution.is_determined(keys)]):
+                logging.getLogger("factree").warning(
+                    "%s has no row for %s, which the factors leave undetermined. "
+                    "factree inspect says why.",
+                    self.covariances,
+                    left_out,
+                )
+        return blocks
+
     def _write_results(self, graph: Graph, solution: Solution) -> None:
-        families = map(graph.keys, graph.variables if self.covariances else ())
         # They may not exist, so they are found before anything is written.
-        blocks = [(keys, solution.covariance(keys, frame=self.frame)) for keys in families]
+        blocks = self._covariances(graph, solution) if self.covariances else []
         if self.solved:
             for handle in solution.rejected:
                 graph.remove(handle)

@@ -1,15 +1,20 @@
 """The outlines of regions in which variables lie with some probability."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from factree.batch.solution import Solution
 from factree.elimination.graph import NONE
 from factree.linear.front import Floats
 from factree.model.problem import Family, Problem, Selection
 from factree.model.variables import Keys
 from factree.plot.places import Places, positions_of
+
+if TYPE_CHECKING:
+    from factree.incremental.smoother import Smoother
 
 _MOST_CHOSEN = {"pose": 50, "camera": 50, "point": 200}
 _STEP = 1e-4
@@ -30,7 +35,7 @@ def _slopes(family: Family, rows: Floats) -> Floats:
 
 def outlines(
     problem: Problem,
-    covariance: Callable[[Keys], Floats],
+    estimate: "Solution | Smoother",
     places: Places,
     variables: Selection | None,
     confidence: float,
@@ -38,13 +43,18 @@ def outlines(
 ) -> Floats:
     """Shape (curves, points, len(axes)): an ellipse, or an ellipsoid's three principal ones.
 
-    Without `variables`, they are spread evenly over each family.
+    Without `variables`, they are spread evenly over what is determined of each family.
     """
     from scipy.special import chdtri
 
     wanted, size = places.is_placed, len(axes)
     if variables is None:
         wanted &= problem.structure.numbers != NONE
+        if isinstance(estimate, Solution):
+            families = problem.families.values()
+            everything = (Keys(f.table.family, f.table.ids[: f.count]) for f in families)
+            determined = wanted & np.concatenate(list(map(estimate.is_determined, everything)))
+            wanted = determined if determined.any() else wanted  # then the refusal says why
     else:
         wanted &= np.bincount(problem.select(variables), minlength=len(wanted)) > 0
     circles = np.zeros((size * (size - 1) // 2, size, len(_ANGLES)))
@@ -59,7 +69,7 @@ def outlines(
             rows = rows[:: -math.ceil(len(rows) / _MOST_CHOSEN[role])]
         slopes = _slopes(family, family.rows_in(problem.values)[rows])
         slopes = np.pad(slopes, [(0, 0), (0, 3 - slopes.shape[1]), (0, 0)])[:, axes]
-        blocks = covariance(Keys(family.table.family, family.table.ids[rows]))
+        blocks = estimate.covariance(Keys(family.table.family, family.table.ids[rows]))
         variances, directions = np.linalg.eigh(slopes @ blocks @ slopes.mT)
         radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))
         rings = ((directions * radii[:, np.newaxis])[:, np.newaxis] @ circles).mT

@@ -1,6 +1,6 @@
 """Trajectories and landmarks on Matplotlib's axes, in the plane or in space."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from factree.linear.front import Floats
 from factree.model.graph import Graph
 from factree.model.group import Handle
 from factree.model.problem import Selection
-from factree.model.variables import Keys
 from factree.plot import style
 from factree.plot.ellipses import outlines
 from factree.plot.layers import Layer, layers_of, start_layers
@@ -21,6 +20,8 @@ from factree.plot.subject import Drawable, Subject
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+    from factree.incremental.smoother import Smoother
 
 _LINES_AT_ONCE = 2000  # the renderer refuses a path that crosses too many pixels
 _MOST_POSES_MARKED, _MOST_CLOSURES_MARKED = 100, 400
@@ -123,10 +124,10 @@ class Scene:
             self._in_view.append(places.bounds()[:, self._axes])
 
     def encircle(
-        self, covariance: Callable[[Keys], Floats], variables: Selection | None, confidence: float
+        self, estimate: "Solution | Smoother", variables: Selection | None, confidence: float
     ) -> None:
         axes, size = self._axes, len(self._axes)
-        curves = outlines(self._problem, covariance, self._places, variables, confidence, axes)
+        curves = outlines(self._problem, estimate, self._places, variables, confidence, axes)
         if "camera" not in self._places.roles.values():  # whose far points have vast ellipses
             self._in_view.append(curves.reshape(-1, size))
         apart = np.pad(curves, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
@@ -172,5 +173,5 @@ def map(
     if covariances is not False and covariances is not None:
         if isinstance(main, Graph):
             raise VariableTypeError("Covariances belong to a solution. Pass what ft.solve gave.")
-        scene.encircle(main.covariance, None if covariances is True else covariances, confidence)
+        scene.encircle(main, None if covariances is True else covariances, confidence)
     return scene.draw()
