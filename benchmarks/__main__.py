@@ -17,6 +17,7 @@ from benchmarks import (
     scaling,
     start_up,
     uncertainty,
+    verdicts,
 )
 from benchmarks.common import SCRATCH
 
@@ -25,6 +26,7 @@ SUITES = {
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
     "noisy": lambda repeats: pose_graphs.run(pose_graphs.NOISY, repeats),
     "uncertainty": uncertainty.run,
+    "verdicts": lambda _: verdicts.run(),
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),
     "endurance": lambda _: live.run_endurance(),

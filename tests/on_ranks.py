@@ -11,7 +11,7 @@ import pytest
 from mpi4py import MPI
 from oracles import UNIT, data_file
 from samples import damaged
-from scenes import CAMERA, POINT, POSE, pinhole_scene
+from scenes import CAMERA, POINT, POSE, displaced_survey, pinhole_scene
 from test_bundle_files import BAL, rig_model
 from test_schur import depth, mixed_graph
 
@@ -157,6 +157,32 @@ def test_the_reason_has_the_chi_square_remark_of_one_process(false_count):
     graph.add(moved)
     for solution in ft.solve(graph), ft.solve(part_of(graph, WORLD, idle=1), comm=WORLD):
         assert ("fail the chi-square check" in solution.reason) == bool(false_count)
+
+
+def test_a_displaced_reconstruction_is_georeferenced():
+    part = part_of(displaced_survey(5e6, 2.0, 50), WORLD, idle=1)
+    found = ft.solve(part, comm=WORLD)
+    assert (found.converged, found.start) == (True, "alignment")
+    assert found.cost == pytest.approx(ft.solve(displaced_survey()).cost, rel=1e-6)
+
+
+def test_a_free_gauge_is_reported_and_a_held_one_is_not():
+    graph = ft.simulate_bundle(5, 100).graph
+    assert "not unique" in ft.solve(part_of(graph, WORLD, idle=1), comm=WORLD).reason
+    ft.fix_gauge(graph)
+    assert "not unique" not in ft.solve(part_of(graph, WORLD, idle=1), comm=WORLD).reason
+
+
+def test_a_costly_piece_does_not_end_the_descent_of_another():
+    graph, other = displaced_survey(), ft.Variables("other", ft.Scalar)
+    alone = ft.solve(graph)
+    for value in (-1e4, 1e4):
+        graph.add(ft.prior(other[0:4000], value, noise=UNIT))
+    graph.set(other[0:4000], 0.0)
+    part = part_of(graph, WORLD)
+    found, points = ft.solve(part, comm=WORLD), part.keys(POINT)
+    assert found.converged
+    np.testing.assert_allclose(found[points], alone[points], atol=1e-4)
 
 
 def test_only_sums_over_cameras_are_exchanged():

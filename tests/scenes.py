@@ -26,3 +26,16 @@ def pinhole_scene(seed=0, noise=1.0, perturbation=0.01, set_points=True, views=6
         graph.set(POINT[0:count], points + rng.normal(0, 5 * perturbation, points.shape))
     handle = graph.add(ft.projection(POSE[images], CAMERA[0], POINT[seen], pixels, noise=UNIT))
     return graph, handle, points
+
+
+def displaced_survey(shift=0.0, turn=0.0, scale=1.0, fix_sigma=0.05):
+    """The scene with a position fix for each pose, and its guess in another frame and unit."""
+    graph, _, _ = pinhole_scene()
+    poses, points = graph[POSE[0:6]], graph[POINT[0:60]]
+    graph.fix(CAMERA[0])
+    graph.add(ft.position(POSE[0:6], poses.translation, noise=ft.Noise.sigma(fix_sigma)))
+    rotation = ft.SO3.exp(turn * np.array([0.6, 0, 0.8]))
+    places = scale * (rotation @ poses.translation) + shift
+    graph.set(POSE[0:6], ft.SE3.from_parts(translation=places, rotation=rotation @ poses.rotation))
+    graph.set(POINT[0:60], scale * (rotation @ points) + shift)
+    return graph

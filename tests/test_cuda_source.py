@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from gpu_graphs import mapped_loop, solve_on_both, with_dense_factors
 from oracles import UNIT
-from scenes import pinhole_scene
+from scenes import displaced_survey, pinhole_scene
 
 import factree as ft
 from factree.cuda import programs
@@ -115,6 +115,12 @@ def test_no_nvrtc_is_an_error(stand_in, graph, monkeypatch):
     monkeypatch.setattr(sys.modules["cupy"].cuda.nvrtc, "getVersion", load)
     with pytest.raises(ft.DeviceError, match=r'needs NVRTC.*"cuda12"'):
         ft.solve(graph, device="cuda")
+
+
+def test_a_displaced_reconstruction_is_georeferenced_beside_another_piece(stand_in):
+    graph = displaced_survey(5e6, 2.0, 50)
+    graph.add(ft.prior(ft.Variables("other", ft.Scalar)[[0, 0]], [-1.0, 1.0], noise=UNIT))
+    assert solve_on_both(graph)[1].start == "alignment"
 
 
 def test_only_the_dense_solver_needs_cusolver(stand_in, monkeypatch):
