@@ -120,3 +120,9 @@ def test_a_free_roll_that_leaves_no_small_pivot_is_reported():
     scenario = scenario_of("survey", 13)
     assert scenario.traits["frame"] == "two fixes"
     assert scenario.judge("sparse-schur").grade == "right"
+
+
+def test_a_second_start_that_loses_leaves_no_false_free_direction():
+    verdict = scenario_of("drive", 36).judge("qr")
+    assert verdict.iterations > 15
+    assert verdict.grade == "right"

@@ -97,6 +97,10 @@ class SparseSystem(MovingValues):
         super().restart(values)
         self._was_undamped = False
 
+    def forget_factor(self) -> None:
+        """After its memory was lent out. Cholesky's conditioning needs only the pivots, a copy."""
+        self._was_undamped = self._was_undamped and not self.uses_qr
+
     def use_qr(self, memory: Floats | None) -> None:
         """From the next `linearize` on."""
         from factree.linear.qr import QR

@@ -95,6 +95,7 @@ class Starts:
     def _take_first(self, starts: Iterator[tuple[str, Floats]], cost_to_beat: float) -> bool:
         """The first that costs less, once it is aligned with the anchors."""
         for name, values in starts:
+            self._system.forget_factor()
             if self._align and (aligned := self._align(values)) is not None:
                 values = aligned
             if self._system.cost_at(values) < cost_to_beat:
