@@ -126,3 +126,9 @@ def test_a_second_start_that_loses_leaves_no_false_free_direction():
     verdict = scenario_of("drive", 36).judge("qr")
     assert verdict.iterations > 15
     assert verdict.grade == "right"
+
+
+def test_precise_rotations_far_from_the_origin_are_not_taken_for_rounding():
+    scenario = scenario_of("drive", 241)
+    assert (scenario.traits["origin"], scenario.traits["spread of sigma"]) == (5e6, 5)
+    assert scenario.judge("auto").grade == "right"

@@ -12,6 +12,8 @@ from factree.batch.timing import Stopwatch
 from factree.elimination.graph import NONE, Indices
 from factree.errors import NumericalError
 from factree.factors.projection import DEPTHS, bal_projection, depths
+from factree.geometry.planar import SE2
+from factree.geometry.spatial import SE3, Sim3
 from factree.jit.kernel import kernel
 from factree.jit.spans import spans
 from factree.linear import vectors
@@ -23,6 +25,7 @@ from factree.model.problem import Family, Problem
 EPSILON = float(np.finfo(np.float64).eps)
 _MOST_LEAPS = 0.1  # the part of a family's unknowns that may leap in an ordinary step
 _STEADY_RATIO = 0.3
+_POSITION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
 
 
 @kernel
@@ -54,10 +57,12 @@ def are_many(counts: dict[str, tuple[int, int]], processes: Processes = ALONE) -
 
 def rounding_costs(family: Family, rows: Floats, diagonal: Floats) -> Floats:
     """For the unknowns of some of a family's variables. Also on a GPU."""
-    sizes = abs(rows)
-    if family.space.manifold is not None:
-        sizes = sizes.max(axis=1, keepdims=True).clip(1.0, None)
-    costs: Floats = 100 * EPSILON**2 * diagonal * sizes * sizes
+    costs: Floats = 100 * EPSILON**2 * diagonal
+    if family.space.manifold is None:
+        return costs * rows * rows
+    # A pose far from the origin has a coarse position, but its rotation is as fine as ever.
+    lengths = slice(_POSITION_SIZES.get(family.space.manifold))
+    costs[:, lengths] *= abs(rows).max(axis=1, keepdims=True).clip(1.0, None) ** 2
     return costs
 
 
