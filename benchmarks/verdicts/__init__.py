@@ -3,7 +3,7 @@
 from benchmarks.common import print_table
 from benchmarks.verdicts.scenarios import KINDS, LINEAR_SOLVERS, scenario_of
 
-SEEDS_BY_SIZE = {1: 60, 5: 10}
+SEEDS_BY_SIZE = {1: 45, 5: 3}
 
 
 def run(seeds_by_size=SEEDS_BY_SIZE):
