@@ -188,6 +188,7 @@ def write(
 ) -> list[str]:
     """Write a graph, with the solution's values in place of its own if one is given.
 
+    Factors that the solution rejected are left out.
     Without `format`, the name decides: .g2o, .pyfg, .bal, .out for Bundler, a folder for COLMAP,
     .tum or .kitti for the poses alone, and otherwise the graph's own format.
     A name that ends in .gz, .bz2 or .xz is compressed.
@@ -200,7 +201,10 @@ def write(
         from factree.io.formats import choose_format, write_graph
 
         chosen = choose_format(Path(path), require_graph(graph), format)
-        notes = write_graph(Path(path), problem_at(graph, solution), graph.source, chosen)
+        problem = problem_at(graph, solution)
+        notes = write_graph(Path(path), problem, graph.source, chosen)
+        if left_out := graph.factor_count - sum(batch.count for batch in problem.batches):
+            notes.append(f"Factors that the solution rejected are left out: {left_out:,}.")
         if solution is not None and solution.rank_count > 1:
             notes.append("The other ranks' parts are not carried. Pass comm= to write them all.")
     else:

@@ -1,4 +1,7 @@
-"""The public calls that look inside a graph: linearising, marginalising and diagnosing it."""
+"""The public calls that look inside a graph: linearising, marginalising and diagnosing it.
+
+Given a robust solution, each leaves out the factors that it rejected.
+"""
 
 from collections.abc import Mapping
 from typing import Any

@@ -21,6 +21,7 @@ from factree.model.doubts import decided
 from factree.model.graph import Graph, read_values, require_graph
 from factree.model.group import Handle, require_handle
 from factree.model.linearization import Evaluator
+from factree.model.matching import without
 from factree.model.mixture import Mixtures
 from factree.model.problem import Batch, Problem
 from factree.model.residual import Output
@@ -263,6 +264,8 @@ def require_solution(solution: object) -> Solution:
 
 
 def problem_at(graph: Graph, solution: Solution | None) -> Problem:
-    """The graph with the solution's values, or else its own."""
+    """The graph with its own values, or with the solution's and without what that rejected."""
     problem = Problem.of(require_graph(graph))
-    return problem if solution is None else require_solution(solution).applied_to(problem)
+    if solution is None:
+        return problem
+    return without(require_solution(solution).applied_to(problem), solution.rejected_batches)

@@ -43,7 +43,7 @@ class Outputs(NamedTuple):
             graph.notes.append(f"So that covariances exist, the frame is held by {held}.")
 
     def write(self, graph: Graph, solution: Solution) -> None:
-        """Only the picture, unless the solve converged. The graph may lose what was rejected."""
+        """Only the picture, unless the solve converged."""
         if solution.converged:
             self._write_results(graph, solution)
         if self.plot:
@@ -72,8 +72,6 @@ class Outputs(NamedTuple):
         # They may not exist, so they are found before anything is written.
         blocks = self._covariances(graph, solution) if self.covariances else []
         if self.solved:
-            for handle in solution.rejected:
-                graph.remove(handle)
             factree.write(self.solved, graph, solution, format=self.format)
         if self.covariances:
             from factree.io.covariances import write_covariances
