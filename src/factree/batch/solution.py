@@ -58,6 +58,7 @@ class Solution:
     robust: str | None = None
     """The method that looked for false factors, if one did."""
     rejected_batches: tuple[Batch, ...] = ()  # `problem` is without them
+    uncorroborated_batches: tuple[Batch, ...] = ()
 
     @property
     def iterations(self) -> int:
@@ -106,6 +107,8 @@ class Solution:
         state += f" after {self.iterations} iterations"
         if self.robust:
             state += f", with {sum(map(len, self.rejected)):,} factors rejected"
+        if count := sum(map(len, self.uncorroborated)):
+            state += f" and {count:,} closures uncorroborated"
         return f"<Solution of cost {self.cost:.7g}, {state}>"
 
     def _repr_html_(self) -> str:
@@ -133,6 +136,11 @@ class Solution:
     def rejected(self) -> list[Handle]:
         """A handle for the factors of each kind that a robust solve found false, and left out."""
         return [Handle(batch.group, batch.rows_in_group) for batch in self.rejected_batches]
+
+    @property
+    def uncorroborated(self) -> list[Handle]:
+        """The kept loop closures that decide the map, though nothing else corroborates them."""
+        return [Handle(batch.group, batch.rows_in_group) for batch in self.uncorroborated_batches]
 
     def _locate(self, handle: Handle) -> list[tuple[Batch, NDArray[np.bool_], NDArray[np.intp]]]:
         """Each batch, kept or rejected, with some of a handle's factors: which, and where in it."""

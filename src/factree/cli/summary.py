@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,8 @@ from factree.batch.trust_region import Iteration
 from factree.batch.viewing import count_points_behind
 from factree.cli.options import NOT_CONVERGED
 from factree.model.graph import Graph, counts
+from factree.model.group import Handle
+from factree.model.problem import Batch
 
 _MOST_NAMED = 5
 _STARTS = {
@@ -58,18 +60,18 @@ def progress(notes: Iterable[str] = ()) -> Iterator[Callable[[Iteration], None]]
         yield lambda iteration: status.update(_line(iteration))
 
 
-def _rejected(graph: Graph, solution: Solution) -> Iterator[dict[str, object]]:
-    for batch, handle in zip(solution.rejected_batches, solution.rejected, strict=True):
+def _entries(graph: Graph, batches: Iterable[Batch]) -> Iterator[dict[str, object]]:
+    for batch in batches:
+        handle = Handle(batch.group, batch.rows_in_group)
         ids = zip(*(keys.ids.tolist() for keys in graph.keys_of(handle)), strict=True)
         for row, (index, own) in enumerate(zip(handle.rows.tolist(), ids, strict=True)):
             yield {"factor": handle.name, "index": index, "line": batch.line(row), "ids": own}
 
 
-def _rejections(solution: Solution) -> str:
-    batches = solution.rejected_batches
+def _listing(batches: Sequence[Batch], what: str) -> str:
     count = sum(batch.count for batch in batches)
     named = (batch.describe(row) for batch in batches for row in range(batch.count))
-    lines = [f"{count:,} factors, by {solution.robust}", *itertools.islice(named, _MOST_NAMED)]
+    lines = [f"{count:,} {what}", *itertools.islice(named, _MOST_NAMED)]
     if count > _MOST_NAMED:
         lines.append("and more, which --json lists")
     return "\n           ".join(lines)
@@ -107,7 +109,8 @@ def as_json(
             "linear_solver": solution.linear_solver,
             "ranks": solution.rank_count,
             "robust": solution.robust,
-            "rejected": list(_rejected(graph, solution)),
+            "rejected": list(_entries(graph, solution.rejected_batches)),
+            "uncorroborated": list(_entries(graph, solution.uncorroborated_batches)),
             "points_behind": behind,
             "seconds": solution.times,
             "output": str(output) if output and solution.converged else None,
@@ -134,7 +137,11 @@ def as_text(
     if behind is not None:
         rows.append(("behind", f"{behind:,} points are behind a camera that sees them"))
     if solution.robust:
-        rows.append(("rejected", _rejections(solution)))
+        what = f"factors, by {solution.robust}"
+        rows.append(("rejected", _listing(solution.rejected_batches, what)))
+    if solution.uncorroborated_batches:
+        what = "kept closures decide the map, and nothing corroborates them"
+        rows.append(("unchecked", _listing(solution.uncorroborated_batches, what)))
     rows += [
         ("cost", f"{solution.initial_cost:.7g} -> {solution.cost:.7g}"),
         ("result", f"{state} after {solution.iterations} iterations: {solution.reason}"),

@@ -26,7 +26,7 @@ from factree.io.streams import replacing
 from factree.jit import host
 from factree.linear.front import Floats
 from factree.model.graph import Graph
-from factree.model.problem import Problem
+from factree.model.problem import Batch, Problem
 from factree.model.rebuild import add_factors, graph_from
 
 VERSION = 1
@@ -63,7 +63,20 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
         kept = {key: group.count for key, group in graph.groups.items()}
         add_factors(graph, solution.rejected_batches)
         numbers |= {"robust": solution.robust, "kept": [kept.get(key, 0) for key in graph.groups]}
+    if solution.uncorroborated_batches:
+        numbers["uncorroborated"] = [
+            (run, batch.rows_in_group.searchsorted(some.rows_in_group).tolist())
+            for some in solution.uncorroborated_batches
+            for run, batch in enumerate(solution.problem.batches)
+            if batch.group is some.group
+        ]
     return graph, arrays, numbers
+
+
+def _some_of(problem: Problem, run: int, rows: list[int]) -> Batch:
+    is_listed = np.isin(np.arange(problem.batches[run].count), rows)
+    require(0 < is_listed.sum() == len(rows), "its list of uncorroborated closures")
+    return problem.batches[run].take(np.flatnonzero(is_listed))
 
 
 def history_from(rows: Floats) -> list[Iteration]:
@@ -89,6 +102,8 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         ]
         problem = replace(problem, batches=[kept for kept, _ in cuts if kept.count])
         numbers["rejected_batches"] = tuple(rejected for _, rejected in cuts if rejected.count)
+    listed = numbers.pop("uncorroborated", ())
+    numbers["uncorroborated_batches"] = tuple(_some_of(problem, *some) for some in listed)
     solution = Solution(
         history=history_from(arrays["history"]),
         problem=problem,

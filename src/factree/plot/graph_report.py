@@ -129,6 +129,8 @@ def _facts(graph: Graph, solution: Solution | None) -> Iterator[tuple[str, str]]
         yield "solver", f"{solution.linear_solver}, in {seconds:.3g} s"
         if solution.robust:
             yield "rejected", f"{sum(map(len, solution.rejected)):,} factors, by {solution.robust}"
+        if count := sum(map(len, solution.uncorroborated)):
+            yield "uncorroborated", f"{count:,} kept closures, which factree solve --robust lists"
 
 
 def _unset(problem: Problem) -> Any:

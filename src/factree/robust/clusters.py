@@ -53,12 +53,11 @@ class Clusters:
     def __init__(self, suspects: Suspects, reach: int | None = None) -> None:
         self._suspects, ranks = suspects, suspects.ranks.astype(np.int64)
         self._links = [(link, suspects.slices[link.run]) for link in links_of(suspects.problem)]
-        self.is_closure = np.zeros(len(suspects.mask), np.bool_)
+        self.is_closure = suspects.is_closure
         self._later = np.zeros(len(suspects.mask), np.int32)
         ends = np.zeros(len(suspects.mask), np.int64)
         for link, own in self._links:
             a, b = ranks[link.a], ranks[link.b]
-            self.is_closure[own] = suspects.mask[own] & (abs(a - b) > 1)
             self._later[own] = np.where(a < b, link.b, link.a)
             ends[own] = np.minimum(a, b) << 32 | np.maximum(a, b)
         # Closures with the same ends share a cell, so that many repeats make no more pairs.

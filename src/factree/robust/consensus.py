@@ -20,7 +20,7 @@ from factree.robust.suspects import Suspects
 
 _FIRST_GATE, _LEAST_GATE = 1.5, 1e-3  # the first is times the scatter
 _WIDENING, _EXPULSION, _HYSTERESIS = 3.0, 4.0, 1.5  # times a gate
-_SLIGHT_SCATTER, _MOST_SCATTER, _FEWEST_TO_DOUBT_NOISE, _LEAST_AGREEMENT = 2.0, 100.0, 30, 0.4
+_SLIGHT_SCATTER = 2.0  # the most that it allows by itself, over the estimated variance
 _SHARE_ADMITTED, _RISK_STEP = 0.4, 0.7  # in a round
 _MOST_STRIKES, _MOST_CONTESTED = 3, 200
 _MOST_APPEALS, _MOST_APPEAL_ROUNDS = 3, 30
@@ -44,11 +44,9 @@ def _first_fit(suspects: Suspects) -> Mask:
 
 
 class _Consensus:
-    """It believes in a scatter of up to `most_scatter` times the stated variance."""
-
-    def __init__(self, estimate: Estimate, most_scatter: float) -> None:
+    def __init__(self, estimate: Estimate) -> None:
         self._estimate, self._suspects = estimate, estimate.suspects
-        self.evidence, self._most_scatter = Evidence(estimate), most_scatter
+        self.evidence = Evidence(estimate)
         self.evidence.fit(_first_fit(self._suspects))
         self._first_scatter = self.evidence.scatter_outside()
         self._strikes = np.zeros(len(self._suspects.mask), np.int8)
@@ -60,7 +58,7 @@ class _Consensus:
 
     def _stated_gate(self) -> float:
         """1, or as much more as the noise seems to be understated."""
-        return min(max(1.0, self._scatter()), self._most_scatter)
+        return min(max(1.0, self._scatter()), _SLIGHT_SCATTER)
 
     def _gates(self, gate: float) -> Floats:
         """The scatter of loop closures says nothing of another sensor's."""
@@ -156,23 +154,5 @@ class _Consensus:
 
 
 def grow_consensus(estimate: Estimate) -> Mask:
-    """Which factors to keep.
-
-    Many false factors look like true ones with understated noise, so that is believed only if
-    no set of them agrees within the stated noise, and most agree within a bounded multiple of it.
-    """
-    start, doubted = estimate.values, estimate.suspects.mask
-    strict = _Consensus(estimate, _SLIGHT_SCATTER)
-    kept, strict_values = strict.grow(), estimate.values
-    if (strict.evidence.scatter() or math.inf) < _SLIGHT_SCATTER or kept.all():
-        return kept
-    if doubted.sum() >= _FEWEST_TO_DOUBT_NOISE:
-        estimate.values = start
-        lenient = _Consensus(estimate, _MOST_SCATTER)
-        more = lenient.grow()
-        if (lenient.evidence.scatter() or math.inf) < _MOST_SCATTER and more[
-            doubted
-        ].mean() > _LEAST_AGREEMENT:
-            return more
-    estimate.values = strict_values
-    return kept
+    """Which factors to keep."""
+    return _Consensus(estimate).grow()

@@ -1,5 +1,9 @@
 """The values of a problem while a method tries one choice of its factors after another."""
 
+from functools import cached_property
+
+import numpy as np
+
 from factree.batch.choice import has_many_points, schur_system
 from factree.batch.guesses import NO_ROOTS, Mask, apply_guesses, chains_of, complete, completed
 from factree.batch.methods import LevenbergMarquardt
@@ -12,6 +16,7 @@ from factree.elimination.forest import grow_forest
 from factree.linear.front import Floats
 from factree.model.links import links_of
 from factree.model.problem import Problem
+from factree.robust.simulation import Simulation, Verdicts
 from factree.robust.suspects import Suspects
 
 # A verdict needs the cost only to a small part of what one false factor adds.
@@ -40,8 +45,49 @@ class Estimate:
         if options.initialize and closes_loops and suspects.odometry.any():
             self.values = _dead_reckoning(suspects, self.guess)
         self.cost = 0.0
+        self.scale = 1.0
+        """The real variance of the weighted residuals, as far as that is known."""
+        self._judged: tuple[Mask, Floats, Verdicts] | None = None
         self._analysis: Analysis | None = None
         self._memory: Floats | None = None
+
+    @cached_property
+    def can_judge(self) -> bool:
+        """Whether this is a trajectory, whose whole graph is cheap to factorise."""
+        return bool(self.suspects.odometry.any()) and not has_many_points(self.suspects.problem)
+
+    @cached_property
+    def simulation(self) -> Simulation:
+        return Simulation(self.suspects)
+
+    def scales(self) -> Floats:
+        """Each factor's real variance over its stated one."""
+        return self.scale / self.suspects.weights
+
+    def rescale(self, scales: Floats) -> None:
+        """Weight the factors, so that a sensor that overrates itself does not bend the map.
+
+        Trusted factors have no scale of their own. They take that of the loop closures, whose
+        distances are partly theirs, or else the least.
+        """
+        suspects = self.suspects
+        peers = suspects.is_closure if suspects.is_closure.any() else suspects.mask
+        self.scale = float(scales[peers].min())
+        suspects.reweight(np.where(suspects.mask, self.scale / scales, 1.0))
+        self._judged = None
+
+    def squares(self) -> Floats:
+        """Each factor's whitened square, by its real noise."""
+        return self.suspects.squares(self.values) / self.scale
+
+    def judge(self, chosen: Mask) -> Verdicts:
+        """Fit the chosen factors, and find each suspect's distance from the fit of the others."""
+        last = self._judged
+        if last is None or last[1] is not self.values or not np.array_equal(last[0], chosen):
+            system = self.sparse_system(self.suspects.part(chosen))
+            self.descend(system)
+            last = self._judged = chosen.copy(), self.values, self.simulation.run(system, chosen)
+        return last[2]
 
     def sparse_system(self, part: Problem) -> SparseSystem:
         """It takes over the storage of the last one."""

@@ -7,16 +7,15 @@ from numpy.typing import NDArray
 
 from factree.batch.guesses import Mask
 from factree.elimination.graph import Indices
-from factree.linear.columns import COLUMNS, zero_columns
+from factree.linear.columns import COLUMNS
 from factree.linear.front import Floats
 from factree.robust.clusters import Clusters
 from factree.robust.estimate import Estimate
-from factree.robust.simulation import Simulation
+from factree.robust.simulation import UNCHECKED
 
 # A risk is the logarithm of a prediction's variance, less that of the closures that support it.
 SAFE_RISK, _BLIND_RISK, _MOST_SUPPORT = 2.3, 12.0, 30
 
-_UNCHECKED = 1e-9  # a distance this small belongs to a factor that nothing else measures
 _WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show
 _FEWEST_FOR_SCATTER, _CROWD = 5, 20
 _OTHER_SENSOR = 0.05  # as a share of the fit
@@ -24,24 +23,23 @@ _SAME_QUESTION = 0.85  # a canonical correlation
 
 
 class Evidence:
-    """Scores are squared distances, in units of the limit that the stated noise gives."""
+    """Scores are squared distances, in units of the limit that the estimated noise gives."""
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate, self._suspects = estimate, estimate.suspects
-        self._simulation, self._clusters = Simulation(self._suspects), Clusters(self._suspects)
-        self._limits, self._typical = self._suspects.limits(), self._suspects.limits(0.7)
-        self.is_closure = self._clusters.is_closure
+        self._simulation, self._clusters = estimate.simulation, Clusters(self._suspects)
+        self._limits = self._suspects.limits() * estimate.scale
+        self._typical = self._suspects.limits(0.7) * estimate.scale
+        self.is_closure = self._suspects.is_closure
 
     def fit(self, chosen: Mask) -> None:
         estimate, self.in_fit = self._estimate, chosen
-        system = estimate.sparse_system(self._suspects.part(chosen))
-        estimate.descend(system)
-        self._distances, self.spreads = self._simulation.run(system, chosen)
+        self._distances, self.spreads = estimate.judge(chosen)
         slips, self.cluster_sizes = self._clusters.judge(self._simulation, estimate.values, chosen)
         self.scores, self.slips = self._distances / self._limits, slips.distances / self._limits
         self.is_weak = np.where(self.cluster_sizes > 1, slips.spreads, self.spreads) < _WEAK_CHECK
         """Whether the rest of the fit would hardly notice an error of a factor or its cluster."""
-        self._is_checked = chosen & (self._distances > _UNCHECKED)
+        self._is_checked = chosen & (self._distances > UNCHECKED)
 
     def _populations(self) -> list[Mask]:
         """The checked closures, and the other checked suspects. Each one's noise moves the map."""
@@ -55,8 +53,9 @@ class Evidence:
 
     def scatter_outside(self) -> float:
         """By the best tenth of the suspects outside the fit, which are likely to be true."""
-        outside = ~self.in_fit & (self._distances > _UNCHECKED)
-        ratios = self._distances[outside] / self._suspects.limits(0.8)[outside]
+        outside = ~self.in_fit & (self._distances > UNCHECKED)
+        limits = self._suspects.limits(0.8) * self._estimate.scale
+        ratios = self._distances[outside] / limits[outside]
         return float(np.quantile(ratios, 0.1)) if len(ratios) else 1.0
 
     def far_beyond_the_fit(self, stated_gate: float) -> float:
@@ -98,13 +97,7 @@ class Evidence:
 
     def independent(self, factors: NDArray[np.intp]) -> NDArray[np.intp]:
         """In order, those whose residual is not decided by the same errors as an earlier one's."""
-        height = int(self._suspects.sizes[factors].max())
-        samples = zero_columns(len(factors) * height).reshape(-1, height, COLUMNS)
-        for run, (batch, own) in enumerate(self._suspects.batches()):
-            places = np.flatnonzero((own.start <= factors) & (factors < own.stop)).astype(np.int32)
-            weights = np.tile(np.eye(batch.form.residual.size, height), (len(places), 1, 1))
-            rows = (factors[places] - own.start).astype(np.int32)
-            self._simulation.add_residuals(run, rows, weights, samples, places)
+        samples = self._simulation.samples(factors)
         _, lengths, axes = np.linalg.svd(samples[..., 1:], full_matrices=False)
         axes *= lengths[..., np.newaxis] > math.sqrt(COLUMNS)  # the rest is below its own noise
         chosen = [0]

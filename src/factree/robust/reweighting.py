@@ -22,11 +22,11 @@ def _fit(estimate: Estimate, weights: Floats, *, hurried: bool = True) -> Floats
     # A variable that is far from its place has only light factors, and they must bring it there.
     is_light &= ~suspects.outvoted(~is_light, by_all=True)
     estimate.fit(np.where(is_light, 0.0, weights), hurried=hurried)
-    return estimate.suspects.squares(estimate.values)
+    return estimate.squares()
 
 
 def _until_settled(estimate: Estimate, weigh: Callable[[Floats], Floats]) -> Floats:
-    squares = estimate.suspects.squares(estimate.values)
+    squares = estimate.squares()
     for _ in range(_MOST_FITS):
         squares = _fit(estimate, weights := weigh(squares), hurried=False)
         if abs(weigh(squares) - weights)[estimate.suspects.mask].max() < _SETTLED:
@@ -45,13 +45,15 @@ def _truncated(ratios: Floats, sharpness: float) -> Floats:
 def graduated_truncation(estimate: Estimate) -> Mask:
     """Graduated non-convexity toward truncated least squares (Yang et al., 2020)."""
     suspects, limits = estimate.suspects, estimate.suspects.limits()
-    ratios = suspects.squares(estimate.values) / limits
+    ratios = estimate.squares() / limits
     sharpness = 1 / max(2 * _worst(estimate, ratios) - 1, 1)
     for _ in range(_MOST_FITS):
         weights = _truncated(ratios, sharpness)
         ratios = _fit(estimate, weights) / limits
         sharpness *= _SHARPENING
-        if abs((ratios < 1) - weights)[suspects.mask].max() < _SETTLED:
+        # Far from the optimum all weights are tiny, which does not mean that they have settled.
+        unsettled = abs((ratios < 1) - weights)[suspects.mask].max()
+        if unsettled <= _SETTLED * weights[suspects.mask].max():
             break
     return ratios < 1
 
@@ -59,7 +61,7 @@ def graduated_truncation(estimate: Estimate) -> Mask:
 def graduated_geman_mcclure(estimate: Estimate) -> Mask:
     """Graduated non-convexity toward the Geman-McClure loss (Yang et al., 2020)."""
     limits = estimate.suspects.limits()
-    ratios = estimate.suspects.squares(estimate.values) / limits
+    ratios = estimate.squares() / limits
     width = 2 * _worst(estimate, ratios)
     while width > 1:
         ratios = _fit(estimate, (width / (width + ratios)) ** 2) / limits

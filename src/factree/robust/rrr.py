@@ -33,8 +33,8 @@ class _Tests:
         estimate.values = self._start
         estimate.fit(self._base | closures)
         limit = chi_square_limit(max(int(self._suspects.sizes[closures].sum()), 1), _CHANCE)
-        passes = 2 * (estimate.cost - self._base_cost) < limit
-        return self._suspects.squares(estimate.values), bool(passes)
+        passes = 2 * (estimate.cost - self._base_cost) < limit * estimate.scale
+        return estimate.squares(), bool(passes)
 
     def _whole_clusters(self, closures: Mask) -> Mask:
         return np.isin(self.labels, self.labels[closures])

@@ -32,6 +32,9 @@ from factree.trace.launch import Launch, Port
 _WEAK_PRIOR = 1e-13
 _LEAST_VARIANCE = 1e-12
 
+UNCHECKED = 1e-9
+"""A distance or variance this small belongs to a factor that nothing else measures."""
+
 
 class _Rows(NamedTuple):
     """The factors of one batch, linearised."""
@@ -222,6 +225,17 @@ class Simulation:
         if len(factors):
             terms = factors, targets, np.ascontiguousarray(weights)
             _add_residuals(self._rows[run], terms, self._x, self._work, sums)
+
+    def samples(self, factors: NDArray[np.intp]) -> Floats:
+        """Their residuals in each column, padded with zeros to shape (count, size, COLUMNS)."""
+        height = int(self._suspects.sizes[factors].max())
+        samples = zero_columns(len(factors) * height).reshape(-1, height, COLUMNS)
+        for run, (batch, own) in enumerate(self._suspects.batches()):
+            places = np.flatnonzero((own.start <= factors) & (factors < own.stop)).astype(np.int32)
+            weights = np.tile(np.eye(batch.form.residual.size, height), (len(places), 1, 1))
+            rows = (factors[places] - own.start).astype(np.int32)
+            self.add_residuals(run, rows, weights, samples, places)
+        return samples
 
     def judge(self, sums: Floats) -> Verdicts:
         """Of sums of residuals in the fit, with shape (count, size, COLUMNS)."""

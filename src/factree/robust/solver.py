@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.batch.choice import has_many_points
 from factree.batch.guesses import Mask, with_values
 from factree.batch.options import Options
 from factree.batch.solution import Solution
@@ -18,8 +17,11 @@ from factree.model.group import Handle, as_handles
 from factree.model.problem import Problem
 from factree.robust import reweighting
 from factree.robust.consensus import grow_consensus
+from factree.robust.corroboration import uncorroborated
 from factree.robust.estimate import Estimate
+from factree.robust.exchange import exchange_closures
 from factree.robust.rrr import check_clusters
+from factree.robust.scale import at_estimated_scales
 from factree.robust.suspects import Suspects
 
 _DOUBTFUL_SHARE = 0.02
@@ -37,7 +39,7 @@ METHODS: dict[str, Callable[[Estimate], Mask]] = {
 def _truncated_cost(estimate: Estimate) -> float:
     suspects = estimate.suspects
     limits = np.where(suspects.mask, suspects.limits(), np.inf)
-    return float(np.minimum(suspects.squares(estimate.values), limits).sum())
+    return float(np.minimum(estimate.squares(), limits).sum())
 
 
 def _are_mostly_sightings(suspects: Suspects) -> bool:
@@ -56,7 +58,7 @@ def best_method(estimate: Estimate) -> tuple[str, Mask]:
     than its noise allows. Many false sightings can mislead it, so then both are tried.
     """
     suspects, start = estimate.suspects, estimate.values
-    can_grow = suspects.odometry.any() and not has_many_points(suspects.problem)
+    can_grow = estimate.can_judge
     if can_grow and not _are_mostly_sightings(suspects):
         return "consensus", grow_consensus(estimate)
     kept = reweighting.graduated_truncation(estimate) | ~suspects.mask
@@ -84,10 +86,17 @@ def solve_robustly(
     suspects = Suspects(Problem.of(graph), _handles(graph, trusted))
     if not suspects.mask.any():
         return replace(solve_batch(suspects.whole, options), robust=method or "consensus")
-    estimate = Estimate(suspects, options)
+    estimate, asked = Estimate(suspects, options), method
+
+    def run(estimate: Estimate) -> Mask:
+        nonlocal method
+        method, kept = (asked, METHODS[asked](estimate)) if asked else best_method(estimate)
+        kept = kept | ~suspects.mask
+        return exchange_closures(estimate, kept) if method == "consensus" else kept
+
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
-        method, kept = (method, METHODS[method](estimate)) if method else best_method(estimate)
-    kept = kept | ~suspects.mask
+        kept = at_estimated_scales(estimate, run)
+        doubtful = uncorroborated(estimate, kept)
     problem, seconds = suspects.part(kept, suspects.whole), time.perf_counter() - began
 
     def as_callers(solution: Solution) -> Solution:
@@ -101,6 +110,7 @@ def solve_robustly(
             guess=estimate.guess,
             robust=method,
             rejected_batches=tuple(suspects.part(~kept, suspects.whole).batches),
+            uncorroborated_batches=tuple(suspects.part(doubtful, suspects.whole).batches),
         )
 
     cleaned = replace(with_values(suspects.whole, estimate.values), batches=problem.batches)

@@ -13,6 +13,7 @@ from factree.model.problem import Batch, Problem
 from factree.model.succession import ranks_by_id, steps_of
 from factree.model.switch import without_switches
 from factree.robust.estimate import Estimate
+from factree.robust.scale import at_estimated_scales
 from factree.robust.solver import best_method
 from factree.robust.suspects import Suspects
 
@@ -40,5 +41,5 @@ def agreed_values(problem: Problem, threads: int) -> Floats:
     suspects = Suspects(plain, [Handle(batch.group, batch.rows_in_group) for batch in sure])
     estimate = Estimate(suspects, Options(threads=threads))
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
-        estimate.fit(best_method(estimate)[1] | ~suspects.mask)
+        estimate.fit(at_estimated_scales(estimate, lambda estimate: best_method(estimate)[1]))
     return estimate.values

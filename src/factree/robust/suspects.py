@@ -1,5 +1,6 @@
 """Numbers a problem's factors in one sequence, and says which of them may be false."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from factree.batch.guesses import Mask
 from factree.batch.holding import is_on_switches
 from factree.linear.front import Floats
 from factree.model.group import Handle
+from factree.model.links import links_of
 from factree.model.mixture import is_mixture, without_null
 from factree.model.problem import Batch, Problem
 from factree.model.succession import ranks_by_id, steps_of
@@ -17,6 +19,7 @@ from factree.model.switch import without_switches
 
 SIGNIFICANCE = 1e-4
 """The chance that a true factor, with the noise that it states, is rejected."""
+_STRAY_SHARE = 0.1  # of the steps; a second odometer, even one with gaps, measures more
 
 
 def chi_square_limit(freedom: NDArray[np.intp] | int, chance: float = SIGNIFICANCE) -> Floats:
@@ -34,6 +37,19 @@ def _plain(batch: Batch) -> Batch:
     return replace(batch, form=batch.form._replace(loss=None))
 
 
+def _stray_steps(suspects: "Suspects") -> Iterator[NDArray[np.intp]]:
+    """Relative poses for steps that a far commoner kind of factor has too. They are no odometry."""
+    kinds = []
+    for link in links_of(suspects.problem):
+        own = suspects.slices[link.run]
+        rows = np.flatnonzero(suspects.odometry[own])
+        ranks = suspects.ranks[link.a[rows]], suspects.ranks[link.b[rows]]
+        kinds.append((rows + own.start, np.minimum(*ranks)))
+    for (factors, starts), (_, commoner) in itertools.permutations(kinds, 2):
+        if len(starts) < _STRAY_SHARE * len(commoner):
+            yield factors[np.isin(starts, commoner)]
+
+
 class Suspects:
     """Masks and other arrays here have an entry for each factor, batch after batch."""
 
@@ -47,6 +63,8 @@ class Suspects:
         self._sizes = np.array([b.form.residual.size for b in self.problem.batches], np.intp)
         self._counts = np.array(counts, np.intp)
         self.sizes = self._sizes.repeat(self._counts)
+        self.weights = np.ones(len(self.sizes))
+        """On the information of the plain factors."""
         self.odometry = np.zeros(len(self.sizes), np.bool_)
         """One factor of each kind between successive variables."""
         self.mask = np.ones(len(self.sizes), np.bool_)
@@ -63,6 +81,24 @@ class Suspects:
             is_price = is_on_switches(whole, batch)
             if is_price or is_mixture(batch) or not batch.form.residual.is_traced:
                 self.mask[own] = False
+        for factors in _stray_steps(self):
+            self.odometry[factors] = False
+            self.mask[factors] |= trusted is None
+        self.is_closure = np.zeros(len(self.sizes), np.bool_)
+        """A suspect relative pose between variables that do not follow each other."""
+        for link in links_of(self.problem):
+            own, gaps = self.slices[link.run], abs(self.ranks[link.a] - self.ranks[link.b])
+            self.is_closure[own] = self.mask[own] & (gaps > 1)
+
+    def reweight(self, weights: Floats) -> None:
+        batches = [
+            batch
+            if np.array_equal(weights[own], self.weights[own])
+            else replace(batch, weights=weights[own, np.newaxis].copy())
+            for batch, own in self.batches()
+        ]
+        self.problem = replace(self.problem, batches=batches)
+        self.weights = weights
 
     def batches(self) -> Iterator[tuple[Batch, slice]]:
         """Each plain batch, and where its factors are."""
@@ -95,7 +131,7 @@ class Suspects:
         problem, batches = of or self.problem, []
         for batch, own in zip(problem.batches, self.slices, strict=True):
             if weights.dtype != np.bool_:
-                batch = replace(batch, weights=np.array(weights[own, np.newaxis], np.float64))
+                batch = replace(batch, weights=batch.weights * weights[own, np.newaxis])
             if len(rows := np.flatnonzero(weights[own])):
                 batches.append(batch if len(rows) == batch.count else batch.take(rows))
         return replace(problem, batches=batches)

@@ -1,0 +1,52 @@
+"""Finds the kept loop closures that decide the map, though nothing else corroborates them."""
+
+import math
+
+import numpy as np
+
+from factree.batch.guesses import Mask
+from factree.linear.columns import COLUMNS
+from factree.linear.front import Floats
+from factree.robust.clusters import Clusters
+from factree.robust.estimate import Estimate
+from factree.robust.simulation import UNCHECKED
+
+# In limits. A corroborated closure is met within about one by the map without it.
+SLIGHT_MISS, FAR_MISS = 2.0, 4.0
+
+
+def misses(estimate: Estimate, kept: Mask) -> Floats:
+    """Each kept closure's whitened square in the map without it, over its limit.
+
+    It is infinite if that map says nothing of the closure, and may be 0 if it is under slight.
+    """
+    suspects, found = estimate.suspects, np.zeros(len(kept))
+    if not (estimate.can_judge and (closures := kept & suspects.is_closure).any()):
+        return found
+    distances, spreads = estimate.judge(kept)
+    limits = suspects.limits() * estimate.scale
+    is_bridge = closures & (spreads < math.log(UNCHECKED))
+    # With a residual r of covariance C, the miss is inverse(C) r. No eigenvalue of C is over 1, so
+    # the miss's square is at most the distance over det(C).
+    may_miss = distances > SLIGHT_MISS * limits * np.exp(spreads * suspects.sizes)
+    if len(factors := np.flatnonzero(closures & may_miss & ~is_bridge)):
+        samples = estimate.simulation.samples(factors)
+        residuals, noise = samples[..., :1], samples[..., 1:]
+        covariances = noise @ noise.mT / (COLUMNS - 1) + UNCHECKED * np.eye(samples.shape[1])
+        squares = np.square(np.linalg.solve(covariances, residuals)).sum(axis=(1, 2))
+        found[factors] = squares / limits[factors]
+    found[is_bridge] = np.inf
+    return found
+
+
+def uncorroborated(estimate: Estimate, kept: Mask) -> Mask:
+    """Closures that were kept only because the map without them is too vague to contradict them.
+
+    One that has neighbours must be missed by far, since among thousands some are by chance.
+    """
+    ratios = misses(estimate, kept)
+    if not (missed := ratios > SLIGHT_MISS).any():
+        return missed
+    _, cluster_sizes = Clusters(estimate.suspects).among(kept)
+    found: Mask = (ratios > FAR_MISS) | (missed & (cluster_sizes == 1))
+    return found

@@ -1,0 +1,116 @@
+"""A local search on the truncated cost, for maps with so few closures that a false one can fit.
+
+Such a closure bends the map, and the true ones that it shuts out cost more than it saves. A move
+leaves out uncorroborated closures, or forces in one that they shut out. The others are then
+admitted and expelled one at a time, and the move stands if the cost has fallen.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from factree.batch.guesses import Mask
+from factree.linear.front import Floats
+from factree.robust.corroboration import FAR_MISS, SLIGHT_MISS, misses
+from factree.robust.estimate import Estimate
+
+_MOST_WORK = 1_000_000  # the factors in all fits together
+_MOST_RIVALS_EACH = 5  # among more, some false ones would lower the cost by chance
+_DOUBTFUL_RATIO = 0.5  # of the limit; in a vague map, linearised distances err by as much
+_LEAST_GAIN = 1.0  # fits are stopped early, so their costs differ by less for no reason
+
+
+class _Move(NamedTuple):
+    chosen: Mask
+    settled: list[int]  # closures that stay in or out, whatever the fit says
+    start: Floats
+
+
+def _toggling(chosen: Mask, closure: int, start: Floats) -> _Move:
+    chosen = chosen.copy()
+    chosen[closure] = not chosen[closure]
+    return _Move(chosen, [closure], start)
+
+
+class _Search:
+    def __init__(self, estimate: Estimate, kept: Mask) -> None:
+        self._estimate, self._suspects = estimate, estimate.suspects
+        self._limits = self._suspects.limits() * estimate.scale
+        self._fits_left = _MOST_WORK // len(self._limits)
+        # Where noise is overstated, closures were rejected by a tighter limit than this one.
+        closures, ratios = self._suspects.is_closure, estimate.judge(kept).distances / self._limits
+        worst_kept = ratios.max(where=closures & kept, initial=0)
+        self._closures = closures & ~((worst_kept < ratios) & (ratios < 1))
+
+    def _cost(self, chosen: Mask) -> float:
+        self._estimate.judge(chosen)
+        return 2 * self._estimate.cost + float(self._limits[~chosen].sum())
+
+    def _ratios(self, chosen: Mask) -> Floats:
+        return self._estimate.judge(chosen).distances / self._limits
+
+    def _moves(self, kept: Mask) -> Iterator[_Move]:
+        """The likeliest first. There are none if every closure is corroborated."""
+        missed = misses(self._estimate, kept)
+        if not (doubted := missed > FAR_MISS).any():
+            return
+        ratios, bent = self._ratios(kept), self._estimate.values
+        rivals = self._closures & ~kept & (self._ratios(kept & ~doubted) < 1)
+        if rivals.sum() > (most_rivals := _MOST_RIVALS_EACH * doubted.sum()):
+            return
+        toggled = self._closures & kept & (ratios > _DOUBTFUL_RATIO)
+        if rivals.any():
+            yield _Move(kept & ~doubted, [], bent)
+            toggled |= doubted | rivals
+        ranked = np.argsort(ratios, kind="stable")
+        worst_kept_first = ranked[(toggled & kept)[ranked]][::-1]
+        for closure in (*worst_kept_first, *ranked[(toggled & ~kept)[ranked]]):
+            yield _toggling(kept, closure, bent)
+        # Several false closures may bend the map together, so that none of them yields alone.
+        self._estimate.values, sure = bent, kept & (missed <= SLIGHT_MISS)
+        ratios, relaxed = self._ratios(sure), self._estimate.values
+        rivals = np.flatnonzero(self._closures & ~kept & (ratios < 1 / _DOUBTFUL_RATIO))
+        if len(rivals) <= most_rivals:
+            for closure in rivals[ratios[rivals].argsort(kind="stable")]:
+                yield _toggling(sure, closure, relaxed)
+
+    def _completed(self, move: _Move) -> Mask:
+        chosen, is_open = move.chosen, self._closures.copy()
+        is_open[move.settled] = False
+        while self._fits_left > 0:
+            self._fits_left -= 1
+            distances, spreads = self._estimate.judge(chosen)
+            ratios = distances / self._limits
+            if (misfits := is_open & chosen & (ratios > 1)).any():
+                worst = np.where(misfits, ratios, 0).argmax()
+                chosen[worst] = is_open[worst] = False
+            elif (matches := is_open & ~chosen & (ratios < 1)).any():
+                # Twice the negative logarithm of the density that the fit gives each measurement.
+                surprise = distances / self._estimate.scale + self._suspects.sizes * spreads
+                chosen[np.where(matches, surprise, np.inf).argmin()] = True
+            else:
+                break
+        return chosen
+
+    def improvement(self, kept: Mask) -> Mask | None:
+        """The first choice found that costs less. The values are then its own, or as they were."""
+        estimate = self._estimate
+        cost, values = self._cost(kept), estimate.values
+        for move in self._moves(kept):
+            estimate.values = move.start
+            if self._fits_left <= 0:
+                break
+            if self._cost(chosen := self._completed(move)) < cost - _LEAST_GAIN:
+                return chosen
+        estimate.values = values
+        return None
+
+
+def exchange_closures(estimate: Estimate, kept: Mask) -> Mask:
+    """Which factors to keep, starting from those kept so far."""
+    if estimate.can_judge and not kept[estimate.suspects.is_closure].all():
+        search = _Search(estimate, kept)
+        while (better := search.improvement(kept)) is not None:
+            kept = better
+    return kept
