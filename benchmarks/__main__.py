@@ -35,6 +35,7 @@ SUITES = {
     "mixtures": mixtures.run,
     "outliers": lambda _: outliers.run(arguments.only),
     "gnc": lambda _: outliers.run_beside_gtsam(),
+    "sparse-map": lambda _: outliers.run_on_sparse_map(),
     "discrete": discrete.run,
     "loopy": discrete.run_loopy,
     "discrete-scaling": discrete.run_scaling,

@@ -12,6 +12,7 @@ import numpy as np
 import factree as ft
 from benchmarks.common import DATA, SCRATCH, THREADS, print_table
 from benchmarks.false_closures import KINDS, Spoiler, map_error, places
+from factree.robust.suspects import chi_square_limit
 
 MAPS = {
     "manhattan": "pose2/manhattanOlson3500.g2o.gz",
@@ -153,6 +154,32 @@ def run(only=""):
             rows.append(row(name, [case := make()], [case]))
     title = "Precision % / recall % / error % / time"
     print_table(title, ["graph", "`robust=True`", *OTHER_METHODS], rows)
+
+
+def sparse_map_outcome(path, clean, count, seed):
+    graph = ft.read(path)
+    pose, keys = graph.variables["pose"], graph.keys("pose")
+    a, b = np.random.default_rng(seed).choice(keys.ids, (2, count), replace=False)
+    noise = ft.Noise.sigma([0.7, 0.7, 0.1])
+    false = graph.add(ft.between(pose[a], pose[b], ft.SE2.identity(), noise=noise))
+    solution = ft.solve(graph, robust=True, threads=THREADS)
+    if abs(places(solution, graph) - places(clean, graph)).max() < 5:
+        return "within 5 m"
+    spared = count - sum(map(len, solution.rejected))
+    if 2 * (solution.cost - clean.cost) > spared * chi_square_limit(3):
+        return "the truth costs less"
+    is_named = any(handle.group is false.group for handle in solution.uncorroborated)
+    return "fits better, named" if is_named else "fits better, not named"
+
+
+def run_on_sparse_map():
+    path, rows = DATA / "pose2" / "MIT.g2o", []
+    clean = ft.solve(ft.read(path))
+    header = ["within 5 m", "fits better, named", "fits better, not named", "the truth costs less"]
+    for count in (2, 5, 10, 20):
+        outcomes = [sparse_map_outcome(path, clean, count, seed) for seed in range(1000, 1100)]
+        rows.append([str(count), *(str(outcomes.count(outcome)) for outcome in header)])
+    print_table("MIT with random false closures, 100 runs each", ["false closures", *header], rows)
 
 
 def gtsam_gnc(path, case):
