@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from oracles import UNIT, data_file
+from oracles import UNIT
 from scenes import CAMERA, POINT, POSE, pinhole_scene
 from test_command import run
 from test_preintegration import IMU, NOISE
@@ -74,13 +74,13 @@ def test_the_command_writes_the_covariances_that_exist_and_names_the_rest(tmp_pa
     assert len(list(csv.DictReader((tmp_path / "c.csv").read_text().splitlines()))) == 65
 
 
-@pytest.mark.parametrize("name", ["crane_mast_text", "test_colmap_binary"])
-def test_a_free_gauge_is_counted_once(name):
-    graph = ft.read(data_file(f"colmap/{name}"))
-    free = [(finding.cause, finding.count) for finding in ft.diagnose(graph)]
+@pytest.mark.parametrize("seed", [7, 35, 79])
+def test_a_free_gauge_is_counted_exactly_once(seed):
+    """In these scenes one of its directions leaves no tiny pivot, at some scaling of the rows."""
+    graph, _, _ = pinhole_scene(seed, views=12, count=200)
+    assert [(found.cause, found.count) for found in ft.diagnose(graph)] == [("gauge freedom", 7)]
     ft.fix_gauge(graph)
-    held = [(finding.cause, finding.count) for finding in ft.diagnose(graph)]
-    assert sorted(free) == sorted([*held, ("gauge freedom", 7)])
+    assert ft.diagnose(graph) == []
 
 
 def test_a_failed_check_names_the_kind_and_whether_few_or_all_misfit():
