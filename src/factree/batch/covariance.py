@@ -38,6 +38,7 @@ MOST_JOINT_UNKNOWNS = 20_000
 # Squaring the Jacobian changes the inverse by up to EPSILON * sum(H[k, k] * inverse[k, k]),
 # relatively. Past this, QR takes over. A pivot that is only rounding error gives about 1.
 _MOST_CHOLESKY_ERROR = 1e-4
+_SAMPLED_VARIABLES = 32
 _CANCELLATION = 1e-12  # what is left of two steps that cancel
 
 
@@ -55,9 +56,10 @@ class Marginals:
     def __init__(self, problem: Problem, analysis: Analysis, values: Floats, use_qr: bool) -> None:
         self._problem, self._analysis, self._values = problem, analysis, values
         self._solver = "qr" if use_qr else "cholesky"
-        if not self._invert() and not use_qr:
+        self._is_precise = self._invert()
+        if not (self._is_precise or use_qr):
             self._solver = "qr"
-            self._invert()
+            self._is_precise = self._invert()
 
     def _factorized(self) -> SparseSystem:
         system = SparseSystem(
@@ -69,7 +71,7 @@ class Marginals:
         return system
 
     def _invert(self) -> bool:
-        """Returns whether the result can be trusted; with QR it can."""
+        """Returns whether the result is sure to be precise."""
         system = self._factorized()
         if not (system.uses_qr or system.is_determined()):
             return False
@@ -120,10 +122,25 @@ class Marginals:
             )
         return family, firsts, family.rows_in(self._values)[rows]
 
+    def _blocks(self, firsts: Indices, dim: int) -> Floats:
+        """The selected inverse subtracts large variances to get small ones, even after QR, and
+        paths do not. They are slower, so a sample shows whether they are needed."""
+        blocks = self._inverse.blocks(firsts, dim)
+        if self._is_precise or not len(firsts):
+            return blocks
+
+        def by_paths(chosen: Indices) -> Floats:
+            return np.array([self._combined(own, np.eye(dim)) for own in _unknowns(chosen, dim)])
+
+        sample = slice(None, None, -(1 + len(firsts) // _SAMPLED_VARIABLES))
+        right = by_paths(firsts[sample]).diagonal(0, 1, 2)
+        errors = abs(blocks[sample].diagonal(0, 1, 2) - right)
+        return blocks if (errors <= _MOST_CHOLESKY_ERROR * right).all() else by_paths(firsts)
+
     def each(self, keys: Keys, frame: Frame) -> Floats:
         family, firsts, values = self._locate(keys)
         self._require_determined(keys)
-        blocks = self._inverse.blocks(firsts, family.space.dim)
+        blocks = self._blocks(firsts, family.space.dim)
         if (changes := to_frame(family, values, frame)) is not None:
             blocks = changes @ blocks @ changes.mT
         return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
