@@ -20,7 +20,7 @@ CAMERA = ft.StereoCamera([450.0, 450.0, 376.0, 240.0, 0.2])
 IMAGE_SIZE = 752, 480
 FORWARD = ft.SO3.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]])  # the lens along the body's x
 CAMERA_MOUNTING = ft.SE3.from_parts(translation=[0.1, 0.05, 0.0], rotation=FORWARD)
-SAMPLES_A_FRAME, PIXEL_SIGMA = 20, 0.5
+PIXEL_SIGMA = 0.5
 START_SIGMAS = np.array([1e-3] * 6 + [0.05] * 3 + [0.05] * 3 + [0.01] * 3)  # pose, velocity, bias
 
 x, v, b = ft.Variables("x", ft.SE3), ft.Variables("v", ft.Vec3), ft.Variables("b", ft.Vec(6))
@@ -41,18 +41,18 @@ def photograph(body, wall, random):
     return ahead[inside], pixels[inside]
 
 
-def fly(seconds, seed=0, lag=1.0):
+def fly(seconds, seed=0, lag=1.0, point_count=200, samples_a_frame=20):
     """Yields the smoother after each frame, with the true pose, velocity and bias."""
     random = np.random.default_rng([seed, 1])
     start_error = random.normal(0, START_SIGMAS)
     run = ft.simulate_imu(IMU, seconds, bias=start_error[9:], seed=seed)
-    angles, heights = random.uniform(0, 2 * np.pi, 200), random.uniform(-2, 2, 200)
+    angles, heights = random.uniform(0, 2 * np.pi, point_count), random.uniform(-2, 2, point_count)
     wall = np.column_stack([8 * np.cos(angles), 8 * np.sin(angles), heights])
 
     smoother, stream = ft.Smoother(lag_seconds=lag), IMU.stream(run.times[0])
     pose, velocity = run.poses[0].retract(start_error[:6]), run.velocities[0] + start_error[6:9]
     bias, pushed, tracks, track_count = np.zeros(6), 0, {}, 0
-    for k, sample in enumerate(range(0, len(run.times), SAMPLES_A_FRAME)):
+    for k, sample in enumerate(range(0, len(run.times), samples_a_frame)):
         new, pushed, time = slice(pushed, sample + 1), sample + 1, run.times[sample]
         stream.push(
             run.times[new], accelerometer=run.accelerometer[new], gyroscope=run.gyroscope[new]

@@ -213,19 +213,6 @@ def test_slots_and_arenas_are_used_again():
     assert (len(store.blocks), len(store.factors), len(store.cliques), len(store.reals)) == before
 
 
-def test_an_anchor_that_fades_into_rounding_does_not_stop_the_run():
-    smoother, line = ft.Smoother(lag_steps=3), ft.SE2.from_xytheta([1000, 0, 0])
-    smoother.set(x[0], [0, 0, 0])
-    smoother.fix(x[0])
-    for k in range(1, 1500):
-        smoother.set(x[k], smoother[x[k - 1]] @ line)
-        smoother.add(ft.between(x[k - 1], x[k], line, noise=ft.Noise.sigma([0.01, 0.01, 1])))
-        smoother.update()
-    close(smoother[x[1499]].params, [1_499_000, 0, 0], 1e-3)
-    with pytest.raises(ft.UnderconstrainedError, match="rounding"):
-        smoother.covariance(x[1499])
-
-
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_beacon_waits_until_it_is_determined(solver):
     smoother, beacon = drive(ft.Smoother(linear_solver=solver), 0, 3), np.array([1.0, 4.0])

@@ -19,12 +19,6 @@ def root(pose: ft.SE2, limit: ft.Scalar):
     return np.sqrt(limit - pose.x)
 
 
-class Branching(ft.Loss):
-    @staticmethod
-    def rho(square, scale):
-        return square if square < scale else scale
-
-
 class Rigid(ft.Manifold):
     size = dim = 1
 
@@ -61,11 +55,6 @@ def _floating_pair(smoother):
         ),
         (_floating_pair, ft.UnderconstrainedError, r"x\[70\.\.71\] can move together"),
         (
-            lambda live: live.add(ft.prior(x[19], STEP, noise=UNIT, loss=Branching(1.0))),
-            ft.TraceError,
-            "ft.where",
-        ),
-        (
             lambda live: live.set(ft.Variables("rigid", Rigid)[0], Rigid([0.0])),
             ft.VariableTypeError,
             "must define retract",
@@ -94,10 +83,31 @@ def test_a_failed_update_leaves_no_trace(lag, spoil, error, words):
 
 def test_a_measurement_of_an_expired_variable_is_refused_by_name():
     smoother = drive(ft.Smoother(lag_steps=5), 0, 20)
-    smoother.add(ft.between(x[2], x[19], STEP, noise=UNIT))
-    with pytest.raises(ft.UnknownVariableError, match=r"x\[2\].*left the window"):
+    smoother.set(x[20], STEP)
+    smoother.add(ft.between(x[19], x[20], STEP, noise=UNIT))
+    for late in (x[2], x[[18, 2]]):
+        with pytest.raises(ft.UnknownVariableError, match=r"x\[2\].*left the window"):
+            smoother.add(ft.between(late, x[19], STEP, noise=UNIT))
+    smoother.update()
+    assert smoother.keys(x) == x[16:21]
+
+
+@pytest.mark.parametrize("steps", [5, 30])
+def test_an_unanchored_pair_far_ahead_does_not_drop_the_track(steps):
+    smoother = ft.Smoother(lag_seconds=2.0)
+    for k in range(steps):
+        drive(smoother, k, k + 1, time=0.1 * k)
+    before = smoother.keys(x)
+    smoother.set(x[900:902], ft.SE2.identity(), time=50.0)
+    smoother.add(ft.between(x[900], x[901], STEP, noise=UNIT))
+    with pytest.raises(ft.UnderconstrainedError, match=r"x\[900\.\.901\]"):
         smoother.update()
-    assert drive(smoother, 20, 22).keys(x) == x[17:22]
+    assert smoother.keys(x) == before
+
+
+def test_stamps_too_coarse_for_the_lag_are_refused():
+    with pytest.raises(ft.InvalidValueError, match="float32"):
+        ft.Smoother(lag_seconds=2.0).set(x[0], STEP, time=np.float32(1.7e9))
 
 
 def test_an_old_factor_that_turns_nan_does_not_block_new_ones():

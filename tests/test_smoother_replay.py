@@ -82,7 +82,7 @@ def test_growing_fill_brings_a_full_reordering():
 def test_helpers_on_large_fronts_change_no_bit(monkeypatch):
     wide, rng, found = ft.Variables("wide", ft.Vec(5)), np.random.default_rng(0), []
     earlier, measured = (rng.random((150, 8)) * np.arange(150)[:, None]).astype(int), np.ones(5)
-    monkeypatch.setattr("factree.incremental.engine._LEAST_SHARED_FILL", 0)
+    monkeypatch.setattr("factree.incremental.passes._LEAST_SHARED_FILL", 0)
     for threads in "13":
         monkeypatch.setenv("FACTREE_THREADS", threads)
         smoother = ft.Smoother()

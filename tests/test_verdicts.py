@@ -6,7 +6,7 @@ from oracles import UNIT, data_file
 from scenes import POINT, POSE, displaced_survey
 
 import factree as ft
-from benchmarks.verdicts.scenarios import KINDS, LINEAR_SOLVERS, decay, scenario_of
+from tests.differential.batch_scenarios import KINDS, LINEAR_SOLVERS, decay, scenario_of
 
 sigma = ft.Noise.sigma
 

@@ -1,7 +1,7 @@
 """Why a graph has no unique optimum: which variables can move, how, and what would stop them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -37,6 +37,8 @@ class Finding:
     description: str
     cure: str
     _directions: Callable[[Keys], Floats] = field(repr=False, compare=False)
+    is_adrift: bool = False
+    """Whether nothing says where the variables are, as opposed to how they are turned."""
 
     def directions(self, keys: Keys) -> Floats:
         """Shape (directions, ..., dim): steps of these variables that cost nothing.
@@ -171,7 +173,8 @@ class _Examination:
         family = max(families, key=lambda candidate: candidate.space.dim)
         anchor = family.keys(chosen[family.variables])[0]
         kinds = ", ".join(_counted(count, kind) for kind, count in counts.items())
-        if len(counts) == len(KINDS) or "translation" in counts:
+        is_adrift = len(counts) == len(KINDS) or "translation" in counts
+        if is_adrift:
             why = "no prior or fixed variable anchors them"
             cure = f"Call graph.fix({anchor}) or add a prior."
         else:
@@ -184,7 +187,7 @@ class _Examination:
             cause, why = "disconnected piece", f"no factor joins them to the rest, and {why}"
             cure = f"Add a factor that joins them, call graph.fix({anchor}), or add a prior."
         count = min(combinations.shape[1], most)
-        return self.finding(
+        finding = self.finding(
             cause,
             chosen,
             count,
@@ -192,6 +195,7 @@ class _Examination:
             cure,
             lambda own: (motions.steps[own] @ combinations).transpose(2, 0, 1),
         )
+        return replace(finding, is_adrift=is_adrift)
 
     def findings(self, *, joint_only: bool = False) -> Iterator[Finding]:
         system = self.system

@@ -1,5 +1,6 @@
 """Fills the cache by running small jobs that reach the kernels of ordinary ones."""
 
+import pickle
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ def warm_up() -> str:
                 graph.fix(x[0])
                 ft.solve(graph).covariance(x[1])
     _compile_rare_kernels()
+    _compile_step_control()
     _compile_bundle_kernels()
     _compile_discrete_kernels()
     _compile_inertial_kernels()
@@ -78,6 +80,20 @@ def _compile_inertial_kernels() -> None:
     for keys, value in ((x[0], run.poses[0]), (v[0], run.velocities[0]), (b[0], run.biases[0])):
         graph.add(ft.prior(keys, value, noise=ft.Noise.sigma(0.1)))
     ft.solve(graph)
+
+
+def _compile_step_control() -> None:
+    """A smoother's beacon, from a guess so poor that the first step must be shortened."""
+    x, beacon = ft.Variables("x", ft.SE2), ft.Variables("beacon", ft.Vec2)[0]
+    noise = ft.Noise.sigma(0.1)
+    smoother = ft.Smoother(lag_steps=3, method="dog-leg")
+    smoother.set(beacon, [9.0, 0.1], permanent=True)
+    for k in range(6):
+        smoother.set(x[k], [k, 0, 3])
+        smoother.add(ft.prior(x[k], [k, 0, 0], noise=noise))
+        smoother.add(ft.range(x[k], beacon, np.hypot(k - 2, 5), noise=noise))
+        smoother.update()
+    pickle.loads(pickle.dumps(smoother))
 
 
 def _compile_bundle_kernels() -> None:

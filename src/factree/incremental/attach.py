@@ -1,193 +1,225 @@
 """The second half of a pass: make new cliques, hang the orphans on them, and substitute back."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from factree.elimination.graph import NONE, Indices
 from factree.elimination.tree import CliqueTree
-from factree.incremental import state
-from factree.incremental.cliques import as_prior, compute
-from factree.incremental.state import (
-    IS_DUE,
-    IS_WAITING,
-    Tree,
-    Work,
-    children,
-    factors_at,
-    frontals,
-    separator,
-    step_of,
-)
-from factree.jit.host import LANES
+from factree.incremental import arena, layout
+from factree.incremental.elimination import count_in_totals, eliminate
+from factree.incremental.layout import Tree, Work, children, factors_at, frontals, separator
+from factree.incremental.model_check import Tolerances, list_unverified
+from factree.incremental.priors import prior_from
 from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import wide
+from factree.jit.spans import tail, wide, window
 from factree.linear import front as dense
+from factree.linear.front import Floats
 
-
-class Thresholds(NamedTuple):
-    relinearize: float  # on a step's components
-    propagate: float  # on a step's change, in conditional standard deviations
-    repeat: float  # on the step of a variable that a new factor has
+# Tolerances shrink once the residuals show the noise to be overstated this many times.
+_OVERSTATED = 10.0
+_LEAST_NOISE_SCALE = 1e-6
 
 
 @inline
-def _leaves(t: Tree, w: Work, found: CliqueTree, number: int) -> bool:
-    first = w.locals[found.order[found.first_frontal[number]]]
-    return bool(t.variables[first].left == t.counters[0].now)
+def _leaves(tree: Tree, work: Work, found: CliqueTree, number: int) -> bool:
+    first = work.locals[found.order[found.first_frontal[number]]]
+    return bool(tree.variables[first].left == tree.state[0].now)
+
+
+@inline
+def _leaves_a_prior(tree: Tree, work: Work, found: CliqueTree, number: int) -> bool:
+    parent = found.parent[number]
+    stays_above = parent != NONE and not _leaves(tree, work, found, parent)
+    return stays_above and _leaves(tree, work, found, number)
+
+
+@inline
+def all_marked(tree: Tree, variables: Indices) -> bool:
+    found = True
+    for k in range(len(variables)):
+        found &= tree.variables[variables[k]].mark == tree.state[0].marks
+    return found
 
 
 @subroutine
 def _list_absorbed_priors(
-    t: Tree, w: Work, found: CliqueTree, number: int, adopted: Indices
+    tree: Tree, work: Work, found: CliqueTree, number: int, absorbed: Indices
 ) -> int:
     """Take from a leaving clique's parent the priors that fit in its separator, so that they merge
     with its own. Otherwise priors on a variable that stays for good would pile up."""
-    c, parent, count = t.counters[0], found.parent[number], 0
+    state = tree.state[0]
+    state.marks += 1
     for at in range(found.separators.start[number], found.separators.start[number + 1]):
-        t.variables[w.locals[found.order[found.separators.items[at]]]].local = -2 - number
+        tree.variables[work.locals[found.order[found.separators.items[at]]]].mark = state.marks
+    parent = found.parent[number]
+    count = 0
     for at in range(found.factors.start[parent], found.factors.start[parent + 1]):
         element = found.factors.items[at]
-        if element >= c.gathered and t.cliques[w.orphans[element - c.gathered]].frontal_count == 0:
-            given, fits = separator(t, t.cliques[w.orphans[element - c.gathered]]), True
-            for k in range(len(given)):
-                fits &= t.variables[given[k]].local == -2 - number
-            if fits:
-                adopted[count], count, found.factors.items[at] = (
-                    w.orphans[element - c.gathered],
-                    count + 1,
-                    NONE,
-                )
+        if element >= state.gathered:
+            index = work.orphans[element - state.gathered]
+            orphan = tree.cliques[index]
+            if layout.is_prior(orphan) and all_marked(tree, separator(tree, orphan)):
+                absorbed[count] = index
+                count += 1
+                found.factors.items[at] = NONE
     return count
 
 
 @subroutine
 def _make_clique(
-    t: Tree, w: Work, found: CliqueTree, number: int, made: Indices, below: Indices
+    tree: Tree, work: Work, found: CliqueTree, number: int, made: Indices, below: Indices
 ) -> int:
     """`made` has what stands for each earlier clique, and `below` is scratch."""
-    c, child_count, factor_count, parent = t.counters[0], 0, 0, found.parent[number]
-    if _leaves(t, w, found, number) and parent != NONE and not _leaves(t, w, found, parent):
-        child_count = _list_absorbed_priors(t, w, found, number, below)
+    state = tree.state[0]
+    child_count = factor_count = 0
+    if _leaves_a_prior(tree, work, found, number):
+        child_count = _list_absorbed_priors(tree, work, found, number, below)
     child = found.first_child[number]
     while child != NONE:
-        below[child_count], child_count, child = (
-            made[child],
-            child_count + 1,
-            found.next_sibling[child],
-        )
-    for at in range(found.factors.start[number], found.factors.start[number + 1]):
+        below[child_count] = made[child]
+        child_count += 1
+        child = found.next_sibling[child]
+    first_element = found.factors.start[number]
+    for at in range(first_element, found.factors.start[number + 1]):
         element = found.factors.items[at]
-        if element >= c.gathered:
-            below[child_count], child_count = w.orphans[element - c.gathered], child_count + 1
-        factor_count += 0 <= element < c.gathered
-    first, start = wide(found.first_frontal[number]), wide(found.separators.start[number])
-    sizes = found.first_frontal[number + 1] - first, found.separators.start[number + 1] - start
-    index = state.new_clique(t, w.fresh, (sizes[0], sizes[1], factor_count, child_count))
+        if element >= state.gathered:
+            below[child_count] = work.orphans[element - state.gathered]
+            child_count += 1
+        factor_count += 0 <= element < state.gathered
+    first_frontal = wide(found.first_frontal[number])
+    first_given = wide(found.separators.start[number])
+    frontal_count = found.first_frontal[number + 1] - first_frontal
+    separator_count = found.separators.start[number + 1] - first_given
+    counts = frontal_count, separator_count, factor_count, child_count
+    index = arena.new_clique(tree, work.fresh, counts)
     if index == NONE:
         return NONE
-    clique = t.cliques[index]
-    for k in range(sizes[0]):
-        frontals(t, clique)[k] = w.locals[found.order[first + k]]
-    for k in range(sizes[1]):
-        separator(t, clique)[k] = w.locals[found.order[found.separators.items[start + k]]]
+    clique = tree.cliques[index]
+    for k in range(frontal_count):
+        frontals(tree, clique)[k] = work.locals[found.order[first_frontal + k]]
+    for k in range(separator_count):
+        position = found.separators.items[first_given + k]
+        separator(tree, clique)[k] = work.locals[found.order[position]]
     for k in range(factor_count):  # they come before the orphans
-        factors_at(t, clique)[k] = w.gathered[found.factors.items[found.factors.start[number] + k]]
+        factors_at(tree, clique)[k] = work.gathered[found.factors.items[first_element + k]]
     for k in range(child_count):
-        children(t, clique)[k] = below[k]
-    return index if compute(t, w, index) else NONE
+        children(tree, clique)[k] = below[k]
+    return index if eliminate(tree, work, index) else NONE
 
 
 @subroutine
-def make_cliques(t: Tree, w: Work, found: CliqueTree) -> bool:
+def make_cliques(tree: Tree, work: Work, found: CliqueTree) -> bool:
     """Afterwards `top` lists the new roots. False if there is no room."""
-    c = t.counters[0]
-    for k in range(c.top):
-        old = t.cliques[w.top[k]]
-        w.retired[c.retired], c.retired = w.top[k], c.retired + 1
-        c.panel_entries -= state.entries_of(old)
-        if old.born >= c.first_pass:  # nothing will roll back to it
-            state.release_numbers(t, old)
-    made, c.top = found.position, 0
+    state = tree.state[0]
+    for k in range(state.top):
+        old = tree.cliques[work.top[k]]
+        arena.retire(tree, work, work.top[k])
+        count_in_totals(tree, old, -1)
+        if old.born >= state.first_pass:  # nothing will roll back to it
+            arena.release_numbers(tree, old)
+    made = found.position
     for number in range(len(found.parent)):
-        made[number] = index = _make_clique(t, w, found, number, made, w.top)
+        index = _make_clique(tree, work, found, number, made, work.top)
         if index == NONE:
             return False
-        clique, parent = t.cliques[index], found.parent[number]
-        if not _leaves(t, w, found, number):
-            state.link(t, index)
-            c.panel_entries += state.entries_of(clique)
+        made[number] = index
+        if not _leaves(tree, work, found, number):
+            arena.link(tree, index)
+            count_in_totals(tree, tree.cliques[index], 1)
             continue
-        state.retire_leaving(t, w, index)
-        if parent != NONE and not _leaves(t, w, found, parent):
-            made[number] = as_prior(t, w, clique)
+        arena.retire_marginalized(tree, work, index)
+        if _leaves_a_prior(tree, work, found, number):
+            made[number] = prior_from(tree, work, tree.cliques[index])
             if made[number] == NONE:
                 return False
+    state.top = 0
     for number in range(len(found.parent)):
-        if found.parent[number] == NONE and not _leaves(t, w, found, number):
-            w.top[c.top], c.top = made[number], c.top + 1
+        if found.parent[number] == NONE and not _leaves(tree, work, found, number):
+            work.top[state.top] = made[number]
+            state.top += 1
     return True
 
 
 @inline
-def _note_weak_pivots(t: Tree, w: Work, clique: Any, index: int, row: int) -> None:
-    """A variable with a pivot that had to be held waits, unless the caller finds another cause."""
-    c, variable, front, is_weak = t.counters[0], t.variables[index], state.front_at(clique), False
-    for k in range(variable.dim):
-        is_held = t.reals[dense.row_start(front, row + k, 0) + (row + k) * LANES] == 0
-        is_weak |= is_held and t.numbers[state.shifts_of(variable) + k] == 0
-    is_news = not t.numbers[variable.block + IS_WAITING] or variable.observed == c.now
-    if is_weak and is_news and variable.weakened < c.first_pass:
-        variable.weakened, w.weak[c.weak], c.weak = c.now, index, c.weak + 1
-    t.numbers[variable.block + IS_WAITING] = is_weak
+def _noise_scale(tree: Tree, root: Any) -> float:
+    """A root's update is the least sum of squares of its whole tree."""
+    if root.redundancy <= 0:
+        return 1.0
+    update = tree.reals[layout.front_at(root).update]
+    squares = update * update if root.is_root_form else max(update, 0.0)
+    return min(max(_OVERSTATED * math.sqrt(squares / root.redundancy), _LEAST_NOISE_SCALE), 1.0)
 
 
 @inline
-def _take_steps(t: Tree, w: Work, clique: Any, thresholds: Thresholds) -> None:
-    c, own, row, diagonal = t.counters[0], frontals(t, clique), 0, state.diagonal_at(clique)
-    for k in range(len(own)):
-        variable = t.variables[own[k]]
-        step, seen, largest, change = step_of(variable), state.seen_step_of(variable), 0.0, 0.0
-        state.remember(t, w.journal, variable.block + IS_WAITING, state.shifts_of(variable))
-        if clique.born == c.now:
-            _note_weak_pivots(t, w, clique, own[k], row)
-        for at in range(variable.dim):
-            t.numbers[step + at] = value = w.work[row + at]
-            largest = max(largest, abs(value))
-            change += (value - t.numbers[seen + at]) ** 2 * t.reals[diagonal + row + at]
-        if not math.isfinite(change):
-            c.status, c.culprit = state.STEP_NOT_FINITE, own[k]
-        variable.changed = 0
-        if change > thresholds.propagate**2 or thresholds.propagate == 0:
-            variable.changed = c.now
-            for at in range(variable.dim):
-                t.numbers[seen + at] = t.numbers[step + at]
-        if not t.numbers[variable.block + IS_WAITING]:
-            c.is_unsettled |= largest > thresholds.repeat and (
-                variable.observed >= c.first_pass or thresholds.relinearize == 0
-            )
-            if largest > thresholds.relinearize and not t.numbers[variable.block + IS_DUE]:
-                t.numbers[variable.block + IS_DUE], t.due[c.due], c.due = 1.0, own[k], c.due + 1
-        row += variable.dim
+def _take_step(
+    tree: Tree, work: Work, index: int, solved: Floats, diagonal: Floats, least: float
+) -> None:
+    """It counts as changed past `least` standard deviations."""
+    state = tree.state[0]
+    variable = tree.variables[index]
+    layout.remember(tree, work.journal, variable)
+    work.visited_variables[state.visited_variables] = index
+    state.visited_variables += 1
+    is_waiting = layout.is_waiting(tree, variable)
+    step = window(tree.numbers, layout.step_at(variable), variable.dim)
+    propagated = tail(tree.numbers, layout.propagated_at(variable))
+    applied = tail(tree.numbers, layout.applied_at(variable))
+    previous = tail(tree.numbers, layout.previous_at(variable))
+    information = tail(tree.numbers, layout.information_at(variable))
+    change = 0.0
+    for k in range(len(step)):
+        step[k] = solved[k]
+        previous[k] = applied[k]
+        applied[k] = 0.0 if is_waiting else solved[k]
+        information[k] = diagonal[k]
+        change += (solved[k] - propagated[k]) ** 2 * diagonal[k]
+    if not math.isfinite(change):
+        state.status = layout.STEP_NOT_FINITE
+        state.culprit = index
+    if change > least**2 or least == 0:
+        variable.changed = state.now
+        for k in range(len(step)):
+            propagated[k] = solved[k]
+
+
+@inline
+def _must_visit(tree: Tree, child: Any) -> bool:
+    now = tree.state[0].now
+    if layout.is_prior(child):
+        return False
+    if child.born == now:
+        return True
+    given = separator(tree, child)
+    for k in range(len(given)):  # noqa: SIM110
+        if tree.variables[given[k]].changed == now:
+            return True
+    return False
 
 
 @subroutine
-def substitute_back(t: Tree, w: Work, thresholds: Thresholds) -> None:
+def substitute_back(tree: Tree, work: Work, tolerances: Tolerances) -> None:
     """From the roots in `top`, down to where the steps stop changing."""
-    c = t.counters[0]
-    while c.top:
-        c.top -= 1
-        clique = t.cliques[w.top[c.top]]
-        dense.substitute_back(
-            t.reals, state.front_at(clique), t.ints, clique.rows, t.numbers, w.work
-        )
-        _take_steps(t, w, clique, thresholds)
-        below = children(t, clique)
+    state = tree.state[0]
+    state.noise_scale = 1.0
+    for k in range(state.top):
+        state.noise_scale = min(state.noise_scale, _noise_scale(tree, tree.cliques[work.top[k]]))
+    least = tolerances.propagate * (state.noise_scale if tolerances.is_thorough else 1.0)
+    while state.top:
+        state.top -= 1
+        work.visited[state.visited] = work.top[state.top]
+        state.visited += 1
+        clique = tree.cliques[work.top[state.top]]
+        front = layout.front_at(clique)
+        dense.substitute_back(tree.reals, front, tree.ints, clique.rows, tree.numbers, work.front)
+        own = frontals(tree, clique)
+        diagonal = tail(tree.reals, layout.diagonal_at(clique))
+        row = 0
+        for k in range(len(own)):
+            _take_step(tree, work, own[k], tail(work.front, row), tail(diagonal, row), least)
+            row += tree.variables[own[k]].dim
+        list_unverified(tree, work, clique, tolerances)
+        below = children(tree, clique)
         for k in range(len(below)):
-            child = t.cliques[below[k]]
-            given, visit = separator(t, child), child.born == c.now
-            for at in range(len(given)):
-                visit = visit or t.variables[given[at]].changed == c.now
-                if visit:
-                    break
-            if visit and child.frontal_count:
-                w.top[c.top], c.top = below[k], c.top + 1
+            if _must_visit(tree, tree.cliques[below[k]]):
+                work.top[state.top] = below[k]
+                state.top += 1

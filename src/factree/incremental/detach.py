@@ -4,226 +4,288 @@ import math
 from typing import Any
 
 from factree.elimination.graph import NONE, Indices
-from factree.incremental import state
-from factree.incremental.cliques import as_prior, prior_after_step, update_entry
-from factree.incremental.state import (
+from factree.incremental import arena, layout, priors
+from factree.incremental.elimination import count_in_totals
+from factree.incremental.layout import (
     IS_DUE,
-    IS_WAITING,
     Tree,
     Work,
     children,
     factors_at,
     frontals,
+    is_prior,
     members,
     separator,
-    step_of,
 )
 from factree.jit.kernel import inline, subroutine
-from factree.jit.memory import doubles_at
-from factree.jit.spans import tail
+from factree.jit.spans import window
 
-# Events are pairs of one of these and a variable or factor.
-CREATE, MOVE, PLACE, TOUCH, LEAVE, ADD, REMOVE = range(7)
+# An event is one of these and a variable's slot, or for the last two a factor's.
+CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE = range(8)
 
+# What a pass relinearises besides, as bits. A move is free if its cliques are redone anyway.
+FREE_MOVES, LARGE_PRIORS, DUE = 1, 2, 4
 
-@subroutine
-def _mark(t: Tree, top: Indices, index: int) -> None:
-    c = t.counters[0]
-    while index != NONE and t.cliques[index].marked != c.now:
-        t.cliques[index].marked, top[c.top], c.top = c.now, index, c.top + 1
-        index = t.cliques[index].parent
+# A larger prior costs about as much to restate as to eliminate, so it is not moved for free.
+_MOST_ROWS_OF_SMALL_PRIOR = 48
 
 
 @subroutine
-def take_events(t: Tree, w: Work, events: Indices) -> bool:
-    """Mark what the events touch, but for those that leave. Returns whether any variable moves."""
-    c, reaches_down = t.counters[0], False
-    for at in range(0, len(events), 2):
-        kind, index = events[at], events[at + 1]
+def _mark_path(tree: Tree, top: Indices, index: int) -> None:
+    """From a clique to its root."""
+    state = tree.state[0]
+    while index != NONE and tree.cliques[index].marked != state.now:
+        tree.cliques[index].marked = state.now
+        top[state.top] = index
+        state.top += 1
+        index = tree.cliques[index].parent
+
+
+@subroutine
+def _mark_variable(tree: Tree, work: Work, index: int, moves: int, is_tested: int) -> bool:
+    """Returns whether the top must reach all its factors. One that waits is tested again."""
+    state = tree.state[0]
+    variable = tree.variables[index]
+    _mark_path(tree, work.top, variable.clique)
+    if (is_tested or layout.is_waiting(tree, variable)) and variable.rank_tested != state.now:
+        variable.rank_tested = state.now
+        work.rank_tested[state.rank_tested] = index
+        state.rank_tested += 1
+    if variable.clique != NONE and (moves or variable.rank_tested == state.now):
+        variable.moved = state.now
+    return bool(variable.moved == state.now)
+
+
+@inline
+def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
+    state = tree.state[0]
+    factor = tree.factors[index]
+    if kind == ADD:
+        factor.clique = NONE
+        work.gathered[state.gathered] = index
+        state.gathered += 1
+    else:
+        factor.removed = state.now
+        _mark_path(tree, work.top, factor.clique)
+    own = members(tree, factor)
+    reaches_down = False
+    for slot in range(len(own)):
         if kind == ADD:
-            own = members(t, t.factors[index])
-            for k in range(len(own)):
-                t.variables[own[k]].observed = c.now
-                _mark(t, w.top, t.variables[own[k]].clique)
-            w.gathered[c.gathered], c.gathered = index, c.gathered + 1
-        elif kind == REMOVE:
-            t.factors[index].removed = c.now
-            _mark(t, w.top, t.factors[index].clique)
-        elif kind != LEAVE:
-            variable = t.variables[index]
-            if kind == CREATE:
-                variable.clique = NONE
-                variable.created, w.locals[c.locals], c.locals = c.now, index, c.locals + 1
-            _mark(t, w.top, variable.clique)
-            if kind in (MOVE, PLACE):
-                variable.moved = c.now
-            if kind == PLACE:
-                variable.changed = c.now  # its estimate is the value to move to
-            reaches_down |= kind in (MOVE, PLACE)
+            tree.variables[own[slot]].observed = state.now
+        reaches_down |= _mark_variable(tree, work, own[slot], 0, 0)
     return reaches_down
 
 
 @subroutine
-def take_due(t: Tree, w: Work) -> None:
-    c = t.counters[0]
-    for k in range(c.due):
-        variable = t.variables[t.due[k]]
-        state.remember(t, w.journal, variable.block + IS_DUE, variable.block)
-        t.numbers[variable.block + IS_DUE], variable.moved = 0.0, c.now
-        _mark(t, w.top, variable.clique)
-    c.due = 0
+def take_events(tree: Tree, work: Work, events: Indices) -> bool:
+    """Mark what the events touch, but for those that leave. Returns whether any variable moves."""
+    state = tree.state[0]
+    reaches_down = False
+    for at in range(0, len(events), 2):
+        kind, index = events[at], events[at + 1]
+        if kind in (ADD, REMOVE):
+            reaches_down |= _take_factor_event(tree, work, kind, index)
+        elif kind != LEAVE:
+            variable = tree.variables[index]
+            if kind == CREATE:
+                variable.clique = NONE
+                variable.created = state.now
+                work.locals[state.locals] = index
+                state.locals += 1
+            if kind == SET:
+                variable.placed = state.now
+            moves = 1 if kind in (RELINEARIZE, SET) else 0
+            is_tested = 1 if kind in (CREATE, TEST_RANK) else 0
+            reaches_down |= _mark_variable(tree, work, index, moves, is_tested)
+    return reaches_down
+
+
+@subroutine
+def take_due(tree: Tree, work: Work) -> None:
+    state = tree.state[0]
+    for k in range(state.due):
+        variable = tree.variables[tree.due[k]]
+        layout.remember(tree, work.journal, variable)
+        tree.numbers[variable.block + IS_DUE] = 0.0
+        _mark_variable(tree, work, tree.due[k], 1, 0)
+    state.due = 0
 
 
 @inline
-def _count_priors(t: Tree, clique: Any) -> int:
-    below, count = children(t, clique), 0
-    for k in range(len(below)):
-        count += t.cliques[below[k]].frontal_count == 0
+def _count_priors(tree: Tree, clique: Any) -> int:
+    count = 0
+    for k in range(clique.child_count):
+        count += is_prior(tree.cliques[children(tree, clique)[k]])
     return count
 
 
 @inline
-def _is_spent_leaf(t: Tree, index: int) -> bool:
+def _is_spent_leaf(tree: Tree, index: int) -> bool:
     """Whether a clique's update is already the prior that its one variable would leave behind."""
-    if index == NONE or t.cliques[index].parent == NONE:
+    if index == NONE or tree.cliques[index].parent == NONE:
         return False
-    clique = t.cliques[index]
-    is_leaf = clique.frontal_count == 1 and _count_priors(t, clique) == clique.child_count
-    is_current = clique.marked != t.counters[0].now
-    return bool(is_leaf and is_current and _count_priors(t, t.cliques[clique.parent]) == 0)
+    clique = tree.cliques[index]
+    is_leaf = clique.frontal_count == 1 and _count_priors(tree, clique) == clique.child_count
+    is_current = clique.marked != tree.state[0].now
+    return bool(is_leaf and is_current and _count_priors(tree, tree.cliques[clique.parent]) == 0)
 
 
 @subroutine
-def take_leaving(t: Tree, w: Work, events: Indices) -> bool:
+def take_leaving(tree: Tree, work: Work, events: Indices) -> bool:
     """Returns whether any variable leaves. The oldest of a window mostly needs no elimination."""
-    c, any_leaves = t.counters[0], False
+    any_leaves = False
     for at in range(0, len(events), 2):
         if events[at] != LEAVE:
             continue
-        variable, any_leaves = t.variables[events[at + 1]], True
-        index, variable.left = variable.clique, c.now
-        if not _is_spent_leaf(t, index):
-            _mark(t, w.top, index)
+        any_leaves = True
+        variable = tree.variables[events[at + 1]]
+        variable.left = tree.state[0].now
+        index = variable.clique
+        if not _is_spent_leaf(tree, index):
+            _mark_path(tree, work.top, index)
             continue
-        leaf = t.cliques[index]
-        prior = as_prior(t, w, leaf)
+        leaf = tree.cliques[index]
+        prior = priors.prior_from(tree, work, leaf)
         if prior == NONE:
             break
-        state.swap_child(t, t.cliques[leaf.parent], index, prior)
-        t.cliques[prior].parent, leaf.marked = leaf.parent, -1 - prior  # which says how to undo it
-        c.panel_entries -= state.entries_of(leaf)
-        state.retire_leaving(t, w, index)
+        arena.swap_child(tree, tree.cliques[leaf.parent], index, prior)
+        tree.cliques[prior].parent = leaf.parent
+        leaf.marked = -1 - prior  # which says how to undo it
+        count_in_totals(tree, leaf, -1)
+        arena.retire_marginalized(tree, work, index)
     return any_leaves
 
 
 @inline
-def _depends_on_change(t: Tree, clique: Any) -> bool:
-    given, now = separator(t, clique), t.counters[0].now
-    for k in range(len(given)):
-        if t.variables[given[k]].moved == now or t.variables[given[k]].left == now:
+def _any_moves(tree: Tree, variables: Indices, or_leaves: bool) -> bool:
+    now = tree.state[0].now
+    for k in range(len(variables)):
+        variable = tree.variables[variables[k]]
+        if variable.moved == now or (or_leaves and variable.left == now):
             return True
     return False
 
 
+@inline
+def _adopt_orphan(tree: Tree, work: Work, index: int, relinearize: int) -> None:
+    """Its variables must stay where it was linearised, unless it is a prior, which can follow."""
+    state = tree.state[0]
+    work.orphans[state.orphans] = index
+    state.orphans += 1
+    orphan = tree.cliques[index]
+    given = separator(tree, orphan)
+    follows = is_prior(orphan) and (
+        orphan.row_count <= _MOST_ROWS_OF_SMALL_PRIOR
+        or relinearize & LARGE_PRIORS != 0
+        or _any_moves(tree, given, False)
+    )
+    for k in range(len(given)):
+        if not follows:
+            tree.variables[given[k]].pinned = state.now
+        if is_prior(orphan):
+            tree.variables[given[k]].in_prior = state.now
+
+
 @subroutine
-def gather_top(t: Tree, w: Work, reaches_down: bool) -> None:
+def gather_top(tree: Tree, work: Work, reaches_down: bool, relinearize: int) -> None:
     """Extend the top to each clique with a variable that moves or leaves; list what it holds."""
-    c, done = t.counters[0], 0
-    while done < c.top:
-        clique = t.cliques[w.top[done]]
-        own, held, below = frontals(t, clique), factors_at(t, clique), children(t, clique)
-        for k in range(len(own)):
-            w.locals[c.locals], c.locals = own[k], c.locals + 1
-        for k in range(len(held)):
-            if t.factors[held[k]].removed != c.now:
-                w.gathered[c.gathered], c.gathered = held[k], c.gathered + 1
-        for k in range(len(below)):
-            child = t.cliques[below[k]]
+    state = tree.state[0]
+    done = 0
+    while done < state.top:
+        clique = tree.cliques[work.top[done]]
+        done += 1
+        for k in range(clique.frontal_count):
+            work.locals[state.locals] = frontals(tree, clique)[k]
+            state.locals += 1
+        for k in range(clique.factor_count):
+            index = factors_at(tree, clique)[k]
+            if tree.factors[index].removed != state.now:
+                work.gathered[state.gathered] = index
+                state.gathered += 1
+        for k in range(clique.child_count):
+            index = children(tree, clique)[k]
+            child = tree.cliques[index]
+            if child.marked == state.now:
+                continue
             if (
                 reaches_down
-                and child.frontal_count
-                and child.marked != c.now
-                and _depends_on_change(t, child)
+                and not is_prior(child)
+                and _any_moves(tree, separator(tree, child), True)
             ):
-                _mark(t, w.top, below[k])
-            if child.marked != c.now:
-                w.orphans[c.orphans], c.orphans = below[k], c.orphans + 1
-                for at in range(child.separator_count if child.frontal_count else 0):
-                    t.variables[separator(t, child)[at]].pinned = c.now
-        done += 1
+                _mark_path(tree, work.top, index)
+            else:
+                _adopt_orphan(tree, work, index, relinearize)
 
 
 @inline
-def _shift_prior(t: Tree, w: Work, place: int) -> bool:
-    """Restate a prior about the points that its variables move to. False if there is no room."""
-    c, old, row, moves = t.counters[0], t.cliques[w.orphans[place]], 0, False
-    given = separator(t, old)
-    for k in range(len(given)):
-        variable = t.variables[given[k]]
-        moves |= variable.moved == c.now
-        for component in range(variable.dim):
-            w.work[row] = t.numbers[step_of(variable) + component] * (variable.moved == c.now)
-            row += 1
+def _move_point(tree: Tree, work: Work, variable: Any) -> None:
+    """To its estimate, or to the value that it was set to. One that is there has not moved."""
+    state = tree.state[0]
+    is_set = variable.placed == state.now
+    moves = is_set
+    for k in range(variable.dim):
+        moves |= tree.numbers[layout.applied_at(variable) + k] != 0
+    variable.moved = state.now if moves else 0
     if moves:
-        index = as_prior(t, w, old)
-        if index == NONE:
-            return False
-        sides, front = tail(w.work, row), state.front_at(t.cliques[index])
-        prior_after_step(t, old, w.work, sides)
-        for column in range(row + 1):
-            t.reals[update_entry(t, front, row, column)] = sides[column]
-        w.retired[c.retired], c.retired, w.orphans[place] = w.orphans[place], c.retired + 1, index
+        state.relinearized += variable.relinearized < state.first_pass
+        variable.relinearized = state.now
+        layout.remember(tree, work.journal, variable)
+        estimate = layout.estimate_at(variable)
+        if is_set:
+            layout.copy(tree.numbers, layout.guess_at(variable), estimate, variable.size)
+        layout.copy(tree.numbers, estimate, variable.block, variable.size)
+
+
+@subroutine
+def move_points(tree: Tree, work: Work, relinearize: int) -> bool:
+    """Move linearisation points to the estimates. False if there is no room for the priors."""
+    state = tree.state[0]
+    for k in range(state.locals):
+        variable = tree.variables[work.locals[k]]
+        if variable.touched < state.first_pass:
+            variable.touched = state.now
+            work.touched[state.touched] = work.locals[k]
+            state.touched += 1
+        if variable.moved == state.now or (
+            relinearize & FREE_MOVES and variable.pinned != state.now
+        ):
+            _move_point(tree, work, variable)
+    for k in range(state.orphans):
+        old = tree.cliques[work.orphans[k]]
+        if is_prior(old) and (
+            old.is_root_form != state.is_root_form or _any_moves(tree, separator(tree, old), False)
+        ):
+            index = priors.restated(tree, work, old)
+            if index == NONE:
+                return False
+            arena.retire(tree, work, work.orphans[k])
+            work.orphans[k] = index
+    for k in range(state.locals):
+        variable = tree.variables[work.locals[k]]
+        if variable.moved == state.now:
+            for at in range(layout.step_at(variable), layout.holds_at(variable)):
+                tree.numbers[at] = 0.0
     return True
 
 
 @subroutine
-def move_points(t: Tree, w: Work, move_freely: bool) -> bool:
-    """Move points of linearisation to the estimates, which is free if no orphan has them."""
-    c = t.counters[0]
-    for k in range(c.locals):
-        variable = t.variables[w.locals[k]]
-        step, is_placed = step_of(variable), variable.changed == c.now
-        if move_freely and variable.pinned != c.now and variable.created != c.now:
-            variable.moved = c.now
-        if variable.moved == c.now:
-            state.remember(t, w.journal, variable.block, state.shifts_of(variable))
-            if t.numbers[variable.block + IS_WAITING] and not is_placed:
-                variable.moved = 0
-    for place in range(c.orphans):
-        if t.cliques[w.orphans[place]].frontal_count == 0 and not _shift_prior(t, w, place):
-            return False
-    for k in range(c.locals):
-        variable, is_still = t.variables[w.locals[k]], True
-        for step in range(step_of(variable), step_of(variable) + variable.dim):
-            is_still &= t.numbers[step] == 0
-        if variable.changed != c.now and is_still:
-            variable.moved = 0  # which also keeps the bits of a fixed one
-        elif variable.changed != c.now and variable.moved == c.now:
-            state.enlist(t.families[variable.family], variable.block)
-    state.run_enlisted(t.families)
-    for k in range(c.locals):
-        variable = t.variables[w.locals[k]]
-        if variable.touched < c.first_pass:
-            variable.touched, w.touched[c.touched], c.touched = c.now, w.locals[k], c.touched + 1
-        if variable.moved == c.now:
-            c.relinearized += variable.relinearized < c.first_pass
-            variable.relinearized = c.now
-            for at in range(variable.size):
-                t.numbers[variable.block + at] = t.numbers[state.estimate_of(variable) + at]
-            for at in range(step_of(variable), state.shifts_of(variable)):
-                t.numbers[at] = 0.0
-    return True
-
-
-@subroutine
-def linearize_factors(t: Tree, listed: Indices) -> bool:
-    """Fill the factors' records. If one is not finite, it is the culprit."""
-    for k in range(len(listed)):
-        state.enlist(t.groups[t.factors[listed[k]].group], t.factors[listed[k]].row)
-    state.run_enlisted(t.groups)
-    for k in range(len(listed)):
-        factor = t.factors[listed[k]]
-        if not math.isfinite(doubles_at(t.groups[factor.group].costs + 8 * factor.row, 1)[0]):
-            t.counters[0].status, t.counters[0].culprit = state.NOT_FINITE, listed[k]
-            return False
-    return True
+def linearize_top(tree: Tree, work: Work) -> bool:
+    """The factors that are new, or have moved. If any is not finite, `checked` lists those."""
+    state = tree.state[0]
+    count = 0
+    for k in range(state.gathered):
+        factor = tree.factors[work.gathered[k]]
+        if factor.clique == NONE or _any_moves(tree, members(tree, factor), False):
+            work.checked[count] = work.gathered[k]
+            count += 1
+            if factor.linearized < state.first_pass:
+                factor.linearized = state.now
+                work.linearized[state.linearized] = work.gathered[k]
+                state.linearized += 1
+    layout.linearize(tree, tree.groups, window(work.checked, 0, count))
+    for k in range(count):
+        if not math.isfinite(layout.cost_in(tree.groups, tree.factors[work.checked[k]])):
+            state.status = layout.NOT_FINITE
+            work.checked[state.checked] = work.checked[k]
+            state.checked += 1
+    return bool(state.checked == 0)

@@ -1,205 +1,217 @@
 """Carries out an update: all of it, or none."""
 
-import functools
-import math
-from typing import Any
+import copy
 
 import numpy as np
 
-from factree.incremental import queries, readings, state
-from factree.incremental.attach import Thresholds
-from factree.incremental.detach import LEAVE, MOVE, TOUCH
+from factree.incremental import queries, snapshot
+from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
+from factree.incremental.elimination import MOST_GROWTH
+from factree.incremental.marginalization import learn_gauge
+from factree.incremental.passes import Memory, Passes, events_for
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
-from factree.incremental.store import COUNTER, Store
-from factree.incremental.transaction import (
-    NOTHING,
-    STAND_BY,
-    WHAT_IS_DUE,
-    WHAT_IS_FREE,
-    run_pass,
-    undo,
-)
-from factree.incremental.window import Window
-from factree.jit import board, host
+from factree.incremental.step_control import tolerances_for
+from factree.incremental.store import AT, Store
+from factree.incremental.transaction import undo
+from factree.incremental.window import IdRuns, Window
 
-_NO_EVENTS = np.empty(0, np.int32)
-_UNSETTLED, _WEAK, _FILL = map(COUNTER.__getitem__, ("is_unsettled", "weak", "panel_entries"))
-_CONFIRMED, _FIRST_PASS = COUNTER["is_confirmed"], COUNTER["first_pass"]
-_TOUCHED, _RELINEARIZED, _RELEASED = (COUNTER[k] for k in ("touched", "relinearized", "released"))
-
-_REPEAT_FROM = 5  # times the threshold: a new factor's variable moved too far for one linear step
-_LEAST_STEP = 1e-11
-_MOST_THREADS, _DEMAND_FOR_HELP = 4, 2_000_000  # cycles of large fronts, in the last few passes
-_LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
-_FILL_GROWTH, _LEAST_FILL = 1.6, 50_000
+_FILL_GROWTH = 1.6  # for each factor, after which the whole tree is ordered anew
+_LEAST_FILL = 50_000
+# An empty update relinearises steps of over this many standard deviations, or this much of a
+# given threshold.
+_REFINE_TO = 1e-3, 0.01
+_GROWTH_FOR_CHOLESKY = MOST_GROWTH[0] / 1000
+_LEAST_UPDATES_IN_ROOT_FORM = 50
 
 
 class Engine:
-    """`memory` holds what later updates depend on besides the tree, as plain numbers."""
-
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.store = settings, Store(settings.linear_solver == "qr")
+        self.settings = settings
+        self.store = Store()
+        self.memory = Memory(is_root_form=settings.linear_solver == "qr")
         self.slot_of_serial: dict[int, int] = {}
+        self.order: dict[int, Name] = {}  # the variables by slot, in order of creation
+        self.departed: dict[str, IdRuns] = {}  # by family
         lag = settings.lag_seconds if settings.lag_steps is None else settings.lag_steps - 1
         self.window = None if lag is None else Window(lag)
-        self.order: dict[int, Name] = {}  # the variables by slot, in order of creation
-        self.memory: dict[str, Any] = {
-            "serial": 0, "step": 0, "updates": 0, "fill_per_factor": 0.0,
-            "radius": math.inf, "faint": 0, "has_priors": False,
-        }  # fmt: skip
-        threshold, is_dog_leg = float(settings.relinearize_threshold), settings.method == "dog-leg"
-        propagate = 0.0 if is_dog_leg else float(settings.propagate_threshold)
-        self._thresholds = Thresholds(
-            threshold, propagate, max(_REPEAT_FROM * threshold, _LEAST_STEP)
-        )
+        self._tolerances = tolerances_for(settings, is_refining=False)
+        self._examined_groups = -1
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
         """Returns the new stamps by slot, and the slots that the caller asked to marginalise."""
         staging.set_values(changes.values)
         if changes.holds:
-            staging.hold(changes)
+            staging.hold(changes.holds)
         if changes.removals:
-            staging.remove(changes.removals)
+            staging.remove([self.slot_of_serial[serial] for serial in changes.removals])
         for factors, serials in changes.additions:
             (staging.add_single if type(serials) is int else staging.add)(factors, serials)
-        stamps, leaving = {}, []
+        stamps = {}
         for (family, label), stamp in changes.stamps.items():
             stamps[staging.slot_of(family, label)] = stamp
+        requested = []
         for keys in changes.leaving:
-            leaving += staging.slots_of(keys)
-        return stamps, leaving
+            requested += staging.slots_of(keys)
+        return stamps, list(dict.fromkeys(requested)) if requested else requested
 
-    def _passes(self, staging: Staging, relinearize: int, leaving: list[int]) -> tuple[int, int]:
-        """Returns a status and the count of passes."""
-        (tree, work), counters, settings = self.store.views(), self.store.counters, self.settings
-        listed, count = np.array(staging.events, np.int32), 0
-        if (
-            counters[_FILL] > _LEAST_SHARED_FILL
-            and work.board.item(board.DEMAND) > _DEMAND_FOR_HELP
-            and not work.board.item(board.HELPERS)
-        ):
-            helping = functools.partial(run_pass, tree, work, listed, STAND_BY, self._thresholds)
-            board.call_helpers(work.board, helping, min(host.thread_count(), _MOST_THREADS))
-        while True:
-            status, count = run_pass(tree, work, listed, relinearize, self._thresholds), count + 1
-            if status == state.OK and counters[_WEAK]:
-                readings.explain_weak_pivots(self, staging)
-            if status == state.OK and settings.method == "dog-leg":
-                readings.shorten_step(self)
-            if (
-                status != state.OK
-                or relinearize == NOTHING
-                or count >= settings.max_iterations
-                or not counters[_UNSETTLED]
-            ):
-                break
-            listed, relinearize = _NO_EVENTS, WHAT_IS_DUE
-        if status == state.OK and leaving:  # last, so that their priors are made at the best point
-            listed = np.array([word for slot in leaving for word in (LEAVE, slot)], np.int32)
-            status = run_pass(tree, work, listed, min(relinearize, WHAT_IS_FREE), self._thresholds)
-            if status == state.OK and settings.method == "dog-leg":
-                readings.shorten_step(self)
-        return status, count
+    def _unsettled(self) -> list[int]:
+        """The variables whose steps an empty update has to take up."""
+        threshold = self.settings.relinearize_threshold
+        found = []
+        for family in self.store.families.values():
+            slots = list(family.slots.values())
+            steps = abs(snapshot.block_columns(self.store, slots, family.step, family.space.dim))
+            if threshold is None:
+                information = snapshot.block_columns(
+                    self.store, slots, family.information, family.space.dim
+                )
+                is_large = steps * np.sqrt(information) > _REFINE_TO[0] * self.memory.noise_scale
+            else:
+                is_large = steps > _REFINE_TO[1] * threshold
+            found += np.compress(is_large.any(axis=1), slots).tolist()
+        return found
 
-    def _run(
-        self, staging: Staging, relinearize: int, leaving: list[int], memory: dict[str, Any]
-    ) -> int:
-        """Returns the count of passes. Each new attempt starts from `memory`."""
-        store = self.store
-        while True:
-            status, count = self._passes(staging, relinearize, leaving)
-            if status == state.OK:
-                return count
-            culprit = int(store.counters[COUNTER["culprit"]])
-            error = readings.failure(self, status, culprit) if status < state.MALFORMED else None
-            undo(*store.views())
-            self.memory.update(memory)
-            if error is None:
-                store.make_room(status)
-            elif relinearize == NOTHING:
-                raise error
-            else:  # an old factor may be finite only where it was, and must not block the new ones
-                relinearize = NOTHING
+    def _can_return_to_cholesky(self, memory: Memory) -> bool:
+        """It looks at the whole tree, but so seldom that this costs each update a constant."""
+        memory.updates_in_root_form += 1
+        if memory.updates_in_root_form < max(_LEAST_UPDATES_IN_ROOT_FORM, len(self.order)):
+            return False
+        memory.updates_in_root_form = 0
+        homes = self.store.variables["clique"][list(self.order)]
+        return bool(self.store.cliques["growth"][homes].max(initial=0) < _GROWTH_FOR_CHOLESKY)
+
+    def _prepare(
+        self, staging: Staging, memory: Memory, any_leaves: bool
+    ) -> tuple[Passes, int, bool]:
+        """Returns the passes, what the first relinearises, and whether all is ordered anew."""
+        settings = self.settings
+        is_empty = not staging.events and not any_leaves
+        most_fill = memory.fill_per_factor * _FILL_GROWTH * len(self.slot_of_serial)
+        reorders = 0 < most_fill < self.store.counters[AT.fill]
+        may_return = memory.is_root_form and settings.linear_solver != "qr"
+        if may_return and self._can_return_to_cholesky(memory):
+            memory.is_root_form = False
+        if reorders or memory.is_root_form != self.memory.is_root_form:
+            staging.events += events_for(TOUCH, self.order)
+        tolerances = self._tolerances
+        if is_empty:
+            staging.events += events_for(RELINEARIZE, self._unsettled())
+            tolerances = tolerances_for(settings, is_refining=True)
+        memory.updates_since_due += 1
+        relinearize = FREE_MOVES
+        is_time = memory.updates_since_due >= settings.relinearize_every
+        if is_time or is_empty or reorders or settings.relinearize_threshold == 0:
+            memory.updates_since_due = 0
+            relinearize |= DUE | LARGE_PRIORS
+        elif any_leaves and settings.relinearize_threshold is None:
+            relinearize |= DUE  # before its errors are kept for good
+        return Passes(staging, settings, memory, tolerances), relinearize, reorders
 
     def update(self, changes: Changes) -> Update:
-        store, memory, settings = self.store, self.memory.copy(), self.settings
-        staging = Staging(store, self.slot_of_serial, memory["has_priors"])
+        store = self.store
+        staging = Staging(store, self.slot_of_serial)
+        memory = self.memory.copy()
+        gauge = store.gauge
         try:
-            stamps, leaving = self._stage(staging, changes)
-            events, gone = staging.events, self.window.expired(stamps) if self.window else []
-            for slot in gone:
-                events += LEAVE, slot
-            if leaving:
-                gone += (leaving := [slot for slot in dict.fromkeys(leaving) if slot not in gone])
-            most_fill = memory["fill_per_factor"] * _FILL_GROWTH * len(self.slot_of_serial)
-            if reorder := 0 < most_fill < store.counters[_FILL]:
-                events += [word for slot in self.order for word in (TOUCH, slot)]
-            is_due = not events or reorder or memory["updates"] + 1 >= settings.relinearize_every
-            if not events and not leaving:  # an empty update is a call to refine
-                events += [word for slot in readings.unsettled(self) for word in (MOVE, slot)]
-            is_due = is_due or settings.relinearize_threshold == 0
-            count = self._run(staging, WHAT_IS_DUE if is_due else WHAT_IS_FREE, leaving, memory)
-            self._remember(staging, is_due, reorder)
-            names, freed = [], staging.removed
+            stamps, requested = self._stage(staging, changes)
+            expired = self.window.expired(stamps) if self.window else []
+            if requested:
+                expired = [slot for slot in expired if slot not in set(requested)]
+            if (expired or requested) and self._examined_groups != len(store.groups):
+                store.gauge = copy.deepcopy(gauge)
+                learn_gauge(store, [*self.slot_of_serial.values(), *staging.added.values()])
+            passes, relinearize, reorders = self._prepare(
+                staging, memory, bool(expired or requested)
+            )
+            iterations = passes.run(relinearize, expired, requested)
+            self._remember(memory, staging, passes, reorders)
+            gone = passes.departure.variables
+            names = [staging.created.get(slot) or self.order[slot] for slot in gone]
+            freed = staging.removed
             if gone:
-                self.memory["has_priors"] = True
-                for slot in gone:
-                    names.append(staging.created.get(slot) or self.order[slot])
-                freed = freed + store.views()[1].released[: store.counters[_RELEASED]].tolist()
-            released, report = store.factors_at(freed), self._report(count, reorder, names)
+                marginalized = store.views()[1].released[: store.counters[AT.released]].tolist()
+                freed = freed + marginalized + passes.departure.discarded_factors
+            released = store.factors_at(freed)
+            report = self._report(iterations, reorders, passes, names)
         except BaseException:
-            if not store.counters[_CONFIRMED] and store.counters[_FIRST_PASS]:
+            if not store.counters[AT.is_confirmed] and store.counters[AT.first_pass]:
                 undo(*store.views())
+            if store.gauge is not gauge:
+                store.forget_gauge(gauge)
+                self._examined_groups = -1
             staging.undo()
-            self.memory = memory
             raise
         try:
-            self._confirm(staging, stamps, gone, released)
+            self._confirm(staging, memory, stamps, gone, released)
         except KeyboardInterrupt as interrupt:
-            self._confirm(staging, stamps, gone, released)
+            self._confirm(staging, memory, stamps, gone, released)
             interrupt.add_note("The update had already taken effect.")
             raise
+        if store.gauge is not gauge:
+            self._examined_groups = len(store.groups)
         if released:
             store.give_back_factors(released)
         for place, slot in enumerate(gone):
             names[place][0].free.append(slot)
         return report
 
-    def _report(self, count: int, reordered: bool, gone: list[Name]) -> Update:
-        store, counters = self.store, self.store.counters
-        rows, touched = np.empty((counters[_TOUCHED], 3), np.uint64), store.views()[1].touched
-        queries.name_touched(store.variables, store.labels, touched, counters[_FIRST_PASS], rows)
-        families = store.numbered_families
-        return Update(count, reordered, len(rows), counters[_RELINEARIZED], families, rows, gone)
+    def _report(self, iterations: int, reordered: bool, passes: Passes, gone: list[Name]) -> Update:
+        store = self.store
+        counters = store.counters
+        rows = np.empty((counters[AT.touched], 3), np.uint64)
+        touched = store.views()[1].touched
+        queries.name_touched(store.variables, store.labels, touched, counters[AT.first_pass], rows)
+        return Update(
+            iterations,
+            reordered,
+            len(rows),
+            counters[AT.relinearized],
+            len(passes.departure.discarded_factors),
+            store.numbered_families,
+            rows,
+            gone,
+        )
 
-    def _remember(self, staging: Staging, was_due: bool, reordered: bool) -> None:
-        memory, fill = self.memory, self.store.counters[_FILL]
+    def _remember(self, memory: Memory, staging: Staging, passes: Passes, reordered: bool) -> None:
+        fill = self.store.counters[AT.fill]
+        memory.noise_scale = self.store.measures[AT.noise_scale]
         if staging.created:
-            memory["step"] += 1
-        memory["updates"] = 0 if was_due else memory["updates"] + 1
-        if reordered or (fill > _LEAST_FILL and not memory["fill_per_factor"]):
+            memory.step += 1
+        if passes.has_iterated:  # and so has taken all that was due
+            memory.updates_since_due = 0
+        if not passes.is_settled:
+            memory.updates_since_due = self.settings.relinearize_every
+        if not memory.free_directions:
+            memory.least_pivot = 0.0
+        if reordered or (fill > _LEAST_FILL and not memory.fill_per_factor):
             count = len(self.slot_of_serial) + len(staging.added)
-            memory["fill_per_factor"] = max(fill, _LEAST_FILL) / max(count, 1)
+            memory.fill_per_factor = max(fill, _LEAST_FILL) / max(count, 1)
 
     def _confirm(
         self,
         staging: Staging,
+        memory: Memory,
         stamps: dict[int, float],
         gone: list[int],
         released: dict[int, tuple[int, ...]],
     ) -> None:
         """Doing this twice is the same as doing it once, so Ctrl-C cannot leave it half done."""
-        store, slot_of_serial = self.store, self.slot_of_serial
-        store.counters[_CONFIRMED] = 1
+        slot_of_serial = self.slot_of_serial
+        self.store.counters[AT.is_confirmed] = 1
+        self.memory = memory
         slot_of_serial.update(staging.added)
-        for slot, record in released.items():
-            if slot_of_serial.get(record[0]) == slot:
-                del slot_of_serial[record[0]]
+        for slot, (serial, *_) in released.items():
+            if slot_of_serial.get(serial) == slot:
+                del slot_of_serial[serial]
         self.order.update(staging.created)
         for slot in gone:
             if name := self.order.get(slot):
-                name[0].slots.pop(name[1], None)
+                family, label = name
+                if family.family.name not in self.departed:
+                    self.departed[family.family.name] = IdRuns()
+                self.departed[family.family.name].add(label)
+                family.slots.pop(label, None)
                 del self.order[slot]
         if self.window:
             self.window.advance(stamps, gone)

@@ -2,45 +2,17 @@
 
 from typing import Any
 
+import numpy as np
+
 from factree.elimination.graph import NONE, Indices
-from factree.incremental import state
-from factree.incremental.cliques import prior_after_step, record_of, update_entry
-from factree.incremental.state import (
-    Tree,
-    Work,
-    children,
-    factors_at,
-    frontals,
-    members,
-    separator,
-    step_of,
-)
+from factree.incremental import layout, priors
+from factree.incremental.elimination import inverse_pivot
+from factree.incremental.layout import Tree, Work, children, frontals
 from factree.jit.host import LANES
 from factree.jit.kernel import direct, inline, kernel
-from factree.jit.spans import spans, tail
+from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
-from factree.linear.front import Floats, Front, strips
-from factree.linear.records import record_entry
-
-
-@direct
-@kernel
-def estimate(variables: Any, families: Any, numbers: Floats, listed: Indices) -> None:
-    """Fill in the estimates of some variables. One that waits, or has no step, is at its point."""
-    variables, families, numbers, listed = spans((variables, families, numbers, listed))
-    for k in range(len(listed)):
-        variable, moves = variables[listed[k]], False
-        for at in range(variable.dim):
-            moves |= numbers[step_of(variable) + at] != 0
-        family = families[variable.family]
-        if moves and not numbers[variable.block + state.IS_WAITING]:
-            state.enlist(family, variable.block)
-            if family.count == state.LEAST_CAPACITY:
-                state.run_enlisted(families)
-        else:
-            for at in range(variable.size):
-                numbers[state.estimate_of(variable) + at] = numbers[variable.block + at]
-    state.run_enlisted(families)
+from factree.linear.front import Floats, Front
 
 
 @direct
@@ -49,194 +21,183 @@ def name_touched(variables: Any, labels: Any, touched: Indices, since: int, rows
     """A row for each: its two labels, and whether it was relinearised since a pass."""
     variables, labels, touched, rows = spans((variables, labels, touched, rows))
     for k in range(len(rows) // 3):
-        rows[3 * k], rows[3 * k + 1] = labels[2 * touched[k]], labels[2 * touched[k] + 1]
+        rows[3 * k] = labels[2 * touched[k]]
+        rows[3 * k + 1] = labels[2 * touched[k] + 1]
         rows[3 * k + 2] = variables[touched[k]].relinearized >= since
 
 
 @kernel
-def list_trees(t: Tree, stack: Indices, count: int, found: Indices) -> int:
+def linearize(tree: Tree, factors: Indices) -> None:
+    tree, factors = spans((tree, factors))
+    layout.linearize(tree, tree.groups, factors)
+
+
+@kernel
+def complete_variables(tree: Tree, listed: Indices) -> None:
+    """Fill in their estimates and their diagonals of H."""
+    tree, listed = spans((tree, listed))
+    layout.update_estimates(tree, listed)
+    for k in range(len(listed)):
+        clique = tree.cliques[tree.variables[listed[k]].clique]
+        if frontals(tree, clique)[0] == listed[k]:
+            diagonal = tail(tree.reals, layout.diagonal_at(clique))
+            for at in range(clique.frontal_count):
+                variable = tree.variables[frontals(tree, clique)[at]]
+                for component in range(variable.dim):
+                    tree.numbers[layout.information_at(variable) + component] = diagonal[component]
+                diagonal = tail(diagonal, variable.dim)
+
+
+@kernel
+def list_trees(tree: Tree, stack: Indices, count: int, found: Indices) -> int:
     """Put the trees of the roots on a stack at the end of `found`. Returns where they start."""
-    t, stack, found = spans((t, stack, found))
+    tree, stack, found = spans((tree, stack, found))
     start = len(found)
     while count:
-        count, start = count - 1, start - 1
+        count -= 1
+        start -= 1
         found[start] = stack[count]
-        below = children(t, t.cliques[found[start]])
+        below = children(tree, tree.cliques[found[start]])
         for k in range(len(below)):
-            stack[count], count = below[k], count + 1
+            stack[count + k] = below[k]
+        count += len(below)
     return start
 
 
 @kernel
-def list_path(t: Tree, w: Work, listed: Indices) -> tuple[int, int]:
+def list_path(tree: Tree, work: Work, listed: Indices) -> tuple[int, int]:
     """Put the cliques from some variables up to their roots at the end of `top`, children first.
 
     Returns where they start, and the count of their pivots.
     """
-    t, w, listed = spans((t, w, listed))
-    c, start, pivots = t.counters[0], len(w.top), 0
-    c.now += 1
+    tree, work, listed = spans((tree, work, listed))
+    state = tree.state[0]
+    state.now += 1
+    start = len(work.top)
+    pivots = 0
     for k in range(len(listed)):
-        index, length = t.variables[listed[k]].clique, 0
-        while index != NONE and t.cliques[index].marked != c.now:
-            t.cliques[index].marked, w.orphans[length], length = c.now, index, length + 1
-            pivots, index = pivots + t.cliques[index].pivot_count, t.cliques[index].parent
+        index = tree.variables[listed[k]].clique
+        length = 0
+        while index != NONE and tree.cliques[index].marked != state.now:
+            tree.cliques[index].marked = state.now
+            work.orphans[length] = index
+            length += 1
+            pivots += tree.cliques[index].pivot_count
+            index = tree.cliques[index].parent
         start -= length
         for at in range(length):
-            w.top[start + at] = w.orphans[at]
+            work.top[start + at] = work.orphans[at]
     return start, pivots
+
+
+@inline
+def _free_motion(tree: Tree, clique: Any, sides: Floats, solved: Floats) -> float:
+    """What forward substitution left on pivots that nothing measures, squared and scaled."""
+    front = layout.front_at(clique)
+    total = 0.0
+    row = 0
+    for k in range(clique.frontal_count):
+        variable = tree.variables[frontals(tree, clique)[k]]
+        for component in range(variable.dim):
+            is_free = not tree.numbers[layout.holds_at(variable) + component]
+            if is_free and inverse_pivot(tree, front, row) == 0:
+                rest = sides[row]
+                for column in range(row):
+                    entry = tree.reals[dense.row_start(front, row, 0) + column * LANES]
+                    rest -= entry * solved[column]
+                total += rest**2 / max(tree.reals[layout.diagonal_at(clique) + row], 1e-300)
+            row += 1
+    return total
 
 
 @kernel
 def solve_on_path(
-    t: Tree, w: Work, start: int, unknowns: Indices, y: Floats, out: Floats, diagonal: Floats
-) -> bool:
-    """Each row of `out` becomes a column of L^-1, on the path's pivots; `diagonal` gets H's.
+    tree: Tree, work: Work, start: int, unknowns: Indices, y: Floats, out: Floats, free: Floats
+) -> None:
+    """Each row of `out` becomes a column of L^-1, on the path's pivots; and each entry of `free`
+    how much that unknown moves along directions that nothing measures.
 
     Unknowns are places in `numbers`. `y` is zero, and has room for the tallest front after those.
-    Returns whether a result depends on a pivot that had to be held.
     """
-    t, w, unknowns, y, out, diagonal = spans((t, w, unknowns, y, out, diagonal))
-    at, pivots, is_weak = 0, len(t.numbers), False
+    tree, work, unknowns, y, out, free = spans((tree, work, unknowns, y, out, free))
+    first_pivot = len(tree.numbers)
+    pivots = tail(y, first_pivot)
+    sides = tail(work.front, LANES)
     for side in range(len(unknowns)):
         y[unknowns[side]] = 1.0
-        for place in range(start, len(w.top)):
-            clique, row = t.cliques[w.top[place]], 0
-            own, front = frontals(t, clique), state.front_at(clique)
-            for k in range(len(own)):
-                first = step_of(t.variables[own[k]])
-                for unknown in range(first, first + t.variables[own[k]].dim):
-                    if unknown == unknowns[side]:
-                        diagonal[side] = t.reals[state.diagonal_at(clique) + row]
-                    is_held = t.reals[dense.row_start(front, row, 0) + row * LANES] == 0
-                    variable = t.variables[own[k]]
-                    is_free = t.numbers[state.shifts_of(variable) + unknown - first] == 0
-                    is_weak |= (
-                        is_held and is_free and not t.numbers[variable.block + state.IS_WAITING]
-                    )
-                    y[pivots + row], y[unknown], row = y[unknown], 0.0, row + 1
-            shifted = Front(front.pivot_count, front.row_count, pivots, front.panel, front.update)
-            dense.substitute_forward(t.reals, shifted, t.ints, clique.rows, y, w.work)
+        for place in range(start, len(work.top)):
+            clique = tree.cliques[work.top[place]]
+            row = 0
+            for k in range(clique.frontal_count):
+                variable = tree.variables[frontals(tree, clique)[k]]
+                first = layout.step_at(variable)
+                for unknown in range(first, first + variable.dim):
+                    pivots[row] = sides[row] = y[unknown]
+                    y[unknown] = 0.0
+                    row += 1
+            own = layout.front_at(clique)
+            front = Front(own.pivot_count, own.row_count, first_pivot, own.panel, own.update)
+            dense.substitute_forward(tree.reals, front, tree.ints, clique.rows, y, work.front)
+            if clique.held_count:
+                free[side] += _free_motion(tree, clique, sides, pivots)
             for k in range(row):
-                out[at], at = y[pivots + k], at + 1
-    return is_weak
-
-
-@inline
-def _add_factor_block(t: Tree, factor: Any, index: int, block: Floats) -> None:
-    own, record, run = members(t, factor), record_of(t, factor), t.shapes.runs[factor.group]
-    column, dim, width = 0, t.variables[index].dim, run.record_size // max(run.height, 1)
-    for slot in range(len(own)):
-        for i in range(dim if own[slot] == index else 0):
-            for j in range(i + 1):
-                total = 0.0 if run.height else record[record_entry(column + i, column + j)]
-                for line in range(run.height):
-                    total += record[line * width + column + i] * record[line * width + column + j]
-                block[i * dim + j] += total
-        column += t.variables[own[slot]].dim
-
-
-@inline
-def _add_prior_block(t: Tree, prior: Any, first: int, dim: int, block: Floats) -> None:
-    front = state.front_at(prior)
-    for i in range(first, first + dim):
-        for j in range(first, i + 1):
-            total = 0.0 if t.use_qr else t.reals[update_entry(t, front, i, j)]
-            for line in range(j + 1 if t.use_qr else 0):
-                total += (
-                    t.reals[update_entry(t, front, i, line)]
-                    * t.reals[update_entry(t, front, j, line)]
-                )
-            block[(i - first) * dim + j - first] += total
+                out[k] = pivots[k]
+            out = tail(out, row)
 
 
 @kernel
-def own_information(t: Tree, w: Work, index: int, block: Floats) -> None:
-    """Add the lower triangle of a variable's diagonal block of H, from the cliques that have it."""
-    t, w, block = spans((t, w, block))
-    w.top[0], count = t.variables[index].clique, 1
-    while count:
-        count -= 1
-        clique = t.cliques[w.top[count]]
-        for k in range(clique.factor_count):
-            factor = t.factors[factors_at(t, clique)[k]]
-            # An undone update may have used its record.
-            state.enlist(t.groups[factor.group], factor.row)
-            state.run_enlisted(t.groups)
-            _add_factor_block(t, factor, index, block)
-        for k in range(clique.child_count):
-            child, row = t.cliques[children(t, clique)[k]], 0
-            for at in range(child.separator_count):
-                if separator(t, child)[at] == index and child.frontal_count:
-                    w.top[count], count = children(t, clique)[k], count + 1
-                elif separator(t, child)[at] == index:
-                    _add_prior_block(t, child, row, t.variables[index].dim, block)
-                row += t.variables[separator(t, child)[at]].dim
-
-
-@kernel
-def prior_cost(t: Tree, w: Work, priors: Indices) -> float:
-    """Of the listed priors, at the variables' steps."""
-    t, w, priors = spans((t, w, priors))
+def prior_costs(tree: Tree, work: Work, listed: Indices) -> float:
+    tree, work, listed = spans((tree, work, listed))
     total = 0.0
-    for k in range(len(priors)):
-        prior, row = t.cliques[priors[k]], 0
-        for at in range(prior.separator_count):
-            variable = t.variables[separator(t, prior)[at]]
-            for unknown in range(step_of(variable), step_of(variable) + variable.dim):
-                moves = 1 - t.numbers[variable.block + state.IS_WAITING]
-                w.work[row], row = t.numbers[unknown] * moves, row + 1
-        sides = tail(w.work, row)
-        prior_after_step(t, prior, w.work, sides)
-        for at in range(row + 1 if t.use_qr else 0):
-            total += sides[at] ** 2
-        total += 0.0 if t.use_qr else sides[row]
-    return total / 2
-
-
-@kernel
-def times_information(t: Tree, w: Work, listed: Indices, x: Floats, product: Floats) -> None:
-    """Add R' R x over the listed cliques. Both vectors are indexed as `numbers` is."""
-    t, w, listed, x, product = spans((t, w, listed, x, product))
     for k in range(len(listed)):
-        clique, count = t.cliques[listed[k]], 0
-        front, own = state.front_at(clique), frontals(t, clique)
-        for at in range(len(own)):
-            for component in range(t.variables[own[at]].dim):
-                w.targets[count], count = step_of(t.variables[own[at]]) + component, count + 1
-        for at in range(front.row_count - 1):
-            w.targets[count + at] = t.ints[clique.rows + at]
-        for pivot in range(count):
-            total, size = 0.0, count + front.row_count - 1
-            for row in range(pivot, size):
-                padded = row if row < count else row - count + strips(count) * LANES
-                entry = t.reals[dense.row_start(front, padded, 0) + pivot * LANES]
-                w.work[row] = 1 / entry if row == pivot and entry else entry
-                total += w.work[row] * x[w.targets[row]]
-            for row in range(pivot, size):
-                product[w.targets[row]] += w.work[row] * total
+        total += priors.prior_cost(tree, work, tree.cliques[listed[k]])
+    return total
+
+
+@inline
+def _transfer(tree: Tree, place: int, numbers: Floats, at: int, into_tree: bool) -> int:
+    if into_tree:
+        tree.reals[place] = numbers[at]
+    else:
+        numbers[at] = tree.reals[place]
+    return at + 1
 
 
 @kernel
-def copy_prior(t: Tree, index: int, triangle: Floats, into_tree: bool) -> None:
-    """Between a prior and its lower triangle by rows followed by its diagonal of H."""
-    t, triangle = spans((t, triangle))
-    prior, at = t.cliques[index], 0
-    for row in range(prior.row_count + 1):
-        for column in range(min(row + 1, prior.row_count)):
-            place = state.diagonal_at(prior) + column
-            if row < prior.row_count:
-                place = update_entry(t, state.front_at(prior), row, column)
-            if into_tree:
-                t.reals[place] = triangle[at]
-            else:
-                triangle[at] = t.reals[place]
-            at += 1
+def copy_prior(tree: Tree, index: int, numbers: Floats, into_tree: bool) -> None:
+    """To or from the parts that `prior_parts` lists, as far as `numbers` reaches."""
+    tree, numbers = spans((tree, numbers))
+    prior = tree.cliques[index]
+    size = wide(prior.row_count)
+    at = 0
+    for is_source in range(2):
+        start = layout.source_at(prior) if is_source else prior.numbers
+        is_root_form = prior.source_is_root_form if is_source else prior.is_root_form
+        for row in range(size if at < len(numbers) else 0):
+            for column in range(row + 1):
+                place = start + layout.triangle_entry(is_root_form, size, row, column)
+                at = _transfer(tree, place, numbers, at, into_tree)
+        start = start + layout.update_size(prior) if is_source else layout.diagonal_at(prior)
+        for k in range(min(prior.origin_size if is_source else 2 * size, len(numbers) - at)):
+            at = _transfer(tree, start + k, numbers, at, into_tree)
 
 
-@kernel
-def journal_steps(t: Tree, w: Work, listed: Indices) -> None:
-    t, w, listed = spans((t, w, listed))
-    for k in range(len(listed)):
-        variable = t.variables[listed[k]]
-        state.remember(t, w.journal, step_of(variable), state.seen_step_of(variable))
+def prior_parts(size: int, origin_size: int) -> dict[str, int]:
+    """The lengths of a prior's parts. Triangles are lower, and go by rows."""
+    triangle = size * (size + 1) // 2
+    return {
+        "update": triangle,
+        "diagonal": size,
+        "probe": size,
+        "source": triangle,
+        "origins": origin_size,
+    }
+
+
+def read_prior(tree: Tree, index: int) -> dict[str, Floats]:
+    prior = tree.cliques[index]
+    parts = prior_parts(int(prior["row_count"]), int(prior["origin_size"]))
+    ends = np.cumsum(list(parts.values()))
+    numbers = np.empty(ends[-1])
+    copy_prior(tree, index, numbers, False)
+    return dict(zip(parts, np.split(numbers, ends[:-1]), strict=True))

@@ -19,7 +19,7 @@ class Settings:
     lag_steps: int | None
     method: Literal["gauss-newton", "dog-leg"]
     linear_solver: Literal["cholesky", "qr"]
-    relinearize_threshold: float
+    relinearize_threshold: float | None
     relinearize_every: int
     propagate_threshold: float
     max_iterations: int
@@ -42,7 +42,7 @@ class Settings:
             else:
                 wanted = "a finite number of at least 0"
                 fits = isinstance(value, Real) and 0 <= float(value) < math.inf
-            is_unset = name.startswith("lag") and value is None
+            is_unset = name.startswith(("lag", "relinearize_threshold")) and value is None
             if not (fits or is_unset or name in ("method", "linear_solver")):
                 raise InvalidValueError(f"{name} must be {wanted}, not {value!r}.")
 
@@ -56,6 +56,8 @@ class Update:
     """Whether fill had grown so that the whole tree was ordered anew."""
     reeliminated_count: int
     relinearized_count: int
+    discarded_count: int
+    """Of factors that left the window unused, since their landmarks were too uncertain."""
     _families: list[Variables]
     _touched: NDArray[np.uint64]  # rows of a family's number, an id, and if it was relinearised
     _gone: list[Name]

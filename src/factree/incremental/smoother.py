@@ -15,7 +15,7 @@ from factree.errors import (
     UnknownVariableError,
 )
 from factree.geometry import checks
-from factree.incremental import queries, readings, snapshot, state
+from factree.incremental import snapshot
 from factree.incremental.engine import Engine
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Hold, estimates
@@ -27,6 +27,9 @@ from factree.model.variables import Keys, Variables, require_keys
 
 if TYPE_CHECKING:
     from factree.batch.covariance import Frame
+
+_STAMP_RESOLUTION = 0.01  # of the lag
+_FINE_STAMP = 1e-3  # seconds; fine enough for any lag
 
 
 class LiveHandle:
@@ -50,11 +53,13 @@ class LiveHandle:
 class Smoother:
     """Keeps an estimate up to date as measurements arrive. Changes wait until `update`.
 
-    With `lag_seconds` or `lag_steps`, older variables are marginalised. A variable is linearised
-    again when a component of its step passes `relinearize_threshold`, which is looked for in every
-    `relinearize_every`-th update. Back-substitution stops where steps change by less than
-    `propagate_threshold` standard deviations. An update that moves a newly measured variable far
-    iterates, up to `max_iterations` times. With thresholds of zero it iterates to the optimum.
+    With `lag_seconds` or `lag_steps`, older variables are marginalised. Each step is checked
+    against the factors that it touches, and shortened if it must be. An update iterates, up to
+    `max_iterations` times, while their linear models are off. Models that are slightly off are
+    renewed in every `relinearize_every`-th update. With `relinearize_threshold`, a variable is
+    linearised again when a component of its step passes that instead. Back-substitution stops where
+    steps change by less than `propagate_threshold` standard deviations. With both thresholds at
+    zero, an update iterates to the optimum. Cholesky gives way to QR while it would lose precision.
     """
 
     def __init__(
@@ -64,7 +69,7 @@ class Smoother:
         lag_steps: int | None = None,
         method: Literal["gauss-newton", "dog-leg"] = "gauss-newton",
         linear_solver: Literal["cholesky", "qr"] = "cholesky",
-        relinearize_threshold: float = 0.1,
+        relinearize_threshold: float | None = None,
         relinearize_every: int = 10,
         propagate_threshold: float = 0.02,
         max_iterations: int = 20,
@@ -81,8 +86,8 @@ class Smoother:
                 max_iterations=max_iterations,
             )
         )
-        self.changes, self.lineage = Changes(), secrets.token_hex(8)
-        self._one = np.zeros(1, np.int32)
+        self.changes = Changes()
+        self.lineage = secrets.token_hex(8)
 
     def __repr__(self) -> str:
         return f"<Smoother of {self.variable_count:,} variables and {self.factor_count:,} factors>"
@@ -97,10 +102,11 @@ class Smoother:
         if permanent:
             return [math.inf] * count
         if settings.lag_seconds is None:
-            return [self.engine.memory["step"]] * count
+            return [self.engine.memory.step] * count
         if time is None:
             raise InvalidValueError(f"With lag_seconds, {keys} needs time=, or permanent=True.")
-        if isinstance(time, float) and math.isfinite(time):
+        coarsest = max(_STAMP_RESOLUTION * settings.lag_seconds, _FINE_STAMP)
+        if isinstance(time, float) and math.ulp(time) <= coarsest:
             return [time] * count
         times = checks.as_array(time, f"The time of {keys}")
         if times.shape not in ((), keys.ids.shape):
@@ -108,6 +114,14 @@ class Smoother:
                 f"{keys} has shape {keys.ids.shape}, but its times have {times.shape}."
             )
         checks.require(np.isfinite(times), f"The time of {keys}", "is NaN or infinite")
+        kind = np.asarray(time).dtype
+        spacing = np.spacing(abs(times).astype(kind if kind.kind == "f" else np.float64))
+        if spacing.max(initial=0) > coarsest:
+            raise InvalidValueError(
+                f"The time of {keys}, {times.flat[spacing.argmax()]:.6g} as {kind}, is exact "
+                f"only to {spacing.max():.3g} s: too coarse for a lag of {settings.lag_seconds} s. "
+                "Give seconds as float64, or count them from the start of the run."
+            )
         stamps: list[float] = np.broadcast_to(times, keys.ids.shape).ravel().tolist()
         return stamps
 
@@ -133,34 +147,70 @@ class Smoother:
             self._family(family),
         )
         if is_stamped and (is_given or live is None or not live.slots.keys() >= set(labels)):
-            self.keep(keys, time=time, permanent=permanent)
+            self._stamp(keys, time, permanent)
         for place, label in enumerate(labels):
             changes.values[family, label] = rows[place % len(rows)]
 
+    def _stamp(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> None:
+        variables = [(keys.family, label) for label in keys.labels()]
+        self.changes.stamps.update(zip(variables, self._stamps(keys, time, permanent), strict=True))
+
+    def _refuse_departed(self, family: Variables, labels: Iterable[int]) -> None:
+        """At once, so that the update does not fail and drop the other changes."""
+        departed = self.engine.departed.get(family.name)
+        if departed is not None:
+            live = self.engine.store.families.get(family.name)
+            slots = live.slots if live else ()
+            for label in labels:
+                if (
+                    not (label in slots or (family, label) in self.changes.values)
+                    and label in departed
+                ):
+                    raise UnknownVariableError(
+                        f"{family[label]} has left the window, or was marginalised. "
+                        "To start it anew, `set` it first."
+                    )
+
+    def _present(self, keys: Keys) -> Keys:
+        self._refuse_departed(require_keys(keys).family, keys.labels())
+        return keys
+
+    def _check_members(self, factors: Factors) -> None:
+        if type(factors) is SingleFactor:
+            for keys in factors.members:
+                self._refuse_departed(keys.family, (keys.label,))
+            return
+        for family, column in zip(factors.families, factors.columns, strict=False):
+            if family is not None and len(factors):
+                self._refuse_departed(family, column[:, 0].tolist())
+
     def keep(self, keys: Keys, *, time: ArrayLike | None = None, permanent: bool = False) -> None:
         """Stamp variables anew so that they stay in the window, as for a landmark seen again."""
-        variables = [(keys.family, label) for label in require_keys(keys).labels()]
+        self._present(keys)
         if self.engine.window is not None:
-            self.changes.stamps.update(
-                zip(variables, self._stamps(keys, time, permanent), strict=True)
-            )
+            self._stamp(keys, time, permanent)
 
     def add(self, factors: Factors) -> LiveHandle:
-        """Add factors. Their variables must be set by the time of the update."""
-        memory, additions = self.engine.memory, self.changes.additions
-        first = memory["serial"]
-        if type(factors) is not SingleFactor and require_factors(factors, "Smoother.add").shape:
+        """Add factors. Their variables must be set by the time of the update.
+
+        A factor on a variable that has left is refused at once, and the other changes stand.
+        """
+        if type(factors) is not SingleFactor:
+            require_factors(factors, "Smoother.add")
+        if self.engine.departed:
+            self._check_members(factors)
+        memory = self.engine.memory
+        first = memory.serial
+        name = factors.form.residual.name
+        if factors.shape:
             serials = np.arange(first, first + len(factors))
-            memory["serial"] += len(serials)
-            additions.append((factors, serials))
-            return LiveHandle(
-                factors.form.residual.name, self.lineage, serials.reshape(factors.shape)
-            )
-        memory["serial"] += 1
-        additions.append(
-            (factors if type(factors) is SingleFactor else factors.singles()[0], first)
-        )
-        return LiveHandle(factors.form.residual.name, self.lineage, first)
+            memory.serial += len(serials)
+            self.changes.additions.append((factors, serials))
+            return LiveHandle(name, self.lineage, serials.reshape(factors.shape))
+        memory.serial += 1
+        single = factors if type(factors) is SingleFactor else factors.singles()[0]
+        self.changes.additions.append((single, first))
+        return LiveHandle(name, self.lineage, first)
 
     def _serials(self, handle: LiveHandle) -> NDArray[np.int64]:
         if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:
@@ -199,24 +249,25 @@ class Smoother:
             raise ShapeError(
                 f"{len(factors):,} factors cannot replace {np.unique(handle.serials).size:,}."
             )
+        self._check_members(factors)
         self.remove(handle)
         self.changes.additions.append((factors, np.ravel(handle.serials)))
 
     def fix(self, keys: Keys, components: Iterable[int] | None = None) -> None:
         """Hold variables, or some of their components, at their estimates or as just set."""
         self.changes.holds.append(
-            Hold(require_keys(keys), checked_components(keys, components), True)
+            Hold(self._present(keys), checked_components(keys, components), True)
         )
 
     def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
         """Undo `fix`."""
         self.changes.holds.append(
-            Hold(require_keys(keys), checked_components(keys, components), False)
+            Hold(self._present(keys), checked_components(keys, components), False)
         )
 
     def marginalize(self, keys: Keys) -> None:
         """Remove variables, and keep what their factors say about the others."""
-        self.changes.leaving.append(require_keys(keys))
+        self.changes.leaving.append(self._present(keys))
 
     def discard(self) -> None:
         """Drop the changes that wait."""
@@ -255,9 +306,7 @@ class Smoother:
                 return space.wrap(list(map(float, row)))
             family = self._family(keys.family)
             if family is not None and (slot := family.slots.get(label)) is not None:
-                tree, start = store.views()[0], store.blocks[slot] + family.estimate
-                self._one[0] = slot
-                queries.estimate(tree.variables, tree.families, tree.numbers, self._one)
+                start = store.blocks[slot] + family.estimate
                 return space.wrap(store.numbers[start : start + space.size].tolist())
         found = [waiting.get((keys.family, label)) for label in keys.labels()]
         is_old = np.array([row is None for row in found], np.bool_)
@@ -311,16 +360,16 @@ class Smoother:
         return [LiveHandle(name, self.lineage, serials) for name, serials in found if len(serials)]
 
     def is_determined(self, keys: Keys) -> Any:
-        """False for each variable that waits at its guess for more measurements."""
-        flags = snapshot.block_columns(
-            self.engine.store, self._locate(keys)[1], state.IS_WAITING, 1
-        )
-        return (flags == 0).reshape(keys.ids.shape)[()]
+        """False for each variable that waits, alone or with others, for more measurements."""
+        from factree.incremental import uncertainty
+
+        flags = uncertainty.is_determined(self.engine.store, self._locate(keys)[1])
+        return flags.reshape(keys.ids.shape)[()]
 
     @property
     def cost(self) -> float:
         """At the estimates, with that of the marginalised factors. It visits the whole graph."""
-        return readings.Costs(self.engine.store)()
+        return snapshot.cost(self.engine.store)
 
     def winners(self, handle: LiveHandle) -> Any:
         """For each max-mixture, the number of its likeliest component at the estimates."""
@@ -334,7 +383,7 @@ class Smoother:
 
     def graph(self) -> Graph:
         """The variables at their estimates, the factors, and priors for what was marginalised."""
-        return snapshot.as_graph(self.engine.store, list(self.engine.order), at_estimates=True)
+        return snapshot.graph_at_estimates(self.engine.store)
 
     def joint_covariance(self, *variables: Keys, frame: "Frame" = "body") -> Floats:
         """One matrix, with a block for each of the variables in the order given."""

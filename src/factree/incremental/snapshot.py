@@ -1,6 +1,7 @@
 """A smoother's variables, factors and priors as an ordinary graph."""
 
 import itertools
+import math
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,12 @@ from factree.elimination.ranges import spans_of
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.reduction import as_factors
 from factree.incremental import queries
+from factree.incremental.layout import FIXED
 from factree.incremental.staging import estimates
 from factree.incremental.store import LiveFamily, LiveGroup, Store
 from factree.linear.front import Floats
 from factree.model.charts import world_to_body
+from factree.model.dense import dense_factors
 from factree.model.factor import Factors
 from factree.model.graph import Graph
 from factree.model.mixture import Mixtures
@@ -22,6 +25,15 @@ from factree.model.noise import information_roots
 from factree.model.problem import Problem
 from factree.model.table import HAS_VALUE
 from factree.model.variables import Keys
+from factree.trace.launch import Launch, Port
+
+_ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
+
+
+def live_variables(store: Store) -> Indices:
+    """Those in the tree, by family and then in order of creation."""
+    slots = np.array([slot for f in store.families.values() for slot in f.slots.values()], np.int32)
+    return slots.compress(store.variables["clique"][slots] != NONE)
 
 
 def walk(store: Store, slots: list[int]) -> Indices:
@@ -39,16 +51,23 @@ def walk(store: Store, slots: list[int]) -> Indices:
 
 def lists_of(store: Store, index: int) -> list[Indices]:
     """A clique's frontal variables, separator, factors and children."""
-    _, _, start, _, _, _, *counts, _, _ = store.cliques.item(index)
+    clique = store.cliques[index]
+    counts = [int(clique[f"{kind}_count"]) for kind in ("frontal", "separator", "factor", "child")]
+    start = int(clique["lists"])
     ends = list(itertools.accumulate(counts, initial=start))
     return [store.ints[first:end] for first, end in itertools.pairwise(ends)]
 
 
-def prior_numbers(store: Store, index: int) -> Floats:
-    size = int(store.cliques["row_count"][index])
-    numbers = np.empty(size * (size + 3) // 2)
-    queries.copy_prior(store.views()[0], index, numbers, False)
-    return numbers
+def prior_rows(store: Store, index: int) -> Floats:
+    """A prior as the rows [A b] of a linear factor on its variables' steps."""
+    prior = store.cliques[index]
+    size = int(prior["row_count"])
+    lower = np.zeros((size, size))
+    lower[np.tril_indices(size)] = queries.read_prior(store.views()[0], index)["update"]
+    rows: Floats = (
+        lower.T if prior["is_root_form"] else information_roots(lower + np.tril(lower, -1).T)[0]
+    )
+    return rows
 
 
 def key_of(store: Store, slot: int) -> Keys:
@@ -76,7 +95,7 @@ def add_variables(
     table.values[rows] = values
     table.flags[rows] |= HAS_VALUE
     for component, is_held in enumerate(
-        block_columns(store, slots, family.holds, family.space.dim).T > 0
+        block_columns(store, slots, family.holds, family.space.dim).T == FIXED
     ):
         if is_held.any():
             graph.fix(keys[is_held], [component])
@@ -112,38 +131,88 @@ def points_graph(
 
 
 def _add_priors(graph: Graph, store: Store, priors: Indices, slots: Indices) -> None:
-    problem, number = Problem.of(graph), np.empty(len(store.variables), np.int32)
+    problem = Problem.of(graph)
+    families = list(store.families.values())
+    number = np.empty(len(store.variables), np.int32)
     number[slots] = np.arange(len(slots))
     for index in priors.tolist():
-        given, size = lists_of(store, index)[1], int(store.cliques["row_count"][index])
-        lower = np.zeros((size, size))
-        lower[np.tril_indices(size)] = prior_numbers(store, index)[:-size]
-        rows = lower.T if store.use_qr else information_roots(lower + np.tril(lower, -1).T)[0]
-        sizes, first = tuple(store.variables["dim"][given].tolist()), 0
+        given = lists_of(store, index)[1]
+        rows = prior_rows(store, index)
+        sizes = tuple(store.variables["dim"][given].tolist())
+        first = 0
         for slot, dim in zip(given.tolist(), sizes, strict=True):
-            family = list(store.families.values())[store.variables["family"][slot]]
+            family = families[store.variables["family"][slot]]
             if family.shifts and not problem.families[family.family.name].shifts:
-                change = world_to_body(
-                    family.space, block_columns(store, [slot], 0, family.space.size)
-                )[0]
-                rows[:, first : first + dim] = rows[:, first : first + dim] @ np.linalg.inv(change)
+                rows[:, first : first + dim] @= _body_to_world(store, family, slot)
             first += dim
-        for factors in as_factors(
-            problem, Blocks(number[given][np.newaxis], sizes, rows[np.newaxis])
-        ):
+        blocks = Blocks(number[given][np.newaxis], sizes, rows[np.newaxis])
+        for factors in as_factors(problem, blocks):
             graph.add(factors)
 
 
-def as_graph(store: Store, variables: list[int], *, at_estimates: bool) -> Graph:
-    """The trees of these variables, which must be all of theirs."""
+def _body_to_world(store: Store, family: LiveFamily, slot: int) -> Floats:
+    point = block_columns(store, [slot], 0, family.space.size)
+    change: Floats = np.linalg.inv(world_to_body(family.space, point)[0])
+    return change
+
+
+def _plain_prior(store: Store, index: int) -> Factors:
+    """Not relative to any pose, so that it keeps the faintest anchor; and with no row that is only
+    rounding, which a test of rank would take for a measurement."""
+    families = list(store.families.values())
+    rows = prior_rows(store, index)
+    diagonal = queries.read_prior(store.views()[0], index)["diagonal"][:-1]
+    rows[(rows[:, :-1] ** 2 <= _ROUNDED_ROW * diagonal).all(axis=1)] = 0
+    given = lists_of(store, index)[1].tolist()
+    origins = []
+    first = 0
+    for slot in given:
+        family = families[store.variables["family"][slot]]
+        origins.append(block_columns(store, [slot], 0, family.space.size)[0])
+        if family.shifts:
+            rows[:, first : first + family.space.dim] @= _body_to_world(store, family, slot)
+        first += family.space.dim
+    return dense_factors([key_of(store, slot) for slot in given], np.concatenate(origins), rows)
+
+
+def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices, Indices]:
+    """The graph of these variables' trees, its variables' slots, and the priors that it lacks."""
     cliques = walk(store, variables)
     factors = [slot for index in cliques.tolist() for slot in lists_of(store, index)[2].tolist()]
     factors.sort(key=store.factors["serial"].item)
     graph, slots, _ = points_graph(store, variables, factors)
-    _add_priors(graph, store, cliques[store.cliques["frontal_count"][cliques] == 0], slots)
-    if at_estimates:
-        _move_to_estimates(graph, store, slots)
+    return graph, slots, cliques[store.cliques["frontal_count"][cliques] == 0]
+
+
+def graph_at_estimates(store: Store) -> Graph:
+    graph, slots, priors = _without_priors(store, live_variables(store).tolist())
+    _add_priors(graph, store, priors, slots)
+    _move_to_estimates(graph, store, slots)
     return graph
+
+
+def graph_as_linearized(store: Store) -> Graph:
+    """For a diagnosis."""
+    graph, _, priors = _without_priors(store, live_variables(store).tolist())
+    for index in priors.tolist():
+        graph.add(_plain_prior(store, index))
+    return graph
+
+
+def cost(store: Store) -> float:
+    """At the estimates, summed so that the order of the slots does not matter."""
+    indices = walk(store, live_variables(store).tolist())
+    cliques = store.cliques[indices]
+    starts = cliques["lists"] + cliques["frontal_count"] + cliques["separator_count"]
+    factors = store.factors[store.ints[spans_of(starts, cliques["factor_count"])]]
+    terms = [queries.prior_costs(*store.views(), indices[cliques["frontal_count"] == 0])]
+    for group in store.groups.values():
+        rows = np.ascontiguousarray(factors["row"][factors["group"] == group.number])
+        costs = np.empty((len(group.data), 1))
+        ports = [*group.ports(store.numbers, at_estimates=True), Port(costs)]
+        Launch().add(group.form.kernel("cost"), ports, rows).run()
+        terms += costs[rows, 0].tolist()
+    return max(0.0, math.fsum(terms)) if all(term < 1e290 for term in terms) else math.inf
 
 
 def _move_to_estimates(graph: Graph, store: Store, slots: Indices) -> None:

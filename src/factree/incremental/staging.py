@@ -6,12 +6,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.errors import InvalidValueError, UnknownVariableError
+from factree.errors import UnknownVariableError
 from factree.incremental import queries
-from factree.incremental.detach import ADD, CREATE, MOVE, PLACE, REMOVE, TOUCH
+from factree.incremental.detach import ADD, CREATE, RELINEARIZE, REMOVE, SET, TOUCH
+from factree.incremental.layout import FIXED
 from factree.incremental.store import LiveFamily, Store
 from factree.linear.front import Floats
-from factree.model.charts import world_to_body
 from factree.model.factor import Factors, SingleFactor
 from factree.model.variables import Keys, Variables
 
@@ -40,22 +40,26 @@ class Changes:
 class Staging:
     """Writes changes where the kernels read them. `undo` takes them out again."""
 
-    def __init__(self, store: Store, slot_of_serial: dict[int, int], has_priors: bool) -> None:
-        self.store, self._slot_of_serial, self._has_priors = store, slot_of_serial, has_priors
+    def __init__(self, store: Store, slot_of_serial: dict[int, int]) -> None:
+        self.store = store
+        self._slot_of_serial = slot_of_serial
         self.events: list[int] = []
         self.created: dict[int, Name] = {}  # by slot
         self.added: dict[int, int] = {}  # slots by serial
+        self.observed: list[int] = []  # the variables of those
         self.removed: list[int] = []
-        self.loosens = False  # whether it may take an anchor away
+        self.placed: list[int] = []  # variables that were there, and are set
+        self.loosened: list[int] = []  # variables that lose a factor or a hold
         self._undoing: list[Callable[[], None]] = []
         self._extent = store.extent()
+        self._needs_linearizing = False
 
     def slot_of(self, family: Variables, label: int) -> int:
         slot = self.store.family_for(family).slots.get(label)
         if slot is None:
             gone = (
                 "It has left the window or was marginalised, or it was never set."
-                if self._has_priors
+                if self.store.gauge
                 else "Give it a value with `set`."
             )
             raise UnknownVariableError(f"{family[label]} is not in the smoother. {gone}")
@@ -65,27 +69,18 @@ class Staging:
         return [self.slot_of(keys.family, label) for label in keys.labels()]
 
     def _overwrite(self, start: int, numbers: Any) -> None:
-        old = self.store.numbers[start : start + len(numbers)].copy()
-        self._undoing.append(
-            lambda: self.store.numbers.__setitem__(slice(start, start + len(old)), old)
-        )
-        self.store.numbers[start : start + len(numbers)] = numbers
+        place = slice(start, start + len(numbers))
+        old = self.store.numbers[place].copy()
+        self._undoing.append(lambda: self.store.numbers.__setitem__(place, old))
+        self.store.numbers[place] = numbers
 
-    def _place(self, family: LiveFamily, slot: int, value: Floats) -> None:
-        """Move a variable that exists. Priors follow it by the step from its old point."""
-        block, space, step = self.store.blocks[slot], family.space, np.zeros(family.space.dim)
-        if self._has_priors:
-            point = self.store.numbers[block : block + space.size]
-            step = (
-                value - point
-                if space.manifold is None
-                else space.from_rows(point).local(space.from_rows(value))
-            )
-            if family.shifts:
-                step = np.linalg.solve(world_to_body(space, point[np.newaxis])[0], step)
-        self._overwrite(block + family.step, step)
-        self.store.numbers[block + family.estimate : block + family.block_end] = value
-        self.events += PLACE, slot
+    def place(self, family: LiveFamily, slot: int, value: Floats) -> None:
+        """Move a variable that exists."""
+        if self.store.gauge and not family.has_local:  # without which no prior can follow it
+            family.space.from_rows(value).local(family.space.from_rows(value))
+        self._overwrite(self.store.blocks[slot] + family.guess, value)
+        self.placed.append(slot)
+        self.events += SET, slot
 
     def set_values(self, values: dict[tuple[Variables, int], Any]) -> None:
         store, moved = self.store, []
@@ -99,46 +94,43 @@ class Staging:
             family.slots[label] = slot
             self.events += CREATE, slot
         for change in moved:
-            self._place(*change)
+            self.place(*change)
 
-    def _use_world_axes(self, family: LiveFamily, changes: Changes) -> None:
+    def _use_world_axes(self, family: LiveFamily) -> None:
         """Holding single components of a pose needs other coordinates for its whole family."""
-        if self._has_priors:
-            raise InvalidValueError(
-                f"Single components of {family.family.name} can be held only if the first is held "
-                "before anything is marginalised. Add a tight prior instead."
-            )
-        labels = [label for label in family.slots if (family.family, label) not in changes.values]
-        slots = [family.slots[label] for label in labels]
+        given = {*self.placed, *self.created}
+        slots = [slot for slot in family.slots.values() if slot not in given]
         for slot, value in zip(slots, estimates(self.store, family, slots), strict=True):
-            self._place(family, slot, value)
-        self._undoing.append(lambda: self._set_axes(family, False))
-        self._set_axes(family, True)
-
-    def _set_axes(self, family: LiveFamily, shifts: bool) -> None:
+            self.place(family, slot, value)
+        self._undoing.append(lambda: self._restore_body_axes(family))
         self.store.invalidate()
-        family.shifts = shifts
+        family.shifts = True
 
-    def hold(self, changes: Changes) -> None:
-        for keys, components, is_held in changes.holds:
-            family, slots = self.store.family_for(keys.family), self.slots_of(keys)
-            self.loosens |= not is_held
+    def _restore_body_axes(self, family: LiveFamily) -> None:
+        self.store.invalidate()
+        family.shifts = False
+        self._needs_linearizing = True
+
+    def hold(self, holds: list[Hold]) -> None:
+        for keys, components, is_held in holds:
+            family = self.store.family_for(keys.family)
+            slots = self.slots_of(keys)
             if components is not None and family.space.has_world_axes and not family.shifts:
-                self._use_world_axes(family, changes)
+                self._use_world_axes(family)
             for slot in slots:
                 start = self.store.blocks[slot] + family.holds
-                holds = self.store.numbers[start : start + family.space.dim].copy()
-                holds[slice(None) if components is None else components] = (
-                    np.inf if is_held else 0.0
-                )
-                self._overwrite(start, holds)
-                self.events += MOVE if is_held else TOUCH, slot
+                numbers = self.store.numbers[start : start + family.space.dim].copy()
+                numbers[slice(None) if components is None else components] = FIXED if is_held else 0
+                self._overwrite(start, numbers)
+                self.events += RELINEARIZE if is_held else TOUCH, slot
+            self.loosened += () if is_held else slots
 
-    def remove(self, serials: dict[int, None]) -> None:
-        for serial in serials:
-            self.loosens = True
-            self.removed.append(slot := self._slot_of_serial[serial])
+    def remove(self, slots: list[int]) -> None:
+        groups = list(self.store.groups.values())
+        for slot, (_, number, row, _) in self.store.factors_at(slots).items():
+            self.loosened += groups[number].members[row].tolist()
             self.events += REMOVE, slot
+        self.removed += slots
 
     def add_single(self, factor: SingleFactor, serial: int) -> None:
         """One factor, as most are, without NumPy's overheads."""
@@ -148,6 +140,7 @@ class Staging:
             slot = store.families[keys.family.name].slots.get(keys.label)
             members.append(self.slot_of(keys.family, keys.label) if slot is None else slot)
         self.added[serial] = slot = store.take_factor(group, serial, members, factor.numbers)
+        self.observed += members
         self.events += ADD, slot
 
     def add(self, factors: Factors, serials: NDArray[np.int64]) -> None:
@@ -165,12 +158,13 @@ class Staging:
             ("serial", serials),
             ("group", group.number),
             ("row", rows),
-            ("clique", -1),
+            ("linearized", 0),
         ):
             store.factors[name][slots] = entries
         self.added.update(zip(serials.tolist(), slots, strict=True))
         self.events += [word for slot in slots for word in (ADD, slot)]
         for place, members in enumerate(found):
+            self.observed += members
             group.members[rows, place] = members
             group.blocks[place, rows] = store.variables["block"][members]
         for column, k in zip(group.columns(), group.data_slots, strict=True):
@@ -188,12 +182,14 @@ class Staging:
             family.slots.pop(label, None)
             if slot < len(self.store.blocks):
                 family.free.append(slot)
+        if self._needs_linearizing:
+            queries.linearize(
+                self.store.views()[0], np.array([*self._slot_of_serial.values()], np.int32)
+            )
 
 
 def estimates(store: Store, family: LiveFamily, slots: list[int]) -> Floats:
     """A row of stored numbers for each variable."""
-    tree, listed = store.views()[0], np.array(slots, np.int32)
-    queries.estimate(tree.variables, tree.families, tree.numbers, listed)
-    starts = store.variables["block"][listed] + family.estimate
+    starts = store.variables["block"][slots] + family.estimate
     rows: Floats = store.numbers.take(starts[:, np.newaxis] + np.arange(family.space.size))
     return rows

@@ -7,22 +7,25 @@ must agree are replaced in one assignment.
 import functools
 import struct
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.elimination.graph import NONE, indices
 from factree.elimination.quotient import NODE
 from factree.errors import LimitError, VariableTypeError
+from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space
-from factree.incremental import state
-from factree.incremental.state import (
+from factree.incremental import layout, symmetry
+from factree.incremental.arena import SIZE_CLASSES
+from factree.incremental.layout import (
     CLIQUE,
-    COUNTERS,
     FACTOR,
+    FAMILY,
+    GROUP,
     LEAST_CAPACITY,
-    RUNNER,
+    STATE,
     VARIABLE,
     Tree,
     Work,
@@ -37,15 +40,17 @@ from factree.model.residual import Form, trace_step
 from factree.model.table import grown
 from factree.model.variables import Variables
 from factree.trace.expr import Tape
-from factree.trace.launch import Compiled, Port, argument_table, compile_program
+from factree.trace.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.trace.program import Program
 
-COUNTER = {name: index for index, name in enumerate(COUNTERS.names or ())}
+AT = SimpleNamespace(**{name: index for index, name in enumerate(STATE.names or ())})
+"""Where each field of the state is in `Store.counters`, or for a float in `Store.measures`."""
 
 _MOST_INDEX = 2**31 - 1
 _packing: Any = struct.Struct  # whose stubs do not take arrays for buffers
 _LABELS = _packing("2Q")
-_FACTOR = _packing(f"2q3i{FACTOR.itemsize - 28}x")
+_FACTOR = _packing("q16x3i4x")  # its serial, group, row and clique
+_UNLIMITED_SCALE = 1e100  # of a loss, which then does nothing
 
 
 @functools.cache
@@ -64,100 +69,133 @@ def _aligned(size: int) -> Floats:
 
 class LiveFamily:
     def __init__(self, family: Variables, number: int) -> None:
-        self.family, self.space, self.number = family, family.space, number
+        self.family = family
+        self.number = number
+        self.space = space = family.space
         self.slots: dict[int, int] = {}  # by id
         self.free: list[int] = []
         self.shifts = False  # as `Family.shifts`
-        self.step, self.holds = self.space.size, self.space.size + 2 * self.space.dim  # in a block
-        self.estimate = self.holds + self.space.dim
-        self.block_end = self.estimate + self.space.size
-        self.block = _packing(f"16x{self.step}d{8 * (self.block_end - self.step)}x")
-        """Packs a point of linearisation between zeros, from the block's flags on."""
+        shape = SimpleNamespace(block=0, size=space.size, dim=space.dim)
+
+        def offset(place: Any) -> int:
+            return int(place.py_func(shape))
+
+        self.step = offset(layout.step_at)
+        self.applied = offset(layout.applied_at)
+        self.verified = offset(layout.verified_at)
+        self.holds = offset(layout.holds_at)
+        self.information = offset(layout.information_at)
+        self.estimate = offset(layout.estimate_at)
+        self.guess = offset(layout.guess_at)
+        self.previous = offset(layout.previous_at)
+        self.block_end = self.previous + space.dim
+        self.block = _packing(
+            f"16x{space.size}d{8 * (self.estimate - self.step)}x{2 * space.size}d"
+        )
+        """Packs a new block from its flags on: a value as the point, the estimate and the guess."""
+
+    @property
+    def has_local(self) -> bool:
+        return self.space.manifold is None or self.space.manifold.local is not Manifold.local
 
 
 class LiveGroup:
     """Factors that share their code. `data` has their data, noise and loss's scale side by side."""
 
-    def __init__(
-        self, factors: Factors, families: list[LiveFamily], number: int, use_qr: bool
-    ) -> None:
-        self.form, self.arguments, self.families, self.number = (
-            factors.form,
-            factors.families,
-            families,
-            number,
-        )
+    def __init__(self, factors: Factors, families: list[LiveFamily], number: int) -> None:
+        self.form = factors.form
+        self.arguments = factors.families
+        self.families = families
+        self.number = number
+        self.is_examined = False  # for its symmetries
         residual = factors.form.residual
         self.data_slots = [
             k for k in range(len(factors.families) + 2) if k not in residual.variable_slots
         ]
         self.widths = [factors.columns[slot].shape[1] for slot in self.data_slots]
-        width = sum(residual.dims) + 1
-        self.height = residual.size if use_qr or factors.form.is_wide else 0
-        self.data, self.records = (
-            np.zeros((0, sum(self.widths))),
-            np.zeros((0, self.height * width or record_size(width))),
-        )
-        self.members, self.blocks = (
-            np.zeros((0, len(families)), np.int32),
-            np.zeros((len(families), 0), np.int32),
-        )
+        self.data = np.zeros((0, sum(self.widths)))
+        self.jacobians = np.zeros((0, residual.size * (sum(residual.dims) + 1)))
+        self.members = np.zeros((0, len(families)), np.int32)
+        self.blocks = np.zeros((len(families), 0), np.int32)
         self.free: list[int] = []
         self.data_row = _packing(f"{sum(self.widths)}d")
         self.members_row = _packing(f"{len(families)}i")
 
+    @property
+    def shifts(self) -> tuple[bool, ...]:
+        return tuple(family.shifts for family in self.families)
+
     def grow(self, least: int) -> None:
         old = len(self.data)
         capacity = max(2 * old, old + least, LEAST_CAPACITY)
-        self.data, self.members, self.blocks, self.records, self.costs, self.rows = (
-            grown(self.data, capacity),
-            grown(self.members, capacity),
-            np.ascontiguousarray(grown(self.blocks.T, capacity).T),
-            np.empty((capacity, self.records.shape[1])),
-            np.empty((capacity, 1)),
-            indices(capacity),
-        )
+        larger = {
+            "data": grown(self.data, capacity),
+            "members": grown(self.members, capacity),
+            "blocks": np.ascontiguousarray(grown(self.blocks.T, capacity).T),
+            "jacobians": grown(self.jacobians, capacity),
+        }
+        vars(self).update(larger)
         self.free[:0] = range(capacity - 1, old - 1, -1)
 
     def columns(self) -> list[Floats]:
         return np.hsplit(self.data, np.cumsum(self.widths)[:-1])
 
+    def _input_ports(self, data: list[Floats], variables: list[Port]) -> list[Port]:
+        ports = dict(zip(self.data_slots, map(Port, data), strict=True))
+        ports.update(zip(self.form.residual.variable_slots, variables, strict=True))
+        ordered = [*map(ports.__getitem__, sorted(ports)), Port(np.ones((1, 1)))]
+        return self.form.residual.input_ports(ordered, self.shifts)
+
     def ports(self, numbers: Floats, *, at_estimates: bool) -> list[Port]:
-        ports = dict(zip(self.data_slots, map(Port, self.columns()), strict=True))
-        for slot, family, blocks in zip(
-            self.form.residual.variable_slots, self.families, self.blocks, strict=True
-        ):
-            ports[slot] = Port(numbers[family.estimate if at_estimates else 0 :], blocks)
-        shifts = tuple(family.shifts for family in self.families)
-        return self.form.residual.input_ports(
-            [*map(ports.__getitem__, sorted(ports)), Port(np.ones((1, 1)))], shifts
-        )
+        variables = [
+            Port(numbers[family.estimate if at_estimates else 0 :], blocks)
+            for family, blocks in zip(self.families, self.blocks, strict=True)
+        ]
+        return self._input_ports(self.columns(), variables)
+
+    def jacobians_at(self, row: int, values: list[Floats]) -> Floats:
+        """Of one factor, with no loss, at several values of its variables."""
+        count = len(values[0])
+        data = [column[row : row + 1] for column in self.columns()[:-1]]
+        variables = [Port(own, np.arange(count, dtype=np.int32)) for own in values]
+        ports = self._input_ports([*data, np.full((1, 1), _UNLIMITED_SCALE)], variables)
+        jacobians = np.empty((count, self.jacobians.shape[1]))
+        ports += Port(jacobians), Port(np.empty((count, 1)))
+        Launch().add(self.form.kernel("jacobian", self.shifts), ports, count).run()
+        return jacobians.reshape(count, self.form.residual.size, -1)[..., :-1]
 
 
 class Store:
-    def __init__(self, use_qr: bool) -> None:
-        self.use_qr = use_qr
+    def __init__(self) -> None:
         self.families: dict[str, LiveFamily] = {}
         self.groups: dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup] = {}
         self.numbered_families: list[Variables] = []
-        self.variables, self.factors = np.zeros(0, VARIABLE), np.zeros(0, FACTOR)
+        self.gauge: symmetry.Gauge | None = None  # until something is marginalised
+        self.variables = np.zeros(0, VARIABLE)
         self.labels = np.zeros((0, 2), np.uint64)  # each variable's family's number, and its id
+        self.due = indices(0)
         self.blocks: list[int] = []
+        self.factors = np.zeros(0, FACTOR)
         self.free_factors: list[int] = []
-        self.cliques, self.ints, self.reals = (
-            np.zeros(LEAST_CAPACITY, CLIQUE),
-            indices(4096),
-            _aligned(1 << 15),
-        )
-        self.numbers, self._numbers_end = np.zeros(1024), 2
-        self.numbers[state.ONE] = 1.0
+        self.cliques = np.zeros(LEAST_CAPACITY, CLIQUE)
         self._retired = indices(len(self.cliques))
-        self.due, self.free_blocks = indices(0), np.full(2 * state.SIZE_CLASSES, NONE)
-        self._counters = np.zeros(len(COUNTER), np.int64)
-        self.counters = self._counters.data  # which Python reads quicker
+        self.ints = indices(4096)
+        self.reals = _aligned(1 << 15)
+        self.free_blocks = np.full(2 * SIZE_CLASSES, NONE)
+        self.numbers = np.zeros(1024)
+        self.numbers[layout.ONE] = 1.0
+        self._numbers_end = 2
+        self._state = np.zeros(1, STATE)
+        # Python reads these quicker than fields.
+        self.counters = self._state.view(np.int64).data
+        self.measures: Any = self._state.view(np.float64).data
         self.clear_tree()
         self._zeros = np.zeros(0)
-        self._pool, self._tallest, self._journal = 1 << 14, 64, 0
+        self._pool_size = 1 << 14
+        self._dense_size = 1 << 12
+        self._tallest = 64
+        self.needs_qr_room = False
+        self.arity_of_partial_views = 0  # the most, of factors that are shorter than a variable
         self._views: tuple[Tree, Work] | None = None
 
     def extent(self) -> tuple[int, int, int, int]:
@@ -193,7 +231,7 @@ class Store:
         if family.free:
             slot = family.free.pop()
         else:
-            slot, block = len(self.blocks), self._numbers_end - state.IS_WAITING
+            slot, block = len(self.blocks), self._numbers_end - layout.IS_WAITING
             if block + family.block_end > _MOST_INDEX // 2:
                 raise LimitError("The smoother has too many variables. Give it a lag.")
             if slot == len(self.variables):
@@ -205,12 +243,12 @@ class Store:
             if block + family.block_end > len(self.numbers):
                 self.invalidate()
                 self.numbers = grown(self.numbers, 2 * (block + family.block_end))
-            self.variables[slot] = state.fresh_variable(
-                block, family.number, family.space.size, family.space.dim
-            )
+            described = self.variables[["block", "family", "size", "dim", "clique"]]
+            described[slot] = block, family.number, family.space.size, family.space.dim, NONE
             self._numbers_end = block + family.block_end
             self.blocks.append(block)
-        family.block.pack_into(self.numbers, 8 * (self.blocks[slot] + state.IS_WAITING), *value)
+        start = 8 * (self.blocks[slot] + layout.IS_WAITING)
+        family.block.pack_into(self.numbers, start, *value, *value, *value)
         _LABELS.pack_into(self.labels, 16 * slot, family.number, label)
         return slot
 
@@ -219,7 +257,7 @@ class Store:
         group = self.groups.get(key)
         if group is None:
             families = [self.family_for(family) for family in factors.families if family]
-            group = LiveGroup(factors, families, len(self.groups), self.use_qr)
+            group = LiveGroup(factors, families, len(self.groups))
             group.grow(0)
             self.invalidate()
             self.groups[key] = group
@@ -242,7 +280,7 @@ class Store:
         if not (group.free and self.free_factors):
             self._make_room_for_factors(group, 1)
         slot, row = self.free_factors.pop(), group.free.pop()
-        _FACTOR.pack_into(self.factors, slot * _FACTOR.size, serial, 0, group.number, row, NONE)
+        _FACTOR.pack_into(self.factors, slot * _FACTOR.size, serial, group.number, row, NONE)
         group.data_row.pack_into(group.data, row * group.data_row.size, *numbers)
         group.members_row.pack_into(group.members, row * group.members_row.size, *members)
         for place, member in enumerate(members):
@@ -257,7 +295,7 @@ class Store:
         return slots, rows
 
     def factors_at(self, slots: list[int]) -> dict[int, tuple[int, ...]]:
-        """The fields of each one's record."""
+        """The serial, group, row and clique of each."""
         found = {}
         for slot in slots:
             found[slot] = _FACTOR.unpack_from(self.factors, slot * _FACTOR.size)
@@ -265,38 +303,41 @@ class Store:
 
     def give_back_factors(self, records: dict[int, tuple[int, ...]]) -> None:
         groups = list(self.groups.values())
-        for _, _, number, row, _ in records.values():
+        for _, number, row, _ in records.values():
             groups[number].free.append(row)
         self.free_factors += records
 
     def make_room(self, status: int) -> None:
         """Grow what a pass found too small."""
         self.invalidate()
-        amount = int(self.counters[COUNTER["culprit"]])
-        if status == state.NEEDS_CLIQUES:
+        amount = self.counters[AT.needed]
+        if status == layout.NEEDS_CLIQUES:
             count = 2 * len(self.cliques) + len(self.variables)
             self.cliques, self._retired = grown(self.cliques, count), grown(self._retired, count)
-        elif status == state.NEEDS_INTS:
+        elif status == layout.NEEDS_INTS:
             if 2 * (len(self.ints) + amount) > _MOST_INDEX:
                 raise LimitError("The smoother's tree is too large. Give it a lag.")
             self.ints = grown(self.ints, 2 * (len(self.ints) + amount))
-        elif status == state.NEEDS_REALS:
-            used = self.counters[COUNTER["real_end"]]
+        elif status == layout.NEEDS_REALS:
+            used = self.counters[AT.real_end]
             reals = _aligned(2 * (len(self.reals) + amount))
             reals[:used] = self.reals[:used]
             self.reals = reals
-        elif status == state.NEEDS_POOL:
-            self._pool = 2 * max(amount, self._pool)
-        elif status == state.NEEDS_WORK:
-            self._tallest = 2 * amount
+        elif status == layout.NEEDS_POOL:
+            self._pool_size = 2 * max(amount, self._pool_size)
+        elif status == layout.NEEDS_WORK:
+            self._tallest = max(2 * amount, self._tallest)
+            self.needs_qr_room |= bool(self.counters[AT.is_root_form])
         else:
-            self._journal = 2 * max(self._journal, 8 * len(self.numbers))
+            self._dense_size = 2 * amount
 
     def clear_tree(self) -> None:
         """Forget all cliques."""
-        self._counters[:], self.free_blocks[:] = 0, NONE
-        self.counters[COUNTER["free_clique"]] = NONE
-        self.variables["clique"], self.variables["local"], self.factors["clique"] = NONE, 0, NONE
+        marks = self.counters[AT.marks]
+        self._state[:] = 0
+        self.counters[AT.marks] = marks
+        self.free_blocks[:] = self.counters[AT.free_clique] = NONE
+        self.variables["clique"] = self.factors["clique"] = NONE
 
     def zeros(self) -> Floats:
         """A vector over `numbers` and the tallest front, whose first part its users leave zero."""
@@ -304,64 +345,75 @@ class Store:
             self._zeros = np.zeros(len(self.numbers) + 2 * self._tallest)
         return self._zeros
 
+    def forget_gauge(self, earlier: symmetry.Gauge | None) -> None:
+        """Go back to an earlier one."""
+        self.invalidate()
+        self.gauge = earlier
+        for group in self.groups.values():
+            group.is_examined = False
+
     def invalidate(self) -> None:
         self._views = None
 
-    def _runner(
-        self, code: Compiled, ports: list[Port], rows: NDArray[np.int32], *arrays: NDArray[Any]
-    ) -> tuple[int, ...]:
+    def _call(self, code: Compiled, ports: list[Port], capacity: int) -> tuple[int, int, int, int]:
+        """The fields that call generated code on up to that many enlisted rows."""
+        rows = indices(max(capacity, LEAST_CAPACITY))
         table = np.array(argument_table(ports, rows), np.int64)
         self._owners.append((table, ports, rows))
-        addresses = [array.ctypes.data for array in arrays] or [0, 0, 0]
-        return code.address, table.ctypes.data, rows.ctypes.data, 0, *addresses
+        return code.address, table.ctypes.data, rows.ctypes.data, 0
+
+    def _describe_family(self, family: LiveFamily) -> tuple[int, ...]:
+        space = family.space
+        role = self.gauge.roles.get(family.family.name, symmetry.STAYS) if self.gauge else 0
+        chart_code = 0
+        if self.gauge and family.has_local and (space.manifold or role != symmetry.STAYS):
+            chart_code = symmetry.chart_kernel(space, role, family.shifts).address
+        ports = [Port(self.numbers[at:]) for at in (0, family.applied, family.estimate)]
+        call = self._call(_estimate_kernel(space, family.shifts), ports, len(self.variables))
+        is_group = issubclass(space.manifold or object, LieGroup)
+        lengths = symmetry.translation_size(space)
+        return *call, chart_code, role, lengths, space.manifold is None, is_group, family.shifts
+
+    def _describe_group(self, group: LiveGroup, *, at_estimates: bool) -> tuple[int, ...]:
+        jacobians = np.empty_like(group.jacobians) if at_estimates else group.jacobians
+        costs = np.empty((len(jacobians), 1))
+        ports = group.ports(self.numbers, at_estimates=at_estimates)
+        code = group.form.kernel("jacobian", group.shifts)
+        call = self._call(code, [*ports, Port(jacobians), Port(costs)], len(jacobians))
+        return *call, group.members.ctypes.data, jacobians.ctypes.data, costs.ctypes.data
 
     def views(self) -> tuple[Tree, Work]:
-        """The arguments of the kernels. They must not be rebuilt in the middle of an update."""
+        """The arguments of the kernels. The work must not be rebuilt in the middle of an update."""
         if self._views is None:
             self._owners: list[Any] = []
-            numbers, variable_count, groups = (
-                self.numbers,
-                len(self.variables),
-                self.groups.values(),
-            )
-            rows = [indices(max(variable_count, LEAST_CAPACITY)) for _ in self.families]
-            families = [
-                self._runner(
-                    _estimate_kernel(f.space, f.shifts),
-                    [Port(numbers[at:]) for at in (0, f.step, f.estimate)],
-                    own,
-                )
-                for f, own in zip(self.families.values(), rows, strict=True)
-            ]
-            runners = []
-            for group in groups:
-                shifts = tuple(family.shifts for family in group.families)
-                code = group.form.kernel("jacobian" if group.height else "hessian", shifts)
-                ports = [
-                    *group.ports(numbers, at_estimates=False),
-                    Port(group.records),
-                    Port(group.costs),
-                ]
-                runners.append(
-                    self._runner(code, ports, group.rows, group.members, group.records, group.costs)
-                )
-            shapes = record_shapes(
-                [(0, g.form.residual.dims) for g in groups], 1, [g.height for g in groups]
-            )
+            groups = self.groups.values()
+            residuals = [group.form.residual for group in groups]
+            partial = [len(r.dims) for r in residuals if len(r.dims) > 1 and r.size < max(r.dims)]
+            self.arity_of_partial_views = max(partial, default=0)
+            if self.gauge:
+                self.counters[AT.gauge_code] = symmetry.gauge_kernel().address
             tree = Tree(
-                self.variables,
-                self.factors,
-                self.cliques,
-                self.ints,
-                self.reals,
-                numbers,
-                self.free_blocks,
-                self.due,
-                np.array(families, RUNNER),
-                np.array(runners, RUNNER),
-                shapes,
-                self._counters.view(COUNTERS),
-                self.use_qr,
+                variables=self.variables,
+                factors=self.factors,
+                cliques=self.cliques,
+                ints=self.ints,
+                reals=self.reals,
+                numbers=self.numbers,
+                labels=self.labels,
+                free_blocks=self.free_blocks,
+                due=self.due,
+                families=np.array(list(map(self._describe_family, self.families.values())), FAMILY),
+                groups=np.array(
+                    [self._describe_group(g, at_estimates=False) for g in groups], GROUP
+                ),
+                trial_groups=np.array(
+                    [self._describe_group(group, at_estimates=True) for group in groups], GROUP
+                ),
+                shapes=record_shapes(
+                    [(0, r.dims) for r in residuals], 1, [r.size for r in residuals]
+                ),
+                gauge=(self.gauge or symmetry.Gauge()).generators(),
+                state=self._state,
             )
             self._views = tree, self._scratch()
         return self._views
@@ -369,25 +421,33 @@ class Store:
     def _scratch(self) -> Work:
         cliques, variables, factors = len(self.cliques), len(self.variables), len(self.factors)
         widest = max((sum(g.form.residual.dims) + 1 for g in self.groups.values()), default=0)
+        largest_dim = max((family.space.dim for family in self.families.values()), default=0)
         tallest = self._tallest + host.LANES
         return Work(
             retired=self._retired,  # which outlives an update
             fresh=indices(cliques),
             released=indices(factors),
             saved_due=indices(variables),
-            weak=indices(variables),
             touched=indices(variables),
+            linearized=indices(factors),
+            rank_tested=indices(variables),
             top=indices(cliques),
             orphans=indices(cliques),
             locals=indices(variables),
             gathered=indices(factors),
-            journal=np.empty(max(self._journal, 8 * len(self.numbers))),
-            pool=indices(self._pool),
+            visited=indices(cliques),
+            visited_variables=indices(variables),
+            checked=indices(factors),
+            own_factors=indices(factors),
+            journal=np.empty(2 * len(self.numbers)),
+            pool=indices(self._pool_size),
             flags=np.empty(variables, np.bool_),
             nodes=np.empty(cliques + variables + factors, NODE),
             targets=indices(max(tallest, widest)),
-            work=np.empty(room_for(tallest) + 4 * tallest if self.use_qr else 4 * tallest),
+            counting=np.arange(tallest, dtype=np.int32),
+            front=np.empty(room_for(tallest) + 4 * tallest if self.needs_qr_room else 4 * tallest),
             square=np.empty(record_size(widest)),
+            dense=np.empty(max(self._dense_size, largest_dim * (3 * largest_dim + 9))),
             pile=np.zeros(2, np.int64),
             board=new_board(),
         )

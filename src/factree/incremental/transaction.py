@@ -1,108 +1,127 @@
 """The kernels of an update: one or more passes, which stand once `is_confirmed` is set."""
 
 from factree.elimination.graph import NONE, Indices
-from factree.incremental import attach, detach, state
-from factree.incremental.attach import Thresholds
-from factree.incremental.cliques import stand_by
-from factree.incremental.reorder import find_cliques
-from factree.incremental.state import OK, Tree, Work
+from factree.incremental import arena, attach, detach, layout, model_check, rank
+from factree.incremental.elimination import take_pieces
+from factree.incremental.layout import OK, Tree, Work
+from factree.incremental.model_check import Tolerances
+from factree.incremental.ordering import find_cliques
 from factree.jit import board
 from factree.jit.kernel import direct, inline, kernel
 from factree.jit.spans import spans, wide, window
 
-# What a pass relinearises.
-NOTHING, WHAT_IS_FREE, WHAT_IS_DUE = range(3)
-STAND_BY = -1  # in its place: this is a helper, which then needs no code of its own
+AS_HELPER = -1  # in the place of what to relinearise; a helper thread then needs no code of its own
 
 
 @inline
-def _begin(t: Tree, w: Work) -> None:
+def _begin_update(tree: Tree, work: Work) -> None:
     """Free what the last update retired, which saves its confirmation a call."""
-    c = t.counters[0]
-    for k in range(c.retired):
-        state.free_clique(t, w.retired[k])
-    c.is_confirmed = c.retired = c.fresh = c.journal = 0
-    c.first_pass, c.saved_due, c.saved_panel_entries = c.now, c.due, c.panel_entries
-    c.released = c.weak = c.relinearized = c.touched = 0
-    for k in range(c.due):
-        w.saved_due[k] = t.due[k]
+    state = tree.state[0]
+    for k in range(state.retired):
+        arena.free_clique(tree, work.retired[k])
+    state.first_pass = state.now
+    state.is_confirmed = state.retired = state.fresh = state.journal = 0
+    state.released = state.relinearized = state.touched = state.linearized = 0
+    state.saved_fill = state.fill
+    state.saved_held_pivots = state.held_pivots
+    state.saved_imprecise_cliques = state.imprecise_cliques
+    state.saved_due = state.due
+    for k in range(state.due):
+        work.saved_due[k] = tree.due[k]
 
 
 @inline
-def _drop_leaving_from_due(t: Tree) -> None:
-    c, kept = t.counters[0], 0
-    for k in range(c.due):
-        t.due[kept] = t.due[k]
-        kept += t.variables[t.due[k]].clique != NONE
-    c.due = kept
+def _drop_leaving_from_due(tree: Tree) -> None:
+    kept = 0
+    for k in range(tree.state[0].due):
+        tree.due[kept] = tree.due[k]
+        kept += tree.variables[tree.due[k]].clique != NONE
+    tree.state[0].due = kept
 
 
 @inline
-def _pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
-    c = t.counters[0]
-    c.now += 1
-    if c.first_pass == 0 or c.is_confirmed:
-        _begin(t, w)
-    c.status = c.top = c.orphans = c.locals = c.gathered = c.is_unsettled = 0
-    if c.journal + 5 * len(t.numbers) > len(w.journal):
-        return state.NEEDS_JOURNAL
-    reaches_down = detach.take_events(t, w, events)
-    if relinearize == WHAT_IS_DUE and c.due:
-        detach.take_due(t, w)
+def _run_pass(
+    tree: Tree, work: Work, events: Indices, relinearize: int, tolerances: Tolerances
+) -> None:
+    state = tree.state[0]
+    state.now += 1
+    if state.first_pass == 0 or state.is_confirmed:
+        _begin_update(tree, work)
+    state.status = state.is_imprecise = state.rank_tested = 0
+    state.top = state.orphans = state.locals = state.gathered = 0
+    state.visited = state.visited_variables = state.checked = 0
+    reaches_down = detach.take_events(tree, work, events)
+    if relinearize & detach.DUE and state.due:
+        detach.take_due(tree, work)
         reaches_down = True
-    reaches_down |= detach.take_leaving(t, w, events)
-    if c.status != OK:
-        return wide(c.status)
-    detach.gather_top(t, w, reaches_down)
-    if detach.move_points(t, w, relinearize != NOTHING) and detach.linearize_factors(
-        t, window(w.gathered, 0, c.gathered)
-    ):
-        found = find_cliques(t, w)
-        if c.status == OK and attach.make_cliques(t, w, found):
-            if reaches_down:
-                _drop_leaving_from_due(t)
-            attach.substitute_back(t, w, thresholds)
-    return wide(c.status)
+    any_leaves = detach.take_leaving(tree, work, events)
+    if state.status != OK:
+        return
+    detach.gather_top(tree, work, reaches_down or any_leaves, relinearize)
+    if not (detach.move_points(tree, work, relinearize) and detach.linearize_top(tree, work)):
+        return
+    tested = window(work.rank_tested, 0, state.rank_tested)
+    if len(tested) and not rank.hold_unmeasured(tree, work, tested):
+        return
+    found = find_cliques(tree, work)
+    if state.status == OK and attach.make_cliques(tree, work, found):
+        if any_leaves:
+            _drop_leaving_from_due(tree)
+        attach.substitute_back(tree, work, tolerances)
+        model_check.check_steps(tree, work, tolerances, model_check.ALL_BUT_WILD)
 
 
 @direct
 @kernel
-def run_pass(t: Tree, w: Work, events: Indices, relinearize: int, thresholds: Thresholds) -> int:
+def run_pass(
+    tree: Tree, work: Work, events: Indices, relinearize: int, tolerances: Tolerances
+) -> int:
     """Returns a status. After any but OK the caller must undo the update."""
-    t, w, events = spans((t, w, events))
-    if relinearize == STAND_BY:
-        stand_by(t, w)
+    tree, work, events = spans((tree, work, events))
+    if relinearize == AS_HELPER:
+        take_pieces(tree, work)
         return OK
-    w.board[board.IS_OPEN] = 1
-    w.board[board.DEMAND] -= w.board[board.DEMAND] >> 3  # so it is about that of eight passes
-    status = _pass(t, w, events, relinearize, thresholds)
-    w.board[board.IS_OPEN] = 0
-    return status
+    work.board[board.IS_OPEN] = 1
+    work.board[board.DEMAND] -= work.board[board.DEMAND] >> 3  # so it is about that of eight passes
+    _run_pass(tree, work, events, relinearize, tolerances)
+    work.board[board.IS_OPEN] = 0
+    return wide(tree.state[0].status)
+
+
+@inline
+def _relink_retired(tree: Tree, work: Work) -> None:
+    state = tree.state[0]
+    for k in range(state.retired):
+        old = tree.cliques[work.retired[k]]
+        if old.marked < 0:
+            arena.swap_child(tree, tree.cliques[old.parent], -1 - old.marked, work.retired[k])
+            old.marked = 0
+    for k in range(state.retired):
+        if tree.cliques[work.retired[k]].born < state.first_pass:
+            arena.link(tree, work.retired[k])
 
 
 @kernel
-def undo(t: Tree, w: Work) -> None:
+def undo(tree: Tree, work: Work) -> None:
     """Take back the passes since the last confirmation."""
-    t, w = spans((t, w))
-    c = t.counters[0]
-    if c.is_confirmed or c.first_pass == 0:
+    tree, work = spans((tree, work))
+    state = tree.state[0]
+    if state.is_confirmed or state.first_pass == 0:
         return
-    for k in range(c.retired):
-        old = t.cliques[w.retired[k]]
-        if old.marked < 0:
-            state.swap_child(t, t.cliques[old.parent], -1 - old.marked, w.retired[k])
-            old.marked = 0
-    for k in range(c.retired):
-        if t.cliques[w.retired[k]].born < c.first_pass:
-            state.link(t, w.retired[k])
-    for k in range(c.fresh):
-        state.free_clique(t, w.fresh[k])
-    while c.journal:
-        start, end = wide(w.journal[c.journal - 2]), wide(w.journal[c.journal - 1])
-        c.journal -= end - start + 2
-        for k in range(end - start):
-            t.numbers[start + k] = w.journal[c.journal + k]
-    c.due, c.panel_entries = c.saved_due, c.saved_panel_entries
-    for k in range(c.due):
-        t.due[k] = w.saved_due[k]
-    c.first_pass = c.retired = c.fresh = 0
+    _relink_retired(tree, work)
+    for k in range(state.fresh):
+        arena.free_clique(tree, work.fresh[k])
+    while state.journal:
+        start = wide(work.journal[state.journal - 2])
+        count = wide(work.journal[state.journal - 1])
+        state.journal -= count + 2
+        for k in range(count):
+            tree.numbers[start + k] = work.journal[state.journal + k]
+    layout.linearize(tree, tree.groups, window(work.linearized, 0, state.linearized))
+    state.fill = state.saved_fill
+    state.held_pivots = state.saved_held_pivots
+    state.imprecise_cliques = state.saved_imprecise_cliques
+    state.due = state.saved_due
+    for k in range(state.due):
+        tree.due[k] = work.saved_due[k]
+    state.first_pass = state.retired = state.fresh = 0

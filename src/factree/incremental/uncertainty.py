@@ -3,44 +3,62 @@
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.batch.covariance import Frame, require_joint_fits, to_frame
-from factree.batch.moving_values import EPSILON
 from factree.elimination.ranges import spans_of
 from factree.errors import UnderconstrainedError
 from factree.gaussian import blocks
-from factree.incremental import queries, snapshot, state
+from factree.incremental import layout, queries, snapshot
 from factree.incremental.staging import estimates
-from factree.incremental.store import LiveFamily, Store
+from factree.incremental.store import AT, LiveFamily, Store
 from factree.linear.front import Floats
 from factree.model.factor import Factors
 from factree.model.graph import Graph
 from factree.model.problem import Problem
 
 _CANDIDATES_AT_ONCE = 64
+_STEP_TO_INFORMATION = 5  # times the dim, in a variable's block
+_LEAST_FREE_MOTION = 1e-16  # squared, beside that of the unknown which is held
+
+
+def _is_waiting(store: Store, slots: list[int]) -> NDArray[np.bool_]:
+    flags: NDArray[np.bool_] = snapshot.block_columns(store, slots, layout.IS_WAITING, 1)[:, 0] != 0
+    return flags
+
+
+def _solve_on_path(store: Store, slots: list[int]) -> tuple[Floats, NDArray[np.bool_]]:
+    """For each unknown a column of R^-T, and for each variable whether it is free to move."""
+    tree, work = store.views()
+    listed = np.array(slots, np.int32)
+    unknowns = snapshot.step_places(store, listed)
+    start, pivots = queries.list_path(tree, work, listed)
+    solved = np.empty((len(unknowns), pivots))
+    free_motion = np.zeros(len(unknowns))
+    queries.solve_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
+    dims = store.variables["dim"][listed]
+    information = store.numbers[unknowns + _STEP_TO_INFORMATION * dims.repeat(dims)]
+    is_free = free_motion * np.maximum(information, 1e-300) > _LEAST_FREE_MOTION
+    return solved, np.isin(np.arange(len(slots)), np.arange(len(slots)).repeat(dims)[is_free])
+
+
+def is_determined(store: Store, slots: list[int]) -> NDArray[np.bool_]:
+    determined = ~_is_waiting(store, slots)
+    for place in np.flatnonzero(determined) if store.counters[AT.held_pivots] else ():
+        determined[place] = not _solve_on_path(store, [slots[place]])[1][0]
+    return determined
 
 
 def joint(store: Store, slots: list[int]) -> Floats:
     """In the solver's own coordinates."""
-    (tree, work), listed = store.views(), np.array(slots, np.int32)
-    variables, unknowns = store.variables[listed], snapshot.step_places(store, listed)
-    require_joint_fits(len(unknowns))
-    if (is_waiting := store.numbers[variables["block"] + state.IS_WAITING] != 0).any():
+    require_joint_fits(int(store.variables["dim"][slots].sum()))
+    solved, is_free = _solve_on_path(store, slots)
+    if (is_undetermined := is_free | _is_waiting(store, slots)).any():
         raise UnderconstrainedError(
-            f"{snapshot.key_of(store, slots[is_waiting.argmax()])} is not determined yet, so it "
-            "has no covariance. It needs more measurements."
+            f"{snapshot.key_of(store, slots[is_undetermined.argmax()])} is not determined yet, so "
+            "it has no covariance. ft.diagnose(smoother.graph()) says what is unmeasured."
         )
-    start, pivots = queries.list_path(tree, work, listed)
-    solved, diagonal = np.empty((len(unknowns), pivots)), np.zeros(len(unknowns))
-    is_weak = queries.solve_on_path(tree, work, start, unknowns, store.zeros(), solved, diagonal)
-    covariance = solved @ solved.T
-    errors = covariance.diagonal() * diagonal * EPSILON ** (1.4 if store.use_qr else 1)
-    if is_weak or not errors.max(initial=0) < 0.01:
-        worst = int(listed.repeat(variables["dim"])[errors.argmax()])
-        raise UnderconstrainedError(
-            f"The covariance of {snapshot.key_of(store, worst)} is lost in rounding: next to "
-            "nothing anchors it. Add an absolute measurement, or use linear_solver='qr'."
-        )
+    covariance: Floats = solved @ solved.T
     return covariance
 
 
@@ -49,8 +67,11 @@ def joint_in_frame(
 ) -> Floats:
     covariance, first = joint(store, [slot for _, slots in members for slot in slots]), 0
     for family, slots in members:
-        dim, points = family.space.dim, snapshot.block_columns(store, slots, 0, family.space.size)
-        changes = to_frame(family, points, frame)
+        dim = family.space.dim
+        # Poses that moved together since they were linearised took their own axes with them.
+        at = 0 if family.shifts else family.estimate
+        values = snapshot.block_columns(store, slots, at, family.space.size)
+        changes = to_frame(family, values, frame)
         for index, change in enumerate(() if changes is None else changes):
             own = slice(first + index * dim, first + (index + 1) * dim)
             covariance[own] = change @ covariance[own]

@@ -1,7 +1,10 @@
-"""Which variables have fallen out of a fixed lag."""
+"""Which variables have fallen out of a fixed lag, and which have left."""
 
 import bisect
 import math
+from collections.abc import Iterable
+
+_MOST_RUNS = 20_000
 
 
 class Window:
@@ -52,3 +55,28 @@ class Window:
                 break
             void += 1
         del queue[:void]
+
+
+class IdRuns:
+    """A set of ids, kept as runs of consecutive ones so that it stays small.
+
+    Past a limit the lowest runs are joined, and the ids between them then count as members.
+    """
+
+    def __init__(self, bounds: Iterable[int] = ()) -> None:
+        self.bounds = list(bounds)  # each run's first id, then one past its last
+
+    def __contains__(self, label: int) -> bool:
+        return bisect.bisect_right(self.bounds, label) % 2 == 1
+
+    def add(self, label: int) -> None:
+        bounds = self.bounds
+        if bounds and bounds[-1] == label:
+            bounds[-1] += 1
+        elif (at := bisect.bisect_right(bounds, label)) % 2 == 0:
+            joins_lower = at > 0 and bounds[at - 1] == label
+            joins_upper = at < len(bounds) and bounds[at] == label + 1
+            own = [label] * (not joins_lower) + [label + 1] * (not joins_upper)
+            bounds[at - joins_lower : at + joins_upper] = own
+            if len(bounds) > 2 * _MOST_RUNS:
+                del bounds[1 : _MOST_RUNS + 1]

@@ -29,7 +29,7 @@ from factree.model.graph import Graph
 from factree.model.problem import Batch, Problem
 from factree.model.rebuild import add_factors, graph_from
 
-VERSION = 1
+VERSION = 2
 
 DAMAGE = (
     zipfile.BadZipFile,

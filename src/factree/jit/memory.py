@@ -25,6 +25,11 @@ indices_at = _span_at(types.int32, ir.IntType(32))
 
 
 @intrinsic(INTEGER)
+def address_of_span(code: Code, span: Any) -> Any:
+    return code.builder.ptrtoint(code.builder.extract_value(span, 0), ir.IntType(64))
+
+
+@intrinsic(INTEGER)
 def stack_words(code: Code, count: Any) -> Any:
     """The address of room for `count` 64-bit words, which lasts until the function returns."""
     return code.builder.ptrtoint(code.builder.alloca(ir.IntType(64), count), count.type)

@@ -11,7 +11,8 @@ from numba import mviewbuf
 from numpy.typing import NDArray
 
 from factree.jit import cache, host, team
-from factree.jit.kernel import direct, kernel
+from factree.jit.kernel import direct, kernel, subroutine
+from factree.jit.memory import address_of_span, stack_words, words_at
 from factree.jit.simd import NOTHING, Code, intrinsic
 from factree.jit.spans import spans
 
@@ -53,6 +54,17 @@ def address_of(identity: str, write_module: Callable[[str], str]) -> int:
 def call_rows(code: Code, address: Any, arguments: Any, begin: Any, end: Any) -> None:
     """Run generated code on rows `begin` to `end`; `arguments` is the address of its table."""
     code.call(address, arguments, begin, end)
+
+
+@subroutine
+def call_on_row(address: int, first: Any, second: Any, third: Any, output: Any) -> None:
+    """Run generated code that has three inputs and one output, on one row of each."""
+    table = words_at(stack_words(13), 13)
+    for word in range(len(table)):
+        table[word] = 0
+    for port, row in enumerate((first, second, third, output)):
+        table[1 + 3 * port] = address_of_span(row)
+    call_rows(address, address_of_span(table), 0, 1)
 
 
 def address_of_array(array: NDArray[Any]) -> int:

@@ -101,6 +101,13 @@ def add_rows(
 
 
 @inline
+def add_dense_row(pile: Pile, entries: Floats, stride: int) -> None:
+    for column in range(pile.size):
+        _put(pile, column, entries[column * stride])
+    _end_row(pile)
+
+
+@inline
 def _settle_pivots(pile: Pile, pivoting: Pivoting, first_pivot: int) -> None:
     """Add the damping, and fold the row of a held or tiny pivot into the rest (Heath, 1982)."""
     work, width = pile.triangle.work, pile.triangle.width

@@ -283,23 +283,35 @@ def _square_by_tiles(jacobian: Floats, width: int, record: Floats, room: Floats)
                     record[at + column] = -room[row * LANES + column]
 
 
+@inline
+def _square_entrywise(jacobian: Floats, height: int, width: int, record: Floats) -> None:
+    for row in range(width):
+        for column in range(row + 1):
+            total = 0.0
+            for line in range(height):
+                total += jacobian[line * width + row] * jacobian[line * width + column]
+            record[record_entry(row, column)] = total
+
+
+@subroutine
+def square_jacobian(jacobian: Floats, width: int, record: Floats) -> None:
+    """The record of one factor's [J r], stored by rows."""
+    if width == 7 and len(jacobian) == 21:  # between planar poses; constant sizes unroll it
+        _square_entrywise(jacobian, 3, 7, record)
+    elif width < LANES:
+        _square_entrywise(jacobian, len(jacobian) // width, width, record)
+    else:
+        _square_by_tiles(jacobian, width, record, doubles_at(stack_words(TILE_SIZE), TILE_SIZE))
+
+
 @kernel
 def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats) -> None:
-    """Records from each factor's [J r], stored by rows: the looped form, for wide factors."""
+    """Records from each factor's [J r]: the looped form, for wide factors."""
     jacobians, records = spans((jacobians, records))
-    size, room = record_entry(width, 0), doubles_at(stack_words(TILE_SIZE), TILE_SIZE)
+    size = record_entry(width, 0)
     for factor in range(len(records) // size):
         jacobian = window(jacobians, factor * height * width, height * width)
-        record = window(records, factor * size, size)
-        if width >= LANES:
-            _square_by_tiles(jacobian, width, record, room)
-            continue
-        for row in range(width):
-            for column in range(row + 1):
-                total = 0.0
-                for line in range(0, len(jacobian), width):
-                    total += jacobian[line + row] * jacobian[line + column]
-                record[record_entry(row, column)] = total
+        square_jacobian(jacobian, width, window(records, factor * size, size))
 
 
 @kernel

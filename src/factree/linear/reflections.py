@@ -16,6 +16,8 @@ from factree.jit.spans import spans
 from factree.linear import tiles
 from factree.linear.front import TILE_SIZE, Floats
 
+_PIVOT_RATIO = 16.0
+
 
 class Triangle(NamedTuple):
     """In `work`: the triangle by rows, the rows that wait (tile after tile), and a reflector."""
@@ -63,12 +65,28 @@ def _splat_each(code: Code, work: Any, at: Any) -> list[Vector]:
     return [code.splat(code.scalar(work, at, k)) for k in range(LANES)]
 
 
+@inline
+def _exchange(triangle: Triangle, row: int, waiting_row: int, first: int) -> None:
+    """Swap a row of the triangle with a waiting one, from a column that starts a tile."""
+    for at in range(first, triangle.width, LANES):
+        above = row * triangle.width + at
+        below = waiting_entry(triangle, waiting_row, at)
+        kept = tiles.load_vector(triangle.work, above)
+        tiles.store_vector(tiles.load_vector(triangle.work, below), triangle.work, above)
+        tiles.store_vector(kept, triangle.work, below)
+
+
 @subroutine
 def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
-    """Fold in the first `count` waiting rows, which are zero outside columns `first` to `end`."""
+    """Fold in the first `count` waiting rows, which are zero outside columns `first` to `end`.
+
+    A much larger row takes the pivot's place first. That keeps each row's error small beside its
+    own size, however unequal their weights are (Powell and Reid, 1969).
+    """
     work, width = triangle.work, triangle.width
     for column in range(first, end):
-        below, square = waiting_entry(triangle, 0, column), 0.0
+        below = waiting_entry(triangle, 0, column)
+        square = 0.0
         for k in range(LANES):
             square += work[below + k * LANES] ** 2
         if square == 0:
@@ -76,14 +94,22 @@ def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
                 work[below + k * LANES] = 0.0
             continue
         row, aligned = column * width, column & -LANES
-        if work[row + column] == 0:  # an empty row takes a waiting one, so that no rank is invented
-            count -= 1
-            for at in range(aligned, width, LANES):
-                source = waiting_entry(triangle, count, at)
-                tiles.store_vector(tiles.load_vector(work, source), work, row + at)
-                tiles.store_vector(tiles.zero_vector(), work, source)
+        was_empty = work[row + column] == 0
+        if square > _PIVOT_RATIO**2 * work[row + column] ** 2 or was_empty:
+            largest = 0
+            for k in range(1, count):
+                if abs(work[below + k * LANES]) > abs(work[below + largest * LANES]):
+                    largest = k
+            if was_empty:  # the last waiting row fills the gap, so that no rank is invented
+                count -= 1
+                _exchange(triangle, column, count, aligned)
+            if largest < count:
+                _exchange(triangle, column, largest, aligned)
             if count == 0:
                 return
+            square = work[row + column] ** 2
+            for k in range(LANES):
+                square += work[below + k * LANES] ** 2
         else:
             square += work[row + column] ** 2
         pivot = work[row + column]

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from factree.elimination import minimum_degree, tree
+from factree.elimination import minimum_degree
 from factree.elimination.graph import NONE, Indices, Lists, counts_to_ends, prepend
 from factree.elimination.quotient import Quotient
-from factree.elimination.tree import CliqueTree, EliminationTree, Scratch
-from factree.incremental import state
-from factree.incremental.state import Tree, Work, members, separator
+from factree.elimination.tree import CliqueTree, EliminationTree, Scratch, form_cliques, grow_tree
+from factree.incremental import layout
+from factree.incremental.layout import Tree, Work, members, separator
 from factree.jit.kernel import inline, subroutine
 from factree.jit.spans import window
 from factree.linear.merging import merge_in_place
@@ -35,27 +35,31 @@ def _take(pool: _Pool, count: int, fill: int) -> Indices:
 
 
 @inline
-def _variables_of(t: Tree, w: Work, element: int) -> Indices:
+def _variables_of(tree: Tree, work: Work, element: int) -> Indices:
     """The top's factors come first, then its orphans."""
-    c = t.counters[0]
-    if element < c.gathered:
-        return members(t, t.factors[w.gathered[element]])
-    return separator(t, t.cliques[w.orphans[element - c.gathered]])
+    state = tree.state[0]
+    if element < state.gathered:
+        return members(tree, tree.factors[work.gathered[element]])
+    return separator(tree, tree.cliques[work.orphans[element - state.gathered]])
 
 
 @inline
-def _list_elements(t: Tree, w: Work, pool: _Pool, size: int) -> Lists:
-    c = t.counters[0]
-    for k in range(c.locals):
-        t.variables[w.locals[k]].local = k
-    elements, at = Lists(_take(pool, c.gathered + c.orphans + 1, 0), _take(pool, size, 0)), 0
-    for element in range(c.gathered + c.orphans):
-        own, first = _variables_of(t, w, element), at
+def _list_elements(tree: Tree, work: Work, pool: _Pool, size: int) -> Lists:
+    state = tree.state[0]
+    for k in range(state.locals):
+        tree.variables[work.locals[k]].local = k
+    elements = Lists(_take(pool, state.gathered + state.orphans + 1, 0), _take(pool, size, 0))
+    at = 0
+    for element in range(state.gathered + state.orphans):
+        own = _variables_of(tree, work, element)
+        first = at
         for k in range(len(own)):
-            variable = t.variables[own[k]]
+            variable = tree.variables[own[k]]
             # `row` is free to say where a variable was last listed, which reveals repeats.
             if not (first <= variable.row < at and elements.items[variable.row] == variable.local):
-                elements.items[at], variable.row, at = variable.local, at, at + 1
+                elements.items[at] = variable.local
+                variable.row = at
+                at += 1
         elements.start[element + 1] = at
     return elements
 
@@ -83,26 +87,30 @@ def _quotient_graph(elements: Lists, count: int, pool: _Pool) -> Lists:
 
 
 @subroutine
-def _order(t: Tree, w: Work, elements: Lists, pool: _Pool, order: Indices) -> int:
+def _order(tree: Tree, work: Work, elements: Lists, pool: _Pool, order: Indices) -> int:
     """Those that leave come first and the newest last. Returns how many leave."""
-    c, count, total, leaving = t.counters[0], len(order), 0, 0
-    weights, groups = _take(pool, count, 0), _take(pool, count, _OTHER)
+    state = tree.state[0]
+    count = len(order)
+    total = leaving = 0
+    weights = _take(pool, count, 0)
+    groups = _take(pool, count, _OTHER)
     for k in range(count):
-        variable = t.variables[w.locals[k]]
+        variable = tree.variables[work.locals[k]]
         weights[k] = variable.dim
         total += variable.dim
-        leaving += variable.left == c.now
-        if variable.left == c.now:
+        leaving += variable.left == state.now
+        if variable.left == state.now:
             groups[k] = _LEAVING
-        elif variable.created == c.now:
+        elif variable.created == state.now:
             groups[k] = _CREATED
-        elif variable.observed >= c.first_pass:
+        elif variable.observed >= state.first_pass:
             groups[k] = _OBSERVED
-    graph, buckets = _quotient_graph(elements, count, pool), 1
+    graph = _quotient_graph(elements, count, pool)
+    buckets = 1
     while buckets < min(2 * count, _HASH_BUCKETS):
         buckets *= 2
     quotient = Quotient(
-        window(w.nodes, 0, len(graph.start) - 1),
+        window(work.nodes, 0, len(graph.start) - 1),
         _take(pool, 2 * len(graph.items) + 3 * count, 0),
         _take(pool, total + 1, NONE),
         _take(pool, buckets, NONE),
@@ -134,25 +142,30 @@ def _stars(elements: Lists, order: Indices, position: Indices, pool: _Pool) -> L
 
 
 @subroutine
-def find_cliques(t: Tree, w: Work) -> CliqueTree:
+def find_cliques(tree: Tree, work: Work) -> CliqueTree:
     """Its factors are the top's factors and orphans. The status says if there was no room."""
-    c, pool, size, unknowns = t.counters[0], _Pool(w.pool), 0, 0
-    count, element_count, w.pool[0] = c.locals, c.gathered + c.orphans, 1
+    state = tree.state[0]
+    pool = _Pool(work.pool)
+    pool.words[0] = 1
+    count = state.locals
+    element_count = state.gathered + state.orphans
+    size = unknowns = 0
     for element in range(element_count):
-        size += len(_variables_of(t, w, element))
+        size += len(_variables_of(tree, work, element))
     for k in range(count):
-        unknowns += t.variables[w.locals[k]].dim
-    c.culprit = 8 * size + 34 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
+        unknowns += tree.variables[work.locals[k]].dim
+    state.needed = 8 * size + 34 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
     empty = _take(pool, 0, 0)
     cliques = CliqueTree(
         empty, empty, empty, empty, empty, empty, Lists(empty, empty), Lists(empty, empty)
     )
-    if c.culprit > len(w.pool) or count + element_count > len(w.nodes):
-        c.status = state.NEEDS_POOL
+    if state.needed > len(work.pool) or count + element_count > len(work.nodes):
+        state.status = layout.NEEDS_POOL
         return cliques
-    elements = _list_elements(t, w, pool, size)
+    elements = _list_elements(tree, work, pool, size)
     order, position, sizes = _take(pool, count, 0), _take(pool, count, 0), _take(pool, count, 0)
-    leaving, graph = _order(t, w, elements, pool, order), _stars(elements, order, position, pool)
+    leaving = _order(tree, work, elements, pool, order)
+    graph = _stars(elements, order, position, pool)
     shape = EliminationTree(
         order,
         position,
@@ -160,11 +173,11 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
         sizes,
         _take(pool, count, 0),
         _take(pool, count, 0),
-        window(w.flags, 0, count),
+        window(work.flags, 0, count),
     )
     for k in range(count):
-        sizes[k] = t.variables[w.locals[order[k]]].dim
-    tree.grow_tree(graph, shape, _take(pool, count, 0), 0, count * count)
+        sizes[k] = tree.variables[work.locals[order[k]]].dim
+    grow_tree(graph, shape, _take(pool, count, 0), 0, count * count)
     if count >= _MERGE_FROM_VARIABLES:
         merge_in_place(shape, _MERGE_FROM_ROWS, False, _take(pool, count, 0), _take(pool, count, 0))
     clique_count = separator_total = 0
@@ -172,9 +185,9 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
         shape.joins_parent[k] &= k >= leaving or shape.parent[k] < leaving
         clique_count += not shape.joins_parent[k]
         separator_total += 0 if shape.joins_parent[k] else shape.separator_count[k]
-    c.culprit += separator_total
-    if c.culprit > len(w.pool):
-        c.status = state.NEEDS_POOL
+    state.needed += separator_total
+    if state.needed > len(work.pool):
+        state.status = layout.NEEDS_POOL
         return cliques
     cliques = CliqueTree(
         _take(pool, count, 0),
@@ -197,5 +210,5 @@ def find_cliques(t: Tree, w: Work) -> CliqueTree:
         window(room, 6 * count, count),
         window(room, 7 * count, count),
     )
-    tree.form_cliques(elements, graph, shape, cliques, scratch, _take(pool, element_count, 0))
+    form_cliques(elements, graph, shape, cliques, scratch, _take(pool, element_count, 0))
     return cliques

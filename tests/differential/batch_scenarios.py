@@ -11,8 +11,8 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 import factree as ft
-from benchmarks.verdicts import oracle
-from benchmarks.verdicts.oracle import Term, logarithm, relative, stepped, turns
+from tests.differential import batch_oracle as oracle
+from tests.differential.batch_oracle import Term, logarithm, relative, stepped, turns
 
 LINEAR_SOLVERS = [
     "auto",

@@ -1,7 +1,7 @@
 """Whether "converged" is true: seeded problems and every linear solver, against an oracle."""
 
 from benchmarks.common import print_table
-from benchmarks.verdicts.scenarios import KINDS, LINEAR_SOLVERS, scenario_of
+from tests.differential.batch_scenarios import KINDS, LINEAR_SOLVERS, scenario_of
 
 SEEDS_BY_SIZE = {1: 45, 5: 3}
 

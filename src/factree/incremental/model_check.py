@@ -1,0 +1,295 @@
+"""Compares the linear model with the factors that a step touched, and marks what is out of date.
+
+Two things are measured, and neither has units: the error of the predicted residual in standard
+deviations, and the relative change of the Jacobian, on which covariances depend.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from factree.incremental import layout
+from factree.incremental.layout import IS_DUE, Tree, Work, applied_at, information_at, members
+from factree.jit.kernel import inline, subroutine
+from factree.jit.spans import tail, window
+
+WILD_CHANGE = 0.5  # of a Jacobian: past it, the linear model no longer says where to go
+IMPROBABLE_COST = 4.5  # of one factor: three standard deviations
+_CHART_ANGLE = 0.1  # radians
+# A step is checked again once it changes by this share of itself, and by so many sigmas.
+_UNCHECKED_GROWTH, _UNCHECKED_STEP = 0.5, 0.5
+_ERROR_PER_TRAVEL = 0.003
+_ROUNDING = 1e-15  # of a coordinate
+_SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
+
+# What a check marks as due.
+NOTHING, ALL_BUT_WILD, ALL = range(3)
+
+
+class Tolerances(NamedTuple):
+    propagate: float  # on a step's change, in conditional standard deviations
+    # A factor past the first of each pair is due. Past the second, it is a *misfit*.
+    error: float
+    misfit_error: float
+    change: float
+    misfit_change: float
+    # If not negative, these on a step's components decide what is due, and when to iterate.
+    component: float
+    repeat: float
+    is_thorough: int  # every factor that is visited is checked
+
+
+@inline
+def mark_due(tree: Tree, work: Work, index: int) -> None:
+    variable = tree.variables[index]
+    if not tree.numbers[variable.block + IS_DUE]:
+        layout.remember(tree, work.journal, variable)
+        tree.numbers[variable.block + IS_DUE] = 1.0
+        tree.due[tree.state[0].due] = index
+        tree.state[0].due += 1
+
+
+@inline
+def _has_outgrown_its_check(tree: Tree, variable: Any, tolerances: Tolerances) -> bool:
+    """A model's error grows with the square of the step, so one check serves for similar steps.
+
+    Any one component of a vector may be the nonlinear one, but a pose's go together.
+    """
+    step = window(tree.numbers, layout.step_at(variable), variable.dim)
+    verified = tail(tree.numbers, layout.verified_at(variable))
+    information = tail(tree.numbers, information_at(variable))
+    family = tree.families[variable.family]
+    total = turn = 0.0
+    worst = -math.inf
+    for k in range(len(step)):
+        square = (step[k] - verified[k]) ** 2
+        excess = (square - (_UNCHECKED_GROWTH * verified[k]) ** 2) * information[k]
+        total += excess
+        worst = max(worst, excess)
+        turn += square if k >= family.translation_size else 0.0
+    if family.is_group:
+        return total > _UNCHECKED_STEP**2 or turn > (tolerances.change / 2) ** 2
+    return worst > tolerances.propagate**2
+
+
+@inline
+def list_unverified(tree: Tree, work: Work, clique: Any, tolerances: Tolerances) -> None:
+    """Add to `checked` those of a clique's factors that need it. Its parents have been visited."""
+    state = tree.state[0]
+    now = state.now
+    own = window(tree.ints, clique.lists, clique.frontal_count + clique.separator_count)
+    for k in range(clique.frontal_count):
+        variable = tree.variables[own[k]]
+        is_new = tolerances.is_thorough or variable.observed == now
+        if is_new or _has_outgrown_its_check(tree, variable, tolerances):
+            variable.unverified = now
+            layout.copy(
+                tree.numbers, layout.step_at(variable), layout.verified_at(variable), variable.dim
+            )
+    takes_any = False
+    for k in range(len(own)):
+        takes_any |= tree.variables[own[k]].unverified == now
+    factors = layout.factors_at(tree, clique)
+    for k in range(len(factors) if takes_any else 0):
+        is_taken = False
+        variables = members(tree, tree.factors[factors[k]])
+        for slot in range(len(variables)):
+            is_taken |= tree.variables[variables[slot]].unverified == now
+        if is_taken:
+            work.checked[state.checked] = factors[k]
+            state.checked += 1
+
+
+@subroutine
+def model_errors(tree: Tree, factor: Any) -> tuple[float, float]:
+    """The squared error of the predicted residual, and the squared change of the Jacobian.
+
+    A long step can be exact by luck, as a translation is, and still leave wrong lever arms. So the
+    error is at least a share of the residual's travel. Marginal priors are read in other charts, so
+    where they are made it is at least the second-order term that the Jacobian's change implies.
+    """
+    old = layout.jacobian_in(tree, tree.groups, factor)
+    new = layout.jacobian_in(tree, tree.trial_groups, factor)
+    own = members(tree, factor)
+    height = layout.height_of(tree, factor)
+    width = layout.width_of(tree, factor)
+    error = travel = 0.0
+    for line in range(height):
+        at = line * width
+        miss = new[at + width - 1] - old[at + width - 1]
+        travel += miss * miss
+        for slot in range(len(own)):
+            variable = tree.variables[own[slot]]
+            for k in range(variable.dim):
+                miss -= old[at + k] * tree.numbers[applied_at(variable) + k]
+            at += variable.dim
+        error += miss * miss
+    change = size = 0.0
+    column = 0
+    for slot in range(len(own)):
+        variable = tree.variables[own[slot]]
+        for k in range(variable.dim):
+            information = tree.numbers[information_at(variable) + k]
+            counts = information > 0 and not tree.numbers[layout.holds_at(variable) + k]
+            weight = 1 / information if counts else 0.0
+            for line in range(height):
+                at = line * width + column + k
+                change += weight * (new[at] - old[at]) ** 2
+                size += weight * old[at] ** 2
+        column += variable.dim
+    change = change / size if size else 0.0
+    share = max(change / 4 if tree.state[0].gauge_code else 0.0, _ERROR_PER_TRAVEL**2)
+    return max(error, share * travel if change else 0.0), change
+
+
+@subroutine
+def _motion_in(tree: Tree, factor: Any, slot: int, by_rounding: int) -> float:
+    """The squared effect on a factor of one variable's step, or of the rounding of its place."""
+    own = members(tree, factor)
+    variable = tree.variables[own[slot]]
+    width = layout.width_of(tree, factor)
+    column = 0
+    for earlier in range(slot):
+        column += tree.variables[own[earlier]].dim
+    old = tail(layout.jacobian_in(tree, tree.groups, factor), column)
+    new = tail(layout.jacobian_in(tree, tree.trial_groups, factor), column)
+    lengths = tree.families[variable.family].translation_size
+    distance = total = 0.0
+    for k in range(lengths):
+        distance = max(distance, abs(tree.numbers[variable.block + k]))
+    for k in range(variable.dim):
+        step = tree.numbers[applied_at(variable) + k]
+        if by_rounding:
+            step = _ROUNDING * (distance if k < lengths else 1.0)
+        for line in range(layout.height_of(tree, factor)):
+            total += step**2 * (old[line * width + k] ** 2 + new[line * width + k] ** 2)
+    return total
+
+
+@subroutine
+def _mark_movers(tree: Tree, work: Work, factor: Any) -> None:
+    """Not all its variables: a shared calibration would take the whole graph with it."""
+    own = members(tree, factor)
+    largest = 0.0
+    for slot in range(len(own)):
+        largest = max(largest, _motion_in(tree, factor, slot, 0))
+    for slot in range(len(own)):
+        moves = _motion_in(tree, factor, slot, 0) > _SHARE_OF_MOTION * largest
+        if moves or layout.is_waiting(tree, tree.variables[own[slot]]):
+            mark_due(tree, work, own[slot])
+
+
+@inline
+def _has_left_its_chart(tree: Tree, variable: Any) -> bool:
+    """Poses that move together spoil no factor, but one with a new neighbour would.
+
+    A translation counts as the angle that would disturb the pose's factors as much.
+    """
+    lengths = tree.families[variable.family].translation_size
+    turn = shift = stiffness = 0.0
+    for k in range(variable.dim):
+        square = tree.numbers[applied_at(variable) + k] ** 2
+        information = tree.numbers[information_at(variable) + k]
+        if k < lengths:
+            shift += square * information
+        else:
+            turn += square
+            stiffness += information
+    return turn > _CHART_ANGLE**2 or shift > _CHART_ANGLE**2 * stiffness
+
+
+@inline
+def _check_variable(tree: Tree, work: Work, index: int, tolerances: Tolerances) -> None:
+    state = tree.state[0]
+    variable = tree.variables[index]
+    if tolerances.component < 0:
+        is_pose = variable.unverified == state.now and tree.families[variable.family].is_group
+        if is_pose and _has_left_its_chart(tree, variable):
+            mark_due(tree, work, index)
+        return
+    largest = 0.0
+    for k in range(variable.dim):
+        largest = max(largest, abs(tree.numbers[applied_at(variable) + k]))
+    if largest > tolerances.component:
+        mark_due(tree, work, index)
+    if variable.observed >= state.first_pass or tolerances.component == 0:
+        state.is_unsettled |= largest > tolerances.repeat
+
+
+@inline
+def _has_member(tree: Tree, factor: Any, is_refined: bool) -> bool:
+    """One that waits, or else one that this pass has refined."""
+    own = members(tree, factor)
+    found = False
+    for slot in range(len(own)):
+        variable = tree.variables[own[slot]]
+        if is_refined:
+            found |= variable.refined == tree.state[0].now
+        else:
+            found |= layout.is_waiting(tree, variable)
+    return found
+
+
+@inline
+def _may_have_other_minimum(tree: Tree, factor: Any, cost: float) -> bool:
+    """Whether a factor does not fit, and has a landmark with news."""
+    state = tree.state[0]
+    found = False
+    is_improbable = cost > IMPROBABLE_COST + layout.height_of(tree, factor) - 1
+    for slot in range(len(members(tree, factor)) if is_improbable else 0):
+        variable = tree.variables[members(tree, factor)[slot]]
+        has_news = variable.observed >= state.first_pass and variable.refined != state.now
+        is_vector = tree.families[variable.family].is_vector != 0
+        found |= has_news and is_vector and not layout.is_waiting(tree, variable)
+    return found
+
+
+@inline
+def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, marks: int) -> None:
+    state = tree.state[0]
+    factor = tree.factors[index]
+    cost = layout.cost_in(tree.trial_groups, factor)
+    if not math.isfinite(cost):
+        state.checked_cost = math.inf
+        error = change = math.inf
+    else:
+        # A variable that waits will absorb its factors' residuals, so theirs is no real cost.
+        state.checked_cost += 0.0 if _has_member(tree, factor, False) else cost
+        error, change = model_errors(tree, factor)
+        if error > (tolerances.error * state.noise_scale) ** 2:
+            for slot in range(len(members(tree, factor))):
+                error -= _motion_in(tree, factor, slot, 1)
+        error /= state.noise_scale**2
+    is_wild = change == math.inf or (
+        change > WILD_CHANGE**2 and not _has_member(tree, factor, True)
+    )
+    if (
+        marks == ALL_BUT_WILD
+        and not is_wild
+        and change > 0
+        and _may_have_other_minimum(tree, factor, cost)
+    ):
+        work.gathered[state.wild_misfits] = index
+        state.wild_misfits += 1
+        state.misfits += 1
+    if error <= tolerances.error**2 and change <= tolerances.change**2:
+        return
+    if is_wild:
+        work.gathered[state.wild_misfits] = index
+        state.wild_misfits += 1
+    state.misfits += error > tolerances.misfit_error**2 or change > tolerances.misfit_change**2
+    if marks > is_wild and change != math.inf and tolerances.component < 0:
+        _mark_movers(tree, work, factor)
+
+
+@subroutine
+def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> None:
+    """Move the estimates by the applied steps. Afterwards `gathered` lists the wild misfits."""
+    state = tree.state[0]
+    state.misfits = state.wild_misfits = state.is_unsettled = 0
+    state.checked_cost = 0.0
+    layout.update_estimates(tree, window(work.visited_variables, 0, state.visited_variables))
+    layout.linearize(tree, tree.trial_groups, window(work.checked, 0, state.checked))
+    for k in range(state.visited_variables if marks else 0):
+        _check_variable(tree, work, work.visited_variables[k], tolerances)
+    for k in range(state.checked):
+        _check_factor(tree, work, work.checked[k], tolerances, marks)

@@ -1,0 +1,109 @@
+"""Decides, after each pass of an update, how much of its step stands and whether to iterate."""
+
+import math
+
+from factree.incremental import shortening
+from factree.incremental.landmarks import refine_landmarks
+from factree.incremental.model_check import Tolerances
+from factree.incremental.settings import Settings
+from factree.incremental.store import AT, Store
+
+# What a linear model may be off by: in standard deviations, and in its Jacobian.
+_ERROR, _MISFIT_ERROR = 0.1, 0.3
+_CHANGE, _MISFIT_CHANGE = 0.05, 0.15
+_REFINED = 0.01  # times those, in an empty update
+_REPEAT_FROM = 5  # times a given threshold: a new factor's variable moved too far for one step
+_LEAST_STEP = 1e-11
+
+_LEAST_GAIN = 0.005  # the cost of a tenth of a standard deviation
+# Turning a trajectory is a curved valley: the cost rises first, and the next step repays that.
+_MOST_RISES = 3
+_MOST_IDLE_PASSES = 2
+_DAMPING_RATIO, _MOST_DAMPING = 8.0, 1e12
+
+
+def tolerances_for(settings: Settings, *, is_refining: bool) -> Tolerances:
+    scale = _REFINED if is_refining else 1.0
+    threshold = settings.relinearize_threshold
+    return Tolerances(
+        propagate=scale * settings.propagate_threshold,
+        error=scale * _ERROR,
+        misfit_error=scale * _MISFIT_ERROR,
+        change=scale * _CHANGE,
+        misfit_change=scale * _MISFIT_CHANGE,
+        component=-1.0 if threshold is None else float(threshold),
+        repeat=max(_REPEAT_FROM * (threshold or 0.0), _LEAST_STEP),
+        is_thorough=int(is_refining or threshold == 0),
+    )
+
+
+class StepControl:
+    """For one update."""
+
+    def __init__(self, store: Store, tolerances: Tolerances, *, is_monotone: bool) -> None:
+        self._store = store
+        self._tolerances = tolerances
+        self._rises_left = 0 if is_monotone else _MOST_RISES
+        self._idle_passes_left = _MOST_IDLE_PASSES
+
+    def _assess(self, check: int, tolerances: Tolerances | None = None) -> float:
+        return shortening.assess(*self._store.views(), tolerances or self._tolerances, check)
+
+    def _refined_cost(self, cost: float, least_gain: float, tolerances: Tolerances) -> float:
+        if not self._store.counters[AT.wild_misfits]:
+            return cost
+        refine_landmarks(*self._store.views(), least_gain)
+        return self._assess(shortening.ANEW, tolerances)
+
+    def _shorten(self, before: float, least_gain: float, tolerances: Tolerances) -> float:
+        """Raise the damping until the step goes downhill, and while it helps. Returns the gain."""
+        tree, work = self._store.views()
+
+        def gain_at(damping: float) -> float:
+            shortening.damp_steps(tree, work, damping)
+            cost = self._assess(shortening.ANEW, tolerances)
+            gain = before - self._refined_cost(cost, least_gain, tolerances)
+            is_aimless = self._store.counters[AT.wild_misfits] and gain < least_gain
+            return -math.inf if is_aimless or math.isnan(gain) else gain
+
+        best_gain = -math.inf
+        best_damping = math.inf
+        damping = 1 / shortening.greatest_weakness(tree, work)
+        while damping < _MOST_DAMPING:
+            gain = gain_at(damping)
+            if best_gain >= 0 and gain < best_gain + least_gain:
+                break
+            if gain >= 0:
+                best_gain = gain
+                best_damping = damping
+            damping *= _DAMPING_RATIO
+        return gain_at(best_damping)
+
+    def settle(self, *, can_repeat: bool) -> bool:
+        """Returns whether another pass is needed."""
+        counters = self._store.counters
+        tolerances = self._tolerances
+        least_gain = (
+            _LEAST_GAIN * (self._store.measures[AT.noise_scale] * tolerances.error / _ERROR) ** 2
+        )
+        cost = self._refined_cost(self._assess(shortening.AS_LEFT), least_gain, tolerances)
+        is_automatic = tolerances.component < 0
+        repeats = bool(counters[AT.misfits] if is_automatic else counters[AT.is_unsettled])
+        if not counters[AT.misfits]:
+            return repeats
+        is_wild = counters[AT.wild_misfits] > 0
+        before = self._assess(shortening.BEFORE)
+        was_misfit = counters[AT.misfits] > 0
+        gain = before - cost if cost < math.inf else -math.inf
+        if gain <= -least_gain or (gain < least_gain and is_wild and not was_misfit):
+            # Whatever threshold was given, the factors that spoil the step must be renewed.
+            tolerances = tolerances._replace(component=-1.0)
+            self._assess(shortening.ANEW, tolerances)
+            if self._rises_left and can_repeat and not is_wild:
+                self._rises_left -= 1
+                return True
+            gain = self._shorten(before, least_gain, tolerances)
+            repeats = True
+        if gain < least_gain and tolerances.component < 0:
+            self._idle_passes_left -= 1
+        return repeats and self._idle_passes_left >= 0

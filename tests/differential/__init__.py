@@ -1,0 +1,1 @@
+"""Seeded problems with independent oracles. Tests draw a few, and benchmarks many."""
