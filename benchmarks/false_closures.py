@@ -3,10 +3,10 @@
 import numpy as np
 
 import factree as ft
-from factree.model.links import links_of
-from factree.model.noise import root_matrices
-from factree.model.problem import Problem
-from factree.model.rebuild import factors_from
+from factree.core.between_factors import links_of
+from factree.core.noise import root_matrices
+from factree.core.problem import Problem
+from factree.core.rebuild import factors_from
 
 LEAST_DISTANCE = 50  # squared; the clean graph could accept anything nearer
 LOCAL_SPAN, GROUP_SIZE = 20, 10

@@ -18,7 +18,7 @@ _NEAR = 1.001
 
 def _gpu_name():
     import factree
-    from factree.cuda.device import require_gpu
+    from factree.backends.cuda.device import require_gpu
 
     try:
         require_gpu()
@@ -64,10 +64,10 @@ def _product_against_copy(graph):
     import cupy
     from cupyx.profiler import benchmark
 
-    from factree.cuda.choice import point_family
-    from factree.cuda.complement import Complement
-    from factree.cuda.layout import Layout
-    from factree.model.problem import Problem
+    from factree.backends.cuda.choice import point_family
+    from factree.backends.cuda.complement import Complement
+    from factree.backends.cuda.layout import Layout
+    from factree.core.problem import Problem
 
     problem = Problem.of(graph)
     layout = Layout(problem, point_family(problem))

@@ -12,7 +12,7 @@ import numpy as np
 import factree as ft
 from benchmarks.common import DATA, SCRATCH, THREADS, print_table
 from benchmarks.false_closures import KINDS, Spoiler, map_error, places
-from factree.robust.suspects import chi_square_limit
+from factree.robust.candidates import chi_square_limit
 
 MAPS = {
     "manhattan": "pose2/manhattanOlson3500.g2o.gz",

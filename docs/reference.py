@@ -13,13 +13,21 @@ SOURCE = PAGE.parents[1] / "src"
 
 # By the module of a name's definition. The first match wins.
 SECTIONS = {
-    "Graphs and solving": ("api", "model", "batch", "robust", "distributed"),
+    "Graphs and solving": (
+        "api",
+        "core",
+        "batch",
+        "nonlinear",
+        "initialize",
+        "marginals",
+        "robust",
+    ),
     "Built-in factors": ("factors",),
-    "Geometry": ("geometry", "trace"),
-    "Inertial sensors": ("inertial",),
+    "Geometry": ("geometry", "autodiff"),
+    "Inertial sensors": ("imu",),
     "The smoother": ("incremental",),
-    "Linear graphs and marginalisation": ("inspection", "gaussian", "elimination"),
-    "Discrete models": ("discrete", "tables"),
+    "Linear graphs and marginalisation": ("inspection", "gaussian", "symbolic"),
+    "Discrete models": ("discrete", "io.discrete"),
     "Pictures": ("plot",),
     "Files and simulation": ("io", "simulate"),
     "Errors": ("errors",),

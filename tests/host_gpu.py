@@ -156,7 +156,7 @@ def installed():
     """The back end is imported afresh within the block, and forgotten after it."""
 
     def take_out():
-        names = [name for name in sys.modules if name.startswith(("cupy", "factree.cuda"))]
+        names = [name for name in sys.modules if name.startswith(("cupy", "factree.backends.cuda"))]
         return {name: sys.modules.pop(name) for name in names}
 
     earlier = take_out()

@@ -18,13 +18,14 @@ from test_schur import depth, mixed_graph
 import factree as ft
 from benchmarks.common import ROOT
 from benchmarks.counting_comm import CountingComm
-from factree.batch import schur_system
-from factree.distributed import routes
-from factree.distributed.ranks import Ranks
-from factree.io import checkpoint, streams
+from factree.backends.mpi import routes
+from factree.backends.mpi.ranks import Ranks
+from factree.core.problem import Problem
+from factree.core.rebuild import add_factors, add_variables, factors_from
+from factree.io import streams
+from factree.io.archive import checkpoint
 from factree.io.colmap import binary
-from factree.model.problem import Problem
-from factree.model.rebuild import add_factors, add_variables, factors_from
+from factree.nonlinear.schur import system as schur_system
 
 WORLD = MPI.COMM_WORLD
 RANK = WORLD.rank

@@ -6,10 +6,10 @@ from scipy.linalg import expm
 
 import factree as ft
 from benchmarks.common import DATA
-from factree.batch.sparse_system import SparseSystem, analyze_problem
-from factree.batch.timing import Stopwatch
+from factree.core.problem import Problem
 from factree.linear.records import run_records
-from factree.model.problem import Problem
+from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
+from factree.nonlinear.timing import Stopwatch
 
 GROUPS = [ft.SO2, ft.SE2, ft.SO3, ft.SE3, ft.Sim3]
 ROTATION_PART = {

@@ -180,6 +180,21 @@ def test_the_other_formats_verbs_point_to_save_and_load(tmp_path):
         ft.read(tmp_path / "run.ft")
 
 
+@pytest.mark.parametrize(
+    ("name", "cost", "written"),
+    [
+        ("colmap", 1313.24337, "model"),
+        ("bundler", 8333.87491, "a.out"),
+        ("cameras", 8326.58305, "a.g2o"),
+    ],
+)
+def test_what_a_file_of_format_1_kept_of_its_source_is_written_again(name, cost, written, tmp_path):
+    graph = ft.load(KEPT / f"source-{name}-1.ft")
+    assert ft.write(tmp_path / written, graph) == []
+    for each in (graph, ft.read(tmp_path / written)):
+        assert ft.solve(each, max_iterations=1).initial_cost == pytest.approx(cost)
+
+
 def test_files_of_every_format_version_keep_opening():
     """They were written by the release that brought each version, and are never written again."""
     expected = ft.solve(varied_graph())

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from oracles import UNIT
 
 import factree as ft
-from factree.model import tracing
-from factree.trace.derivatives import substitute
+from factree.autodiff.derivatives import substitute
+from factree.core import tracing
 
 s, p, x = ft.Variables("s", ft.Scalar), ft.Variables("p", ft.Vec2), ft.Variables("x", ft.SE2)
 TARGET = 0.0

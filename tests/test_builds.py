@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from benchmarks.common import ROOT
-from factree.jit import host
+from factree.runtime import host
 
 CHECKED = [
     "cholesky",

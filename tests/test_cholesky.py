@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from factree.elimination.graph import Lists
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.records import curvature, record_shapes, run_records, sum_rows
+from factree.symbolic.graph import Lists
 
 
 class RandomSystem:

@@ -24,8 +24,8 @@ from scenes import CAMERA, POINT, POSE, pinhole_scene
 
 import factree as ft
 from benchmarks.common import DATA
-from factree.cuda.device import LINEAR_SOLVERS
-from factree.cuda.resources import require_gpu
+from factree.backends.cuda.device import LINEAR_SOLVERS
+from factree.backends.cuda.resources import require_gpu
 
 try:
     require_gpu()

@@ -9,11 +9,11 @@ import pytest
 from scenes import pinhole_scene
 
 import factree as ft
-from factree.batch.timing import Stopwatch
-from factree.cuda.source import kernel_text
-from factree.model.problem import Problem
-from factree.trace.expr import MEANINGS, Tape
-from factree.trace.program import Program
+from factree.autodiff.expr import MEANINGS, Tape
+from factree.autodiff.program import Program
+from factree.backends.cuda.source import kernel_text
+from factree.core.problem import Problem
+from factree.nonlinear.timing import Stopwatch
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs the extra test-nvrtc")
 
@@ -53,7 +53,7 @@ def test_every_operation_and_odd_constant():
 def test_every_kernel_of_a_solve(monkeypatch):
     texts = set()
     with host_gpu.installed():
-        from factree.cuda.system import CudaSystem
+        from factree.backends.cuda.system import CudaSystem
 
         stand_in = sys.modules["cupy"].RawKernel
         monkeypatch.setattr(stand_in, "compile", lambda kernel: texts.add(kernel._text))

@@ -12,9 +12,9 @@ from oracles import UNIT
 from scenes import displaced_survey, pinhole_scene
 
 import factree as ft
-from factree.cuda import programs
-from factree.model.problem import Problem
-from factree.trace.launch import Launch, Port
+from factree.autodiff.launch import Launch, Port
+from factree.backends.cuda import programs
+from factree.core.problem import Problem
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def stand_in():
 @pytest.fixture
 def run_on_host(stand_in):
     def run(program, ports, count):
-        from factree.cuda import launch
+        from factree.backends.cuda import launch
 
         ports = [launch.Port(*map(host_gpu.in_place, port)) for port in ports]
         launch.Launch().add(launch.kernel_of(lambda: program), ports, count).run()

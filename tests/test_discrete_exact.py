@@ -17,9 +17,9 @@ from oracles import data_file
 from scipy.special import logsumexp, softmax
 
 import factree as ft
-from factree.elimination.graph import Lists, adjacency
-from factree.elimination.min_fill import minimum_fill
-from factree.tables import exact, junction, model
+from factree.discrete import exact, junction, model
+from factree.symbolic.graph import Lists, adjacency
+from factree.symbolic.min_fill import minimum_fill
 
 
 @pytest.fixture(params=["small", "large"])

@@ -10,8 +10,8 @@ from discrete_oracles import marginal, random_evidence, random_table
 from numpy.testing import assert_allclose
 
 import factree as ft
-from factree.tables import marginal_map, model
-from factree.tables.noisy_max import NoisyMax
+from factree.discrete import marginal_map, model
+from factree.discrete.noisy_max import NoisyMax
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from oracles import UNIT, Loop, data_file, finite_differences
 
 import factree as ft
-from factree.elimination.orderings import METHOD_NAMES
+from factree.symbolic.orderings import METHOD_NAMES
 
 x, mark = ft.Variables("x", ft.Scalar), ft.Variables("l", ft.Scalar)
 SOLVERS = ["qr", "cholesky"]

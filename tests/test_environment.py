@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 from test_runtime import python
 
-from factree.distributed import machines
-from factree.jit import cache, host
+from factree.backends.mpi import machines
+from factree.runtime import cache, host
 
 FIRST_KERNEL = (
     "import factree as ft; g = ft.Graph(); g.set(ft.Variables('s', float)[3], 1); print(g)"
@@ -73,7 +73,7 @@ def test_disabling_numba_affects_only_the_users_functions(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no sys.abiflags")
 def test_a_free_threaded_python_has_its_own_cache(tmp_path):
-    script = "import numba, sys; sys.abiflags += 't'; from factree.jit import cache as c"
+    script = "import numba, sys; sys.abiflags += 't'; from factree.runtime import cache as c"
     done = python("-c", f"{script}; print(c.folder())", FACTREE_CACHE_DIR=str(tmp_path))
     assert done.stdout.startswith(os.fspath(tmp_path))
     assert cache.folder().name not in done.stdout

@@ -4,9 +4,9 @@ from oracles import GROUPS, UNIT, data_file
 
 import factree as ft
 from benchmarks.pose_file import PoseFile
-from factree.batch.choice import schur_system
+from factree.batch.backend import solve_placed
 from factree.batch.options import Options
-from factree.batch.placed import solve_placed
+from factree.batch.solver_choice import schur_system
 
 x, point = ft.Variables("x", ft.SE2), ft.Variables("point", ft.Vec2)
 

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from factree.elimination import exact_degree
-from factree.elimination import minimum_degree as approximate
-from factree.elimination.graph import Lists, adjacency
-from factree.elimination.minimum_degree import minimum_degree
-from factree.elimination.orderings import METHOD_NAMES, BlockGraph, cost_of, ordered_tree
-from factree.elimination.tree import clique_tree, elimination_tree
+from factree.symbolic import exact_degree
+from factree.symbolic import minimum_degree as approximate
+from factree.symbolic.graph import Lists, adjacency
+from factree.symbolic.minimum_degree import minimum_degree
+from factree.symbolic.orderings import METHOD_NAMES, BlockGraph, cost_of, ordered_tree
+from factree.symbolic.tree import clique_tree, elimination_tree
 
 
 def graph_of(pairs, count):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import factree as ft
-from factree.batch import reuse
+from factree.batch import setup_cache
 
 x, mark = ft.Variables("x", ft.SE2), ft.Variables("mark", ft.Vec2)
 
@@ -37,7 +37,7 @@ def test_results_keep_their_bits_and_stay_as_they_were(monkeypatch):
     assert kept[2].analysis is kept[4].analysis
     with ThreadPoolExecutor(4) as pool:
         threaded = list(pool.map(ft.solve, graphs))
-    monkeypatch.setattr(reuse, "pattern_of", lambda *_: None)
+    monkeypatch.setattr(setup_cache, "pattern_of", lambda *_: None)
     for graph, early, late in zip(graphs, kept, threaded, strict=True):
         assert outcome(ft.solve(graph)) == outcome(early) == outcome(late)
 

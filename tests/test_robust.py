@@ -12,13 +12,13 @@ from test_command import run
 import factree as ft
 from benchmarks.false_closures import KINDS, Spoiler, map_error, places
 from factree.batch.options import Options
+from factree.core.problem import Problem
 from factree.factors.g2o import point_2d
 from factree.linear.columns import COLUMNS, solve_columns, zero_columns
-from factree.model.problem import Problem
+from factree.robust.candidates import Suspects
 from factree.robust.estimate import Estimate
 from factree.robust.simulation import Simulation
 from factree.robust.solver import METHODS
-from factree.robust.suspects import Suspects
 
 x = ft.Variables("x", ft.SE2)
 SIGMAS = np.array([0.05, 0.05, 0.005])

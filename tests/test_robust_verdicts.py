@@ -10,8 +10,8 @@ from test_command import run
 from test_robust import COUNT, LAP, NOISE, SIGMAS, assert_as_if_clean, laps, x
 
 import factree as ft
+from factree.robust.candidates import chi_square_limit
 from factree.robust.solver import METHODS
-from factree.robust.suspects import chi_square_limit
 
 p = ft.Variables("p", ft.Vec2)
 

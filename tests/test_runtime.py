@@ -12,7 +12,7 @@ from discrete_oracles import sprinkler
 
 import factree as ft
 from benchmarks.common import ROOT
-from factree.jit import cache
+from factree.runtime import cache
 
 SOLVE = "import factree as ft; print(ft.solve(ft.simulate_pose_graph(3000).graph).cost.hex())"
 

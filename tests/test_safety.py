@@ -16,7 +16,7 @@ from oracles import UNIT
 
 import factree as ft
 from benchmarks.common import ROOT
-from factree.jit import host
+from factree.runtime import host
 
 resource = pytest.importorskip("resource")
 STREETS = ROOT / "examples" / "streets.g2o"

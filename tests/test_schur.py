@@ -6,12 +6,12 @@ from oracles import UNIT, data_file
 from scenes import CAMERA, POINT, POSE, pinhole_scene
 
 import factree as ft
-from factree.batch import schur_steps
-from factree.batch import schur_system as module
-from factree.batch.choice import SCHUR_SOLVERS, schur_system
-from factree.batch.timing import Stopwatch
-from factree.model.problem import Problem
-from factree.trace.launch import Launch, Port
+from factree.autodiff.launch import Launch, Port
+from factree.batch.solver_choice import SCHUR_SOLVERS, schur_system
+from factree.core.problem import Problem
+from factree.nonlinear.schur import steps as schur_steps
+from factree.nonlinear.schur import system as module
+from factree.nonlinear.timing import Stopwatch
 
 
 def mixed_graph(seed):

@@ -9,7 +9,7 @@ from oracles import UNIT, data_file
 
 import factree as ft
 from factree.incremental.replay import Replay, moments
-from factree.jit import board
+from factree.runtime import board
 
 
 def test_exploring_the_ring_touches_few_variables():

@@ -16,7 +16,7 @@ import pytest
 import factree as ft
 from benchmarks.common import ENVIRONMENT, ROOT
 from benchmarks.mpi import MPIEXEC
-from factree.jit import cache
+from factree.runtime import cache
 
 pytestmark = pytest.mark.skipif(not MPIEXEC, reason="mpi4py and mpiexec are not installed")
 

@@ -7,7 +7,7 @@ import pytest
 from oracles import UNIT, assert_derivatives_match
 
 import factree as ft
-from factree.trace import bulk
+from factree.autodiff import bulk
 
 s, v = ft.Variables("s", ft.Scalar), ft.Variables("v", ft.Vec3)
 MATRIX = np.arange(6.0).reshape(2, 3)

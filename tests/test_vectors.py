@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import factree as ft
-from factree.jit import team
 from factree.linear import cholesky, vectors
+from factree.runtime import team
 
 
 @pytest.fixture(autouse=True)

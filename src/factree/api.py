@@ -8,25 +8,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
+from factree.core.graph import Graph, require_graph
+from factree.core.problem import Problem
 from factree.errors import InvalidValueError, within_memory
-from factree.jit import host
-from factree.model.graph import Graph, require_graph
-from factree.model.problem import Problem
+from factree.runtime import host
 
 if TYPE_CHECKING:
+    from factree.backends.mpi.ranks import Ranks
     from factree.batch.options import Options
     from factree.batch.solution import Solution
-    from factree.batch.trust_region import Iteration
-    from factree.distributed.ranks import Ranks
+    from factree.core.group import Handle
+    from factree.core.ordering import OrderingLike
     from factree.incremental.smoother import Smoother
-    from factree.linear.front import Floats
-    from factree.model.group import Handle
-    from factree.model.ordering import OrderingLike
+    from factree.nonlinear.minimizer import Iteration
+    from factree.runtime.arrays import Floats
 
 
 @contextlib.contextmanager
 def _together(comm: object) -> "Iterator[Ranks]":
-    from factree.distributed.ranks import Ranks
+    from factree.backends.mpi.ranks import Ranks
 
     with (ranks := Ranks.of(comm)).together():
         yield ranks
@@ -122,8 +122,8 @@ def _solve_on_ranks(
     checkpoint_seconds: float,
 ) -> "Solution":
     with _together(comm) as ranks:
-        from factree.distributed.solver import solve_on_ranks
-        from factree.io.checkpoint import CheckpointFile
+        from factree.backends.mpi.solver import solve_on_ranks
+        from factree.io.archive.checkpoint import CheckpointFile
 
         if device != "cpu":
             raise InvalidValueError(f"comm cannot be combined with device={device!r}.")
@@ -135,8 +135,8 @@ def _solve_on_device(graph: Graph, options: "Options", device: str) -> "Solution
     if device not in get_args(Device):
         raise InvalidValueError(f"device must be cpu or cuda, not {device!r}.")
 
-    from factree.batch.placed import solve_placed
-    from factree.cuda.device import gpu
+    from factree.backends.cuda.device import gpu
+    from factree.batch.backend import solve_placed
 
     with gpu(options.linear_solver, options.ordering) as place:
         return solve_placed(graph, options, place)
@@ -168,7 +168,7 @@ def read(
     """
     if comm is not None:
         with _together(comm) as ranks:
-            from factree.io.split.formats import read_part
+            from factree.io.mpi.formats import read_part
 
             return read_part(ranks, Path(path))
 
@@ -209,7 +209,7 @@ def write(
             notes.append("The other ranks' parts are not carried. Pass comm= to write them all.")
     else:
         with _together(comm) as ranks:
-            from factree.io.split.formats import choose_common_format, write_parts
+            from factree.io.mpi.formats import choose_common_format, write_parts
 
             chosen = choose_common_format(ranks, Path(path), require_graph(graph), format)
             notes = write_parts(
@@ -242,9 +242,9 @@ def write_trajectory(
 @within_memory("Saving this")
 def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> None:
     """Write a graph, solution or smoother in factree's own format, which holds all of it."""
-    from factree.io import archive
+    from factree.io.archive import saved_file
 
-    archive.save(Path(path), item)
+    saved_file.save(Path(path), item)
 
 
 @within_memory("Loading this file")
@@ -254,6 +254,6 @@ def load(path: str | os.PathLike[str], *, factors: Iterable[Any] = ()) -> Any:
     `factors` are the factor functions, variable types and losses of your own that it uses. Each
     factor is found by its name, and must give the residuals that it gave when it was saved.
     """
-    from factree.io import archive
+    from factree.io.archive import saved_file
 
-    return archive.load(Path(path), factors)
+    return saved_file.load(Path(path), factors)

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from factree.batch import diagnosis
-from factree.batch.guesses import completed
 from factree.batch.solution import Solution, problem_at
-from factree.elimination.graph import NONE
-from factree.elimination.orderings import BlockGraph, OrderingCost, cost_of, ordered_tree
-from factree.elimination.tree import EliminationTree
+from factree.core.graph import Graph, require_graph
+from factree.core.ordering import OrderingLike, resolve
+from factree.core.problem import Problem, Selection
+from factree.core.rebuild import graph_from
+from factree.core.variables import Keys
 from factree.errors import within_memory
-from factree.gaussian import reduction
+from factree.gaussian import marginalization
 from factree.gaussian.linear_graph import LinearGraph
-from factree.jit import host
+from factree.initialize.guesses import completed
 from factree.linear.analysis import block_graph
-from factree.model.graph import Graph, require_graph
-from factree.model.ordering import OrderingLike, resolve
-from factree.model.problem import Problem, Selection
-from factree.model.rebuild import graph_from
-from factree.model.variables import Keys
+from factree.marginals import diagnosis
+from factree.runtime import host
+from factree.runtime.arrays import NONE
+from factree.symbolic.orderings import BlockGraph, OrderingCost, cost_of, ordered_tree
+from factree.symbolic.tree import EliminationTree
 
 
 @within_memory("Linearising this graph")
@@ -52,7 +52,7 @@ def ordering_cost(graph: Graph, ordering: OrderingLike = "auto") -> OrderingCost
 
 
 def _marginalize(graph: Graph, problem: Problem, leaves: Any) -> Graph:
-    reduced = reduction.marginalize(problem, leaves)
+    reduced = marginalization.marginalize(problem, leaves)
     reduced.source = graph.source
     return reduced
 

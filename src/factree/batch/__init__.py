@@ -1,1 +1,1 @@
-"""Solving a whole graph at once."""
+"""One whole solve: a start, a minimisation, a verdict, and the `Solution`."""

@@ -6,16 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factree.batch.pieces import Pieces
-from factree.batch.similarity import Layout, Role, Scene, Similarity
-from factree.batch.viewing import is_unanchored
-from factree.elimination.graph import NONE
+from factree.core.problem import Family, Problem
+from factree.core.table import FIXED
 from factree.geometry.cameras import bal_pose
 from factree.geometry.rotation import SO3
-from factree.linear.front import Floats
-from factree.linear.processes import ALONE
-from factree.model.problem import Family, Problem
-from factree.model.table import FIXED
+from factree.initialize.similarity import Layout, Role, Scene, Similarity
+from factree.initialize.triangulation import is_unanchored
+from factree.linear.schur.processes import ALONE
+from factree.nonlinear.components import Pieces
+from factree.runtime.arrays import NONE, Floats
 
 
 class _Hold(NamedTuple):

@@ -4,15 +4,15 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import NamedTuple, get_args
 
-from factree.batch.convergence import SUFFICIENT_TOLERANCE
-from factree.batch.methods import METHODS
-from factree.batch.sparse_system import Analysis
-from factree.batch.trust_region import Iteration
 from factree.choices import LinearSolver
+from factree.core.ordering import OrderingLike
+from factree.core.problem import Problem
 from factree.errors import InvalidValueError
-from factree.linear.front import Floats
-from factree.model.ordering import OrderingLike
-from factree.model.problem import Problem
+from factree.nonlinear.convergence import SUFFICIENT_TOLERANCE
+from factree.nonlinear.minimizer import Iteration
+from factree.nonlinear.sparse_system import Analysis
+from factree.nonlinear.strategies import METHODS
+from factree.runtime.arrays import Floats
 
 _LINEAR_SOLVERS = get_args(LinearSolver)
 

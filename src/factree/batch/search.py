@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from factree.batch.alignment import Alignment
-from factree.batch.choice import schur_system, uses_schur
-from factree.batch.guesses import Chains, chains_of, complete
 from factree.batch.options import Options
-from factree.batch.pieces import Pieces
-from factree.batch.sparse_system import Analysis, SparseSystem, analyze_problem
-from factree.batch.starts import Starts
-from factree.batch.system import WholeSystem
-from factree.batch.timing import Stopwatch
-from factree.batch.trust_region import Descent, Outcome
-from factree.linear.front import Floats
-from factree.model.links import links_of
-from factree.model.problem import Problem
+from factree.batch.solver_choice import schur_system, uses_schur
+from factree.core.between_factors import links_of
+from factree.core.problem import Problem
+from factree.initialize.alignment import Alignment
+from factree.initialize.guesses import Chains, chains_of, complete
+from factree.initialize.starts import Starts
+from factree.nonlinear.components import Pieces
+from factree.nonlinear.minimizer import Descent, Outcome
+from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
+from factree.nonlinear.system import WholeSystem
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import Floats
 
 
 class Beginning(NamedTuple):

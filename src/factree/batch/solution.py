@@ -8,28 +8,34 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.fit import FAILED_CHECK, ChiSquare, chi_square, exceeds_noise, redundancy
-from factree.batch.guesses import with_values
-from factree.batch.holding import measurements
-from factree.batch.misfit import explain_misfit
-from factree.batch.sparse_system import Analysis, analyze_problem
-from factree.batch.trust_region import Iteration
+from factree.batch.active_factors import measurements
+from factree.core.graph import Graph, read_values, require_graph
+from factree.core.group import Handle, require_handle
+from factree.core.hypotheses import decided
+from factree.core.matching import without
+from factree.core.mixture import Mixtures
+from factree.core.problem import Batch, Problem
+from factree.core.residual import Output
+from factree.core.table import HAS_VALUE
+from factree.core.variables import Keys, require_keys
 from factree.errors import HandleError, InvalidValueError, VariableTypeError, within_memory
-from factree.linear.front import Floats
+from factree.initialize.guesses import with_values
+from factree.marginals.misfit import explain_misfit
 from factree.markup import notebook_table
-from factree.model.doubts import decided
-from factree.model.graph import Graph, read_values, require_graph
-from factree.model.group import Handle, require_handle
-from factree.model.linearization import Evaluator
-from factree.model.matching import without
-from factree.model.mixture import Mixtures
-from factree.model.problem import Batch, Problem
-from factree.model.residual import Output
-from factree.model.table import HAS_VALUE
-from factree.model.variables import Keys, require_keys
+from factree.nonlinear.chi_square import (
+    FAILED_CHECK,
+    ChiSquare,
+    chi_square,
+    exceeds_noise,
+    redundancy,
+)
+from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.minimizer import Iteration
+from factree.nonlinear.sparse_system import Analysis, analyze_problem
+from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
-    from factree.batch.covariance import Frame, Marginals
+    from factree.marginals.covariance import Frame, Marginals
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -194,7 +200,7 @@ class Solution:
 
     @cached_property
     def _marginals(self) -> "Marginals":
-        from factree.batch.covariance import Marginals
+        from factree.marginals.covariance import Marginals
 
         self._require_whole("A covariance")
         problem = decided(self.problem, self.values)
@@ -227,7 +233,7 @@ class Solution:
     @within_memory("The chi-square check")
     def chi_square(self) -> ChiSquare:
         """Whether the residuals are as large as the noise models say that they should be."""
-        from factree.batch.diagnosis import free_direction_count
+        from factree.marginals.diagnosis import free_direction_count
 
         self._require_whole("The chi-square check")
         problem, _ = measurements(self.problem, self.values)

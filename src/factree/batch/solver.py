@@ -4,20 +4,20 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from factree.batch import reuse
-from factree.batch.methods import METHODS
+from factree.batch import setup_cache
 from factree.batch.options import Options
-from factree.batch.points import has_many_points
 from factree.batch.search import Beginning, Search, SparseSearch, begin, choose_search
 from factree.batch.solution import Solution
-from factree.batch.timing import Stopwatch
-from factree.batch.trust_region import Descent, Outcome
 from factree.batch.verdict import criterion_for, find_optimum
+from factree.core.hypotheses import has_doubts
+from factree.core.problem import Problem
+from factree.core.table import HAS_VALUE
 from factree.errors import Interrupted
-from factree.model.doubts import has_doubts
-from factree.model.linearization import Evaluator
-from factree.model.problem import Problem
-from factree.model.table import HAS_VALUE
+from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.minimizer import Descent, Outcome
+from factree.nonlinear.point_detection import has_many_points
+from factree.nonlinear.strategies import METHODS
+from factree.nonlinear.timing import Stopwatch
 
 
 def run(search: Search, beginning: Beginning, options: Options) -> Solution:
@@ -51,7 +51,7 @@ def run(search: Search, beginning: Beginning, options: Options) -> Solution:
     return solution(outcome, descent.cost)
 
 
-_shelf: reuse.Shelf[SparseSearch] = reuse.Shelf()
+_shelf: setup_cache.Shelf[SparseSearch] = setup_cache.Shelf()
 
 
 def _solve_tiny(
@@ -60,14 +60,14 @@ def _solve_tiny(
     search: Search | None = _shelf.take(pattern)
     if isinstance(search, SparseSearch):
         clock.start("analyze")
-        reuse.refill(search.sparse.problem, problem)
+        setup_cache.refill(search.sparse.problem, problem)
         is_complete = all(map(HAS_VALUE.__and__, problem.flags.tobytes()))
         guess = problem.values if is_complete else begin(problem, options, clock).guess
         clock.start("compile")
         search.sparse.begin_anew(guess, clock)
         search.starts.begin_anew()
     else:
-        beginning = begin(twin := reuse.twin_of(problem), options, clock)
+        beginning = begin(twin := setup_cache.twin_of(problem), options, clock)
         if has_many_points(twin):  # then the choice of solver depends on the numbers
             pattern = None
         search, guess = choose_search(beginning, options), beginning.guess.copy()
@@ -79,7 +79,7 @@ def _solve_tiny(
 
 def _solve_whole(problem: Problem, options: Options) -> Solution:
     clock = Stopwatch("initialize")
-    if pattern := reuse.pattern_of(problem, options):
+    if pattern := setup_cache.pattern_of(problem, options):
         return _solve_tiny(problem, pattern, options, clock)
     beginning = begin(problem, options, clock)
     return run(choose_search(beginning, options), beginning, options)
@@ -93,6 +93,6 @@ def solve_batch(
     """By one call of `solve`, or with mixtures or switches by several."""
     if not has_doubts(problem):
         return solve(problem, options)
-    from factree.batch.rounds import solve_in_rounds
+    from factree.batch.alternation import solve_in_rounds
 
     return solve_in_rounds(problem, options, solve)

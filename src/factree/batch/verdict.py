@@ -7,17 +7,17 @@ here looks for one way in which that misleads, and descends further where it doe
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.convergence import Criterion
 from factree.batch.options import Options
-from factree.batch.pieces import Pieces
 from factree.batch.search import Search
-from factree.batch.sparse_system import SparseSystem, analyze_problem
-from factree.batch.system import WholeSystem
-from factree.batch.timing import Stopwatch
-from factree.batch.trust_region import EXHAUSTED, Descent, Outcome, out_of_iterations
-from factree.linear.processes import ALONE
-from factree.model.linearization import Evaluator
-from factree.model.problem import Problem
+from factree.core.problem import Problem
+from factree.linear.schur.processes import ALONE
+from factree.nonlinear.components import Pieces
+from factree.nonlinear.convergence import Criterion
+from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.minimizer import EXHAUSTED, Descent, Outcome, out_of_iterations
+from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
+from factree.nonlinear.system import WholeSystem
+from factree.nonlinear.timing import Stopwatch
 
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
 

@@ -6,13 +6,13 @@ from typing import Literal, NamedTuple
 
 import factree
 from factree.batch.solution import Solution
-from factree.batch.viewing import has_free_gauge
 from factree.choices import Format
 from factree.cli.options import check_apart, check_output, check_place
+from factree.core.graph import Graph
+from factree.core.variables import Keys
+from factree.initialize.triangulation import has_free_gauge
 from factree.io.formats import choose_format
-from factree.linear.front import Floats
-from factree.model.graph import Graph
-from factree.model.variables import Keys
+from factree.runtime.arrays import Floats
 
 
 class Outputs(NamedTuple):

@@ -10,15 +10,15 @@ from typing import Any
 import typer
 
 import factree
+from factree.backends.mpi.ranks import Ranks
 from factree.batch.solution import Solution
 from factree.choices import Format
 from factree.cli import summary
 from factree.cli.options import NOT_CONVERGED, check_apart, check_output, check_place
-from factree.distributed.ranks import Ranks
+from factree.core.graph import Graph
 from factree.errors import FactreeError
 from factree.io.bal import POINT
-from factree.io.split.formats import choose_common_format
-from factree.model.graph import Graph
+from factree.io.mpi.formats import choose_common_format
 
 
 @contextlib.contextmanager

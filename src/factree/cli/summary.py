@@ -12,12 +12,12 @@ from typing import NamedTuple
 import typer
 
 from factree.batch.solution import Solution
-from factree.batch.trust_region import Iteration
-from factree.batch.viewing import count_points_behind
 from factree.cli.options import NOT_CONVERGED
-from factree.model.graph import Graph, counts
-from factree.model.group import Handle
-from factree.model.problem import Batch
+from factree.core.graph import Graph, counts
+from factree.core.group import Handle
+from factree.core.problem import Batch
+from factree.initialize.triangulation import count_points_behind
+from factree.nonlinear.minimizer import Iteration
 
 _MOST_NAMED = 5
 _STARTS = {

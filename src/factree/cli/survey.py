@@ -6,14 +6,14 @@ from typing import Any, cast
 import numpy as np
 
 import factree as ft
-from factree.batch.fit import worst_factors
-from factree.batch.holding import measurements
-from factree.elimination.forest import connected_parts
-from factree.elimination.graph import adjacency
-from factree.elimination.orderings import METHOD_NAMES
-from factree.model.graph import counts
-from factree.model.problem import Problem
-from factree.model.table import HAS_VALUE
+from factree.batch.active_factors import measurements
+from factree.core.graph import counts
+from factree.core.problem import Problem
+from factree.core.table import HAS_VALUE
+from factree.nonlinear.chi_square import worst_factors
+from factree.symbolic.forest import connected_parts
+from factree.symbolic.graph import adjacency
+from factree.symbolic.orderings import METHOD_NAMES
 
 _MOST_PARTS_LISTED = 10
 _EXACT_DEGREES_UP_TO = 2e10  # operations; past that, true degrees take minutes to keep

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 import factree as ft
 from factree.factors import g2o
 from factree.incremental.replay import Replay, moments
-from factree.jit import cache
+from factree.runtime import cache
 
 
 def warm_up() -> str:

@@ -4,11 +4,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from factree.autodiff.scalars import stack
+from factree.core.factor import factor
 from factree.geometry.planar import SE2
 from factree.geometry.spaces import Vec2, Vec3
 from factree.geometry.spatial import SE3
-from factree.model.factor import factor
-from factree.trace.scalars import stack
 
 Pose = SE2 | SE3
 Vector = NDArray[Any]

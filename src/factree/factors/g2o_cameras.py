@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from factree.autodiff.scalars import stack, unstack
+from factree.core.factor import factor
 from factree.geometry.cameras import Camera, PinholeCamera, StereoCamera
 from factree.geometry.spaces import Vec2, Vec3
 from factree.geometry.spatial import SE3, Sim3
-from factree.model.factor import factor
-from factree.trace.scalars import stack, unstack
 
 
 def _pixel(camera: Camera, x: Any, y: Any, z: Any) -> list[Any]:

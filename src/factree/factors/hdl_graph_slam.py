@@ -4,14 +4,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from factree.autodiff.scalars import atan2, sqrt, stack, where
+from factree.core.factor import factor
 from factree.geometry.direction import Unit3
 from factree.geometry.matrices import dot
 from factree.geometry.plane import Plane
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Vec2, Vec3
 from factree.geometry.spatial import SE3
-from factree.model.factor import factor
-from factree.trace.scalars import atan2, sqrt, stack, where
 
 Vector = NDArray[Any]
 

@@ -7,12 +7,12 @@ gyroscope's. Errors are ordered position, rotation, velocity.
 from collections.abc import Sequence
 from typing import Any
 
+from factree.autodiff.scalars import stack, unstack
+from factree.core.factor import factor
 from factree.geometry.matrices import dot
 from factree.geometry.rotation import SO3, rotate
 from factree.geometry.spaces import Vec, Vec3
 from factree.geometry.spatial import SE3
-from factree.model.factor import factor
-from factree.trace.scalars import stack, unstack
 
 # The numbers of a motion. Saved files hold them, so their places must never change.
 POSITION, ROTATION, VELOCITY = slice(0, 3), slice(3, 7), slice(7, 10)

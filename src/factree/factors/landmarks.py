@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from factree.autodiff.scalars import atan2, cos, sin, stack
+from factree.core.annotations import own_space
+from factree.core.factor import FactorKind, Factors, factor
 from factree.errors import VariableTypeError
 from factree.geometry.direction import Unit3
 from factree.geometry.planar import SE2, wrap_angle
 from factree.geometry.spaces import Vector
 from factree.geometry.spatial import SE3, Sim3
-from factree.model.annotations import own_space
-from factree.model.factor import FactorKind, Factors, factor
-from factree.trace.scalars import atan2, cos, sin, stack
 
 Place = SE2 | SE3 | Sim3 | Vector
 

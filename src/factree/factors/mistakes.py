@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from factree.core.factor import FactorKind
+from factree.core.problem import Batch
 from factree.factors.inertial import DURATION, ROTATION, ROTATION_SLOPES, VELOCITY, inertial
 from factree.geometry.rotation import SO3
-from factree.linear.front import Floats
-from factree.model.factor import FactorKind
-from factree.model.problem import Batch
+from factree.runtime.arrays import Floats
 
 _FAST_TURN = 2.0  # rad/s. Few bodies keep that up, and it is only 2 degrees a second misread.
 _MOST_LOOKED_AT = 1000

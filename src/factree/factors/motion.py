@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar
 
+from factree.core.factor import factor
 from factree.errors import VariableTypeError
 from factree.geometry.manifold import LieGroup, Manifold
-from factree.model.factor import factor
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from factree.core.factor import factor
 from factree.errors import ShapeError
 from factree.geometry.planar import SE2
 from factree.geometry.spaces import Vec3, Vector
 from factree.geometry.spatial import SE3
-from factree.model.factor import factor
 
 
 def _require_sizes(pose: SE2 | SE3, **vectors: Vector) -> None:

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from factree.autodiff.expr import Tape
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.core.factor import FactorKind, factor
+from factree.core.problem import Batch
+from factree.core.residual import Residual
 from factree.errors import ShapeError
 from factree.geometry.cameras import Camera, StereoCamera, bal_project, bal_seen
 from factree.geometry.spaces import Vec, Vec2, Vec3
 from factree.geometry.spatial import SE3
-from factree.linear.front import Floats
-from factree.model.factor import FactorKind, factor
-from factree.model.problem import Batch
-from factree.model.residual import Residual
-from factree.trace.expr import Tape
-from factree.trace.launch import Compiled, Launch, Port, compile_program
-from factree.trace.program import Program
+from factree.runtime.arrays import Floats
 
 BalCamera = Vec(9)
 

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from factree.elimination.graph import NONE, Lists
-from factree.elimination.ranges import spans_of
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.variables import Keys
 from factree.errors import InvalidValueError, MissingValueError, UnderconstrainedError
 from factree.gaussian.bayes_tree import BayesTree, bayes_tree
 from factree.gaussian.extension import linearize_beside
 from factree.gaussian.index import Steps, VariableIndex
 from factree.gaussian.triangle import Triangle, substitute_back
-from factree.linear.front import Floats
 from factree.linear.qr import QR
 from factree.linear.reflections import fold_rows
-from factree.model.factor import Factors
-from factree.model.graph import Graph
-from factree.model.variables import Keys
+from factree.runtime.arrays import NONE, Floats
+from factree.symbolic.graph import Lists
+from factree.symbolic.ranges import spans_of
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from factree.elimination.graph import Lists
-from factree.elimination.tree import clique_tree, cut_after, elimination_tree
+from factree.core.variables import Keys
 from factree.errors import UnknownVariableError
 from factree.gaussian.index import VariableIndex
 from factree.linear.analysis import block_graph
 from factree.markup import notebook_table
-from factree.model.variables import Keys
+from factree.symbolic.graph import Lists
+from factree.symbolic.tree import clique_tree, cut_after, elimination_tree
 
 
 @dataclass(eq=False, repr=False)

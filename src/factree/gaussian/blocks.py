@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists
+from factree.core.problem import Batch, Problem
 from factree.gaussian.index import VariableIndex
-from factree.linear.front import Floats
 from factree.linear.records import Records, run_records
-from factree.model.linearization import Evaluator, shapes_of
-from factree.model.problem import Batch, Problem
+from factree.nonlinear.evaluator import Evaluator, shapes_of
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.symbolic.graph import Lists
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

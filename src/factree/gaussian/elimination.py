@@ -5,19 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.orderings import ordered_tree
-from factree.elimination.tree import clique_tree, cut_after
 from factree.gaussian.blocks import Blocks, incidence
 from factree.gaussian.index import VariableIndex
 from factree.gaussian.triangle import Triangle
-from factree.jit import host
 from factree.linear.analysis import block_graph
 from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.export import export_rows
-from factree.linear.front import Floats
 from factree.linear.qr import QR
 from factree.linear.records import record_shapes, run_records, square_jacobians
+from factree.runtime import host
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.symbolic.orderings import ordered_tree
+from factree.symbolic.tree import clique_tree, cut_after
 
 
 class Elimination:

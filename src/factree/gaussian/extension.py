@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from factree.batch.guesses import completed
-from factree.elimination.graph import NONE
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.problem import Problem
+from factree.core.rebuild import add_factors, add_variables
+from factree.core.table import HAS_VALUE
 from factree.errors import VariableTypeError
 from factree.gaussian import blocks
 from factree.gaussian.index import VariableIndex
-from factree.model.factor import Factors
-from factree.model.graph import Graph
-from factree.model.problem import Problem
-from factree.model.rebuild import add_factors, add_variables
-from factree.model.table import HAS_VALUE
+from factree.initialize.guesses import completed
+from factree.runtime.arrays import NONE
 
 
 def linearize_beside(

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.ranges import spans_of
+from factree.core.charts import world_to_body
+from factree.core.problem import Problem, Selection
+from factree.core.table import FIXED
+from factree.core.variables import Keys
 from factree.errors import ShapeError, UnknownVariableError
 from factree.geometry import checks
 from factree.geometry.spaces import SCALAR
-from factree.linear.front import Floats
-from factree.model.charts import world_to_body
-from factree.model.problem import Problem, Selection
-from factree.model.table import FIXED
-from factree.model.variables import Keys
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.symbolic.ranges import spans_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)

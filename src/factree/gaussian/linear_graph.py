@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from factree.batch.diagnosis import require_determined
-from factree.elimination.graph import NONE, Indices
+from factree.core.ordering import OrderingLike, resolve
+from factree.core.problem import Problem, Selection
+from factree.core.variables import Keys
 from factree.errors import InvalidValueError, UnderconstrainedError
 from factree.gaussian import blocks
 from factree.gaussian.bayes_net import BayesNet
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.elimination import Elimination
 from factree.gaussian.index import Steps, VariableIndex
-from factree.jit import host
 from factree.linear.analysis import block_graph
-from factree.linear.front import Floats
-from factree.model.ordering import OrderingLike, resolve
-from factree.model.problem import Problem, Selection
-from factree.model.variables import Keys
+from factree.marginals.diagnosis import require_determined
+from factree.runtime import host
+from factree.runtime.arrays import NONE, Floats, Indices
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Indices, indices
-from factree.jit.kernel import kernel
-from factree.jit.spans import spans
-from factree.linear.front import Floats
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.kernel import kernel
+from factree.runtime.spans import spans
+from factree.symbolic.graph import indices
 
 
 class Triangle(NamedTuple):

@@ -11,12 +11,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.scalars import atan2, polynomial, rint, sqrt, stack, where
 from factree.errors import InvalidValueError
 from factree.geometry import checks, series
 from factree.geometry.manifold import Manifold
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
-from factree.trace.scalars import atan2, polynomial, rint, sqrt, stack, where
 
 _NEWTON_STEPS, _DIFFERENCE = 30, 1e-6
 

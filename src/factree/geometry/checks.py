@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.autodiff.arrays import traced
+from factree.autodiff.expr import Expr
+from factree.autodiff.scalars import unstack
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError
-from factree.trace.arrays import traced
-from factree.trace.expr import Expr
-from factree.trace.scalars import unstack
 
 _SEQUENCES = list, tuple
 

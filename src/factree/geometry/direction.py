@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.scalars import stack, where
 from factree.geometry import checks, series
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.matrices import dot, matrix_of
 from factree.geometry.rotation import SO3, rotate, unit
-from factree.trace.scalars import stack, where
 
 
 class Unit3(Manifold):

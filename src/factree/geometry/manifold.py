@@ -8,10 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.bulk import Formula, bulk_shape, evaluate
+from factree.autodiff.scalars import stack, unstack
 from factree.errors import ShapeError, VariableTypeError
 from factree.geometry import checks
-from factree.trace.bulk import Formula, bulk_shape, evaluate
-from factree.trace.scalars import stack, unstack
 
 _new = object.__new__
 

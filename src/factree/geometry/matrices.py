@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.autodiff.scalars import stack, unstack
 from factree.geometry import checks
-from factree.trace.scalars import stack, unstack
 
 Rows = list[tuple[Any, ...]]
 

@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.scalars import atan2, cos, rint, sin, stack
 from factree.errors import VariableTypeError
 from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
-from factree.trace.scalars import atan2, cos, rint, sin, stack
 
 
 def wrap_angle(angle: Any) -> Any:

@@ -4,12 +4,12 @@ from typing import Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.scalars import sqrt, stack, unstack
 from factree.geometry import checks
 from factree.geometry.direction import Unit3
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.matrices import dot
 from factree.geometry.spatial import SE3
-from factree.trace.scalars import sqrt, stack, unstack
 
 
 class Plane(Manifold):

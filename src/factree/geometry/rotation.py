@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.bulk import bulk_shape, evaluate
+from factree.autodiff.expr import Expr
+from factree.autodiff.scalars import atan2, cos, sin, sqrt, stack, unstack, where
 from factree.errors import VariableTypeError
 from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import cross, dot
 from factree.geometry.planar import wrap_angle
-from factree.trace.bulk import bulk_shape, evaluate
-from factree.trace.expr import Expr
-from factree.trace.scalars import atan2, cos, sin, sqrt, stack, unstack, where
 
 if TYPE_CHECKING:
     from scipy.spatial.transform import Rotation

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from factree.trace.scalars import atan2, cos, polynomial, sin, sqrt, where
+from factree.autodiff.scalars import atan2, cos, polynomial, sin, sqrt, where
 
 _NEAR_ZERO = 0.01
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.autodiff.scalars import stack, unstack
 from factree.errors import FactreeError, InvalidValueError, VariableTypeError
 from factree.geometry import checks
 from factree.geometry.manifold import Manifold
-from factree.trace.scalars import stack, unstack
 
 MOST_COMPONENTS = 1000
 

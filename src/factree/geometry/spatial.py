@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from numpy.typing import ArrayLike, NDArray
 
+from factree.autodiff.bulk import bulk_shape, evaluate
+from factree.autodiff.scalars import exp, expm1, log, polynomial, sqrt, stack, unstack, where
 from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import dot
@@ -17,8 +19,6 @@ from factree.geometry.rotation import (
     rotate,
     skew_polynomial,
 )
-from factree.trace.bulk import bulk_shape, evaluate
-from factree.trace.scalars import exp, expm1, log, polynomial, sqrt, stack, unstack, where
 
 if TYPE_CHECKING:
     from scipy.spatial.transform import RigidTransform

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
+from factree.runtime.arrays import Floats
 
 _LEAST_SPREAD = 1e-8  # about the square of the angle between a point's rays
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import layout
 from factree.incremental.layout import OK, Tree, Work, children, factors_at, frontals
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import wide
 from factree.linear.front import TILE_SIZE, strips
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import wide
 
 SIZE_CLASSES = 256
 

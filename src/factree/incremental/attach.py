@@ -3,17 +3,16 @@
 import math
 from typing import Any
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.tree import CliqueTree
 from factree.incremental import arena, layout
 from factree.incremental.elimination import count_in_totals, eliminate
 from factree.incremental.layout import Tree, Work, children, factors_at, frontals, separator
 from factree.incremental.model_check import Tolerances, list_unverified
 from factree.incremental.priors import prior_from
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import tail, wide, window
 from factree.linear import front as dense
-from factree.linear.front import Floats
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import tail, wide, window
+from factree.symbolic.tree import CliqueTree
 
 # Tolerances shrink once the residuals show the noise to be overstated this many times.
 _OVERSTATED = 10.0

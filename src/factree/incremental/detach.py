@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import arena, layout, priors
 from factree.incremental.elimination import count_in_totals
 from factree.incremental.layout import (
@@ -17,8 +16,9 @@ from factree.incremental.layout import (
     members,
     separator,
 )
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import window
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import window
 
 # An event is one of these and a variable's slot, or for the last two a factor's.
 CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE = range(8)

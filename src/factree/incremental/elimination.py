@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from factree.elimination.graph import Indices
 from factree.incremental import arena, layout
 from factree.incremental.layout import (
     OK,
@@ -24,17 +23,18 @@ from factree.incremental.layout import (
     probe_at,
     separator,
 )
-from factree.jit import board
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, subroutine
-from factree.jit.memory import doubles_at, indices_at, stack_words
-from factree.jit.spans import tail, window
 from factree.linear import front as dense
 from factree.linear import qr
 from factree.linear.cholesky import eliminate_in_step
-from factree.linear.front import STRIPS_AT_ONCE, Floats, Front, Pivoting, strips
+from factree.linear.front import STRIPS_AT_ONCE, Front, Pivoting, strips
 from factree.linear.merging import front_work
 from factree.linear.records import Destination, add_record, record_entry, square_jacobian
+from factree.runtime import board
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.memory import doubles_at, indices_at, stack_words
+from factree.runtime.spans import tail, window
 
 # A pivot's growth is v' diag(H) v over the pivot, for the motion v that it alone resists. Cholesky
 # loses that many times the machine's precision, and QR its square root. Past the first limit

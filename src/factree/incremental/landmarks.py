@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import layout, priors
 from factree.incremental.layout import Tree, Work, applied_at, holds_at, members
 from factree.incremental.model_check import IMPROBABLE_COST, model_errors
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, tail, wide, window
 from factree.linear import small
-from factree.linear.front import Floats
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.spans import spans, tail, wide, window
 
 _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly to move it alone
 _MOST_ITERATIONS = 12

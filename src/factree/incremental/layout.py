@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Indices
-from factree.jit.board import Board
-from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import inline, subroutine
-from factree.jit.memory import doubles_at, indices_at
-from factree.jit.native import call_rows
-from factree.jit.spans import wide, window
-from factree.linear.front import Floats, Front, panel_offset, strips, triangle_size
+from factree.linear.front import Front, panel_offset, strips, triangle_size
 from factree.linear.records import RecordShapes
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.board import Board
+from factree.runtime.host import LANE_BITS, LANES
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.memory import doubles_at, indices_at
+from factree.runtime.native import call_rows
+from factree.runtime.spans import wide, window
 
 
 def _record(*, int64: str, int32: str = "", float64: str = "") -> np.dtype[Any]:

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factree.elimination.graph import NONE
 from factree.incremental import snapshot
 from factree.incremental.landmarks import RATED, rate_leaving_factors
 from factree.incremental.store import Store
 from factree.incremental.symmetry import Gauge
+from factree.runtime.arrays import NONE
 
 # The error that linearising a factor for good would risk, in standard deviations. Past the first,
 # its variable outstays the lag if it may. Past the second, the factor is not used.

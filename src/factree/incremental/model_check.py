@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from factree.incremental import layout
 from factree.incremental.layout import IS_DUE, Tree, Work, applied_at, information_at, members
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import tail, window
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import tail, window
 
 WILD_CHANGE = 0.5  # of a Jacobian: past it, the linear model no longer says where to go
 IMPROBABLE_COST = 4.5  # of one factor: three standard deviations

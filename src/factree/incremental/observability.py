@@ -9,10 +9,10 @@ from collections import Counter
 
 import numpy as np
 
-from factree.elimination.graph import NONE
+from factree.core.problem import Problem
 from factree.incremental import layout, rank, snapshot
 from factree.incremental.store import AT, Store
-from factree.model.problem import Problem
+from factree.runtime.arrays import NONE
 
 _MOST_DENSE_UNKNOWNS = 60
 
@@ -54,7 +54,7 @@ def count_free_directions(store: Store, *, may_refuse: bool) -> int:
 
     Raises if a part has no anchor at all, which is more likely a mistake than a wait.
     """
-    from factree.batch.diagnosis import diagnose, refusal
+    from factree.marginals.diagnosis import diagnose, refusal
 
     problem = Problem.of(snapshot.graph_as_linearized(store))
     findings = [f for f in diagnose(problem, problem.values, 1) if f.cause != "bad scaling"]

@@ -2,15 +2,16 @@
 
 from typing import NamedTuple
 
-from factree.elimination import minimum_degree
-from factree.elimination.graph import NONE, Indices, Lists, counts_to_ends, prepend
-from factree.elimination.quotient import Quotient
-from factree.elimination.tree import CliqueTree, EliminationTree, Scratch, form_cliques, grow_tree
 from factree.incremental import layout
 from factree.incremental.layout import Tree, Work, members, separator
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import window
 from factree.linear.merging import merge_in_place
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import window
+from factree.symbolic import minimum_degree
+from factree.symbolic.graph import Lists, counts_to_ends, prepend
+from factree.symbolic.quotient import Quotient
+from factree.symbolic.tree import CliqueTree, EliminationTree, Scratch, form_cliques, grow_tree
 
 _LEAVING, _OTHER, _OBSERVED, _CREATED = range(4)
 _HASH_BUCKETS = 1 << 10

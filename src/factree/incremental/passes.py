@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from factree.core.problem import Problem
 from factree.errors import NumericalError
 from factree.incremental import layout, observability, snapshot
 from factree.incremental.detach import (
@@ -24,9 +25,8 @@ from factree.incremental.staging import Staging
 from factree.incremental.step_control import StepControl
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass, undo
-from factree.jit import board, host
-from factree.model.linearization import Evaluator
-from factree.model.problem import Problem
+from factree.nonlinear.evaluator import Evaluator
+from factree.runtime import board, host
 
 _MOST_THREADS = 4
 _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.ranges import spans_of
+from factree.core import table
+from factree.core.graph import Graph
+from factree.core.problem import Problem
+from factree.core.rebuild import factors_from
 from factree.errors import FormatError, InvalidValueError
 from factree.incremental import queries, snapshot, symmetry
 from factree.incremental.layout import FIXED, IS_DUE, IS_WAITING, MALFORMED, OK, UNMEASURED
@@ -20,10 +22,8 @@ from factree.incremental.smoother import Smoother
 from factree.incremental.staging import Staging
 from factree.incremental.store import AT, Store
 from factree.incremental.window import IdRuns
-from factree.model import table
-from factree.model.graph import Graph
-from factree.model.problem import Problem
-from factree.model.rebuild import factors_from
+from factree.runtime.arrays import NONE, Indices
+from factree.symbolic.ranges import spans_of
 
 Arrays = dict[str, NDArray[Any]]
 

@@ -3,15 +3,14 @@
 import math
 from typing import Any
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import arena, layout, priors, queries
 from factree.incremental.attach import all_marked
 from factree.incremental.elimination import count_in_totals, eliminate, make_room
 from factree.incremental.layout import MALFORMED, OK, Tree, Work
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans, tail, wide, window
 from factree.linear import small
-from factree.linear.front import Floats
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans, tail, wide, window
 
 
 @inline

@@ -10,16 +10,16 @@ generator of the gauge just as the source did, as in an invariant Kalman filter.
 
 from typing import Any, NamedTuple
 
-from factree.elimination.graph import NONE
 from factree.incremental import arena, layout
 from factree.incremental.elimination import LEAST_CHOLESKY_PIVOT, make_room
 from factree.incremental.layout import Tree, Work, front_at, separator, triangle_entry
 from factree.incremental.symmetry import CENTRE, FRAME_SIZE, GENERATORS, POINT, STAYS
-from factree.jit.kernel import inline, subroutine
-from factree.jit.native import call_on_row
-from factree.jit.spans import tail, wide, window
 from factree.linear import qr, small
-from factree.linear.front import Floats, Pivoting
+from factree.linear.front import Pivoting
+from factree.runtime.arrays import NONE, Floats
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.native import call_on_row
+from factree.runtime.spans import tail, wide, window
 
 _MOST_FITS = 20
 _SQUARE = GENERATORS * GENERATORS

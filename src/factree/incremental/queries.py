@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import layout, priors
 from factree.incremental.elimination import inverse_pivot
 from factree.incremental.layout import Tree, Work, children, frontals
-from factree.jit.host import LANES
-from factree.jit.kernel import direct, inline, kernel
-from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
-from factree.linear.front import Floats, Front
+from factree.linear.front import Front
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import direct, inline, kernel
+from factree.runtime.spans import spans, tail, wide
 
 
 @direct

@@ -7,13 +7,12 @@ measurement counts as much as a tight one.
 import math
 from typing import Any
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import layout
 from factree.incremental.layout import IS_WAITING, UNMEASURED, Tree, Work, holds_at, members
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, tail, window
 from factree.linear import small
-from factree.linear.front import Floats
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.spans import spans, tail, window
 
 _LEAST_PIVOT = 1e-10  # rays that meet at under 1e-5 radians are parallel
 _ROUNDED_COLUMN = 1e-30  # of the variable's largest squared column

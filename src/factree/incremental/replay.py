@@ -5,18 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.guesses import completed
-from factree.elimination.graph import NONE
+from factree.core.between_factors import links_of
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.hypotheses import plain_batches, with_batches
+from factree.core.problem import Problem
+from factree.core.rebuild import factors_from
+from factree.core.variables import Keys
 from factree.errors import InvalidValueError, UnderconstrainedError
 from factree.geometry.manifold import LieGroup
 from factree.incremental.smoother import Smoother
-from factree.model.doubts import plain_batches, with_batches
-from factree.model.factor import Factors
-from factree.model.graph import Graph
-from factree.model.links import links_of
-from factree.model.problem import Problem
-from factree.model.rebuild import factors_from
-from factree.model.variables import Keys
+from factree.initialize.guesses import completed
+from factree.runtime.arrays import NONE
 
 
 class Arrival(NamedTuple):

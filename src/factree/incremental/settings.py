@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.variables import Keys, Variables
 from factree.errors import InvalidValueError
 from factree.incremental.staging import Name
-from factree.model.variables import Keys, Variables
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from factree.elimination.graph import Indices
 from factree.incremental import layout, model_check, priors
 from factree.incremental.elimination import inverse_pivot
 from factree.incremental.layout import Tree, Work, previous_at, propagated_at
 from factree.incremental.model_check import Tolerances, check_steps
-from factree.jit.host import LANES
-from factree.jit.kernel import direct, inline, kernel, subroutine
-from factree.jit.spans import spans, tail, window
 from factree.linear import small
-from factree.linear.front import Floats, row_start, strips
+from factree.linear.front import row_start, strips
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import direct, inline, kernel, subroutine
+from factree.runtime.spans import spans, tail, window
 
 # Which steps are assessed. Each is also what the check then marks as due.
 BEFORE = model_check.NOTHING

@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.core.factor import Factors, SingleFactor, require_factors
+from factree.core.graph import Graph, checked_components, checked_values
+from factree.core.variables import Keys, Variables, require_keys
 from factree.errors import (
     HandleError,
     InvalidValueError,
@@ -20,13 +23,10 @@ from factree.incremental.engine import Engine
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Hold, estimates
 from factree.incremental.store import LiveFamily
-from factree.linear.front import Floats
-from factree.model.factor import Factors, SingleFactor, require_factors
-from factree.model.graph import Graph, checked_components, checked_values
-from factree.model.variables import Keys, Variables, require_keys
+from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
-    from factree.batch.covariance import Frame
+    from factree.marginals.covariance import Frame
 
 _STAMP_RESOLUTION = 0.01  # of the lag
 _FINE_STAMP = 1e-3  # seconds; fine enough for any lag

@@ -7,25 +7,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.ranges import spans_of
+from factree.autodiff.launch import Launch, Port
+from factree.core.charts import world_to_body
+from factree.core.dense_factor import dense_factors
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.mixture import Mixtures
+from factree.core.noise import information_roots
+from factree.core.problem import Problem
+from factree.core.table import HAS_VALUE
+from factree.core.variables import Keys
 from factree.gaussian.blocks import Blocks
-from factree.gaussian.reduction import as_factors
+from factree.gaussian.marginalization import as_factors
 from factree.incremental import queries
 from factree.incremental.layout import FIXED
 from factree.incremental.staging import estimates
 from factree.incremental.store import LiveFamily, LiveGroup, Store
-from factree.linear.front import Floats
-from factree.model.charts import world_to_body
-from factree.model.dense import dense_factors
-from factree.model.factor import Factors
-from factree.model.graph import Graph
-from factree.model.mixture import Mixtures
-from factree.model.noise import information_roots
-from factree.model.problem import Problem
-from factree.model.table import HAS_VALUE
-from factree.model.variables import Keys
-from factree.trace.launch import Launch, Port
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.symbolic.ranges import spans_of
 
 _ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
 

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.factor import Factors, SingleFactor
+from factree.core.variables import Keys, Variables
 from factree.errors import UnknownVariableError
 from factree.incremental import queries
 from factree.incremental.detach import ADD, CREATE, RELINEARIZE, REMOVE, SET, TOUCH
 from factree.incremental.layout import FIXED
 from factree.incremental.store import LiveFamily, Store
-from factree.linear.front import Floats
-from factree.model.factor import Factors, SingleFactor
-from factree.model.variables import Keys, Variables
+from factree.runtime.arrays import Floats
 
 Name: TypeAlias = tuple[LiveFamily, int]  # of a variable
 

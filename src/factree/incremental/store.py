@@ -12,8 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from factree.elimination.graph import NONE, indices
-from factree.elimination.quotient import NODE
+from factree.autodiff.expr import Tape
+from factree.autodiff.launch import Compiled, Launch, Port, argument_table, compile_program
+from factree.autodiff.program import Program
+from factree.core.factor import Factors
+from factree.core.residual import Form, trace_step
+from factree.core.table import grown
+from factree.core.variables import Variables
 from factree.errors import LimitError, VariableTypeError
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space
@@ -30,18 +35,13 @@ from factree.incremental.layout import (
     Tree,
     Work,
 )
-from factree.jit import host
-from factree.jit.board import new_board
-from factree.linear.front import Floats
 from factree.linear.records import record_shapes, record_size
 from factree.linear.reflections import room_for
-from factree.model.factor import Factors
-from factree.model.residual import Form, trace_step
-from factree.model.table import grown
-from factree.model.variables import Variables
-from factree.trace.expr import Tape
-from factree.trace.launch import Compiled, Launch, Port, argument_table, compile_program
-from factree.trace.program import Program
+from factree.runtime import host
+from factree.runtime.arrays import NONE, Floats
+from factree.runtime.board import new_board
+from factree.symbolic.graph import indices
+from factree.symbolic.quotient import NODE
 
 AT = SimpleNamespace(**{name: index for index, name in enumerate(STATE.names or ())})
 """Where each field of the state is in `Store.counters`, or for a float in `Store.measures`."""

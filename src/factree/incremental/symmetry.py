@@ -12,20 +12,20 @@ from typing import Any
 
 import numpy as np
 
+from factree.autodiff.derivatives import gradients_at_zero
+from factree.autodiff.expr import Tape, Term
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.autodiff.scalars import atan2, stack
+from factree.core.residual import flatten, trace_step
+from factree.core.variables import Variables
 from factree.geometry.direction import Unit3
 from factree.geometry.manifold import Manifold
 from factree.geometry.planar import SE2, SO2
 from factree.geometry.rotation import SO3, rotate
 from factree.geometry.spaces import Space, Vec
 from factree.geometry.spatial import SE3, Sim3
-from factree.linear.front import Floats
-from factree.model.residual import flatten, trace_step
-from factree.model.variables import Variables
-from factree.trace.derivatives import gradients_at_zero
-from factree.trace.expr import Tape, Term
-from factree.trace.launch import Compiled, Launch, Port, compile_program
-from factree.trace.program import Program
-from factree.trace.scalars import atan2, stack
+from factree.runtime.arrays import Floats
 
 # How the world's motion acts on a variable. Poses, and rotations too, move as points do.
 STAYS, POINT, DIRECTION = range(3)

@@ -1,14 +1,14 @@
 """The kernels of an update: one or more passes, which stand once `is_confirmed` is set."""
 
-from factree.elimination.graph import NONE, Indices
 from factree.incremental import arena, attach, detach, layout, model_check, rank
 from factree.incremental.elimination import take_pieces
 from factree.incremental.layout import OK, Tree, Work
 from factree.incremental.model_check import Tolerances
 from factree.incremental.ordering import find_cliques
-from factree.jit import board
-from factree.jit.kernel import direct, inline, kernel
-from factree.jit.spans import spans, wide, window
+from factree.runtime import board
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.kernel import direct, inline, kernel
+from factree.runtime.spans import spans, wide, window
 
 AS_HELPER = -1  # in the place of what to relinearise; a helper thread then needs no code of its own
 

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.covariance import Frame, require_joint_fits, to_frame
-from factree.elimination.ranges import spans_of
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.problem import Problem
 from factree.errors import UnderconstrainedError
 from factree.gaussian import blocks
 from factree.incremental import layout, queries, snapshot
 from factree.incremental.staging import estimates
 from factree.incremental.store import AT, LiveFamily, Store
-from factree.linear.front import Floats
-from factree.model.factor import Factors
-from factree.model.graph import Graph
-from factree.model.problem import Problem
+from factree.marginals.covariance import Frame, require_joint_fits, to_frame
+from factree.runtime.arrays import Floats
+from factree.symbolic.ranges import spans_of
 
 _CANDIDATES_AT_ONCE = 64
 _STEP_TO_INFORMATION = 5  # times the dim, in a variable's block

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from factree.elimination.forest import grow_forest
-from factree.elimination.graph import NONE, Indices
-from factree.io.g2o_records import CALIBRATIONS, POINT, POSE
-from factree.model.doubts import plain_batches
-from factree.model.graph import Graph
-from factree.model.problem import Family, Problem
-from factree.model.table import FIXED, HAS_VALUE
+from factree.core.graph import Graph
+from factree.core.hypotheses import plain_batches
+from factree.core.problem import Family, Problem
+from factree.core.table import FIXED, HAS_VALUE
+from factree.io.g2o.records import CALIBRATIONS, POINT, POSE
+from factree.runtime.arrays import NONE, Indices
+from factree.symbolic.forest import grow_forest
 
 
 def _by_id(problem: Problem, family: Family) -> Indices:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.graph import Graph
+from factree.core.noise import Noise
+from factree.core.variables import MOST_VARIABLES, Variables
 from factree.errors import FormatError
 from factree.factors.projection import BalCamera, bal_projection
 from factree.geometry.spaces import Vec
-from factree.io.plain import Numbers, lines_of, read_numbers
 from factree.io.streams import replacing
-from factree.linear.front import Floats
-from factree.linear.processes import ALONE, Processes
-from factree.model.graph import Graph
-from factree.model.noise import Noise
-from factree.model.variables import MOST_VARIABLES, Variables
+from factree.io.text.plain import Numbers, lines_of, read_numbers
+from factree.linear.schur.processes import ALONE, Processes
+from factree.runtime.arrays import Floats
 
 CAMERA, POINT = Variables("camera", BalCamera), Variables("point", Vec(3))
 

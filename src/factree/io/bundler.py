@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.ranges import spans_of
+from factree.core.graph import Graph
+from factree.core.problem import Problem
 from factree.errors import FactreeError, FormatError
 from factree.geometry.rotation import SO3
 from factree.io.bal import Bundle, header
-from factree.io.plain import (
+from factree.io.streams import replacing
+from factree.io.text.plain import (
     Numbers,
     joined_rows,
     lines_of,
@@ -20,11 +22,9 @@ from factree.io.plain import (
     read_numbers,
     rows_as_text,
 )
-from factree.io.streams import replacing
-from factree.linear.front import Floats
-from factree.linear.processes import ALONE, Processes
-from factree.model.graph import Graph
-from factree.model.problem import Problem
+from factree.linear.schur.processes import ALONE, Processes
+from factree.runtime.arrays import Floats
+from factree.symbolic.ranges import spans_of
 
 _CAMERA_SIZE, _POINT_SIZE, _VIEW_SIZE = 15, 7, 4
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from factree.core.variables import Keys
 from factree.io.streams import replacing
-from factree.linear.front import Floats
-from factree.model.variables import Keys
+from factree.runtime.arrays import Floats
 
 
 def write_covariances(path: Path, covariances: Sequence[tuple[Keys, Floats]]) -> None:

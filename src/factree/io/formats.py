@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from factree.choices import Format
+from factree.core.graph import Graph
+from factree.core.problem import Problem
 from factree.errors import FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS, bal_projection
 from factree.io.discrete.formats import BY_SUFFIX as DISCRETE_SUFFIXES
 from factree.io.streams import plain_suffix, text_chunks
-from factree.model.graph import Graph
-from factree.model.problem import Problem
 
 BY_SUFFIX = {
     ".g2o": "g2o",
@@ -78,11 +78,11 @@ def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool
 
         return read_colmap(path)
     if format == "g2o":
-        from factree.io.g2o_reader import read_g2o
+        from factree.io.g2o.reader import read_g2o
 
         return read_g2o(path, chunks, dialect, skip_unknown, repair)
     if format == "pyfg":
-        from factree.io.pyfg import read_pyfg
+        from factree.io.g2o.pyfg import read_pyfg
 
         return read_pyfg(path, chunks, skip_unknown)
     if format == "bundler":
@@ -153,15 +153,16 @@ def write_graph(path: Path, problem: Problem, source: Any, format: str) -> list[
     is_tagged = {name, _origin(source)} <= {"g2o", "pyfg"}  # whose sources are alike
     own = source if _origin(source) == name or is_tagged else None
     if name == "pyfg":
-        from factree.io.pyfg_writer import write_pyfg
+        from factree.io.g2o.pyfg_writer import write_pyfg
 
         return write_pyfg(path, problem, own)
     if name == "g2o" and not any(batch.form.residual.kind in DEPTHS for batch in problem.batches):
-        from factree.io.g2o_writer import write_g2o
+        from factree.io.g2o.writer import write_g2o
 
         return write_g2o(path, problem, own)
-    from factree.io import bal, bundler, g2o_cameras, scene
+    from factree.io import bal, bundler, scene
     from factree.io.colmap import writer as colmap
+    from factree.io.g2o import cameras as g2o_cameras
 
     if own is None and _origin(source):
         notes += source.extras()

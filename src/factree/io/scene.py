@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.viewing import projections
+from factree.core.problem import Batch, Family, Problem
+from factree.core.table import FIXED, HAS_VALUE
+from factree.core.variables import Ids
 from factree.errors import FormatError
 from factree.factors.projection import bal_projection, projection, rig_projection
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
+from factree.initialize.triangulation import projections
 from factree.io.bal import Bundle
-from factree.io.g2o_conversion import information_of
-from factree.linear.front import Floats
-from factree.model.problem import Batch, Family, Problem
-from factree.model.table import FIXED, HAS_VALUE
-from factree.model.variables import Ids
+from factree.io.g2o.conversion import information_of
+from factree.runtime.arrays import Floats
 
 IDS_LOST = "The ids are not carried: cameras and points are numbered from 0."
 FIXED_LOST = "Which values are fixed is not carried."

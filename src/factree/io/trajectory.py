@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.problem import Problem
+from factree.core.table import HAS_VALUE
 from factree.errors import FormatError, InvalidValueError, ShapeError, VariableTypeError
 from factree.geometry import checks
 from factree.geometry.planar import SE2
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3, Sim3
-from factree.inertial.stamps import rising_stamps, ticks_per_second
-from factree.io.plain import lines_of, rows_as_text
+from factree.imu.stamps import rising_stamps, ticks_per_second
 from factree.io.streams import plain_suffix, replacing
-from factree.model.problem import Problem
-from factree.model.table import HAS_VALUE
+from factree.io.text.plain import lines_of, rows_as_text
 
 _LINES_AT_ONCE = 1 << 15
 

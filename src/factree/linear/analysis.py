@@ -1,9 +1,10 @@
 """From which factors touch which variables to the cliques that the solver eliminates."""
 
-from factree.elimination.graph import Indices, Lists, adjacency
-from factree.elimination.orderings import BlockGraph, ordered_tree
-from factree.elimination.tree import CliqueTree, clique_tree
 from factree.linear.merging import merge_cliques
+from factree.runtime.arrays import Indices
+from factree.symbolic.graph import Lists, adjacency
+from factree.symbolic.orderings import BlockGraph, ordered_tree
+from factree.symbolic.tree import CliqueTree, clique_tree
 
 
 def block_graph(factors: Lists, sizes: Indices) -> BlockGraph:

@@ -5,16 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists
-from factree.elimination.tree import CliqueTree
-from factree.jit import host, team
-from factree.jit.host import LANES
-from factree.jit.kernel import direct, inline, kernel, subroutine
-from factree.jit.memory import doubles_at, stack_words
-from factree.jit.native import address_of_array
-from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
-from factree.linear.front import TILE_SIZE, Floats, Pivoting, strips
+from factree.linear.front import TILE_SIZE, Pivoting, strips
 from factree.linear.plan import Layout, Plan, front_of, lay_out
 from factree.linear.records import (
     Destination,
@@ -25,6 +17,15 @@ from factree.linear.records import (
     sum_rows,
 )
 from factree.linear.schedule import Schedule, schedule
+from factree.runtime import host, team
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import direct, inline, kernel, subroutine
+from factree.runtime.memory import doubles_at, stack_words
+from factree.runtime.native import address_of_array
+from factree.runtime.spans import spans, tail, wide
+from factree.symbolic.graph import Lists
+from factree.symbolic.tree import CliqueTree
 
 _LARGEST_SUMMED_RECORD = 256
 _UNKNOWNS_AT_ONCE, _FRONTS_AT_ONCE = 1 << 16, 1 << 13  # about a millisecond's pass

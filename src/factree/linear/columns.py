@@ -6,15 +6,16 @@ A matrix of them has a row for each unknown, so a step of an algorithm is a few 
 import functools
 from typing import Any
 
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel
-from factree.jit.simd import REAL, TILE, Code, intrinsic
-from factree.jit.spans import spans, wide
 from factree.linear import tiles
 from factree.linear.cholesky import Cholesky
-from factree.linear.front import TILE_SIZE, Floats, Front, row_start, strips
+from factree.linear.front import TILE_SIZE, Front, row_start, strips
 from factree.linear.plan import Plan, front_of
 from factree.linear.vectors import aligned_zeros
+from factree.runtime.arrays import Floats
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.simd import REAL, TILE, Code, intrinsic
+from factree.runtime.spans import spans, wide
 
 COLUMNS = 64
 

@@ -4,12 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from factree.elimination.graph import NONE, Indices
-from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
-from factree.linear.front import Floats
 from factree.linear.records import Records, dot, record_entry
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANE_BITS, LANES
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans
 
 _LEAST_PIVOT = 1e-14  # of its diagonal entry
 _LEAST_ITERATIONS = 3

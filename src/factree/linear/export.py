@@ -3,13 +3,14 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Indices, indices
-from factree.jit.host import LANES
-from factree.jit.kernel import kernel
-from factree.jit.spans import spans
 from factree.linear.cholesky import Cholesky
-from factree.linear.front import Floats, row_start, strips
+from factree.linear.front import row_start, strips
 from factree.linear.plan import Plan, front_of
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import kernel
+from factree.runtime.spans import spans
+from factree.symbolic.graph import indices
 
 
 @kernel

@@ -6,17 +6,12 @@ each column after column, so that products stream through memory with no packing
 columns form the *panel*, which becomes the factor L. The rest is the *update* for the parent.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from factree.elimination.graph import Indices
-from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import inline, subroutine
 from factree.linear import tiles
-
-Floats: TypeAlias = NDArray[np.float64]
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.host import LANE_BITS, LANES
+from factree.runtime.kernel import inline, subroutine
 
 TILE_SIZE = LANES * LANES
 STRIPS_AT_ONCE = 3  # three tiles fill the vector registers

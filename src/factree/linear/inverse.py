@@ -9,22 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.jit.host import LANE_BITS, LANES, require_memory
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
 from factree.linear import tiles
 from factree.linear.cholesky import Cholesky
-from factree.linear.front import (
-    TILE_SIZE,
-    Floats,
-    Front,
-    panel_strip,
-    row_start,
-    strips,
-    triangle_size,
-)
+from factree.linear.front import TILE_SIZE, Front, panel_strip, row_start, strips, triangle_size
 from factree.linear.plan import Plan, front_of
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANE_BITS, LANES, require_memory
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans
 
 
 class _Square(NamedTuple):

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from factree.elimination.graph import NONE, Indices
-from factree.elimination.tree import EliminationTree
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
 from factree.linear.front import panel_offset, strips
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans
+from factree.symbolic.tree import EliminationTree
 
 _FRONT_OVERHEAD = 400
 _PIVOT_LATENCY = 40

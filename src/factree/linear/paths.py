@@ -5,13 +5,14 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, indices
-from factree.jit.host import require_memory
-from factree.jit.kernel import kernel
-from factree.jit.spans import spans
 from factree.linear.cholesky import Cholesky
-from factree.linear.front import Floats, substitute_forward
+from factree.linear.front import substitute_forward
 from factree.linear.plan import Plan, front_of
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import require_memory
+from factree.runtime.kernel import kernel
+from factree.runtime.spans import spans
+from factree.symbolic.graph import indices
 
 
 @kernel

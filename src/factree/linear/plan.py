@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists, indices
-from factree.elimination.tree import CliqueTree
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans, wide
 from factree.linear.front import Front, panel_offset, strips
 from factree.linear.merging import front_work
 from factree.linear.records import RecordShapes
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans, wide
+from factree.symbolic.graph import Lists, indices
+from factree.symbolic.tree import CliqueTree
 
 _FRONT = np.dtype(
     [

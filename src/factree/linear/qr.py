@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices
-from factree.jit import team
-from factree.jit.host import LANES
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, tail, wide
 from factree.linear import front as dense
 from factree.linear.cholesky import Cholesky, Symbolic
-from factree.linear.front import Floats, Front, Pivoting, strips
+from factree.linear.front import Front, Pivoting, strips
 from factree.linear.plan import Plan, front_of
 from factree.linear.records import Records, RecordShapes
 from factree.linear.reflections import Triangle, empty_triangle, fold, room_for, waiting_entry
+from factree.runtime import team
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANES
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.spans import spans, tail, wide
 
 
 class Pile(NamedTuple):

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE, Indices, Lists, indices
-from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import direct, inline, kernel, subroutine
-from factree.jit.memory import doubles_at, stack_words
-from factree.jit.spans import spans, wide, window
 from factree.linear import tiles
-from factree.linear.front import TILE_SIZE, Floats, Front, row_start, strips
+from factree.linear.front import TILE_SIZE, Front, row_start, strips
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.host import LANE_BITS, LANES
+from factree.runtime.kernel import direct, inline, kernel, subroutine
+from factree.runtime.memory import doubles_at, stack_words
+from factree.runtime.spans import spans, wide, window
+from factree.symbolic.graph import Lists, indices
 
 _RUN = np.dtype(
     [

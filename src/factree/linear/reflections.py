@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factree.jit.host import LANE_BITS, LANES
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.simd import NOTHING, TILE, Code, Vector, intrinsic
-from factree.jit.spans import spans
 from factree.linear import tiles
-from factree.linear.front import TILE_SIZE, Floats
+from factree.linear.front import TILE_SIZE
+from factree.runtime.arrays import Floats
+from factree.runtime.host import LANE_BITS, LANES
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.simd import NOTHING, TILE, Code, Vector, intrinsic
+from factree.runtime.spans import spans
 
 _PIVOT_RATIO = 16.0
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import NONE
-from factree.jit.kernel import inline, kernel
-from factree.jit.spans import spans
 from factree.linear.front import STRIPS_AT_ONCE, strips, triangle_size
+from factree.runtime.arrays import NONE
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans
 
 # In cycles, as `front_work` counts them.
 _LEAST_TASK = 20_000

@@ -5,9 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from factree.jit.kernel import inline, subroutine
-from factree.jit.spans import window
-from factree.linear.front import Floats
+from factree.runtime.arrays import Floats
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import window
 
 
 @inline

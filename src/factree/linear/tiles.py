@@ -6,8 +6,8 @@ diagonal holds the reciprocals of the factor's diagonal, and what lies above it 
 
 from typing import Any
 
-from factree.jit.host import LANES
-from factree.jit.simd import NOTHING, TILE, VECTOR, Code, Vector, intrinsic
+from factree.runtime.host import LANES
+from factree.runtime.simd import NOTHING, TILE, VECTOR, Code, Vector, intrinsic
 
 Tile = list[Vector]
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.jit import team
 from factree.linear import records
-from factree.linear.front import Floats
+from factree.runtime import team
+from factree.runtime.arrays import Floats
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.linear.front import Floats
-from factree.tables.structure import Arcs, children_of, parents_first
+from factree.discrete.structure import Arcs, children_of, parents_first
+from factree.runtime.arrays import Floats
 
 _GAP, _ROW_GAP, _BEND_WIDTH = 18.0, 40.0, -8.0
 _SWEEPS = 12

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from factree.batch.fit import measurement_count
-from factree.batch.holding import measurements
+from factree.batch.active_factors import measurements
 from factree.batch.solution import Solution, require_solution
-from factree.linear.front import Floats
-from factree.model.doubts import with_batches
-from factree.model.group import Handle, as_handles
-from factree.model.problem import Batch
+from factree.core.group import Handle, as_handles
+from factree.core.hypotheses import with_batches
+from factree.core.problem import Batch
+from factree.nonlinear.chi_square import measurement_count
 from factree.plot import style
 from factree.plot.subject import batches_of, name_of
+from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from factree.batch.solution import Solution
-from factree.elimination.graph import NONE
-from factree.linear.front import Floats
-from factree.model.problem import Family, Problem, Selection
-from factree.model.variables import Keys
+from factree.core.problem import Family, Problem, Selection
+from factree.core.variables import Keys
 from factree.plot.places import Places, positions_of
+from factree.runtime.arrays import NONE, Floats
 
 if TYPE_CHECKING:
     from factree.incremental.smoother import Smoother

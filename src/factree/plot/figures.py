@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from factree.batch.solution import Solution, require_solution
+from factree.core.graph import Graph, require_graph
+from factree.core.ordering import OrderingLike
 from factree.errors import FormatError, InvalidValueError
 from factree.io.streams import replacing
-from factree.model.graph import Graph, require_graph
-from factree.model.ordering import OrderingLike
 from factree.plot import charts, maps, style
 from factree.plot.matrices import sparsity
 from factree.plot.places import Places

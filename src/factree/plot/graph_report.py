@@ -9,24 +9,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factree.batch import diagnosis
-from factree.batch.fit import FAILED_CHECK, ChiSquare, Misfit, worst_factors
-from factree.batch.holding import measurements
+from factree.batch.active_factors import measurements
 from factree.batch.solution import Solution
 from factree.batch.verdict import NOT_UNIQUE
-from factree.elimination.graph import NONE
-from factree.elimination.orderings import cost_of
+from factree.core.graph import Graph, counts
+from factree.core.problem import Problem
+from factree.core.table import HAS_VALUE
 from factree.errors import FactreeError
 from factree.inspection import ordered_blocks
-from factree.jit import host
+from factree.marginals import diagnosis
 from factree.markup import Html, joined, tag
-from factree.model.graph import Graph, counts
-from factree.model.problem import Problem
-from factree.model.table import HAS_VALUE
+from factree.nonlinear.chi_square import FAILED_CHECK, ChiSquare, Misfit, worst_factors
 from factree.plot import charts, page, style
 from factree.plot.layers import layers_of, lines_of, start_layers
 from factree.plot.places import Places
 from factree.plot.subject import Subject
+from factree.runtime import host
+from factree.runtime.arrays import NONE
+from factree.symbolic.orderings import cost_of
 
 _MOST_LISTED = 20
 _SWITCH = '<input type="checkbox" data-layer="{}"{}>'

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from factree.core.table import FIXED
+from factree.core.variables import Keys
+from factree.discrete import bayes_net as discrete
+from factree.discrete.model import Model
+from factree.discrete.results import Beliefs, Posterior
 from factree.errors import InvalidValueError, VariableTypeError
 from factree.gaussian.bayes_net import BayesNet
 from factree.gaussian.bayes_tree import BayesTree
 from factree.gaussian.linear_graph import LinearGraph
 from factree.markup import printable
-from factree.model.table import FIXED
-from factree.model.variables import Keys
 from factree.plot.style import AMBER, BLUE, GREY, INK, PALE, RED
 from factree.plot.subject import Drawable, Subject, name_of
-from factree.tables import bayes_net as discrete
-from factree.tables.model import Model
-from factree.tables.results import Beliefs, Posterior
 
 _MOST_STATES_SHOWN = 12
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "&": "&amp;", "\n": r"\n"})

@@ -6,9 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.viewing import projections
-from factree.model.problem import Batch
-from factree.model.succession import ranks_by_id
+from factree.core.odometry import ranks_by_id
+from factree.core.problem import Batch
+from factree.initialize.triangulation import projections
 from factree.plot.places import Places
 from factree.plot.style import AMBER, BLUE, GREY, INK, PALE, PURPLE, RED, SAND, TEAL
 from factree.plot.subject import Subject

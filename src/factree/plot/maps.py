@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factree.batch.solution import Solution, require_solution
+from factree.core.graph import Graph
+from factree.core.group import Handle
+from factree.core.problem import Selection
 from factree.errors import InvalidValueError, VariableTypeError
-from factree.linear.front import Floats
-from factree.model.graph import Graph
-from factree.model.group import Handle
-from factree.model.problem import Selection
 from factree.plot import style
 from factree.plot.ellipses import outlines
 from factree.plot.layers import Layer, layers_of, start_layers
 from factree.plot.places import Places
 from factree.plot.subject import Drawable, Subject
+from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

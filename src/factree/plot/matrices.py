@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.elimination.graph import Lists
-from factree.elimination.orderings import BlockGraph, cost_of
-from factree.elimination.ranges import spans_of
-from factree.elimination.tree import EliminationTree, clique_tree
+from factree.core.graph import Graph, require_graph
+from factree.core.ordering import OrderingLike
+from factree.core.problem import Problem
 from factree.errors import InvalidValueError, LimitError
 from factree.inspection import ordered_blocks
-from factree.model.graph import Graph, require_graph
-from factree.model.ordering import OrderingLike
-from factree.model.problem import Problem
 from factree.plot import style
+from factree.symbolic.graph import Lists
+from factree.symbolic.orderings import BlockGraph, cost_of
+from factree.symbolic.ranges import spans_of
+from factree.symbolic.tree import EliminationTree, clique_tree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from factree.discrete import evidence as findings
+from factree.discrete.bayes_net import BayesNet
+from factree.discrete.evidence import Evidence
+from factree.discrete.model import Model
+from factree.discrete.results import Beliefs, Marginals, Posterior
 from factree.errors import FactreeError
 from factree.markup import Html, tag
 from factree.plot import page
 from factree.plot.arrangement import arrange
-from factree.tables import evidence as findings
-from factree.tables.bayes_net import BayesNet
-from factree.tables.evidence import Evidence
-from factree.tables.model import Model
-from factree.tables.results import Beliefs, Marginals, Posterior
 
 _Shares = list[tuple[str, float]]
 

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.viewing import projections
+from factree.core.problem import Family, Problem, Selection
+from factree.core.table import HAS_VALUE
 from factree.errors import VariableTypeError
 from factree.factors.projection import rig_projection
 from factree.geometry.cameras import bal_pose
 from factree.geometry.spaces import Vec
-from factree.linear.front import Floats
-from factree.model.problem import Family, Problem, Selection
-from factree.model.table import HAS_VALUE
+from factree.initialize.triangulation import projections
+from factree.runtime.arrays import Floats
 
 Role = Literal["pose", "camera", "point"]
 

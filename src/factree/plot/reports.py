@@ -5,14 +5,14 @@ from pathlib import Path
 
 from factree.api import solve
 from factree.batch.solution import Solution
+from factree.core.graph import Graph
+from factree.discrete.evidence import Evidence
+from factree.discrete.model import Model
+from factree.discrete.results import Beliefs, Posterior
 from factree.errors import FactreeError, LimitError, VariableTypeError, within_memory
 from factree.io.streams import replacing
-from factree.model.graph import Graph
 from factree.plot.graph_report import graph_page
 from factree.plot.net_report import net_page
-from factree.tables.evidence import Evidence
-from factree.tables.model import Model
-from factree.tables.results import Beliefs, Posterior
 
 
 @within_memory("This report")

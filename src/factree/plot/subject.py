@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from factree.batch.guesses import completed
-from factree.batch.holding import unwrapped
+from factree.batch.active_factors import unwrapped
 from factree.batch.solution import Solution
+from factree.core.graph import Graph
+from factree.core.group import Handle, as_handles
+from factree.core.hypotheses import with_batches
+from factree.core.problem import Batch, Problem
 from factree.errors import HandleError, MissingValueError, VariableTypeError
-from factree.model.doubts import with_batches
-from factree.model.graph import Graph
-from factree.model.group import Handle, as_handles
-from factree.model.problem import Batch, Problem
+from factree.initialize.guesses import completed
 
 if TYPE_CHECKING:
     from factree.incremental.smoother import Smoother

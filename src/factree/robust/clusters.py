@@ -9,21 +9,20 @@ import itertools
 
 import numpy as np
 
-from factree.batch.guesses import Mask
-from factree.elimination.forest import connected_parts
-from factree.elimination.graph import Indices, Lists
+from factree.autodiff.derivatives import gradients_at_zero
+from factree.autodiff.expr import Tape
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.core.between_factors import links_of
+from factree.core.residual import flatten
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space
 from factree.linear.columns import COLUMNS, zero_columns
-from factree.linear.front import Floats
-from factree.model.links import links_of
-from factree.model.residual import flatten
+from factree.robust.candidates import Suspects
 from factree.robust.simulation import Simulation, Verdicts
-from factree.robust.suspects import Suspects
-from factree.trace.derivatives import gradients_at_zero
-from factree.trace.expr import Tape
-from factree.trace.launch import Compiled, Launch, Port, compile_program
-from factree.trace.program import Program
+from factree.runtime.arrays import Floats, Indices, Mask
+from factree.symbolic.forest import connected_parts
+from factree.symbolic.graph import Lists
 
 _MOST_REACH = 10
 

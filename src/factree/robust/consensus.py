@@ -12,11 +12,10 @@ import math
 
 import numpy as np
 
-from factree.batch.guesses import Mask
-from factree.linear.front import Floats
+from factree.robust.candidates import Suspects
 from factree.robust.estimate import Estimate
 from factree.robust.evidence import SAFE_RISK, Evidence
-from factree.robust.suspects import Suspects
+from factree.runtime.arrays import Floats, Mask
 
 _FIRST_GATE, _LEAST_GATE = 1.5, 1e-3  # the first is times the scatter
 _WIDENING, _EXPULSION, _HYSTERESIS = 3.0, 4.0, 1.5  # times a gate

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from factree.batch.guesses import Mask
 from factree.linear.columns import COLUMNS
-from factree.linear.front import Floats
 from factree.robust.clusters import Clusters
 from factree.robust.estimate import Estimate
 from factree.robust.simulation import UNCHECKED
+from factree.runtime.arrays import Floats, Mask
 
 # In limits. A corroborated closure is met within about one by the map without it.
 SLIGHT_MISS, FAR_MISS = 2.0, 4.0

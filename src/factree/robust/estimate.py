@@ -4,20 +4,20 @@ from functools import cached_property
 
 import numpy as np
 
-from factree.batch.choice import has_many_points, schur_system
-from factree.batch.guesses import NO_ROOTS, Mask, apply_guesses, chains_of, complete, completed
-from factree.batch.methods import LevenbergMarquardt
 from factree.batch.options import Options
-from factree.batch.sparse_system import Analysis, SparseSystem, analyze_problem
-from factree.batch.system import WholeSystem
-from factree.batch.timing import Stopwatch
-from factree.batch.trust_region import Descent
-from factree.elimination.forest import grow_forest
-from factree.linear.front import Floats
-from factree.model.links import links_of
-from factree.model.problem import Problem
+from factree.batch.solver_choice import has_many_points, schur_system
+from factree.core.between_factors import links_of
+from factree.core.problem import Problem
+from factree.initialize.guesses import NO_ROOTS, apply_guesses, chains_of, complete, completed
+from factree.nonlinear.minimizer import Descent
+from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
+from factree.nonlinear.strategies import LevenbergMarquardt
+from factree.nonlinear.system import WholeSystem
+from factree.nonlinear.timing import Stopwatch
+from factree.robust.candidates import Suspects
 from factree.robust.simulation import Simulation, Verdicts
-from factree.robust.suspects import Suspects
+from factree.runtime.arrays import Floats, Mask
+from factree.symbolic.forest import grow_forest
 
 # A verdict needs the cost only to a small part of what one false factor adds.
 _TOLERANCE, _MOST_ITERATIONS = 1e-3, 15

@@ -5,13 +5,11 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.guesses import Mask
-from factree.elimination.graph import Indices
 from factree.linear.columns import COLUMNS
-from factree.linear.front import Floats
 from factree.robust.clusters import Clusters
 from factree.robust.estimate import Estimate
 from factree.robust.simulation import UNCHECKED
+from factree.runtime.arrays import Floats, Indices, Mask
 
 # A risk is the logarithm of a prediction's variance, less that of the closures that support it.
 SAFE_RISK, _BLIND_RISK, _MOST_SUPPORT = 2.3, 12.0, 30

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factree.batch.guesses import Mask
-from factree.linear.front import Floats
 from factree.robust.corroboration import FAR_MISS, SLIGHT_MISS, misses
 from factree.robust.estimate import Estimate
+from factree.runtime.arrays import Floats, Mask
 
 _MOST_WORK = 1_000_000  # the factors in all fits together
 _MOST_RIVALS_EACH = 5  # among more, some false ones would lower the cost by chance

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from factree.batch.guesses import Mask
-from factree.linear.front import Floats
 from factree.robust.estimate import Estimate
+from factree.runtime.arrays import Floats, Mask
 
 _NEGLIGIBLE_WEIGHT = 1e-4  # a lighter factor would only fill the factorisation
 _SETTLED, _MOST_FITS = 1e-3, 200

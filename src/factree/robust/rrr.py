@@ -3,12 +3,11 @@ of loop closures, first each with odometry alone, then together."""
 
 import numpy as np
 
-from factree.batch.guesses import Mask
 from factree.errors import InvalidValueError
-from factree.linear.front import Floats
+from factree.robust.candidates import chi_square_limit
 from factree.robust.clusters import Clusters
 from factree.robust.estimate import Estimate
-from factree.robust.suspects import chi_square_limit
+from factree.runtime.arrays import Floats, Mask
 
 _REACH, _CHANCE = 10, 0.05
 

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.guesses import Mask
-from factree.batch.relaxation import TRANSLATION_SIZES
-from factree.linear.front import Floats
-from factree.model.links import links_of
+from factree.core.between_factors import links_of
+from factree.initialize.chordal import TRANSLATION_SIZES
+from factree.robust.candidates import Suspects, chi_square_limit
 from factree.robust.estimate import Estimate
 from factree.robust.simulation import UNCHECKED
-from factree.robust.suspects import Suspects, chi_square_limit
+from factree.runtime.arrays import Floats, Mask
 
 # The logarithm of an estimate from n numbers has a standard error of this over the root of n.
 _STANDARD_ERROR = 2.3

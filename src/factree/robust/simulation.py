@@ -16,17 +16,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.guesses import Mask
-from factree.batch.sparse_system import SparseSystem
-from factree.elimination.graph import NONE, Indices
-from factree.jit.kernel import inline, kernel, subroutine
-from factree.jit.spans import spans, wide
+from factree.autodiff.launch import Launch, Port
+from factree.core.problem import Batch
 from factree.linear import tiles
 from factree.linear.columns import COLUMNS, add_multiple, row_product, solve_columns, zero_columns
-from factree.linear.front import TILE_SIZE, Floats
-from factree.model.problem import Batch
-from factree.robust.suspects import Suspects
-from factree.trace.launch import Launch, Port
+from factree.linear.front import TILE_SIZE
+from factree.nonlinear.sparse_system import SparseSystem
+from factree.robust.candidates import Suspects
+from factree.runtime.arrays import NONE, Floats, Indices, Mask
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.spans import spans, wide
 
 # What the fit leaves free gets a prior this much weaker than a factor: just above rounding error.
 _WEAK_PRIOR = 1e-13

@@ -6,23 +6,24 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.batch.guesses import Mask, with_values
 from factree.batch.options import Options
 from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
+from factree.core.graph import Graph
+from factree.core.group import Handle, as_handles
+from factree.core.hypotheses import has_doubts
+from factree.core.problem import Problem
 from factree.errors import Interrupted
-from factree.model.doubts import has_doubts
-from factree.model.graph import Graph
-from factree.model.group import Handle, as_handles
-from factree.model.problem import Problem
+from factree.initialize.guesses import with_values
 from factree.robust import reweighting
+from factree.robust.candidates import Suspects
 from factree.robust.consensus import grow_consensus
 from factree.robust.corroboration import uncorroborated
 from factree.robust.estimate import Estimate
 from factree.robust.exchange import exchange_closures
 from factree.robust.rrr import check_clusters
 from factree.robust.scale import at_estimated_scales
-from factree.robust.suspects import Suspects
+from factree.runtime.arrays import Mask
 
 _DOUBTFUL_SHARE = 0.02
 

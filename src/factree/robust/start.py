@@ -5,17 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from factree.batch.options import Options
-from factree.linear.front import Floats
-from factree.model.doubts import sure_batches, with_batches
-from factree.model.group import Handle
-from factree.model.mixture import Mixtures, is_mixture
-from factree.model.problem import Batch, Problem
-from factree.model.succession import ranks_by_id, steps_of
-from factree.model.switch import without_switches
+from factree.core.group import Handle
+from factree.core.hypotheses import sure_batches, with_batches
+from factree.core.mixture import Mixtures, is_mixture
+from factree.core.odometry import ranks_by_id, steps_of
+from factree.core.problem import Batch, Problem
+from factree.core.switch import without_switches
+from factree.robust.candidates import Suspects
 from factree.robust.estimate import Estimate
 from factree.robust.scale import at_estimated_scales
 from factree.robust.solver import best_method
-from factree.robust.suspects import Suspects
+from factree.runtime.arrays import Floats
 
 
 def _hypotheses(problem: Problem) -> Iterator[Batch]:

@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.factor import MOST_FACTORS
+from factree.core.graph import Graph
+from factree.core.noise import Noise
+from factree.core.variables import Variables
 from factree.errors import InvalidValueError, LimitError
 from factree.factors.projection import BalCamera, bal_projection
 from factree.geometry.cameras import bal_project
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Vec
-from factree.jit import host
-from factree.linear.front import Floats
-from factree.model.factor import MOST_FACTORS
-from factree.model.graph import Graph
-from factree.model.noise import Noise
-from factree.model.variables import Variables
+from factree.runtime import host
+from factree.runtime.arrays import Floats
 from factree.simulate.counts import require_count
 
 _VIEWS = 0.25  # the part of all the cameras that can see a point

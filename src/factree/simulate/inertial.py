@@ -8,9 +8,9 @@ import numpy as np
 from factree.errors import InvalidValueError, LimitError, VariableTypeError
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
-from factree.inertial.imu import Imu
-from factree.inertial.readings import checked_biases
-from factree.linear.front import Floats
+from factree.imu.imu import Imu
+from factree.imu.readings import checked_biases
+from factree.runtime.arrays import Floats
 from factree.simulate.counts import require_count
 
 MOST_SAMPLES = 20_000_000

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.graph import Graph
+from factree.core.noise import Noise
+from factree.core.variables import Variables
 from factree.errors import InvalidValueError, LimitError
 from factree.factors import g2o
 from factree.geometry.planar import SE2
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
-from factree.jit.host import require_memory
-from factree.model.graph import Graph
-from factree.model.noise import Noise
-from factree.model.variables import Variables
+from factree.runtime.host import require_memory
 from factree.simulate.counts import require_count
 
 _BYTES_PER_AXIS = 150  # of each pose, at the peak

@@ -23,9 +23,9 @@ from factree.io.colmap.model import (
     Sensor,
     camera_type,
 )
-from factree.io.numbers import Bytes
-from factree.jit.kernel import kernel
-from factree.jit.spans import spans
+from factree.io.text.numbers import Bytes
+from factree.runtime.kernel import kernel
+from factree.runtime.spans import spans
 
 T = TypeVar("T")
 

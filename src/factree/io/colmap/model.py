@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from factree.errors import FormatError
 from factree.geometry.cameras import MODELS, Camera
 from factree.geometry.spatial import SE3
-from factree.linear.front import Floats
+from factree.runtime.arrays import Floats
 
 # By their number in binary files.
 MODEL_NAMES = (

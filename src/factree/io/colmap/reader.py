@@ -7,12 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.viewing import behind_camera
+from factree.core.graph import Graph
+from factree.core.group import GroupKey
+from factree.core.noise import Noise
+from factree.core.problem import Problem
+from factree.core.table import VariableTable
+from factree.core.variables import Keys, Variables
 from factree.errors import FormatError
 from factree.factors.projection import projection, rig_projection
 from factree.geometry.cameras import MODELS
 from factree.geometry.rotation import QUATERNION_TOLERANCE
 from factree.geometry.spatial import SE3
+from factree.initialize.triangulation import behind_camera
 from factree.io.bal import POINT, sparse_sightings
 from factree.io.colmap import binary, text
 from factree.io.colmap.model import (
@@ -26,14 +32,8 @@ from factree.io.colmap.model import (
     poses_of,
 )
 from factree.io.colmap.replacement import finish_replacement
-from factree.linear.front import Floats
-from factree.linear.processes import ALONE, Processes
-from factree.model.graph import Graph
-from factree.model.group import GroupKey
-from factree.model.noise import Noise
-from factree.model.problem import Problem
-from factree.model.table import VariableTable
-from factree.model.variables import Keys, Variables
+from factree.linear.schur.processes import ALONE, Processes
+from factree.runtime.arrays import Floats
 
 POSE, OFFSET = Variables("pose", SE3), Variables("offset", SE3)
 PARTS = ("cameras", "images", "points3D", "rigs", "frames")

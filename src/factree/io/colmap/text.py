@@ -7,7 +7,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from factree.elimination.ranges import spans_of
 from factree.errors import FormatError
 from factree.io.colmap.model import (
     FEATURE,
@@ -23,8 +22,9 @@ from factree.io.colmap.model import (
     Sensor,
     camera_type,
 )
-from factree.io.plain import Numbers, joined_rows, read_numbers, rows_as_text
 from factree.io.streams import text_chunks
+from factree.io.text.plain import Numbers, joined_rows, read_numbers, rows_as_text
+from factree.symbolic.ranges import spans_of
 
 T = TypeVar("T")
 

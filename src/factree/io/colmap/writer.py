@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.problem import Batch, Problem
+from factree.core.variables import Keys
 from factree.errors import FormatError
 from factree.factors.projection import DEPTHS
 from factree.io.bal import POINT
@@ -16,11 +18,9 @@ from factree.io.colmap.model import CAMERA_SENSOR, NO_POINT, CameraEntry, Image,
 from factree.io.colmap.reader import OFFSET, PARTS, POSE, Source, all_features, feature_places
 from factree.io.colmap.replacement import replace_files
 from factree.io.colmap.text import text_files
-from factree.io.plain import ranks_within
 from factree.io.scene import Scene
-from factree.linear.front import Floats
-from factree.model.problem import Batch, Problem
-from factree.model.variables import Keys
+from factree.io.text.plain import ranks_within
+from factree.runtime.arrays import Floats
 
 _UNKNOWN_ERROR = -1.0
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from factree.discrete.domain import MOST_VARIABLES
+from factree.discrete.factor_graph import FactorGraph
 from factree.io.discrete.formats import Options
 from factree.io.discrete.text import Source, Words
-from factree.tables.domain import MOST_VARIABLES
-from factree.tables.factor_graph import FactorGraph
 
 
 def _lists(words: Words, degrees: list[int], wanted: str, most: int) -> list[list[int]]:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
 
+from factree.discrete.bayes_net import BayesNet
 from factree.errors import FormatError
 from factree.io.discrete.formats import Options
 from factree.io.discrete.network import NetBuilder
 from factree.io.discrete.text import QUOTED, Source, unquoted
-from factree.tables.bayes_net import BayesNet
 
 _COMMENTS_AND_QUOTES = re.compile(rf'//[^\n]*|/\*.*?(?:\*/|\Z)|{QUOTED}|"', re.DOTALL)
 _BLOCK = re.compile(

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from factree.discrete.conditionals import ROW_TOLERANCE
 from factree.errors import FormatError
 from factree.io.discrete.formats import Dialect
 from factree.io.discrete.text import FILE_TOLERANCE, Source
-from factree.tables.conditionals import ROW_TOLERANCE
-from factree.tables.storage import Floats
+from factree.runtime.arrays import Floats
 
 NOTES = {
     "agrum": "Read in aGrUM's order, in which a table's first variable or parent varies fastest.",

@@ -7,11 +7,11 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from factree.discrete.bayes_net import BayesNet
 from factree.io.discrete import dialects
 from factree.io.discrete.formats import Dialect, Options
 from factree.io.discrete.markup import Children, Document, attribute, text
 from factree.io.discrete.network import NetBuilder
-from factree.tables.bayes_net import BayesNet
 
 _AGRUM_COMMENT = re.compile(r"<!--\s*This network was created by (?:py)?agrum", re.IGNORECASE)
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
+from factree.discrete.bayes_net import BayesNet
 from factree.io.discrete.formats import Options
 from factree.io.discrete.network import NetBuilder
 from factree.io.discrete.text import QUOTED, Source, unquoted
-from factree.tables.bayes_net import BayesNet
 
 _COMMENTS_AND_QUOTES = re.compile(rf'%[^\n]*|{QUOTED}|"', re.DOTALL)
 _BOUND = r"[-+]?+(?:[\d.]++(?:[eE][-+]?+\d++)?+|inf)"

@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.errors import CycleError, FactreeError, FormatError, LimitError
-from factree.io.discrete.text import FILE_TOLERANCE, MOST_IMPLIED, Place, Source
-from factree.tables.bayes_net import BayesNet
-from factree.tables.conditionals import (
+from factree.discrete.bayes_net import BayesNet
+from factree.discrete.conditionals import (
     ROW_TOLERANCE,
     effect_name,
     parent_sizes,
@@ -20,10 +18,13 @@ from factree.tables.conditionals import (
     table_shape,
     wrong_sums,
 )
-from factree.tables.domain import Domain, state_names
-from factree.tables.noisy_max import NoisyMax
-from factree.tables.storage import Floats, starts_of
-from factree.tables.structure import parents_first
+from factree.discrete.domain import Domain, state_names
+from factree.discrete.noisy_max import NoisyMax
+from factree.discrete.storage import starts_of
+from factree.discrete.structure import parents_first
+from factree.errors import CycleError, FactreeError, FormatError, LimitError
+from factree.io.discrete.text import FILE_TOLERANCE, MOST_IMPLIED, Place, Source
+from factree.runtime.arrays import Floats
 
 _MOST_WORDS = 32  # of a name without quotes
 

@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 
 import orjson
 
+from factree.discrete.domain import repeated
 from factree.errors import FactreeError, FormatError, LimitError
 from factree.io.streams import text_chunks
-from factree.jit.host import memory_bytes, require_memory
-from factree.tables.domain import repeated
-from factree.tables.storage import Floats
+from factree.runtime.arrays import Floats
+from factree.runtime.host import memory_bytes, require_memory
 
 Place: TypeAlias = Any  # an offset into the text, or what a subclass of Source can turn into one
 

@@ -8,15 +8,16 @@ from pathlib import Path
 
 import numpy as np
 
+from factree.discrete.bayes_net import BayesNet
+from factree.discrete.domain import MOST_STATES, MOST_VARIABLES, repeated, state_names
+from factree.discrete.factor_graph import FactorGraph
+from factree.discrete.model import Model
+from factree.discrete.storage import MOST_AXES, Batch
 from factree.errors import LimitError
 from factree.io.discrete import dialects
 from factree.io.discrete.formats import Dialect, Options
 from factree.io.discrete.text import MOST_IMPLIED, Source, Words, spelt
-from factree.tables.bayes_net import BayesNet
-from factree.tables.domain import MOST_STATES, MOST_VARIABLES, repeated, state_names
-from factree.tables.factor_graph import FactorGraph
-from factree.tables.model import Model
-from factree.tables.storage import MOST_AXES, Batch, Floats
+from factree.runtime.arrays import Floats
 
 
 def read(path: Path, options: Options) -> FactorGraph:

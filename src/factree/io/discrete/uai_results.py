@@ -7,13 +7,13 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
+from factree.discrete.domain import MOST_STATES, MOST_VARIABLES, repeated
+from factree.discrete.model import Model
+from factree.discrete.results import Beliefs, Explanation, Posterior
 from factree.errors import InvalidValueError
 from factree.io.discrete.formats import TASK_NAMES, Task
 from factree.io.discrete.text import Source, Words, spelt
-from factree.tables.domain import MOST_STATES, MOST_VARIABLES, repeated
-from factree.tables.model import Model
-from factree.tables.results import Beliefs, Explanation, Posterior
-from factree.tables.storage import Floats
+from factree.runtime.arrays import Floats
 
 _NEXT_SOLUTION = "-BEGIN-"
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from factree.discrete.bayes_net import BayesNet
 from factree.io.discrete.formats import Options
 from factree.io.discrete.markup import Children, Document, attribute, text
 from factree.io.discrete.network import NetBuilder
-from factree.tables.bayes_net import BayesNet
 
 _ALIASES = {"value": "outcome", "probability": "definition", "default": "entry"}
 

@@ -1,0 +1,81 @@
+"""Setting up a tiny problem takes several times as long as solving it, so set-ups are kept.
+
+One is built on a twin of the problem, whose numbers can be overwritten, and serves every later
+problem that differs only in its numbers.
+"""
+
+import copy
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Generic, TypeVar
+
+from factree.batch.options import Options
+from factree.core.factor import FactorKind
+from factree.core.group import FactorGroup
+from factree.core.problem import Problem
+
+T = TypeVar("T")
+
+_MOST_VARIABLES, _MOST_NUMBERS, _MOST_KEPT = 32, 20_000, 32
+
+
+def pattern_of(problem: Problem, options: Options) -> Hashable:
+    """All that a set-up depends on, or None if it is not worth keeping."""
+    if len(problem.flags) > _MOST_VARIABLES or not isinstance(options.ordering, str):
+        return None
+    parts: list[object] = [options.linear_solver, options.ordering, options.initialize]
+    parts += options.threads, problem.flags.tobytes()
+    for family in problem.families.values():
+        ids, held = family.table.ids[: family.count], family.held
+        parts += family.table.family, ids.tobytes(), held is not None and held.tobytes()
+    room = _MOST_NUMBERS
+    for batch in problem.batches:
+        key, rows = batch.group.key, batch.group_rows
+        # How a factor that wraps others takes part in a start may depend on its numbers.
+        if type(key.form.residual.kind) is not FactorKind:
+            return None
+        parts += key, batch.count, rows is not None and rows.tobytes()
+        for column in batch.columns:
+            if (room := room - column.size) < 0:
+                return None
+            parts.append(column.tobytes() if column.itemsize == 4 else column.shape)
+    return tuple(parts)
+
+
+def twin_of(problem: Problem) -> Problem:
+    """A copy that keeps no graph alive."""
+    families = {f: replace(f, table=copy.copy(f.table)) for f in problem.families.values()}
+    batches = [
+        replace(
+            batch,
+            group=FactorGroup(batch.group.key, [], 0),
+            families=tuple(family and families[family] for family in batch.families),
+            columns=[column.copy() for column in batch.columns],
+        )
+        for batch in problem.batches
+    ]
+    named = dict(zip(problem.families, families.values(), strict=True))
+    return Problem(named, batches, problem.values.copy(), problem.flags)
+
+
+def refill(twin: Problem, problem: Problem) -> None:
+    """Give a twin the numbers of a problem of its pattern."""
+    twin.values[...] = problem.values
+    for mine, theirs in zip(twin.batches, problem.batches, strict=True):
+        for target, column in zip(mine.columns, theirs.columns, strict=True):
+            target[...] = column
+
+
+class Shelf(Generic[T]):
+    """A few at most. What is taken is gone until it is put back, so threads never share."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, T] = {}
+
+    def take(self, pattern: Hashable) -> T | None:
+        return self._kept.pop(pattern, None)
+
+    def put(self, pattern: Hashable, item: T) -> None:
+        if len(self._kept) >= _MOST_KEPT:
+            self._kept.clear()
+        self._kept[pattern] = item

@@ -1,0 +1,357 @@
+"""`@factor`: a residual function becomes a maker of factors."""
+
+import functools
+import inspect
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.core.ambiguity import refuse_ambiguous_arrays
+from factree.core.annotations import Parameter, argument_spaces, read_parameters
+from factree.core.loss import Loss
+from factree.core.noise import Noise
+from factree.core.residual import CONSTANTS, Form, Residual, Signature
+from factree.core.tracing import Trace, Tracer
+from factree.core.variables import Keys, Variables
+from factree.errors import (
+    InvalidValueError,
+    LimitError,
+    NoiseError,
+    ShapeError,
+    VariableTypeError,
+)
+from factree.geometry.spaces import Space
+
+MOST_FACTORS = 200_000_000
+
+_NO_SCALE = (1.0,)
+_new = object.__new__
+
+
+class Origin(NamedTuple):
+    """The kind of file record that factors were read from."""
+
+    path: str
+    tag: str
+
+
+@dataclass
+class Factors:
+    """Factors of one kind, checked and ready for `Graph.add`.
+
+    Each column has a row for every factor, or one row that they share: the ids or the data of each
+    argument, the noise, the loss's scale, and with an origin, the line and the record's numbers.
+    """
+
+    form: Form
+    families: tuple[Variables | None, ...]
+    shape: tuple[int, ...]
+    columns: list[NDArray[Any]] = field(repr=False)
+    origin: Origin | None = None
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    def take(self, rows: NDArray[np.intp] | int) -> "Factors":
+        """Some of them, by their places in the flattened batch."""
+        chosen = np.atleast_1d(rows)
+        columns = [c if len(c) == 1 and len(chosen) else c[chosen] for c in self.columns]
+        return Factors(self.form, self.families, np.shape(rows), columns, self.origin)
+
+    def singles(self) -> list["SingleFactor"]:
+        """Each one alone, without its origin."""
+        layout, count = Layout(self), len(self)
+        slots = range(len(self.families) + 2)
+        columns = [np.broadcast_to(c, (count, c.shape[1])) for c in self.columns]
+        members = [
+            list(map(family.__getitem__, column[:, 0].tolist()))
+            for family, column in zip(self.families, columns, strict=False)
+            if family
+        ]
+        data = [columns[slot] for slot in slots if slot not in self.form.residual.variable_slots]
+        rows = zip(zip(*members, strict=True), np.hstack(data).tolist(), strict=True)
+        return [_single(layout, own, tuple(numbers)) for own, numbers in rows]
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Factors":
+        if shape == self.shape:
+            return self
+        rows = np.broadcast_to(np.arange(len(self)).reshape(self.shape), shape)
+        return replace(self.take(rows.ravel()), shape=shape)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} {self.form.residual.name} factors>"
+
+
+class Layout:
+    """What single factors that are alike share."""
+
+    __slots__ = ("data_spaces", "families", "form", "key", "widths")
+
+    def __init__(self, factors: Factors) -> None:
+        self.form, self.families = form, families = factors.form, factors.families
+        self.key: Any = form, families, None  # of their group
+        self.widths = [column.shape[1] for column in factors.columns[: len(families) + 2]]
+        pairs = zip(form.residual.spaces, families, strict=True)
+        self.data_spaces = [space for space, family in pairs if family is None]
+
+
+class SingleFactor(Factors):
+    """One factor as plain numbers, which become columns only if someone needs those."""
+
+    shape = ()
+    layout: Layout
+    members: Sequence[Any]  # a `Keys` with a label for each variable
+    numbers: tuple[float, ...]  # the data, the noise and the loss's scale
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Any:
+        """What `dataclasses.replace` makes of one has only columns."""
+        return Factors(*arguments, **named) if arguments or named else _new(cls)
+
+    @functools.cached_property
+    def columns(self) -> list[NDArray[Any]]:  # type: ignore[override]
+        labels, numbers = (keys.label for keys in self.members), iter(self.numbers)
+        return [
+            np.array([[next(labels)]], np.uint64)
+            if family
+            else np.fromiter(numbers, np.float64, width)[np.newaxis]
+            for family, width in zip((*self.families, None, None), self.layout.widths, strict=True)
+        ]
+
+
+def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...]) -> SingleFactor:
+    single = _new(SingleFactor)
+    single.form, single.families = layout.form, layout.families
+    single.layout, single.members, single.numbers = layout, members, numbers
+    return single
+
+
+def require_factors(factors: object, taker: str) -> Factors:
+    if not isinstance(factors, Factors):
+        raise VariableTypeError(
+            f"{taker} takes factors, such as ft.between(...), not {type(factors).__name__}."
+        )
+    return factors
+
+
+class FactorKind:
+    """What `@factor` returns. Call it with variables, data and `noise=` to make factors."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        parameters: list[Parameter],
+        relative_pose: str | None,
+        guesses: Mapping[str, Callable[..., Any]],
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.name = function, function.__name__
+        self.relative_pose, self.guesses = relative_pose, guesses
+        self.parameters, self._signature = parameters, inspect.signature(function)
+        self._is_variadic = any(
+            p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
+        )
+        self._tracers: dict[Signature, Tracer] = {}
+        self._layouts: dict[tuple[Any, ...], tuple[Layout, Trace]] = {}
+        for name in (relative_pose, *guesses):
+            if name is not None and name not in self._signature.parameters:
+                raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
+
+    def __repr__(self) -> str:
+        return f"<factor {self.name}({', '.join(p.name for p in self.parameters)})>"
+
+    def __reduce__(self) -> str:
+        return self.function.__qualname__
+
+    def __call__(
+        self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
+    ) -> Factors:
+        if named or type(noise) is not Noise or not (root := noise.numbers):
+            return self._general(arguments, noise, loss, named)[0]
+        pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
+        members, data = [], []
+        for argument in arguments:
+            if type(argument) is Keys and argument.label is not None:
+                pattern.append(argument.family)
+                members.append(argument)
+            else:
+                pattern.append(type(argument))
+                data.append(argument)
+        # One factor like an earlier one is several times quicker, unless anything is unusual.
+        earlier = self._layouts.get(tuple(pattern))
+        if earlier is not None and (loss is None or not loss.scale.ndim):
+            layout, (_, constants, captured) = earlier
+            if len(root) == 1:
+                root *= layout.widths[-2]
+            numbers = constants + root + (_NO_SCALE if loss is None else (loss.scale.item(),))
+            while data and (row := layout.data_spaces[len(data) - 1].single_row(data[-1])):
+                numbers = row + numbers
+                del data[-1]
+            if not data and (captured.is_empty or captured.is_unchanged()):
+                return _single(layout, members, numbers)
+        factors, trace = self._general(arguments, noise, loss, named)
+        if factors.shape == () and len(arguments) == len(trace.residual.signature.spaces):
+            self._layouts[tuple(pattern)] = Layout(factors), trace
+        return factors
+
+    def _tracer(self, signature: Signature) -> Tracer:
+        if signature not in self._tracers:
+            self._tracers.setdefault(signature, Tracer(self, signature))
+        return self._tracers[signature]
+
+    def residual_for(
+        self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]
+    ) -> Residual:
+        """The one with these arguments, for the values that the function sees now."""
+        is_parametric = names[-1] == CONSTANTS
+        count = len(names) - is_parametric
+        tracer = self._tracer(Signature(tuple(names[:count]), spaces[:count], is_variable[:count]))
+        return tracer.trace(is_parametric=is_parametric).residual
+
+    def _general(
+        self, arguments: Any, noise: Noise | None, loss: Loss | None, named: dict[str, Any]
+    ) -> tuple[Factors, Trace]:
+        parameters = self.parameters
+        if named or self._is_variadic or len(arguments) != len(parameters):
+            arguments, parameters = self._bind(arguments, named)
+        families = tuple(a.family if isinstance(a, Keys) else None for a in arguments)
+        spaces = argument_spaces(self.name, parameters, arguments)
+        if not any(families):
+            raise VariableTypeError(
+                f"{self.name} was given no variable. For the residual of plain values, or inside "
+                f"another factor, call {self.name}.function(...)."
+            )
+        if not isinstance(noise, Noise):
+            raise NoiseError(f"{self.name} needs noise=, for example ft.Noise.sigma(1.0).")
+        if loss is not None and not isinstance(loss, Loss):
+            raise VariableTypeError(f"loss= must be a loss such as ft.Huber(1.3), not {loss!r}.")
+
+        labels = [f"`{parameter.name}` of {self.name}" for parameter in parameters]
+        columns = [
+            argument.ids[..., np.newaxis] if family else space.to_rows(argument, label)
+            for argument, family, space, label in zip(
+                arguments, families, spaces, labels, strict=True
+            )
+        ]
+        is_variable = tuple(family is not None for family in families)
+        signature = Signature(tuple(p.name for p in parameters), spaces, is_variable)
+        refuse_ambiguous_arrays(self, signature, parameters, columns)
+        residual, constants, _ = trace = self._tracer(signature).current()
+        if constants:
+            families += (None,)
+            labels.append(CONSTANTS)
+            columns.append(np.array(constants))
+        columns += [self._noise_column(noise, residual.size), np.ones(1)]
+        if loss is not None:
+            columns[-1] = loss.scale[..., np.newaxis]
+        shape, columns = flatten_columns(columns, [*labels, "the noise", "the loss's scale"])
+        _require_finite(columns, families, labels)
+        form = Form(residual, noise.is_diagonal, None if loss is None else type(loss))
+        return Factors(form, families, shape, columns), trace
+
+    def _bind(self, arguments: Any, named: dict[str, Any]) -> tuple[Any, list[Parameter]]:
+        try:
+            bound = self._signature.bind(*arguments, **named)
+        except TypeError as error:
+            raise VariableTypeError(f"{self.name}: {error}.") from None
+        bound.apply_defaults()
+        if not self._is_variadic:
+            return bound.args, self.parameters
+        *leading, rest = self.parameters
+        count = len(bound.args) - len(leading)
+        return bound.args, leading + [rest._replace(name=f"{rest.name}[{k}]") for k in range(count)]
+
+    def _noise_column(self, noise: Noise, size: int) -> NDArray[np.float64]:
+        if noise.size is None:
+            return noise.root.repeat(size, axis=-1)
+        if noise.size != size:
+            raise ShapeError(
+                f"The residual of {self.name} has length {size}, but its noise has {noise.size}. "
+                "One sigma for each factor has shape (n, 1)."
+            )
+        return noise.root
+
+
+def flatten_columns(
+    columns: Sequence[NDArray[Any]], labels: Sequence[object]
+) -> tuple[tuple[int, ...], list[NDArray[Any]]]:
+    """The batch shape, and each column with one row or a row for each factor."""
+    shape: tuple[int, ...] = ()
+    for column, label in zip(columns, labels, strict=True):
+        if column.ndim > 1 and column.shape[:-1] != shape:
+            own = column.shape[:-1]
+            # (n,) with (n, 1) would broadcast to n * n factors, which is never what was meant.
+            if shape and (len(own) != len(shape) or not _broadcasts(own, shape)):
+                raise ShapeError(
+                    f"The batch shape of {label} is {own}, but those before it have {shape}."
+                )
+            shape = np.broadcast_shapes(shape, own)
+    count = math.prod(shape)
+    if count > MOST_FACTORS:
+        raise LimitError(f"That is {count:,} factors; one call makes at most {MOST_FACTORS:,}.")
+    flat = []
+    for column in columns:
+        width = column.shape[-1]
+        if column.size not in (width, width * count) or count == 0:
+            column = np.broadcast_to(column, (*shape, width))
+        flat.append(np.ascontiguousarray(column.reshape(-1, width)))
+    return shape, flat
+
+
+def _broadcasts(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return all(a == b or 1 in (a, b) for a, b in zip(first, second, strict=True))
+
+
+def _require_finite(
+    columns: Sequence[NDArray[Any]], families: Sequence[Variables | None], labels: Sequence[str]
+) -> None:
+    for column, family, label in zip(columns, families, labels, strict=False):
+        if family is None and not np.isfinite(column).all():
+            row = int(np.isfinite(column).all(axis=1).argmin())
+            variables = ", ".join(
+                str(family[ids[row % len(ids)]])
+                for ids, family in zip(columns, families, strict=False)
+                if family
+            )
+            raise InvalidValueError(
+                f"{label} is {column[row].tolist()} at index {row} (on {variables}): "
+                "NaN and infinity are not measurements."
+            )
+
+
+@overload
+def factor(function: Callable[..., Any], /) -> FactorKind: ...
+
+
+@overload
+def factor(
+    *, relative_pose: str | None = None, guess: Mapping[str, Callable[..., Any]] | None = None
+) -> Callable[[Callable[..., Any]], FactorKind]: ...
+
+
+def factor(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    relative_pose: str | None = None,
+    guess: Mapping[str, Callable[..., Any]] | None = None,
+) -> Any:
+    """Make a kind of factor from a function that returns a residual.
+
+    An argument that is given variables is estimated; one that is given numbers is data.
+
+    `relative_pose` names the parameter that measures `a.inverse() @ b` for the first two variables,
+    so that they can be initialised. A function of just `(a, b, measured)` needs no declaration.
+    `guess` maps a parameter's name to a function of the other parameters, in order, that gives a
+    starting value for a variable that has none.
+    """
+
+    def decorate(function: Callable[..., Any], depth: int = 1) -> FactorKind:
+        parameters = read_parameters(function, dict(sys._getframe(depth).f_locals))
+        return FactorKind(function, parameters, relative_pose, guess or {})
+
+    return decorate if function is None else decorate(function, 2)

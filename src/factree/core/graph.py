@@ -1,0 +1,268 @@
+"""The factor graph that users build."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.core.factor import Factors, SingleFactor, require_factors
+from factree.core.group import FactorGroup, GroupKey, Handle, require_handle
+from factree.core.table import FIXED, HAS_VALUE, VariableTable
+from factree.core.variables import Keys, Variables, require_keys
+from factree.errors import (
+    HandleError,
+    InvalidValueError,
+    MissingValueError,
+    ShapeError,
+    UnknownVariableError,
+    VariableTypeError,
+)
+from factree.geometry.checks import require_unmasked
+from factree.markup import notebook_table
+
+
+def read_values(
+    keys: Keys, rows: NDArray[np.int32], values: NDArray[np.float64], flags: NDArray[np.uint8]
+) -> Any:
+    """The values in the given rows, as a user's type in the shape of `keys`."""
+    if np.count_nonzero(is_set := flags.take(rows) & HAS_VALUE) < len(rows):
+        raise MissingValueError(f"{keys.family[keys.ids.ravel()[is_set == 0]]} has no value.")
+    space = keys.family.space
+    return space.from_rows(values.take(rows, axis=0).reshape(*keys.ids.shape, space.size))
+
+
+class Graph:
+    """Variables with their starting values, and factors on them. A failed call changes nothing."""
+
+    def __init__(self) -> None:
+        self.tables: dict[str, VariableTable] = {}
+        self.groups: dict[GroupKey, FactorGroup] = {}
+        self.notes: list[str] = []
+        """What a reader chose or assumed."""
+        self.source: Any = None  # what a writer needs of the file that was read
+        self.analysis: Any = None  # kept by the solver for the next solve
+
+    @property
+    def variables(self) -> Mapping[str, Variables]:
+        """The families in the graph, by name."""
+        return {name: table.family for name, table in self.tables.items()}
+
+    @property
+    def factors(self) -> list[Handle]:
+        """A handle for the factors of each kind."""
+        handles = (Handle(group, group.live_rows()) for group in self.groups.values())
+        return [handle for handle in handles if len(handle)]
+
+    @property
+    def variable_count(self) -> int:
+        return sum(table.count for table in self.tables.values())
+
+    @property
+    def factor_count(self) -> int:
+        return sum(map(len, self.factors))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "analysis": None}  # which is laid out for this machine
+
+    def __repr__(self) -> str:
+        return f"<Graph of {self.variable_count:,} variables and {self.factor_count:,} factors>"
+
+    def _repr_html_(self) -> str:
+        variables, factors = counts(self)
+        rows = [(name, f"{n:,} {self.variables[name].space}") for name, n in variables.items()]
+        rows += [(name, f"{n:,} factors") for name, n in factors.items()]
+        return notebook_table(self, [*rows, *(("note", note) for note in self.notes)])
+
+    def keys(self, family: Variables | str) -> Keys:
+        """A family's variables in this graph, by ascending id."""
+        table = self._known(family)
+        return Keys(table.family, np.sort(table.ids[: table.count]))
+
+    def keys_of(self, handle: Handle) -> tuple[Keys, ...]:
+        """The variables of some factors: one `Keys` for each argument that is a variable."""
+        group = self.group_of(handle)
+        found = []
+        for family, column in zip(group.key.families, group.columns, strict=False):
+            if family is not None:
+                rows = np.broadcast_to(column.view(group.count)[:, 0], group.count)[handle.rows]
+                found.append(Keys(family, np.asarray(self.tables[family.name].ids[rows])))
+        return tuple(found)
+
+    def __contains__(self, keys: Keys) -> bool:
+        table = self.tables.get(require_keys(keys).family.name)
+        if table is None or table.family is not keys.family:
+            return False
+        return bool((table.find(keys.ids.ravel()) >= 0).all())
+
+    def __getitem__(self, keys: Keys) -> Any:
+        """The starting values of some variables."""
+        table, rows = self._rows(keys)
+        return read_values(keys, rows, table.values, table.flags)
+
+    def is_fixed(self, keys: Keys) -> Any:
+        """For each variable, whether it is fixed as a whole."""
+        table, rows = self._rows(keys)
+        return (table.flags[rows] & FIXED != 0).reshape(keys.ids.shape)[()]
+
+    def set(self, keys: Keys, values: Any) -> None:
+        """Give variables their starting values: one for each, or one for all."""
+        family = require_keys(keys).family
+        if keys.label is not None and (single := family.space.single_row(values)):
+            self.table_for(family).set_one(keys.label, single)
+            return
+        self._check_families([family])
+        numbers = checked_values(keys, values)
+        table = self.table_for(family)
+        rows = table.include(keys.ids.ravel())
+        table.values[rows] = numbers
+        table.flags[rows] |= HAS_VALUE
+
+    def fix(self, keys: Keys, components: Iterable[int] | None = None) -> None:
+        """Hold variables at their values, or only the given components of their tangent.
+
+        The components of a pose or rotation are along, and about, the world's axes.
+        """
+        self._check_families([require_keys(keys).family])
+        chosen = checked_components(keys, components)
+        table = self.table_for(keys.family)
+        table.hold(table.include(keys.ids.ravel()), chosen, True)
+
+    def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
+        """Undo `fix`."""
+        table, rows = self._rows(keys)
+        table.hold(rows, checked_components(keys, components), False)
+
+    def add(self, factors: Factors) -> Handle:
+        """Add factors. Their variables need not have values yet."""
+        if type(factors) is SingleFactor:
+            group = self.groups.get(factors.layout.key)
+            if group is not None and (count := group.count):
+                rows: tuple[int, ...] = ()
+                for keys in factors.members:
+                    rows += (self.tables[keys.family.name].include_one(keys.label),)
+                group.append(rows + factors.numbers)
+                return Handle(group, count)
+        require_factors(factors, "Graph.add")
+        key = GroupKey(factors.form, factors.families, factors.origin)
+        group = self.groups.get(key)
+        self._check_families(factors.families)
+        columns, count = self._resolve(factors), len(factors)
+        if group is None or group.count == 0:
+            group = self.groups[key] = FactorGroup(key, columns, count)
+        elif count:
+            group.extend(columns, count)
+        return Handle(group, np.arange(group.count - count, group.count).reshape(factors.shape))
+
+    def remove(self, handle: Handle) -> None:
+        """Remove factors. Their variables stay."""
+        self._live_group(handle).is_removed()[handle.rows] = True
+
+    def replace(self, handle: Handle, factors: Factors) -> None:
+        """Put factors of the same kind, types and form of noise in the place of others."""
+        group = self._live_group(handle)
+        if not isinstance(factors, Factors) or group.key != (factors.form, factors.families, None):
+            raise VariableTypeError(
+                f"{factors!r:.60} differ from the {handle.name} factors in kind, families, form of "
+                "noise or loss. Remove those and add these."
+            )
+        if len(factors) != handle.rows.size:
+            raise ShapeError(f"{len(factors):,} factors cannot replace {handle.rows.size:,}.")
+        group.replace(handle.rows.ravel(), self._resolve(factors))
+
+    def _resolve(self, factors: Factors) -> list[NDArray[Any]]:
+        columns = list(factors.columns)
+        for slot, family in enumerate(factors.families):
+            if family is not None:
+                columns[slot] = self.table_for(family).include(columns[slot][:, 0])[:, np.newaxis]
+        return columns
+
+    def _check_families(self, families: Iterable[Variables | None]) -> None:
+        seen: dict[str, Variables] = {}
+        for family in filter(None, families):
+            table = self.tables.get(family.name)
+            first = table.family if table else seen.setdefault(family.name, family)
+            if first is not family:
+                raise VariableTypeError(
+                    f"The family {family.name} is {first.space} in this graph, not {family.space}."
+                )
+
+    def table_for(self, family: Variables) -> VariableTable:
+        if (table := self.tables.get(family.name)) is None:
+            table = self.tables[family.name] = VariableTable(family)
+        elif table.family is not family:
+            self._check_families([family])
+        return table
+
+    def _known(self, family: Variables | str) -> VariableTable:
+        name = family if isinstance(family, str) else family.name
+        if name not in self.tables:
+            raise UnknownVariableError(f"The graph has no family {name}, only {list(self.tables)}.")
+        self._check_families([None if isinstance(family, str) else family])
+        return self.tables[name]
+
+    def _rows(self, keys: Keys) -> tuple[VariableTable, NDArray[np.int32]]:
+        table = self._known(require_keys(keys).family)
+        return table, table.rows_of(keys, table.count, "graph")
+
+    def group_of(self, handle: Handle) -> FactorGroup:
+        require_handle(handle)
+        if handle.rows.size and self.groups.get(handle.group.key) is not handle.group:
+            raise HandleError(f"These {handle.name} factors belong to another graph.")
+        return handle.group
+
+    def _live_group(self, handle: Handle) -> FactorGroup:
+        group = self.group_of(handle)
+        if group.removed is not None and group.is_removed()[handle.rows].any():
+            raise HandleError(f"Some of these {handle.name} factors were already removed.")
+        return group
+
+
+def counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
+    """Of the variables by family, and of the factors by name."""
+    factors: dict[str, int] = {}
+    for handle in graph.factors:
+        factors[handle.name] = factors.get(handle.name, 0) + len(handle)
+    return {name: table.count for name, table in graph.tables.items()}, factors
+
+
+def checked_values(keys: Keys, values: Any) -> NDArray[np.float64]:
+    """A row of stored numbers for each of the variables, or one for all."""
+    family = keys.family
+    if (single := family.space.single_row(values)) is not None:
+        return np.array([single])
+    numbers = family.space.to_rows(values, f"The value of {family.name}")
+    if numbers.ndim > 1 and numbers.shape[:-1] != keys.ids.shape:
+        raise ShapeError(
+            f"{keys} has shape {keys.ids.shape}, but its {family.space} values have batch "
+            f"shape {numbers.shape[:-1]}."
+        )
+    numbers = numbers.reshape(-1, family.space.size)
+    if not np.isfinite(numbers).all():
+        bad = np.broadcast_to(~np.isfinite(numbers).all(axis=1), keys.ids.size)
+        raise InvalidValueError(
+            f"The value of {family[keys.ids.ravel()[bad]]} holds NaN or infinity."
+        )
+    return numbers
+
+
+def require_graph(graph: object) -> Graph:
+    if not isinstance(graph, Graph):
+        raise VariableTypeError(f"Expected an ft.Graph, not {type(graph).__name__}.")
+    return graph
+
+
+def checked_components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
+    if components is None:
+        return None
+    if isinstance(components, Iterable) and not isinstance(components, np.ndarray):
+        components = list(components)  # NumPy would take a set or a generator for one object
+    require_unmasked(components, "The list of components")
+    chosen, space = np.atleast_1d(components), keys.family.space
+    if chosen.size and (
+        chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= space.dim
+    ):
+        raise InvalidValueError(
+            f"The components of {space} are the integers 0 to {space.dim - 1}, not {components}."
+        )
+    return chosen.astype(np.intp)

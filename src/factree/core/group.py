@@ -1,0 +1,154 @@
+"""The factors of a graph that share their code, stored as growing columns."""
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.core.factor import Origin
+from factree.core.residual import Form
+from factree.core.table import grown
+from factree.core.variables import Variables
+from factree.errors import HandleError
+from factree.geometry.checks import require_unmasked
+
+_MOST_WAITING = 256
+_settling = threading.Lock()  # several threads may solve one graph
+
+
+class GroupKey(NamedTuple):
+    form: Form
+    families: tuple[Variables | None, ...]
+    origin: Origin | None
+
+
+class Column:
+    """Rows that are never changed once written, so that a solution can keep a view of them.
+
+    While all factors have the same row, only that one is stored.
+    """
+
+    def __init__(self, rows: NDArray[Any]) -> None:
+        self._rows, self._is_shared, self.width = rows, len(rows) == 1, rows.shape[1]
+
+    def view(self, count: int) -> NDArray[Any]:
+        return self._rows[:count]
+
+    def extend(self, count: int, rows: NDArray[Any], added: int) -> None:
+        if self._is_shared:
+            if rows.tobytes() == self._rows.tobytes() * len(rows):
+                return
+            self._rows, self._is_shared = self._rows.repeat(count, axis=0), False
+        if count + added > len(self._rows):
+            self._rows = grown(self._rows[:count], max(count + added, 2 * count))
+        self._rows[count : count + added] = rows
+
+    def replaced(self, count: int, where: NDArray[np.intp], rows: NDArray[Any]) -> "Column":
+        changed = np.broadcast_to(self.view(count), (count, rows.shape[1])).copy()
+        changed[where] = rows
+        return Column(changed)
+
+
+class FactorGroup:
+    """Its columns are those of `Factors`, with each id replaced by its variable's row."""
+
+    def __init__(self, key: GroupKey, columns: list[NDArray[Any]], count: int) -> None:
+        self.key, self.count = key, count
+        self.removed: NDArray[np.bool_] | None = None
+        self._columns = [Column(rows) for rows in columns]
+        self._waiting: list[tuple[float, ...]] = []  # NumPy is slow to write single rows
+
+    @property
+    def columns(self) -> list[Column]:
+        if self._waiting:
+            with _settling:
+                self._settle()
+        return self._columns
+
+    def _settle(self) -> None:
+        """Move the waiting factors into the columns. If it is interrupted, it can start again."""
+        if not (added := len(self._waiting)):
+            return
+        numbers = np.fromiter(itertools.chain.from_iterable(self._waiting), np.float64)
+        numbers = numbers.reshape(added, -1)
+        variable_slots = self.key.form.residual.variable_slots
+        members, start = iter(numbers.T[:, :, np.newaxis]), len(variable_slots)
+        for slot, column in enumerate(self._columns):
+            if slot in variable_slots:
+                rows = next(members).astype(np.int32)
+            else:
+                rows, start = numbers[:, start : start + column.width], start + column.width
+            column.extend(self.count - added, rows, added)
+        self._waiting = []
+
+    def extend(self, columns: list[NDArray[Any]], added: int) -> None:
+        for column, rows in zip(self.columns, columns, strict=True):
+            column.extend(self.count, rows, added)
+        self.count += added
+
+    def append(self, numbers: tuple[float, ...]) -> None:
+        """One factor: its variables' rows, then the numbers of its other columns."""
+        if len(self._waiting) == _MOST_WAITING:
+            self._settle()
+        self._waiting += (numbers,)
+        self.count += 1
+
+    def replace(self, where: NDArray[np.intp], columns: list[NDArray[Any]]) -> None:
+        pairs = zip(self.columns, columns, strict=True)
+        self._columns = [column.replaced(self.count, where, rows) for column, rows in pairs]
+
+    def is_removed(self) -> NDArray[np.bool_]:
+        """A writable mask over the factors."""
+        if self.removed is None or len(self.removed) < self.count:
+            old = np.zeros(0, np.bool_) if self.removed is None else self.removed
+            self.removed = grown(old, 2 * self.count)
+        return self.removed[: self.count]
+
+    def live_rows(self) -> NDArray[np.intp]:
+        return np.arange(self.count) if self.removed is None else np.flatnonzero(~self.is_removed())
+
+
+class Handle:
+    """Names factors of a graph, whatever else is added or removed. Index it for some of them."""
+
+    __slots__ = ("_rows", "group")
+
+    def __init__(self, group: FactorGroup, rows: NDArray[np.intp] | int) -> None:
+        self.group, self._rows = group, rows
+
+    @property
+    def rows(self) -> NDArray[np.intp]:
+        return np.asarray(self._rows)
+
+    @property
+    def name(self) -> str:
+        """The name of the factors' function, or the tag of their record in a file."""
+        key = self.group.key
+        return key.origin.tag if key.origin else key.form.residual.name
+
+    def __len__(self) -> int:
+        return self.rows.size if self.rows.ndim == 0 else len(self.rows)
+
+    def __getitem__(self, index: Any) -> "Handle":
+        require_unmasked(index, "The index")
+        return Handle(self.group, np.asarray(np.atleast_1d(self.rows)[index]))
+
+    def __repr__(self) -> str:
+        return f"<handle of {self.rows.size:,} {self.name} factors>"
+
+
+def require_handle(handle: object) -> Handle:
+    if not isinstance(handle, Handle):
+        raise HandleError(f"Expected what Graph.add returned, not {type(handle).__name__}.")
+    return handle
+
+
+def as_handles(given: Handle | Sequence[Handle]) -> list[Handle]:
+    handles = list(given) if isinstance(given, list | tuple) else [given]
+    checked = [handle for handle in handles if isinstance(handle, Handle)]
+    if len(checked) < len(handles):
+        raise HandleError(f"Expected what Graph.add returned, or a list of it, not {given!r:.60}.")
+    return checked

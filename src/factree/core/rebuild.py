@@ -1,0 +1,47 @@
+"""Makes a graph from part of a problem."""
+
+import itertools
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.core.factor import Factors
+from factree.core.graph import Graph
+from factree.core.problem import Batch, Problem
+
+
+def add_variables(graph: Graph, problem: Problem, chosen: NDArray[np.bool_]) -> None:
+    """Copy the chosen variables, with their values and what is fixed of them, over any it has."""
+    for family in problem.families.values():
+        rows = np.flatnonzero(chosen[family.variables])
+        table = graph.table_for(family.table.family)
+        targets = table.include(family.table.ids[rows])
+        table.hold(targets, None, False)
+        table.values[targets] = family.rows_in(problem.values)[rows]
+        table.flags[targets] = problem.flags[family.variables][rows]
+        if family.held is not None:
+            for component, is_held in enumerate(family.held[rows].T):
+                table.hold(targets[is_held], np.array([component]), True)
+
+
+def factors_from(batch: Batch) -> Factors:
+    columns = [
+        column.copy() if family is None else family.table.ids[column]
+        for family, column in itertools.zip_longest(batch.families, batch.columns)
+    ]
+    form, families, origin = batch.group.key
+    return Factors(form, families, (batch.count,), columns, origin)
+
+
+def add_factors(graph: Graph, batches: Iterable[Batch]) -> None:
+    for batch in batches:
+        if batch.count:
+            graph.add(factors_from(batch))
+
+
+def graph_from(problem: Problem) -> Graph:
+    graph = Graph()
+    add_variables(graph, problem, np.ones(len(problem.flags), np.bool_))
+    add_factors(graph, problem.batches)
+    return graph

@@ -1,0 +1,128 @@
+"""The variables of one family in a graph: a row for each id, in order of first mention."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.core.variables import MOST_VARIABLES, Ids, Keys, Variables
+from factree.errors import LimitError, UnknownVariableError
+from factree.runtime.arrays import NONE, Indices
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import spans, wide
+from factree.symbolic.graph import indices
+
+HAS_VALUE, FIXED = 1, 2
+
+_MOST_RECENT, _MOST_RESERVED = 1024, 1 << 20
+_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
+
+
+@inline
+def _row_of(slots: Indices, known: Ids, count: int, label: Any) -> int:
+    """Look an id up by open addressing. A new one gets the row `count`, or NONE if that is past
+    the end of `known`."""
+    mask, label = len(slots) - 1, np.uint64(label)
+    slot = np.int64(((label ^ (label >> np.uint64(32))) * _SCRAMBLE) >> np.uint64(33)) & mask
+    while slots[slot] != NONE and known[slots[slot]] != label:
+        slot = (slot + 1) & mask
+    if slots[slot] == NONE and count < len(known):
+        slots[slot], known[count] = count, label
+    return wide(slots[slot])
+
+
+@kernel
+def _find_rows(slots: Indices, known: Ids, count: int, ids: Ids, rows: Indices) -> int:
+    """Returns the new count of rows."""
+    slots, known, ids, rows = spans((slots, known, ids, rows))
+    for index in range(len(ids)):
+        rows[index] = _row_of(slots, known, count, ids[index])
+        count += rows[index] == count
+    return count
+
+
+@kernel
+def _find_row(slots: Indices, known: Ids, count: int, signed_label: int) -> int:
+    return _row_of(spans(slots), spans(known), count, signed_label)
+
+
+def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
+    larger = np.zeros((capacity, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger
+
+
+class VariableTable:
+    def __init__(self, family: Variables) -> None:
+        self.family, self.count = family, 0
+        self.ids: Ids = np.empty(0, np.uint64)
+        self.values = np.empty((0, family.space.size))
+        self.flags = np.empty(0, np.uint8)
+        self.held: NDArray[np.bool_] | None = None  # by component, once any is held singly
+        self._slots = np.full(1, NONE, np.int32)
+        self._recent: dict[int, int] = {}  # rows by id, which spare single look-ups a kernel's call
+
+    def find(self, ids: Ids) -> Indices:
+        """The rows of a flat array of ids; NONE for those that are absent."""
+        rows = indices(len(ids))
+        _find_rows(self._slots, self.ids[: self.count], self.count, ids, rows)
+        return rows
+
+    def rows_of(self, keys: Keys, count: int, where: str) -> Indices:
+        """The rows of variables that must be among the first `count`."""
+        ids = keys.ids.ravel()
+        rows = self.find(ids)
+        if np.count_nonzero(absent := rows.view(np.uint32) >= count):  # NONE too, as it wraps
+            raise UnknownVariableError(f"{self.family[ids[absent]]} is not in the {where}.")
+        return rows
+
+    def include(self, ids: Ids) -> Indices:
+        """The rows of a flat array of ids, with new rows for new ids."""
+        rows = indices(len(ids))
+        if not len(self.ids):
+            self._reserve(max(min(len(ids) + 1, _MOST_RESERVED), 16))
+        while True:
+            self.count = _find_rows(self._slots, self.ids, self.count, ids, rows)
+            if self.count < len(self.ids) or not (left := np.count_nonzero(rows == NONE)):
+                return rows
+            self._reserve(self.count + max(self.count, min(int(left), _MOST_RESERVED), 16))
+
+    def include_one(self, label: int) -> int:
+        if (row := self._recent.get(label)) is not None:
+            return row
+        if (count := self.count) == len(self.ids):
+            return int(self.include(np.array([label], np.uint64))[0])
+        if len(self._recent) == _MOST_RECENT:
+            self._recent = {}
+        row = _find_row(self._slots, self.ids, count, label if label < 2**63 else label - 2**64)
+        self.count += row == count
+        self._recent[label] = row
+        return row
+
+    def set_one(self, label: int, numbers: tuple[float, ...]) -> None:
+        row = self.include_one(label)
+        self.values[row], self.flags[row] = numbers, self.flags.item(row) | HAS_VALUE
+
+    def _reserve(self, capacity: int) -> None:
+        if self.count >= MOST_VARIABLES:
+            raise LimitError(f"A family holds at most {MOST_VARIABLES:,} variables.")
+        ids, slots = grown(self.ids, capacity), np.full(2 << capacity.bit_length(), NONE, np.int32)
+        _find_rows(slots, ids, 0, self.ids[: self.count], indices(self.count))
+        self.values, self.flags = grown(self.values, capacity), grown(self.flags, capacity)
+        self.held = None if self.held is None else grown(self.held, capacity)
+        self.ids, self._slots = ids, slots
+
+    def hold(self, rows: Indices, components: NDArray[np.intp] | None, held: bool) -> None:
+        """Fix or free whole variables, or the given components of them."""
+        if components is None:
+            whole: Any = held
+            if self.held is not None:
+                self.held[rows] = False
+        else:
+            if self.held is None:
+                self.held = np.zeros((len(self.ids), self.family.space.dim), np.bool_)
+            mask = self.held[rows] | (self.flags[rows, np.newaxis] & FIXED != 0)
+            mask[:, components] = held
+            whole = mask.all(axis=1)
+            self.held[rows] = mask & ~whole[:, np.newaxis]
+        self.flags[rows] = (self.flags[rows] & HAS_VALUE) | (whole * FIXED)

@@ -1,0 +1,5 @@
+"""Discrete models: Bayes nets and factor graphs, exact inference and belief propagation."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

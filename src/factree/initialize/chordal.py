@@ -1,0 +1,217 @@
+"""A start for a pose graph from two linear problems: rotations, then translations.
+
+Rotations are relaxed to arbitrary matrices and projected back (Martinec and Pajdla, 2007). Both
+problems are weighted by the factors' own information, and reuse the main problem's cliques.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from factree.autodiff.derivatives import substitute
+from factree.autodiff.expr import Tape, Term
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.autodiff.scalars import atan2, sqrt
+from factree.core.between_factors import Link
+from factree.core.residual import Residual, square_rows, whiten
+from factree.geometry.manifold import LieGroup
+from factree.geometry.matrices import dot
+from factree.geometry.planar import SE2, SO2
+from factree.geometry.rotation import SO3
+from factree.geometry.spaces import Space
+from factree.geometry.spatial import SE3
+from factree.initialize.guesses import Chains
+from factree.linear.cholesky import Cholesky, analyze
+from factree.linear.records import record_shapes, run_records
+from factree.nonlinear.sparse_system import SparseSystem
+from factree.runtime.arrays import NONE, Floats
+
+# The size of the translation, for each group that can be relaxed.
+TRANSLATION_SIZES: dict[Any, int] = {SO2: 0, SE2: 2, SO3: 0, SE3: 3}
+
+
+def dimension(space: Space) -> int:
+    return 2 if space.manifold in (SO2, SE2) else 3
+
+
+def _rotation(pose: Any) -> Any:
+    return getattr(pose, "rotation", pose)
+
+
+def _relaxed(pose: Any) -> list[Sequence[Any]]:
+    """The unknowns of a rotation R: R', of which one column is enough in the plane."""
+    columns = list(zip(*_rotation(pose).rows(), strict=True))
+    return [column[:1] for column in columns] if len(columns) == 2 else list(columns)
+
+
+def _slope_at_identity(residual: Residual) -> Floats:
+    """The residual's Jacobian by b where all poses are the identity, as one row of numbers.
+
+    It turns the factor's noise into weights on rotation and translation. As data, it lets all
+    kinds of factor share the kernels here. Arguments that are no poses are set to ones.
+    """
+    residual = residual.fresh()
+    numbers: dict[int, Term] = {}
+    for space, inputs in zip(residual.spaces, residual.inputs, strict=True):
+        group = space.manifold
+        neutral = (
+            group.identity().components
+            if group and issubclass(group, LieGroup)
+            else [1.0] * space.size
+        )
+        numbers.update({node.index: value for node, value in zip(inputs, neutral, strict=True)})
+    dim = residual.dims[0]
+    entries = [entry for row in residual.jacobian((False, False)) for entry in row[dim:]]
+    return np.array([substitute(entries, numbers)], np.float64)
+
+
+@functools.cache
+def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: bool) -> Compiled:
+    """Ports: a, b, whether each is an anchor, the measurement, noise, slope and weight."""
+    tape = Tape()
+    a, b, measured = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1, 4))
+    slope = tape.inputs(6, size * space.dim)
+    by_rows = [slope[first : first + space.dim] for first in range(0, len(slope), space.dim)]
+    weights: Any = whiten(tape, 5, diagonal_noise, by_rows, sqrt(tape.input(7, 0)))
+    split = TRANSLATION_SIZES[space.manifold]
+    sides = len(_relaxed(a)[0])
+    rows: list[list[Any]] = []
+    if rotations:  # R_b' = Z' R_a', about zero for all but the anchors
+        weight = sqrt(sum(dot(row[split:], row[split:]) for row in weights))
+        from_a, from_b = tape.input(2, 0), tape.input(3, 0)
+        for i, turn in enumerate(zip(*_rotation(measured).rows(), strict=True)):
+            errors = [
+                from_b * _relaxed(b)[i][k] - from_a * dot(turn, column)
+                for k, column in enumerate(zip(*_relaxed(a), strict=True))
+            ]
+            unit = [float(i == j) for j in range(len(turn))]
+            rows.append([weight * entry for entry in (*(-t for t in turn), *unit, *errors)])
+    else:
+        expected = a @ measured
+        error, axes = b.translation - expected.translation, expected.rotation.rows()
+        for row in weights:
+            slope = [dot(row[:split], axis) for axis in axes]
+            rows.append([*(-s for s in slope), *slope, *[0.0] * (sides - 1), dot(slope, error)])
+    return compile_program(Program(8, [square_rows(rows)], frozenset(range(4))))
+
+
+def _record_ports(link: Link, values: Floats, anchor_flags: Floats, weighing: Launch) -> list[Port]:
+    """A robust loss keeps the weight that it gives at `values` when `weighing` runs, so that a
+    false loop closure which it rejects does not bend the start."""
+    batch, weights = link.batch, link.batch.weights
+    ports, slots = batch.ports(values), batch.form.residual.variable_slots
+    if batch.form.loss:
+        weights = np.empty((batch.count, 1))
+        weighing.add(batch.kernel("weight"), [*ports, Port(weights)], batch.count)
+    return [
+        *(ports[slot] for slot in slots),
+        *(Port(anchor_flags, ends) for ends in (link.a, link.b)),
+        ports[link.slot],
+        ports[len(batch.families)],
+        Port(batch.form.residual.derived(_slope_at_identity)),
+        Port(weights),
+    ]
+
+
+def _project(unknowns: list[list[Any]]) -> Sequence[Any]:
+    """The components of the rotation nearest to relaxed unknowns, given by columns."""
+    if len(unknowns) == 1:
+        return [atan2(-unknowns[0][1], unknowns[0][0])]
+    largest = sum(abs(entry) for row in unknowns for entry in row)
+    rows = [[entry / largest for entry in row] for row in unknowns]
+    scale = sqrt(3 / sum(dot(row, row) for row in rows))
+    return SO3.nearest([tuple(scale * entry for entry in row) for row in rows], 6).components
+
+
+@functools.cache
+def _update_kernel(space: Space, rotations: bool) -> Compiled:
+    """Ports: the values, the solution for each right-hand side, the values again."""
+    group: Any = space.manifold
+    tape, split = Tape(), TRANSLATION_SIZES[group]
+    value: list[Any] = list(tape.inputs(0, space.size))
+    sides = len(_relaxed(group.identity())[0]) if rotations else 1
+    solutions: list[list[Any]] = [list(tape.inputs(1 + k, group.point_size)) for k in range(sides)]
+    if rotations:
+        value[split:] = _project(solutions)
+    else:
+        value[:split] = [a + b for a, b in zip(value[:split], solutions[0], strict=True)]
+    return compile_program(Program(1 + sides, [value], frozenset(range(1, 1 + sides))))
+
+
+@functools.cache
+def _turn_kernel(space: Space) -> Compiled:
+    """Ports: a, b, the measurement, and the square of the angle that it is off by."""
+    tape = Tape()
+    a, b, measured = (_rotation(space.wrap(tape.inputs(port, space.size))) for port in range(3))
+    error = (a @ measured).local(b)
+    return compile_program(Program(3, [[dot(error, error)]], frozenset({0, 1})))
+
+
+class Turns:
+    """Call it for the largest angle between a measured rotation and the one that `values` give."""
+
+    def __init__(self, link: Link, values: Floats) -> None:
+        batch, self.link = link.batch, link
+        self._squares = np.empty(batch.count)
+        ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
+        ports += Port(batch.columns[link.slot]), Port(self._squares)
+        self._launch = Launch().add(_turn_kernel(link.space), ports, batch.count)
+
+    def __call__(self) -> float:
+        self._launch.run()
+        return math.sqrt(self._squares[self._squares.argmax()])
+
+
+class Relaxation:
+    """Call it to overwrite the trial values of the chain's poses, except those of its anchors."""
+
+    def __init__(self, system: SparseSystem, chain: Chains) -> None:
+        anchors, values = chain.anchors(), system.trial
+        problem, (structure, threads, cliques, *_) = system.problem, system.analysis
+        group: Any = chain.space.manifold
+        size, sides = group.point_size, 1 if dimension(chain.space) == 2 else 3
+        is_linked = np.zeros(len(anchors), np.bool_)
+        is_linked[chain.a] = is_linked[chain.b] = True
+        runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
+        for link in chain.links:
+            runs[link.run] = link.batch.count, (size, size)
+        sizes = is_linked[structure.numbers != NONE] * np.int32(size)
+        symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
+        cholesky = Cholesky(symbolic, system.cholesky.memory)
+        first_unknown = symbolic.layout.first_unknown.take(structure.numbers)
+        is_unknown = is_linked & (first_unknown != NONE)
+        held = first_unknown[anchors & is_unknown]
+        cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
+        anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
+        self._cholesky, self._threads, self._weighing = cholesky, threads, Launch()
+        inputs = [_record_ports(link, values, anchor_flags, self._weighing) for link in chain.links]
+        room = list(np.empty((sides, symbolic.layout.unknown_count)))
+
+        self._stages: list[tuple[Launch, list[Floats], Launch]] = []
+        for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
+            recording, solutions, updating = Launch(), room if rotations else room[:1], Launch()
+            for link, ports in zip(chain.links, inputs, strict=True):
+                residual, is_diagonal, _ = link.batch.form
+                code = _record_kernel(chain.space, residual.size, is_diagonal, rotations)
+                own = Port(run_records(symbolic.shapes, cholesky.records.values, link.run))
+                recording.add(code, [*ports, own], link.batch.count)
+            for family in problem.families.values():
+                if family.space == chain.space:
+                    own, firsts = Port(family.rows_in(values)), first_unknown[family.variables]
+                    ports = [own, *(Port(solution, firsts) for solution in solutions), own]
+                    rows = moves[family.variables].nonzero()[0].astype(np.int32)
+                    updating.add(_update_kernel(chain.space, rotations), ports, rows)
+            self._stages.append((recording, solutions, updating))
+
+    def __call__(self) -> None:
+        self._weighing.run()
+        for recording, solutions, updating in self._stages:
+            recording.run(self._threads)
+            self._cholesky.factorize()
+            for side, solution in enumerate(solutions, -len(solutions)):  # the last ones
+                solution[...] = self._cholesky.solve(side)
+            updating.run(self._threads)

@@ -1,0 +1,101 @@
+"""A second start for a hard graph: solve it outward from its anchors, a layer of poses at a time.
+
+Each new layer begins from neighbours that are already right, so a loop closes while its error is
+still small. Layers go by distance in the graph, which makes fewer and shorter loops than time does.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from factree.core.between_factors import links_of
+from factree.core.hypotheses import with_batches
+from factree.core.problem import Family, Problem
+from factree.core.table import FIXED, HAS_VALUE
+from factree.initialize.guesses import NO_ROOTS, Chains, apply_guesses, chains_of, complete
+from factree.nonlinear.minimizer import Descent
+from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
+from factree.nonlinear.strategies import LevenbergMarquardt
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import NONE, Floats, Indices
+from factree.symbolic.forest import Forest, grow_forest
+
+# A stage costs a few iterations, so the largest graphs get fewer, thicker layers.
+_MOST_STAGES, _FEWEST_STAGES, _MOST_FACTOR_VISITS = 200, 8, 10_000_000
+_STAGE_ITERATIONS, _STAGE_TOLERANCE = 4, 1e-2
+_FIRST_STRETCH, _STRETCH_GROWTH, _STRETCH_ITERATIONS = 4, 1.15, 100
+
+
+def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
+    """A factor joins with its last pose; one without poses joins when its variables have."""
+    stages = [pose_stages[batch.members()].max(axis=0) for batch in problem.batches]
+    first_use = np.full(len(pose_stages), pose_stages.max(), np.int32)
+    for batch, stage in zip(problem.batches, stages, strict=True):
+        for members in batch.members():
+            np.minimum.at(first_use, members[stage >= 0], stage[stage >= 0])
+    return [
+        np.where(stage >= 0, stage, first_use[batch.members()].max(axis=0))
+        for batch, stage in zip(problem.batches, stages, strict=True)
+    ]
+
+
+def _part_up_to(problem: Problem, stages: list[Indices], stage: int) -> Problem:
+    parts = (
+        b.take(np.flatnonzero(s <= stage)) for b, s in zip(problem.batches, stages, strict=True)
+    )
+    return with_batches(problem, parts)
+
+
+def _improved(whole: SparseSystem, part: Problem, values: Floats, iterations: int) -> Floats:
+    """The stages borrow the memory of the whole problem's factorisation."""
+    analysis = analyze_problem(part, whole.analysis.threads)
+    system = SparseSystem(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
+    Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, iterations)
+    return system.values
+
+
+def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
+    """Values for the whole problem."""
+    problem = whole.problem
+    values, anchors = start.copy(), chain.anchors()
+    forest = grow_forest(chain.a, chain.b, anchors.copy(), NO_ROOTS)
+    visits = _MOST_FACTOR_VISITS // sum(batch.count for batch in problem.batches)
+    thickness = -(
+        -int(forest.depths.max(initial=1)) // min(_MOST_STAGES, max(visits, _FEWEST_STAGES))
+    )
+    layers = np.maximum(forest.depths - 1, 0) // thickness
+    pose_stages = np.full(len(anchors), -1, np.int32)
+    pose_stages[chain.a] = pose_stages[chain.b] = 0
+    pose_stages[forest.variables] = layers
+    stages = _factor_stages(problem, pose_stages)
+    placed = anchors | (pose_stages >= 0)
+    # The roots stay fixed, since the priors that anchor them may join only later.
+    flags = problem.flags | (anchors & ~problem.pinned()) * np.uint8(FIXED)
+    for stage in range(int(layers.max(initial=0)) + 1):
+        chain.follow(Forest(*(column[layers == stage] for column in forest)), values)
+        part = _part_up_to(replace(problem, flags=flags), stages, stage)
+        apply_guesses(part, values, placed)
+        placed |= part.structure.numbers != NONE
+        values = _improved(whole, part, values, _STAGE_ITERATIONS)
+    return values
+
+
+def reckon(whole: SparseSystem, leader: Family) -> Floats:
+    """Values for a graph that follows from dead reckoning, by ever longer stretches of a family.
+
+    What a stretch teaches of biases and the like keeps the reckoning of the next one close.
+    """
+    problem = whole.problem
+    ranks = np.argsort(np.argsort(leader.table.ids[: leader.count], kind="stable"))
+    stretches = np.log(np.maximum(ranks / _FIRST_STRETCH, 1)) / np.log(_STRETCH_GROWTH)
+    variable_stages = np.full(len(problem.flags), -1, np.int32)
+    variable_stages[leader.variables] = np.ceil(stretches)
+    stages = _factor_stages(problem, variable_stages)
+    values, flags = problem.values, problem.flags.copy()
+    for stage in np.unique(variable_stages[leader.variables]).tolist():
+        part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, stage)
+        if part.batches:
+            values = complete(part, chains_of(part, links_of(part)))
+            values = _improved(whole, part, values, _STRETCH_ITERATIONS)
+            flags[part.structure.numbers != NONE] |= HAS_VALUE
+    return values

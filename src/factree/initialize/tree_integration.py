@@ -1,0 +1,53 @@
+"""A start for a very long trajectory: one Gauss-Newton step, applied to its relative poses.
+
+Small corrections add up, over a hundred thousand poses, to turns of the far end that no linear
+step can follow, and over that distance the relaxed rotations decay to zero. The step is still right
+about each pose relative to its neighbour, so it is integrated along a spanning forest instead.
+"""
+
+import functools
+
+import numpy as np
+
+from factree.autodiff.derivatives import gradients_at_zero
+from factree.autodiff.expr import Tape
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.autodiff.scalars import stack
+from factree.core.residual import dot, flatten
+from factree.geometry.spaces import Space
+from factree.initialize.guesses import NO_ROOTS, Chains
+from factree.nonlinear.sparse_system import SparseSystem
+from factree.runtime.arrays import NONE, Floats
+from factree.symbolic.forest import grow_forest
+
+
+@functools.cache
+def _swing_kernel(space: Space) -> Compiled:
+    """Ports: the parent and child before, their steps, the parent after, the child after."""
+    tape, dim = Tape(), space.dim
+    parent, child, moved_parent = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1, 4))
+    probe, relative = tape.inputs(-1, 2 * dim), parent.inverse() @ child
+    changed = parent.retract(stack(probe[:dim])).inverse() @ child.retract(stack(probe[dim:]))
+    slopes = gradients_at_zero(flatten(relative.local(changed), "local"), probe)
+    steps = tape.inputs(2, dim) + tape.inputs(3, dim)
+    change = [dot(list(row.values()), [steps[k] for k in row]) for row in slopes]
+    moved = (moved_parent @ relative).retract(stack(change))
+    return compile_program(
+        Program(5, [list(moved.components)], frozenset(range(6)), sequential=True)
+    )
+
+
+def swing(system: SparseSystem, step: Floats, chain: Chains, after: Floats) -> None:
+    """Set the chain's poses in `after`, a copy of the system's values. Its anchors stay."""
+    before, first_unknown = system.values, system.first_unknown
+    forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
+    padded = np.concatenate([step, np.zeros(chain.space.dim)])
+    unknowns = np.where(first_unknown == NONE, np.int32(len(step)), first_unknown)
+    parents, children = (
+        chain.problem.first_numbers[ends] for ends in (forest.parents, forest.variables)
+    )
+    ports = [Port(before, parents), Port(before, children)]
+    ports += Port(padded, unknowns[forest.parents]), Port(padded, unknowns[forest.variables])
+    ports += Port(after, parents), Port(after, children)
+    Launch().add(_swing_kernel(chain.space), ports, len(children)).run()

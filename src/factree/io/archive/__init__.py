@@ -1,0 +1,1 @@
+"""factree's own files: saved graphs, solutions and smoothers, and checkpoints."""

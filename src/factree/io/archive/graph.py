@@ -1,0 +1,284 @@
+"""A graph as arrays and a description of them, and back, with every number checked on the way."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.autodiff.derivatives import substitute
+from factree.core.dense_factor import DenseResidual, dense_residual
+from factree.core.factor import MOST_FACTORS, Factors, Origin
+from factree.core.graph import Graph
+from factree.core.hypotheses import plain_batches
+from factree.core.mixture import Component, MixtureKind, mixture_kind
+from factree.core.problem import Batch, Problem
+from factree.core.rebuild import factors_from
+from factree.core.residual import Form, Residual
+from factree.core.switch import switch_kind
+from factree.core.table import FIXED, HAS_VALUE
+from factree.core.tracing import require_one_trace_each
+from factree.core.variables import Variables
+from factree.core.wrapping import WrappingKind
+from factree.errors import FormatError
+from factree.geometry.manifold import LieGroup
+from factree.io.archive.catalog import Catalog, name_of, space_name
+from factree.io.archive.checks import check_records, check_source, require
+from factree.io.archive.source import describe_source, restore_source
+from factree.runtime.arrays import Floats
+
+Arrays = dict[str, NDArray[Any]]
+
+_SAMPLES = 4
+
+
+def _sample_inputs(problem: Problem, batch: Batch) -> Floats:
+    """Some factors' arguments side by side, moved off the optimum, where many functions agree."""
+    rows, parts = np.linspace(0, batch.count - 1, _SAMPLES).astype(np.intp), []
+    for slot, (space, family, column) in enumerate(
+        zip(batch.form.residual.spaces, batch.families, batch.columns, strict=False)
+    ):
+        numbers = column[rows % len(column)]
+        if family is not None:
+            group, own = space.manifold, numbers[:, 0]
+            neutral = (
+                group.identity().params
+                if group and issubclass(group, LieGroup)
+                else np.ones(space.size)
+            )
+            has_value = problem.flags[family.variables][own, np.newaxis] & HAS_VALUE != 0
+            values = np.where(has_value, family.rows_in(problem.values)[own], neutral)
+            steps = 0.05 * np.sin(1 + slot + np.arange(_SAMPLES * space.dim).reshape(_SAMPLES, -1))
+            numbers = np.array(
+                [
+                    space.step(value.tolist(), step.tolist(), shift=False)
+                    for value, step in zip(values, steps, strict=True)
+                ]
+            )
+        parts.append(numbers)
+    return np.hstack(parts)
+
+
+def _sample_residuals(residual: Residual, inputs: Floats) -> Floats:
+    indices = [node.index for port in residual.inputs for node in port]
+    return np.array(
+        [
+            substitute(residual.terms, dict(zip(indices, row, strict=True)))
+            for row in inputs.tolist()
+        ],
+        np.float64,
+    )
+
+
+def _describe_residual(residual: Residual) -> dict[str, Any]:
+    kind = residual.kind
+    entry: dict[str, Any] = {
+        "kind": name_of(kind),
+        "arguments": residual.names,
+        "types": list(map(space_name, residual.spaces)),
+    }
+    if isinstance(kind, WrappingKind):
+        entry["wrapped"] = [
+            _describe_residual(plain) | {"variables": plain.variable_slots}
+            for plain in kind.wrapped
+        ]
+    if isinstance(kind, MixtureKind):
+        entry["components"] = [component[1:] for component in kind.components]
+    return entry
+
+
+def _restore_residual(
+    entry: dict[str, Any], variable_slots: list[int], catalog: Catalog
+) -> Residual:
+    if "wrapped" in entry:
+        wrapped = [_restore_residual(own, own["variables"], catalog) for own in entry["wrapped"]]
+        if "components" not in entry:
+            return switch_kind(*wrapped).residual
+        components = (
+            Component(plain, bool(is_diagonal), tuple(slots))
+            for plain, (is_diagonal, slots) in zip(wrapped, entry["components"], strict=True)
+        )
+        return mixture_kind(tuple(components)).residual
+    kind, spaces = catalog.find(entry["kind"]), tuple(map(catalog.space, entry["types"]))
+    is_variable = tuple(slot in variable_slots for slot in range(len(spaces)))
+    try:
+        residual: Residual = kind.residual_for(entry["arguments"], spaces, is_variable)
+    except Exception as error:
+        raise _not_the_same(kind.name, str(error)) from error
+    return residual
+
+
+def _not_the_same(name: str, why: str) -> FormatError:
+    return FormatError(f"The factor {name} that was passed is not the one that was saved: {why}")
+
+
+def _describe_factors(
+    problem: Problem, batch: Batch, prefix: str, arrays: Arrays
+) -> dict[str, Any]:
+    factors, residual = factors_from(batch), batch.form.residual
+    arrays |= {f"{prefix}.column{k}": column for k, column in enumerate(factors.columns)}
+    arrays[f"{prefix}.removed"] = (
+        batch.group.is_removed().nonzero()[0]
+        if batch.group.removed is not None
+        else np.empty(0, np.intp)
+    )
+    entry = {
+        "count": batch.count,
+        "columns": len(factors.columns),
+        "families": [family and family.name for family in factors.families],
+        "origin": factors.origin,
+        "size": residual.size,
+    }
+    if isinstance(residual, DenseResidual):
+        return entry | {"kind": None, "is_relative": residual.is_relative}
+    with np.errstate(all="ignore"):
+        inputs = arrays[f"{prefix}.sample_inputs"] = _sample_inputs(problem, batch)
+    arrays[f"{prefix}.sample_residuals"] = _sample_residuals(residual, inputs)
+    return entry | {
+        **_describe_residual(residual),
+        "diagonal_noise": batch.form.diagonal_noise,
+        "loss": batch.form.loss and name_of(batch.form.loss),
+    }
+
+
+def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
+    """Adds the graph's arrays to `arrays`."""
+    problem, families = Problem.of(graph, with_removed=True), []
+    for number, (name, family) in enumerate(problem.families.items()):
+        held = (
+            np.zeros((family.count, family.space.dim), np.bool_)
+            if family.held is None
+            else family.held
+        )
+        flags = problem.flags[family.variables]
+        arrays[f"family{number}.ids"] = family.table.ids[: family.count]
+        arrays[f"family{number}.values"] = family.rows_in(problem.values)
+        arrays[f"family{number}.has_value"] = flags & HAS_VALUE != 0
+        arrays[f"family{number}.held"] = held | (flags & FIXED != 0)[:, np.newaxis]
+        families.append({"name": name, "type": space_name(family.space)})
+    residuals = {batch.form.residual for batch in plain_batches(problem.batches)}
+    require_one_trace_each(residuals)
+    kinds = {residual.kind for residual in residuals}
+    if len(set(map(name_of, kinds))) < len(kinds):
+        raise FormatError(
+            "Two kinds of factor have one name, so they could not be told apart on loading."
+        )
+    return {
+        "families": families,
+        "factors": [
+            _describe_factors(problem, batch, f"factors{k}", arrays)
+            for k, batch in enumerate(problem.batches)
+        ],
+        "notes": graph.notes,
+        "source": describe_source(graph.source, graph, arrays),
+    }
+
+
+def _restore_form(
+    entry: dict[str, Any],
+    families: tuple[Variables | None, ...],
+    prefix: str,
+    arrays: Arrays,
+    catalog: Catalog,
+) -> Form:
+    if entry["kind"] is None:
+        spaces = tuple(family.space for family in families if family)
+        return Form(
+            dense_residual(spaces, int(entry["size"]), bool(entry["is_relative"])), True, None
+        )
+    residual = _restore_residual(entry, [k for k, f in enumerate(families) if f], catalog)
+    saved = arrays[f"{prefix}.sample_residuals"]
+    found = _sample_residuals(residual, arrays[f"{prefix}.sample_inputs"])
+    if found.shape != saved.shape or not np.allclose(
+        found, saved, 1e-9, 1e-12 * abs(np.nan_to_num(saved)).max(), True
+    ):
+        raise _not_the_same(
+            residual.name, f"it gives {found[0].tolist()} where that gave {saved[0].tolist()}."
+        )
+    return Form(
+        residual,
+        bool(entry["diagonal_noise"]),
+        None if entry["loss"] is None else catalog.find(entry["loss"]),
+    )
+
+
+def _require_shapes(factors: Factors) -> None:
+    """Compiled code reads these columns with no checks of its own."""
+    residual, size = factors.form.residual, factors.form.residual.size
+    noise = (
+        1
+        if not residual.is_traced
+        else size
+        if factors.form.diagonal_noise
+        else size * (size + 1) // 2
+    )
+    wanted = [(np.float64, space.size) for space in residual.spaces] + [
+        (np.float64, noise),
+        (np.float64, 1),
+    ]
+    slots = [slot for slot, family in enumerate(factors.families) if family]
+    fits = (
+        slots == residual.variable_slots
+        and len(factors.families) == len(residual.spaces)
+        and len(factors.columns) >= len(wanted)
+    )
+    for slot, (column, (kind, width)) in enumerate(zip(factors.columns, wanted, strict=False)):
+        family = factors.families[slot] if slot in slots else None
+        fits &= column.dtype == (np.uint64 if family else kind) and column.shape[1:] == (
+            1 if family else width,
+        )
+        fits &= (family is None or family.space == residual.spaces[slot]) and bool(
+            np.isfinite(column).all()
+        )
+    kept = factors.columns[len(wanted) :]  # a line of the file, then what is written back to one
+    fits &= bool(kept) == bool(factors.origin) and all(c.ndim == 2 and c.size for c in kept)
+    if not (
+        fits
+        and 0 < len(factors) <= MOST_FACTORS
+        and all(len(c) in (1, len(factors)) for c in factors.columns)
+    ):
+        raise FormatError(f"Its {residual.name} factors are damaged.")
+
+
+def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog) -> Graph:
+    graph = Graph()
+    for number, entry in enumerate(description["families"]):
+        ids, values, has_value, held = (
+            arrays[f"family{number}.{name}"] for name in ("ids", "values", "has_value", "held")
+        )
+        family = Variables(entry["name"], catalog.space(entry["type"]))
+        keys, space = family[ids], family.space
+        graph.table_for(family).include(keys.ids.ravel())
+        graph.set(keys[has_value], space.from_rows(values[has_value].reshape(-1, space.size)))
+        graph.fix(keys[held.all(axis=1)])
+        for component, is_held in enumerate((held & ~held.all(axis=1, keepdims=True)).T):
+            if is_held.any():
+                graph.fix(keys[is_held], [component])
+    for number, entry in enumerate(description["factors"]):
+        prefix, families = (
+            f"factors{number}",
+            tuple(name and graph.variables[name] for name in entry["families"]),
+        )
+        columns = [
+            np.ascontiguousarray(arrays[f"{prefix}.column{k}"]) for k in range(entry["columns"])
+        ]
+        form = _restore_form(entry, families, prefix, arrays, catalog)
+        factors = Factors(
+            form,
+            families,
+            (int(entry["count"]),),
+            columns,
+            entry["origin"] and Origin(*entry["origin"]),
+        )
+        _require_shapes(factors)
+        handle = graph.add(factors)
+        if len(removed := arrays[f"{prefix}.removed"]):
+            graph.remove(handle[removed])
+    graph.notes, graph.source = (
+        list(description["notes"]),
+        restore_source(description["source"], graph, arrays),
+    )
+    require(all(isinstance(note, str) for note in graph.notes), "a note")
+    check_source(graph.source)
+    for batch in Problem.of(graph, with_removed=True).batches:
+        check_records(batch)
+    return graph

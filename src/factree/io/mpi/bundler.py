@@ -1,0 +1,55 @@
+"""Bundler files. The first rank parses them, and each takes a share of every piece."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from factree.backends.mpi.machines import RankProcesses
+from factree.backends.mpi.ranks import Ranks
+from factree.backends.mpi.routes import announced, even_share
+from factree.core.graph import Graph
+from factree.core.problem import Problem
+from factree.errors import FormatError
+from factree.io import bundler, scene
+from factree.io.bal import CAMERA, POINT, Bundle
+from factree.io.bundler import Piece
+from factree.io.mpi.joining import write_joined
+
+
+def _share(ranks: Ranks, piece: Piece) -> Piece:
+    points, views = even_share(ranks, piece.lengths)
+    return Piece._make(
+        [*(c[points].copy() for c in piece[:4]), *(c[views].copy() for c in piece[4:])]
+    )
+
+
+def read_bundler_part(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Graph:
+    pieces = announced(ranks, bundler.read_pieces(path, chunks))
+    cameras, shares = next(pieces), [_share(ranks, piece) for piece in pieces]
+    graph = bundler.graph_of(path, cameras, shares, RankProcesses(ranks))
+    graph.source = graph.source._replace(shares=[len(share.ids) for share in shares])
+    return graph
+
+
+def write_bundler_parts(
+    ranks: Ranks, path: Path, problem: Problem, source: bundler.Source
+) -> list[str]:
+    if problem.batches:
+        bundle = scene.bundle_of(problem, "Bundler", [])
+    else:
+        cameras, points = (
+            problem.families[f.name].rows_in(problem.values) for f in (CAMERA, POINT)
+        )
+        bundle = Bundle(cameras, points, np.empty(0, int), np.empty(0, int), np.empty((0, 2)))
+    if (len(bundle.points), len(bundle.pixels)) != (len(source.colours), len(source.keys)):
+        raise FormatError(
+            f"{path}: on MPI, Bundler is written only with the points and observations that were "
+            "read. Write BAL."
+        )
+    texts, shares = bundler.point_texts(bundle, source), source.shares or []
+    pieces = enumerate(b"".join(itertools.islice(texts, count)) for count in shares)
+    head = bundler.head_text(bundle.cameras, int(ranks.total(len(bundle.points))))
+    write_joined(ranks, path, head, pieces)
+    return [scene.FIXED_LOST] * bool(problem.pinned().any())

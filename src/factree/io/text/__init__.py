@@ -1,0 +1,1 @@
+"""Compiled readers of text that is mostly numbers."""

@@ -1,0 +1,98 @@
+"""Reads ids and decimal numbers from bytes, inside kernels, exactly as Python would."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.runtime.kernel import inline
+from factree.runtime.library import parse_double
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+ZERO, PLUS, MINUS, POINT, COMMA, EXPONENT, COMMENT, NEWLINE, SPACE = b"0+-.,e#\n "
+LOWER_CASE = 0x20  # the bit that makes a letter lower case
+LONGEST_NUMBER = 400
+
+# What a number held, as bits of a mask. A comma may group thousands, as in 10,000.
+HAS_POINT, HAS_DECIMAL_COMMA, HAS_DOUBTFUL_COMMA, IS_MALFORMED = 1, 2, 4, 8
+
+_POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # all exact
+
+
+@inline
+def ends_word(byte: int) -> bool:
+    return byte <= SPACE or byte == COMMENT
+
+
+@inline
+def _is_digit(byte: int) -> bool:
+    return ZERO <= byte <= ZERO + 9
+
+
+@inline
+def read_id(text: Bytes, at: int) -> tuple[Any, int, int]:
+    """The id that starts at `at`, where it ends, and IS_MALFORMED or 0."""
+    at += text[at] == PLUS
+    start, value, fits = at, np.uint64(0), True
+    while _is_digit(text[at]):
+        digit = np.uint64(text[at] - ZERO)
+        fits &= bool(value <= (np.uint64(2**64 - 1) - digit) // np.uint64(10))
+        value = value * np.uint64(10) + digit
+        at += 1
+    return value, at, 0 if fits and at > start and ends_word(text[at]) else IS_MALFORMED
+
+
+@inline
+def _round_correctly(text: Bytes, start: int, end: int, exponent: int, scratch: Bytes) -> float:
+    """By the C library. The digits go to it with no decimal point, which depends on the locale."""
+    length = 0
+    for at in range(start, end):
+        scratch[length] = text[at]
+        length += _is_digit(text[at])
+    scratch[length], scratch[length + 1] = EXPONENT, MINUS if exponent < 0 else PLUS
+    exponent = min(abs(exponent), 9999)
+    for place in range(5, 1, -1):
+        scratch[length + place], exponent = ZERO + exponent % 10, exponent // 10
+    scratch[length + 6] = 0
+    value: float = parse_double(scratch)
+    return value
+
+
+@inline
+def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
+    """The number that starts at `at`, where it ends, and a mask of what it held."""
+    sign = -1.0 if text[at] == MINUS else 1.0
+    at += (text[at] == MINUS) | (text[at] == PLUS)
+    start, mantissa, exponent, held = at, 0.0, 0, 0
+    while _is_digit(text[at]):
+        mantissa = mantissa * 10 + (text[at] - ZERO)
+        at += 1
+    digits = at - start
+    if text[at] == POINT or text[at] == COMMA:
+        held = HAS_POINT if text[at] == POINT else HAS_DECIMAL_COMMA
+        at += 1
+        while _is_digit(text[at]):
+            mantissa = mantissa * 10 + (text[at] - ZERO)
+            at, exponent = at + 1, exponent - 1
+        if held != HAS_POINT and exponent == -3 and 1 <= digits <= 3 and text[start] != ZERO:
+            held = HAS_DOUBTFUL_COMMA if ends_word(text[at]) else held
+        elif held != HAS_POINT and exponent == 0:  # a separator, as in "1, 2"
+            held = IS_MALFORMED
+        digits -= exponent
+    end = at
+    if text[at] | LOWER_CASE == EXPONENT:
+        direction, power = -1 if text[at + 1] == MINUS else 1, 0
+        at += 1 + ((text[at + 1] == MINUS) | (text[at + 1] == PLUS))
+        digits *= _is_digit(text[at])
+        while _is_digit(text[at]):
+            power, at = min(power * 10 + text[at] - ZERO, 99999), at + 1
+        exponent += direction * power
+    if not (0 < digits <= LONGEST_NUMBER and ends_word(text[at])):
+        return 0.0, at, IS_MALFORMED
+    # Exact digits and an exact power of ten round only once (Clinger, 1990).
+    if mantissa >= 2.0**53 or abs(exponent) >= len(_POWERS_OF_TEN):
+        return sign * _round_correctly(text, start, end, exponent, scratch), at, held
+    if exponent < 0:
+        return sign * mantissa / _POWERS_OF_TEN[-exponent], at, held
+    return sign * mantissa * _POWERS_OF_TEN[exponent], at, held

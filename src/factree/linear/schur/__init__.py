@@ -1,0 +1,1 @@
+"""Kernels for the Schur complement of a problem's points."""

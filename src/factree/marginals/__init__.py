@@ -1,0 +1,1 @@
+"""What a solution's linearisation tells: covariances, free directions and misfits."""

@@ -1,0 +1,1 @@
+"""The minimiser, its step strategies, and the linearised problems that it steps on."""

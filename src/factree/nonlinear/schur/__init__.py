@@ -1,0 +1,1 @@
+"""The linearised problem, solved by eliminating its points first."""

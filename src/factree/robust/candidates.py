@@ -1,0 +1,136 @@
+"""Numbers a problem's factors in one sequence, and says which of them may be false."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.batch.active_factors import is_on_switches
+from factree.core.between_factors import links_of
+from factree.core.group import Handle
+from factree.core.mixture import is_mixture, without_null
+from factree.core.odometry import ranks_by_id, steps_of
+from factree.core.problem import Batch, Problem
+from factree.core.switch import without_switches
+from factree.runtime.arrays import Floats, Mask
+
+SIGNIFICANCE = 1e-4
+"""The chance that a true factor, with the noise that it states, is rejected."""
+_STRAY_SHARE = 0.1  # of the steps; a second odometer, even one with gaps, measures more
+
+
+def chi_square_limit(freedom: NDArray[np.intp] | int, chance: float = SIGNIFICANCE) -> Floats:
+    """What a chi-square variable exceeds with that chance."""
+    from scipy.special import chdtri
+
+    return np.asarray(chdtri(freedom, chance), np.float64)
+
+
+def _plain(batch: Batch) -> Batch:
+    """Without the ways in which a factor excuses itself, since they would hide that it is false."""
+    batch = without_null(batch) or without_switches(batch) or batch
+    if is_mixture(batch) or batch.form.loss is None:
+        return batch
+    return replace(batch, form=batch.form._replace(loss=None))
+
+
+def _stray_steps(suspects: "Suspects") -> Iterator[NDArray[np.intp]]:
+    """Relative poses for steps that a far commoner kind of factor has too. They are no odometry."""
+    kinds = []
+    for link in links_of(suspects.problem):
+        own = suspects.slices[link.run]
+        rows = np.flatnonzero(suspects.odometry[own])
+        ranks = suspects.ranks[link.a[rows]], suspects.ranks[link.b[rows]]
+        kinds.append((rows + own.start, np.minimum(*ranks)))
+    for (factors, starts), (_, commoner) in itertools.permutations(kinds, 2):
+        if len(starts) < _STRAY_SHARE * len(commoner):
+            yield factors[np.isin(starts, commoner)]
+
+
+class Suspects:
+    """Masks and other arrays here have an entry for each factor, batch after batch."""
+
+    def __init__(self, whole: Problem, trusted: Sequence[Handle] | None) -> None:
+        self.whole = whole
+        self.problem = replace(whole, batches=[_plain(batch) for batch in whole.batches])
+        counts = [batch.count for batch in whole.batches]
+        ends = np.cumsum([0, *counts]).tolist()
+        self.slices = list(map(slice, ends, ends[1:]))
+        self.ranks = ranks_by_id(whole)
+        self._sizes = np.array([b.form.residual.size for b in self.problem.batches], np.intp)
+        self._counts = np.array(counts, np.intp)
+        self.sizes = self._sizes.repeat(self._counts)
+        self.weights = np.ones(len(self.sizes))
+        """On the information of the plain factors."""
+        self.odometry = np.zeros(len(self.sizes), np.bool_)
+        """One factor of each kind between successive variables."""
+        self.mask = np.ones(len(self.sizes), np.bool_)
+        for (batch, own), original in zip(self.batches(), whole.batches, strict=True):
+            is_step, starts = steps_of(batch, self.ranks)
+            steps = np.flatnonzero(is_step)
+            _, firsts, repeats = np.unique(starts[steps], return_index=True, return_counts=True)
+            self.odometry[own][steps[firsts]] = True
+            if trusted is None:  # of two claims about one step, either may be a false closure
+                self.mask[own][steps[firsts[repeats == 1]]] = False
+            for handle in trusted or ():
+                if handle.group is original.group:
+                    self.mask[own] &= ~np.isin(original.rows_in_group, handle.rows)
+            is_price = is_on_switches(whole, batch)
+            if is_price or is_mixture(batch) or not batch.form.residual.is_traced:
+                self.mask[own] = False
+        for factors in _stray_steps(self):
+            self.odometry[factors] = False
+            self.mask[factors] |= trusted is None
+        self.is_closure = np.zeros(len(self.sizes), np.bool_)
+        """A suspect relative pose between variables that do not follow each other."""
+        for link in links_of(self.problem):
+            own, gaps = self.slices[link.run], abs(self.ranks[link.a] - self.ranks[link.b])
+            self.is_closure[own] = self.mask[own] & (gaps > 1)
+
+    def reweight(self, weights: Floats) -> None:
+        batches = [
+            batch
+            if np.array_equal(weights[own], self.weights[own])
+            else replace(batch, weights=weights[own, np.newaxis].copy())
+            for batch, own in self.batches()
+        ]
+        self.problem = replace(self.problem, batches=batches)
+        self.weights = weights
+
+    def batches(self) -> Iterator[tuple[Batch, slice]]:
+        """Each plain batch, and where its factors are."""
+        return zip(self.problem.batches, self.slices, strict=True)
+
+    def limits(self, chance: float = SIGNIFICANCE) -> Floats:
+        """The whitened square that each factor exceeds with that chance, if it is true."""
+        return chi_square_limit(self._sizes, chance).repeat(self._counts)
+
+    def squares(self, values: Floats) -> Floats:
+        """Each factor's whitened square, infinite where it has none."""
+        costs = np.concatenate([b.evaluate(values, "cost")[:, 0] for b in self.problem.batches])
+        return np.where(np.isnan(costs), np.inf, 2 * costs)
+
+    def outvoted(self, kept: Mask, *, by_all: bool = False) -> Mask:
+        """The factors on a variable that has only suspects, most or all of which were not kept."""
+        votes, outvoted = np.zeros(len(self.ranks)), np.zeros(len(kept), np.bool_)
+        weights = np.where(
+            self.mask & ~self.odometry, np.where(kept, np.inf if by_all else 1.0, -1.0), np.inf
+        )
+        for batch, own in self.batches():
+            for members in batch.members():
+                votes += np.bincount(members, weights[own], len(votes))
+        for batch, own in self.batches():
+            outvoted[own] = (votes[batch.members()] < 0).any(axis=0)
+        return outvoted
+
+    def part(self, weights: Floats | Mask, of: Problem | None = None) -> Problem:
+        """The plain factors, or those of `whole`, that have any weight."""
+        problem, batches = of or self.problem, []
+        for batch, own in zip(problem.batches, self.slices, strict=True):
+            if weights.dtype != np.bool_:
+                batch = replace(batch, weights=batch.weights * weights[own, np.newaxis])
+            if len(rows := np.flatnonzero(weights[own])):
+                batches.append(batch if len(rows) == batch.count else batch.take(rows))
+        return replace(problem, batches=batches)

@@ -1,0 +1,93 @@
+"""Turns generated LLVM text into machine code, and runs that code over ranges of rows."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from numba import mviewbuf
+from numpy.typing import NDArray
+
+from factree.runtime import cache, host, team
+from factree.runtime.kernel import direct, kernel, subroutine
+from factree.runtime.memory import address_of_span, stack_words, words_at
+from factree.runtime.simd import NOTHING, Code, intrinsic
+from factree.runtime.spans import spans
+
+_lock = threading.Lock()
+_loaded: dict[str, tuple[int, Any]] = {}  # the engine owns the code at the address
+
+
+def _target_machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=1, jit=True)
+
+
+def address_of(identity: str, write_module: Callable[[str], str]) -> int:
+    """The address of a function, compiled unless the cache has it.
+
+    `identity` must determine the code. `write_module(name)` gives LLVM text that defines `name`.
+    """
+    name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
+    with _lock:
+        if name not in _loaded:
+            machine = _target_machine()
+            code = cache.load(name)
+            if code is None:
+                module = llvm.parse_assembly(write_module(name))
+                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                module.verify()
+                code = machine.emit_object(module)
+                cache.store(name, code)
+            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            _loaded[name] = engine.get_function_address(name), engine
+        return _loaded[name][0]
+
+
+@intrinsic(NOTHING)
+def call_rows(code: Code, address: Any, arguments: Any, begin: Any, end: Any) -> None:
+    """Run generated code on rows `begin` to `end`; `arguments` is the address of its table."""
+    code.call(address, arguments, begin, end)
+
+
+@subroutine
+def call_on_row(address: int, first: Any, second: Any, third: Any, output: Any) -> None:
+    """Run generated code that has three inputs and one output, on one row of each."""
+    table = words_at(stack_words(13), 13)
+    for word in range(len(table)):
+        table[word] = 0
+    for port, row in enumerate((first, second, third, output)):
+        table[1 + 3 * port] = address_of_span(row)
+    call_rows(address, address_of_span(table), 0, 1)
+
+
+def address_of_array(array: NDArray[Any]) -> int:
+    """Its `ctypes.data`, several times quicker."""
+    address: int = mviewbuf.memoryview_get_buffer(array, True)
+    return address
+
+
+@kernel
+def run_calls_alone(calls: NDArray[np.int64]) -> None:
+    calls = spans(calls)
+    for at in range(0, len(calls), 4):
+        call_rows(calls[at], calls[at + 1], calls[at + 2], calls[at + 3])
+
+
+@direct
+@kernel
+def run_calls(crew: team.Crew, calls: NDArray[np.int64]) -> None:
+    """Make each call in a table whose rows are the four arguments of `call_rows`."""
+    crew, calls = spans((crew, calls))
+    count = len(calls) >> 2
+    task = team.first_task(crew)
+    while task < count:
+        call_rows(calls[4 * task], calls[4 * task + 1], calls[4 * task + 2], calls[4 * task + 3])
+        task = team.next_task(crew)
+    team.leave(crew, count)

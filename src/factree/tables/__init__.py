@@ -1,1 +1,0 @@
-"""Discrete models, their tables, and the messages that exact and loopy inference pass."""
