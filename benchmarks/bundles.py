@@ -30,14 +30,17 @@ _SAME_COST = 1.0001
 def bal_cost(path, values):
     """One evaluator for both solvers, which shares no code with either."""
     camera_count, _, count = np.loadtxt(path, int, max_rows=1)
-    rows, total = np.loadtxt(path, skiprows=1, max_rows=count), 0.0
+    rows = np.loadtxt(path, skiprows=1, max_rows=count)
+    total = 0.0
     cameras, points = np.split(values, [9 * camera_count])
-    cameras, points = cameras.reshape(-1, 9), points.reshape(-1, 3)
+    cameras = cameras.reshape(-1, 9)
+    points = points.reshape(-1, 3)
     turns = Rotation.from_rotvec(cameras[:, :3]).as_matrix()
     for part in np.array_split(rows, count // 100_000 + 1):
         own, seen = part[:, :2].astype(int).T
         moved = np.einsum("nij,nj->ni", turns[own], points[seen]) + cameras[own, 3:6]
-        plane, (focal, k1, k2) = -moved[:, :2] / moved[:, 2:], cameras[own, 6:].T
+        plane = -moved[:, :2] / moved[:, 2:]
+        (focal, k1, k2) = cameras[own, 6:].T
         square = (plane**2).sum(axis=1)
         scale = focal * (1 + square * (k1 + square * k2))
         total += ((scale[:, np.newaxis] * plane - part[:, 2:]) ** 2).sum() / 2
@@ -104,7 +107,8 @@ def _lacks(files, what):
 def run_real(repeats):
     if _lacks(REAL.values(), "the BAL problems"):
         return
-    path, results = SCRATCH / "problem.bal", {}
+    path = SCRATCH / "problem.bal"
+    results = {}
     for name, file in REAL.items():
         path.write_bytes(
             (bz2 if file.endswith(".bz2") else gzip).decompress((DATA / file).read_bytes())
@@ -117,7 +121,8 @@ def run_simulated(cameras):
     """Ceres runs once, since that takes it up to a minute."""
     import factree
 
-    (points, solvers), path = SIMULATED[cameras], SCRATCH / "problem.bal"
+    (points, solvers) = SIMULATED[cameras]
+    path = SCRATCH / "problem.bal"
     factree.write(path, graph := factree.simulate_bundle(cameras, points).graph)
     name = f"{cameras:,} cameras, {graph.factor_count:,} observations"
     _print("A simulated problem", "Ceres", {name: _compare(path, solvers, 0)})

@@ -12,7 +12,8 @@ class CountingComm(MPI.Intracomm):
     bytes = calls = 0
 
     def _count(self, size):
-        self.bytes, self.calls = self.bytes + int(size), self.calls + 1
+        self.bytes = self.bytes + int(size)
+        self.calls = self.calls + 1
 
     def Iallreduce(self, source, numbers):  # noqa: N802
         self._count(numbers.nbytes)

@@ -45,7 +45,8 @@ def _agrum_times(gum, path, evidence, repeats):
     try:
         reading, peer = median_seconds(lambda _: gum.loadBN(str(path)), repeats)
     except gum.GumException:
-        reading, peer = None, _as_agrum(gum, ft.discrete.read(path))
+        reading = None
+        peer = _as_agrum(gum, ft.discrete.read(path))
 
     def infer(kind, threads):
         engine = kind(peer)
@@ -66,7 +67,8 @@ def _agrum_times(gum, path, evidence, repeats):
 
 
 def _compare(gum, name, entry, evidence, repeats):
-    source, path = DATA / "discrete" / entry["file"], SCRATCH / f"{name}.bif"
+    source = DATA / "discrete" / entry["file"]
+    path = SCRATCH / f"{name}.bif"
     content = source.read_bytes()
     path.write_bytes(gzip.decompress(content) if source.suffix == ".gz" else content)
     reading, _ = median_seconds(lambda _: ft.discrete.read(path), repeats)
@@ -116,12 +118,14 @@ def run(repeats):
 
 def run_loopy(repeats):
     """PGMax needs an old JAX, so FACTREE_PGMAX_PYTHON may name an interpreter of its own."""
-    side, coupling = 100, 0.3
+    side = 100
+    coupling = 0.3
     fields = np.random.default_rng(0).normal(0, 0.5, (side, side, 2))
     np.save(SCRATCH / "fields.npy", fields)
 
     def build():
-        grid, table = ft.discrete.FactorGraph(), np.exp(coupling * np.array([[1, -1], [-1, 1]]))
+        grid = ft.discrete.FactorGraph()
+        table = np.exp(coupling * np.array([[1, -1], [-1, 1]]))
         x = grid.add_variables("x", (side, side))
         grid.add_factors([x], np.exp(fields))
         grid.add_factors([x[:-1], x[1:]], table)
@@ -156,7 +160,8 @@ def _star_or_chain(count, is_chain):
 
 
 def _many_states(steps, states):
-    rng, graph = np.random.default_rng(0), ft.discrete.FactorGraph()
+    rng = np.random.default_rng(0)
+    graph = ft.discrete.FactorGraph()
     x = graph.add_variables("x", steps, states)
     graph.add_factors([x[:-1], x[1:]], rng.dirichlet(np.ones(states), states))
     graph.add_factors([x], rng.random((steps, states)))
@@ -164,7 +169,8 @@ def _many_states(steps, states):
 
 
 def _noisy_or(count):
-    rng, net = np.random.default_rng(0), ft.discrete.BayesNet()
+    rng = np.random.default_rng(0)
+    net = ft.discrete.BayesNet()
     for cause, prior in enumerate(rng.random(count) / 50):
         net.add(f"cause{cause}", 2, [1 - prior, prior])
     net.add_noisy_or("sign", 2, dict(zip(net.variables, rng.random(count), strict=True)), 0.001)
@@ -181,7 +187,8 @@ def run_scaling(repeats):
         "noisy-OR of 1,000 causes": lambda: _noisy_or(10**3),
         "noisy-OR of 10,000 causes": lambda: _noisy_or(10**4),
     }
-    queries, rows = ["infer", "propagate", "most_probable"], []
+    queries = ["infer", "propagate", "most_probable"]
+    rows = []
     for name, build in models.items():
         rows.append([name])
         for job in (getattr(ft.discrete.Model, query) for query in queries):

@@ -9,7 +9,8 @@ from factree.core.problem import Problem
 from factree.core.rebuild import factors_from
 
 LEAST_DISTANCE = 50  # squared; the clean graph could accept anything nearer
-LOCAL_SPAN, GROUP_SIZE = 20, 10
+LOCAL_SPAN = 20
+GROUP_SIZE = 10
 KINDS = ("random", "local", "grouped", "consistent")
 
 
@@ -20,7 +21,8 @@ def places(solution, graph):
 def map_error(found, wanted):
     """RMS distance after the best rigid alignment, as a part of the bounding box's diagonal."""
     size = np.linalg.norm(np.ptp(wanted, axis=0))
-    found, wanted = found - found.mean(axis=0), wanted - wanted.mean(axis=0)
+    found = found - found.mean(axis=0)
+    wanted = wanted - wanted.mean(axis=0)
     left, _, right = np.linalg.svd(found.T @ wanted)
     left[:, -1] *= np.linalg.det(left @ right)
     return np.sqrt(((found @ left @ right - wanted) ** 2).sum(axis=1).mean()) / size
@@ -35,7 +37,8 @@ class Spoiler:
     """
 
     def __init__(self, path):
-        self.path, self.graph = path, ft.read(path)
+        self.path = path
+        self.graph = ft.read(path)
         self.solution = ft.solve(self.graph)
         self.places = places(self.solution, self.graph)
         self.keys = self.graph.keys("pose")
@@ -47,7 +50,8 @@ class Spoiler:
         self.true_count = len(self._closures)
 
     def _draw(self, kind, groups, size, rng):
-        group, count = type(self.poses), len(self.keys.ids)
+        group = type(self.poses)
+        count = len(self.keys.ids)
         a = rng.integers(0, count - size, groups)
         b = a + rng.integers(2, LOCAL_SPAN + 1, groups)
         if kind != "local":
@@ -75,7 +79,8 @@ class Spoiler:
 
     def _distances(self, factors):
         """Squared Mahalanobis distances from the clean graph, by its exact covariances."""
-        group, function = type(self.poses), factors.form.residual.kind.function
+        group = type(self.poses)
+        function = factors.form.residual.kind.function
         a, b = (self.keys.family[column[:, 0]] for column in factors.columns[:2])
         measured = factors.form.residual.spaces[2].from_rows(factors.columns[2])
         seen = self.solution[a].inverse() @ self.solution[b]
@@ -91,13 +96,16 @@ class Spoiler:
         roots = root_matrices(
             factors.columns[3], group.dim, is_diagonal=factors.form.diagonal_noise
         )
-        slopes, error = roots @ slopes, roots @ error[..., np.newaxis]
+        slopes = roots @ slopes
+        error = roots @ error[..., np.newaxis]
         spread = np.eye(group.dim) + slopes @ self.solution.relative_covariance(a, b) @ slopes.mT
         return (error.mT @ np.linalg.solve(spread, error)).ravel()
 
     def false_closures(self, kind, share, seed):
-        rng, size = np.random.default_rng(seed), 1 if kind in ("random", "local") else GROUP_SIZE
-        missing, found = max(round(share * self.true_count / size), 1), []
+        rng = np.random.default_rng(seed)
+        size = 1 if kind in ("random", "local") else GROUP_SIZE
+        missing = max(round(share * self.true_count / size), 1)
+        found = []
         for _ in range(200):
             factors = self._draw(kind, missing + 10, size, rng)
             far = self._distances(factors).reshape(-1, size).min(axis=1) > LEAST_DISTANCE

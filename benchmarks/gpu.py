@@ -50,7 +50,8 @@ def run_files(repeats):
         return
     rows = []
     for file in (file for file in FILES if (DATA / file).exists()):
-        graph, row = factree.read(DATA / file), [file]
+        graph = factree.read(DATA / file)
+        row = [file]
         for device in ("cuda", "cpu"):
             seconds, found = _timed(graph, repeats, device=device)
             row += [f"{1e3 * seconds:,.0f} ({found.iterations}, {found.linear_solver})"]
@@ -73,7 +74,8 @@ def _product_against_copy(graph):
     layout = Layout(problem, point_family(problem))
     (factors,) = layout.factors
     factors.jacobians.fill(1.0)
-    complement, x = Complement(layout), cupy.ones(layout.kept_size)
+    complement = Complement(layout)
+    x = cupy.ones(layout.kept_size)
     source = cupy.ones(factors.jacobians[:, :-1].size)  # J is read twice; a copy reads and writes
     jobs = (lambda: complement.multiply(x)), source.copy
     return [1e3 * statistics.median(benchmark(job, n_repeat=20).gpu_times[0]) for job in jobs]

@@ -34,9 +34,11 @@ class Euroc(NamedTuple):
             kinds = [("stamp", np.int64), ("rest", float, width)]
             return np.loadtxt(DATA / "imu" / "euroc_V1_02" / name, kinds, delimiter=",")
 
-        samples, truth = table("imu0.csv.gz", 6), table("groundtruth.csv.gz", 16)
+        samples = table("imu0.csv.gz", 6)
+        truth = table("groundtruth.csv.gz", 16)
         truth = truth[truth["stamp"] <= samples["stamp"][-1]]
-        readings, states = samples["rest"], truth["rest"]
+        readings = samples["rest"]
+        states = truth["rest"]
         imu = ft.Imu(
             accelerometer_noise_density=2e-3,
             gyroscope_noise_density=1.6968e-4,
@@ -44,7 +46,8 @@ class Euroc(NamedTuple):
             gyroscope_random_walk=1.9393e-5,
             gravity=[0, 0, -9.81],
         )
-        poses, biases = ft.SE3.from_xyz_wxyz(states[:, :7]), np.roll(states[:, 10:], 3, axis=1)
+        poses = ft.SE3.from_xyz_wxyz(states[:, :7])
+        biases = np.roll(states[:, 10:], 3, axis=1)
         measured = samples["stamp"], readings[:, 3:], readings[:, :3]
         return cls(imu, *measured, truth["stamp"], poses, states[:, 7:10], biases)
 
@@ -81,7 +84,8 @@ def _preintegrate(drive):
 
 
 def _stream(drive):
-    stream, ends = drive.imu.stream(drive.fix_times[0]), set(drive.fix_times[1:].tolist())
+    stream = drive.imu.stream(drive.fix_times[0])
+    ends = set(drive.fix_times[1:].tolist())
     samples = zip(drive.times.tolist(), drive.accelerometer, drive.gyroscope, strict=True)
     for time, force, rate in samples:
         stream.push(time, accelerometer=force, gyroscope=rate)

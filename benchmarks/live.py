@@ -33,7 +33,8 @@ def _steps(file, lag):
         edges = []
         text = gzip.decompress((DATA / file).read_bytes()).decode()
         for tag, a, b, *numbers in map(str.split, text.splitlines()):
-            size, numbers = 3 if tag == "ODOMETRY" else 2, np.array(numbers, float)
+            size = 3 if tag == "ODOMETRY" else 2
+            numbers = np.array(numbers, float)
             edges.append(
                 (
                     size == 2,
@@ -45,7 +46,8 @@ def _steps(file, lag):
             )
     else:
         graph = PoseFile.read(DATA / file)
-        size, edges = min(graph.poses.shape[1], 6), []
+        size = min(graph.poses.shape[1], 6)
+        edges = []
         halves = np.repeat([1, 0.5], 3) if size == 6 else np.ones(3)  # both sides use the logarithm
         for (a, b), numbers, triangle in zip(
             graph.pairs.tolist(), graph.measured, graph.triangles, strict=True
@@ -72,8 +74,11 @@ class Factree:
         import factree as ft
         from factree.factors.g2o import point_2d
 
-        self.ft, self.group, self.sighting = ft, ft.SE2 if is_planar else ft.SE3, point_2d
-        self.x, self.marks = ft.Variables("x", self.group), ft.Variables("mark", ft.Vec2)
+        self.ft = ft
+        self.group = ft.SE2 if is_planar else ft.SE3
+        self.sighting = point_2d
+        self.x = ft.Variables("x", self.group)
+        self.marks = ft.Variables("mark", ft.Vec2)
         self.smoother = ft.Smoother(lag_steps=lag or None)
         self.smoother.set(self.x[0], self.group.identity())
         self.smoother.add(ft.prior(self.x[0], self.group.identity(), noise=ft.Noise.sigma(1e-3)))
@@ -91,7 +96,9 @@ class Factree:
         )
 
     def step(self, pose, edges, seen):
-        smoother, x, (_, a, _, motion, _) = self.smoother, self.x, edges[0]
+        smoother = self.smoother
+        x = self.x
+        (_, a, _, motion, _) = edges[0]
         guess = self.newest @ (motion if a < pose else motion.inverse())
         smoother.set(x[pose], guess)
         for is_sighting, a, b, measured, noise in edges:
@@ -116,11 +123,14 @@ class Gtsam:
     def __init__(self, is_planar, lag, kind="IncrementalFixedLagSmoother"):
         import gtsam
 
-        self.gtsam, self.lag, self.is_planar = gtsam, lag, is_planar
+        self.gtsam = gtsam
+        self.lag = lag
+        self.is_planar = is_planar
         self.between = gtsam.BetweenFactorPose2 if is_planar else gtsam.BetweenFactorPose3
         self.solver = getattr(gtsam, kind)(lag - 0.5) if lag else gtsam.ISAM2()
         self.newest = gtsam.Pose2() if is_planar else gtsam.Pose3()
-        graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+        graph = gtsam.NonlinearFactorGraph()
+        values = gtsam.Values()
         prior = gtsam.PriorFactorPose2 if is_planar else gtsam.PriorFactorPose3
         graph.add(
             prior(0, self.newest, gtsam.noiseModel.Isotropic.Sigma(3 if is_planar else 6, 1e-3))
@@ -130,9 +140,11 @@ class Gtsam:
         self.read = getattr(self.solver, f"calculateEstimatePose{2 if is_planar else 3}")
 
     def prepare(self, is_sighting, a, b, numbers, information):
-        gtsam, noise = self.gtsam, self.gtsam.noiseModel.Gaussian.Information
+        gtsam = self.gtsam
+        noise = self.gtsam.noiseModel.Gaussian.Information
         if is_sighting:  # it has no factor for a point in a pose's frame, so this is its polar form
-            reach, angle = np.hypot(*numbers), np.arctan2(numbers[1], numbers[0])
+            reach = np.hypot(*numbers)
+            angle = np.arctan2(numbers[1], numbers[0])
             slopes = np.column_stack([[-numbers[1], numbers[0]], numbers / reach])
             return (
                 True,
@@ -150,11 +162,9 @@ class Gtsam:
         self.solver.update(graph, values, *([{pose: float(pose)}] if self.lag else []))
 
     def step(self, pose, edges, seen):
-        graph, values, (_, a, _, motion, _) = (
-            self.gtsam.NonlinearFactorGraph(),
-            self.gtsam.Values(),
-            edges[0],
-        )
+        graph = self.gtsam.NonlinearFactorGraph()
+        values = self.gtsam.Values()
+        (_, a, _, motion, _) = edges[0]
         guess = self.newest.compose(motion if a < pose else motion.inverse())
         values.insert(pose, guess)
         for is_sighting, a, b, measured, noise in edges:
@@ -186,7 +196,9 @@ SOLVERS = {
 def _drive(name, file, lag):
     steps = _steps(file, lag)
     for count in (50, len(steps)):  # the first round loads the code
-        solver, seen, seconds = SOLVERS[name]("pose3" not in file, lag), set(), []
+        solver = SOLVERS[name]("pose3" not in file, lag)
+        seen = set()
+        seconds = []
         prepared = [
             (pose, [solver.prepare(*edge) for edge in edges])
             for pose, edges in list(steps.items())[:count]
@@ -263,8 +275,12 @@ def run_endurance():
     """A million steps with a lag of 20, a short loop closure in each and a rare position fix."""
     import factree as ft
 
-    x, smoother, noise = ft.Variables("x", ft.SE2), ft.Smoother(lag_steps=20), ft.Noise.sigma(0.05)
-    step, rng, rows = ft.SE2.from_xytheta([1, 0, 0.01]), np.random.default_rng(0), []
+    x = ft.Variables("x", ft.SE2)
+    smoother = ft.Smoother(lag_steps=20)
+    noise = ft.Noise.sigma(0.05)
+    step = ft.SE2.from_xytheta([1, 0, 0.01])
+    rng = np.random.default_rng(0)
+    rows = []
     steps = list(step.retract(rng.normal(0, 0.01, (1000, 3))))
     smoother.set(x[0:2], [ft.SE2.identity(), step])
     smoother.fix(x[0:2])

@@ -46,7 +46,8 @@ def _odometry(count):
     smoother.fix(pose[0])
     for k, turn in enumerate(np.random.default_rng(0).normal(0, 0.003, count).tolist(), 1):
         step = ft.SE2.from_xytheta([1, 0, turn])
-        cos, sin = np.cos(turn), np.sin(turn)
+        cos = np.cos(turn)
+        sin = np.sin(turn)
         transition = np.array([[cos, sin, sin], [-sin, cos, cos], [0, 0, 1]])
         covariance = transition @ covariance @ transition.T + np.diag(sigmas**2)
         reckoned = reckoned @ step

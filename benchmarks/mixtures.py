@@ -19,7 +19,8 @@ CLEAN = {
 def timed(path, repeats):
     seconds = []
     for _ in range(repeats + 1):
-        graph, began = ft.read(path), time.perf_counter()
+        graph = ft.read(path)
+        began = time.perf_counter()
         solution = ft.solve(graph, threads=THREADS)
         seconds.append(time.perf_counter() - began)
     return graph, solution, f"{1e3 * statistics.median(seconds[1:]):.0f} ms"

@@ -58,7 +58,8 @@ def _command_seconds(ranks, path):
 
 def run_scale(repeats, rank_counts=(0, 1, 2, 4)):
     """The counts take turns, so that a slow spell of the machine falls on all."""
-    path, runs = _simulated(1778, 1_000_000), {ranks: [] for ranks in rank_counts}
+    path = _simulated(1778, 1_000_000)
+    runs = {ranks: [] for ranks in rank_counts}
     _measure(2, [(_simulated(20, 2000), "iterative-schur")])  # fills the kernel cache
     for _ in range(repeats):
         for ranks, reports in runs.items():

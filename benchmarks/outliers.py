@@ -26,7 +26,9 @@ SPOILED_FILES = {
     "sphere2500_2500_false": "sphere",
 }
 OTHER_METHODS = ("gnc-tls", "gnc-gm", "switchable", "max-mixture", "rrr")
-SHARES, SEEDS, MOST_SECONDS = (0.1, 1.0), 5, 5.0
+SHARES = (0.1, 1.0)
+SEEDS = 5
+MOST_SECONDS = 5.0
 
 
 class Case(NamedTuple):
@@ -53,10 +55,8 @@ def score(case, kept, found, seconds):
     if case.is_false is not None:
         is_true = ~case.is_false & (abs(np.diff(pairs_of(case.graph))[:, 0]) > 1)
         right = (kept & is_true).sum()
-        precision, recall = (
-            right / max(right + (kept & case.is_false).sum(), 1),
-            right / is_true.sum(),
-        )
+        precision = right / max(right + (kept & case.is_false).sum(), 1)
+        recall = right / is_true.sum()
     return Result(precision, recall, map_error(found, case.places), seconds)
 
 
@@ -98,7 +98,8 @@ def spoiled_file(path, spoiler):
 def grid():
     path = DATA / "outliers" / "grid1000_30pct.g2o.gz"
     labels = (DATA / "outliers" / "grid1000_30pct_labels.xml").read_text()
-    lines, clean = re.findall(r"<outlier_lc_indices>(\d+)", labels), ft.read(path)
+    lines = re.findall(r"<outlier_lc_indices>(\d+)", labels)
+    clean = ft.read(path)
     is_false = np.isin(np.arange(clean.factor_count) + 1, np.array(lines, int))
     clean.remove(clean.factors[0][is_false])
     return Case(ft.read(path), is_false, places(ft.solve(clean), clean))
@@ -139,7 +140,8 @@ def row(name, cases, fewer):
 def run(only=""):
     """`only` is a pattern for the names of the rows to run."""
     spoiler = functools.cache(lambda name: Spoiler(DATA / MAPS[name]))
-    draws, rows = [(kind, share) for kind in KINDS for share in SHARES], []
+    draws = [(kind, share) for kind in KINDS for share in SHARES]
+    rows = []
     for name in filter(lambda name: re.search(only, name), MAPS):
         cases = [spoiled(spoiler(name), *draw, seed) for seed in range(SEEDS) for draw in draws]
         rows.append(row(name, cases, cases[: len(draws)]))
@@ -158,7 +160,8 @@ def run(only=""):
 
 def sparse_map_outcome(path, clean, count, seed):
     graph = ft.read(path)
-    pose, keys = graph.variables["pose"], graph.keys("pose")
+    pose = graph.variables["pose"]
+    keys = graph.keys("pose")
     a, b = np.random.default_rng(seed).choice(keys.ids, (2, count), replace=False)
     noise = ft.Noise.sigma([0.7, 0.7, 0.1])
     false = graph.add(ft.between(pose[a], pose[b], ft.SE2.identity(), noise=noise))
@@ -173,7 +176,8 @@ def sparse_map_outcome(path, clean, count, seed):
 
 
 def run_on_sparse_map():
-    path, rows = DATA / "pose2" / "MIT.g2o", []
+    path = DATA / "pose2" / "MIT.g2o"
+    rows = []
     clean = ft.solve(ft.read(path))
     header = ["within 5 m", "fits better, named", "fits better, not named", "the truth costs less"]
     for count in (2, 5, 10, 20):

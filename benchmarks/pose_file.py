@@ -25,7 +25,8 @@ class PoseFile:
         width = 3 if any(tag == "EDGE_SE2" for tag, _ in rows) else 7
         vertices, edges = ([text for tag, text in rows if tag == wanted] for wanted in TAGS[width])
         edges = np.loadtxt(edges, ndmin=2)
-        pairs, measured = edges[:, :2].astype(int), edges[:, 2 : 2 + width]
+        pairs = edges[:, :2].astype(int)
+        measured = edges[:, 2 : 2 + width]
         if vertices:
             vertices = np.loadtxt(vertices, ndmin=2)
             poses = vertices[np.argsort(vertices[:, 0]), 1:]

@@ -49,7 +49,9 @@ def _set_ups():
 
 def _measure(file, set_ups, repeats):
     """Each solver's report: that of its fastest set-up among those that find the best map."""
-    graph, poses, reports = PoseFile.read(DATA / file), SCRATCH / "poses.bin", {}
+    graph = PoseFile.read(DATA / file)
+    poses = SCRATCH / "poses.bin"
+    reports = {}
     for solver, commands in set_ups.items():
         path = SCRATCH / "graph.g2o"
         graph.write(path, 0.5 if solver == "GTSAM" else 1.0)  # GTSAM's angles are twice g2o's

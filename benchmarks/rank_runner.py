@@ -13,7 +13,8 @@ from benchmarks.peers.runner import megabytes, timed
 
 
 def measure(path, solver, out, comm):
-    meter, marks = comm or SimpleNamespace(bytes=0, calls=0), []
+    meter = comm or SimpleNamespace(bytes=0, calls=0)
+    marks = []
     graph, reading = timed(functools.partial(ft.read, path, comm=comm))
 
     def mark(_):
@@ -22,7 +23,8 @@ def measure(path, solver, out, comm):
     options = {"linear_solver": solver, "threads": 1, "comm": comm, "callback": mark}
     solution, solving = timed(functools.partial(ft.solve, graph, **options))
     _, writing = timed(functools.partial(ft.write, out, graph, solution, comm=comm))
-    peak, later = megabytes("VmHWM:"), max(len(marks) - 1, 1)
+    peak = megabytes("VmHWM:")
+    later = max(len(marks) - 1, 1)
     return {
         "read": reading,
         "solve": solving,

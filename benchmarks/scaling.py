@@ -27,7 +27,8 @@ def _measure(path):
 def run():
     import factree as ft
 
-    rows, path = [], SCRATCH / "simulated.g2o"
+    rows = []
+    path = SCRATCH / "simulated.g2o"
     for dimensions in (2, 3):
         for poses in (100_000, 1_000_000):
             _, writing = timed(

@@ -43,7 +43,8 @@ def _own_factor_times():
     results = []
     for dimensions in (2, 3):
         simulated, truth = ft.simulate_pose_graph(10_000, dimensions=dimensions)
-        x, (a, b) = simulated.variables["pose"], simulated.keys_of(simulated.factors[0])
+        x = simulated.variables["pose"]
+        (a, b) = simulated.keys_of(simulated.factors[0])
         errors = truth.exp(np.random.default_rng(0).normal(0, 0.01, (len(a), truth.dim)))
         measured = truth[a.ids].inverse() @ truth[b.ids] @ errors
         information = 1e4 * np.eye(truth.dim) + 1

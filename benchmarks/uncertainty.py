@@ -53,14 +53,14 @@ def run(repeats):
     if not all((DATA / file).exists() for file in FILES):
         print(f"\nSkipped the covariances: the graphs are not in {DATA}. Set FACTREE_DATA.")
         return
-    rows, path = [], SCRATCH / "graph.g2o"
+    rows = []
+    path = SCRATCH / "graph.g2o"
     for file in FILES:
-        graph, command = (
-            PoseFile.read(DATA / file),
-            (sys.executable, "-m", "benchmarks.uncertainty"),
-        )
+        graph = PoseFile.read(DATA / file)
+        command = (sys.executable, "-m", "benchmarks.uncertainty")
         graph.write(path)
-        ours, theirs = report_of(*command, "factree", path, repeats), None
+        ours = report_of(*command, "factree", path, repeats)
+        theirs = None
         if importlib.util.find_spec("gtsam"):
             graph.write(path, 0.5)
             theirs = report_of(*command, "gtsam", path, min(repeats, 3))

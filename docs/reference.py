@@ -70,7 +70,8 @@ def words(item):
 
 def member_lines(kind, item, bases):
     """What it shares with a public base is under that base."""
-    hidden, bare = f"{INTERNAL['']} {INTERNAL.get(item.name, '')}".split(), []
+    hidden = f"{INTERNAL['']} {INTERNAL.get(item.name, '')}".split()
+    bare = []
     for name, member in item.all_members.items():
         is_shared = any(name in base.all_members for base in bases)
         if name in hidden or (is_shared and (member.inherited or not words(member))):
@@ -106,7 +107,8 @@ def entry(name, value, item, public):
 
 
 def text():
-    package, items = griffe.load("factree", search_paths=[SOURCE]), {}
+    package = griffe.load("factree", search_paths=[SOURCE])
+    items = {}
     for prefix, module in (("", ft), ("discrete.", ft.discrete), ("plot.", ft.plot)):
         for name in sorted({*module.__all__, "range", "map"} & set(dir(module)), key=str.lower):
             item = package[prefix + name]

@@ -62,14 +62,17 @@ def priors(drive):
 
 def graph_of(drive):
     """No value is set: the states start from the priors, by dead reckoning."""
-    count, graph = len(drive.fixes), ft.Graph()
+    count = len(drive.fixes)
+    graph = ft.Graph()
     motions = drive.imu.preintegrate(
         drive.times,
         accelerometer=drive.accelerometer,
         gyroscope=drive.gyroscope,
         keyframes=drive.fix_times,
     )
-    i, j, used = np.arange(count - 1), np.arange(1, count), np.arange(USE_EVERY, count, USE_EVERY)
+    i = np.arange(count - 1)
+    j = np.arange(1, count)
+    used = np.arange(USE_EVERY, count, USE_EVERY)
     for prior in priors(drive):
         graph.add(prior)
     graph.add(motions.factors(x[i], v[i], x[j], v[j], b[i]))
@@ -84,10 +87,13 @@ def batch(drive):
 
 def live(drive):
     """Returns each pose as it was estimated at its own time."""
-    smoother, stream = ft.Smoother(), drive.imu.stream(drive.fix_times[0])
+    smoother = ft.Smoother()
+    stream = drive.imu.stream(drive.fix_times[0])
     gps_noise = ft.Noise.sigma(GPS_SIGMA)
-    (pose, velocity), bias = first_state(drive), np.zeros(6)
-    arrived, poses = drive.times.searchsorted(drive.fix_times) + 1, []
+    (pose, velocity) = first_state(drive)
+    bias = np.zeros(6)
+    arrived = drive.times.searchsorted(drive.fix_times) + 1
+    poses = []
     for k, time in enumerate(drive.fix_times):
         new = slice(arrived[k - 1] if k else 0, arrived[k])
         stream.push(
@@ -107,7 +113,9 @@ def live(drive):
         smoother.set(v[k], velocity)
         smoother.set(b[k], bias)
         smoother.update()
-        pose, velocity, bias = smoother[x[k]], smoother[v[k]], smoother[b[k]]
+        pose = smoother[x[k]]
+        velocity = smoother[v[k]]
+        bias = smoother[b[k]]
         poses.append(pose)
     return ft.SE3.stack(poses)
 

@@ -14,11 +14,13 @@ import scipy.io
 
 import factree as ft
 
-RANGE_NOISE, RANGE_LOSS = ft.Noise.sigma(0.55), ft.Huber(2.0)
+RANGE_NOISE = ft.Noise.sigma(0.55)
+RANGE_LOSS = ft.Huber(2.0)
 ODOMETRY_SIGMAS = np.array([0.02, 0.01, 0.002])  # after a second
 LEAST_SPREAD = 1.5  # m, across the path: from a line, a beacon looks like its mirror image
 
-x, beacon = ft.Variables("x", ft.SE2), ft.Variables("beacon", ft.Vec2)
+x = ft.Variables("x", ft.SE2)
+beacon = ft.Variables("beacon", ft.Vec2)
 scale = ft.Variables("scale", ft.Scalar)
 
 
@@ -76,7 +78,8 @@ def ranges_at(run, rows):
 
 
 def batch(run):
-    graph, rows = ft.Graph(), np.arange(len(run.ranges))
+    graph = ft.Graph()
+    rows = np.arange(len(run.ranges))
     anchor(graph, run)
     graph.add(
         ft.between(x[rows[:-1]], x[rows[1:]], run.steps, noise=ft.Noise.sigma(run.step_sigmas))
@@ -90,7 +93,8 @@ def batch(run):
 
 def live(run):
     """A beacon's ranges wait until they tell it from its mirror image."""
-    smoother, waiting = ft.Smoother(), {}
+    smoother = ft.Smoother()
+    waiting = {}
     anchor(smoother, run)
     steps = zip(run.steps, run.step_sigmas, run.beacons[1:].tolist(), strict=True)
     for k, (step, sigmas, label) in enumerate(steps, 1):
@@ -111,7 +115,8 @@ def live(run):
 def error(run, poses):
     """RMS, after the best rigid alignment with the true path."""
     ours, true = (path @ [1, 1j] for path in (poses.translation, run.true_path))
-    ours, true = ours - ours.mean(), true - true.mean()
+    ours = ours - ours.mean()
+    true = true - true.mean()
     turn = np.vdot(ours, true)
     return np.sqrt(np.square(abs(ours * turn / abs(turn) - true)).mean())
 

@@ -17,11 +17,13 @@ import factree as ft
 # Gating needs noise that is true to the data, and the file's is not: it claims too much for the
 # heading and too little for the trees. These follow the residuals. One wrong match at the end of
 # a long loop spoils the map, so the result is sensitive to them.
-ODOMETRY_NOISE, SIGHTING_NOISE = ft.Noise.sigma([0.02, 0.01, 0.005]), ft.Noise.sigma(0.35)
+ODOMETRY_NOISE = ft.Noise.sigma([0.02, 0.01, 0.005])
+SIGHTING_NOISE = ft.Noise.sigma(0.35)
 GATE = 13.8  # 99.9% of chi-square(2)
 SEARCH_RADIUS = 15.0  # m
 
-x, tree = ft.Variables("x", ft.SE2), ft.Variables("tree", ft.Vec2)
+x = ft.Variables("x", ft.SE2)
+tree = ft.Variables("tree", ft.Vec2)
 steering = ft.Variables("steering", ft.Vec2)
 
 
@@ -48,7 +50,8 @@ class Drive(NamedTuple):
 
 
 def load(data, most_poses):
-    steps, sightings = [], []
+    steps = []
+    sightings = []
     with gzip.open(Path(data, "landmarks", "victoria_park.txt.gz"), "rt") as file:
         for tag, _, target, *values in map(str.split, file):
             if tag == "ODOMETRY":
@@ -72,21 +75,27 @@ def anchored(estimator):
 
 def live(drive):
     """Each sighting goes to the likeliest tree within the gate, or founds a new one."""
-    smoother, labels, places = anchored(ft.Smoother()), [], np.empty((0, 2))
-    steps, last, noise = list(drive.steps), 0, SIGHTING_NOISE
+    smoother = anchored(ft.Smoother())
+    labels = []
+    places = np.empty((0, 2))
+    steps = list(drive.steps)
+    last = 0
+    noise = SIGHTING_NOISE
     for k, seen in zip(drive.poses.tolist(), drive.seen, strict=True):
         for j in range(last, k):
             smoother.set(x[j + 1], smoother[x[j]] @ steered(steps[j], smoother[steering[0]]))
             smoother.add(odometry(x[j], x[j + 1], steering[0], steps[j], noise=ODOMETRY_NOISE))
         smoother.update()
-        last, place = k, smoother[x[k]] @ seen
+        last = k
+        place = smoother[x[k]] @ seen
         near = np.flatnonzero(np.linalg.norm(places - place, axis=1) < SEARCH_RADIUS)
         distances = smoother.mahalanobis(sighting(x[k], tree[near], seen, noise=noise))
         if distances.min(initial=np.inf) < GATE:
             label = int(near[distances.argmin()])
             places[label] = place
         else:
-            label, places = len(places), np.vstack([places, place])
+            label = len(places)
+            places = np.vstack([places, place])
             smoother.set(tree[label], place)
         smoother.add(sighting(x[k], tree[label], seen, noise=noise))
         labels.append(label)
@@ -95,7 +104,8 @@ def live(drive):
 
 
 def batch(drive, labels):
-    graph, count = anchored(ft.Graph()), len(drive.steps)
+    graph = anchored(ft.Graph())
+    count = len(drive.steps)
     graph.add(
         odometry(x[0:count], x[1 : count + 1], steering[0], drive.steps, noise=ODOMETRY_NOISE)
     )

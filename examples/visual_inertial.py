@@ -46,14 +46,22 @@ def fly(seconds, seed=0, lag=1.0, point_count=200, samples_a_frame=20):
     random = np.random.default_rng([seed, 1])
     start_error = random.normal(0, START_SIGMAS)
     run = ft.simulate_imu(IMU, seconds, bias=start_error[9:], seed=seed)
-    angles, heights = random.uniform(0, 2 * np.pi, point_count), random.uniform(-2, 2, point_count)
+    angles = random.uniform(0, 2 * np.pi, point_count)
+    heights = random.uniform(-2, 2, point_count)
     wall = np.column_stack([8 * np.cos(angles), 8 * np.sin(angles), heights])
 
-    smoother, stream = ft.Smoother(lag_seconds=lag), IMU.stream(run.times[0])
-    pose, velocity = run.poses[0].retract(start_error[:6]), run.velocities[0] + start_error[6:9]
-    bias, pushed, tracks, track_count = np.zeros(6), 0, {}, 0
+    smoother = ft.Smoother(lag_seconds=lag)
+    stream = IMU.stream(run.times[0])
+    pose = run.poses[0].retract(start_error[:6])
+    velocity = run.velocities[0] + start_error[6:9]
+    bias = np.zeros(6)
+    pushed = 0
+    tracks = {}
+    track_count = 0
     for k, sample in enumerate(range(0, len(run.times), samples_a_frame)):
-        new, pushed, time = slice(pushed, sample + 1), sample + 1, run.times[sample]
+        new = slice(pushed, sample + 1)
+        pushed = sample + 1
+        time = run.times[sample]
         stream.push(
             run.times[new], accelerometer=run.accelerometer[new], gyroscope=run.gyroscope[new]
         )
@@ -74,13 +82,16 @@ def fly(seconds, seed=0, lag=1.0, point_count=200, samples_a_frame=20):
         tracks = {n: track for n, track in tracks.items() if point[track] in smoother}
         for n, pixel in zip(in_view.tolist(), pixels, strict=True):
             if n not in tracks:
-                tracks[n], track_count = track_count, track_count + 1
+                tracks[n] = track_count
+                track_count = track_count + 1
                 place = pose @ CAMERA_MOUNTING @ CAMERA.unproject(pixel)
                 smoother.set(point[tracks[n]], place, time=time)
         labels = [tracks[n] for n in in_view.tolist()]
         smoother.add(view(x[k], point[labels], pixels, noise=ft.Noise.sigma(PIXEL_SIGMA)))
         smoother.update()
-        pose, velocity, bias = smoother[x[k]], smoother[v[k]], smoother[b[k]]
+        pose = smoother[x[k]]
+        velocity = smoother[v[k]]
+        bias = smoother[b[k]]
         yield smoother, k, (run.poses[sample], run.velocities[sample], run.biases[sample])
 
 

@@ -10,7 +10,9 @@ def random_table(shape, rng, zeros):
 
 
 def random_net(rng, count=8, zeros=0.25):
-    net, sizes, operands = ft.discrete.BayesNet(), rng.integers(1, 5, count), []
+    net = ft.discrete.BayesNet()
+    sizes = rng.integers(1, 5, count)
+    operands = []
     for child in range(count):
         parents = rng.permutation(child)[: rng.integers(4)].tolist()
         table = random_table(sizes[[*parents, child]], rng, zeros)
@@ -27,7 +29,8 @@ def parity_table(bits, odd):
 
 def random_graph(rng, count=8, zeros=0.1, tree=False):
     """With tables of any scale, constants and parity checks."""
-    graph, sizes = ft.discrete.FactorGraph(), rng.choice([1, 2, 2, 2, 3, 5], count)
+    graph = ft.discrete.FactorGraph()
+    sizes = rng.choice([1, 2, 2, 2, 3, 5], count)
     operands = []
     for variable, size in enumerate(sizes):
         graph.add_variable(f"v{variable}", size)
@@ -59,7 +62,8 @@ def random_evidence(rng, joint):
     evidence = {}
     for variable in rng.permutation(joint.ndim)[: rng.integers(4)].tolist():
         size = joint.shape[variable]
-        state, is_soft = rng.integers(size), rng.random() < 0.4
+        state = rng.integers(size)
+        is_soft = rng.random() < 0.4
         weights = 3 * rng.random(size) if is_soft else np.eye(size)[state]
         evidence[f"v{variable}"] = weights.tolist() if is_soft else str(state)
         joint = np.einsum(joint, range(joint.ndim), weights, [variable], range(joint.ndim))
@@ -71,7 +75,8 @@ def marginal(joint, variables):
 
 
 def sprinkler():
-    net, states = ft.discrete.BayesNet(), ["no", "yes"]
+    net = ft.discrete.BayesNet()
+    states = ["no", "yes"]
     net.add("cloudy", states, [0.5, 0.5])
     net.add("sprinkler", states, [[0.5, 0.5], [0.9, 0.1]], "cloudy")
     net.add("rain", states, [[0.8, 0.2], [0.2, 0.8]], "cloudy")

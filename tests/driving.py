@@ -4,9 +4,12 @@ import numpy as np
 
 import factree as ft
 
-x, point = ft.Variables("x", ft.SE2), ft.Variables("point", ft.Vec2)
-state, s = ft.Variables("state", ft.Vec3), ft.Variables("s", ft.Scalar)
-STEP, ODOMETRY = ft.SE2.from_xytheta([1, 0, 0.2]), ft.Noise.sigma([0.1, 0.1, 0.05])
+x = ft.Variables("x", ft.SE2)
+point = ft.Variables("point", ft.Vec2)
+state = ft.Variables("state", ft.Vec3)
+s = ft.Variables("s", ft.Scalar)
+STEP = ft.SE2.from_xytheta([1, 0, 0.2])
+ODOMETRY = ft.Noise.sigma([0.1, 0.1, 0.05])
 EXACT = {"relinearize_threshold": 0, "propagate_threshold": 0, "max_iterations": 100}
 SOLVERS = ["cholesky", "qr"]
 

@@ -10,7 +10,8 @@ X, V = ft.Variables("x", ft.SE2), ft.Variables("v", ft.Vec2)
 
 
 def solve_on_both(graph, rel=1e-6, **options):
-    on_cpu, on_gpu = ft.solve(graph), ft.solve(graph, device="cuda", **options)
+    on_cpu = ft.solve(graph)
+    on_gpu = ft.solve(graph, device="cuda", **options)
     assert on_gpu.converged
     assert on_gpu.cost == pytest.approx(on_cpu.cost, rel=rel, abs=1e-12)
     costs = sum(on_gpu.costs(handle).sum() for handle in on_gpu.factors)
@@ -29,8 +30,10 @@ def sighting(pose: ft.SE2, landmark: ft.Vec2, seen: ft.Vec2):
 
 
 def _loop(count, rng):
-    graph, ids = ft.Graph(), np.arange(count)
-    truth, following = ft.SE2.exp(np.outer(ids, [1, 0, 2 * np.pi / count])), np.roll(ids, -1)
+    graph = ft.Graph()
+    ids = np.arange(count)
+    truth = ft.SE2.exp(np.outer(ids, [1, 0, 2 * np.pi / count]))
+    following = np.roll(ids, -1)
     steps = (truth.inverse() @ truth[following]).retract(rng.normal(0, 0.02, (count, 3)))
     graph.set(X[ids], truth.retract(rng.normal(0, 0.03, (count, 3))))
     graph.add(ft.between(X[ids], X[following], steps, noise=ft.Noise.sigma(0.02)))
@@ -66,7 +69,8 @@ def with_dense_factors():
     """Relative and absolute marginal priors, and linear factors on points."""
     rng = np.random.default_rng(1)
     graph = ft.marginalize(mapped_loop(), [X[1], X[4]])
-    blocks, targets = rng.normal(size=(3, 4, 2)), rng.normal(size=(3, 4))
+    blocks = rng.normal(size=(3, 4, 2))
+    targets = rng.normal(size=(3, 4))
     graph.add(ft.linear_factor({V[[7, 2, 5]]: blocks}, targets, noise=UNIT))
     return graph
 
@@ -78,7 +82,8 @@ def _ripples(pose: ft.SE2, landmark: ft.Vec2, wanted: ft.Vec(130)):
 
 
 def with_a_wide_factor():
-    graph, wanted = mapped_loop(), np.random.default_rng(1).normal(size=(3, 130))
+    graph = mapped_loop()
+    wanted = np.random.default_rng(1).normal(size=(3, 130))
     graph.add(_ripples(X[[5, 2, 5]], V[0:3], wanted, noise=ft.Noise.sigma(5.0)))
     return graph
 
@@ -110,7 +115,8 @@ def with_a_mixture():
 
 
 def with_switches():
-    (graph, closures), switches = _closures(), ft.Variables("switch", ft.Scalar)[0:3]
+    (graph, closures) = _closures()
+    switches = ft.Variables("switch", ft.Scalar)[0:3]
     graph.add(ft.switchable(closures, switches))
     graph.add(ft.prior(switches, 1.0, noise=ft.Noise.sigma(0.2)))
     return graph
@@ -118,7 +124,9 @@ def with_switches():
 
 def inertial_run(count=12):
     """A device at rest, with noisy fixes."""
-    rng, graph, times = np.random.default_rng(0), ft.Graph(), np.arange(100 * count) / 100
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
+    times = np.arange(100 * count) / 100
     x, v, b = map(ft.Variables, "xvb", (ft.SE3, ft.Vec3, ft.Vec(6)))
     imu = ft.Imu(
         accelerometer_noise_density=0.01,
@@ -133,7 +141,9 @@ def inertial_run(count=12):
         gyroscope=rng.normal(0, 0.01, (len(times), 3)),
         keyframes=times[::100],
     )
-    i, j, noise = np.arange(count - 1), np.arange(1, count), ft.Noise.sigma(0.1)
+    i = np.arange(count - 1)
+    j = np.arange(1, count)
+    noise = ft.Noise.sigma(0.1)
     for first, value in (x[0], ft.SE3.identity()), (v[0], np.zeros(3)), (b[0], np.zeros(6)):
         graph.add(ft.prior(first, value, noise=noise))
     graph.add(motions.factors(x[i], v[i], x[j], v[j], b[i]))

@@ -50,7 +50,9 @@ def once(action, *arguments, **options):
 
 def part_of(graph, comm, *, idle=0, every_value=False):
     """Factors go by the id of their first point, if any, to all but the first `idle` ranks."""
-    part, problem, batches = ft.Graph(), Problem.of(graph), []
+    part = ft.Graph()
+    problem = Problem.of(graph)
+    batches = []
     used = np.full(len(problem.flags), every_value)
     for batch in problem.batches:
         ids = [f.table.ids[rows] for f, rows in batch.variables if f.table.family.name == "point"]
@@ -80,7 +82,8 @@ def assert_same(found, expected, part, tolerance=1e-6):
     ],
 )
 def test_every_kind_of_factor_reaches_the_optimum_of_one_process(group, solver, method):
-    graph, comm = mixed_graph(0), GROUPS[group]
+    graph = mixed_graph(0)
+    comm = GROUPS[group]
     expected = ft.solve(graph, linear_solver="cholesky")
     part = part_of(graph, comm, every_value=group == "2+2")
     found = ft.solve(part, comm=comm, linear_solver=solver, method=method, tolerance=1e-13)
@@ -101,10 +104,13 @@ def test_failed_steps_are_those_of_one_process(method):
 
 def test_a_sparse_system_has_the_blocks_of_all_ranks_and_auto_chooses_alike():
     """Each rank sees one stretch of a corridor."""
-    camera, graph = ft.PinholeCamera([500, 500, 0, 0]), ft.Graph()
-    rng, count = np.random.default_rng(0), 400
+    camera = ft.PinholeCamera([500, 500, 0, 0])
+    graph = ft.Graph()
+    rng = np.random.default_rng(0)
+    count = 400
     poses = ft.SE3.exp(np.outer(np.arange(count), [1, 0, 0, 0, 0, 0]))
-    seen, places = np.arange(8 * (count - 2)).repeat(3), np.arange(8 * (count - 2)) / 8
+    seen = np.arange(8 * (count - 2)).repeat(3)
+    places = np.arange(8 * (count - 2)) / 8
     points = rng.uniform([0, -3, 4], [1, 3, 8], (len(places), 3)) + np.outer(places, [1, 0, 0])
     images = seen // 8 + np.arange(len(seen)) % 3
     pixels = camera.project(poses[images].inverse() @ points[seen]) + rng.normal(
@@ -118,7 +124,8 @@ def test_a_sparse_system_has_the_blocks_of_all_ranks_and_auto_chooses_alike():
         own.add(
             ft.projection(POSE[images[rows]], camera, POINT[seen[rows]], pixels[rows], noise=UNIT)
         )
-    found, expected = ft.solve(part, comm=WORLD), ft.solve(graph)
+    found = ft.solve(part, comm=WORLD)
+    expected = ft.solve(graph)
     assert found.linear_solver == expected.linear_solver == "sparse-schur"
     assert found.iterations == expected.iterations
     assert_same(found, expected, part)
@@ -137,7 +144,8 @@ def test_what_one_rank_sets_or_fixes_holds_on_those_that_only_mention_it():
     graph, handle, _ = pinhole_scene()
     graph.fix(POSE[0])
     graph.fix(POSE[1], [0])
-    part, (poses, _, seen) = ft.Graph(), graph.keys_of(handle)
+    part = ft.Graph()
+    (poses, _, seen) = graph.keys_of(handle)
     own = seen.ids % WORLD.size == RANK
     add_factors(part, [Problem.of(graph).batches[0].take(np.flatnonzero(own))])
     part.set(seen[own], graph[seen[own]])
@@ -175,20 +183,23 @@ def test_a_free_gauge_is_reported_and_a_held_one_is_not():
 
 
 def test_a_costly_piece_does_not_end_the_descent_of_another():
-    graph, other = displaced_survey(), ft.Variables("other", ft.Scalar)
+    graph = displaced_survey()
+    other = ft.Variables("other", ft.Scalar)
     alone = ft.solve(graph)
     for value in (-1e4, 1e4):
         graph.add(ft.prior(other[0:4000], value, noise=UNIT))
     graph.set(other[0:4000], 0.0)
     part = part_of(graph, WORLD)
-    found, points = ft.solve(part, comm=WORLD), part.keys(POINT)
+    found = ft.solve(part, comm=WORLD)
+    points = part.keys(POINT)
     assert found.converged
     np.testing.assert_allclose(found[points], alone[points], atol=1e-4)
 
 
 def test_only_sums_over_cameras_are_exchanged():
     def bytes_of_an_iteration(points):
-        comm, marks = CountingComm(WORLD), []
+        comm = CountingComm(WORLD)
+        marks = []
         part = part_of(ft.simulate_bundle(5, points).graph, WORLD)
         ft.solve(part, comm=comm, max_iterations=2, callback=lambda _: marks.append(comm.bytes))
         return marks[1] - marks[0]
@@ -291,7 +302,8 @@ def test_ctrl_c_on_one_rank_interrupts_all_and_saves_a_checkpoint(folder):
 
 def test_a_checkpoint_is_resumed_by_another_count_of_ranks(folder, monkeypatch):
     monkeypatch.setattr(checkpoint, "_ROWS_AT_ONCE", 7)
-    graph, comm = mixed_graph(0), GROUPS["3+1"]
+    graph = mixed_graph(0)
+    comm = GROUPS["3+1"]
     expected = ft.solve(graph, linear_solver="dense-schur")
     with pytest.raises((ZeroDivisionError, ft.RankError)):
         ft.solve(
@@ -303,7 +315,8 @@ def test_a_checkpoint_is_resumed_by_another_count_of_ranks(folder, monkeypatch):
         )
     if comm.rank == 0:
         shutil.copy(folder / "state", folder / f"state{comm.size}")
-    part, seen = part_of(graph, comm), []
+    part = part_of(graph, comm)
+    seen = []
     found = ft.solve(part, comm=comm, checkpoint=folder / f"state{comm.size}", callback=seen.append)
     assert (found.start, seen[0].number) == ("checkpoint", 4)
     assert seen[0].cost < found.history[2].cost == pytest.approx(expected.history[2].cost)
@@ -348,7 +361,8 @@ def test_a_checkpoint_of_anything_else_is_refused_and_left_alone(folder):
         return graph
 
     solve(graph := scene())
-    saved, fixed = (folder / "state").read_bytes(), scene()
+    saved = (folder / "state").read_bytes()
+    fixed = scene()
     fixed.fix(POSE[0], [1])
     refuse(scene(height=1 + 1e-12), saved, "another problem")
     refuse(fixed, saved, "another problem")
@@ -370,9 +384,13 @@ def test_a_checkpoint_of_anything_else_is_refused_and_left_alone(folder):
 
 
 def test_a_checkpoint_that_is_damaged_at_random_is_refused_or_harmless(folder):
-    part, path, rng = part_of(pinhole_scene()[0], WORLD), folder / "state", np.random.default_rng(0)
+    part = part_of(pinhole_scene()[0], WORLD)
+    path = folder / "state"
+    rng = np.random.default_rng(0)
     options = {"comm": WORLD, "checkpoint": path, "max_iterations": 2}
-    best, content, refusals = ft.solve(part, **options).cost, RANK or path.read_bytes(), 0
+    best = ft.solve(part, **options).cost
+    content = RANK or path.read_bytes()
+    refusals = 0
     for _ in range(50):
         once(path.write_bytes, edited := RANK or damaged(content, rng))
         try:
@@ -389,11 +407,13 @@ def test_a_checkpoint_that_is_damaged_at_random_is_refused_or_harmless(folder):
 @pytest.mark.parametrize("layout", ["plain", "shuffled", "one number a line"])
 def test_bal_is_split_and_joined_as_it_was(folder, monkeypatch, layout):
     monkeypatch.setattr(streams, "_CHUNK", 50 if layout == "one number a line" else 900)
-    source, out = folder / "source.bal.gz", folder / "out.bal"
+    source = folder / "source.bal.gz"
+    out = folder / "out.bal"
     whole = ft.simulate_bundle(4, 60 if layout == "one number a line" else 300).graph
     whole.set(POINT[whole.variable_count - 4], [1, 2, 3])  # which nothing sees
     once(ft.write, out, whole)
-    lines, count = out.read_text().splitlines(), whole.factor_count
+    lines = out.read_text().splitlines()
+    count = whole.factor_count
     if layout == "shuffled":
         lines[1 : count + 1] = np.random.default_rng(0).permutation(lines[1 : count + 1])
     text = "\n".join(lines) + "\n"
@@ -436,7 +456,8 @@ def test_a_rank_that_fails_while_writing_leaves_the_old_file(folder, monkeypatch
         return exchange(self, *arguments)
 
     once((folder / "out.bal").write_text, "old")
-    part, exchange = part_of(ft.simulate_bundle(4, 100).graph, WORLD), routes.Ranks.exchange
+    part = part_of(ft.simulate_bundle(4, 100).graph, WORLD)
+    exchange = routes.Ranks.exchange
     monkeypatch.setattr(routes.Ranks, "exchange", fail_later)
     with pytest.raises(ft.LimitError, match="needs more memory"):
         ft.write(folder / "out.bal", part, comm=WORLD)
@@ -504,7 +525,8 @@ def test_colmap_is_split_solved_and_joined_as_in_one_process(folder, monkeypatch
             pytest.importorskip("pycolmap"),
         )
     source = folder if name == "rigs" else data_file(f"colmap/{name}")
-    whole, part = ft.read(source), ft.read(source, comm=WORLD)
+    whole = ft.read(source)
+    part = ft.read(source, comm=WORLD)
     assert part.notes == whole.notes
     assert part.factor_count == pytest.approx(whole.factor_count / 4, abs=50)  # a few tracks
     for graph in (whole, part):

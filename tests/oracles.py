@@ -37,7 +37,8 @@ def tangent_with_angle(group, angle, rng):
 
 def matrix_exp(group, tangent):
     """The group exponential, as the matrix exponential of the algebra's element."""
-    w, size = tangent[ROTATION_PART[group]], group.point_size
+    w = tangent[ROTATION_PART[group]]
+    size = group.point_size
     block = np.array([[0, -w[0]], [w[0], 0]]) if size == 2 else np.cross(np.eye(3), w)
     if group in (ft.SO2, ft.SO3):
         return expm(block)
@@ -80,14 +81,16 @@ def type_of(value):
 
 def compiled_record(kind, values, variable_count, noise=UNIT, loss=None):
     """The cost and the matrix [J r]' [J r] that the solver gets for one factor."""
-    graph, keys = ft.Graph(), []
+    graph = ft.Graph()
+    keys = []
     for slot, value in enumerate(values[:variable_count]):
         keys.append(ft.Variables(f"v{slot}", type_of(value))[0])
         graph.set(keys[-1], value)
     graph.add(kind(*keys, *values[variable_count:], noise=noise, loss=loss))
     problem = Problem.of(graph)
     system = SparseSystem(problem, analyze_problem(problem, 1), problem.values, Stopwatch(""))
-    cost, records = system.linearize(), system.cholesky.records
+    cost = system.linearize()
+    records = system.cholesky.records
     size = sum(key.family.space.dim for key in keys) + 1
     matrix = np.zeros((size, size))
     matrix[np.tril_indices(size)] = run_records(records.shapes, records.values, 0)[0]
@@ -111,7 +114,9 @@ class Loop:
 
     def __init__(self, group, count=9, seed=0):
         rng = np.random.default_rng(seed)
-        self.group, self.x, self.graph = group, ft.Variables("x", group), ft.Graph()
+        self.group = group
+        self.x = ft.Variables("x", group)
+        self.graph = ft.Graph()
         self.truth = group.exp(rng.normal(0, 0.8, (count, group.dim)))
         self.a = np.concatenate([np.arange(count), rng.integers(count, size=count)])
         self.b = np.concatenate([(np.arange(count) + 1) % count, rng.integers(count, size=count)])

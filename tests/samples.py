@@ -104,7 +104,8 @@ def _damaged_pieces(pieces, rng):
 
 def _damaged_entry(entry, rng):
     """JSON with one value changed, at any depth."""
-    places, stack = [], [entry]
+    places = []
+    stack = [entry]
     while stack:
         holder = stack.pop()
         for key in holder if isinstance(holder, dict) else range(len(holder)):

@@ -5,13 +5,15 @@ from oracles import UNIT
 
 import factree as ft
 
-POSE, POINT = ft.Variables("pose", ft.SE3), ft.Variables("point", ft.Vec3)
+POSE = ft.Variables("pose", ft.SE3)
+POINT = ft.Variables("point", ft.Vec3)
 CAMERA = ft.Variables("camera", ft.OpenCVCamera)
 
 
 def pinhole_scene(seed=0, noise=1.0, perturbation=0.01, set_points=True, views=6, count=60):
     """The graph, its observations, which are in no order, and the true points."""
-    rng, graph = np.random.default_rng(seed), ft.Graph()
+    rng = np.random.default_rng(seed)
+    graph = ft.Graph()
     camera = ft.OpenCVCamera([500, 520, 320, 240, -0.1, 0.02, 0, 0])
     points = rng.uniform([-2, -2, 4], [2, 2, 8], (count, 3))
     centre = ft.SE3.exp([0, 0, 6, 0, 0, 0])
@@ -31,7 +33,8 @@ def pinhole_scene(seed=0, noise=1.0, perturbation=0.01, set_points=True, views=6
 def displaced_survey(shift=0.0, turn=0.0, scale=1.0, fix_sigma=0.05):
     """The scene with a position fix for each pose, and its guess in another frame and unit."""
     graph, _, _ = pinhole_scene()
-    poses, points = graph[POSE[0:6]], graph[POINT[0:60]]
+    poses = graph[POSE[0:6]]
+    points = graph[POINT[0:60]]
     graph.fix(CAMERA[0])
     graph.add(ft.position(POSE[0:6], poses.translation, noise=ft.Noise.sigma(fix_sigma)))
     rotation = ft.SO3.exp(turn * np.array([0.6, 0, 0.8]))

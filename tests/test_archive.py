@@ -39,7 +39,8 @@ OWN = [odometer, Gentle]
 
 def varied_graph():
     graph = ft.marginalize(drive(ft.Smoother(), 0, 12).graph(), x[5])
-    gain, mark = ft.Variables("gain é", Gain)[2**63], ft.Variables("mark", ft.Vec2)
+    gain = ft.Variables("gain é", Gain)[2**63]
+    mark = ft.Variables("mark", ft.Vec2)
     graph.set(gain, Gain([1.0]))
     handle = graph.add(
         odometer(x[0:4], x[1:5], gain, [1.1, 9, 1.2, 1.0], noise=UNIT, loss=Gentle(2))
@@ -130,9 +131,12 @@ def test_a_missing_or_changed_factor_is_named(tmp_path):
 
 
 def test_damaged_files_are_refused_or_harmless(tmp_path):
-    path, rng, outcomes = tmp_path / "item.npz", np.random.default_rng(0), set()
+    path = tmp_path / "item.npz"
+    rng = np.random.default_rng(0)
+    outcomes = set()
     ft.save(path, drive(ft.Smoother(lag_steps=7), 0, 20))
-    content, arrays = path.read_bytes(), dict(np.load(path))
+    content = path.read_bytes()
+    arrays = dict(np.load(path))
     for damaged in (content[: len(content) // 2], b"", content[:900] + b"x" + content[901:]):
         path.write_bytes(damaged)
         with pytest.raises(ft.FormatError, match="damaged"):
@@ -204,9 +208,7 @@ def test_files_of_every_format_version_keep_opening():
     assert ft.load(KEPT / "solution-1.ft", factors=OWN)[x[7]].x == pytest.approx(
         expected[x[7]].x, rel=1e-3
     )
-    resumed, whole = (
-        drive(ft.load(KEPT / "smoother-1.ft"), 20, 30),
-        drive(ft.Smoother(lag_steps=7), 0, 30),
-    )
+    resumed = drive(ft.load(KEPT / "smoother-1.ft"), 20, 30)
+    whole = drive(ft.Smoother(lag_steps=7), 0, 30)
     np.testing.assert_allclose(resumed[x[29]].params, whole[x[29]].params, atol=1e-3)
     assert ft.load(KEPT / "from-g2o-1.ft").source.offsets == {4: (0.1, 0, 0.2, 0, 0.6, 0, 0.8)}

@@ -67,11 +67,21 @@ class Built:
 
 def ways_to_reach_a_value():
     """Each is a residual, and what sets the value at which it vanishes."""
-    closed, sensor, slotted, row = 0.0, Sensor(), Slotted(), Row([0.0])
-    module, space = types.ModuleType("settings"), types.SimpleNamespace(goal=0.0)
-    array, large, queue, table = np.zeros(3), np.zeros(200_000), collections.deque([0.0]), {}
-    view, get, cached = array[1:], table.get, functools.lru_cache(0)(target)
-    partial, name = functools.partial(np.take, array, 1), "goal"
+    closed = 0.0
+    sensor = Sensor()
+    slotted = Slotted()
+    row = Row([0.0])
+    module = types.ModuleType("settings")
+    space = types.SimpleNamespace(goal=0.0)
+    array = np.zeros(3)
+    large = np.zeros(200_000)
+    queue = collections.deque([0.0])
+    table = {}
+    view = array[1:]
+    get = table.get
+    cached = functools.lru_cache(0)(target)
+    partial = functools.partial(np.take, array, 1)
+    name = "goal"
 
     def set_closed(value):
         nonlocal closed
@@ -112,7 +122,9 @@ def ways_to_reach_a_value():
 @pytest.mark.parametrize("way", ways_to_reach_a_value())
 def test_each_call_uses_the_values_that_it_sees(way):
     function, change = ways_to_reach_a_value()[way]
-    kind, graph, goals = ft.factor(function), ft.Graph(), [1.0, 1.0, 2.0, 3.0, 1.0]
+    kind = ft.factor(function)
+    graph = ft.Graph()
+    goals = [1.0, 1.0, 2.0, 3.0, 1.0]
     graph.set(s[0:5], 0.0)
     for k, goal in enumerate(goals):
         change(goal)
@@ -134,7 +146,8 @@ def test_unchanged_values_are_traced_once(way, monkeypatch):
 
 
 def test_ever_changing_values_become_data():
-    rng, graph = np.random.default_rng(0), ft.Graph()
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
     steps = ft.SE2.exp(rng.integers(-1, 2, (40, 3)) * rng.choice([1, 0.7], (40, 3)))
 
     @ft.factor(guess={"pose": lambda: ft.SE2.identity()})
@@ -161,7 +174,9 @@ def test_a_relative_pose_is_recognised_whatever_its_constants():
 
 
 def test_copies_mixtures_and_smoothers_keep_the_values_of_the_call(tmp_path):
-    made, graph, smoother = [], ft.Graph(), ft.Smoother()
+    made = []
+    graph = ft.Graph()
+    smoother = ft.Smoother()
     for k in range(8):
         set_target(k + 0.5)
         made.append(pull(s[k], noise=UNIT))
@@ -218,8 +233,10 @@ def test_matrices_are_data_for_one_factor_or_for_each(annotation, tmp_path):
     def linear(point: ft.Vec2, design: annotation, measured: ft.Vec3):
         return design @ point - measured
 
-    rng, graph = np.random.default_rng(0), ft.Graph()
-    designs, measured = rng.normal(size=(5, 3, 2)), rng.normal(size=(5, 3))
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
+    designs = rng.normal(size=(5, 3, 2))
+    measured = rng.normal(size=(5, 3))
     graph.set(p[0:3], [0, 0])
     graph.add(linear(p[0], designs, measured, noise=UNIT))
     graph.add(linear(p[1], designs[0], measured[:1], noise=UNIT))
@@ -239,9 +256,12 @@ def test_a_matrix_can_be_estimated():
     def mapped(matrix: ft.Mat(2, 3), source: ft.Vec3, image: ft.Vec2):
         return matrix @ source - image
 
-    rng, m = np.random.default_rng(0), ft.Variables("m", ft.Mat(2, 3))
-    truth, sources = rng.normal(size=(2, 3)), rng.normal(size=(9, 3))
-    graph, smoother = ft.Graph(), ft.Smoother()
+    rng = np.random.default_rng(0)
+    m = ft.Variables("m", ft.Mat(2, 3))
+    truth = rng.normal(size=(2, 3))
+    sources = rng.normal(size=(9, 3))
+    graph = ft.Graph()
+    smoother = ft.Smoother()
     for holder in (graph, smoother):
         holder.set(m[0], np.zeros((2, 3)))
         holder.add(mapped(m[0], sources, sources @ truth.T, noise=UNIT))
@@ -284,7 +304,9 @@ def doors():
         gyroscope_random_walk=1,
         gravity=[0, 0, -9.81],
     )
-    v, still, times = ft.Variables("v", ft.Vec3), np.zeros((3, 3)), [0, 0.01, 0.02]
+    v = ft.Variables("v", ft.Vec3)
+    still = np.zeros((3, 3))
+    times = [0, 0.01, 0.02]
     return {
         "data": lambda a: ft.prior(v[0], a, noise=UNIT),
         "one row": lambda a: [ft.prior(v[0], row, noise=UNIT) for row in a],

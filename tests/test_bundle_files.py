@@ -115,12 +115,11 @@ def test_a_pose_graph_is_no_bal_problem(tmp_path):
     "camera", [ft.SimplePinholeCamera([500, 320, 240]), ft.PinholeCamera([500, 520, 320, 240])]
 )
 def test_g2o_gives_its_camera_records_our_cost(tmp_path, camera):
-    g2o, (scene, seen, _) = pytest.importorskip("g2opy"), pinhole_scene()
-    graph, lens, (poses, _, points) = (
-        ft.Graph(),
-        ft.Variables("lens", type(camera)),
-        scene.keys_of(seen),
-    )
+    g2o = pytest.importorskip("g2opy")
+    (scene, seen, _) = pinhole_scene()
+    graph = ft.Graph()
+    lens = ft.Variables("lens", type(camera))
+    (poses, _, points) = scene.keys_of(seen)
     for family in (POSE, POINT):
         graph.set(scene.keys(family), scene[scene.keys(family)])
     graph.set(lens[0], camera)

@@ -19,7 +19,8 @@ def some_camera(kind, rng):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_each_model_projects_as_colmap_does(model):
-    pycolmap, rng = pytest.importorskip("pycolmap"), np.random.default_rng(0)
+    pycolmap = pytest.importorskip("pycolmap")
+    rng = np.random.default_rng(0)
     camera = some_camera(ft.Camera.named(model), rng)
     points = np.vstack([rng.uniform([-2, -2, 2], [2, 2, 5], (50, 3)), [0, 0, 3], [1, 1, -2]])
     theirs = pycolmap.Camera(model=model, width=640, height=480, params=camera.params)
@@ -30,7 +31,8 @@ def test_each_model_projects_as_colmap_does(model):
 @pytest.mark.parametrize("kind", [*MODELS.values(), ft.StereoCamera])
 def test_unproject_undoes_project(kind):
     rng = np.random.default_rng(1)
-    camera, points = some_camera(kind, rng), rng.uniform([-1, -1, 2], [1, 1, 5], (20, 3))
+    camera = some_camera(kind, rng)
+    points = rng.uniform([-1, -1, 2], [1, 1, 5], (20, 3))
     expected = points if kind is ft.StereoCamera else points / camera.depth(points)[:, np.newaxis]
     np.testing.assert_allclose(camera.unproject(camera.project(points)), expected, atol=1e-9)
 
@@ -49,16 +51,20 @@ def test_unproject_undoes_project(kind):
     ],
 )
 def test_derivatives_also_on_the_axis(model, point):
-    rng, kind = np.random.default_rng(2), ft.Camera.named(model)
+    rng = np.random.default_rng(2)
+    kind = ft.Camera.named(model)
     pose = ft.SE3.exp(rng.normal(0, 0.5, 6))
     values = [pose, some_camera(kind, rng), pose @ np.array(point, float), np.array([300.0, 200])]
     assert_derivatives_match(ft.projection, values, 3)
 
 
 def test_panoramas_see_all_round_and_across_their_seam(tmp_path):
-    rng, graph, camera = np.random.default_rng(0), ft.Graph(), ft.EquirectangularCamera([640, 320])
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
+    camera = ft.EquirectangularCamera([640, 320])
     lens = ft.Variables("camera", ft.EquirectangularCamera)[0]
-    poses, points = ft.SE3.exp(rng.normal(0, 0.5, (4, 6))), rng.normal(0, 4, (30, 3))
+    poses = ft.SE3.exp(rng.normal(0, 0.5, (4, 6)))
+    points = rng.normal(0, 4, (30, 3))
     points[0] = poses[1] @ np.array([1e-3, 0.5, -4])
     views, ids = np.divmod(np.arange(120), 30)
     pixels = camera.project(poses[views].inverse() @ points[ids])
@@ -124,7 +130,8 @@ def test_a_point_never_goes_behind_to_lower_the_cost():
 
 def test_zero_depth_in_the_bal_model_names_the_observation():
     graph = ft.simulate_bundle(4, 30).graph
-    camera, point = graph.variables["camera"], graph.variables["point"]
+    camera = graph.variables["camera"]
+    point = graph.variables["point"]
     graph.set(camera[0:4], [0, 0, 0, 0, 0, 0, 500, 0, 0])
     graph.set(point[7], [1, 1, 0])
     with pytest.raises(ft.NumericalError, match=r"bal_projection factor \d+ on .*point\[7\]"):

@@ -33,7 +33,9 @@ class RandomSystem:
         symbolic = analyze(find_cliques(factors, sizes), factors, sizes, shapes, threads)
         self.cholesky = Cholesky(symbolic)
         self.cholesky.memory[:] = np.nan
-        self.first, self.sizes, n = symbolic.layout.first_unknown, sizes, sizes.sum()
+        self.first = symbolic.layout.first_unknown
+        self.sizes = sizes
+        n = sizes.sum()
         total = np.zeros((n + sides + 1, n + sides + 1))
         for run, (shape, members) in enumerate(runs.items()):
             records = run_records(shapes, self.cholesky.records.values, run)
@@ -47,7 +49,9 @@ class RandomSystem:
                 ]
                 where = np.concatenate([*spans, n + np.arange(sides)])
                 np.add.at(total, np.ix_(where, where), block)
-        self.hessian, self.gradients, self.rng = total[:n, :n], total[n:-1, :n], rng
+        self.hessian = total[:n, :n]
+        self.gradients = total[n:-1, :n]
+        self.rng = rng
 
 
 CASES = [(1, 1), (2, 1), (7, 3), (40, 2), (60, 60), (300, 4), (250, 250)]
@@ -70,7 +74,8 @@ def test_solution_matches_dense(count, reach, choices, sides):
 def test_damping_holding_and_a_new_gradient(count, reach):
     system = RandomSystem(count + 1, count, reach)
     n = len(system.hessian)
-    damping, free = system.rng.random(n), system.rng.random(n) > 0.2
+    damping = system.rng.random(n)
+    free = system.rng.random(n) > 0.2
     system.cholesky.pivoting.shifts[:] = np.where(free, damping, np.inf)
     system.cholesky.factorize()
     gradient = system.rng.normal(size=n)
@@ -83,8 +88,10 @@ def test_damping_holding_and_a_new_gradient(count, reach):
 
 def test_sums_over_records():
     system = RandomSystem(5, 40, 20)
-    records, n = system.cholesky.records, len(system.hessian)
-    gradient, x = np.empty(n), system.rng.normal(size=n)
+    records = system.cholesky.records
+    n = len(system.hessian)
+    gradient = np.empty(n)
+    x = system.rng.normal(size=n)
     sum_rows(records, False, gradient, 0)
     np.testing.assert_allclose(gradient, system.gradients[0])
     assert curvature(records, x) == pytest.approx(x @ system.hessian @ x)

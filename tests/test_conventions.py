@@ -12,12 +12,15 @@ EDGES = [(0, 1), (1, 2), (2, 0)]
 @pytest.fixture(params=[ft.SE2, ft.SE3], ids=["SE2", "SE3"])
 def loop(request):
     """The poses, measurements and information, and a check of a peer's covariance of pose 2."""
-    group, rng = request.param, np.random.default_rng(0)
+    group = request.param
+    rng = np.random.default_rng(0)
     poses = group.exp(rng.normal(size=(3, group.dim)))
     a, b = np.transpose(EDGES)
-    steps, roots = poses[a].inverse() @ poses[b], rng.normal(size=(3, 8, group.dim))
+    steps = poses[a].inverse() @ poses[b]
+    roots = rng.normal(size=(3, 8, group.dim))
     information = roots.mT @ roots
-    x, graph = ft.Variables("x", group), ft.Graph()
+    x = ft.Variables("x", group)
+    graph = ft.Graph()
     graph.set(x[0:3], poses)
     graph.fix(x[0])
     graph.add(ft.between(x[a], x[b], steps, noise=ft.Noise.information(information)))
@@ -33,9 +36,11 @@ def loop(request):
 
 
 def test_gtsam(loop):
-    gtsam, (poses, steps, information, check) = pytest.importorskip("gtsam"), loop
+    gtsam = pytest.importorskip("gtsam")
+    (poses, steps, information, check) = loop
     name = f"Pose{poses.point_size}"
-    graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+    graph = gtsam.NonlinearFactorGraph()
+    values = gtsam.Values()
 
     def pose(own):
         return gtsam.Pose2(*own.to_xytheta()) if own.dim == 3 else gtsam.Pose3(own.to_matrix())
@@ -51,7 +56,8 @@ def test_gtsam(loop):
 
 
 def test_g2o(loop, tmp_path):
-    g2o, (poses, steps, information, check) = pytest.importorskip("g2opy"), loop
+    g2o = pytest.importorskip("g2opy")
+    (poses, steps, information, check) = loop
     tag = "SE2" if poses.dim == 3 else "SE3:QUAT"
 
     def text(pose, *more):
@@ -63,7 +69,8 @@ def test_g2o(loop, tmp_path):
     for (a, b), step, weight in zip(EDGES, steps, weights, strict=True):
         lines.append(f"EDGE_{tag} {a} {b} {text(step, *weight[np.triu_indices(poses.dim)])}")
     (tmp_path / "loop.g2o").write_text("\n".join(lines) + "\n")
-    optimizer, blocks = g2o.SparseOptimizer(), g2o.BlockSolverX(g2o.LinearSolverEigenX())
+    optimizer = g2o.SparseOptimizer()
+    blocks = g2o.BlockSolverX(g2o.LinearSolverEigenX())
     optimizer.set_algorithm(g2o.OptimizationAlgorithmGaussNewton(blocks))
     optimizer.load(str(tmp_path / "loop.g2o"))
     optimizer.vertex(0).set_fixed(True)
@@ -88,14 +95,16 @@ def example_residual(step, a, turn_a, b, turn_b):
     if step.dim == 3:
         seen = Rotation.from_euler("z", -turn_a[0]).as_matrix()[:2, :2] @ (b - a)
         return np.append(seen - step.translation, ft.wrap_angle(turn_b - turn_a - step.angle))
-    first, second = Rotation.from_quat(turn_a), Rotation.from_quat(turn_b)
+    first = Rotation.from_quat(turn_a)
+    second = Rotation.from_quat(turn_b)
     left = step.rotation.to_scipy() * (first.inv() * second).inv()
     seen = first.inv().apply(b - a)
     return np.append(seen - step.translation, 2 * left.as_quat(canonical=True)[:3])
 
 
 def test_ceres(loop):
-    ceres, (poses, steps, information, check) = pytest.importorskip("pyceres"), loop
+    ceres = pytest.importorskip("pyceres")
+    (poses, steps, information, check) = loop
     rows = poses.to_xytheta() if poses.dim == 3 else poses.to_xyz_xyzw()
     blocks = [[part.copy() for part in np.split(row, [poses.point_size])] for row in rows]
     sizes = [len(part) for part in blocks[0]] * 2
@@ -103,7 +112,8 @@ def test_ceres(loop):
     class Edge(ceres.CostFunction):
         def __init__(self, step, weight):
             super().__init__()
-            self.step, self.root = step, np.linalg.cholesky(weight).T
+            self.step = step
+            self.root = np.linalg.cholesky(weight).T
             self.set_num_residuals(poses.dim)
             self.set_parameter_block_sizes(sizes)
 
@@ -129,7 +139,8 @@ def test_ceres(loop):
         problem.set_manifold(turn, ceres.EigenQuaternionManifold())
     for part in blocks[0]:
         problem.set_parameter_block_constant(part)
-    covariance, (place, turn) = ceres.Covariance(ceres.CovarianceOptions()), blocks[2]
+    covariance = ceres.Covariance(ceres.CovarianceOptions())
+    (place, turn) = blocks[2]
     assert covariance.compute([(place, place), (place, turn), (turn, turn)], problem)
     block = covariance.get_covariance_block_tangent_space
     found = [[block(a, b, problem) for b in blocks[2]] for a in blocks[2]]
@@ -137,7 +148,8 @@ def test_ceres(loop):
 
 
 def test_bad_arguments_are_named():
-    pose, eye = ft.SE3.identity(2), np.eye(6)
+    pose = ft.SE3.identity(2)
+    eye = np.eye(6)
     for error, words, arguments, options in [
         (ft.InvalidValueError, "g2o-vertex, g2o-edge", (eye, pose), {"source": "g2o"}),
         (ft.ShapeError, r"\(..., 6, 6\)", (np.eye(3), pose), {}),
@@ -153,7 +165,8 @@ def test_bad_arguments_are_named():
 @pytest.mark.parametrize("length", [0.7, 4.0])
 def test_a_loss_of_the_same_name_and_scale_gives_the_same_cost(name, length):
     gtsam, ceres = map(pytest.importorskip, ("gtsam", "pyceres"))
-    x, graph = ft.Variables("x", ft.Scalar), ft.Graph()
+    x = ft.Variables("x", ft.Scalar)
+    graph = ft.Graph()
     graph.set(x[0], length)
     graph.add(ft.prior(x[0], 0.0, noise=ft.Noise.sigma(1.0), loss=getattr(ft, name)(1.5)))
     cost = ft.solve(graph).initial_cost

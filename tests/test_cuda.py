@@ -130,7 +130,8 @@ def test_a_residual_that_is_nan_at_the_start_is_named():
 
 
 def test_a_variable_that_is_too_large_is_refused():
-    graph, wide = ft.Graph(), ft.Variables("wide", ft.Vec(30))
+    graph = ft.Graph()
+    wide = ft.Variables("wide", ft.Vec(30))
     graph.set(wide[0], np.zeros(30))
     graph.add(ft.prior(wide[0], np.ones(30), noise=UNIT))
     with pytest.raises(ft.DeviceError, match="over 24 components"):
@@ -156,7 +157,8 @@ def test_too_little_memory_is_an_error():
 def test_auto_keeps_within_the_memory_that_is_free():
     import cupy
 
-    graph, pool = ft.simulate_bundle(100, 3000).graph, cupy.get_default_memory_pool()
+    graph = ft.simulate_bundle(100, 3000).graph
+    pool = cupy.get_default_memory_pool()
     assert ft.solve(graph, device="cuda").linear_solver == "dense-schur"
     pool.free_all_blocks()
     pool.set_limit(size=pool.used_bytes() + (1 << 26))

@@ -46,7 +46,8 @@ def assorted(pose: ft.SE2, v: ft.Vec2):
 
 
 def test_factors_give_the_numbers_of_the_cpu_kernels(run_on_host):
-    rng, (graph, _, _) = np.random.default_rng(0), pinhole_scene()
+    rng = np.random.default_rng(0)
+    (graph, _, _) = pinhole_scene()
     x, v = ft.Variables("x", ft.SE2), ft.Variables("v", ft.Vec2)
     graph.set(x[0:40], ft.SE2.exp(rng.normal(size=(40, 3))))
     graph.set(v[0:40], rng.normal(size=(40, 2)))
@@ -54,7 +55,8 @@ def test_factors_give_the_numbers_of_the_cpu_kernels(run_on_host):
     graph.add(assorted(x[0:40], v[rng.permutation(40)], noise=noise, loss=ft.Cauchy(1.5)))
     problem = Problem.of(graph)
     for batch in problem.batches:
-        residual, inputs = batch.form.residual, batch.ports(problem.values)
+        residual = batch.form.residual
+        inputs = batch.ports(problem.values)
         widths = residual.size * (sum(residual.dims) + 1), 1
         expected = [Port(np.empty((batch.count, width))) for width in widths]
         Launch().add(batch.kernel("jacobian"), inputs + expected, batch.count).run()
@@ -66,8 +68,10 @@ def test_factors_give_the_numbers_of_the_cpu_kernels(run_on_host):
 
 
 def test_a_product_adds_up_over_the_factors(run_on_host):
-    rng, count = np.random.default_rng(0), 50
-    jacobians, cameras = rng.normal(size=(count, 2, 8)), rng.normal(size=(6, 4))
+    rng = np.random.default_rng(0)
+    count = 50
+    jacobians = rng.normal(size=(count, 2, 8))
+    cameras = rng.normal(size=(6, 4))
     own, seen = rng.integers(0, 6, (2, count), np.int32)
     seen[:32] = 4  # a whole warp on one row
     expected, found = np.zeros((2, 6, 3))
@@ -87,7 +91,8 @@ def test_solves_end_as_on_the_cpu(stand_in, make, linear_solver):
 
 @pytest.fixture
 def graph():
-    graph, v = ft.Graph(), ft.Variables("v", ft.Vec2)
+    graph = ft.Graph()
+    v = ft.Variables("v", ft.Vec2)
     graph.add(ft.prior(v[0], [1, 2], noise=UNIT))
     return graph
 

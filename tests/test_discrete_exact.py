@@ -111,7 +111,8 @@ def test_weights_beyond_the_range_of_doubles():
 
 @pytest.mark.parametrize("features", [400, 10_000])
 def test_naive_bayes_does_not_underflow(features):
-    net, table = ft.discrete.BayesNet(), np.array([[0.99, 0.01], [0.01, 0.99]])
+    net = ft.discrete.BayesNet()
+    table = np.array([[0.99, 0.01], [0.01, 0.99]])
     net.add("class", 2, [0.3, 0.7])
     for feature in range(features + 1):
         net.add(f"f{feature}", 2, table, "class")
@@ -126,13 +127,18 @@ def test_naive_bayes_does_not_underflow(features):
 
 
 def test_a_long_chain_matches_forward_backward_and_viterbi():
-    steps, move = 100_000, np.array([[0.9, 0.1], [0.3, 0.7]])
+    steps = 100_000
+    move = np.array([[0.9, 0.1], [0.3, 0.7]])
     seen = np.random.default_rng(0).random((steps, 2))
     chain = ft.discrete.FactorGraph()
     x = chain.add_variables("x", steps)
     chain.add_factors([x[:-1], x[1:]], move)
     (m00, m01), (m10, m11) = move.tolist()
-    forward, backward, log_total, (a, b), best = [], [(1, 1)], 0.0, (1, 1), (0, 0)
+    forward = []
+    backward = [(1, 1)]
+    log_total = 0.0
+    (a, b) = (1, 1)
+    best = (0, 0)
     for s0, s1 in seen.tolist():
         log_total += math.log(total := a * s0 + b * s1)
         forward.append((a := a * s0 / total, b := b * s1 / total))
@@ -154,7 +160,9 @@ def test_a_long_chain_matches_forward_backward_and_viterbi():
 def test_variables_with_many_states_match_enumeration(extreme):
     sizes = np.array([37, 2, 18, 3, 41])
     for seed in range(12):
-        rng, graph, operands = np.random.default_rng(seed), ft.discrete.FactorGraph(), []
+        rng = np.random.default_rng(seed)
+        graph = ft.discrete.FactorGraph()
+        operands = []
         for variable, size in enumerate(sizes):
             graph.add_variable(f"v{variable}", size)
             operands += [np.ones(size), [variable]]
@@ -191,10 +199,13 @@ def test_the_reference_networks():
 
 
 def test_the_uai_competition_models():
-    known, published_count = reference("uai"), 0
+    known = reference("uai")
+    published_count = 0
     for path in sorted(data_file("discrete/uai").glob("*.uai")):
-        graph, evidence = ft.discrete.read(path), ft.discrete.read_evidence(f"{path}.evid")
-        posterior, entry = graph.infer(evidence), known.get(path.stem, {})
+        graph = ft.discrete.read(path)
+        evidence = ft.discrete.read_evidence(f"{path}.evid")
+        posterior = graph.infer(evidence)
+        entry = known.get(path.stem, {})
         if entry.get("log10_z") is not None:
             assert posterior.log_evidence == pytest.approx(
                 entry["log10_z"] * math.log(10), abs=1e-6
@@ -243,7 +254,8 @@ def test_a_query_leaves_out_what_it_does_not_need():
 
 
 def test_trees_are_reused_until_the_model_changes(monkeypatch):
-    built, build = [], model.junction_tree
+    built = []
+    build = model.junction_tree
     monkeypatch.setattr(model, "junction_tree", lambda *args: built.append(1) or build(*args))
     net = sprinkler()
     answers = [net.infer({"wet": state}).marginals["rain"][1] for state in ("yes", "no", "yes")]
@@ -261,12 +273,14 @@ def test_minimum_fill_counts_its_cliques_and_keeps_groups():
         sizes, groups = rng.integers([[2], [0]], [[4], [2]], (2, 30), dtype=np.int32)
         scopes = Lists(np.arange(0, edges.size + 1, 2, dtype=np.int32), edges.ravel())
         order, entries = minimum_fill(adjacency(scopes, 30), sizes, groups)
-        joined, total = np.eye(30, dtype=bool), 0
+        joined = np.eye(30, dtype=bool)
+        total = 0
         joined[tuple(edges.T)] = joined[tuple(edges.T[::-1])] = True
         for variable in order:
             clique = np.flatnonzero(joined[variable])
             total += math.prod(sizes[clique].tolist())
-            joined[np.ix_(clique, clique)], joined[:, variable] = True, False
+            joined[np.ix_(clique, clique)] = True
+            joined[:, variable] = False
         assert (sorted(order), list(groups[order])) == (list(range(30)), sorted(groups))
         assert entries == pytest.approx(total)
 

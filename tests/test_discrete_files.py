@@ -96,7 +96,8 @@ def test_each_format_however_it_is_saved(name, tmp_path):
 
 @pytest.mark.parametrize("name", [*TEXTS, "n.alist"])
 def test_damage_gives_a_model_or_a_typed_error(name, tmp_path):
-    pieces, refusals = re.findall(r"\w+|\W", TEXTS.get(name, ALIST)), []
+    pieces = re.findall(r"\w+|\W", TEXTS.get(name, ALIST))
+    refusals = []
     for place in range(len(pieces)):
         for rest in ([], pieces[place + 1 :], ["7", *pieces[place + 1 :]]):
             try:
@@ -200,14 +201,16 @@ def test_an_order_in_doubt_is_asked_for(tmp_path):
 
 def test_a_wide_noisy_max_with_strengths_in_a_cycle(tmp_path):
     """Each parent's rows are for its states b, c and a. The child's first state is its highest."""
-    names, states = [f"p{k}" for k in range(300)], '<state id="a"/><state id="b"/><state id="c"/>'
+    names = [f"p{k}" for k in range(300)]
+    states = '<state id="a"/><state id="b"/><state id="c"/>'
     prior = "<probabilities>.994 .002 .004</probabilities>"
     nodes = "".join(f'<cpt id="{name}">{states}{prior}</cpt>' for name in names)
     nodes += f"""<noisymax id="y">{states}<parents>{" ".join(names)}</parents>
         <strengths>{"1 2 0 " * 300}</strengths>
         <parameters>{".5 .3 .2 .1 .2 .7 0 0 1 " * 300} .01 .04 .95</parameters></noisymax>"""
     net = read(tmp_path, "n.xdsl", f"<smile><nodes>{nodes}</nodes></smile>")
-    at_most_b, only_c = 0.99 * (1 - 0.0014) ** 300, 0.95 * (1 - 0.0028) ** 300
+    at_most_b = 0.99 * (1 - 0.0014) ** 300
+    only_c = 0.95 * (1 - 0.0028) ** 300
     expected = [1 - at_most_b, at_most_b - only_c, only_c]
     for result in (net.infer(), net.propagate(), net.to_factor_graph().infer()):
         assert_allclose(result.marginals["y"], expected)
@@ -263,10 +266,8 @@ def test_written_models_read_back(make, name, tmp_path):
 
 
 def test_any_printable_name_survives_and_a_refusal_keeps_the_old_file(tmp_path):
-    names, path = (
-        ["a b", 'q"\\', "//", "/*", "x;{}", "größe", "table", "property"],
-        tmp_path / "n.bif",
-    )
+    names = ["a b", 'q"\\', "//", "/*", "x;{}", "größe", "table", "property"]
+    path = tmp_path / "n.bif"
     net = ft.discrete.BayesNet()
     for name in names:
         parents = net.variables[-1:]
@@ -329,7 +330,8 @@ def test_result_files_of_any_year(start, tmp_path):
 
 
 def test_results_are_written(tmp_path):
-    net, seen = sprinkler(), {"wet": "yes"}
+    net = sprinkler()
+    seen = {"wet": "yes"}
 
     def written(name, answer):
         ft.discrete.write_result(tmp_path / name, net, answer)
@@ -353,7 +355,8 @@ def test_dialects_of_one_net_agree(tmp_path):
     dogs = real("formats/javabayes-dog-problem.bif"), real("formats/javabayes-dog-v03.xml")
     for dog in (*dogs, read(tmp_path, "dog.xml", older)):
         assert_allclose(dog.table(2)[..., 0], [[0.99, 0.97], [0.9, 0.3]])
-    alarm, hugin = real("bif/alarm.bif"), real("formats/bnlearn-alarm.net")
+    alarm = real("bif/alarm.bif")
+    hugin = real("formats/bnlearn-alarm.net")
     for name in alarm.variables:
         assert_allclose(hugin.table(name), alarm.table(name))
     assert real("formats/hugin-asia.net").infer().marginals["D"][0] == pytest.approx(0.4359706)

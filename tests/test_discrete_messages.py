@@ -43,7 +43,8 @@ def test_trees_match_enumeration(maximize, schedule, damping):
 
 def flooding(graph, evidence, iterations, damping, maximize):
     """Textbook parallel updates, from the tables of one variable onwards."""
-    factors, reduce = graph.factors(), np.max if maximize else np.sum
+    factors = graph.factors()
+    reduce = np.max if maximize else np.sum
     sent = {}
     for f, (scope, table) in enumerate(factors):
         for name, size in zip(scope, table.shape, strict=True):
@@ -74,7 +75,9 @@ def flooding(graph, evidence, iterations, damping, maximize):
     ("size", "maximize", "damping"), list(itertools.product((2, 3), (0, 1), (0, 0.4)))
 )
 def test_loopy_messages_match_the_textbook(size, maximize, damping):
-    rng, graph, evidence = np.random.default_rng(0), ft.discrete.FactorGraph(), {"x[0,1]": 1}
+    rng = np.random.default_rng(0)
+    graph = ft.discrete.FactorGraph()
+    evidence = {"x[0,1]": 1}
     x = graph.add_variables("x", (3, 3), size)
     graph.add_factors([x], rng.random((3, 3, size)))
     graph.add_factors([x[:-1], x[1:]], 0.3 + rng.random((2, 3, size, size)))
@@ -124,7 +127,8 @@ def test_a_parity_factor_over_many_unknown_bits():
 @pytest.mark.parametrize("name", ["MACKAY_504_1008", "WIMAX_288_576"])
 @pytest.mark.parametrize("maximize", [False, True])
 def test_ldpc_codes_decode(name, maximize):
-    code, sigma = ft.discrete.read(data_file(f"discrete/ldpc/{name}.alist")), 0.7
+    code = ft.discrete.read(data_file(f"discrete/ldpc/{name}.alist"))
+    sigma = 0.7
     received = np.random.default_rng(0).normal(1, sigma, len(code.variables))
     odds = 2 * received / sigma**2
     assert (received < 0).mean() > 0.05

@@ -16,8 +16,11 @@ def test_structure_matches_networkx():
         rng = np.random.default_rng(seed)
         net, _ = random_net(rng)
         dag = nx.DiGraph({name: net.children(name) for name in net.variables})
-        names, (i, j) = rng.permutation(net.variables).tolist(), rng.integers(1, 3, 2)
-        a, b, given = names[:i], names[i : i + j], names[i + j :][: rng.integers(4)]
+        names = rng.permutation(net.variables).tolist()
+        (i, j) = rng.integers(1, 3, 2)
+        a = names[:i]
+        b = names[i : i + j]
+        given = names[i + j :][: rng.integers(4)]
         separated = nx.is_d_separator(dag, set(a), set(b), set(given))
         assert net.d_separated(a, b, given) == separated
         assert any(path.active for path in net.paths(a, b, given)) != separated

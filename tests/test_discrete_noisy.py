@@ -36,14 +36,17 @@ def noisy_table(effects, leak):
 
 
 def random_noisy_net(rng, count=8, *, tree=False, zeros=0.2):
-    net, sizes, operands = ft.discrete.BayesNet(), rng.choice([1, 2, 2, 2, 2, 3, 3, 5], count), []
+    net = ft.discrete.BayesNet()
+    sizes = rng.choice([1, 2, 2, 2, 2, 3, 3, 5], count)
+    operands = []
     component = np.arange(count)
     for child in range(count):
         parents = rng.permutation(child)[: rng.integers(6)]
         if tree:
             parents = parents[np.unique(component[parents], return_index=True)[1]]
             component[np.isin(component, component[parents])] = child
-        names, size = [f"v{parent}" for parent in parents], sizes[child]
+        names = [f"v{parent}" for parent in parents]
+        size = sizes[child]
         if rng.random() < 0.7:
             effects = [distributions((sizes[parent], size), rng, zeros) for parent in parents]
             leak = distributions(size, rng, zeros)
@@ -152,7 +155,8 @@ def diagnosis(priors, chances, leak):
 @pytest.fixture(scope="module")
 def wide():
     rng = np.random.default_rng(0)
-    priors, chances = rng.uniform(1e-4, 2e-3, 1000), rng.uniform(0.05, 0.95, 1000)
+    priors = rng.uniform(1e-4, 2e-3, 1000)
+    chances = rng.uniform(0.05, 0.95, 1000)
     return diagnosis(priors, [chances], 1e-4), priors, chances
 
 
@@ -161,7 +165,8 @@ def test_the_posteriors_of_a_thousand_causes(wide):
     stays_off = (1 - 1e-4) * np.prod(1 - priors * chances)
     off_if_present = stays_off * (1 - chances) / (1 - priors * chances)
     present = priors * (1 - off_if_present) / (1 - stays_off)
-    causes, seen = net.variables[:-1], {"s0": 1}
+    causes = net.variables[:-1]
+    seen = {"s0": 1}
     assert net.infer(seen).log_evidence == pytest.approx(math.log(1 - stays_off))
     for result in (net.infer(seen), net.propagate(seen), net.to_factor_graph(seen).infer()):
         assert_allclose(result.marginals[causes][:, 1], present, rtol=1e-9)
@@ -196,10 +201,8 @@ def test_the_best_count_of_equal_causes():
 def test_absent_signs_cost_nothing():
     """Against inclusion and exclusion over the present ones (Heckerman's Quickscore)."""
     rng = np.random.default_rng(0)
-    priors, chances = (
-        rng.uniform(0, 0.05, 200),
-        rng.random((63, 200)) * (rng.random((63, 200)) < 0.3),
-    )
+    priors = rng.uniform(0, 0.05, 200)
+    chances = rng.random((63, 200)) * (rng.random((63, 200)) < 0.3)
     expected = 0
     for are_off in itertools.product([0, 1], repeat=3):
         off = np.array([*are_off, *[1] * 60], bool)
@@ -213,7 +216,8 @@ def test_absent_signs_cost_nothing():
 def test_many_signs_of_few_causes_cost_what_their_tables_would():
     rng = np.random.default_rng(0)
     chances = rng.random((80, 12)) * (rng.random((80, 12)) < 0.7)
-    net, evidence = diagnosis([0.1] * 12, chances, 0.01), {f"s{sign}": 1 for sign in range(80)}
+    net = diagnosis([0.1] * 12, chances, 0.01)
+    evidence = {f"s{sign}": 1 for sign in range(80)}
     present = np.indices([2] * 12).reshape(12, -1)
     logs = np.log1p(-0.99 * np.exp(np.log1p(-chances) @ present)).sum(axis=0)
     logs += np.log(np.where(present, 0.1, 0.9)).sum(axis=0)

@@ -20,7 +20,9 @@ NAMES = [f"v{variable}" for variable in range(COUNT)]
 def random_factors(seed, is_net):
     """Sizes, factors and their product. No order of variables follows from another."""
     rng = np.random.default_rng(seed)
-    sizes, order, factors = np.sort(rng.integers(2, 5, COUNT)), rng.permutation(COUNT), []
+    sizes = np.sort(rng.integers(2, 5, COUNT))
+    order = rng.permutation(COUNT)
+    factors = []
     for place, child in enumerate(order.tolist()):
         scope = [*rng.permutation(order[:place])[: rng.integers(1, 4)].tolist(), child]
         table = random_table(sizes[scope], rng, 0) ** 3
@@ -59,7 +61,8 @@ def gum():
 @pytest.mark.parametrize("suffix", ["bif", "bifxml", "net", "uai", "xdsl"])
 def test_nets_that_agrum_wrote(gum, suffix, tmp_path):
     for seed in SEEDS:
-        (sizes, factors, joint), net = random_factors(seed, True), gum.BayesNet()
+        (sizes, factors, joint) = random_factors(seed, True)
+        net = gum.BayesNet()
         for name, size in zip(NAMES, sizes, strict=True):
             net.add(gum.RangeVariable(name, name, 0, size - 1))
         for scope, table in factors:
@@ -72,7 +75,8 @@ def test_nets_that_agrum_wrote(gum, suffix, tmp_path):
 
 def test_random_fields_that_agrum_wrote(gum, tmp_path):
     for seed in SEEDS:
-        (sizes, factors, joint), field = random_factors(seed, False), gum.MarkovRandomField()
+        (sizes, factors, joint) = random_factors(seed, False)
+        field = gum.MarkovRandomField()
         for name, size in zip(NAMES, sizes, strict=True):
             field.add(gum.RangeVariable(name, name, 0, size - 1))
         for scope, table in factors:
@@ -109,10 +113,8 @@ def pgmpy():
 )
 def test_nets_that_pgmpy_wrote(pgmpy, writer, suffix, tmp_path):
     for seed in SEEDS:
-        (sizes, factors, joint), net = (
-            random_factors(seed, True),
-            pgmpy.models.DiscreteBayesianNetwork(),
-        )
+        (sizes, factors, joint) = random_factors(seed, True)
+        net = pgmpy.models.DiscreteBayesianNetwork()
         net.add_nodes_from(NAMES)
         states = {
             name: [f"({k}, {k + 1}]" if seed % 2 else f"level {k}" for k in range(size)]
@@ -131,10 +133,8 @@ def test_nets_that_pgmpy_wrote(pgmpy, writer, suffix, tmp_path):
 
 def test_random_fields_that_pgmpy_wrote(pgmpy, tmp_path):
     for seed in SEEDS:
-        (_, factors, joint), field = (
-            random_factors(seed, False),
-            pgmpy.models.DiscreteMarkovNetwork(),
-        )
+        (_, factors, joint) = random_factors(seed, False)
+        field = pgmpy.models.DiscreteMarkovNetwork()
         field.add_nodes_from(NAMES)
         for scope, table in factors:
             names = [NAMES[v] for v in scope]
@@ -146,7 +146,8 @@ def test_random_fields_that_pgmpy_wrote(pgmpy, tmp_path):
 @pytest.mark.parametrize(("reader", "is_net"), [("BIF", True), ("UAI", True), ("UAI", False)])
 def test_pgmpy_reads_ours(pgmpy, reader, is_net, tmp_path):
     for seed in SEEDS[:3]:
-        (sizes, factors, joint), path = random_factors(seed, is_net), tmp_path / f"n.{reader}"
+        (sizes, factors, joint) = random_factors(seed, is_net)
+        path = tmp_path / f"n.{reader}"
         ft.discrete.write(path, ours(sizes, factors, is_net), dialect="pgmpy")
         theirs = getattr(pgmpy.readwrite, f"{reader}Reader")(str(path)).get_model()
         engine = pgmpy.inference.VariableElimination(theirs)

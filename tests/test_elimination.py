@@ -9,7 +9,8 @@ from oracles import UNIT, Loop, data_file, finite_differences
 import factree as ft
 from factree.symbolic.orderings import METHOD_NAMES
 
-x, mark = ft.Variables("x", ft.Scalar), ft.Variables("l", ft.Scalar)
+x = ft.Variables("x", ft.Scalar)
+mark = ft.Variables("l", ft.Scalar)
 SOLVERS = ["qr", "cholesky"]
 
 
@@ -21,8 +22,11 @@ class RandomLinear:
     """Linear factors on vectors of mixed sizes, with their dense rows beside them."""
 
     def __init__(self, seed, count=25):
-        self.rng, self.graph = np.random.default_rng(seed), ft.Graph()
-        self.keys, self.starts, self.rows = [], [0], []
+        self.rng = np.random.default_rng(seed)
+        self.graph = ft.Graph()
+        self.keys = []
+        self.starts = [0]
+        self.rows = []
         for _ in range(count):
             self.graph.add(self.factor_on([self.new_variable()]))
         for _ in range(count):
@@ -40,7 +44,9 @@ class RandomLinear:
             if len(members) == 1
             else self.rng.integers(1, 12)
         )
-        row, blocks, sigmas = np.zeros((height, 400)), [], self.rng.uniform(0.5, 2, height)
+        row = np.zeros((height, 400))
+        blocks = []
+        sigmas = self.rng.uniform(0.5, 2, height)
         for k in members:
             blocks.append(
                 (self.keys[k], self.rng.normal(size=(height, self.keys[k].family.space.dim)))
@@ -76,7 +82,8 @@ def test_matrices_conditionals_and_the_mean(seed, solver):
     close(np.concatenate([solution[key] for key in linear.index]), expected)
 
     order = [system.keys[k] for k in np.random.default_rng(seed).permutation(25)]
-    net, (a, b) = linear.eliminate(ordering=order, linear_solver=solver), system.dense(order)
+    net = linear.eliminate(ordering=order, linear_solver=solver)
+    (a, b) = system.dense(order)
     root, target = net.square_root()
     close(root.toarray(), np.linalg.cholesky(a.T @ a).T)
     close(root.T @ target, a.T @ b)
@@ -93,11 +100,14 @@ def test_matrices_conditionals_and_the_mean(seed, solver):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_partial_elimination_marginals_and_conditioning(seed, solver):
     system = RandomLinear(seed)
-    linear, gone = ft.linearize(system.graph), system.keys[: 4 * seed + 1]
+    linear = ft.linearize(system.graph)
+    gone = system.keys[: 4 * seed + 1]
     net = linear.eliminate(gone, linear_solver=solver)
     kept = list(net.remaining.index)
-    (a, b), size = system.dense(gone + kept), system.starts[len(gone)]
-    mean, covariance = np.linalg.lstsq(a, b)[0], np.linalg.inv(a.T @ a)
+    (a, b) = system.dense(gone + kept)
+    size = system.starts[len(gone)]
+    mean = np.linalg.lstsq(a, b)[0]
+    covariance = np.linalg.inv(a.T @ a)
     for marginal in (net.remaining, linear.marginalize(gone)):
         close(np.linalg.inv(marginal.information()[0].toarray()), covariance[size:, size:])
         close(marginal.solve().vector, mean[size:])
@@ -134,7 +144,8 @@ def test_updates_give_the_r_of_all_rows_and_say_which_changed(seed):
     system = RandomLinear(seed, 12)
     net = ft.linearize(system.graph).eliminate()
     for step in range(10):
-        before, addition = {conditional.variable: conditional for conditional in net}, ft.Graph()
+        before = {conditional.variable: conditional for conditional in net}
+        addition = ft.Graph()
         if step % 2:
             addition.add(system.factor_on([system.new_variable()]))
         addition.add(
@@ -186,7 +197,8 @@ def test_the_corridor():
             noise=ft.Noise.sigma(0.2),
         )
     )
-    solution, linear = ft.solve(graph), ft.linearize(graph)
+    solution = ft.solve(graph)
+    linear = ft.linearize(graph)
     assert linear.information()[0].nnz == 30
     sigmas = np.sqrt(solution.joint_covariance(x[0:6], mark[0:2]).diagonal())
     close(sigmas, [0.01, 0.1, 0.137, 0.162, 0.186, 0.205, 0.167, 0.210], 6e-4)
@@ -197,7 +209,8 @@ def test_the_corridor():
 
 
 def test_fill_of_a_chain_with_landmarks():
-    graph, j = ft.Graph(), np.arange(12)[:, None]
+    graph = ft.Graph()
+    j = np.arange(12)[:, None]
     graph.add(ft.between(x[0:59], x[1:60], 1.0, noise=UNIT))
     graph.add(ft.between(x[50 * j // 11 + np.arange(10)], mark[j], 0.0, noise=UNIT))
     assert ft.linearize(graph).adjacency().nnz == 2 * 179
@@ -225,8 +238,11 @@ def test_the_ring_under_every_ordering():
     sightings = np.array(
         [(t, j) for t, seen in enumerate(scene["points_seen_from_pose"]) for j in seen]
     )
-    pose, point, graph = ft.Variables("pose", ft.SE3), ft.Variables("point", ft.Vec3), ft.Graph()
-    angles, rng = 2 * np.pi * np.arange(60) / 60, np.random.default_rng(0)
+    pose = ft.Variables("pose", ft.SE3)
+    point = ft.Variables("point", ft.Vec3)
+    graph = ft.Graph()
+    angles = 2 * np.pi * np.arange(60) / 60
+    rng = np.random.default_rng(0)
     poses = ft.SE3.exp(np.outer(angles, [0, 0, 0, 0, 0, 1])) @ ft.SE3.exp([10, 0, 0, 0, 0, 0])
     points = np.array(scene["points"])
 

@@ -52,7 +52,8 @@ def test_priors(angle):
         assert_derivatives_match(
             kind, [measured.retract(tangent_with_angle(group, angle, rng)), measured], 1
         )
-    measured, offset = random(ft.SE3, rng), random(ft.SE3, rng)
+    measured = random(ft.SE3, rng)
+    offset = random(ft.SE3, rng)
     pose = measured.retract(tangent_with_angle(ft.SE3, angle, rng)) @ offset.inverse()
     assert_derivatives_match(g2o.prior_se3, [pose, measured, offset], 1)
     direction = ft.Unit3.from_vector([1, 2, -3])
@@ -82,11 +83,9 @@ def test_planar_landmarks(angle, bearing):
 @pytest.mark.parametrize("angle", [*ERROR_ANGLES[:-1], 3.1])
 def test_spatial_landmarks(angle):
     rng = np.random.default_rng(5)
-    pose, other, measured = (
-        random(ft.SE3, rng),
-        random(ft.SE3, rng),
-        ft.Unit3.from_vector([1, 2, 2]),
-    )
+    pose = random(ft.SE3, rng)
+    other = random(ft.SE3, rng)
+    measured = ft.Unit3.from_vector([1, 2, 2])
     point = pose @ (4 * measured.retract([0, angle]).vector)
     residual = np.hstack(landmarks.bearing_range_3d.function(pose, point, measured, 3.0))
     np.testing.assert_allclose(residual, [0, angle, 1], atol=1e-12)

@@ -81,11 +81,13 @@ def records(text):
 
 def test_the_cost_of_similarities_is_g2os(read):
     """g2opy has the types but not their tags, so this follows what g2o's reader does."""
-    g2o, rows = pytest.importorskip("g2opy"), records(SIMILARITIES)
+    g2o = pytest.importorskip("g2opy")
+    rows = records(SIMILARITIES)
     a, b, measured = (
         g2o.Sim3(np.array(n)).inverse() for n in (rows[0][2:9], rows[1][2:9], rows[2][3:10])
     )
-    error, information = (measured * a * b.inverse()).log(), np.zeros((7, 7))
+    error = (measured * a * b.inverse()).log()
+    information = np.zeros((7, 7))
     information[np.triu_indices(7)] = rows[2][10:]
     expected = error @ (information + np.triu(information, 1).T) @ error / 2
     assert cost(read(SIMILARITIES)) == pytest.approx(expected, rel=1e-9)
@@ -224,7 +226,8 @@ def test_files_that_are_no_graph(read):
 
 
 def test_damaged_files_are_read_or_refused_cleanly(read):
-    rng, outcomes = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    outcomes = set()
     for text in (PLANAR, SPATIAL, SIMILARITIES) * 100:
         damaged = bytearray(text.encode())
         for place in rng.integers(len(damaged), size=2):
@@ -254,7 +257,8 @@ def test_each_part_with_no_anchor_gets_one(read):
         "EDGE_SE2 5 3 1 0 0\nEDGE_SE2 8 9 1 0 0\nEDGE_SE2 20 21 1 0 0\n"
         "EDGE_PRIOR_SE2 21 4 0 0\nVERTEX_SE2 30 0 0 0\nEDGE_SE2_XY 5 5 0 1"
     )
-    poses, solution = graph.keys("pose"), ft.solve(graph)
+    poses = graph.keys("pose")
+    solution = ft.solve(graph)
     assert poses[graph.is_fixed(poses)].ids.tolist() == [3, 8]
     assert "unit weight" in graph.notes[0]
     assert "Fixed pose[3, 8]" in graph.notes[-1]
@@ -360,11 +364,11 @@ def test_a_private_format_is_refused():
 
 @pytest.mark.parametrize("group", [ft.SE2, ft.SE3, ft.Sim3])
 def test_a_graph_built_in_python_keeps_its_cost_to_first_order(group, tmp_path):
-    rng, x, graph = np.random.default_rng(0), ft.Variables("x", group), ft.Graph()
-    poses, noise = (
-        group.exp(rng.normal(size=(4, group.dim))),
-        ft.Noise.sqrt_information(rng.normal(size=(group.dim,) * 2)),
-    )
+    rng = np.random.default_rng(0)
+    x = ft.Variables("x", group)
+    graph = ft.Graph()
+    poses = group.exp(rng.normal(size=(4, group.dim)))
+    noise = ft.Noise.sqrt_information(rng.normal(size=(group.dim,) * 2))
     graph.set(x[0:4], poses.retract(rng.normal(0, 1e-4, (4, group.dim))))
     graph.add(ft.between(x[0:3], x[1:4], poses[:3].inverse() @ poses[1:], noise=noise))
     if group is not ft.Sim3:

@@ -12,7 +12,8 @@ from test_preintegration import IMU, NOISE
 
 import factree as ft
 
-x, sigma = ft.Variables("x", ft.SE2), ft.Noise.sigma
+x = ft.Variables("x", ft.SE2)
+sigma = ft.Noise.sigma
 
 
 def add_point_seen_once(graph):
@@ -38,7 +39,8 @@ def test_a_point_seen_once_changes_no_other_covariance():
 
 def road(odometry_error=1.0, fix_error=1.0, has_fixes=True):
     """The errors are in stated deviations, one for all factors or one for each."""
-    graph, rng = ft.Graph(), np.random.default_rng(0)
+    graph = ft.Graph()
+    rng = np.random.default_rng(0)
     truth = ft.SE2.exp(np.outer(np.arange(200), [1, 0, 0.01]))
     errors = odometry_error * rng.normal(0, 0.01, (199, 3))
     graph.set(x[0:200], truth)
@@ -64,7 +66,8 @@ def test_a_relative_covariance_needs_no_anchor_but_a_connection():
 
 def test_the_command_writes_the_covariances_that_exist_and_names_the_rest(tmp_path):
     graph = ft.simulate_bundle(5, 60).graph
-    cameras, points = graph.keys("camera"), graph.keys("point").family
+    cameras = graph.keys("camera")
+    points = graph.keys("point").family
     graph.set(points[60], graph[points[0]])
     graph.add(ft.bal_projection(cameras[0], points[60], [5.0, 5.0], noise=UNIT))
     ft.write(tmp_path / "scene.bal", graph)
@@ -106,7 +109,8 @@ def test_a_failed_check_names_the_kind_and_whether_few_or_all_misfit():
     ],
 )
 def test_a_failed_check_names_a_mistake_in_an_imus_data(gravity, force_unit, rate_unit, words):
-    truth, i = ft.simulate_imu(IMU, 8), np.arange(16)
+    truth = ft.simulate_imu(IMU, 8)
+    i = np.arange(16)
     at = np.linspace(0, len(truth.times) - 1, 17).astype(int)
     motions = ft.Imu(**NOISE, gravity=[0, 0, gravity]).preintegrate(
         truth.times,
@@ -114,7 +118,9 @@ def test_a_failed_check_names_a_mistake_in_an_imus_data(gravity, force_unit, rat
         gyroscope=truth.gyroscope / rate_unit,
         keyframes=truth.times[at],
     )
-    v, b, graph = ft.Variables("v", ft.Vec3), ft.Variables("b", ft.Vec(6)), ft.Graph()
+    v = ft.Variables("v", ft.Vec3)
+    b = ft.Variables("b", ft.Vec(6))
+    graph = ft.Graph()
     graph.set(POSE[0:17], truth.poses[at])
     graph.add(motions.factors(POSE[i], v[i], POSE[i + 1], v[i + 1], b[0]))
     graph.add(ft.prior(b[0], np.zeros(6), noise=sigma(0.01)))

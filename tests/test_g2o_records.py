@@ -13,7 +13,10 @@ import factree as ft
 
 # ruff: noqa: F811 - `read` is a fixture
 
-ONE, TWO, THREE, FOUR = "3", "4 1 5", "4 1 0.5 5 -1 6", "4 1 0 0.5 5 -1 0 6 1 7"
+ONE = "3"
+TWO = "4 1 5"
+THREE = "4 1 0.5 5 -1 6"
+FOUR = "4 1 0 0.5 5 -1 0 6 1 7"
 TURN = "0.1 0.7 -0.1 0.7"
 PLANAR = """\
 PARAMS_SE2OFFSET 3 0.5 -0.25 0.3
@@ -126,7 +129,8 @@ def test_a_camera_without_intrinsics_has_g2os(read):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_relative_views_tell_their_own_meaning(read, sign):
-    first, step = ft.SE3.exp([1, 2, 3, 0.3, 0.2, 0.1]), ft.SE3.exp([1, 0, 2, 0.5, -0.4, 0.2])
+    first = ft.SE3.exp([1, 2, 3, 0.3, 0.2, 0.1])
+    step = ft.SE3.exp([1, 0, 2, 0.5, -0.4, 0.2])
     poses = [first, first @ step, step]
     a, b, measured = (words((p if sign > 0 else p.inverse()).params) for p in poses)
     graph = read(
@@ -152,13 +156,17 @@ def words(numbers):
 
 
 PLANES = SPATIAL + "VERTEX_PLANE 6 0.6 0 -0.8 2 0.1 0.5 0.9\nVERTEX_PLANE 7 -0.48 0.6 0.64 -1\n"
-FIRST, SECOND = np.array([0.6, 0, -0.8, 2]), np.array([-0.48, 0.6, 0.64, -1])
-ROTATION, PLACE = Rotation.from_quat([0.28, 0, 0, 0.96]), np.array([0.5, -1, 0.25])
-OTHER_ROTATION, OTHER_PLACE = Rotation.from_quat([0.5, 0.5, 0.5, -0.5]), np.array([1, 2, 3])
+FIRST = np.array([0.6, 0, -0.8, 2])
+SECOND = np.array([-0.48, 0.6, 0.64, -1])
+ROTATION = Rotation.from_quat([0.28, 0, 0, 0.96])
+PLACE = np.array([0.5, -1, 0.25])
+OTHER_ROTATION = Rotation.from_quat([0.5, 0.5, 0.5, -0.5])
+OTHER_PLACE = np.array([1, 2, 3])
 
 
 def plane_error(rotation, place, plane, measured):
-    normal, measured = rotation.inv().apply(plane[:3]), measured / np.linalg.norm(measured[:3])
+    normal = rotation.inv().apply(plane[:3])
+    measured = measured / np.linalg.norm(measured[:3])
 
     def angles(vector):
         return np.arctan2(vector[1], vector[0]), np.arctan2(vector[2], np.hypot(*vector[:2]))
@@ -208,7 +216,8 @@ def test_a_record_that_g2opy_lacks_has_its_writers_cost(read, tmp_path, line, we
     upper[np.triu_indices(len(error))] = weights.split()
     graph = read(f"{PLANES}{line} {weights}")
     assert cost(graph) == pytest.approx(error @ (upper + np.triu(upper, 1).T) @ error / 2, rel=1e-9)
-    notes, written = assert_survives(graph, tmp_path), (tmp_path / "out.g2o").read_text()
+    notes = assert_survives(graph, tmp_path)
+    written = (tmp_path / "out.g2o").read_text()
     assert "2.0 0.1 0.5 0.9\n" in written
     is_hdls = any(part in line for part in ("PLANE_P", "IDENTITY", "PLANE 0", "VEC", "QUAT"))
     assert ["hdl_graph_slam" in note for note in notes] == [True] * is_hdls
@@ -279,7 +288,8 @@ def test_a_record_that_cannot_be_used_is_named_with_its_line(read, line, complai
 
 
 def test_a_sensors_offset_is_estimated_and_is_no_anchor(read):
-    rng, offset = np.random.default_rng(0), ft.SE2.from_xytheta([0.3, -0.2, 0.4])
+    rng = np.random.default_rng(0)
+    offset = ft.SE2.from_xytheta([0.3, -0.2, 0.4])
     poses = ft.SE2.exp(rng.normal(size=(5, 3)))
     lines = ["VERTEX_SE2 0 0 0 0"]
     for k, step in enumerate(poses[:-1].inverse() @ poses[1:], 1):
@@ -293,7 +303,8 @@ def test_a_sensors_offset_is_estimated_and_is_no_anchor(read):
 
 
 def test_a_level_floor_gives_the_tilt_its_own_sigma(read):
-    rng, lines = np.random.default_rng(0), ["VERTEX_PLANE 9 0 0 1 0\nFIX 9"]
+    rng = np.random.default_rng(0)
+    lines = ["VERTEX_PLANE 9 0 0 1 0\nFIX 9"]
     for k, tilt in enumerate([0, 1e-9, 1e-3]):
         lines.append(f"VERTEX_SE3:QUAT {k} 0 0 1 {tilt} 0 0 1")
         lines.append(
@@ -338,13 +349,17 @@ def test_a_position_is_written_as_g2os_own_prior(read, tmp_path, line):
 @pytest.mark.parametrize("first_id", [0, 2**31 - 5])
 @pytest.mark.parametrize("group", [ft.SE2, ft.SE3])
 def test_g2o_loads_whole_a_graph_built_in_python(group, first_id, tmp_path):
-    rng, size, graph = np.random.default_rng(0), group.point_size, ft.Graph()
+    rng = np.random.default_rng(0)
+    size = group.point_size
+    graph = ft.Graph()
     ids = first_id + np.arange(3)
-    point, pose = ft.Variables("tree", ft.Vec(size))[ids], ft.Variables("x", group)[ids]
+    point = ft.Variables("tree", ft.Vec(size))[ids]
+    pose = ft.Variables("x", group)[ids]
     graph.set(point, rng.normal(size=(3, size)))
     graph.set(pose, group.exp(rng.normal(size=(3, group.dim))))
     graph.fix(point[1])
-    noise, places = ft.Noise.sigma(rng.uniform(1, 2, size)), rng.normal(size=(3, size))
+    noise = ft.Noise.sigma(rng.uniform(1, 2, size))
+    places = rng.normal(size=(3, size))
     graph.add(ft.position(pose, places, noise=noise))
     graph.add(ft.position(point, places, noise=noise))
     graph.add(ft.between(point[[0, 1, 2]], point[[1, 2, 0]], places, noise=noise))
@@ -370,7 +385,8 @@ def test_a_file_without_vertices_gets_them(read, tmp_path):
 
 def test_bearings_and_ranges_keep_their_optimum(tmp_path):
     graph = ft.read(data_file("landmarks/bearing_range_example.graph"))
-    solution, poses = ft.solve(graph), graph.keys("pose")
+    solution = ft.solve(graph)
+    poses = graph.keys("pose")
     sigmas = np.sqrt(np.trace(solution.covariance(poses)[:, :2, :2], axis1=1, axis2=2))
     for start, share in ((solution, 1e-3), (None, 0.2)):
         assert "first order" in ft.write(tmp_path / "out.g2o", graph, start)[-1]

@@ -35,7 +35,8 @@ def test_group_laws_match_matrices(group, shape):
     close(a.retract(a.local(b)).to_matrix(), b.to_matrix(), 1e-11)
     close((group.identity() @ a).params, a.params)
     size = group.point_size
-    points, matrix = rng.normal(size=(*shape, size)), a.to_matrix()
+    points = rng.normal(size=(*shape, size))
+    matrix = a.to_matrix()
     offset = matrix[..., :size, size] if matrix.shape[-1] > size else 0
     close(a @ points, np.einsum("...ij,...j", matrix[..., :size, :size], points) + offset)
 
@@ -44,7 +45,8 @@ def test_group_laws_match_matrices(group, shape):
 def test_long_arrays_give_what_single_values_give(group):
     tangents = np.random.default_rng(0).normal(size=(2, 90, group.dim))
     tangents[0, :30] *= np.logspace(-12, 0, 30)[:, np.newaxis]
-    a, points = group.exp(tangents), tangents[0, :, :1] * np.arange(1, group.point_size + 1)
+    a = group.exp(tangents)
+    points = tangents[0, :, :1] * np.arange(1, group.point_size + 1)
     singles = [[group.exp(tangent) for tangent in row] for row in tangents]
     for operation in (
         lambda value, k: value.params,
@@ -109,7 +111,8 @@ def test_planar_poses_keep_their_numbers_and_wrap_angles():
 @pytest.mark.parametrize("vector", [[0, 0, 1], [0, 0, -1], [1, 0, 0], [3, -1, 1e-9], [1, 2, -3]])
 @pytest.mark.parametrize("angle", [0, 1e-8, 0.5, 3.1])
 def test_a_direction_moves_by_the_length_of_its_step(vector, angle):
-    start, step = ft.Unit3.from_vector(vector), angle * np.array([0.6, -0.8])
+    start = ft.Unit3.from_vector(vector)
+    step = angle * np.array([0.6, -0.8])
     frame = np.column_stack([start.basis(), start.vector])
     close(frame.T @ frame, np.eye(3))
     turn = Rotation.from_rotvec(np.cross(start.vector, start.basis() @ step))
@@ -154,8 +157,10 @@ def test_bad_input_is_named(make, error, words):
 
 def test_a_plane_moves_with_its_points():
     rng = np.random.default_rng(0)
-    coefficients, points = rng.normal(size=(9, 4)), rng.normal(size=(9, 3))
-    planes, poses = ft.Plane.from_coefficients(coefficients), ft.SE3.exp(rng.normal(size=(9, 6)))
+    coefficients = rng.normal(size=(9, 4))
+    points = rng.normal(size=(9, 3))
+    planes = ft.Plane.from_coefficients(coefficients)
+    poses = ft.SE3.exp(rng.normal(size=(9, 6)))
     values = (coefficients[:, :3] * points).sum(axis=1) + coefficients[:, 3]
     expected = values / np.linalg.norm(coefficients[:, :3], axis=1)
     np.testing.assert_allclose(planes.distance(points), expected)

@@ -49,15 +49,19 @@ def test_what_is_no_id_is_refused(ids):
 
 def test_factors_added_singly_give_the_bits_of_those_added_in_bulk():
     """With the graph copied, read and extended in bulk while some have yet to be stored."""
-    rng, ids = np.random.default_rng(0), np.arange(1500)
-    steps, sigmas = rng.normal(0, 0.1, (1500, 3)), np.where(ids < 700, 1.0, 2.0)
-    bulk, singly = ft.Graph(), ft.Graph()
+    rng = np.random.default_rng(0)
+    ids = np.arange(1500)
+    steps = rng.normal(0, 0.1, (1500, 3))
+    sigmas = np.where(ids < 700, 1.0, 2.0)
+    bulk = ft.Graph()
+    singly = ft.Graph()
     for graph in (bulk, singly):
         graph.set(x[0:1501], STEP)
         graph.fix(x[0])
 
     def factors(k):
-        noise, measured = ft.Noise.sigma(sigmas[k, None]), ft.SE2.from_xytheta(steps[k])
+        noise = ft.Noise.sigma(sigmas[k, None])
+        measured = ft.SE2.from_xytheta(steps[k])
         return ft.between(x[ids[k]], x[ids[k] + 1], measured, noise=noise, loss=ft.Huber(2.0))
 
     everything = bulk.add(factors(slice(None)))
@@ -75,13 +79,16 @@ def test_factors_added_singly_give_the_bits_of_those_added_in_bulk():
 
 def test_random_edits_match_weighted_means():
     """Priors on scalars, added singly and in bulk, removed, replaced and fixed."""
-    rng, graph = np.random.default_rng(0), ft.Graph()
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
     graph.set(s[0:6], 0.0)
-    live, fixed = [], set()
+    live = []
+    fixed = set()
     for _ in range(120):
         action = rng.choice(["one", "many", "remove", "replace", "fix", "free"])
         ids = rng.integers(6, size=4 if action == "many" else 1)
-        means, sigmas = rng.normal(size=len(ids)), rng.choice([0.5, 2.0], (len(ids), 1))
+        means = rng.normal(size=len(ids))
+        sigmas = rng.choice([0.5, 2.0], (len(ids), 1))
         factors = ft.prior(s[ids], means, noise=ft.Noise.sigma(sigmas))
         if action in ("one", "many"):
             live += zip(graph.add(factors), ids, means, sigmas[:, 0], strict=True)
@@ -95,7 +102,8 @@ def test_random_edits_match_weighted_means():
             else:
                 graph.replace(handle, factors)
                 live.append((handle, ids[0], means[0], sigmas[0, 0]))
-        solution, sums = ft.solve(graph), np.zeros((6, 2))
+        solution = ft.solve(graph)
+        sums = np.zeros((6, 2))
         for _, label, mean, sigma in live:
             sums[label] += (label not in fixed) * np.array([mean, 1]) / sigma**2
         expected = sums[:, 0] / np.maximum(sums[:, 1], 1e-300)
@@ -107,7 +115,8 @@ def test_random_edits_match_weighted_means():
 
 
 def test_a_solution_outlives_changes_to_its_graph_and_inputs():
-    graph, means = ft.Graph(), np.array([1.0, 3.0])
+    graph = ft.Graph()
+    means = np.array([1.0, 3.0])
     factors = ft.prior(s[[0, 0]], means, noise=ft.Noise.sigma(2.0))
     means[:] = np.nan
     handle = graph.add(factors)
@@ -127,8 +136,10 @@ def test_a_solution_outlives_changes_to_its_graph_and_inputs():
 
 def test_each_way_of_giving_noise_weighs_alike():
     rng = np.random.default_rng(1)
-    roots, errors = rng.normal(size=(4, 2, 2)), rng.normal(size=(4, 2))
-    information, sigmas = roots.mT @ roots, rng.uniform(1, 2, (4, 2))
+    roots = rng.normal(size=(4, 2, 2))
+    errors = rng.normal(size=(4, 2))
+    information = roots.mT @ roots
+    sigmas = rng.uniform(1, 2, (4, 2))
     singular = np.array([[1.0, 2], [2, 4 - 1e-7]])
     for noise, weights in [
         (ft.Noise.information(information), information),
@@ -247,7 +258,8 @@ def test_a_bad_call_names_its_cause_and_changes_nothing(call, error, words):
 
 @pytest.mark.parametrize("collect", [set, iter, np.array])
 def test_components_to_fix_may_be_any_iterable(collect):
-    graph, v = ft.Graph(), ft.Variables("v", ft.Vec3)[0]
+    graph = ft.Graph()
+    v = ft.Variables("v", ft.Vec3)[0]
     graph.set(v, np.zeros(3))
     graph.fix(v, collect([0, 2]))
     graph.add(ft.prior(v, np.ones(3), noise=ft.Noise.sigma(1.0)))

@@ -22,7 +22,9 @@ def chain(imu, run, step, order=slice(None), **options):
     """A graph of IMU factors with no values, and the samples that are its keyframes."""
     at = np.arange(0, len(run.times), step)
     motions = imu.preintegrate(run.times, **readings(run), keyframes=run.times[at], **options)
-    graph, i, motions = ft.Graph(), np.arange(len(motions))[order], motions[order]
+    graph = ft.Graph()
+    i = np.arange(len(motions))[order]
+    motions = motions[order]
     graph.add(motions.factors(x[i], v[i], x[i + 1], v[i + 1], b[i]))
     graph.add(motions.bias_walk(b[i], b[i + 1]))
     return graph, at
@@ -68,7 +70,8 @@ def test_a_large_unknown_bias_and_heading_are_found_from_fixes():
 
 
 def test_gravity_and_a_constant_bias_can_be_estimated():
-    run, g = ft.simulate_imu(MOUNTED, 10, bias=BIAS, noisy=False), ft.Variables("g", ft.Vec3)
+    run = ft.simulate_imu(MOUNTED, 10, bias=BIAS, noisy=False)
+    g = ft.Variables("g", ft.Vec3)
     motions = MOUNTED.preintegrate(run.times, **readings(run), keyframes=run.times[::20])
     graph = ft.Graph()
     graph.set(x[0:101], run.poses[::20])
@@ -81,14 +84,14 @@ def test_gravity_and_a_constant_bias_can_be_estimated():
 
 
 def test_navigation_factors_vanish_on_a_differentiated_path():
-    mounting, rate, velocity = MOUNTED.mounting, np.array([0.3, -0.2, 0.5]), np.array([1, 2, 0.5])
+    mounting = MOUNTED.mounting
+    rate = np.array([0.3, -0.2, 0.5])
+    velocity = np.array([1, 2, 0.5])
     pose = ft.SE3.exp([1, 2, 3, 0.4, -0.7, 1.1])
     twist = np.concatenate([pose.rotation.inverse() @ velocity, rate])
     before, after = (pose.retract(time * twist) @ mounting for time in (-1e-5, 1e-5))
-    in_world, in_sensor = (
-        (after.translation - before.translation) / 2e-5,
-        before.local(after) / 2e-5,
-    )
+    in_world = (after.translation - before.translation) / 2e-5
+    in_sensor = before.local(after) / 2e-5
     arm = mounting.translation
     for factors in (
         ft.velocity_fix(pose, v[0], in_world, arm, rate, noise=EXACT),
@@ -102,10 +105,8 @@ def test_navigation_factors_vanish_on_a_differentiated_path():
 
 
 def test_a_lever_arm_can_be_estimated_in_the_plane():
-    arm, poses = (
-        ft.Variables("arm", ft.Vec2),
-        ft.SE2.from_xytheta([[1, 2, np.pi / 2], [0, 0, np.pi]]),
-    )
+    arm = ft.Variables("arm", ft.Vec2)
+    poses = ft.SE2.from_xytheta([[1, 2, np.pi / 2], [0, 0, np.pi]])
     graph = ft.Graph()
     graph.set(arm[0], [0, 0])
     graph.add(ft.position_fix(poses, [[0, 5], [-3, -1]], arm[0], noise=EXACT))

@@ -8,7 +8,8 @@ from factree.batch.backend import solve_placed
 from factree.batch.options import Options
 from factree.batch.solver_choice import schur_system
 
-x, point = ft.Variables("x", ft.SE2), ft.Variables("point", ft.Vec2)
+x = ft.Variables("x", ft.SE2)
+point = ft.Variables("point", ft.Vec2)
 
 LOWEST_KNOWN = {
     "pose2/intel.g2o.gz": 22.50235,
@@ -55,7 +56,8 @@ def ring(kind, count, windings):
     """A ring whose guess turns `windings` times on its way round; the truth turns once."""
     angles = 2 * np.pi * np.arange(count) / count
     truth = ft.SE2.from_xytheta(np.column_stack([np.sin(angles), 1 - np.cos(angles), angles]))
-    graph, following = ft.Graph(), (np.arange(count) + 1) % count
+    graph = ft.Graph()
+    following = (np.arange(count) + 1) % count
     graph.set(x[0:count], truth.params * [1, 1, windings])
     graph.fix(x[0])
     graph.add(
@@ -98,7 +100,8 @@ def test_poses_with_no_guess_across_two_families(group, anchor):
     truth = group.exp(rng.normal(size=(20, group.dim)))
     if anchor in ("unset", "none"):
         truth = truth[0].inverse() @ truth
-    families, graph = [ft.Variables(name, group) for name in "ab"], ft.Graph()
+    families = [ft.Variables(name, group) for name in "ab"]
+    graph = ft.Graph()
     keys = [families[k // 10][k] for k in range(20)]
     for k in range(1, 20):
         a, b = rng.permutation([k, rng.integers(k)]) if k > 1 else (0, 1)
@@ -136,7 +139,8 @@ def test_a_fixed_variable_is_not_given_a_derived_value():
 
 def test_false_closures_under_a_loss_do_not_bend_the_start():
     graph, _ = ft.simulate_pose_graph(400, window=None)
-    pose, clean = graph.variables["pose"], ft.solve(graph)
+    pose = graph.variables["pose"]
+    clean = ft.solve(graph)
     a, b = np.random.default_rng(0).integers(400, size=(2, 40))
     far = ft.SE2.from_xytheta([30, 30, 2])
     graph.add(ft.between(pose[a], pose[b], far, noise=ft.Noise.sigma(0.02), loss=ft.DCS(1.0)))
@@ -152,7 +156,8 @@ def test_a_trajectory_too_long_for_the_relaxation(dimensions, count, sigma):
     graph, truth = ft.simulate_pose_graph(
         count, dimensions=dimensions, rotation_sigma=sigma, window=30
     )
-    solution, freedom = ft.solve(graph), truth.dim * (graph.factor_count - count + 1)
+    solution = ft.solve(graph)
+    freedom = truth.dim * (graph.factor_count - count + 1)
     assert solution.converged
     assert 2 * solution.cost == pytest.approx(freedom, abs=4 * np.sqrt(2 * freedom))
 

@@ -27,7 +27,8 @@ def easting(point: ft.Vec2, measured: ft.Scalar):
 
 def circle(count=24):
     """Two laps with noisy odometry and no values, and closures of which every third is false."""
-    rng, graph = np.random.default_rng(0), ft.Graph()
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
     step = ft.SE2.from_xytheta([1.0, 0.0, 2 * np.pi / count])
     steps = step @ ft.SE2.exp(rng.normal(0, 0.01, (2 * count - 1, 3)))
     graph.add(ft.between(X[: 2 * count - 1], X[1 : 2 * count], steps, noise=NOISE))
@@ -46,11 +47,17 @@ def clean_circle():
 
 
 def test_the_winner_and_the_cost_follow_the_densities():
-    rng, graph, count = np.random.default_rng(1), ft.Graph(), 200
-    points, means = rng.normal(size=(2 * count, 2)), rng.normal(size=(3, count, 2))
-    roots, weights = rng.normal(size=(count, 2, 2)), rng.uniform(0.1, 1, (count, 4))
-    covariances, flat = roots @ roots.mT + 0.1 * np.eye(2), np.array([[1.0, 2], [2, 4]])
-    own, other = P[:count], P[count : 2 * count]
+    rng = np.random.default_rng(1)
+    graph = ft.Graph()
+    count = 200
+    points = rng.normal(size=(2 * count, 2))
+    means = rng.normal(size=(3, count, 2))
+    roots = rng.normal(size=(count, 2, 2))
+    weights = rng.uniform(0.1, 1, (count, 4))
+    covariances = roots @ roots.mT + 0.1 * np.eye(2)
+    flat = np.array([[1.0, 2], [2, 4]])
+    own = P[:count]
+    other = P[count : 2 * count]
     graph.set(P[: 2 * count], points)
     handle = graph.add(
         ft.max_mixture(
@@ -105,7 +112,8 @@ def test_ambiguous_odometry_is_settled_by_the_loop(true_one):
 
 def test_null_hypotheses_take_the_false_closures():
     graph, closures, is_false = circle()
-    handle, seen = graph.add(ft.max_mixture(closures, null_weight=0.01)), []
+    handle = graph.add(ft.max_mixture(closures, null_weight=0.01))
+    seen = []
     solution = ft.solve(graph, callback=seen.append)
     assert solution.converged
     assert seen == list(solution.history)
@@ -118,14 +126,16 @@ def test_null_hypotheses_take_the_false_closures():
 
 @pytest.mark.parametrize("has_switches", [False, True])
 def test_the_price_of_turning_a_factor_off_is_no_chi_square(has_switches):
-    (graph, closures, is_false), clean = circle(), circle()[0]
+    (graph, closures, is_false) = circle()
+    clean = circle()[0]
     clean.add(closures.take(np.flatnonzero(~is_false)))
     if has_switches:
         graph.add(ft.switchable(closures, S[100:124]))
         graph.add(ft.prior(S[100:124], 1.0, noise=ft.Noise.sigma(0.2)))
     else:
         graph.add(ft.max_mixture(closures, null_weight=0.01))
-    found, expected = survey(graph, 1, True), survey(clean, 1, True)
+    found = survey(graph, 1, True)
+    expected = survey(clean, 1, True)
     assert found["turned_off"] == is_false.sum()
     for name in "statistic", "degrees_of_freedom":
         assert found["chi_square"][name] == pytest.approx(expected["chi_square"][name], rel=0.01)
@@ -138,7 +148,8 @@ def test_switches_reach_the_optimum_of_the_loss_that_they_equal():
     graph, closures, is_false = circle()
     handle = graph.add(ft.switchable(closures, S[100:124]))
     graph.add(ft.prior(S[100:124], 1.0, noise=ft.Noise.sigma(0.5)))
-    solution, (twin, *_) = ft.solve(graph), circle()
+    solution = ft.solve(graph)
+    (twin, *_) = circle()
     assert np.array_equal(solution[S[100:124]] < 0.5, is_false)
     a, b, _ = graph.keys_of(handle)
     twin.add(ft.between(a, b, ft.SE2.identity(), noise=NOISE, loss=ft.GemanMcClure(2)))
@@ -155,7 +166,8 @@ def test_the_smoother_agrees_and_all_survives_saving_and_writing(kind, tmp_path)
     else:
         decoys = [ft.between(X[:24], X[30], ft.SE2.from_xytheta([0, 30, 1]), noise=NOISE)]
         graph.add(ft.max_mixture(closures, *decoys * (kind != "null"), null_weight=0.01))
-    solution, replay = ft.solve(graph), Replay(smoother := ft.Smoother())
+    solution = ft.solve(graph)
+    replay = Replay(smoother := ft.Smoother())
     for moment in moments(graph):
         replay.play(moment)
     smoother.update()
@@ -173,7 +185,8 @@ def test_the_smoother_agrees_and_all_survives_saving_and_writing(kind, tmp_path)
 
 
 def test_a_users_factor_in_a_mixture_is_loaded_by_name(tmp_path):
-    graph, noise = ft.Graph(), ft.Noise.sigma(1.0)
+    graph = ft.Graph()
+    noise = ft.Noise.sigma(1.0)
     graph.add(ft.prior(P[0], [4.0, 0], noise=noise))
     graph.add(ft.max_mixture(*(easting(P[0], value, noise=noise) for value in (-5.0, 5.0))))
     ft.save(tmp_path / "graph", graph)

@@ -39,7 +39,8 @@ def result(path, scratch, **options):
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_ordinary_variations_give_the_clean_result(sample, tmp_path):
-    text, clean = sample.read_text(), result(sample, tmp_path)
+    text = sample.read_text()
+    clean = result(sample, tmp_path)
     first, rest = text.split("\n", 1)
     variations = [
         text.replace("\n", "\r\n"),
@@ -59,7 +60,9 @@ def test_ordinary_variations_give_the_clean_result(sample, tmp_path):
 
 @pytest.mark.parametrize("name", [*TEXTS, *BINARIES, *ARCHIVES])
 def test_damage_gives_a_result_or_a_typed_error(name, sample, tmp_path):
-    content, rng, refusals = sample.read_bytes(), np.random.default_rng(0), 0
+    content = sample.read_bytes()
+    rng = np.random.default_rng(0)
+    refusals = 0
     for _ in range(60 if name in ARCHIVES else 30):
         sample.write_bytes(damaged(content, rng))
         try:
@@ -71,7 +74,8 @@ def test_damage_gives_a_result_or_a_typed_error(name, sample, tmp_path):
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_no_lost_or_added_line_goes_unnoticed(name, sample, tmp_path):
-    lines, (size, _) = sample.read_text().splitlines(keepends=True), result(sample, tmp_path)
+    lines = sample.read_text().splitlines(keepends=True)
+    (size, _) = result(sample, tmp_path)
     is_counted = name in ("problem.bal", "bundle.out", *MODELS) or "/" in name
     for place in np.unique(np.linspace(0, len(lines), 12).astype(int)):
         for kept in (lines[:place], lines[:place] + lines[place + 1 :]):

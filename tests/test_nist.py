@@ -56,7 +56,8 @@ def _fits(name, model):
         return model(b, *predictors) - response
 
     for start in table.T[:2]:
-        b, graph = ft.Variables(name, ft.Vec(len(start)))[0], ft.Graph()
+        b = ft.Variables(name, ft.Vec(len(start)))[0]
+        graph = ft.Graph()
         graph.set(b, start)
         graph.add(
             misfit(

@@ -102,7 +102,8 @@ def test_every_method_keeps_its_groups_and_counts_its_fill(seed):
     for method in METHOD_NAMES:
         assert (np.diff(groups[ordered_tree(graph, method, groups).order]) >= 0).all()
         tree = ordered_tree(graph, method)
-        separators, cost = eliminate(pairs, count, tree.order.tolist()), cost_of(graph, tree)
+        separators = eliminate(pairs, count, tree.order.tolist())
+        cost = cost_of(graph, tree)
         assert cost.new_edges == fill(separators) - len(
             {frozenset(p) for p in pairs if p[0] != p[1]}
         )

@@ -21,7 +21,8 @@ rc_context = pytest.importorskip("matplotlib").rc_context
 
 ODD_NAMES = ["</script><b>", "$x$", "_$\\frac$", 'a"b\\', "&amp;\\N", "{a|<b>}"]
 UNIT = ft.Noise.sigma(1.0)
-x, tree = ft.Variables("x", ft.SE2), ft.Variables("tree", ft.Vec2)
+x = ft.Variables("x", ft.SE2)
+tree = ft.Variables("tree", ft.Vec2)
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not on PATH")
 
 
@@ -51,7 +52,9 @@ def graphviz(text, format):
 
 def square():
     """Ids come in no order and have gaps. There is a loop closure, a false one and a tree."""
-    ids, graph, noise = np.array([0, 10, 20, 30]), ft.Graph(), ft.Noise.sigma([0.1, 0.3, 0.05])
+    ids = np.array([0, 10, 20, 30])
+    graph = ft.Graph()
+    noise = ft.Noise.sigma([0.1, 0.3, 0.05])
     corners = np.array([[0, 0, 0], [2, 0, 1], [2, 2, 2], [0, 2, 3]]) * [1, 1, np.pi / 2]
     graph.set(x[ids[[2, 0, 3, 1]]], (corners * 1.1)[[2, 0, 3, 1]])
     graph.fix(x[0])
@@ -79,7 +82,8 @@ def test_a_map_has_each_variable_and_factor_in_its_place():
 def test_mixtures_and_switches_are_drawn_as_they_were_decided(form):
     graph, corners, false = square()
     graph.remove(false)
-    noise, s = ft.Noise.sigma(0.05), ft.Variables("s", ft.Scalar)
+    noise = ft.Noise.sigma(0.05)
+    s = ft.Variables("s", ft.Scalar)
     wrong = ft.between(x[10], x[30], [9, 9, 0], noise=noise)
     if form == "switch":
         graph.add(ft.switchable(wrong, s[0]))
@@ -99,7 +103,8 @@ def test_mixtures_and_switches_are_drawn_as_they_were_decided(form):
 @pytest.mark.parametrize("size", [2, 3])
 def test_ellipses_are_level_sets_of_the_worlds_covariance(size):
     graph, _ = ft.simulate_pose_graph(30, dimensions=size)
-    solution, last = ft.solve(graph), graph.keys("pose")[-1]
+    solution = ft.solve(graph)
+    last = graph.keys("pose")[-1]
     ax = axes("3d" if size == 3 else None)
     ft.plot.map(solution, ax=ax, covariances=last, confidence=0.9)
     offsets = drawn(ax, "90% regions") - solution[last].translation
@@ -119,7 +124,8 @@ def test_a_bundle_is_framed_without_its_stray_points():
 
 
 def test_landmarks_stay_on_the_map_when_a_marginal_prior_joins_them_to_two_poses():
-    graph, mark = ft.Graph(), ft.Variables("mark", ft.Vec2)
+    graph = ft.Graph()
+    mark = ft.Variables("mark", ft.Vec2)
     graph.add(ft.prior(x[0], ft.SE2.identity(), noise=UNIT))
     graph.add(ft.between(x[0:2], x[1:3], ft.SE2.from_xytheta([1, 0, 0]), noise=UNIT))
     graph.add(ft.bearing_range(x[0:3], mark[0:3], np.pi / 2, 2.0, noise=UNIT))
@@ -132,7 +138,8 @@ def test_velocities_are_not_landmarks_and_a_chain_of_vectors_is_a_path():
     def glide(a: ft.SE2, velocity: ft.Vec2, b: ft.SE2):
         return b.translation - a.translation - velocity
 
-    graph, v = square()[0], ft.Variables("v", ft.Vec2)
+    graph = square()[0]
+    v = ft.Variables("v", ft.Vec2)
     graph.set(v[0], [50, 50])
     graph.add(glide(x[0], v[0], x[10], noise=UNIT))
     assert "v (1)" not in ft.plot.map(graph, ax=axes()).get_legend_handles_labels()[1]
@@ -162,7 +169,8 @@ def test_the_charts_show_the_history_and_the_whitened_residuals():
 
 @pytest.mark.parametrize("ordering", ["natural", "amd", "metis"])
 def test_sparsity_is_that_of_a_dense_factorisation(ordering):
-    rng, graph = np.random.default_rng(1), ft.Graph()
+    rng = np.random.default_rng(1)
+    graph = ft.Graph()
     variables = [ft.Variables(f"v{k % 3}", ft.Vec(k % 3 + 1))[k] for k in range(30)]
     for a, b in [(k, (k + rng.integers(1, 30)) % 30) for k in [*range(30), 3, 8, 20]]:
         blocks = {variables[k]: rng.normal(size=(6, k % 3 + 1)) for k in (a, b)}
@@ -213,7 +221,8 @@ def test_names_stay_text_in_matplotlib():
 
 @needs_graphviz
 def test_names_stay_text_in_graphviz():
-    graph, net = named_graph(), named_net()
+    graph = named_graph()
+    net = named_net()
     gaussian = ft.linearize(graph).eliminate()
     for item in (graph, ft.linearize(graph), gaussian, gaussian.bayes_tree()):
         shown = svg_text(graphviz(ft.plot.dot(item), "svg"))
@@ -235,7 +244,8 @@ def parsed(text):
 
 @needs_graphviz
 def test_active_and_blocked_paths_are_told_apart():
-    net, half = ft.discrete.BayesNet(), [0.5, 0.5]
+    net = ft.discrete.BayesNet()
+    half = [0.5, 0.5]
     net.add("cloudy", 2, half)
     net.add("sprinkler", 2, [half] * 2, ["cloudy"])
     net.add("rain", 2, [half] * 2, ["cloudy"])
@@ -271,12 +281,15 @@ def test_notebooks_get_short_tables_in_which_names_stay_text():
         def handle_data(self, text):
             texts.append(text)
 
-    graph, net = named_graph(), named_net()
+    graph = named_graph()
+    net = named_net()
     for k in range(100):
         net.add(f"v{k}", 50, np.full(50, 0.02))
-    posterior, cliques = net.infer(), ft.linearize(graph).eliminate().bayes_tree()
+    posterior = net.infer()
+    cliques = ft.linearize(graph).eliminate().bayes_tree()
     for item in (graph, net, posterior, posterior.marginals, net.propagate(), cliques):
-        tags, texts = [], []
+        tags = []
+        texts = []
         Reader().feed(item._repr_html_())
         assert all(name in "".join(texts) for name in ODD_NAMES)
         assert (tags.count("b"), tags.count("tr") <= 31, len(repr(item)) < 80) == (1, True, True)
@@ -285,7 +298,8 @@ def test_notebooks_get_short_tables_in_which_names_stay_text():
 
 def test_wrong_arguments_are_refused_before_anything_is_drawn():
     graph, _, false = square()
-    ax, scalars = axes(), ft.Graph()
+    ax = axes()
+    scalars = ft.Graph()
     scalars.add(ft.prior(ft.Variables("s", ft.Scalar)[0], 1.0, noise=UNIT))
     for error, words, call in [
         (ft.VariableTypeError, "Expected an ft.Graph", lambda: ft.plot.map("a.g2o", ax=ax)),

@@ -41,7 +41,8 @@ def correlation_gap(covariance, reference):
 @BOTH
 def test_prediction_converges_to_the_truth_at_second_order(imu):
     """The keyframes lie between samples."""
-    truth, at = ft.simulate_imu(imu, 4, rate=1000, noisy=False), np.array([13, 1007, 1009, 3501])
+    truth = ft.simulate_imu(imu, 4, rate=1000, noisy=False)
+    at = np.array([13, 1007, 1009, 3501])
     misses = []
     for rate in (50, 200):
         run = ft.simulate_imu(imu, 4, rate=rate, bias=BIAS, noisy=False)
@@ -64,8 +65,10 @@ def test_the_bias_jacobian_matches_finite_differences(imu):
     columns = [difference(integrate(BIAS + 1e-6 * step), motion) / 1e-6 for step in np.eye(6)]
     assert np.allclose(motion.bias_jacobian, np.transpose(columns), atol=1e-4)
 
-    other, start = BIAS + 2e-3, (run.poses[0], run.velocities[0])
-    exact, corrected = integrate(other).predict(*start), motion.predict(*start, other)
+    other = BIAS + 2e-3
+    start = (run.poses[0], run.velocities[0])
+    exact = integrate(other).predict(*start)
+    corrected = motion.predict(*start, other)
     assert abs(exact[0].local(corrected[0])).max() < 1e-4
     assert abs(exact[1] - corrected[1]).max() < 2e-4
     assert abs(exact[1] - motion.predict(*start)[1]).max() > 1e-2
@@ -76,7 +79,9 @@ def test_the_covariance_matches_monte_carlo(imu):
     """Trials follow each other in one array. The readings at the keyframes are left exact, since
     their noise times the lever arm belongs to the velocity variable, not to the motion."""
     imu = dataclasses.replace(imu, gyroscope_noise_density=2e-3)  # so that every block matters
-    run, trials, random = ft.simulate_imu(imu, 1, noisy=False), 4000, np.random.default_rng(1)
+    run = ft.simulate_imu(imu, 1, noisy=False)
+    trials = 4000
+    random = np.random.default_rng(1)
     count = len(run.times)
     noise = random.normal(0, 2e-3 * 200**0.5, (2, trials, count, 3))
     noise[:, :, [0, -1]] = 0
@@ -123,13 +128,15 @@ def test_motion_and_covariance_match_gtsam():
 def test_part_of_one_step_has_a_sound_covariance():
     run = ft.simulate_imu(IMU, 0.1)
     motion = IMU.preintegrate(run.times, **readings(run), keyframes=[0.011, 0.012])[0]
-    density, time = IMU.accelerometer_noise_density, 1e-3
+    density = IMU.accelerometer_noise_density
+    time = 1e-3
     expected = density**2 * np.array([[time**3 / 3, time**2 / 2], [time**2 / 2, time]])
     assert np.allclose(motion.covariance[::6, ::6], expected, rtol=1e-5, atol=0)
 
 
 def test_each_interval_may_have_its_own_bias():
-    run, ends = ft.simulate_imu(IMU, 1), [0, 0.4, 1]
+    run = ft.simulate_imu(IMU, 1)
+    ends = [0, 0.4, 1]
     both = IMU.preintegrate(run.times, **readings(run), keyframes=ends, bias=[BIAS, -BIAS])
     second = IMU.preintegrate(run.times, **readings(run), keyframes=ends[1:], bias=-BIAS)
     assert np.array_equal(both[1].velocity, second[0].velocity)
@@ -143,7 +150,8 @@ def test_a_stream_gives_what_a_batch_gives(block):
     stamps = EPOCH + 5_000_000 * np.arange(len(run.times))
     ends = EPOCH + np.array([1, 2_000_001, 5_000_000, 700_002_003, 1_500_000_000, 2_000_000_000])
     batch = MOUNTED.preintegrate(stamps, **readings(run), keyframes=ends, bias=BIAS, time_unit="ns")
-    stream, taken = MOUNTED.stream(ends[0], time_unit="ns"), []
+    stream = MOUNTED.stream(ends[0], time_unit="ns")
+    taken = []
     for first in range(0, len(stamps), block):
         rows = first if block == 1 else slice(first, first + block)
         stream.push(stamps[rows], **readings(run, rows))
@@ -227,7 +235,8 @@ def test_a_gap_can_be_bridged_or_left_out():
 
 
 def test_a_stream_survives_what_it_refuses():
-    stream, one = IMU.stream(0.0), {"accelerometer": [0.0, 0.0, 9.81], "gyroscope": [0.0] * 3}
+    stream = IMU.stream(0.0)
+    one = {"accelerometer": [0.0, 0.0, 9.81], "gyroscope": [0.0] * 3}
     with pytest.raises(ft.InvalidValueError, match="two samples"):
         stream.take(0.1)
     for time in GAPPED:
@@ -270,7 +279,8 @@ def test_a_bad_sensor_is_refused(change, message):
 @pytest.mark.parametrize("gravity", [[0, 0, -9.81], [0, 0, 9.81], [0, -9.81, 0]])
 def test_rest_gives_the_tilt_and_the_bias(gravity):
     imu = dataclasses.replace(MOUNTED, gravity=gravity)
-    attitude, random = ft.SO3.from_rpy([2.5, -0.4, 1.0]), np.random.default_rng(0)
+    attitude = ft.SO3.from_rpy([2.5, -0.4, 1.0])
+    random = np.random.default_rng(0)
     force = (attitude @ imu.mounting.rotation).inverse() @ -imu.gravity
     rest = imu.at_rest(
         TIMES,

@@ -102,8 +102,10 @@ def test_what_the_format_cannot_hold_is_refused(tmp_path, edit, complaint):
 
 
 def test_an_underwater_run_ends_where_gtsam_does():
-    gtsam, path = pytest.importorskip("gtsam"), data_file("landmarks/goats_15.pyfg")
-    factors, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+    gtsam = pytest.importorskip("gtsam")
+    path = data_file("landmarks/goats_15.pyfg")
+    factors = gtsam.NonlinearFactorGraph()
+    values = gtsam.Values()
 
     def key(name):
         return gtsam.symbol(name[0], int(name[1:]))
@@ -114,7 +116,8 @@ def test_an_underwater_run_ends_where_gtsam_does():
         elif tag == "VERTEX_SE2":
             values.insert(key(words[1]), gtsam.Pose2(*map(float, words[2:])))
         else:
-            ends, numbers = map(key, words[1:3]), np.array(words[3:], float)
+            ends = map(key, words[1:3])
+            numbers = np.array(words[3:], float)
             if tag == "EDGE_RANGE":
                 noise = gtsam.noiseModel.Isotropic.Variance(1, numbers[1])
                 factors.add(gtsam.RangeFactor2D(*ends, numbers[0], noise))

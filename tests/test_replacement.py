@@ -64,11 +64,13 @@ def scenes(tmp_path):
 
 @pytest.mark.parametrize("has_links", [True, False])
 def test_a_killed_model_is_the_old_one_or_the_new_one(tmp_path, scenes, has_links, monkeypatch):
-    pycolmap, (old, new) = pytest.importorskip("pycolmap"), scenes
+    pycolmap = pytest.importorskip("pycolmap")
+    (old, new) = scenes
     if not has_links:
         monkeypatch.setattr(os, "symlink", refuse)
     costs = [pytest.approx(cost(scene)) for scene in scenes]
-    found, was_killed = [], True
+    found = []
+    was_killed = True
     while was_killed:
         folder = shutil.copytree(tmp_path / "old", tmp_path / str(len(found)))
         was_killed = dies_after(len(found) + 1, lambda folder=folder: ft.write(folder, new))
@@ -85,7 +87,8 @@ def test_a_killed_model_is_the_old_one_or_the_new_one(tmp_path, scenes, has_link
 
 
 def test_a_killed_first_write_leaves_no_model_or_the_whole(tmp_path, scenes):
-    count, outcomes = 1, set()
+    count = 1
+    outcomes = set()
     while dies_after(count, lambda count=count: ft.write(tmp_path / str(count), scenes[1])):
         try:
             outcomes.add(cost(ft.read(tmp_path / str(count))) == pytest.approx(cost(scenes[1])))

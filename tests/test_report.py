@@ -23,7 +23,10 @@ PIXELS = """async ([red, green, blue]) => {
     }
     return [count, x / count, y / count];
 }"""
-PATH, MARK, POINT, REJECTED = (31, 95, 168), (230, 24, 155), (224, 154, 27), (209, 50, 45)
+PATH = (31, 95, 168)
+MARK = (230, 24, 155)
+POINT = (224, 154, 27)
+REJECTED = (209, 50, 45)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,8 @@ def browser():
 @pytest.fixture
 def visit(browser, tmp_path):
     """Opens report.html. No script may fail, and nothing else may be fetched."""
-    page, troubles = browser.new_page(offline=True), []
+    page = browser.new_page(offline=True)
+    troubles = []
     page.on("pageerror", troubles.append)
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on(
@@ -96,7 +100,8 @@ def test_the_command_writes_a_map_to_pan_and_zoom(visit, tmp_path):
 
 def test_one_pose_in_100_000_can_be_found_far_from_the_origin(visit, tmp_path):
     graph, truth = ft.simulate_pose_graph(100_000)
-    poses, far = graph.keys("pose"), ft.SE2.from_xytheta([5e5, 5e6, 0])
+    poses = graph.keys("pose")
+    far = ft.SE2.from_xytheta([5e5, 5e6, 0])
     graph.set(poses, far @ truth)
     culprit = poses[77_777]
     graph.add(ft.position(culprit, [0, 0], noise=ft.Noise.sigma(1e5), loss=ft.Cauchy(1.0)))
@@ -173,7 +178,8 @@ def test_a_robust_report_lists_and_draws_what_was_rejected(visit, tmp_path):
     (tmp_path / "map.g2o").write_text(text)
     done = run("report", tmp_path / "map.g2o", "--robust", "-o", tmp_path / "report.html")
     assert done.returncode == 0
-    page, line = visit(), len(text.splitlines())
+    page = visit()
+    line = len(text.splitlines())
     assert f":{line}: EDGE_SE2 on pose[20], pose[400]" in page.inner_text("#rejected-factors")
     assert f":{line}:" not in page.inner_text("#worst-factors")
     assert pixels(page, REJECTED)[0] > 100
@@ -199,14 +205,16 @@ def test_names_stay_text(visit, tmp_path):
 
 
 def test_a_bayes_net_is_drawn_with_its_posteriors(visit, tmp_path):
-    rng, net = np.random.default_rng(0), ft.discrete.BayesNet()
+    rng = np.random.default_rng(0)
+    net = ft.discrete.BayesNet()
     for k in range(25):
         parents = rng.choice(k, min(k, rng.integers(3)), replace=False)
         net.add(f"v{k}", 2, rng.random((2,) * (len(parents) + 1)), parents, normalize=True)
     ft.discrete.write(tmp_path / "net.bif", net)
     done = run("report", tmp_path / "net.bif", "-e", "v24=1", "-o", tmp_path / "report.html")
     assert done.returncode == 0
-    page, marginals = visit(), net.infer({"v24": 1}).marginals
+    page = visit()
+    marginals = net.infer({"v24": 1}).marginals
     shown = [float(text[:-1]) / 100 for text in page.locator(".share").all_text_contents()]
     assert np.allclose(shown, np.concatenate(list(marginals.values())), atol=6e-4)
     assert page.locator(".observed .name").all_text_contents() == ["v24"]

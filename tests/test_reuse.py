@@ -8,11 +8,14 @@ import pytest
 import factree as ft
 from factree.batch import setup_cache
 
-x, mark = ft.Variables("x", ft.SE2), ft.Variables("mark", ft.Vec2)
+x = ft.Variables("x", ft.SE2)
+mark = ft.Variables("mark", ft.Vec2)
 
 
 def triangle(seed, first=0):
-    rng, graph, ids = np.random.default_rng(seed), ft.Graph(), first + np.arange(3)
+    rng = np.random.default_rng(seed)
+    graph = ft.Graph()
+    ids = first + np.arange(3)
     noise = ft.Noise.sigma(rng.uniform(0.1, 0.3, 3))
     graph.add(ft.prior(x[first], rng.normal(size=3), noise=noise))
     steps = ft.SE2.from_xytheta(rng.normal([2, 0, 2.1], 0.1, (3, 3)))
@@ -47,7 +50,8 @@ def test_factors_too_wide_to_unroll_get_their_new_numbers():
     def near(value: ft.Vec(20), measured: ft.Vec(20)):
         return value - measured
 
-    v, noise = ft.Variables("v", ft.Vec(20))[0:3], ft.Noise.sigma(1.0)
+    v = ft.Variables("v", ft.Vec(20))[0:3]
+    noise = ft.Noise.sigma(1.0)
     for given, traced in np.random.default_rng(0).normal(size=(3, 2, 3, 20)):
         graph = ft.Graph()
         graph.add(ft.linear_factor({v: np.eye(20)}, given, noise=noise))
@@ -66,7 +70,8 @@ def test_errors_name_this_graph_and_its_numbers():
         return np.sqrt(value) - measured
 
     def solve(label, start):
-        graph, s = ft.Graph(), ft.Variables("s", ft.Scalar)
+        graph = ft.Graph()
+        s = ft.Variables("s", ft.Scalar)
         graph.set(s[label], start)
         graph.add(root(s[label], 2.0, noise=ft.Noise.sigma(1.0)))
         return ft.solve(graph)[s[label]]

@@ -23,7 +23,8 @@ from factree.robust.solver import METHODS
 x = ft.Variables("x", ft.SE2)
 SIGMAS = np.array([0.05, 0.05, 0.005])
 NOISE = ft.Noise.sigma(SIGMAS)
-LAP, COUNT = 40, 160
+LAP = 40
+COUNT = 160
 
 
 def measure(truth, a, b, rng, sigmas=SIGMAS):
@@ -33,7 +34,8 @@ def measure(truth, a, b, rng, sigmas=SIGMAS):
 
 def laps(seed=0, false=30, sigmas=SIGMAS, breaks=()):
     """Four laps of a ring, each closed on the last. Returns the graph, handles, and the truth."""
-    rng, graph = np.random.default_rng(seed), ft.Graph()
+    rng = np.random.default_rng(seed)
+    graph = ft.Graph()
     angles = 2 * np.pi * np.arange(COUNT) / LAP
     truth = ft.SE2.from_xytheta(np.c_[10 * np.sin(angles), 10 - 10 * np.cos(angles), angles])
     graph.set(x[0], truth[0])
@@ -62,7 +64,8 @@ def assert_as_if_clean(graph, solution, false):
 @pytest.mark.parametrize("seed", range(4))
 def test_as_many_false_closures_as_true_ones_change_nothing(seed):
     graph, (_, _, false), _ = laps(seed, false=COUNT - LAP)
-    count, solution = graph.factor_count, ft.solve(graph, robust=True)
+    count = graph.factor_count
+    solution = ft.solve(graph, robust=True)
     assert (graph.factor_count, solution.robust) == (count, "consensus")
     clean = assert_as_if_clean(graph, solution, false)
     every = x[0:COUNT]
@@ -105,7 +108,8 @@ def test_a_factor_within_its_noise_is_kept_among_far_better_ones():
 
 
 def test_exact_closures_do_not_tighten_the_limit_for_other_sensors():
-    rng, (graph, _, truth) = np.random.default_rng(0), laps(false=0, sigmas=SIGMAS / 1000)
+    rng = np.random.default_rng(0)
+    (graph, _, truth) = laps(false=0, sigmas=SIGMAS / 1000)
     fixes = truth.translation + rng.normal(size=(COUNT, 2))
     graph.add(ft.position(x[0:COUNT], fixes, noise=ft.Noise.sigma(1.0)))
     assert ft.solve(graph, robust=True).rejected == []
@@ -113,7 +117,8 @@ def test_exact_closures_do_not_tighten_the_limit_for_other_sensors():
 
 def test_a_landmark_with_a_very_poor_guess_keeps_its_sightings():
     graph, _, truth = laps(false=0)
-    tree, places = ft.Variables("tree", ft.Vec2), np.array([[0.0, 10], [3, 9]])
+    tree = ft.Variables("tree", ft.Vec2)
+    places = np.array([[0.0, 10], [3, 9]])
     graph.set(tree[0:2], places + np.array([[0, 0], [1e4, 0]]))
     for k in range(2):
         seen = truth.inverse() @ places[k]
@@ -128,9 +133,11 @@ def test_closures_that_are_all_false_are_all_rejected():
 
 
 def test_a_crowd_of_closures_that_match_only_by_chance_is_kept_out():
-    rng, graph = np.random.default_rng(0), ft.simulate_pose_graph(6000, seed=1).graph
+    rng = np.random.default_rng(0)
+    graph = ft.simulate_pose_graph(6000, seed=1).graph
     a, b = rng.integers(0, 3000, (2, 2000)) + np.array([[0], [3000]])  # where the map is loose
-    pose, wrong = graph.variables["pose"], ft.SE2.exp(rng.normal(size=(2000, 3)) * 0.3)
+    pose = graph.variables["pose"]
+    wrong = ft.SE2.exp(rng.normal(size=(2000, 3)) * 0.3)
     false = graph.add(ft.between(pose[a], pose[b], wrong, noise=NOISE))
     solution = ft.solve(graph, robust=True)
     assert solution.is_rejected(false).sum() >= 1998  # the clean map could accept a few
@@ -162,7 +169,8 @@ def test_a_false_closure_between_successive_poses_is_not_taken_for_odometry(come
 
 
 def test_false_position_fixes_are_rejected():
-    rng, (graph, _, truth) = np.random.default_rng(1), laps(false=0)
+    rng = np.random.default_rng(1)
+    (graph, _, truth) = laps(false=0)
     graph.free(x[0])
     fixes = truth.translation + rng.normal(size=(COUNT, 2)) * 0.3
     jumps = np.flatnonzero(rng.random(COUNT) < 0.3)
@@ -172,9 +180,11 @@ def test_false_position_fixes_are_rejected():
 
 
 def test_false_sightings_are_rejected_even_if_they_come_first():
-    rng, (graph, (_, true, _), truth) = np.random.default_rng(2), laps(false=0)
+    rng = np.random.default_rng(2)
+    (graph, (_, true, _), truth) = laps(false=0)
     graph.remove(true)
-    tree, trees = ft.Variables("tree", ft.Vec2), 1.2 * truth[:LAP:4].translation - [0, 2]
+    tree = ft.Variables("tree", ft.Vec2)
+    trees = 1.2 * truth[:LAP:4].translation - [0, 2]
     poses = np.arange(COUNT).repeat(2)
     seen = (poses // 4 + np.tile([0, 1], COUNT)) % len(trees)
     offsets = truth[poses].inverse() @ trees[seen] + rng.normal(size=(len(seen), 2)) * 0.05
@@ -197,7 +207,9 @@ def test_a_curve_is_fitted_through_half_of_its_points():
     def decay(p: ft.Vec2, time: ft.Scalar, level: ft.Scalar):
         return p[0] * ft.exp(-p[1] * time) - level
 
-    rng, p, graph = np.random.default_rng(3), ft.Variables("p", ft.Vec2), ft.Graph()
+    rng = np.random.default_rng(3)
+    p = ft.Variables("p", ft.Vec2)
+    graph = ft.Graph()
     times = np.linspace(0, 4, 200)
     levels = 5 * np.exp(-0.7 * times) + rng.normal(size=200) * 0.01
     levels[::2] += rng.choice([-1, 1], 100) * rng.uniform(0.3, 9, 100)
@@ -209,12 +221,15 @@ def test_a_curve_is_fitted_through_half_of_its_points():
 
 
 def test_false_matches_are_taken_out_of_a_bundle():
-    rng, graph = np.random.default_rng(4), ft.simulate_bundle(12, 400).graph
+    rng = np.random.default_rng(4)
+    graph = ft.simulate_bundle(12, 400).graph
     clean = ft.solve(graph)
-    cameras, points = rng.integers(0, 12, 40), rng.choice(400, 40, replace=False)
+    cameras = rng.integers(0, 12, 40)
+    points = rng.choice(400, 40, replace=False)
     views = graph.keys_of(graph.factors[0])
     keys = [own.family[cameras] for own in views[:-1]]
-    pixels, noise = rng.normal(size=(40, 2)) * 300, ft.Noise.sigma(1.0)
+    pixels = rng.normal(size=(40, 2)) * 300
+    noise = ft.Noise.sigma(1.0)
     false = graph.add(ft.bal_projection(*keys, views[-1].family[points], pixels, noise=noise))
     solution = ft.solve(graph, robust=True)
     assert solution.is_rejected(false).mean() > 0.9  # a point seen twice cannot outvote one
@@ -226,7 +241,8 @@ def test_losses_and_null_hypotheses_do_not_hide_false_factors():
     wrong = ft.SE2.identity()
     lossy = graph.add(ft.between(x[3], x[20], wrong, noise=NOISE, loss=ft.GemanMcClure(1)))
     mixed = ft.max_mixture(ft.between(x[5], x[100], wrong, noise=NOISE), null_weight=0.01)
-    mixed, solution = graph.add(mixed), ft.solve(graph, robust=True)
+    mixed = graph.add(mixed)
+    solution = ft.solve(graph, robust=True)
     assert [len(handle) for handle in solution.rejected] == [1, 1]
     assert solution.is_rejected(lossy)
     assert solution.is_rejected(mixed)
@@ -260,7 +276,8 @@ def test_a_plain_solve_says_when_it_fails_the_chi_square_check():
 
 
 def test_bad_options_are_refused():
-    graph, other = laps()[0], laps()[1][0]
+    graph = laps()[0]
+    other = laps()[1][0]
     for options, message in [
         ({"robust": "ransac"}, "one of consensus"),
         ({"trusted": []}, "Only a robust solve"),
@@ -314,12 +331,14 @@ def test_many_columns_are_solved_as_one_is():
 
 def test_a_real_drive_with_biased_odometry_keeps_its_map():
     graph = ft.read(data_file("landmarks/victoria_park.txt.gz"))
-    plain, solution = ft.solve(graph), ft.solve(graph, robust=True)
+    plain = ft.solve(graph)
+    solution = ft.solve(graph, robust=True)
     assert map_error(places(solution, graph), places(plain, graph)) < 0.005
 
 
 def test_the_command_lists_what_it_rejects_and_writes_the_rest(tmp_path):
-    path, output = data_file("outliers/grid1000_30pct.g2o.gz"), tmp_path / "clean.g2o"
+    path = data_file("outliers/grid1000_30pct.g2o.gz")
+    output = tmp_path / "clean.g2o"
     labels = data_file("outliers/grid1000_30pct_labels.xml").read_text()
     labels = re.findall(r"<outlier_lc_indices>(\d+)", labels)
     report = json.loads(run("solve", path, "--robust", "--json", "-o", output).stdout)
@@ -342,7 +361,9 @@ def test_standard_maps_survive_every_kind_of_false_closure(name):
 
 
 def test_a_robust_solution_is_saved_though_the_graph_had_no_values(tmp_path):
-    y, graph, noise = ft.Variables("y", ft.SE3), ft.Graph(), ft.Noise.sigma(0.1)
+    y = ft.Variables("y", ft.SE3)
+    graph = ft.Graph()
+    noise = ft.Noise.sigma(0.1)
     graph.add(ft.prior(y[0], ft.SE3.identity(), noise=noise))
     graph.add(ft.between(y[0:9], y[1:10], ft.SE3.exp([1, 0, 0, 0, 0, 0.1]), noise=noise))
     graph.add(ft.between(y[2], y[8], ft.SE3.exp([0, 30, 0, 0, 0, 2]), noise=noise))

@@ -25,7 +25,9 @@ def decay(p: ft.Vec2, time: ft.Scalar, level: ft.Scalar):
 @pytest.mark.parametrize("false_count", [0, 40])
 @pytest.mark.parametrize("stated_sigma", [0.05, 0.01, 0.0005, 1e-7, 1.0])
 def test_each_method_finds_the_noise_of_a_curve(method, false_count, stated_sigma):
-    rng, graph, times = np.random.default_rng(0), ft.Graph(), np.linspace(0, 4, 200)
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
+    times = np.linspace(0, 4, 200)
     levels = 2.5 * np.exp(-0.7 * times) + rng.normal(0, 0.05, 200)
     false = np.sort(rng.choice(200, false_count, replace=False))
     levels[false] += rng.choice([-1, 1], false_count) * rng.uniform(1.5, 3, false_count)
@@ -50,7 +52,9 @@ def test_scans_are_registered_from_far_off_by_a_minority_of_true_matches(underst
     def match(pose: ft.SE3, source: ft.Vec3, target: ft.Vec3):
         return pose @ source - target
 
-    rng, graph, pose = np.random.default_rng(1), ft.Graph(), ft.Variables("pose", ft.SE3)
+    rng = np.random.default_rng(1)
+    graph = ft.Graph()
+    pose = ft.Variables("pose", ft.SE3)
     sources = rng.uniform(-1, 1, (200, 3))
     targets = ft.SE3.exp([1, -1, 0.5, 0.6, -0.4, 0.7]) @ sources + rng.normal(0, 0.01, (200, 3))
     targets[:140] = rng.uniform(-2, 2, (140, 3))
@@ -61,7 +65,8 @@ def test_scans_are_registered_from_far_off_by_a_minority_of_true_matches(underst
 
 
 def test_a_sensor_that_overrates_itself_does_not_discredit_the_closures():
-    rng, (graph, _, truth) = np.random.default_rng(1), laps(seed=1, false=0)
+    rng = np.random.default_rng(1)
+    (graph, _, truth) = laps(seed=1, false=0)
     graph.free(x[0])
     fixes = truth.translation + rng.normal(size=(COUNT, 2)) * 0.3
     jumps = np.flatnonzero(rng.random(COUNT) < 0.3)
@@ -82,7 +87,8 @@ def test_a_stray_claim_of_another_kind_about_one_step_is_not_odometry():
 
 def spoiled_mit(count, seed):
     graph = ft.read(data_file("pose2/MIT.g2o"))
-    pose, ends = graph.variables["pose"], np.random.default_rng(seed).choice(808, (2, count), False)
+    pose = graph.variables["pose"]
+    ends = np.random.default_rng(seed).choice(808, (2, count), False)
     noise = ft.Noise.sigma([0.7, 0.7, 0.1])
     false = ft.between(pose[ends[0]], pose[ends[1]], ft.SE2.identity(), noise=noise)
     return graph, graph.add(false)
@@ -109,7 +115,8 @@ def test_a_false_closure_that_costs_less_than_the_truth_is_named(count, seed):
 def ring_with_a_tail():
     """Many closures hold the laps. One alone says where a long and vague last stretch ends."""
     graph, (_, _, false), _ = laps(false=3)
-    tail, step = np.arange(COUNT - 1, COUNT + 59), ft.SE2.from_xytheta([1, 0, 0])
+    tail = np.arange(COUNT - 1, COUNT + 59)
+    step = ft.SE2.from_xytheta([1, 0, 0])
     graph.add(ft.between(x[tail], x[tail + 1], step, noise=ft.Noise.sigma([0.05, 0.05, 0.05])))
     claim = ft.SE2.from_xytheta([59, 8, 0.2])
     return graph, false, graph.add(ft.between(x[tail[0]], x[tail[-1] + 1], claim, noise=NOISE))
@@ -130,7 +137,8 @@ def test_a_closure_that_alone_decides_part_of_the_map_is_named(tmp_path):
 
 
 def test_the_command_names_uncorroborated_closures(tmp_path):
-    graph, path = ring_with_a_tail()[0], tmp_path / "tail.g2o"
+    graph = ring_with_a_tail()[0]
+    path = tmp_path / "tail.g2o"
     ft.write(path, graph, ft.solve(graph, max_iterations=0))
     (entry,) = json.loads(run("solve", path, "--robust", "--json").stdout)["uncorroborated"]
     assert entry["ids"] == [COUNT - 1, COUNT + 59]
@@ -143,12 +151,15 @@ def test_the_command_names_uncorroborated_closures(tmp_path):
 @pytest.mark.parametrize("edit", ["none", "removed", "copied"])
 def test_calls_that_take_a_robust_solution_leave_out_what_it_rejected(tmp_path, edit):
     graph, (_, _, false), _ = laps()
-    solution, clean, keyframes = ft.solve(graph, robust=True), laps(false=0)[0], x[0:COUNT:7]
+    solution = ft.solve(graph, robust=True)
+    clean = laps(false=0)[0]
+    keyframes = x[0:COUNT:7]
     if edit == "removed":
         graph.remove(false)
     elif edit == "copied":
         graph = pickle.loads(pickle.dumps(graph))
-    count, right = graph.factor_count, ft.solve(clean)
+    count = graph.factor_count
+    right = ft.solve(clean)
 
     notes = ft.write(tmp_path / "a.g2o", graph, solution)
     assert any("rejected" in note for note in notes) == (edit != "removed")

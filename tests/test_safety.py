@@ -24,7 +24,9 @@ STREETS = ROOT / "examples" / "streets.g2o"
 
 def tangle(count):
     """Loop closures between random poses, which no ordering can keep sparse."""
-    x, graph, rng = ft.Variables("pose", ft.SE3), ft.Graph(), np.random.default_rng(0)
+    x = ft.Variables("pose", ft.SE3)
+    graph = ft.Graph()
+    rng = np.random.default_rng(0)
     graph.set(x[:count], ft.SE3.identity())
     a, b = np.hstack([[range(count - 1), range(1, count)], rng.integers(count, size=(2, count))])
     graph.add(ft.between(x[a], x[b], ft.SE3.exp([0.01] * 6), noise=UNIT))

@@ -20,8 +20,12 @@ def fusion():
         gyroscope_random_walk=2e-5,
         gravity=[0, 0, -9.81],
     )
-    run, graph, i = ft.simulate_imu(imu, 10.0), ft.Graph(), np.arange(20)
-    poses, noise, antenna = run.poses[::100], ft.Noise.sigma(0.05), [0.0, 0.0, 0.5]
+    run = ft.simulate_imu(imu, 10.0)
+    graph = ft.Graph()
+    i = np.arange(20)
+    poses = run.poses[::100]
+    noise = ft.Noise.sigma(0.05)
+    antenna = [0.0, 0.0, 0.5]
     motions = imu.preintegrate(
         run.times,
         accelerometer=run.accelerometer,
@@ -36,7 +40,8 @@ def fusion():
     places = poses @ antenna + np.random.default_rng(0).normal(0, 0.05, (21, 3))
     places[JUMPS] += [3, -2, 1]
     fixes = graph.add(ft.position_fix(x[0:21], places, antenna, noise=noise))
-    seen, switch = poses[2].inverse() @ poses[18], ft.Variables("switch", ft.Scalar)[0]
+    seen = poses[2].inverse() @ poses[18]
+    switch = ft.Variables("switch", ft.Scalar)[0]
     graph.add(ft.max_mixture(*(ft.between(x[2], x[k], seen, noise=noise) for k in (12, 18))))
     graph.add(ft.switchable(ft.between(x[2], x[18], seen, noise=noise), switch))
     graph.add(ft.prior(switch, 1.0, noise=ft.Noise.sigma(1.0)))

@@ -17,12 +17,11 @@ from factree.nonlinear.timing import Stopwatch
 def mixed_graph(seed):
     """Own factors, a rig, priors, odometry, losses, and values fixed in whole and in part."""
     graph, _, points = pinhole_scene(seed)
-    rng, offset, bias = (
-        np.random.default_rng(seed),
-        ft.Variables("rig", ft.SE3),
-        ft.Variables("bias", ft.Scalar),
-    )
-    poses, some = graph[POSE[0:6]], rng.integers(0, 60, 25)
+    rng = np.random.default_rng(seed)
+    offset = ft.Variables("rig", ft.SE3)
+    bias = ft.Variables("bias", ft.Scalar)
+    poses = graph[POSE[0:6]]
+    some = rng.integers(0, 60, 25)
     graph.set(offset[0], ft.SE3.exp([0.2, 0, 0, 0, 0.05, 0]))
     graph.set(bias[0], 0.0)
     images = rng.integers(0, 6, 25)
@@ -75,7 +74,8 @@ def dense_system(system):
     size = system.unknown_count
     total = np.zeros((size + 2, size + 2))  # the last but one collects what is fixed
     for batch in system.problem.batches:
-        dims, height = batch.form.residual.dims, batch.form.residual.size
+        dims = batch.form.residual.dims
+        height = batch.form.residual.size
         rows = np.empty((batch.count, height * (sum(dims) + 1)))
         ports = [*batch.ports(system.values), Port(rows), Port(np.empty((batch.count, 1)))]
         Launch().add(batch.kernel("jacobian"), ports, batch.count).run()
@@ -100,11 +100,13 @@ def test_a_step_is_that_of_the_dense_normal_equations(name, seed, monkeypatch):
     problem = Problem.of(mixed_graph(seed))
     _, system = schur_system(problem, name, problem.values, 2, Stopwatch(""))
     assert system.linearize() == pytest.approx(system.cost(), rel=1e-12)
-    (hessian, gradient), free = dense_system(system), ~system.held
+    (hessian, gradient) = dense_system(system)
+    free = ~system.held
     expected = np.zeros(len(gradient))
     damped = hessian + 1e-3 * np.diag(np.diag(hessian))
     expected[free] = -np.linalg.solve(damped[np.ix_(free, free)], gradient[free])
-    step, curvature = system.solve(1e-3), expected @ hessian @ expected
+    step = system.solve(1e-3)
+    curvature = expected @ hessian @ expected
     np.testing.assert_allclose(step.vector, expected, atol=1e-6 * abs(expected).max())
     assert step.decrease == pytest.approx(-gradient @ expected - curvature / 2, rel=1e-8)
     assert system.curvature(expected) == pytest.approx(curvature, rel=1e-9)
@@ -165,11 +167,9 @@ def test_either_side_may_be_fixed(name, fixed):
 
 def test_a_point_seen_once_and_an_idle_camera_do_no_harm():
     graph, cameras, _ = ft.simulate_bundle(5, 100)
-    expected, camera, point = (
-        ft.solve(graph).cost,
-        graph.variables["camera"],
-        graph.variables["point"],
-    )
+    expected = ft.solve(graph).cost
+    camera = graph.variables["camera"]
+    point = graph.variables["point"]
     graph.set(camera[77], cameras[0])
     graph.set(point[500], [1, 2, 3])
     graph.add(ft.bal_projection(camera[0], point[500], [10, 20], noise=UNIT))
@@ -183,8 +183,10 @@ def test_a_point_seen_once_and_an_idle_camera_do_no_harm():
 def chain_of_cameras(count):
     """Each point is seen by three neighbours, so the reduced system is banded."""
     graph = ft.simulate_bundle(count, 1, start_error=0).graph
-    seen, rng = np.arange(20 * count).repeat(3), np.random.default_rng(0)
-    point, observers = graph.variables["point"], (seen // 20 + np.arange(len(seen)) % 3) % count
+    seen = np.arange(20 * count).repeat(3)
+    rng = np.random.default_rng(0)
+    point = graph.variables["point"]
+    observers = (seen // 20 + np.arange(len(seen)) % 3) % count
     graph.set(point[0 : 20 * count], rng.normal(0, 3, (20 * count, 3)))
     graph.add(
         ft.bal_projection(graph.variables["camera"][observers], point[seen], [0, 0], noise=UNIT)
@@ -229,7 +231,8 @@ def test_real_problems_reach_the_cost_that_ceres_does(name, ceres_cost):
 def test_the_simulation_is_as_hard_as_it_says():
     graph, cameras, points = ft.simulate_bundle(100, 8000)
     observers, seen = (keys.ids.astype(int) for keys in graph.keys_of(graph.factors[0]))
-    lengths, sees = np.bincount(seen), np.zeros((100, 8000))
+    lengths = np.bincount(seen)
+    sees = np.zeros((100, 8000))
     sees[observers, seen] = 1
     assert sees.sum() == len(seen)
     assert (lengths.min(), round(lengths.mean())) == (2, 5)

@@ -14,9 +14,14 @@ class Twins:
     """The same random edits on a smoother and on a graph, of poses or of vectors."""
 
     def __init__(self, seed, family, **options):
-        self.rng, self.family, self.count = np.random.default_rng(seed), family, 1
-        self.smoother, self.graph, self.extras = ft.Smoother(**EXACT, **options), ft.Graph(), []
-        self.truth, self.fixed = [self.random(1)], set()
+        self.rng = np.random.default_rng(seed)
+        self.family = family
+        self.count = 1
+        self.smoother = ft.Smoother(**EXACT, **options)
+        self.graph = ft.Graph()
+        self.extras = []
+        self.truth = [self.random(1)]
+        self.fixed = set()
         self.both("set", family[0], self.truth[0])
         self.both("add", ft.prior(family[0], self.truth[0], noise=ODOMETRY))
         self.smoother.update()
@@ -29,12 +34,16 @@ class Twins:
         return [getattr(target, verb)(*args) for target in (self.smoother, self.graph)]
 
     def measure(self, a, b):
-        a_true, b_true, error = self.truth[a], self.truth[b], self.random(0.02)
+        a_true = self.truth[a]
+        b_true = self.truth[b]
+        error = self.random(0.02)
         seen = a_true.inverse() @ b_true @ error if self.family is x else b_true - a_true + error
         return ft.between(self.family[a], self.family[b], seen, noise=ODOMETRY)
 
     def edit(self, verbs):
-        smoother, family, verb = self.smoother, self.family, self.rng.choice(verbs)
+        smoother = self.smoother
+        family = self.family
+        verb = self.rng.choice(verbs)
         a, b = map(int, self.rng.choice(smoother.keys(family).ids, 2))
         if verb == "extend":
             self.truth.append(self.random(1))
@@ -82,7 +91,8 @@ def test_random_edits_match_the_batch_solve(seed, family, options):
                 smoother.update()
         _ = twins.edit(verbs) and twins.edit(verbs)
         smoother.update()
-        solution, keys = ft.solve(twins.graph, tolerance=1e-18), smoother.keys(family)
+        solution = ft.solve(twins.graph, tolerance=1e-18)
+        keys = smoother.keys(family)
         close(
             solution[keys].local(smoother[keys])
             if family is x
@@ -102,23 +112,27 @@ def test_random_edits_match_the_batch_solve(seed, family, options):
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_linear_problems_give_the_kalman_filter_and_smoother(solver):
     rng = np.random.default_rng(0)
-    move, look, readings = (
-        np.eye(3) + rng.normal(0, 0.2, (3, 3)),
-        rng.normal(size=(2, 3)),
-        rng.normal(size=(30, 2)),
-    )
-    drift, blur = np.diag([0.1, 0.2, 0.3]) + 0.02, np.diag([0.5, 0.7])
+    move = np.eye(3) + rng.normal(0, 0.2, (3, 3))
+    look = rng.normal(size=(2, 3))
+    readings = rng.normal(size=(30, 2))
+    drift = np.diag([0.1, 0.2, 0.3]) + 0.02
+    blur = np.diag([0.5, 0.7])
     smoothers = [
         ft.Smoother(lag_steps=lag, linear_solver=solver, propagate_threshold=0)
         for lag in (1, 4, None)
     ]
-    mean, spread, predicted, filtered = np.zeros(3), np.eye(3), [], []
+    mean = np.zeros(3)
+    spread = np.eye(3)
+    predicted = []
+    filtered = []
     for k, reading in enumerate(readings):
         if k:
-            mean, spread = move @ mean, move @ spread @ move.T + drift
+            mean = move @ mean
+            spread = move @ spread @ move.T + drift
         predicted.append((mean, spread))
         gain = spread @ look.T @ np.linalg.inv(look @ spread @ look.T + blur)
-        mean, spread = mean + gain @ (reading - look @ mean), spread - gain @ look @ spread
+        mean = mean + gain @ (reading - look @ mean)
+        spread = spread - gain @ look @ spread
         filtered.append((mean, spread))
         for smoother in smoothers:
             smoother.set(state[k], rng.normal(size=3))
@@ -146,8 +160,11 @@ def test_linear_problems_give_the_kalman_filter_and_smoother(solver):
 
 def test_a_lag_of_one_is_the_extended_kalman_filter():
     """But for one gain: a state's own measurement is linearised again before the state leaves."""
-    smoother, mean, spread = ft.Smoother(lag_steps=1, max_iterations=1), 1.0, 1.0
-    motion, sensor = ft.factor(lambda a, b: b - np.sin(a) - 0.5), ft.factor(lambda a: a * a - 2)
+    smoother = ft.Smoother(lag_steps=1, max_iterations=1)
+    mean = 1.0
+    spread = 1.0
+    motion = ft.factor(lambda a, b: b - np.sin(a) - 0.5)
+    sensor = ft.factor(lambda a: a * a - 2)
     smoother.set(s[0], mean)
     smoother.add(ft.prior(s[0], mean, noise=UNIT))
     smoother.update()
@@ -170,11 +187,9 @@ def test_a_lag_of_one_is_the_extended_kalman_filter():
 
 
 def test_a_window_in_seconds_with_a_permanent_bias_and_late_measurements():
-    smoother, graph, bias = (
-        ft.Smoother(lag_seconds=0.3, propagate_threshold=0),
-        ft.Graph(),
-        ft.Variables("bias", ft.Scalar)[0],
-    )
+    smoother = ft.Smoother(lag_seconds=0.3, propagate_threshold=0)
+    graph = ft.Graph()
+    bias = ft.Variables("bias", ft.Scalar)[0]
     with pytest.raises(ft.InvalidValueError, match="time="):
         smoother.set(bias, 0.0)
     smoother.set(bias, 0.0, permanent=True)
@@ -196,7 +211,8 @@ def test_a_window_in_seconds_with_a_permanent_bias_and_late_measurements():
 
 
 def test_marginalised_poses_leave_a_prior_that_follows_the_map():
-    full, lagged = drive(ft.Smoother(), 0, 40), drive(ft.Smoother(lag_steps=6), 0, 40)
+    full = drive(ft.Smoother(), 0, 40)
+    lagged = drive(ft.Smoother(lag_steps=6), 0, 40)
     for smoother in (full, lagged):
         smoother.add(ft.position(x[39], full[x[38]].translation, noise=ft.Noise.sigma(0.5)))
     for smoother in (lagged, full) * 3:
@@ -215,7 +231,8 @@ def test_slots_and_arenas_are_used_again():
 
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_a_beacon_waits_until_it_is_determined(solver):
-    smoother, beacon = drive(ft.Smoother(linear_solver=solver), 0, 3), np.array([1.0, 4.0])
+    smoother = drive(ft.Smoother(linear_solver=solver), 0, 3)
+    beacon = np.array([1.0, 4.0])
     poses = smoother[x[0:3]]
     smoother.set(point[0], [1.5, 3.0])
     smoother.set(point[1], [7.0, 7.0])
@@ -255,7 +272,8 @@ def test_mahalanobis_distances_are_the_rise_in_cost_of_a_linear_problem():
 
 
 def test_covariances_in_the_world_frame_and_many_poses_at_once():
-    loop, smoother = Loop(ft.SE3, 30), ft.Smoother(**EXACT)
+    loop = Loop(ft.SE3, 30)
+    smoother = ft.Smoother(**EXACT)
     loop.graph.fix(loop.x[0])
     smoother.set(loop.all, loop.graph[loop.all])
     smoother.fix(loop.x[0])

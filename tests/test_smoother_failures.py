@@ -119,9 +119,12 @@ def test_an_old_factor_that_turns_nan_does_not_block_new_ones():
 
 def test_ctrl_c_at_any_moment_leaves_all_or_nothing():
     graph, _ = ft.simulate_pose_graph(3000, window=None)
-    pose, (a, b) = graph.variables["pose"], graph.keys_of(graph.factors[0])
+    pose = graph.variables["pose"]
+    (a, b) = graph.keys_of(graph.factors[0])
     closures = ft.between(a, b, ft.solve(graph)[a].inverse() @ ft.solve(graph)[b], noise=ODOMETRY)
-    rehearsal, smoother, interrupted = ft.Smoother(), ft.Smoother(), 0
+    rehearsal = ft.Smoother()
+    smoother = ft.Smoother()
+    interrupted = 0
 
     def stage(smoother):
         smoother.set(pose[1:3000], graph[pose[1:3000]])
@@ -171,7 +174,8 @@ def test_ctrl_c_at_every_call_of_an_update_that_grows_its_arrays():
 
     staged().update()
     for chosen in itertools.count():
-        smoother, calls = staged(), itertools.count()
+        smoother = staged()
+        calls = itertools.count()
         try:
             sys.setprofile(interrupt)
             smoother.update()

@@ -14,15 +14,15 @@ from factree.runtime import board
 
 def test_exploring_the_ring_touches_few_variables():
     scene = json.loads(data_file("scenes/ring.json").read_text())
-    pose, mark, smoother = (
-        ft.Variables("pose", ft.SE3),
-        ft.Variables("mark", ft.Vec3),
-        ft.Smoother(),
-    )
+    pose = ft.Variables("pose", ft.SE3)
+    mark = ft.Variables("mark", ft.Vec3)
+    smoother = ft.Smoother()
     poses = ft.SE3.exp(np.outer(np.arange(60) * np.pi / 30, [0, 0, 0, 0, 0, 1])) @ ft.SE3.exp(
         [10, 0, 0, 0, 0, 0]
     )
-    points, counts, rng = np.array(scene["points"]), [], np.random.default_rng(0)
+    points = np.array(scene["points"])
+    counts = []
+    rng = np.random.default_rng(0)
     for k, seen in enumerate(scene["points_seen_from_pose"]):
         smoother.set(pose[k], poses[k])
         step = poses[k - 1].inverse() @ poses[k]
@@ -56,7 +56,8 @@ def test_exploring_the_ring_touches_few_variables():
     ],
 )
 def test_real_graphs_end_at_the_batch_optimum(name):
-    graph, player = ft.read(data_file(name)), Replay(ft.Smoother())
+    graph = ft.read(data_file(name))
+    player = Replay(ft.Smoother())
     for moment in moments(graph):
         player.play(moment)
     for _ in range(3):
@@ -66,7 +67,9 @@ def test_real_graphs_end_at_the_batch_optimum(name):
 
 
 def test_growing_fill_brings_a_full_reordering():
-    smoother, reports, chain = ft.Smoother(), [], 3000
+    smoother = ft.Smoother()
+    reports = []
+    chain = 3000
     smoother.set(state[0:chain], np.zeros((chain, 3)))
     smoother.add(ft.prior(state[0], np.zeros(3), noise=UNIT))
     smoother.add(ft.between(state[0 : chain - 1], state[1:chain], np.zeros(3), noise=UNIT))
@@ -80,8 +83,11 @@ def test_growing_fill_brings_a_full_reordering():
 
 
 def test_helpers_on_large_fronts_change_no_bit(monkeypatch):
-    wide, rng, found = ft.Variables("wide", ft.Vec(5)), np.random.default_rng(0), []
-    earlier, measured = (rng.random((150, 8)) * np.arange(150)[:, None]).astype(int), np.ones(5)
+    wide = ft.Variables("wide", ft.Vec(5))
+    rng = np.random.default_rng(0)
+    found = []
+    earlier = (rng.random((150, 8)) * np.arange(150)[:, None]).astype(int)
+    measured = np.ones(5)
     monkeypatch.setattr("factree.incremental.passes._LEAST_SHARED_FILL", 0)
     for threads in "13":
         monkeypatch.setenv("FACTREE_THREADS", threads)

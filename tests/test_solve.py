@@ -31,9 +31,11 @@ def test_the_optimum_is_scipys(group, method, linear_solver):
     ("group", "count"), [*((group, 9) for group in GROUPS), (ft.SE3, 40), (ft.SE2, 90)]
 )
 def test_covariances_are_blocks_of_the_dense_inverse(group, count):
-    loop, dim = Loop(group, count), group.dim
+    loop = Loop(group, count)
+    dim = group.dim
     loop.graph.fix(loop.x[0])
-    solution, size = ft.solve(loop.graph), (count - 1) * dim
+    solution = ft.solve(loop.graph)
+    size = (count - 1) * dim
     jacobian = finite_differences(loop.around(solution[loop.all]), [np.zeros(size)], [size])
     inverse = np.linalg.inv(jacobian.T @ jacobian).reshape(count - 1, dim, count - 1, dim)
     blocks = solution.covariance(loop.all)
@@ -68,7 +70,8 @@ def test_held_components_keep_their_world_coordinates(method):
     loop.graph.fix(loop.x[3], components=[1])
     loop.graph.fix(loop.x[5])
     loop.graph.free(loop.x[5], components=[0, 1])
-    start, free = loop.graph[loop.all].params, np.ones((9, 3), bool)
+    start = loop.graph[loop.all].params
+    free = np.ones((9, 3), bool)
     free[0] = free[3, 1] = free[5, 2] = False
 
     def residuals(numbers):
@@ -76,10 +79,8 @@ def test_held_components_keep_their_world_coordinates(method):
         poses[free] = numbers
         return loop.residuals(ft.SE2(poses))
 
-    solution, reference = (
-        ft.solve(loop.graph, method=method),
-        least_squares(residuals, start[free], ftol=1e-14, jac="3-point"),
-    )
+    solution = ft.solve(loop.graph, method=method)
+    reference = least_squares(residuals, start[free], ftol=1e-14, jac="3-point")
     assert solution.cost == pytest.approx(reference.cost, rel=1e-9)
     assert np.array_equal(solution[loop.all].params[~free], start[~free])
     turn = np.eye(3)
@@ -94,7 +95,8 @@ def test_holding_height_roll_and_pitch_in_space():
     loop = Loop(ft.SE3)
     loop.graph.fix(loop.all, components=[2, 3, 4])
     loop.graph.fix(loop.x[0])
-    before, solution = loop.graph[loop.all], ft.solve(loop.graph)
+    before = loop.graph[loop.all]
+    solution = ft.solve(loop.graph)
     after = solution[loop.all]
     assert solution.cost < solution.initial_cost
     assert np.array_equal(after.translation[:, 2], before.translation[:, 2])
@@ -128,7 +130,8 @@ def test_robust_fits_are_scipys(loss, name):
 
 
 def one_variable(function, start):
-    graph, family = ft.Graph(), v if np.ndim(start) else s
+    graph = ft.Graph()
+    family = v if np.ndim(start) else s
     graph.set(family[0], start)
     graph.add(ft.factor(function)(family[0], noise=UNIT))
     return graph
@@ -241,15 +244,13 @@ def test_threads_change_no_bit_and_errors_fit_the_covariance(dimensions, linear_
     graph, truth = ft.simulate_pose_graph(
         4000, dimensions=dimensions, window=None, rotation_sigma=0.002
     )
-    solutions, poses = (
-        [ft.solve(graph, threads=count, linear_solver=linear_solver) for count in (1, 2, 2, 5)],
-        graph.keys("pose"),
-    )
+    solutions = [
+        ft.solve(graph, threads=count, linear_solver=linear_solver) for count in (1, 2, 2, 5)
+    ]
+    poses = graph.keys("pose")
     assert all(np.array_equal(other.values, solutions[0].values) for other in solutions)
     freedom = truth.dim * (graph.factor_count - 3999)
     assert 2 * solutions[0].cost == pytest.approx(freedom, abs=4 * np.sqrt(2 * freedom))
-    errors, covariances = (
-        solutions[0][poses].local(truth)[1:, :, None],
-        solutions[0].covariance(poses)[1:],
-    )
+    errors = solutions[0][poses].local(truth)[1:, :, None]
+    covariances = solutions[0].covariance(poses)[1:]
     assert 0.2 < (errors.mT @ np.linalg.solve(covariances, errors)).mean() / truth.dim < 3

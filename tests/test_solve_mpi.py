@@ -43,12 +43,14 @@ def problem(tmp_path_factory):
 
 def test_the_command_prints_once_and_writes_one_file(problem, tmp_path):
     """The ranks also fill the cache at once, with the traced kernels and one of Numba's."""
-    (path, expected), out = problem, tmp_path / "out.bal.gz"
+    (path, expected) = problem
+    out = tmp_path / "out.bal.gz"
     absent = shutil.ignore_patterns("traced_*", "*._find_rows-*")
     shutil.copytree(cache.folder(), tmp_path / cache.folder().name, ignore=absent)
     done = on_ranks(2, *SOLVE, path, "-o", out, "--json", FACTREE_CACHE_DIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
-    report, written = json.loads(done.stdout), ft.read(out)
+    report = json.loads(done.stdout)
+    written = ft.read(out)
     assert (report["ranks"], report["variables"]) == (2, {"camera": 8, "point": 500})
     assert report["factors"] == {"bal_projection": written.factor_count}
     assert report["initial_cost"] == pytest.approx(expected.initial_cost, rel=1e-12)
@@ -71,7 +73,8 @@ def test_a_fault_that_one_rank_finds_ends_all_with_one_message(problem, tmp_path
 
 
 def test_a_killed_rank_loses_only_the_iterations_since_the_checkpoint(problem, tmp_path):
-    (path, expected), state = problem, tmp_path / "state"
+    (path, expected) = problem
+    state = tmp_path / "state"
     program = f"""
 import os, sys, factree as ft
 from mpi4py.MPI import COMM_WORLD as comm

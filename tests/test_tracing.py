@@ -125,7 +125,8 @@ def test_vector_trigonometry_is_accurate_to_rounding():
 
     rng = np.random.default_rng(0)
     y, x = rng.normal(size=(2, 20_000)) * 10 ** rng.uniform(-8, 6, (2, 20_000))
-    y[:9], x[:9] = [0, 0, 0, 1, -1, -0.0, np.pi, np.pi / 2, 1], [0, 1, -1, 0, 0, -1, 1, 1, 1]
+    y[:9] = [0, 0, 0, 1, -1, -0.0, np.pi, np.pi / 2, 1]
+    x[:9] = [0, 1, -1, 0, 0, -1, 1, 1, 1]
     expected = np.column_stack([np.sin(y), np.cos(y), np.arctan2(y, x)])
     np.testing.assert_allclose(evaluate(functions, y, x), expected, rtol=1e-15, atol=1e-22)
 
@@ -162,9 +163,11 @@ def test_threads_share_many_wide_factors():
     def fit(state: ft.Vec(20), scale: ft.Scalar, target: ft.Vec(20)):
         return scale * state - target
 
-    rng, graph = np.random.default_rng(0), ft.Graph()
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
     states = ft.Variables("state", ft.Vec(20))[0:2000]
-    scales, targets = rng.uniform(1, 2, 2000), rng.normal(size=(2000, 20))
+    scales = rng.uniform(1, 2, 2000)
+    targets = rng.normal(size=(2000, 20))
     graph.set(states, np.zeros(20))
     graph.add(factors := fit(states, scales, targets, noise=UNIT))
     assert factors.form.is_wide
@@ -207,7 +210,8 @@ def test_a_type_defined_by_its_retraction():
         return np.sqrt(value.params[0]) - target
 
     assert_derivatives_match(root, [Positive([3.0]), 1.0], 1)
-    p, graph = ft.Variables("p", Positive), ft.Graph()
+    p = ft.Variables("p", Positive)
+    graph = ft.Graph()
     graph.set(p[0:2], Positive([[100.0], [1e-3]]))
     graph.add(root(p[0:2], [0.01, 7.0], noise=UNIT))
     np.testing.assert_allclose(ft.solve(graph)[p[0:2]].params, [[1e-4], [49]])
@@ -221,7 +225,8 @@ def test_a_retraction_without_a_derivative_at_zero_is_named():
             length = np.sqrt(delta @ delta)
             return Careless(self.params + np.sin(length) / length * delta)
 
-    c, graph = ft.Variables("c", Careless), ft.Graph()
+    c = ft.Variables("c", Careless)
+    graph = ft.Graph()
     graph.set(c[0], [1.0, 2.0])
     graph.add(ft.factor(lambda value: value.params)(c[0], noise=UNIT))
     with pytest.raises(ft.TraceError, match=r"Careless\.retract.*ft\.where"):

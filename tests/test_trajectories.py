@@ -31,7 +31,8 @@ def test_nanoseconds_keep_every_digit(tmp_path, stamps):
 
 
 def test_a_graph_is_written_by_ascending_id_and_planar_poses_lie_in_the_plane(tmp_path):
-    x, graph = ft.Variables("x", ft.SE2), ft.Graph()
+    x = ft.Variables("x", ft.SE2)
+    graph = ft.Graph()
     graph.set(x[[7, 3]], ft.SE2.from_xytheta([[1, 2, np.pi / 2], [4, 5, 0]]))
     assert "Their ids stand for times." in ft.write(tmp_path / "a.tum.gz", graph)
     expected = [[3, 4, 5, 0, 0, 0, 0, 1], [7, 1, 2, 0, 0, 0, 0.5**0.5, 0.5**0.5]]
@@ -56,7 +57,8 @@ def test_the_commands_write_trajectories(tmp_path):
     poses = graph.keys("pose")
     assert run("solve", EXAMPLE, "-o", tmp_path / "solved.tum").returncode == 0
     assert run("convert", EXAMPLE, tmp_path / "guess.txt", "--format", "kitti").returncode == 0
-    solved, guess = np.loadtxt(tmp_path / "solved.tum"), np.loadtxt(tmp_path / "guess.txt")
+    solved = np.loadtxt(tmp_path / "solved.tum")
+    guess = np.loadtxt(tmp_path / "guess.txt")
     assert np.allclose(solved[:, 1:3], ft.solve(graph)[poses].translation)
     assert np.allclose(guess[:, [3, 7]], graph[poses].translation)
 

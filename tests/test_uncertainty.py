@@ -7,11 +7,9 @@ from oracles import GROUPS, UNIT, Loop, finite_differences
 import factree as ft
 from factree.factors import g2o
 
-x, point, s = (
-    ft.Variables("x", ft.SE2),
-    ft.Variables("point", ft.Vec2),
-    ft.Variables("s", ft.Scalar),
-)
+x = ft.Variables("x", ft.SE2)
+point = ft.Variables("point", ft.Vec2)
+s = ft.Variables("s", ft.Scalar)
 STEP = ft.SE2.from_xytheta([1, 0, 0.3])
 
 
@@ -28,9 +26,11 @@ def anchored(group, count=20, seed=0):
 @pytest.mark.parametrize("group", GROUPS)
 @pytest.mark.parametrize("solver", ["auto", "qr"])
 def test_joint_and_relative_covariances_are_the_dense_ones(group, solver):
-    loop, dim = anchored(group), group.dim
+    loop = anchored(group)
+    dim = group.dim
     solution = ft.solve(loop.graph, linear_solver=solver)
-    poses, covariance = solution[loop.all], np.zeros((20 * dim,) * 2)
+    poses = solution[loop.all]
+    covariance = np.zeros((20 * dim,) * 2)
     jacobian = finite_differences(loop.around(poses), [np.zeros(19 * dim)], [19 * dim])
     covariance[dim:, dim:] = np.linalg.inv(jacobian.T @ jacobian)
 
@@ -51,10 +51,12 @@ def test_joint_and_relative_covariances_are_the_dense_ones(group, solver):
 
 
 def test_the_world_frame_and_a_point_seen_from_a_pose():
-    loop, landmark = anchored(ft.SE3), ft.Variables("landmark", ft.Vec3)
+    loop = anchored(ft.SE3)
+    landmark = ft.Variables("landmark", ft.Vec3)
     noise = ft.Noise.sigma([1, 2, 3])
     loop.graph.add(g2o.point_3d(loop.x[4], landmark[0], [1, 2, 3], ft.SE3.identity(), noise=noise))
-    solution, pose = ft.solve(loop.graph), loop.x[4]
+    solution = ft.solve(loop.graph)
+    pose = loop.x[4]
     turn = np.kron(np.eye(2), solution[pose].rotation.to_matrix())
     world = turn @ solution.covariance(pose) @ turn.T
     close(solution.covariance(pose, frame="world"), world)
@@ -70,19 +72,16 @@ def test_covariances_and_a_marginal_prior_match_monte_carlo_scatter():
     graph, truth = ft.simulate_pose_graph(
         30, dimensions=3, rotation_sigma=0.003, translation_sigma=0.01
     )
-    pose, (a, b), rng = (
-        graph.variables["pose"],
-        graph.keys_of(graph.factors[0]),
-        np.random.default_rng(0),
-    )
-    exact, sigmas, chosen = (
-        truth[a.ids].inverse() @ truth[b.ids],
-        np.repeat([0.01, 0.003], 3),
-        [29, 12],
-    )
+    pose = graph.variables["pose"]
+    (a, b) = graph.keys_of(graph.factors[0])
+    rng = np.random.default_rng(0)
+    exact = truth[a.ids].inverse() @ truth[b.ids]
+    sigmas = np.repeat([0.01, 0.003], 3)
+    chosen = [29, 12]
     graph.remove(graph.factors[0])
     graph.set(pose[0:30], truth)
-    handle, errors = graph.add(ft.between(a, b, exact, noise=ft.Noise.sigma(sigmas))), []
+    handle = graph.add(ft.between(a, b, exact, noise=ft.Noise.sigma(sigmas)))
+    errors = []
     covariance = ft.solve(graph).joint_covariance(pose[chosen])
     close(
         ft.solve(ft.thin(graph, pose[[0, *chosen]])).joint_covariance(pose[chosen]),
@@ -106,7 +105,8 @@ def test_a_marginal_prior_is_consistent_with_its_point(group, gone):
     loop = anchored(group)
     loop.graph.fix(loop.x[[7, 9]], components=[0])
     kept = loop.x[[k for k in range(20) if k not in gone]]
-    step, reduced = ft.linearize(loop.graph).solve(), ft.marginalize(loop.graph, loop.x[gone])
+    step = ft.linearize(loop.graph).solve()
+    reduced = ft.marginalize(loop.graph, loop.x[gone])
     assert reduced.keys(loop.x) == kept
     close(ft.linearize(reduced).solve()[kept], step[kept])
     solution = ft.solve(loop.graph)
@@ -117,13 +117,15 @@ def test_a_marginal_prior_is_consistent_with_its_point(group, gone):
 
 
 def test_the_derivatives_of_a_marginal_prior_away_from_its_point():
-    loop, landmark = anchored(ft.SE3, 8), ft.Variables("landmark", ft.Vec3)
+    loop = anchored(ft.SE3, 8)
+    landmark = ft.Variables("landmark", ft.Vec3)
     loop.graph.add(g2o.point_3d(loop.x[3], landmark[0], [1, 2, 3], ft.SE3.identity(), noise=UNIT))
     for gone in (loop.x[3], loop.x[[0, 3]]):
         reduced = ft.marginalize(loop.graph, gone)
         poses = reduced.keys(loop.x)
         reduced.free(poses)
-        start, size = reduced[poses], 6 * len(poses) + 3
+        start = reduced[poses]
+        size = 6 * len(poses) + 3
 
         def linear_at(step, graph=reduced, poses=poses, start=start):
             graph.set(
@@ -145,7 +147,8 @@ def test_a_thinned_graph_follows_a_later_loop_closure():
     graph.add(ft.between(x[0:40], x[1:41], STEP, noise=ft.Noise.sigma(0.01)))
     graph.add(ft.bearing_range(x[[11, 13]], point[0], [1.0, 1.3], 3.0, noise=UNIT))
     graph.fix(x[0])
-    solution, keyframes = ft.solve(graph), x[0:41:10]
+    solution = ft.solve(graph)
+    keyframes = x[0:41:10]
     thinned = ft.thin(graph, keyframes, solution)
     assert (thinned.variable_count, thinned.factor_count) == (6, 4)
     motion = ft.SE2.from_xytheta([50, -20, 2.5])
@@ -271,7 +274,8 @@ def test_several_faults_at_once_and_none():
 @pytest.mark.parametrize("dimensions", [2, 3])
 def test_a_long_free_trajectory_never_gets_huge_numbers(dimensions):
     graph, _ = ft.simulate_pose_graph(5000, dimensions=dimensions, window=None)
-    cost, pose = ft.solve(graph).cost, graph.variables["pose"]
+    cost = ft.solve(graph).cost
+    pose = graph.variables["pose"]
     graph.free(pose[0])
     solution = ft.solve(graph)
     assert solution.converged
@@ -284,7 +288,8 @@ def test_a_long_free_trajectory_never_gets_huge_numbers(dimensions):
 
 def test_singular_information_is_no_faint_measurement():
     for seed in range(10):
-        direction, graph = np.random.default_rng(seed).normal(size=2), ft.Graph()
+        direction = np.random.default_rng(seed).normal(size=2)
+        graph = ft.Graph()
         graph.add(
             ft.prior(point[0], [0, 0], noise=ft.Noise.information(np.outer(direction, direction)))
         )
@@ -298,7 +303,8 @@ def test_singular_information_is_no_faint_measurement():
 def test_the_chi_square_check(stated, verdict):
     from scipy.stats import chi2
 
-    readings, graph = np.random.default_rng(0).normal(size=200), ft.Graph()
+    readings = np.random.default_rng(0).normal(size=200)
+    graph = ft.Graph()
     graph.add(ft.prior(s[0], readings, noise=ft.Noise.sigma(stated)))
     statistic = 200 * readings.var() / stated**2
     assert ft.solve(graph).chi_square() == pytest.approx(

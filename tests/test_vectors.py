@@ -15,7 +15,8 @@ def short_slices(monkeypatch):
 
 def test_passes_give_numpys_results():
     rng = np.random.default_rng(0)
-    matrix, rows = rng.normal(size=(8, 1001)), rng.integers(-1, 1001, 777, np.int32)
+    matrix = rng.normal(size=(8, 1001))
+    rows = rng.integers(-1, 1001, 777, np.int32)
     np.testing.assert_array_equal(vectors.copy(np.empty(1001), matrix[0], 3), matrix[0])
     np.testing.assert_array_equal(vectors.take(matrix.T, rows, 3), matrix.T[rows])
     np.testing.assert_allclose(vectors.sum_of_rows(matrix, 3), matrix.sum(axis=0), atol=1e-14)

@@ -52,7 +52,8 @@ def test_holding_the_gauge_of_a_real_model_leaves_its_optimum():
 def test_two_poses_with_a_free_roll_converge():
     costs = []
     for seed in range(30):
-        graph, rng = ft.Graph(), np.random.default_rng(seed)
+        graph = ft.Graph()
+        rng = np.random.default_rng(seed)
         for k in range(2):
             graph.add(ft.position(POSE[k], rng.normal([2 * k, 0, 0], 0.1), noise=sigma(0.1)))
             guess = ft.SE3.exp([2 * k, 0, 0, 0, 0, 0]) @ ft.SE3.exp(rng.normal(0, 0.1, 6))
@@ -69,10 +70,13 @@ def test_two_poses_with_a_free_roll_converge():
 
 def drive_with_zero_fixes(count, zero_count):
     """In UTM coordinates. A receiver without a fix gives (0, 0)."""
-    x, graph, rng = ft.Variables("x", ft.SE2), ft.Graph(), np.random.default_rng(1)
+    x = ft.Variables("x", ft.SE2)
+    graph = ft.Graph()
+    rng = np.random.default_rng(1)
     headings = 2 + rng.normal(0, 0.05, count).cumsum()
     places = np.c_[np.cos(headings), np.sin(headings)].cumsum(axis=0) + np.array([5e5, 5e6])
-    truth, sigmas = ft.SE2.from_xytheta(np.c_[places, headings]), [0.05, 0.05, 0.005]
+    truth = ft.SE2.from_xytheta(np.c_[places, headings])
+    sigmas = [0.05, 0.05, 0.005]
     steps = (truth[:-1].inverse() @ truth[1:]).retract(rng.normal(0, sigmas, (count - 1, 3)))
     graph.add(ft.between(x[0 : count - 1], x[1:count], steps, noise=sigma(sigmas)))
     fixes = rng.normal(places[::5], 1.0)
@@ -91,15 +95,19 @@ def test_a_few_fixes_at_zero_do_not_draw_the_start_there():
 def test_the_constant_cost_of_many_outliers_does_not_loosen_the_tolerance():
     graph, poses, truth = drive_with_zero_fixes(10_000, 200)
     graph.set(poses, ft.SE2.from_parts(translation=truth.translation + 5, rotation=truth.rotation))
-    solution, tight = ft.solve(graph), ft.solve(graph, tolerance=1e-14)
+    solution = ft.solve(graph)
+    tight = ft.solve(graph, tolerance=1e-14)
     assert solution.converged
     assert abs(solution[poses].translation - tight[poses].translation).max() < 0.02
 
 
 @pytest.mark.parametrize("solver", ["auto", "dense-schur", "conjugate-gradients"])
 def test_unrelated_variables_do_not_change_a_result(solver):
-    model, other = ft.Variables("model", ft.Vec2), ft.Variables("other", ft.Scalar)
-    graph, rng, times = ft.Graph(), np.random.default_rng(0), np.linspace(0, 4, 40)
+    model = ft.Variables("model", ft.Vec2)
+    other = ft.Variables("other", ft.Scalar)
+    graph = ft.Graph()
+    rng = np.random.default_rng(0)
+    times = np.linspace(0, 4, 40)
     graph.set(model[0], [1.0, 2.0])
     graph.add(decay(model[0], times, rng.normal(3 * np.exp(-times / 2), 0.3), noise=UNIT))
     alone = ft.solve(graph)[model[0]]

@@ -9,7 +9,9 @@ from benchmarks.common import ENVIRONMENT, ROOT, SCRATCH
 from benchmarks.features.inputs import bundle_file, net_file, pose_file
 from benchmarks.features.job import Job
 
-POSES, CAMERAS, NODES = (100, 10_000, 100_000), (4, 100, 1000), (10, 1000, 10_000)
+POSES = (100, 10_000, 100_000)
+CAMERAS = (4, 100, 1000)
+NODES = (10, 1000, 10_000)
 OUT = SCRATCH / "command-output"
 
 _SOLVE = """

@@ -15,7 +15,8 @@ SIZES = 100, 10_000, 100_000
 def _ours(group, size):
     tangent, other = np.random.default_rng(0).normal(size=(2, size, group.dim))
     if size == 1:
-        tangent, other = tangent[0], other[0]
+        tangent = tangent[0]
+        other = other[0]
     a, b = group.exp(tangent), group.exp(other)
     point = np.ascontiguousarray(other[..., : group.point_size])
     return SimpleNamespace(

@@ -10,7 +10,9 @@ import factree as ft
 from benchmarks.features.inputs import POSES, gtsam_graph, pose_file
 from benchmarks.features.job import Job
 
-X, MARK, SIGMAS = ft.Variables("x", ft.SE2), ft.Variables("mark", ft.Vec2), [0.1, 0.1, 0.05]
+X = ft.Variables("x", ft.SE2)
+MARK = ft.Variables("mark", ft.Vec2)
+SIGMAS = [0.1, 0.1, 0.05]
 NOISE = ft.Noise.sigma(SIGMAS)
 
 
@@ -45,10 +47,12 @@ def add_in_bulk(count):
 def gtsam_add(count):
     import gtsam
 
-    rows, noise = _rows(count).tolist(), gtsam.noiseModel.Diagonal.Sigmas(SIGMAS)
+    rows = _rows(count).tolist()
+    noise = gtsam.noiseModel.Diagonal.Sigmas(SIGMAS)
 
     def build():
-        graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+        graph = gtsam.NonlinearFactorGraph()
+        values = gtsam.Values()
         for k, row in enumerate(rows):
             values.insert(k, gtsam.Pose2(*row))
             graph.add(gtsam.BetweenFactorPose2(k, k + 1, gtsam.Pose2(*row), noise))
@@ -99,7 +103,8 @@ def _three_poses():
 
 
 def _gtsam_three_poses(gtsam, noise):
-    graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+    graph = gtsam.NonlinearFactorGraph()
+    values = gtsam.Values()
     graph.add(gtsam.PriorFactorPose2(0, gtsam.Pose2(), noise))
     for k, (guess, (a, b, step)) in enumerate(zip(_GUESSES, _EDGES, strict=True)):
         values.insert(k, gtsam.Pose2(*guess))
@@ -116,7 +121,8 @@ def gtsam_three_poses(_, *, anew):
 
 def _survey(count):
     """A drive past one landmark for each ten poses: truth, guesses, and who sees what."""
-    rng, ids = np.random.default_rng(1), np.arange(count)
+    rng = np.random.default_rng(1)
+    ids = np.arange(count)
     truth = ft.SE2.from_xytheta(np.column_stack([ids, 3 * np.sin(ids / 9), np.cos(ids / 9) / 3]))
     marks = np.column_stack([ids[::10] + 5.0, np.full(len(ids[::10]), 8.0)])
     seen = truth.inverse() @ marks[ids // 10] + rng.normal(0, 0.05, (count, 2))
@@ -127,7 +133,9 @@ def _survey(count):
 
 def many_kinds(count):
     truth, marks, guess, steps, angles, reach = _survey(count)
-    graph, ids, noise = ft.Graph(), np.arange(count), ft.Noise.sigma(0.1)
+    graph = ft.Graph()
+    ids = np.arange(count)
+    noise = ft.Noise.sigma(0.1)
     graph.set(X[ids], guess)
     graph.set(MARK[0 : len(marks)], marks + 0.2)
     graph.add(ft.prior(X[0], truth[0], noise=noise))
@@ -149,7 +157,9 @@ def gtsam_many_kinds(count):
     import gtsam
 
     truth, marks, guess, steps, angles, reach = _survey(count)
-    graph, values, models = gtsam.NonlinearFactorGraph(), gtsam.Values(), gtsam.noiseModel
+    graph = gtsam.NonlinearFactorGraph()
+    values = gtsam.Values()
+    models = gtsam.noiseModel
     one, two, three = (models.Isotropic.Sigma(size, 0.1) for size in (1, 2, 3))
     robust = models.Robust.Create(models.mEstimator.Huber.Create(1.3), three)
     graph.add(gtsam.PriorFactorPose2(0, gtsam.Pose2(*truth[0].params), three))
@@ -159,7 +169,8 @@ def gtsam_many_kinds(count):
         graph.add(gtsam.BetweenFactorPose2(k, k + 1, gtsam.Pose2(*step), robust))
     for k, pose in enumerate(guess.params):
         values.insert(k, gtsam.Pose2(*pose))
-        ends, angle = (k, count + k // 10), gtsam.Rot2(angles[k])
+        ends = (k, count + k // 10)
+        angle = gtsam.Rot2(angles[k])
         if k % 50 == 0:
             graph.add(gtsam.PoseTranslationPrior2D(k, gtsam.Pose2(*truth[k].params), two))
         if k % 3 == 0:
@@ -171,7 +182,8 @@ def gtsam_many_kinds(count):
     return _gtsam_solve(gtsam, graph, values)
 
 
-_SPAN, _STATE = 3, 12
+_SPAN = 3
+_STATE = 12
 
 
 def _band(count):
@@ -181,7 +193,9 @@ def _band(count):
 
 def wide_factors(count):
     """Each joins three states of twelve numbers."""
-    (blocks, targets), state, graph = _band(count), ft.Variables("s", ft.Vec(_STATE)), ft.Graph()
+    (blocks, targets) = _band(count)
+    state = ft.Variables("s", ft.Vec(_STATE))
+    graph = ft.Graph()
 
     @ft.factor
     def spline(target: ft.Vec(18), *states: ft.Vec(_STATE)):
@@ -197,7 +211,8 @@ def gtsam_wide_factors(count):
     """As a linear graph, which spares it callbacks into Python and a second iteration."""
     import gtsam
 
-    (blocks, targets), graph = _band(count), gtsam.GaussianFactorGraph()
+    (blocks, targets) = _band(count)
+    graph = gtsam.GaussianFactorGraph()
     for first, target in enumerate(targets):
         terms = itertools.chain(*enumerate(blocks, first))
         graph.add(*terms, target, gtsam.noiseModel.Unit.Create(18))
@@ -219,7 +234,8 @@ def _readings(count):
 
 
 def curve_fit(count):
-    readings, parameters = _readings(count), ft.Variables("p", ft.Vec3)
+    readings = _readings(count)
+    parameters = ft.Variables("p", ft.Vec3)
 
     def fit():
         graph = ft.Graph()

@@ -40,7 +40,8 @@ def bundle_file(cameras, format):
 @functools.cache
 def net_file(nodes, suffix):
     """Three states a node, and up to three parents among the eight before it."""
-    rng, net = np.random.default_rng(nodes), ft.discrete.BayesNet()
+    rng = np.random.default_rng(nodes)
+    net = ft.discrete.BayesNet()
     for node in range(nodes):
         parents = rng.permutation(range(max(node - 8, 0), node))[: rng.integers(1, 4)]
         table = rng.dirichlet([2, 2, 2], (3,) * len(parents)).round(4)

@@ -16,7 +16,8 @@ class Factree:
     def __init__(self, solver, threads):
         import factree
 
-        self.ft, self.options = factree, {"linear_solver": solver, "threads": threads}
+        self.ft = factree
+        self.options = {"linear_solver": solver, "threads": threads}
         self.read = factree.read
         factree.solve(factree.simulate_bundle(3, 20).graph)  # loads the solver's code
 
@@ -40,13 +41,15 @@ class Pycolmap:
     def __init__(self, _solver, threads):
         import pycolmap
 
-        self.colmap, self.options = pycolmap, pycolmap.BundleAdjustmentOptions(print_summary=False)
+        self.colmap = pycolmap
+        self.options = pycolmap.BundleAdjustmentOptions(print_summary=False)
         self.options.ceres.min_num_residuals_for_cpu_multi_threading = 0
         self.options.ceres.solver_options.num_threads = threads
         self.options.ceres.solver_options.function_tolerance = 1e-6
 
     def read(self, path):
-        model, config = self.colmap.Reconstruction(path), self.colmap.BundleAdjustmentConfig()
+        model = self.colmap.Reconstruction(path)
+        config = self.colmap.BundleAdjustmentConfig()
         for image in model.reg_image_ids():
             config.add_image(image)
         config.fix_gauge(self.colmap.BundleAdjustmentGauge.TWO_CAMS_FROM_WORLD)
@@ -64,7 +67,8 @@ class Pycolmap:
 
 def main(name, path, solver, out, repeats, threads):
     adjuster = {"factree": Factree, "pycolmap": Pycolmap}[name](solver, int(threads))
-    baseline, report = megabytes("VmRSS:"), {"read": [], "solve": []}
+    baseline = megabytes("VmRSS:")
+    report = {"read": [], "solve": []}
     for repeat in range(int(repeats) + 1):
         problem = solution = None
         problem, reading = timed(adjuster.read, path)

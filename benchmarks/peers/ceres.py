@@ -9,7 +9,8 @@ def build(folder, name="ceres_driver"):
     """The driver's path, or None if Ceres is not installed."""
     if "CERES_PREFIX" not in os.environ:
         return None
-    prefix, source = Path(os.environ["CERES_PREFIX"]), Path(__file__).with_name(f"{name}.cc")
+    prefix = Path(os.environ["CERES_PREFIX"])
+    source = Path(__file__).with_name(f"{name}.cc")
     driver = folder / name
     if not driver.exists() or driver.stat().st_mtime < source.stat().st_mtime:
         command = [prefix / "bin/c++", "-std=c++17", "-O3", "-march=native", "-DNDEBUG"]

@@ -23,7 +23,8 @@ class Integrator:
     """GTSAM holds a reading over its step, so each step gets the mean of its two samples."""
 
     def __init__(self, data, stamps, keyframes, per_second=1):
-        self.parameters, self.ends = parameters_of(data.imu), stamps.searchsorted(keyframes)
+        self.parameters = parameters_of(data.imu)
+        self.ends = stamps.searchsorted(keyframes)
         self.steps = (np.diff(stamps) / per_second).tolist()
         self.forces, self.rates = (
             (r[1:] + r[:-1]) / 2 for r in (data.accelerometer, data.gyroscope)
@@ -31,7 +32,8 @@ class Integrator:
 
     def __call__(self, interval, bias):
         motion = gtsam.PreintegratedImuMeasurements(self.parameters, bias)
-        rows, integrate = slice(*self.ends[interval : interval + 2]), motion.integrateMeasurement
+        rows = slice(*self.ends[interval : interval + 2])
+        integrate = motion.integrateMeasurement
         for sample in zip(self.forces[rows], self.rates[rows], self.steps[rows], strict=True):
             integrate(*sample)
         return motion
@@ -49,13 +51,15 @@ def predict(flight):
 
 
 def preintegrate(drive):
-    integrate, bias = Integrator(drive, drive.times, drive.fix_times), ConstantBias()
+    integrate = Integrator(drive, drive.times, drive.fix_times)
+    bias = ConstantBias()
     return [integrate(interval, bias) for interval in range(len(drive.fixes) - 1)]
 
 
 def _begin(drive, graph):
     pose, velocity = kitti.first_state(drive)
-    state, bias = gtsam.NavState(gtsam.Pose3(pose.to_matrix()), velocity), ConstantBias()
+    state = gtsam.NavState(gtsam.Pose3(pose.to_matrix()), velocity)
+    bias = ConstantBias()
     graph.addPriorPose3(X(0), state.pose(), Diagonal.Sigmas([0.1] * 3 + [kitti.GPS_SIGMA] * 3))
     graph.addPriorVector(V(0), velocity, Diagonal.Sigmas([1.0] * 3))
     graph.addPriorConstantBias(B(0), bias, Diagonal.Sigmas(kitti.BIAS_SIGMAS))
@@ -77,7 +81,8 @@ def _insert(values, k, state, bias):
 
 
 def problem(drive):
-    graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+    graph = gtsam.NonlinearFactorGraph()
+    values = gtsam.Values()
     state, bias = _begin(drive, graph)
     _insert(values, 0, state, bias)
     for k, motion in enumerate(preintegrate(drive), 1):
@@ -93,9 +98,12 @@ def solve(problem):
 
 
 def live(drive):
-    integrate, isam, positions = Integrator(drive, drive.times, drive.fix_times), gtsam.ISAM2(), []
+    integrate = Integrator(drive, drive.times, drive.fix_times)
+    isam = gtsam.ISAM2()
+    positions = []
     for k in range(len(drive.fixes)):
-        graph, values = gtsam.NonlinearFactorGraph(), gtsam.Values()
+        graph = gtsam.NonlinearFactorGraph()
+        values = gtsam.Values()
         if k == 0:
             state, bias = _begin(drive, graph)
         else:

@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from pgmax import fgraph, fgroup, infer, vgroup
 
-fields, coupling = np.load(sys.argv[1]), float(sys.argv[2])
+fields = np.load(sys.argv[1])
+coupling = float(sys.argv[2])
 side = len(fields)
 x = vgroup.NDVarArray(num_states=2, shape=(side, side))
 graph = fgraph.FactorGraph(variable_groups=x)

@@ -16,7 +16,8 @@ class Factree:
     def __init__(self, _is_planar, threads):
         import factree
 
-        self.ft, self.threads = factree, threads
+        self.ft = factree
+        self.threads = threads
 
     def read(self, path):
         return self.ft.read(path)
@@ -37,10 +38,12 @@ class G2o:
         import g2opy
 
         self.counts = {}
-        self.g2o, self.group = g2opy, "SE2" if is_planar else "SE3"
+        self.g2o = g2opy
+        self.group = "SE2" if is_planar else "SE3"
 
     def read(self, path):
-        g2o, optimizer = self.g2o, self.g2o.SparseOptimizer()
+        g2o = self.g2o
+        optimizer = self.g2o.SparseOptimizer()
         linear = getattr(g2o, f"LinearSolverEigen{self.group}")()
         blocks = getattr(g2o, f"BlockSolver{self.group}")(linear)
         optimizer.set_algorithm(g2o.OptimizationAlgorithmGaussNewton(blocks))
@@ -84,7 +87,8 @@ class Gtsam:
     def __init__(self, is_planar, _threads):
         import gtsam
 
-        self.gtsam, self.is_planar = gtsam, is_planar
+        self.gtsam = gtsam
+        self.is_planar = is_planar
 
     def read(self, path):
         gtsam = self.gtsam
@@ -143,7 +147,8 @@ def main(name, graph, poses_out, repeats, threads):
     with tempfile.NamedTemporaryFile("w", suffix=".g2o") as tiny:  # loads the solver's code
         print(_TINY[is_planar], end="", file=tiny, flush=True)
         solver.solve(solver.read(tiny.name))
-    baseline, report = megabytes("VmRSS:"), {"read": [], "solve": []}
+    baseline = megabytes("VmRSS:")
+    report = {"read": [], "solve": []}
     for repeat in range(int(repeats) + 1):
         problem = poses = None
         problem, reading = timed(solver.read, graph)

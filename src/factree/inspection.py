@@ -41,7 +41,8 @@ def diagnose(graph: Graph, solution: Solution | None = None) -> list[diagnosis.F
 
 def ordered_blocks(problem: Problem, ordering: OrderingLike) -> tuple[BlockGraph, EliminationTree]:
     factors, sizes, numbers = problem.structure
-    blocks, members = block_graph(factors, sizes), np.flatnonzero(numbers != NONE)
+    blocks = block_graph(factors, sizes)
+    members = np.flatnonzero(numbers != NONE)
     return blocks, ordered_tree(blocks, *resolve(ordering, problem, members))
 
 

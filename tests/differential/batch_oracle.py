@@ -49,7 +49,8 @@ def logarithm(poses):
         angle = poses[:, 2]
         along = (poses[:, :2] @ [1, 1j]) * np.exp(-0.5j * angle) / np.sinc(angle / 2 / np.pi)
         return np.column_stack([along.real, along.imag, angle])
-    vector, shift = turns(poses).as_rotvec(), poses[:, :3]
+    vector = turns(poses).as_rotvec()
+    shift = poses[:, :3]
     angle = np.maximum(np.linalg.norm(vector, axis=1, keepdims=True), 1e-3)
     bend = (1 - angle / 2 / np.tan(angle / 2)) / angle**2
     across = np.cross(vector, shift)
@@ -79,7 +80,9 @@ def costs(terms, values):
 
 
 def _linearize(terms, values, unknowns):
-    blocks, errors, size = [], [], sum(own.size for own in unknowns.values())
+    blocks = []
+    errors = []
+    size = sum(own.size for own in unknowns.values())
     for term in terms:
         residuals = term.whitened(values)
         weights = np.sqrt(RHO_SLOPE[term.loss]((residuals**2).sum(axis=1), LOSS_SCALE))[:, None]
@@ -97,12 +100,14 @@ def _linearize(terms, values, unknowns):
 
 def minimize(terms, values):
     """From values of ordinary size near the optimum. The augmented system squares nothing."""
-    unknowns, size = {}, 0
+    unknowns = {}
+    size = 0
     for name, rows in values.items():
         dim = 6 if rows.shape[1] == 7 else rows.shape[1]
         unknowns[name] = size + np.arange(len(rows) * dim).reshape(-1, dim)
         size += len(rows) * dim
-    current, damping = costs(terms, values), 1e-8
+    current = costs(terms, values)
+    damping = 1e-8
     for _ in range(200):
         jacobian, errors = _linearize(terms, values, unknowns)
         blocks = [
@@ -114,7 +119,9 @@ def minimize(terms, values):
         trial = {name: stepped(rows, step[unknowns[name]]) for name, rows in values.items()}
         gain = (current - costs(terms, trial)).sum()
         if gain > 0:
-            values, current, damping = trial, costs(terms, trial), max(damping / 10, 1e-10)
+            values = trial
+            current = costs(terms, trial)
+            damping = max(damping / 10, 1e-10)
         else:
             damping = 100 * damping
         if abs(gain) < 1e-5 * max(np.median(current), 1e-3):

@@ -106,7 +106,8 @@ class Scenario:
         size = self.dimensions
         shift = self.choose("shift", 0.0, 30.0, 1e3, "to the origin")
         shift = -self.origin if isinstance(shift, str) else shift * self.rng.normal(size=size)
-        angle, scale = self.choose("turn", 0.0, 0.3, 2.0, np.pi), self.choose("scale", *scales)
+        angle = self.choose("turn", 0.0, 0.3, 2.0, np.pi)
+        scale = self.choose("scale", *scales)
         axis = self.rng.normal(size=3) if size == 3 else np.array([0, 0, 1.0])
         turn = Rotation.from_rotvec(angle * axis / np.linalg.norm(axis))
 
@@ -147,7 +148,8 @@ class Scenario:
         solution = ft.solve(self.graph, linear_solver=linear_solver, **options)
         # In units of the true noise, where 0.05 is a third of a standard deviation in all.
         values = self.values_of(solution)
-        costs, least = oracle.costs(self.terms, values), self.least_costs
+        costs = oracle.costs(self.terms, values)
+        least = self.least_costs
         if (least - costs).sum() * self.stated**2 > 1e-3:  # the oracle stalled, so it goes on here
             least = oracle.costs(self.terms, oracle.minimize(self.terms, values))
         excess = float((costs - least).sum() * self.stated**2)
@@ -163,7 +165,9 @@ def _pixels(poses, points):
 
 def survey(scenario, size):
     """Aerial photographs, in a frame that fixes, a held gauge or nothing decides."""
-    rng, cameras, count = scenario.rng, 8 * size, 60 * size
+    rng = scenario.rng
+    cameras = 8 * size
+    count = 60 * size
     scenario.choose_frame(3)
     angles = np.c_[np.pi + rng.normal(0, 0.05, cameras), rng.normal(0, 0.05, cameras)]
     attitudes = Rotation.from_euler("xyz", np.c_[angles, rng.uniform(-3, 3, cameras)])
@@ -173,7 +177,9 @@ def survey(scenario, size):
     images = rng.random((count, cameras)).argsort(axis=1)[:, :4].ravel()
     seen = np.arange(count).repeat(4)
     if scenario.choose("point seen once", False, False, False, True):
-        images, seen, scenario.is_unique = images[3:], seen[3:], False
+        images = images[3:]
+        seen = seen[3:]
+        scenario.is_unique = False
     pixels = _pixels(poses[images], points[seen]) + rng.normal(0, 1, (len(seen), 2))
     arguments = x[images], CAMERA, p[seen], pixels
     scenario.add(ft.projection, arguments, lambda *rows: _pixels(*rows) - pixels, [1.0, 1.0])
@@ -194,7 +200,8 @@ def survey(scenario, size):
 
 def drive(scenario, size):
     """Odometry and fixes, in the plane or in space, from a displaced guess or from none."""
-    rng, count = scenario.rng, 60 * size
+    rng = scenario.rng
+    count = 60 * size
     kind = scenario.choose("group", ft.SE2, ft.SE3)
     scenario.choose_frame(dimensions := 2 if kind is ft.SE2 else 3)
     headings = rng.normal(0, 0.25, count).cumsum()
@@ -224,12 +231,14 @@ def drive(scenario, size):
 
 def curve_fits(scenario, size):
     """Several, whose readings differ in size by orders of magnitude, with the same stated noise."""
-    rng, count = scenario.rng, scenario.choose("fits", 1, 5 * size)
+    rng = scenario.rng
+    count = scenario.choose("fits", 1, 5 * size)
     scenario.choose_frame(1)
     scenario.origin = scenario.origin * 0
     models = rng.uniform([1, 0.3], [4, 1.5], (count, 2))
     model = scenario.family("model", ft.Vec2, models)
-    own, times = np.arange(count).repeat(40), np.tile(np.linspace(0, 4, 40), count)
+    own = np.arange(count).repeat(40)
+    times = np.tile(np.linspace(0, 4, 40), count)
     sigma = scenario.choose("sigma", 0.05, 1e-6)
     readings = decay.function(models[own].T, times, 0) + rng.normal(0, sigma, len(own))
     if scenario.loss:

@@ -70,7 +70,9 @@ def _linear(world, smoother):
     rng = world.rng
     p = ft.Variables("p", ft.Scalar)
     truth = world.origin[0] + world.unit * rng.normal(size=world.length).cumsum()
-    rows, optional, held = {}, [], {}
+    rows = {}
+    optional = []
+    held = {}
 
     def measure(a, b):
         deviation = world.unit * world.decades(-6, 3)
@@ -209,7 +211,8 @@ class Run:
         parts = []
         for name in smoother.variables.keys() - {"point"}:
             keys = smoother.keys(name)
-            right, found = solution[keys], smoother[keys]
+            right = solution[keys]
+            found = smoother[keys]
             errors = right.local(found) if name == "x" else found - right
             for key, error in zip(keys, errors, strict=True):
                 found, right = (each.joint_covariance(key) for each in (smoother, solution))

@@ -9,7 +9,8 @@ import numpy as np
 import factree as ft
 
 sigma = ft.Noise.sigma
-FOCAL_LENGTH, BASELINE = 500.0, 0.12
+FOCAL_LENGTH = 500.0
+BASELINE = 0.12
 
 
 class New(NamedTuple):

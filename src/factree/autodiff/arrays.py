@@ -25,7 +25,10 @@ def select(test: Any, chosen: Any, otherwise: Any) -> Term:
     return expr.where(expr.condition(test), expr.number(chosen), expr.number(otherwise))
 
 
-_sqrt, _atan2, _log, _power = _op("sqrt"), _op("atan2"), _op("log"), _op("pow")
+_sqrt = _op("sqrt")
+_atan2 = _op("atan2")
+_log = _op("log")
+_power = _op("pow")
 
 
 def safe_root(square: Any) -> Term:
@@ -118,7 +121,8 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
         elementwise = np.frompyfunc(_UFUNCS[ufunc.__name__], ufunc.nin, 1)
         options.pop("dtype", None)
         if method == "reduce" and options.get("axis", 0) is None:
-            inputs, options = [inputs[0].ravel()], {**options, "axis": 0}
+            inputs = [inputs[0].ravel()]
+            options = {**options, "axis": 0}
         result = getattr(elementwise, method)(*_plain(inputs), **options)
     else:
         raise TraceError(f"np.{ufunc.__name__} cannot be traced.")

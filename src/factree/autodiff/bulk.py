@@ -45,7 +45,9 @@ def _loop(formula: Formula, arity: int) -> Callable[[Sequence[Any], tuple[int, .
     pack = struct.Struct(f"8x{'2q8x' * (arity + 1)}").pack  # the table of `autodiff/llvm.py`
 
     def loop(scalars: Sequence[Any], shape: tuple[int, ...]) -> NDArray[np.float64]:
-        result, columns, words = np.empty((*shape, len(terms))), [], list[int]()
+        result = np.empty((*shape, len(terms)))
+        columns = []
+        words = list[int]()
         for column in scalars:
             if type(column) is float:
                 column = np.array([column])

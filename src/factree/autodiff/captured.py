@@ -54,7 +54,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 
 # Past these, comparing would take longer than tracing again.
-_MOST_VALUES, _MOST_BYTES = 5000, 1_000_000
+_MOST_VALUES = 5000
+_MOST_BYTES = 1_000_000
 
 _ABSENT = object()
 
@@ -76,7 +77,8 @@ def _is_pure_class(kind: type) -> bool:
 @functools.lru_cache(1024)
 def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     """The globals and the attributes that some code reads, with the functions nested in it."""
-    global_names, attributes = set[str](), set[str]()
+    global_names = set[str]()
+    attributes = set[str]()
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
             global_names.add(instruction.argval)
@@ -138,7 +140,8 @@ class Captured:
         seen: dict[int, object] = {}
         count = 0
         while self._waiting:
-            found, self._waiting = self._waiting, []
+            found = self._waiting
+            self._waiting = []
             if (count := count + len(found)) > _MOST_VALUES:
                 raise _UnwatchableError
             for value in found:

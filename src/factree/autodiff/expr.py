@@ -85,7 +85,8 @@ def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], T
     """An operation of a traced function. The tape sees its constants before they are simplified."""
 
     def operation(left: Any, right: Any) -> Term:
-        left, right = number(left), number(right)
+        left = number(left)
+        right = number(right)
         if isinstance(left, Expr):
             return simplify(left, left.tape.operand(right))
         return simplify(right.tape.operand(left) if isinstance(right, Expr) else left, right)
@@ -163,7 +164,8 @@ def sub(a: Term, b: Term) -> Term:
 def mul(a: Term, b: Term) -> Term:
     if _is(a, 0) or _is(b, 0):
         return 0.0
-    (a, a_negative), (b, b_negative) = _magnitude(a), _magnitude(b)
+    (a, a_negative) = _magnitude(a)
+    (b, b_negative) = _magnitude(b)
     a, b = (a, b) if _ordered(a, b) else (b, a)
     product = a if _is(b, 1) else apply("mul", a, b)
     return neg(product) if a_negative != b_negative else product
@@ -174,7 +176,8 @@ def div(a: Term, b: Term) -> Term:
         return a
     if not isinstance(b, Expr) and abs(math.frexp(b)[0]) == 0.5:
         return mul(a, 1 / b)
-    (a, a_negative), (b, b_negative) = _magnitude(a), _magnitude(b)
+    (a, a_negative) = _magnitude(a)
+    (b, b_negative) = _magnitude(b)
     quotient = apply("div", a, b)
     return neg(quotient) if a_negative != b_negative else quotient
 
@@ -229,7 +232,10 @@ class Expr:
     __slots__ = ("index", "op", "operands", "tape")
 
     def __init__(self, tape: Tape, index: int, op: str, operands: tuple[Term, ...]) -> None:
-        self.tape, self.index, self.op, self.operands = tape, index, op, operands
+        self.tape = tape
+        self.index = index
+        self.op = op
+        self.operands = operands
 
     @property
     def place(self) -> tuple[int, int]:
@@ -238,10 +244,13 @@ class Expr:
         return port, column
 
     __add__ = __radd__ = _binary(arithmetic(add))
-    __sub__, __rsub__ = _binary(arithmetic(sub)), _binary(arithmetic(sub), swap=True)
+    __sub__ = _binary(arithmetic(sub))
+    __rsub__ = _binary(arithmetic(sub), swap=True)
     __mul__ = __rmul__ = _binary(arithmetic(mul))
-    __truediv__, __rtruediv__ = _binary(arithmetic(div)), _binary(arithmetic(div), swap=True)
-    __pow__, __rpow__ = _binary(power), _binary(power, swap=True)
+    __truediv__ = _binary(arithmetic(div))
+    __rtruediv__ = _binary(arithmetic(div), swap=True)
+    __pow__ = _binary(power)
+    __rpow__ = _binary(power, swap=True)
     __floordiv__ = _binary(lambda a, b: apply("floor", div(a, b)))
     __mod__ = _binary(lambda a, b: sub(a, mul(b, apply("floor", div(a, b)))))
     __lt__ = _binary(lambda a, b: apply("lt", a, b))

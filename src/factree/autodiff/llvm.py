@@ -27,8 +27,10 @@ def _expand(node: Expr, operands: list[Term]) -> Term:
 
 class _Writer:
     def __init__(self, program: Program, lanes: int) -> None:
-        self.program, self.lanes = program, lanes
-        self.doubles, self.flags = f"<{lanes} x double>", f"<{lanes} x i1>"
+        self.program = program
+        self.lanes = lanes
+        self.doubles = f"<{lanes} x double>"
+        self.flags = f"<{lanes} x i1>"
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self.values: dict[int, str] = {}
@@ -90,7 +92,8 @@ class _Writer:
         )
 
     def transpose(self, vectors: list[str]) -> list[str]:
-        lanes, vectors = self.lanes, vectors + ["poison"] * (self.lanes - len(vectors))
+        lanes = self.lanes
+        vectors = vectors + ["poison"] * (self.lanes - len(vectors))
         step = lanes // 2
         while step:  # swap the off-diagonal blocks of size `step`
             low: list[int | None] = [k + lanes - step if k & step else k for k in range(lanes)]
@@ -149,7 +152,8 @@ class _Writer:
         return self.put(f"bitcast {words} {shifted} to {self.doubles}")
 
     def compute(self, node: Expr) -> str:
-        op, doubles = node.op, self.doubles
+        op = node.op
+        doubles = self.doubles
         if op == "input":
             return self.read(*node.place)
         logical = op in CONDITIONS and op not in _COMPARISONS

@@ -30,7 +30,8 @@ from factree.runtime.arrays import Floats
 
 Solver: TypeAlias = Callable[[Problem, Options], Solution]
 
-_ROUND_ITERATIONS, _ROUND_TOLERANCE = 3, 1e-3
+_ROUND_ITERATIONS = 3
+_ROUND_TOLERANCE = 1e-3
 _MOST_STARTS = 16
 
 
@@ -38,11 +39,15 @@ class _Rounds:
     """`values` are the best so far. The history is of the whole graph's cost, over all rounds."""
 
     def __init__(self, problem: Problem, options: Options, solve: Solver) -> None:
-        self.problem, self.options, self._solve = problem, options, solve
-        self.values, self.start = problem.values, "guess"
+        self.problem = problem
+        self.options = options
+        self._solve = solve
+        self.values = problem.values
+        self.start = "guess"
         self.history: list[Iteration] = []
         self.times: defaultdict[str, float] = defaultdict(float)
-        self.linear_solver, self.was_stopped = "cholesky", False
+        self.linear_solver = "cholesky"
+        self.was_stopped = False
         self.began = time.perf_counter()
         self._limit = options.iterations_for(int(problem.structure.sizes.sum()))
         self._flags = with_values(problem, problem.values).flags
@@ -61,7 +66,8 @@ class _Rounds:
         return self._solve(self._at(problem, values), options).values
 
     def _with_best_switches(self, values: Floats) -> Floats:
-        problem, is_switch = self.problem, np.zeros(len(self.problem.flags), np.bool_)
+        problem = self.problem
+        is_switch = np.zeros(len(self.problem.flags), np.bool_)
         for batch in filter(is_switched, problem.batches):
             is_switch[batch.members()[-1]] = True
         if not is_switch.any():
@@ -74,7 +80,8 @@ class _Rounds:
     def _counting(self, values: Floats) -> tuple[Problem, bytes]:
         """The factors that count at these values, and a mark of which they are."""
         problem = hypotheses.decided(self.problem, values)
-        strong, faint = [batch for batch in problem.batches if not is_switched(batch)], []
+        strong = [batch for batch in problem.batches if not is_switched(batch)]
+        faint = []
         for batch in filter(is_switched, problem.batches):
             family, rows = batch.variables[-1]
             # One that has been on stays in, so that the rounds cannot go in circles.
@@ -90,7 +97,8 @@ class _Rounds:
         left_out = self.cost(values) - Evaluator(problem, values, 1).cost()
 
         def record(step: Iteration) -> bool:
-            number, seconds = len(self.history) + 1, time.perf_counter() - self.began
+            number = len(self.history) + 1
+            seconds = time.perf_counter() - self.began
             step = step._replace(number=number, cost=step.cost + left_out, seconds=seconds)
             self.history.append(step)
             self.was_stopped = bool(self.options.callback and self.options.callback(step))
@@ -110,12 +118,16 @@ class _Rounds:
 
     def descend(self, *, set_switches: bool) -> Outcome:
         """From `values`, until a converged round leaves the same factors counting."""
-        self._is_on, before, outcome = {}, None, None
+        self._is_on = {}
+        before = None
+        outcome = None
         while True:
             if set_switches:
                 self.values = self._with_best_switches(self.values)
             problem, mark = self._counting(self.values)
-            is_settled, before, set_switches = mark == before, mark, True
+            is_settled = mark == before
+            before = mark
+            set_switches = True
             if is_settled and outcome is not None:
                 return outcome
             if self.was_stopped:
@@ -127,7 +139,8 @@ class _Rounds:
             except Interrupted as interrupt:
                 self.values = interrupt.solution.values
                 raise
-            self.values, outcome = solution.values, None
+            self.values = solution.values
+            outcome = None
             is_cut = self.was_stopped or len(self.history) >= self._limit
             if is_settled and (solution.converged or not is_cut):
                 outcome = Outcome(solution.converged, solution.reason)
@@ -142,7 +155,8 @@ class _Rounds:
     def _best_start(self, backbone: Backbone) -> Floats:
         """A false bridge holds two parts of the map askew for good, so others are tried too."""
         tries = max((len(mixtures) - 1 for mixtures in self._mixtures), default=1)
-        bridges, best = backbone.chosen().tolist(), self._start_from(backbone.bridges())
+        bridges = backbone.chosen().tolist()
+        best = self._start_from(backbone.bridges())
         if len(bridges) * tries > _MOST_STARTS:
             return best
         choices = [backbone.replacements(bridge, tries) for bridge in bridges]
@@ -152,14 +166,16 @@ class _Rounds:
         for choice in choices:
             for shunned in [kept + own for own in choice[1:]]:
                 if self._beats(rival := self._start_from(backbone.bridges(shunned)), best):
-                    best, kept = rival, shunned
+                    best = rival
+                    kept = shunned
         return best
 
     def choose_start(self) -> None:
         problem = with_values(self.problem, self._best_start(Backbone(self.problem)))
         best = self._with_best_switches(self.options.agree(problem, self.options.threads))
         if self._beats(best, self._with_best_switches(self.values)):
-            self.values, self.start = best, "rejection"
+            self.values = best
+            self.start = "rejection"
 
     def _beats(self, values: Floats, others: Floats) -> bool:
         return self.cost(values) < self.cost(others) * (1 - 1e-3)

@@ -26,7 +26,8 @@ Place: TypeAlias = Callable[[Problem, Floats, Stopwatch], PlacedSystem]
 class _PlacedSearch(Search):
     def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
         problem, _, guess, clock = beginning
-        self._place, pieces = place, Pieces(problem)
+        self._place = place
+        pieces = Pieces(problem)
         system = place(problem, guess, clock)
         super().__init__(system.linear_solver, system, pieces, options)
 
@@ -37,7 +38,8 @@ class _PlacedSearch(Search):
 class _PlacedPoseSearch(SparseSearch):
     def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
         super().__init__(beginning, options._replace(linear_solver="auto"))
-        self._place, self.options = place, options
+        self._place = place
+        self.options = options
 
     def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
         return self._place(problem, values, self.system.clock)

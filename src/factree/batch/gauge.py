@@ -29,7 +29,8 @@ class _Hold(NamedTuple):
 
 def _holds(scene: Scene, pieces: Pieces, values: Floats, most: int) -> list[_Hold]:
     """Those of all processes, or some if there are over `most`."""
-    problem, found = scene.problem, []
+    problem = scene.problem
+    found = []
     pinned = problem.pinned()
     for name, family in problem.families.items():
         if scene.role(family) is Role.STILL or not pinned[family.variables].any():
@@ -39,11 +40,13 @@ def _holds(scene: Scene, pieces: Pieces, values: Floats, most: int) -> list[_Hol
             for own, rows in batch.variables:
                 is_used[rows if own is family else []] = True
         for row in np.flatnonzero(is_used & pinned[family.variables])[: most + 1].tolist():
-            layout, components = scene.layouts[family], tuple(range(family.space.dim))
+            layout = scene.layouts[family]
+            components = tuple(range(family.space.dim))
             if family.held is not None and not problem.flags[family.variables][row] & FIXED:
                 held = family.held[row, :6] if layout.is_bal else family.held[row]  # not its lens
                 components = tuple(np.flatnonzero(held).tolist())
-            own_id, numbers = int(family.table.ids[row]), family.rows_in(values)[row].copy()
+            own_id = int(family.table.ids[row])
+            numbers = family.rows_in(values)[row].copy()
             found += [_Hold(name, own_id, layout, components, numbers)] * bool(components)
     distinct = {hold[:2]: hold for some in pieces.processes.gather(found) for hold in some}
     return sorted(distinct.values(), key=lambda hold: -len(hold.components))
@@ -75,14 +78,17 @@ class HeldGauge:
     """
 
     def __init__(self, scene: Scene, pieces: Pieces, holds: list[_Hold]) -> None:
-        self._scene, self._pieces, self._holds = scene, pieces, holds
+        self._scene = scene
+        self._pieces = pieces
+        self._holds = holds
 
     @classmethod
     def of(cls, pieces: Pieces, values: Floats) -> "HeldGauge | None":
         if pieces.count != 1 or not pieces.processes.total(int(pieces.problem.pinned().any())):
             return None
         scene = Scene(pieces.problem, values, pieces.processes)
-        holds, symmetries = _holds(scene, pieces, values, 2), scene.symmetries
+        holds = _holds(scene, pieces, values, 2)
+        symmetries = scene.symmetries
         counts = [len(hold.components) for hold in holds]
         if pieces.processes.total(len(scene.anchors)) or not symmetries[:6].all():
             return None
@@ -124,7 +130,9 @@ class HeldGauge:
 
     def restored(self, values: Floats) -> Floats | None:
         """Values of the released problem, moved so that what is held has its old value again."""
-        scene, pieces, own = self._scene, self._pieces, self._own(self._pieces.problem)
+        scene = self._scene
+        pieces = self._pieces
+        own = self._own(self._pieces.problem)
         anchor, *rulers = self._holds
         drifted, *drifted_rulers = _holds(scene, pieces, values, 2)
         target, wanted = _pose(anchor)

@@ -16,7 +16,9 @@ from factree.core.problem import Problem
 
 T = TypeVar("T")
 
-_MOST_VARIABLES, _MOST_NUMBERS, _MOST_KEPT = 32, 20_000, 32
+_MOST_VARIABLES = 32
+_MOST_NUMBERS = 20_000
+_MOST_KEPT = 32
 
 
 def pattern_of(problem: Problem, options: Options) -> Hashable:
@@ -26,11 +28,13 @@ def pattern_of(problem: Problem, options: Options) -> Hashable:
     parts: list[object] = [options.linear_solver, options.ordering, options.initialize]
     parts += options.threads, problem.flags.tobytes()
     for family in problem.families.values():
-        ids, held = family.table.ids[: family.count], family.held
+        ids = family.table.ids[: family.count]
+        held = family.held
         parts += family.table.family, ids.tobytes(), held is not None and held.tobytes()
     room = _MOST_NUMBERS
     for batch in problem.batches:
-        key, rows = batch.group.key, batch.group_rows
+        key = batch.group.key
+        rows = batch.group_rows
         # How a factor that wraps others takes part in a start may depend on its numbers.
         if type(key.form.residual.kind) is not FactorKind:
             return None

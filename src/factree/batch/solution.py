@@ -150,7 +150,9 @@ class Solution:
 
     def _locate(self, handle: Handle) -> list[tuple[Batch, NDArray[np.bool_], NDArray[np.intp]]]:
         """Each batch, kept or rejected, with some of a handle's factors: which, and where in it."""
-        group, rows, found = require_handle(handle).group, handle.rows.ravel(), []
+        group = require_handle(handle).group
+        rows = handle.rows.ravel()
+        found = []
         for batch in (*self.problem.batches, *self.rejected_batches):
             if batch.group is group:
                 places = (solved := batch.rows_in_group).searchsorted(rows)
@@ -181,7 +183,8 @@ class Solution:
 
     def applied_to(self, problem: Problem) -> Problem:
         """`problem` with this solution's values. All its variables must be in the solution."""
-        values, flags = problem.values.copy(), problem.flags.copy()
+        values = problem.values.copy()
+        flags = problem.flags.copy()
         for target in problem.families.values():
             family, rows = self.problem.locate(
                 Keys(target.table.family, target.table.ids[: target.count]), "solution"

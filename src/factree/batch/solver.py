@@ -70,7 +70,8 @@ def _solve_tiny(
         beginning = begin(twin := setup_cache.twin_of(problem), options, clock)
         if has_many_points(twin):  # then the choice of solver depends on the numbers
             pattern = None
-        search, guess = choose_search(beginning, options), beginning.guess.copy()
+        search = choose_search(beginning, options)
+        guess = beginning.guess.copy()
     solution = run(search, Beginning(problem, [], guess, clock), options)
     if pattern and isinstance(search, SparseSearch) and search.is_as_set_up:
         _shelf.put(pattern, search)

@@ -22,7 +22,8 @@ from factree.nonlinear.timing import Stopwatch
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
 
 # Residuals up to which QR checks a solve: if its pivots give cause, and if it has none to show.
-_MOST_CHECKED_FOR_CAUSE, _MOST_CHECKED_BLIND = 200_000, 10_000
+_MOST_CHECKED_FOR_CAUSE = 200_000
+_MOST_CHECKED_BLIND = 10_000
 _CHECK_ITERATIONS = 20
 
 
@@ -61,7 +62,8 @@ def _without_held_gauge(search: Search, descent: Descent, outcome: Outcome, limi
 
 def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np.bool_]:
     """The pieces whose own undamped steps are not negligible."""
-    pieces, system = search.pieces, search.system
+    pieces = search.pieces
+    system = search.system
     system.linearize()
     step = system.refine(system.solve(0.0), descent.criterion.most(descent.cost))
     decreases = -pieces.sum_variables(system.sum_by_variable(system.gradient() * step.vector)) / 2
@@ -125,8 +127,10 @@ def _check_by_qr(
     search: Search, descent: Descent, outcome: Outcome, limit: int
 ) -> tuple[Outcome, bool]:
     """Normal equations cannot tell a free direction from one that is lost in their rounding."""
-    problem, clock = search.pieces.problem, search.system.clock
-    system, criterion = _by_qr(problem, search, clock), descent.criterion
+    problem = search.pieces.problem
+    clock = search.system.clock
+    system = _by_qr(problem, search, clock)
+    criterion = descent.criterion
     check = Descent(descent.method, criterion.sufficient())
     check.run(system, _CHECK_ITERATIONS)
     gain = descent.cost - check.cost

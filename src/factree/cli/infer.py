@@ -64,7 +64,8 @@ def evidence_of(
 def _query_of(model: "Model", names: list[str] | None, file: Path | None) -> list[str] | None:
     if file is None:
         return names or None
-    numbers, known = factree.discrete.read_query(file), model.variables
+    numbers = factree.discrete.read_query(file)
+    known = model.variables
     if max(numbers, default=0) >= len(known):
         raise InvalidValueError(f"{file}: the model has no variable {max(numbers)}.")
     return list(dict.fromkeys([*(names or ()), *(known[number] for number in numbers)]))
@@ -177,7 +178,8 @@ def infer(
     if most_probable and has_query and method == "loopy":
         raise typer.BadParameter("--most-probable with --query needs --method exact.")
     model = factree.discrete.read(file, format=format, normalize=normalize, dialect=dialect)
-    evidence, notes = evidence_of(model, file, findings or [], evidence_file), model.notes
+    evidence = evidence_of(model, file, findings or [], evidence_file)
+    notes = model.notes
     asked = _query_of(model, query, query_file)
     for note in notes:
         print(note, file=sys.stderr)

@@ -39,7 +39,8 @@ def replay(
     script = moments(graph)
     for part in (script[:3], script):  # the first round only loads the code
         smoother = factree.Smoother(lag_steps=lag, method=method, linear_solver=linear_solver)
-        player, seconds = Replay(smoother), []
+        player = Replay(smoother)
+        seconds = []
         for moment in part:
             began = time.perf_counter()
             player.play(moment)

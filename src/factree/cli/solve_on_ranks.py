@@ -56,7 +56,8 @@ def solve_on_ranks(
 ) -> None:
     """`refused` are the options given that need the whole graph; `options` are `ft.solve`'s."""
     with _speaking_once() as ranks:
-        is_first, checkpoint = ranks.rank == 0, options["checkpoint"]
+        is_first = ranks.rank == 0
+        checkpoint = options["checkpoint"]
         if refused:
             raise typer.BadParameter(
                 f"{refused[0]} needs the whole graph, so it cannot go with --mpi."

@@ -21,9 +21,12 @@ _COLUMNS = {"new edges": 14, "entries of R": 16, "operations": 20, "largest cliq
 
 
 def _structure(problem: Problem) -> dict[str, Any]:
-    factors, count = problem.incidence(), len(problem.flags)
-    degrees, parts = np.diff(adjacency(factors, count).start), connected_parts(factors, count)
-    fixed, with_prior = problem.pinned(), np.zeros(count, np.bool_)
+    factors = problem.incidence()
+    count = len(problem.flags)
+    degrees = np.diff(adjacency(factors, count).start)
+    parts = connected_parts(factors, count)
+    fixed = problem.pinned()
+    with_prior = np.zeros(count, np.bool_)
     with_prior[factors.items[factors.start[:-1][np.diff(factors.start) == 1]]] = True
     sizes = np.bincount(parts)
     return {

@@ -20,7 +20,8 @@ def warm_up() -> str:
         raise ft.FactreeError("No cache folder is writable. Set FACTREE_CACHE_DIR to one that is.")
     for dimensions, edge in ((2, g2o.edge_se2), (3, g2o.edge_se3)):
         truth = ft.simulate_pose_graph(6, dimensions=dimensions).truth
-        group, steps = type(truth), truth[:-1].inverse() @ truth[1:]
+        group = type(truth)
+        steps = truth[:-1].inverse() @ truth[1:]
         x = ft.Variables("pose", group)
         for kind in (edge, ft.between):
             for information in (np.eye(group.dim), np.eye(group.dim) + 0.1):
@@ -47,7 +48,8 @@ def warm_up() -> str:
 def _compile_discrete_kernels() -> None:
     """A chain too long to be one clique, with the two paths of belief propagation."""
     for count in (2, 3):
-        net, states = ft.discrete.BayesNet(), [f"state {k}" for k in range(count)]
+        net = ft.discrete.BayesNet()
+        states = [f"state {k}" for k in range(count)]
         net.add("0", states, np.full(count, 1 / count))
         for k in range(1, 40):
             net.add(str(k), states, (np.eye(count) + 1 / count) / 2, parents=[str(k - 1)])
@@ -67,7 +69,8 @@ def _compile_inertial_kernels() -> None:
         gyroscope_random_walk=1e-4,
         gravity=[0, 0, -9.81],
     )
-    run, graph = ft.simulate_imu(imu, 1.0), ft.Graph()
+    run = ft.simulate_imu(imu, 1.0)
+    graph = ft.Graph()
     motions = imu.preintegrate(
         run.times,
         accelerometer=run.accelerometer,
@@ -84,7 +87,8 @@ def _compile_inertial_kernels() -> None:
 
 def _compile_step_control() -> None:
     """A smoother's beacon, from a guess so poor that the first step must be shortened."""
-    x, beacon = ft.Variables("x", ft.SE2), ft.Variables("beacon", ft.Vec2)[0]
+    x = ft.Variables("x", ft.SE2)
+    beacon = ft.Variables("beacon", ft.Vec2)[0]
     noise = ft.Noise.sigma(0.1)
     smoother = ft.Smoother(lag_steps=3, method="dog-leg")
     smoother.set(beacon, [9.0, 0.1], permanent=True)
@@ -113,7 +117,8 @@ def _compile_rare_kernels() -> None:
     def saturating(value: NDArray[Any]) -> Any:
         return np.arctan(value)
 
-    v, graph = ft.Variables("v", ft.Vec(size)), ft.Graph()
+    v = ft.Variables("v", ft.Vec(size))
+    graph = ft.Graph()
     graph.set(v[0], np.full(size, 3.0))
     graph.add(saturating(v[0], noise=ft.Noise.sigma(1.0)))
     ft.solve(graph, method="dog-leg")

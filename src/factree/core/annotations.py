@@ -112,7 +112,8 @@ def argument_spaces(
             shared.setdefault(parameter.shared, space)
     spaces = []
     for parameter, argument, space in zip(parameters, arguments, own, strict=True):
-        what, common = f"`{parameter.name}` of {factor_name}", shared.get(parameter.shared)
+        what = f"`{parameter.name}` of {factor_name}"
+        common = shared.get(parameter.shared)
         space = space or common or _space_of_numbers(parameter, argument, what)
         if not parameter.admits(space) or space != (common or space):
             given = f"{argument} is" if isinstance(argument, Keys) else "the value given is"

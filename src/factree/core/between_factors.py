@@ -30,7 +30,8 @@ def _vanishes_when_consistent(residual: Residual, slot: int, group: type[LieGrou
 
 
 def _measurement_slot(residual: Residual) -> int | None:
-    slots, declared = residual.variable_slots, residual.kind.relative_pose
+    slots = residual.variable_slots
+    declared = residual.kind.relative_pose
     space = residual.spaces[slots[0]]
     if len(slots) != 2 or residual.spaces[slots[1]] != space:
         return None

@@ -16,7 +16,8 @@ from factree.runtime.arrays import Floats
 @functools.cache
 def _kernel(space: Space) -> Compiled:
     tape = Tape()
-    value, step = tape.inputs(0, space.size), tape.inputs(-1, space.dim)
+    value = tape.inputs(0, space.size)
+    step = tape.inputs(-1, space.dim)
     local = space.wrap(value).local(space.wrap(trace_step(space, value, step, shift=True)))
     rows = gradients_at_zero(flatten(local, f"{space}.local"), step)
     return compile_program(

@@ -44,14 +44,16 @@ def coordinates_program(space: Space, shift: bool, frame: tuple[Space, bool] | N
     """Ports: a value, its origin, a frame; the rows [by the value, by the frame, coordinate]."""
     tape = Tape()
     moving = [(space, shift, tape.inputs(0, space.size))]
-    value, origin = space.wrap(moving[0][2]), space.wrap(tape.inputs(1, space.size))
+    value = space.wrap(moving[0][2])
+    origin = space.wrap(tape.inputs(1, space.size))
     if frame is not None:
         moving.append((*frame, tape.inputs(2, frame[0].size)))
         value = frame[0].wrap(moving[1][2]).inverse() @ value
     terms = flatten(
         origin.local(value) if isinstance(origin, Manifold) else value - origin, "local"
     )
-    seeds, width = {}, 0
+    seeds = {}
+    width = 0
     for own, shifts, inputs in moving:
         for node, slopes in zip(inputs, step_slopes(tape, own, inputs, shifts), strict=True):
             seeds[node.index] = {width + k: slope for k, slope in slopes.items()}
@@ -73,10 +75,13 @@ def coordinate_slopes(
 
     The slopes are by the variable's step, then by the frame's.
     """
-    space, origins, width = family.space, values, family.space.dim
+    space = family.space
+    origins = values
+    width = family.space.dim
     if frame is not None:
         seen = frame[0].space.from_rows(frame[1]).inverse() @ space.from_rows(values)
-        origins, width = getattr(seen, "params", seen), width + frame[0].space.dim
+        origins = getattr(seen, "params", seen)
+        width = width + frame[0].space.dim
     rows = np.empty((len(values), space.dim * (width + 1)))
     code = coordinates_kernel(space, family.shifts, frame and (frame[0].space, frame[0].shifts))
     arrays = values, origins, values if frame is None else frame[1], rows
@@ -97,10 +102,12 @@ def _chain_slot(
     matrix: Floats, shape: NDArray[np.int64], slot: int, first: int, slopes: Floats, out: Floats
 ) -> None:
     """Add to each row of the Jacobian what comes through one variable's coordinates."""
-    dim, frame_dim = shape[4 + 4 * slot + _DIM], shape[4 + 4 * slot + _FRAME_DIM]
+    dim = shape[4 + 4 * slot + _DIM]
+    frame_dim = shape[4 + 4 * slot + _FRAME_DIM]
     for line in range(0, shape[_HEIGHT] * shape[_WIDTH], shape[_WIDTH]):
         for k in range(dim):
-            weight, at = matrix[line + first + k], k * (dim + frame_dim + 1)
+            weight = matrix[line + first + k]
+            at = k * (dim + frame_dim + 1)
             if not shape[4 + 4 * slot + _CODE]:
                 out[line + first + k] += weight
             elif weight != 0:
@@ -114,11 +121,14 @@ def _chain_slot(
 def _evaluate(address: int, begin: int, end: int, mode: int) -> None:
     """Ports: the shape, the variables, the origins, [A r], the weight; then the outputs."""
     head = words_at(words_at(address, 2)[1], 4)
-    arity, height, width = head[_ARITY], head[_HEIGHT], head[_WIDTH]
+    arity = head[_ARITY]
+    height = head[_HEIGHT]
+    width = head[_WIDTH]
     table = words_at(address, 3 * arity + 19)
     shape = words_at(words_at(address, 2)[1], 4 + 4 * arity)
     scratch = stack_words(13 + width + shape[_SCRATCH])
-    ports, steps = words_at(scratch, 13), doubles_at(scratch + 8 * 13, width)
+    ports = words_at(scratch, 13)
+    steps = doubles_at(scratch + 8 * 13, width)
     slopes = doubles_at(scratch + 8 * (13 + width), shape[_SCRATCH])
     for word in range(13):
         ports[word] = 0
@@ -129,12 +139,15 @@ def _evaluate(address: int, begin: int, end: int, mode: int) -> None:
         out = doubles_at(_address(table, arity + 4, row), height * width)
         for at in range(height * width if mode == _JACOBIAN else 0):
             out[at] = 0.0
-        first, steps[width - 1] = 0, 1.0
+        first = 0
+        steps[width - 1] = 1.0
         for slot in range(arity):
-            dim, code = shape[4 + 4 * slot + _DIM], shape[4 + 4 * slot + _CODE]
+            dim = shape[4 + 4 * slot + _DIM]
+            code = shape[4 + 4 * slot + _CODE]
             ports[1] = _address(table, 1 + slot, row)
             ports[4] = _address(table, arity + 1, row) + 8 * shape[4 + 4 * slot + _ORIGIN]
-            ports[7], ports[10] = _address(table, 1, row), scratch + 8 * (13 + width)
+            ports[7] = _address(table, 1, row)
+            ports[10] = scratch + 8 * (13 + width)
             if code:
                 call_rows(code, scratch, 0, 1)
             for k in range(dim):
@@ -184,8 +197,12 @@ class DenseResidual(Residual):
     is_traced = False
 
     def __init__(self, spaces: tuple[Space, ...], height: int, is_relative: bool) -> None:
-        self.kind, self.name, self.size, self.is_relative = _KIND, "linear", height, is_relative
-        self.variable_slots, self.dims = list(range(len(spaces))), tuple(s.dim for s in spaces)
+        self.kind = _KIND
+        self.name = "linear"
+        self.size = height
+        self.is_relative = is_relative
+        self.variable_slots = list(range(len(spaces)))
+        self.dims = tuple(s.dim for s in spaces)
         sizes = sum(space.size for space in spaces), height * (sum(self.dims) + 1)
         self.spaces = (*spaces, *(Space("numbers", size, size) for size in sizes))
         self.names = [f"variable {slot}" for slot in self.variable_slots]
@@ -206,7 +223,9 @@ class DenseResidual(Residual):
 
     def _shape_table(self, shifts: tuple[bool, ...]) -> Floats:
         """The first port of its code: integers, in the guise of one row of doubles."""
-        slots, origin, scratch = list[int](), 0, 0
+        slots = list[int]()
+        origin = 0
+        scratch = 0
         for slot, (space, shift) in enumerate(zip(self.spaces, shifts, strict=False)):
             frame = (self.spaces[0], shifts[0]) if self.is_relative and slot else None
             code = coordinates_kernel(space, shift, frame).address if frame or space.manifold else 0
@@ -228,7 +247,8 @@ def dense_factors(
 ) -> Factors:
     """Factors with the residuals [A r] [coordinates; 1]. The arguments are not checked."""
     families = tuple(key.family for key in keys)
-    spaces, height = tuple(family.space for family in families), matrices.shape[-2]
+    spaces = tuple(family.space for family in families)
+    height = matrices.shape[-2]
     columns: list[NDArray[Any]] = [key.ids[..., np.newaxis] for key in keys]
     columns += origins, matrices.reshape(*matrices.shape[:-2], -1), np.ones(1), np.ones(1)
     labels = [*keys, "the origins", "the coefficients", "", ""]
@@ -253,9 +273,11 @@ def linear_factor(
     if not isinstance(noise, Noise):
         raise NoiseError("linear_factor needs noise=, for example ft.Noise.sigma(1.0).")
     targets = np.atleast_1d(checks.as_array(target, "The target of linear_factor"))
-    height, parts = targets.shape[-1], []
+    height = targets.shape[-1]
+    parts = []
     for keys, block in pairs:
-        space, what = require_keys(keys).family.space, f"The block of {keys}"
+        space = require_keys(keys).family.space
+        what = f"The block of {keys}"
         if space.manifold is not None:
             raise VariableTypeError(
                 f"linear_factor takes scalars and vectors, and {keys} is {space}."

@@ -65,7 +65,8 @@ class Factors:
 
     def singles(self) -> list["SingleFactor"]:
         """Each one alone, without its origin."""
-        layout, count = Layout(self), len(self)
+        layout = Layout(self)
+        count = len(self)
         slots = range(len(self.families) + 2)
         columns = [np.broadcast_to(c, (count, c.shape[1])) for c in self.columns]
         members = [
@@ -114,7 +115,8 @@ class SingleFactor(Factors):
 
     @functools.cached_property
     def columns(self) -> list[NDArray[Any]]:  # type: ignore[override]
-        labels, numbers = (keys.label for keys in self.members), iter(self.numbers)
+        labels = (keys.label for keys in self.members)
+        numbers = iter(self.numbers)
         return [
             np.array([[next(labels)]], np.uint64)
             if family
@@ -125,8 +127,11 @@ class SingleFactor(Factors):
 
 def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...]) -> SingleFactor:
     single = _new(SingleFactor)
-    single.form, single.families = layout.form, layout.families
-    single.layout, single.members, single.numbers = layout, members, numbers
+    single.form = layout.form
+    single.families = layout.families
+    single.layout = layout
+    single.members = members
+    single.numbers = numbers
     return single
 
 
@@ -149,9 +154,12 @@ class FactorKind:
         guesses: Mapping[str, Callable[..., Any]],
     ) -> None:
         functools.update_wrapper(self, function)
-        self.function, self.name = function, function.__name__
-        self.relative_pose, self.guesses = relative_pose, guesses
-        self.parameters, self._signature = parameters, inspect.signature(function)
+        self.function = function
+        self.name = function.__name__
+        self.relative_pose = relative_pose
+        self.guesses = guesses
+        self.parameters = parameters
+        self._signature = inspect.signature(function)
         self._is_variadic = any(
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
@@ -173,7 +181,8 @@ class FactorKind:
         if named or type(noise) is not Noise or not (root := noise.numbers):
             return self._general(arguments, noise, loss, named)[0]
         pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
-        members, data = [], []
+        members = []
+        data = []
         for argument in arguments:
             if type(argument) is Keys and argument.label is not None:
                 pattern.append(argument.family)

@@ -147,7 +147,8 @@ class Graph:
         key = GroupKey(factors.form, factors.families, factors.origin)
         group = self.groups.get(key)
         self._check_families(factors.families)
-        columns, count = self._resolve(factors), len(factors)
+        columns = self._resolve(factors)
+        count = len(factors)
         if group is None or group.count == 0:
             group = self.groups[key] = FactorGroup(key, columns, count)
         elif count:
@@ -258,7 +259,8 @@ def checked_components(keys: Keys, components: Any) -> NDArray[np.intp] | None:
     if isinstance(components, Iterable) and not isinstance(components, np.ndarray):
         components = list(components)  # NumPy would take a set or a generator for one object
     require_unmasked(components, "The list of components")
-    chosen, space = np.atleast_1d(components), keys.family.space
+    chosen = np.atleast_1d(components)
+    space = keys.family.space
     if chosen.size and (
         chosen.dtype.kind not in "iu" or chosen.min() < 0 or chosen.max() >= space.dim
     ):

@@ -32,7 +32,9 @@ class Column:
     """
 
     def __init__(self, rows: NDArray[Any]) -> None:
-        self._rows, self._is_shared, self.width = rows, len(rows) == 1, rows.shape[1]
+        self._rows = rows
+        self._is_shared = len(rows) == 1
+        self.width = rows.shape[1]
 
     def view(self, count: int) -> NDArray[Any]:
         return self._rows[:count]
@@ -41,7 +43,8 @@ class Column:
         if self._is_shared:
             if rows.tobytes() == self._rows.tobytes() * len(rows):
                 return
-            self._rows, self._is_shared = self._rows.repeat(count, axis=0), False
+            self._rows = self._rows.repeat(count, axis=0)
+            self._is_shared = False
         if count + added > len(self._rows):
             self._rows = grown(self._rows[:count], max(count + added, 2 * count))
         self._rows[count : count + added] = rows
@@ -56,7 +59,8 @@ class FactorGroup:
     """Its columns are those of `Factors`, with each id replaced by its variable's row."""
 
     def __init__(self, key: GroupKey, columns: list[NDArray[Any]], count: int) -> None:
-        self.key, self.count = key, count
+        self.key = key
+        self.count = count
         self.removed: NDArray[np.bool_] | None = None
         self._columns = [Column(rows) for rows in columns]
         self._waiting: list[tuple[float, ...]] = []  # NumPy is slow to write single rows
@@ -75,12 +79,14 @@ class FactorGroup:
         numbers = np.fromiter(itertools.chain.from_iterable(self._waiting), np.float64)
         numbers = numbers.reshape(added, -1)
         variable_slots = self.key.form.residual.variable_slots
-        members, start = iter(numbers.T[:, :, np.newaxis]), len(variable_slots)
+        members = iter(numbers.T[:, :, np.newaxis])
+        start = len(variable_slots)
         for slot, column in enumerate(self._columns):
             if slot in variable_slots:
                 rows = next(members).astype(np.int32)
             else:
-                rows, start = numbers[:, start : start + column.width], start + column.width
+                rows = numbers[:, start : start + column.width]
+                start = start + column.width
             column.extend(self.count - added, rows, added)
         self._waiting = []
 
@@ -117,7 +123,8 @@ class Handle:
     __slots__ = ("_rows", "group")
 
     def __init__(self, group: FactorGroup, rows: NDArray[np.intp] | int) -> None:
-        self.group, self._rows = group, rows
+        self.group = group
+        self._rows = rows
 
     @property
     def rows(self) -> NDArray[np.intp]:

@@ -49,7 +49,8 @@ def needed(problem: Problem, strong: Sequence[Batch], faint: Sequence[Batch]) ->
     """Those of the faint factors that cause no fill, or join what the strong ones leave apart."""
     if not any(batch.count for batch in faint):
         return []
-    parts, found = parts_of(problem, strong), []
+    parts = parts_of(problem, strong)
+    found = []
     for batch in faint:
         own = parts[batch.members()[: -1 if is_wrapped(batch) else None]]  # not the switch
         found.append(batch.take(np.flatnonzero((own != own[0]).any(axis=0) | (len(own) == 1))))
@@ -58,7 +59,8 @@ def needed(problem: Problem, strong: Sequence[Batch], faint: Sequence[Batch]) ->
 
 def decided(problem: Problem, values: Floats) -> Problem:
     """The problem with the winners at `values` in place of its mixtures, less negligible ones."""
-    strong, faint = [batch for batch in problem.batches if not is_mixture(batch)], []
+    strong = [batch for batch in problem.batches if not is_mixture(batch)]
+    faint = []
     if len(strong) == len(problem.batches):
         return problem
     for mixtures in map(Mixtures, filter(is_mixture, problem.batches)):

@@ -26,7 +26,8 @@ def without(problem: Problem, unwanted: Sequence[Batch]) -> Problem:
     """The problem less one factor that is equal to each unwanted one, as far as it has them."""
     batches = list(problem.batches)
     for other in unwanted:
-        remaining, other_ids = Counter(_contents(other)), _ids(other)
+        remaining = Counter(_contents(other))
+        other_ids = _ids(other)
         for run, batch in enumerate(batches):
             if batch.group.key[:2] != other.group.key[:2]:
                 continue

@@ -23,7 +23,9 @@ from factree.geometry.spaces import Space, Vec
 from factree.runtime.arrays import Floats
 
 MOST_HYPOTHESES = 32
-NULL_WEIGHT, NULL_SCALE = 0.01, 1e-11  # as in Olson and Agarwal's files
+# As in Olson and Agarwal's files.
+NULL_WEIGHT = 0.01
+NULL_SCALE = 1e-11
 
 # A component is a null hypothesis if it has at most this share of another's information.
 _NULL_SHARE = 1e-2
@@ -41,7 +43,8 @@ class Component(NamedTuple):
 
 
 def _whitened(component: Component, arguments: Sequence[Any], root: Any) -> list[Term]:
-    residual, weights = component.residual, iter(flatten(root, "the noise"))
+    residual = component.residual
+    weights = iter(flatten(root, "the noise"))
     terms = residual.called_on([arguments[k] for k in component.slots])
     bands = (terms[k : k + 1 if component.diagonal_noise else None] for k in range(len(terms)))
     return [dot([next(weights) for _ in band], band) for band in bands]
@@ -54,7 +57,8 @@ class MixtureKind(WrappingKind):
     """
 
     def __init__(self, components: tuple[Component, ...]) -> None:
-        self.components, count = components, len(components)
+        self.components = components
+        count = len(components)
         distinct: dict[int, tuple[str, Space, bool]] = {}
         for number, (residual, _, slots) in enumerate(components):
             for slot, (name, space, is_variable) in zip(slots, arguments_of(residual), strict=True):
@@ -98,7 +102,8 @@ def _diagonal_places(size: int) -> NDArray[np.intp]:
 
 def _log_peaks(component: Component, root: Floats) -> Floats:
     """The logarithm of each density at its mean, over the directions that have information."""
-    size, lengths = component.residual.size, abs(root)
+    size = component.residual.size
+    lengths = abs(root)
     if not component.diagonal_noise:
         least = 1e-12 * lengths.max(axis=1, keepdims=True, initial=0)
         lengths = lengths[:, _diagonal_places(size)]
@@ -135,14 +140,16 @@ def _share_arguments(parts: Sequence[Factors]) -> tuple[list[Component], list[An
         return bool(is_alike and columns[slot].tobytes() == column.tobytes())
 
     for part in parts:
-        residual, own = part.form.residual, list(zip(part.families, part.columns, strict=False))
+        residual = part.form.residual
+        own = list(zip(part.families, part.columns, strict=False))
         twins = (
             other.slots
             for other in components
             if other.residual is residual
             and all(holds(slot, *pair) for slot, pair in zip(other.slots, own, strict=True))
         )
-        slots, earlier = list(next(twins, ())), range(len(columns))
+        slots = list(next(twins, ()))
+        earlier = range(len(columns))
         for family, column in own[len(slots) :]:
             # Data is shared only as a whole, or each chance match would make another kind.
             slots.append(next((k for k in earlier if family and holds(k, family, column)), -1))
@@ -209,7 +216,8 @@ class Mixtures:
         kind = batch.form.residual.kind
         if not isinstance(kind, MixtureKind):
             raise HandleError(f"{kind.name} factors are no mixtures.")
-        self.batch, self.kind = batch, kind
+        self.batch = batch
+        self.kind = kind
         self.components = [
             inner_batch(batch, Form(residual, is_diagonal, None), slots, kind.first_root + k)
             for k, (residual, is_diagonal, slots) in enumerate(kind.components)

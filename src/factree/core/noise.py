@@ -89,7 +89,8 @@ class Noise:
     @classmethod
     def _of(cls, root: NDArray[np.float64], *, is_diagonal: bool) -> Self:
         noise = object.__new__(cls)
-        noise.root, noise.is_diagonal = np.ascontiguousarray(root), is_diagonal
+        noise.root = np.ascontiguousarray(root)
+        noise.is_diagonal = is_diagonal
         noise.numbers = tuple(root.tolist()) if root.ndim == 1 else ()
         return noise
 

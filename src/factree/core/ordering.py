@@ -32,7 +32,8 @@ class Ordering:
             raise InvalidValueError(
                 f"ordering must be one of {', '.join(METHOD_NAMES)}, not {method!r}."
             )
-        self.method, self._groups = method, [first, *groups, (), last]
+        self.method = method
+        self._groups = [first, *groups, (), last]
 
     def __repr__(self) -> str:
         return f"Ordering({self.method!r}, ...)"

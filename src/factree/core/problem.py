@@ -138,7 +138,8 @@ class Structure(NamedTuple):
     numbers: Indices  # of each of the problem's variables here, or NONE
 
     def matches(self, other: "Structure") -> bool:
-        mine, theirs = (*self.factors, *self[1:]), (*other.factors, *other[1:])
+        mine = (*self.factors, *self[1:])
+        theirs = (*other.factors, *other[1:])
         return all(map(np.array_equal, mine, theirs))
 
 
@@ -166,17 +167,20 @@ class Problem:
     @classmethod
     def of(cls, graph: Graph, *, with_removed: bool = False) -> "Problem":
         families: dict[str, Family] = {}
-        values, flags = [np.empty(0)], [np.empty(0, np.uint8)]
+        values = [np.empty(0)]
+        flags = [np.empty(0, np.uint8)]
         variable = number = 0
         for name, table in graph.tables.items():
-            count, space = table.count, table.family.space
+            count = table.count
+            space = table.family.space
             held = None if table.held is None or not table.held.any() else table.held[:count].copy()
             variables = slice(variable, variable + count)
             numbers = slice(number, number + count * space.size)
             families[name] = Family(table, space, variables, numbers, held)
             values.append(table.values[:count].ravel())
             flags.append(table.flags[:count])
-            variable, number = variables.stop, numbers.stop
+            variable = variables.stop
+            number = numbers.stop
         batches = []
         for key, group in graph.groups.items():
             used = tuple(
@@ -206,13 +210,15 @@ class Problem:
             start[factor : factor + batch.count] = np.arange(item, end, arity, dtype=np.int32)
             for slot, (family, rows) in enumerate(batch.variables):
                 np.add(rows, family.variables.start, out=items[item + slot : end : arity])
-            factor, item = factor + batch.count, end
+            factor = factor + batch.count
+            item = end
         start[factor] = item
         return Lists(start, items)
 
     @cached_property
     def structure(self) -> Structure:
-        factors, index = self.incidence(), np.full(len(self.flags), NONE, np.int32)
+        factors = self.incidence()
+        index = np.full(len(self.flags), NONE, np.int32)
         _number_variables(factors.items, self.flags, index)
         families = self.families.values()
         counts = [np.count_nonzero(index[family.variables] != NONE) for family in families]

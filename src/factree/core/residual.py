@@ -133,9 +133,13 @@ class Residual:
         listing: str,
         constants: tuple[float, ...] = (),
     ) -> None:
-        self.kind, self.name, self.signature = kind, kind.name, signature
-        self.listing, self.constants = listing, constants
-        self.names, self.spaces = list(signature.names), signature.spaces
+        self.kind = kind
+        self.name = kind.name
+        self.signature = signature
+        self.listing = listing
+        self.constants = constants
+        self.names = list(signature.names)
+        self.spaces = signature.spaces
         if constants:
             self.names.append(CONSTANTS)
             self.spaces += (Vec(len(constants)),)
@@ -191,7 +195,8 @@ class Residual:
 
     def jacobian(self, shifts: Sequence[bool]) -> list[list[Term]]:
         """By rows. `shifts` says for each variable whether it moves by `shift`, not `retract`."""
-        seeds, first = {}, 0
+        seeds = {}
+        first = 0
         for slot, shift in zip(self.variable_slots, shifts, strict=True):
             slopes = step_slopes(self.tape, self.spaces[slot], self.inputs[slot], shift)
             for component, gradient in zip(self.inputs[slot], slopes, strict=True):
@@ -230,11 +235,13 @@ class Form(NamedTuple):
     def _cost_and_weight(self) -> tuple[Term, Term]:
         """The weight is what the loss leaves of the factor's information at these values."""
         whitened = self._whitened()
-        tape, port = self.residual.tape, len(self.residual.spaces) + 1
+        tape = self.residual.tape
+        port = len(self.residual.spaces) + 1
         rho = square = dot(whitened, whitened)
         slope: Term = 1.0
         if self.loss is not None:
-            stand_in, name = tape.input(-2, 0), self.loss.__name__
+            stand_in = tape.input(-2, 0)
+            name = self.loss.__name__
             (rho,) = flatten(
                 call_traced(self.loss.rho, (stand_in, tape.input(port, 0)), name), name
             )

@@ -18,7 +18,8 @@ def _hypotheses(problem: Problem) -> Iterator[tuple[Batch, Floats]]:
     factor, and within it by how unlikely they are."""
     first = 0
     for batch in problem.batches:
-        places, first = first + np.arange(batch.count), first + batch.count
+        places = first + np.arange(batch.count)
+        first = first + batch.count
         if is_mixture(batch):
             mixtures = Mixtures(batch)
             keys = places[:, np.newaxis] + mixtures.offsets / (1 + mixtures.offsets)
@@ -31,7 +32,8 @@ def _hypotheses(problem: Problem) -> Iterator[tuple[Batch, Floats]]:
 
 def _spanning(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp]:
     """Kruskal's choice of the edges a-b, taken in the given order."""
-    leaders, chosen = list(range(max(a.max(initial=0), b.max(initial=0)) + 1)), []
+    leaders = list(range(max(a.max(initial=0), b.max(initial=0)) + 1))
+    chosen = []
 
     def leader_of(part: int) -> int:
         while leaders[part] != part:
@@ -56,7 +58,8 @@ class Backbone:
         self._problem = problem
         self._others = [batch for run, (batch, _) in enumerate(hypotheses) if run not in linked]
         sure = links_of(with_batches(problem, sure_batches(problem)))
-        parts, empty = parts_of(problem, (link.batch for link in sure)), np.empty(0, np.int32)
+        parts = parts_of(problem, (link.batch for link in sure))
+        empty = np.empty(0, np.int32)
         a = np.concatenate([empty, *(link.a for link in links)])
         b = np.concatenate([empty, *(link.b for link in links)])
         keys = np.concatenate([empty, *(hypotheses[link.run][1] for link in links)])
@@ -83,7 +86,9 @@ class Backbone:
         return found
 
     def bridges(self, shunned: Sequence[int] = ()) -> list[Batch]:
-        chosen, first, found = np.sort(self.chosen(shunned)), 0, []
+        chosen = np.sort(self.chosen(shunned))
+        first = 0
+        found = []
         for link in self._links:
             own = chosen[(chosen >= first) & (chosen < first + link.batch.count)]
             found.append(link.batch.take(own - first))

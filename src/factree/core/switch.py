@@ -61,7 +61,8 @@ def is_switched(batch: Batch) -> bool:
 
 def without_switches(batch: Batch) -> Batch | None:
     """The plain factors of a switchable batch, row for row; None for any other batch."""
-    kind, count = batch.form.residual.kind, len(batch.families)
+    kind = batch.form.residual.kind
+    count = len(batch.families)
     if not isinstance(kind, SwitchKind):
         return None
     form = batch.form._replace(residual=kind.wrapped[0])

@@ -12,9 +12,11 @@ from factree.runtime.kernel import inline, kernel
 from factree.runtime.spans import spans, wide
 from factree.symbolic.graph import indices
 
-HAS_VALUE, FIXED = 1, 2
+HAS_VALUE = 1
+FIXED = 2
 
-_MOST_RECENT, _MOST_RESERVED = 1024, 1 << 20
+_MOST_RECENT = 1024
+_MOST_RESERVED = 1 << 20
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 
 
@@ -22,12 +24,14 @@ _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
 def _row_of(slots: Indices, known: Ids, count: int, label: Any) -> int:
     """Look an id up by open addressing. A new one gets the row `count`, or NONE if that is past
     the end of `known`."""
-    mask, label = len(slots) - 1, np.uint64(label)
+    mask = len(slots) - 1
+    label = np.uint64(label)
     slot = np.int64(((label ^ (label >> np.uint64(32))) * _SCRAMBLE) >> np.uint64(33)) & mask
     while slots[slot] != NONE and known[slots[slot]] != label:
         slot = (slot + 1) & mask
     if slots[slot] == NONE and count < len(known):
-        slots[slot], known[count] = count, label
+        slots[slot] = count
+        known[count] = label
     return wide(slots[slot])
 
 
@@ -54,7 +58,8 @@ def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
 
 class VariableTable:
     def __init__(self, family: Variables) -> None:
-        self.family, self.count = family, 0
+        self.family = family
+        self.count = 0
         self.ids: Ids = np.empty(0, np.uint64)
         self.values = np.empty((0, family.space.size))
         self.flags = np.empty(0, np.uint8)
@@ -106,11 +111,13 @@ class VariableTable:
     def _reserve(self, capacity: int) -> None:
         if self.count >= MOST_VARIABLES:
             raise LimitError(f"A family holds at most {MOST_VARIABLES:,} variables.")
-        ids, slots = grown(self.ids, capacity), np.full(2 << capacity.bit_length(), NONE, np.int32)
+        ids = grown(self.ids, capacity)
+        slots = np.full(2 << capacity.bit_length(), NONE, np.int32)
         _find_rows(slots, ids, 0, self.ids[: self.count], indices(self.count))
         self.values, self.flags = grown(self.values, capacity), grown(self.flags, capacity)
         self.held = None if self.held is None else grown(self.held, capacity)
-        self.ids, self._slots = ids, slots
+        self.ids = ids
+        self._slots = slots
 
     def hold(self, rows: Indices, components: NDArray[np.intp] | None, held: bool) -> None:
         """Fix or free whole variables, or the given components of them."""

@@ -39,7 +39,8 @@ class Tracer:
             raise LimitError(
                 f"{kind.name} has over {2 * MOST_COMPONENTS:,} unknowns in one factor."
             )
-        self._kind, self._signature = kind, signature
+        self._kind = kind
+        self._signature = signature
         self._residuals: dict[tuple[str, int], Residual] = {}
         self._last: Trace | None = None
 
@@ -53,7 +54,8 @@ class Tracer:
         return last
 
     def trace(self, *, is_parametric: bool) -> Trace:
-        kind, signature = self._kind, self._signature
+        kind = self._kind
+        signature = self._signature
         captured = Captured([kind.function, *(space.manifold for space in signature.spaces)])
         tape = ParametricTape(len(signature.spaces)) if is_parametric else Tape()
         terms = list(map(tape.operand, flatten(result_on(tape, kind, signature), kind.name)))

@@ -62,7 +62,9 @@ class Variables:
     def __getitem__(self, ids: Any) -> "Keys":
         if type(ids) is int and 0 <= ids <= _LARGEST_ID:
             keys = _new(Keys)
-            keys.family, keys.label, keys._ids = self, ids, None
+            keys.family = self
+            keys.label = ids
+            keys._ids = None
             return keys
         if isinstance(ids, np.integer):
             return self[int(ids)]
@@ -149,7 +151,8 @@ class Keys:
         """Runs of ids are shortened, as in x[0..499, 512]."""
         ids = self.ids.ravel()
         breaks = (ids[1:] - ids[:-1] != 1).nonzero()[0]
-        firsts, lasts = ids[:1].tolist() + ids[breaks[:5] + 1].tolist(), ids[breaks[:5]].tolist()
+        firsts = ids[:1].tolist() + ids[breaks[:5] + 1].tolist()
+        lasts = ids[breaks[:5]].tolist()
         runs = [
             str(first) if first == last else f"{first}..{last}"
             for first, last in zip(firsts[:5], lasts + ids[-1:].tolist(), strict=False)

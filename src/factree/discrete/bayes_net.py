@@ -94,7 +94,9 @@ class BayesNet(Model):
     ) -> "BayesNet":
         """For the readers, which check many tables at once."""
         net = cls()
-        net._domain, net._parents, net._tables = domain, parents, tables
+        net._domain = domain
+        net._parents = parents
+        net._tables = tables
         net._compile()
         return net
 
@@ -132,7 +134,8 @@ class BayesNet(Model):
         normalize: bool = False,
     ) -> int:
         """A variable whose parents are already there. Returns its number."""
-        names, own_parents = state_names(name, states), self._domain.select(parents)
+        names = state_names(name, states)
+        own_parents = self._domain.select(parents)
         weights = self._checked(name, names, own_parents, table, normalize)
         return self._append(name, names, own_parents, weights)
 
@@ -182,8 +185,10 @@ class BayesNet(Model):
         A cause has a row for each of its states: the distribution of what it gives by itself.
         `leak` is such a row for everything else, which by default gives the first state.
         """
-        names, parents = state_names(name, states), list(map(self._domain.number, causes))
-        sizes, count = parent_sizes(self._domain, name, parents), len(names)
+        names = state_names(name, states)
+        parents = list(map(self._domain.number, causes))
+        sizes = parent_sizes(self._domain, name, parents)
+        count = len(names)
         given = [*causes.items(), ("leak", np.eye(1, count)[0] if leak is None else leak)]
         parts = [as_weights(rows, f"The effect of {cause!r}") for cause, rows in given]
         shapes = [*((size, count) for size in sizes), (count,)]
@@ -206,7 +211,8 @@ class BayesNet(Model):
         noisy = {v: own for v, own in enumerate(self._tables) if isinstance(own, NoisyMax)}
         plain = {v: own for v, own in enumerate(self._tables) if not isinstance(own, NoisyMax)}
         values = np.concatenate([np.zeros(0), *plain.values()], axis=None)
-        offsets, offset = [NOISY_MAX] * len(scopes), 0
+        offsets = [NOISY_MAX] * len(scopes)
+        offset = 0
         for variable, table in plain.items():  # as views, so that the numbers are held once
             self._tables[variable] = values[offset : offset + table.size].reshape(table.shape)
             offsets[variable] = offset
@@ -249,13 +255,16 @@ class BayesNet(Model):
 
         The graph's total weight is the probability of the evidence.
         """
-        known, graph = findings.parse(self._domain, evidence), FactorGraph()
-        states, names = known.states.tolist(), self._domain.names
+        known = findings.parse(self._domain, evidence)
+        graph = FactorGraph()
+        states = known.states.tolist()
+        names = self._domain.names
         for name, own_states, state in zip(names, self._domain.states, states, strict=True):
             if state < 0:
                 graph.add_variable(name, own_states)
         for scope, weights in self._compile().product.times(known.likelihoods).factors():
-            free, own = [names[v] for v in scope if states[v] < 0], [states[v] for v in scope]
+            free = [names[v] for v in scope if states[v] < 0]
+            own = [states[v] for v in scope]
             if isinstance(weights, NoisyMax):
                 weights = weights.given(own).compact()
             else:
@@ -278,7 +287,8 @@ class BayesNet(Model):
                 continue
             bounds = table.cumsum(axis=-1)
             bounds /= bounds[..., -1:]
-            rows, uniforms = tuple(draws[self._parents[variable]]), rng.random(count)
+            rows = tuple(draws[self._parents[variable]])
+            uniforms = rng.random(count)
             draws[variable] = sum(
                 bounds[(*rows, state)] <= uniforms for state in range(bounds.shape[-1] - 1)
             )
@@ -304,13 +314,16 @@ class BayesNet(Model):
     ) -> list[Path]:
         """Every path from `a` to `b`, active ones first, each with what blocks it."""
         sources, targets, observed = self._disjoint(a, b, given)
-        opened, found = structure.with_ancestors(self._parents, observed), list[Path]()
+        opened = structure.with_ancestors(self._parents, observed)
+        found = list[Path]()
         for path in structure.simple_paths(self._parents, sorted(sources), targets):
             if len(found) >= max_paths:
                 raise LimitError(
                     f"There are over {max_paths:,} paths. Raise max_paths, or ask d_separated."
                 )
-            names, verdict, blocked_by = self._names(path), "active", None
+            names = self._names(path)
+            verdict = "active"
+            blocked_by = None
             if block := structure.blocker(self._parents, path, observed, opened):
                 blocked_by = self._domain.names[block[0]]
                 why = "a collider with nothing observed at or below it" if block[1] else "observed"

@@ -54,12 +54,14 @@ class Chains(NamedTuple):
 
 def _parity_links(tables: Tables, first_hidden: int) -> tuple[list[Batch], int]:
     """Each hidden variable is a running sum. Also returns their count."""
-    lengths, is_parity = np.diff(tables.scopes.start), np.isin(tables.offsets, (EVEN, ODD))
+    lengths = np.diff(tables.scopes.start)
+    is_parity = np.isin(tables.offsets, (EVEN, ODD))
     bits = tables.scopes.items[is_parity.repeat(lengths)]
     bit_starts = starts_of(lengths[is_parity])
     checks = np.arange(len(bit_starts) - 1)
     before = first_hidden + np.arange(len(bits)) + checks.repeat(lengths[is_parity])
-    first, last = first_hidden + bit_starts[:-1] + checks, first_hidden + bit_starts[1:] + checks
+    first = first_hidden + bit_starts[:-1] + checks
+    last = first_hidden + bit_starts[1:] + checks
     links = np.column_stack([before, bits, before + 1]).astype(np.int32)
     ends = np.concatenate([first, last]).astype(np.int32)[:, np.newaxis]
     end_offsets = np.concatenate([0 * checks, 2 * (tables.offsets[is_parity] == ODD)])
@@ -84,7 +86,8 @@ def _links(
 ) -> Iterator[Batch]:
     """`steps` has a table for each row of effects, over `shared` and two hidden variables."""
     order = causes.argsort()  # so that chains through the same causes run side by side
-    sizes, first_rows = np.array(noisy.cause_sizes)[order], noisy.first_rows[order]
+    sizes = np.array(noisy.cause_sizes)[order]
+    first_rows = noisy.first_rows[order]
     for size in np.unique(sizes):
         places = np.flatnonzero(sizes == size)
         tables = steps[first_rows[places, np.newaxis] + np.arange(size)]
@@ -95,7 +98,8 @@ def _running_maximum(
     noisy: NoisyMax, causes: Indices, child: list[int], hidden: Indices
 ) -> Iterator[Batch]:
     """Each hidden variable is the highest level so far."""
-    effects, count = noisy.effects, noisy.effects.shape[1]
+    effects = noisy.effects
+    count = noisy.effects.shape[1]
     steps = np.triu(effects[:, np.newaxis].repeat(count, axis=1), 1)
     steps[:, range(count), range(count)] = effects.cumsum(axis=1)
     yield _batch([hidden[0]], effects[-1:])
@@ -119,10 +123,13 @@ def decompose(product: Product, *, by_flags: bool) -> Chains:
     tables = product.tables
     if tables.offsets.min(initial=0) >= 0:
         return Chains(product, [])
-    sizes, batches, chains = tables.sizes.tolist(), list[Batch](), []
+    sizes = tables.sizes.tolist()
+    batches = list[Batch]()
+    chains = []
     for factor, noisy in product.noisy.items():
         scope = tables.scopes.items[slice(*tables.scopes.start[factor : factor + 2])]
-        causes, child = scope[: len(noisy.cause_sizes)], scope[len(noisy.cause_sizes) :].tolist()
+        causes = scope[: len(noisy.cause_sizes)]
+        child = scope[len(noisy.cause_sizes) :].tolist()
         hidden = slice(len(sizes), len(sizes) + len(causes) + 1)
         level_count = noisy.effects.shape[1]
         has_flags = by_flags or level_count > FLAG_ENTRIES

@@ -80,7 +80,8 @@ def workspace(most_axes: int, most_operands: int, most_entries: int, most_states
 @inline
 def start_operand(work: Workspace, axes: int, operand: int, base: int, is_factor: bool) -> None:
     """Begin a table that is constant along every axis. The caller then sets its strides."""
-    work.operands[operand].base, work.operands[operand].is_factor = base, is_factor
+    work.operands[operand].base = base
+    work.operands[operand].is_factor = is_factor
     for axis in range(axes):
         work.strides[operand * axes + axis] = 0
 
@@ -88,7 +89,9 @@ def start_operand(work: Workspace, axes: int, operand: int, base: int, is_factor
 @inline
 def _map_block(work: Workspace, job: Job) -> tuple[int, int, int]:
     """Take the last axes as the block. Returns the counts of other axes, entries and patterns."""
-    total, outer, block = 1, job.axes, 1
+    total = 1
+    outer = job.axes
+    block = 1
     for axis in range(job.axes):
         total *= work.extents[axis]
         work.digits[axis] = 0
@@ -98,8 +101,11 @@ def _map_block(work: Workspace, job: Job) -> tuple[int, int, int]:
         outer -= 1
         block *= work.extents[outer]
     for k in range(job.operands):
-        operand, offsets, length = work.operands[k], tail(work.maps, k * block), 1
-        offsets[0], work.turns[k] = 0, k
+        operand = work.operands[k]
+        offsets = tail(work.maps, k * block)
+        length = 1
+        offsets[0] = 0
+        work.turns[k] = k
         operand.seen = operand.kept = 0
         for axis in range(job.axes - 1, outer - 1, -1):
             stride = work.strides[k * job.axes + axis]
@@ -121,8 +127,11 @@ def _multiply(
     work: Workspace, job: Job, block: int, slots: int, values: Floats, store: Floats
 ) -> int:
     """Form one block of the product. Returns how many of its entries are not zero."""
-    in_logs, entries, products = job.in_logs, work.entries, work.products
-    common, nothing = one(in_logs), zero(in_logs)
+    in_logs = job.in_logs
+    entries = work.entries
+    products = work.products
+    common = one(in_logs)
+    nothing = zero(in_logs)
     for k in range(job.inputs):
         operand = work.operands[k]
         if not operand.varies:
@@ -130,23 +139,27 @@ def _multiply(
             if weight == nothing:
                 return 0
             common = times(common, weight, in_logs)
-    live, previous = block, -1
+    live = block
+    previous = -1
     for turn in range(job.inputs):
         k = wide(work.turns[turn])
         operand = work.operands[k]
         if not operand.varies:
             continue
         table = tail(values if operand.is_factor else store, operand.base)
-        offsets, kept = tail(work.maps, k * block), 0
+        offsets = tail(work.maps, k * block)
+        kept = 0
         if previous < 0:
             tag = operand.base * job.inputs + k
             slot = (tag * _SCATTER >> 40) & (slots - 1)
-            pattern, known = tail(work.patterns, slot * block), tail(work.pattern_tags, 2 * slot)
+            pattern = tail(work.patterns, slot * block)
+            known = tail(work.pattern_tags, 2 * slot)
             if known[0] != tag:
                 for entry in range(block):
                     pattern[kept] = entry
                     kept += table[offsets[entry]] != nothing
-                known[0], known[1] = tag, kept
+                known[0] = tag
+                known[1] = kept
             kept = known[1]
             for at in range(kept):
                 entry = pattern[at]
@@ -162,22 +175,29 @@ def _multiply(
         if previous >= 0:
             ahead = work.operands[work.turns[previous]]
             if operand.kept * ahead.seen < ahead.kept * operand.seen:
-                work.turns[turn], work.turns[previous] = work.turns[previous], k
-        live, previous = kept, turn
+                work.turns[turn] = work.turns[previous]
+                work.turns[previous] = k
+        live = kept
+        previous = turn
         if live == 0:
             break
     if previous < 0:
         for entry in range(block):
-            entries[entry], products[entry] = entry, common
+            entries[entry] = entry
+            products[entry] = common
     return live
 
 
 @inline
 def _accumulate(work: Workspace, job: Job, block: int, live: int, store: Floats) -> None:
-    entries, products, in_logs, maximize = work.entries, work.products, job.in_logs, job.maximize
+    entries = work.entries
+    products = work.products
+    in_logs = job.in_logs
+    maximize = job.maximize
     total = zero(in_logs)
     for k in range(job.inputs, job.operands):
-        table, offsets = tail(store, work.operands[k].base), tail(work.maps, k * block)
+        table = tail(store, work.operands[k].base)
+        offsets = tail(work.maps, k * block)
         if not work.operands[k].varies:
             if total == zero(in_logs):
                 for at in range(live):
@@ -208,14 +228,16 @@ def _next_block(work: Workspace, job: Job, outer: int) -> bool:
 @inline
 def _row_axis(work: Workspace, job: Job) -> int:
     """The long axis along which the tables lie closest in memory, or NONE."""
-    best, least_stride = NONE, 0
+    best = NONE
+    least_stride = 0
     for axis in range(job.axes):
         if work.extents[axis] >= _SHORTEST_ROW:
             stride = 0
             for k in range(job.operands):
                 stride = max(stride, work.strides[k * job.axes + axis])
             if best == NONE or stride < least_stride:
-                best, least_stride = axis, stride
+                best = axis
+                least_stride = stride
     return best
 
 
@@ -233,7 +255,8 @@ def _multiply_row(row: Floats, length: int, table: Floats, stride: int, in_logs:
             row[at] += table[at * stride]
     else:
         for at in range(length):
-            before, weight = row[at], table[at * stride]
+            before = row[at]
+            weight = table[at * stride]
             row[at] = before * weight
             tiny_entries += (before * weight < TINY) & (before != 0) & (weight != 0)
     return tiny_entries
@@ -262,8 +285,12 @@ def _add_row(
 @inline
 def _contract_row(work: Workspace, job: Job, values: Floats, store: Floats) -> int:
     """Along the last axis. Returns how many entries fell below TINY."""
-    last, row, in_logs = job.axes - 1, work.products, job.in_logs
-    length, common, tiny_entries = work.extents[last], one(in_logs), 0
+    last = job.axes - 1
+    row = work.products
+    in_logs = job.in_logs
+    length = work.extents[last]
+    common = one(in_logs)
+    tiny_entries = 0
     for k in range(job.inputs):
         operand = work.operands[k]
         if work.strides[k * job.axes + last] == 0:
@@ -275,7 +302,8 @@ def _contract_row(work: Workspace, job: Job, values: Floats, store: Floats) -> i
     for at in range(length):
         row[at] = common
     for k in range(job.operands):
-        operand, stride = work.operands[k], work.strides[k * job.axes + last]
+        operand = work.operands[k]
+        stride = work.strides[k * job.axes + last]
         table = tail(values if operand.is_factor else store, operand.base)
         if k < job.inputs:
             tiny_entries += _multiply_row(row, length, table, stride, in_logs) if stride else 0

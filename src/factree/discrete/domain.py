@@ -95,7 +95,8 @@ class Domain:
         self.check_new(name)
         if not shape or not all(is_integer(length) and length > 0 for length in shape):
             raise InvalidValueError(f"The shape of {name!r} must be positive counts, not {shape}.")
-        first, count = len(self.names), math.prod(map(int, shape))
+        first = len(self.names)
+        count = math.prod(map(int, shape))
         if first + count > MOST_VARIABLES:
             raise LimitError(
                 f"{first + count:,} variables are too many; {MOST_VARIABLES:,} at most."
@@ -152,7 +153,8 @@ class Domain:
         return [number for part in variables for number in self.select(part)]
 
     def state(self, variable: int, state: object) -> int:
-        names, owner = self.states[variable], self.names[variable]
+        names = self.states[variable]
+        owner = self.names[variable]
         if isinstance(state, str) and state in names:
             return names.index(state)
         if isinstance(state, _INTEGERS) and is_integer(state) and 0 <= state < len(names):

@@ -33,7 +33,8 @@ class Elimination:
         marginal_entries: int,
         maximized: NDArray[np.bool_],
     ) -> None:
-        layout, (sizes, scopes, offsets, _) = tree.layout, product.tables
+        layout = tree.layout
+        (sizes, scopes, offsets, _) = product.tables
         if tree.bytes_needed > memory_limit:
             raise too_large(math.log2(tree.bytes_needed), memory_limit)
         self._marginals_at = layout.message_start.item(-1) + tree.most_below
@@ -56,7 +57,8 @@ class Elimination:
 
     def _run(self, begin: int, end: int, *task: Any) -> float:
         """One clique can take minutes, so a large one runs aside while we listen for Ctrl-C."""
-        sweep, work_before = self._sweep, self._sweep.layout.work_before
+        sweep = self._sweep
+        work_before = self._sweep.layout.work_before
         if work_before.item(end) - work_before.item(begin) < _ENTRIES_TO_RUN_ASIDE:
             return run_cliques(sweep, begin, end, *task)
         from concurrent.futures import ThreadPoolExecutor

@@ -60,23 +60,29 @@ def _move_guests(
 ) -> None:
     guests, frontals, entries = spans((guests, frontals, entries))
     bits, candidates, downward = spans((bits, candidates, downward))
-    cliques, queued = len(entries), 0
+    cliques = len(entries)
+    queued = 0
     for guest in range(len(guests.host)):
         if guests.host[guest] != NONE:
             _link(guests, guest, guests.host[guest])
         elif guest < cliques:
-            downward[queued], queued = guest, queued + 1
+            downward[queued] = guest
+            queued = queued + 1
     for turn in range(cliques):
-        clique, count = wide(downward[turn]), 0
+        clique = wide(downward[turn])
+        count = 0
         _set_masks(guests, clique, frontals, bits)
         guest = guests.first[clique]
         while guest != NONE and (count + 1) * _ENTRIES_PER_CANDIDATE < entries[clique]:
             if guest < cliques and entries[guest] < entries[clique]:
-                candidates[count], count = guest, count + 1
+                candidates[count] = guest
+                count = count + 1
             guest = guests.following[guest]
-        guest, guests.first[clique] = guests.first[clique], NONE
+        guest = guests.first[clique]
+        guests.first[clique] = NONE
         while guest != NONE:
-            best, following = clique, guests.following[guest]
+            best = clique
+            following = guests.following[guest]
             for k in range(count):
                 other = wide(candidates[k])
                 covers = guests.masks[guest] & ~guests.masks[other] == 0
@@ -84,7 +90,8 @@ def _move_guests(
                 best = other if covers and is_free and entries[other] < entries[best] else best
             _link(guests, guest, best)
             if best == clique and guest < cliques:
-                downward[queued], queued = guest, queued + 1
+                downward[queued] = guest
+                queued = queued + 1
             guest = following
 
 
@@ -97,7 +104,9 @@ def rehost(
     cliques: CliqueTree, scopes: Lists, entries: NDArray[np.float64]
 ) -> tuple[CliqueTree, Indices]:
     """The new tree, whose cliques keep their numbers, and an order with children first."""
-    count, separators, homes = len(entries), cliques.separators, cliques.factors
+    count = len(entries)
+    separators = cliques.separators
+    homes = cliques.factors
     positions = np.where(scopes.items == NONE, scopes.items, cliques.position[scopes.items])
     hosts = np.concatenate([cliques.parent, np.full(len(scopes.start) - 1, NONE, np.int32)])
     hosts[count + homes.items[: homes.start[-1]]] = np.arange(count).repeat(np.diff(homes.start))
@@ -105,9 +114,11 @@ def rehost(
         np.concatenate([separators.start[:-1], len(separators.items) + scopes.start]),
         np.concatenate([separators.items, positions]),
     )
-    first, masks = np.full(count, NONE, np.int32), np.empty(len(hosts), np.int64)
+    first = np.full(count, NONE, np.int32)
+    masks = np.empty(len(hosts), np.int64)
     guests = _Guests(variables, hosts, first, indices(len(hosts)), masks)
-    bits, downward = np.empty(len(cliques.order), np.int64), indices(count)
+    bits = np.empty(len(cliques.order), np.int64)
+    downward = indices(count)
     _move_guests(guests, cliques.first_frontal, entries, bits, indices(count), downward)
     parent = hosts[:count]
     starts, children = _grouped(parent, count)

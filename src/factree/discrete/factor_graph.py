@@ -45,7 +45,8 @@ class FactorGraph(Model):
 
     def _append(self, batch: Batch) -> range:
         self._batches.append(batch)
-        self._compiled, first = None, self._factor_count
+        self._compiled = None
+        first = self._factor_count
         self._factor_count += len(batch.scopes)
         return range(first, self._factor_count)
 
@@ -58,7 +59,8 @@ class FactorGraph(Model):
 
     def _rows(self, scopes: NDArray[np.int64]) -> tuple[Indices, tuple[int, ...]]:
         """The scopes in rows, and the counts of states that they share."""
-        rows, names = scopes.reshape(-1, scopes.shape[-1]).astype(np.int32), self._domain.names
+        rows = scopes.reshape(-1, scopes.shape[-1]).astype(np.int32)
+        names = self._domain.names
         ordered = np.sort(rows)
         if (twice := ordered[:, 1:][ordered[:, 1:] == ordered[:, :-1]]).size:
             raise self._named_twice(twice[0])

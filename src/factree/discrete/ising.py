@@ -25,9 +25,13 @@ class Pairs(NamedTuple):
 def _send(
     message: Floats, belief: Floats, new0: float, new1: float, damping: float, at_once: bool
 ) -> float:
-    old0, old1, scale = message[0], message[1], (1 - damping) / (new0 + new1)
-    new0, new1 = scale * new0 + damping * old0, scale * new1 + damping * old1
-    message[0], message[1] = new0, new1
+    old0 = message[0]
+    old1 = message[1]
+    scale = (1 - damping) / (new0 + new1)
+    new0 = scale * new0 + damping * old0
+    new1 = scale * new1 + damping * old1
+    message[0] = new0
+    message[1] = new1
     if at_once:
         belief[0] *= new0 / old0
         belief[1] *= new1 / old1
@@ -46,21 +50,30 @@ def update_pairs(
     pairs, beliefs, following = spans((pairs, beliefs, following))
     for at in range(len(beliefs)):
         following[at] = beliefs[at] if at_once else pairs.priors[at]
-    known, largest = following if at_once else beliefs, 0.0
+    known = following if at_once else beliefs
+    largest = 0.0
     for pair in range(len(pairs.offsets)):
         a, b = 2 * pairs.ends[2 * pair], 2 * pairs.ends[2 * pair + 1]
-        table, to_a = tail(pairs.values, pairs.offsets[pair]), tail(pairs.shares, 4 * pair)
+        table = tail(pairs.values, pairs.offsets[pair])
+        to_a = tail(pairs.shares, 4 * pair)
         to_b = tail(to_a, 2)
         # Up to scale, dividing by one entry of a message is multiplying by the other.
         a0, a1 = known[a] * to_a[1], known[a + 1] * to_a[0]
         b0, b1 = known[b] * to_b[1], known[b + 1] * to_b[0]
-        t00, t01, t10, t11 = table[0], table[1], table[2], table[3]
+        t00 = table[0]
+        t01 = table[1]
+        t10 = table[2]
+        t11 = table[3]
         if maximize:
-            new_a0, new_a1 = max(t00 * b0, t01 * b1), max(t10 * b0, t11 * b1)
-            new_b0, new_b1 = max(t00 * a0, t10 * a1), max(t01 * a0, t11 * a1)
+            new_a0 = max(t00 * b0, t01 * b1)
+            new_a1 = max(t10 * b0, t11 * b1)
+            new_b0 = max(t00 * a0, t10 * a1)
+            new_b1 = max(t01 * a0, t11 * a1)
         else:
-            new_a0, new_a1 = t00 * b0 + t01 * b1, t10 * b0 + t11 * b1
-            new_b0, new_b1 = t00 * a0 + t10 * a1, t01 * a0 + t11 * a1
+            new_a0 = t00 * b0 + t01 * b1
+            new_a1 = t10 * b0 + t11 * b1
+            new_b0 = t00 * a0 + t10 * a1
+            new_b1 = t01 * a0 + t11 * a1
         change = max(
             _send(to_a, tail(following, a), new_a0, new_a1, damping, at_once),
             _send(to_b, tail(following, b), new_b0, new_b1, damping, at_once),

@@ -18,7 +18,9 @@ from factree.symbolic.min_fill import Ordering, minimum_fill
 from factree.symbolic.minimum_degree import minimum_degree
 from factree.symbolic.tree import CliqueTree, clique_tree, elimination_tree, one_clique
 
-FREE, PRUNED = -1, -2  # in place of an observed state; a pruned variable's factors are left out
+# In place of an observed state; a pruned variable's factors are left out.
+FREE = -1
+PRUNED = -2
 
 Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
 
@@ -74,7 +76,8 @@ def _keep_free(
 
 
 def _one_clique(scopes: Lists, count: int) -> CliqueTree:
-    starts, items = scopes.start.tolist(), scopes.items.tolist()
+    starts = scopes.start.tolist()
+    items = scopes.items.tolist()
     factors = [
         factor
         for factor, (start, end) in enumerate(itertools.pairwise(starts))
@@ -95,12 +98,15 @@ def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
             entries *= sizes[separators.items[at]]
         message_start[clique + 1] = message_start[clique] + entries
     for turn in range(len(upward)):
-        clique, below = upward[turn], 0
-        first, end = cliques.first_frontal[clique], cliques.first_frontal[clique + 1]
+        clique = upward[turn]
+        below = 0
+        first = cliques.first_frontal[clique]
+        end = cliques.first_frontal[clique + 1]
         entries = message_start[clique + 1] - message_start[clique]
         axes = end - first + separators.start[clique + 1] - separators.start[clique]
         for position in range(first, end):
-            entries, source[position] = entries * sizes[position], NONE
+            entries = entries * sizes[position]
+            source[position] = NONE
             most_states = max(most_states, sizes[position])
         work_before[turn + 1] = work_before[turn] + entries
         operands = cliques.factors.start[clique + 1] - cliques.factors.start[clique] + axes + 2
@@ -113,9 +119,13 @@ def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
                     rival = source[position]
                     if rival == NONE or length < message_start[rival + 1] - message_start[rival]:
                         source[position] = child
-            operands, below, child = operands + 2, below + length, cliques.next_sibling[child]
-        most_axes, most_operands = max(most_axes, axes), max(most_operands, operands)
-        most_entries, most_below = max(most_entries, entries), max(most_below, below)
+            operands = operands + 2
+            below = below + length
+            child = cliques.next_sibling[child]
+        most_axes = max(most_axes, axes)
+        most_operands = max(most_operands, operands)
+        most_entries = max(most_entries, entries)
+        most_below = max(most_below, below)
     return most_axes, most_operands, most_entries, most_states, most_below
 
 
@@ -173,7 +183,9 @@ def _triangulate(
     purpose: Purpose,
     memory_limit: float,
 ) -> CliqueTree:
-    count, linked, groups = len(sizes), scopes, None
+    count = len(sizes)
+    linked = scopes
+    groups = None
     keeps_root = purpose == "joint" and last is not None and len(last) > 0
     if last is not None:
         groups = np.zeros(count, np.int32)
@@ -208,7 +220,8 @@ def junction_tree(
     Variables from `named` on are hidden ones, of chains.
     """
     count = len(tables.sizes)
-    scopes, sizes = Lists(tables.scopes.start, indices(len(tables.scopes.items))), indices(count)
+    scopes = Lists(tables.scopes.start, indices(len(tables.scopes.items)))
+    sizes = indices(count)
     assignments = _keep_free(tables.scopes, tables.sizes, states, scopes.items, sizes)
     work = (assignments + count) * (count + len(tables.offsets))
     if last is None and count and work < _NOT_WORTH_ORDERING and 8 * assignments <= memory_limit:
@@ -217,7 +230,8 @@ def junction_tree(
         cliques = _triangulate(scopes, sizes, named, last, purpose, memory_limit)
         sizes = sizes[cliques.order]
     ends = len(cliques.first_frontal)
-    upward, message_start = np.arange(ends - 1, dtype=np.int32), np.empty(ends, np.int64)
+    upward = np.arange(ends - 1, dtype=np.int32)
+    message_start = np.empty(ends, np.int64)
     layout = Layout(cliques, sizes, upward, message_start, np.empty(ends), indices(count))
     extremes = _lay_out(layout)
     if layout.work_before.item(-1) > _WORTH_REHOSTING:

@@ -57,13 +57,19 @@ def _mark_undominated(
 ) -> tuple[int, int]:
     """List the rows that no earlier one of their group matches everywhere. Their count; steps."""
     groups, logs, kept = spans((groups, logs, kept))
-    width, count, first_of_group, steps = len(logs) // len(groups), 0, 0, 0
+    width = len(logs) // len(groups)
+    count = 0
+    first_of_group = 0
+    steps = 0
     for row in range(len(groups)):
         if row and groups[row] != groups[row - 1]:
             first_of_group = count
-        own, rival, entry = tail(logs, row * width), count, 0
+        own = tail(logs, row * width)
+        rival = count
+        entry = 0
         while rival > first_of_group and entry < width:
-            rival, entry = rival - 1, 0
+            rival = rival - 1
+            entry = 0
             other = tail(logs, kept[rival] * width)
             while entry < width and other[entry] + _ROUNDING >= own[entry]:
                 entry += 1
@@ -104,7 +110,8 @@ class _Search:
         return np.take(message.logs, rows, axis=0).reshape(len(rows), *shape)
 
     def prune(self, message: _Message) -> _Message:
-        choices, compared = message.choices, message.logs.copy()
+        choices = message.choices
+        compared = message.logs.copy()
         if (largest := compared.max(initial=-math.inf)) == -math.inf:
             raise ImpossibleEvidenceError
         self.log_scale += largest
@@ -116,7 +123,8 @@ class _Search:
                 by_flag = compared.swapaxes(0, axis)
                 by_flag[0] = np.logaddexp(by_flag[0], by_flag[1])
         compared = compared.reshape(len(compared), -1)
-        is_possible, groups = compared > -math.inf, self._codes(choices, choices.variables)
+        is_possible = compared > -math.inf
+        groups = self._codes(choices, choices.variables)
         possible_counts = is_possible.sum(axis=1)
         order = np.lexsort((-compared.sum(axis=1, where=is_possible), -possible_counts, groups))
         order = order[possible_counts[order] > 0]
@@ -138,7 +146,8 @@ class _Search:
         counts = right_codes[order].searchsorted(left_codes, "right") - firsts
         new = [k for k, variable in enumerate(right.choices.variables) if variable not in shared]
         variables = left.choices.variables + [right.choices.variables[k] for k in new]
-        summed, total = sorted({*left.summed, *right.summed}), int(counts.sum())
+        summed = sorted({*left.summed, *right.summed})
+        total = int(counts.sum())
         self._spend(0, total * (math.prod(self._sizes[v] for v in summed) + len(variables)))
         left_rows = np.arange(len(counts)).repeat(counts)
         right_rows = order[np.arange(total) + (firsts + counts - counts.cumsum())[left_rows]]

@@ -17,9 +17,13 @@ from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.spans import spans, tail, window
 
-IMPOSSIBLE, TOO_MANY_TRADE_OFFS = -1.0, -2.0  # in place of a change
+# In place of a change.
+IMPOSSIBLE = -1.0
+TOO_MANY_TRADE_OFFS = -2.0
 
-_ODD, _NOISY_MAX = -2, -3  # as in storage.py, whose constants the kernel cache does not watch
+# As in storage.py, whose constants the kernel cache does not watch.
+_ODD = -2
+_NOISY_MAX = -3
 _LOG_TINY = math.log(TINY)
 _LOWEST_LOG = -1e8  # certainty can double each turn round a loop, and would swamp the sums
 
@@ -55,7 +59,8 @@ def _count_in(net: Network, place: int, log: float, sign: int) -> None:
 @subroutine
 def _sum_beliefs(net: Network) -> None:
     for variable in range(len(net.states)):
-        first, observed = net.state_starts[variable], net.states[variable]
+        first = net.state_starts[variable]
+        observed = net.states[variable]
         for state in range(net.tables.sizes[variable]):
             net.totals[first + state] = 0
             net.zeros[first + state] = observed >= 0 and state != observed
@@ -68,16 +73,21 @@ def _sum_beliefs(net: Network) -> None:
 @inline
 def _gather(net: Network, first: int, end: int) -> float:
     """Fill `incoming` with logarithms up to 0. Returns the least sum of finite ones, or NaN."""
-    origin, least = net.slot_starts[first], 0.0
+    origin = net.slot_starts[first]
+    least = 0.0
     for slot in range(first, end):
-        begin, stop = net.slot_starts[slot], net.slot_starts[slot + 1]
+        begin = net.slot_starts[slot]
+        stop = net.slot_starts[slot + 1]
         shift = net.state_starts[net.tables.scopes.items[slot]] - begin
-        high, low = -math.inf, math.inf
+        high = -math.inf
+        low = math.inf
         for at in range(begin, stop):
-            is_zero, log = net.logs[at] == -math.inf, -math.inf
+            is_zero = net.logs[at] == -math.inf
+            log = -math.inf
             if net.zeros[at + shift] == is_zero:
                 log = net.totals[at + shift] - (0.0 if is_zero else net.logs[at])
-                high, low = max(high, log), min(low, log)
+                high = max(high, log)
+                low = min(low, log)
             net.incoming[at - origin] = log
         if high == -math.inf:
             return math.nan
@@ -92,26 +102,32 @@ def _through_table(
     net: Network, first: int, end: int, table: Floats, in_logs: bool, maximize: bool
 ) -> None:
     """Row by row. `digits` holds the places of the row's states, and `partial` their products."""
-    origin, outer = net.slot_starts[first], end - first - 1
-    last, size = net.slot_starts[end - 1] - origin, net.slot_starts[end] - net.slot_starts[end - 1]
+    origin = net.slot_starts[first]
+    outer = end - first - 1
+    last = net.slot_starts[end - 1] - origin
+    size = net.slot_starts[end] - net.slot_starts[end - 1]
     for k in range(outer):
         net.digits[k] = net.slot_starts[first + k] - origin
     axis = 0
     while axis >= 0:
-        before, after = one(in_logs), zero(in_logs)
+        before = one(in_logs)
+        after = zero(in_logs)
         for k in range(outer):
             net.partial[k], before = before, times(before, net.incoming[net.digits[k]], in_logs)
         for state in range(size):
-            weight, at = table[state], last + state
+            weight = table[state]
+            at = last + state
             after = plus(after, times(weight, net.incoming[at], in_logs), in_logs, maximize)
             net.outgoing[at] = plus(
                 net.outgoing[at], times(weight, before, in_logs), in_logs, maximize
             )
         for k in range(outer - 1, -1, -1):
-            at, others = net.digits[k], times(net.partial[k], after, in_logs)
+            at = net.digits[k]
+            others = times(net.partial[k], after, in_logs)
             net.outgoing[at] = plus(net.outgoing[at], others, in_logs, maximize)
             after = times(after, net.incoming[at], in_logs)
-        table, axis = tail(table, size), outer - 1
+        table = tail(table, size)
+        axis = outer - 1
         while axis >= 0:
             net.digits[axis] += 1
             if net.digits[axis] < net.slot_starts[first + axis + 1] - origin:
@@ -133,35 +149,43 @@ def _xor(
 @inline
 def _through_parity(net: Network, bits: int, is_odd: bool, in_logs: bool, maximize: bool) -> None:
     """The weights of an even and an odd sum before each bit, combined with those after it."""
-    incoming, outgoing = net.incoming, net.outgoing
+    incoming = net.incoming
+    outgoing = net.outgoing
     for is_forward in (True, False):
-        even, odd = one(in_logs), zero(in_logs)
+        even = one(in_logs)
+        odd = zero(in_logs)
         if is_forward and is_odd:
             even, odd = odd, even
         for step in range(bits):
             at = 2 * (step if is_forward else bits - 1 - step)
             if is_forward:
-                outgoing[at], outgoing[at + 1] = even, odd
+                outgoing[at] = even
+                outgoing[at + 1] = odd
             else:
                 both = _xor(outgoing[at], outgoing[at + 1], even, odd, in_logs, maximize)
                 outgoing[at], outgoing[at + 1] = both
             even, odd = _xor(even, odd, incoming[at], incoming[at + 1], in_logs, maximize)
             if not in_logs and even + odd > 1e20:  # an unsure bit doubles both
-                even, odd = even * 1e-20, odd * 1e-20
+                even = even * 1e-20
+                odd = odd * 1e-20
 
 
 @inline
 def _send(
     net: Network, slot: int, message: Floats, in_logs: bool, damping: float, at_once: bool
 ) -> float:
-    begin, size = net.slot_starts[slot], net.slot_starts[slot + 1] - net.slot_starts[slot]
-    place, total, change = net.state_starts[net.tables.scopes.items[slot]], zero(in_logs), 0.0
+    begin = net.slot_starts[slot]
+    size = net.slot_starts[slot + 1] - net.slot_starts[slot]
+    place = net.state_starts[net.tables.scopes.items[slot]]
+    total = zero(in_logs)
+    change = 0.0
     for state in range(size):
         total = plus(total, message[state], in_logs, False)
     if total == zero(in_logs):
         return IMPOSSIBLE
     for state in range(size):
-        weight, old = message[state], net.shares[begin + state]
+        weight = message[state]
+        old = net.shares[begin + state]
         share = math.exp(weight - total) if in_logs else weight / total
         change = max(change, abs(share - old))
         log = -math.inf
@@ -171,7 +195,8 @@ def _send(
         if at_once:
             _count_in(net, place + state, net.logs[begin + state], -1)
             _count_in(net, place + state, log, 1)
-        net.logs[begin + state], net.shares[begin + state] = log, share
+        net.logs[begin + state] = log
+        net.shares[begin + state] = share
     return change
 
 
@@ -186,7 +211,8 @@ def update_factors(
     for turn in range(len(factors)):
         first = net.tables.scopes.start[factors[turn]]
         end = net.tables.scopes.start[factors[turn] + 1]
-        offset, origin = net.tables.offsets[factors[turn]], net.slot_starts[first]
+        offset = net.tables.offsets[factors[turn]]
+        origin = net.slot_starts[first]
         least = _gather(net, first, end)
         if math.isnan(least):
             return IMPOSSIBLE

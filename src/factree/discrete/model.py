@@ -130,10 +130,12 @@ class Model(abc.ABC):
         if by_flags not in known_chains:
             known_chains[by_flags] = decompose(whole, by_flags=by_flags)
         chains = known_chains[by_flags]
-        product, states = chains.product, chains.with_hidden(known.states)
+        product = chains.product
+        states = chains.with_hidden(known.states)
         if known.likelihoods:
             product = product.times(known.likelihoods)
-        last, is_last = None, _NO_VARIABLES
+        last = None
+        is_last = _NO_VARIABLES
         if purpose != "marginals":
             is_last = _is_asked(chains, asked) if maximize or asked is not None else states == FREE
             is_last &= (states == FREE) & (product.tables.sizes > 1)
@@ -293,8 +295,10 @@ class Model(abc.ABC):
         if found is None:
             done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
             found = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel(), done.log_total
-        best, log_probability = found[0].tolist(), float(found[1])
-        names, state_names = self._domain.names, self._domain.states
+        best = found[0].tolist()
+        log_probability = float(found[1])
+        names = self._domain.names
+        state_names = self._domain.states
         shown = range(len(names)) if asked is None else asked
         return Explanation({names[v]: state_names[v][best[v]] for v in shown}, log_probability)
 
@@ -349,7 +353,8 @@ class Model(abc.ABC):
         if not 0 <= tolerance < math.inf:
             raise InvalidValueError(f"tolerance must be finite and not negative, not {tolerance}.")
         settings = Settings(bool(maximize), schedule, float(damping), max_iterations, tolerance)
-        product, known = self._compile().product, findings.parse(self._domain, evidence)
+        product = self._compile().product
+        known = findings.parse(self._domain, evidence)
         if known.likelihoods:
             product = product.times(known.likelihoods)
         try:

@@ -34,7 +34,9 @@ class NoisyFactors(NamedTuple):
 
 
 def noisy_factors(noisy: Mapping[int, NoisyMax]) -> NoisyFactors:
-    factors, parts, start = np.empty(max(noisy, default=-1) + 1, _FACTOR), [np.zeros(0)], 0
+    factors = np.empty(max(noisy, default=-1) + 1, _FACTOR)
+    parts = [np.zeros(0)]
+    start = 0
     for number, own in noisy.items():
         factors[number] = start, len(own.cause_sizes), len(own.effects), len(own.levels)
         parts.append(np.transpose(own.chances()).ravel())
@@ -63,11 +65,14 @@ def _swap(first: Any, second: Any) -> None:
 @inline
 def _keep_hull(pairs: NDArray[Any], count: int) -> int:
     """Move to the front the upper right hull of (below + at, at), by gift wrapping. Its size."""
-    widest, most_x, most_y = 0, -math.inf, -math.inf
+    widest = 0
+    most_x = -math.inf
+    most_y = -math.inf
     for k in range(count):
         pairs[k].x = add_logs(pairs[k].below, pairs[k].at)
         if pairs[k].x > most_x:
-            widest, most_x = k, pairs[k].x
+            widest = k
+            most_x = pairs[k].x
         most_y = max(most_y, pairs[k].at)
     _swap(pairs[0], pairs[widest])
     if most_y == -math.inf:
@@ -76,11 +81,14 @@ def _keep_hull(pairs: NDArray[Any], count: int) -> int:
         pairs[k].x = math.exp(pairs[k].x - most_x)
         pairs[k].y = math.exp(pairs[k].at - most_y)
     for size in range(1, count):
-        vertex, best, least_loss = pairs[size - 1], 0, math.inf
+        vertex = pairs[size - 1]
+        best = 0
+        least_loss = math.inf
         for k in range(size, count):
             gain = pairs[k].y - vertex.y
             if gain > _LEAST_GAIN * vertex.y and (vertex.x - pairs[k].x) / gain < least_loss:
-                best, least_loss = k, (vertex.x - pairs[k].x) / gain
+                best = k
+                least_loss = (vertex.x - pairs[k].x) / gain
         if best == 0:
             return size
         _swap(pairs[size], pairs[best])
@@ -92,17 +100,21 @@ def _add_cause(
     pairs: NDArray[Any], count: int, chances: Floats, weights: Floats, size: int, maximize: bool
 ) -> int:
     """Put after these `count` pairs those with one more cause. Returns how many there are."""
-    following, made = tail(pairs, count), 0
+    following = tail(pairs, count)
+    made = 0
     for state in range(size):
         for k in range(count):
             below, at = _highest(
                 pairs[k].below, pairs[k].at, chances[2 * state], chances[2 * state + 1]
             )
-            below, at = below + weights[state], at + weights[state]
+            below = below + weights[state]
+            at = at + weights[state]
             if made and not maximize:
-                below, at = add_logs(below, following[0].below), add_logs(at, following[0].at)
+                below = add_logs(below, following[0].below)
+                at = add_logs(at, following[0].at)
                 made = 0
-            following[made].below, following[made].at = below, at
+            following[made].below = below
+            following[made].at = at
             made += 1
     return _keep_hull(following, made) if maximize else 1
 
@@ -131,12 +143,17 @@ def through_noisy_max(
     maximize: bool,
 ) -> bool:
     """Add the factor's messages to `outgoing`. False if a hull passes MOST_VERTICES."""
-    factor, pairs, starts = noisy.factors[number], noisy.pairs, noisy.pair_starts
-    leak_row, has_child = factor.rows - 1, factor.causes < len(slot_starts) - 1
+    factor = noisy.factors[number]
+    pairs = noisy.pairs
+    starts = noisy.pair_starts
+    leak_row = factor.rows - 1
+    has_child = factor.causes < len(slot_starts) - 1
     for level in range(factor.levels):
         chances = tail(noisy.chances, factor.start + 2 * level * factor.rows)
-        pairs[0].below, pairs[0].at = chances[2 * leak_row], chances[2 * leak_row + 1]
-        starts[0], starts[1] = 0, 1
+        pairs[0].below = chances[2 * leak_row]
+        pairs[0].at = chances[2 * leak_row + 1]
+        starts[0] = 0
+        starts[1] = 1
         for cause in range(factor.causes):
             row = slot_starts[cause] - slot_starts[0]
             count = _add_cause(
@@ -150,8 +167,10 @@ def through_noisy_max(
             if count > MOST_VERTICES:
                 return False
             starts[cause + 2] = starts[cause + 1] + count
-        after, count = tail(pairs, starts[factor.causes + 1]), 1
-        after[0].below, after[0].at = 0.0, -math.inf
+        after = tail(pairs, starts[factor.causes + 1])
+        count = 1
+        after[0].below = 0.0
+        after[0].at = -math.inf
         if has_child:  # whose states come where the leak's row does
             child = leak_row + level
             after[0].below = incoming[child]
@@ -160,14 +179,17 @@ def through_noisy_max(
         for cause in range(factor.causes - 1, -1, -1):
             row = slot_starts[cause] - slot_starts[0]
             size = slot_starts[cause + 1] - slot_starts[cause]
-            before, known = tail(pairs, starts[cause]), starts[cause + 1] - starts[cause]
+            before = tail(pairs, starts[cause])
+            known = starts[cause + 1] - starts[cause]
             for state in range(row, row + size):
                 own = tail(chances, 2 * state)
                 weight = _weight_of_state(before, known, own, after, count, maximize)
                 outgoing[state] = plus(outgoing[state], weight, True, maximize)
-            own, weights = tail(chances, 2 * row), tail(incoming, row)
+            own = tail(chances, 2 * row)
+            weights = tail(incoming, row)
             made = _add_cause(after, count, own, weights, size, maximize)
             if made > MOST_VERTICES:
                 return False
-            after, count = tail(after, count), made
+            after = tail(after, count)
+            count = made
     return True

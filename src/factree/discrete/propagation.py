@@ -32,7 +32,8 @@ class Settings(NamedTuple):
 def _network(product: Product, states: Indices) -> Network:
     """With uniform messages."""
     tables = product.tables
-    slot_sizes, state_starts = tables.sizes[tables.scopes.items], starts_of(tables.sizes)
+    slot_sizes = tables.sizes[tables.scopes.items]
+    state_starts = starts_of(tables.sizes)
     slot_starts = starts_of(slot_sizes)
     widest = int(np.diff(slot_starts[tables.scopes.start]).max(initial=0))
     shares = (1 / slot_sizes).repeat(slot_sizes)
@@ -81,12 +82,14 @@ def _log_beliefs(net: Network) -> Floats:
 
 def _tree_order(tables: Tables, states: Indices, factors: Indices) -> Indices | None:
     """The factors from the leaves to the roots and back; None if the free variables form a loop."""
-    count, arities = len(states), np.diff(tables.scopes.start)
+    count = len(states)
+    arities = np.diff(tables.scopes.start)
     is_edge = (states[tables.scopes.items] < 0) & (arities > 1).repeat(arities)
     if (edges := np.count_nonzero(is_edge)) > count + len(factors):
         return None
     owners = np.arange(count, count + len(arities), dtype=np.int32).repeat(arities)
-    reached, roots = np.zeros(count + len(arities), np.bool_), np.arange(count, dtype=np.int32)
+    reached = np.zeros(count + len(arities), np.bool_)
+    roots = np.arange(count, dtype=np.int32)
     forest = grow_forest(tables.scopes.items[is_edge], owners[is_edge], reached, roots)
     if np.count_nonzero(forest.parents != NONE) < edges:
         return None
@@ -96,7 +99,8 @@ def _tree_order(tables: Tables, states: Indices, factors: Indices) -> Indices | 
 
 def _as_pairs(net: Network, factors: Indices) -> Pairs | None:
     sizes, scopes, offsets, values = net.tables
-    first, offsets = scopes.start[factors], offsets[factors]
+    first = scopes.start[factors]
+    offsets = offsets[factors]
     is_pairwise = (scopes.start[factors + 1] - first == 2).all() and (offsets >= 0).all()
     if not (len(factors) and is_pairwise and (sizes == 2).all()):
         return None
@@ -108,9 +112,11 @@ def _as_pairs(net: Network, factors: Indices) -> Pairs | None:
 
 
 def _settle(changes: Iterator[float], settings: Settings) -> tuple[int, float]:
-    iterations, change = 0, math.inf
+    iterations = 0
+    change = math.inf
     while iterations < settings.max_iterations and change >= settings.tolerance:
-        iterations, change = iterations + 1, next(changes)
+        iterations = iterations + 1
+        change = next(changes)
     return iterations, change
 
 
@@ -121,7 +127,8 @@ def _loop(net: Network, factors: Indices, settings: Settings) -> tuple[int, floa
         return _settle(iter(lambda: _update(net, factors, *options), None), settings)
 
     def changes() -> Iterator[float]:
-        beliefs, following = pairs.priors.copy(), np.empty_like(pairs.priors)
+        beliefs = pairs.priors.copy()
+        following = np.empty_like(pairs.priors)
         while True:
             yield update_pairs(pairs, beliefs, following, *options)
             beliefs, following = following, beliefs
@@ -133,7 +140,8 @@ def _loop(net: Network, factors: Indices, settings: Settings) -> tuple[int, floa
 
 
 def propagate(domain: Domain, product: Product, states: Indices, settings: Settings) -> Beliefs:
-    net, tables = _network(product, states), product.tables
+    net = _network(product, states)
+    tables = product.tables
     arities = np.diff(tables.scopes.start)
     if not tables.values[tables.offsets[arities == 0]].all():
         raise ImpossibleEvidenceError
@@ -145,7 +153,8 @@ def propagate(domain: Domain, product: Product, states: Indices, settings: Setti
         iterations, change = _loop(net, factors, settings)
     else:
         _update(net, sweeps, settings.maximize)
-        iterations, change = 2, 0.0
+        iterations = 2
+        change = 0.0
     weights = np.exp(_log_beliefs(net))
     weights /= np.add.reduceat(weights, net.state_starts[:-1]).repeat(tables.sizes)
     return Beliefs(

@@ -27,7 +27,9 @@ class Marginals(Mapping[str, Floats]):
         values: Floats,
         wanted: list[int] | None = None,
     ) -> None:
-        self._domain, self._starts, self._values = domain, starts, values
+        self._domain = domain
+        self._starts = starts
+        self._values = values
         self._held = range(len(starts) - 1) if wanted is None else dict.fromkeys(wanted)
 
     def __getitem__(self, variables: Selection) -> Floats:
@@ -67,7 +69,8 @@ class Marginals(Mapping[str, Floats]):
 
     def _likeliest(self, name: str, count: int) -> list[tuple[str, float]]:
         """At most `count` entries: the likeliest states in their order, then the others as one."""
-        shares, states = self[name], self._domain.states[self._domain.number(name)]
+        shares = self[name]
+        states = self._domain.states[self._domain.number(name)]
         if len(states) <= count:
             return list(zip(states, shares.tolist(), strict=True))
         shown, others = np.split(np.argsort(-shares, kind="stable"), [count - 1])
@@ -135,8 +138,11 @@ class Messages:
         logs: Floats,
         states: Indices,
     ) -> None:
-        self._domain, (self._scope_starts, self._variables) = domain, scopes
-        self._starts, self._logs, self._states = starts, logs, states
+        self._domain = domain
+        (self._scope_starts, self._variables) = scopes
+        self._starts = starts
+        self._logs = logs
+        self._states = states
 
     def __repr__(self) -> str:
         return f"<Messages on {len(self._variables):,} edges>"
@@ -159,7 +165,8 @@ class Messages:
 
     def to_factor(self, variable: Variable, factor: int) -> Floats:
         own = self._slot(factor, variable)
-        number, logs = self._variables[own], np.zeros_like(self._at(own))
+        number = self._variables[own]
+        logs = np.zeros_like(self._at(own))
         for slot in np.flatnonzero(self._variables == number).tolist():
             logs += 0 if slot == own else self._at(slot)
         if self._states[number] >= 0:

@@ -35,7 +35,8 @@ def divide(a: float, b: float, in_logs: bool) -> float:
 
 @subroutine
 def add_logs(a: float, b: float) -> float:
-    high, low = max(a, b), min(a, b)
+    high = max(a, b)
+    low = min(a, b)
     return high if low == -math.inf else high + math.log1p(math.exp(low - high))
 
 

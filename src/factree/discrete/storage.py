@@ -13,7 +13,9 @@ from factree.errors import InvalidValueError, LimitError
 from factree.runtime.arrays import Floats, Indices
 from factree.symbolic.graph import Lists
 
-EVEN, ODD = -1, -2  # in place of an offset: a parity factor, which has no table
+# In place of an offset: a parity factor, which has no table.
+EVEN = -1
+ODD = -2
 NOISY_MAX = -3  # likewise
 MOST_ENTRIES = 1 << 28  # of one table
 MOST_AXES = 60  # NumPy's arrays have up to 64
@@ -107,7 +109,8 @@ class Product:
 
         Conditional tables that a query may leave out must not be rescaled, and need not be.
         """
-        old, table_shapes = self.tables, [batch.tables.shape for batch in batches]
+        old = self.tables
+        table_shapes = [batch.tables.shape for batch in batches]
         counts = np.array([len(batch.scopes) for batch in batches], np.int64)
         arities = np.array([batch.scopes.shape[1] for batch in batches], np.int64)
         table_counts, lengths = np.array(table_shapes, np.int64).reshape(-1, 2).T
@@ -142,7 +145,8 @@ class Product:
     def only_tables(self) -> "Product":
         """Without the factors that have no table."""
         sizes, scopes, offsets, values = self.tables
-        lengths, is_table = np.diff(scopes.start), offsets >= 0
+        lengths = np.diff(scopes.start)
+        is_table = offsets >= 0
         starts = starts_of(lengths[is_table]).astype(np.int32)
         kept = Lists(starts, scopes.items[is_table.repeat(lengths)])
         tables = Tables(sizes, kept, offsets[is_table], values)
@@ -151,7 +155,8 @@ class Product:
     def factors(self) -> Iterator[tuple[list[int], Floats | NoisyMax]]:
         """Each factor's variables and weights. A parity factor's table is written out."""
         sizes, scopes, offsets, values = self.tables
-        starts, items = scopes.start.tolist(), scopes.items.tolist()
+        starts = scopes.start.tolist()
+        items = scopes.items.tolist()
         for factor, offset in enumerate(offsets.tolist()):
             scope = items[starts[factor] : starts[factor + 1]]
             if offset == NOISY_MAX:

@@ -19,7 +19,8 @@ def children_of(parents: Arcs) -> list[list[int]]:
 
 def parents_first(parents: Arcs, names: Sequence[str]) -> list[int]:
     """A topological order. A cycle is refused with its members."""
-    children, waiting = children_of(parents), list(map(len, parents))
+    children = children_of(parents)
+    waiting = list(map(len, parents))
     order = [node for node, count in enumerate(waiting) if not count]
     for node in order:
         for child in children[node]:
@@ -28,7 +29,8 @@ def parents_first(parents: Arcs, names: Sequence[str]) -> list[int]:
                 order.append(child)
     if len(order) == len(parents):
         return order
-    node, trail = next(node for node, count in enumerate(waiting) if count), dict[int, int]()
+    node = next(node for node, count in enumerate(waiting) if count)
+    trail = dict[int, int]()
     while node not in trail:
         trail[node] = len(trail)
         node = next(parent for parent in parents[node] if waiting[parent])
@@ -50,8 +52,10 @@ def with_ancestors(parents: Arcs, nodes: Iterable[int]) -> set[int]:
 
 def reachable(parents: Arcs, sources: Iterable[int], given: set[int]) -> set[int]:
     """The ends of the active paths from `sources`, by the Bayes ball (Shachter, 1998)."""
-    children, reached = children_of(parents), set()
-    sent_up, sent_down = set[int](), set[int]()
+    children = children_of(parents)
+    reached = set()
+    sent_up = set[int]()
+    sent_down = set[int]()
     pending = [(source, True) for source in sources]
     while pending:
         node, from_child = pending.pop()
@@ -90,7 +94,8 @@ def simple_paths(parents: Arcs, sources: Sequence[int], targets: set[int]) -> It
         options = [node for node in neighbours[path[-1]] if node not in barred]
         if len(options) < 2:
             return options
-        distance, frontier = dict.fromkeys(targets, 0), list(targets)
+        distance = dict.fromkeys(targets, 0)
+        frontier = list(targets)
         for node in frontier:
             for other in neighbours[node]:
                 if other not in distance and other not in barred:

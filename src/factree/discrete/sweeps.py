@@ -34,7 +34,8 @@ class Sweep(NamedTuple):
 def _set_axes(layout: Layout, work: Workspace, axis_of: Indices, clique: int, skip: int) -> int:
     """Take the clique's frontals, less the first `skip`, and then its separator."""
     cliques = layout.cliques
-    first, separators = cliques.first_frontal[clique] + skip, cliques.separators
+    first = cliques.first_frontal[clique] + skip
+    separators = cliques.separators
     frontals = max(cliques.first_frontal[clique + 1] - first, 0)
     axes = frontals + separators.start[clique + 1] - separators.start[clique]
     for axis in range(axes):
@@ -46,7 +47,8 @@ def _set_axes(layout: Layout, work: Workspace, axis_of: Indices, clique: int, sk
 
 @subroutine
 def _add_separator(sweep: Sweep, axes: int, operand: int, clique: int, base: int) -> int:
-    separators, stride = sweep.layout.cliques.separators, 1
+    separators = sweep.layout.cliques.separators
+    stride = 1
     start_operand(sweep.work, axes, operand, base, False)
     for at in range(separators.start[clique + 1] - 1, separators.start[clique] - 1, -1):
         sweep.work.strides[operand * axes + sweep.axis_of[separators.items[at]]] = stride
@@ -57,9 +59,12 @@ def _add_separator(sweep: Sweep, axes: int, operand: int, clique: int, base: int
 @subroutine
 def _add_inputs(sweep: Sweep, axes: int, clique: int) -> int:
     """The clique's factors, sliced at the evidence, and its children's messages."""
-    cliques, tables, operand = sweep.layout.cliques, sweep.tables, 0
+    cliques = sweep.layout.cliques
+    tables = sweep.tables
+    operand = 0
     for at in range(cliques.factors.start[clique], cliques.factors.start[clique + 1]):
-        factor, stride = cliques.factors.items[at], 1
+        factor = cliques.factors.items[at]
+        stride = 1
         start_operand(sweep.work, axes, operand, tables.offsets[factor], True)
         for slot in range(tables.scopes.start[factor + 1] - 1, tables.scopes.start[factor] - 1, -1):
             variable = tables.scopes.items[slot]
@@ -86,9 +91,11 @@ def _clear(store: Floats, start: int, length: int, in_logs: bool) -> None:
 @inline
 def _log_of_constants(sweep: Sweep) -> float:
     """Of the factors with no free variable left. NaN if one may have underflowed."""
-    tables, total = sweep.tables, 0.0
+    tables = sweep.tables
+    total = 0.0
     for factor in range(len(tables.offsets)):
-        entry, is_constant = 0, True
+        entry = 0
+        is_constant = True
         for slot in range(tables.scopes.start[factor], tables.scopes.start[factor + 1]):
             size = tables.sizes[tables.scopes.items[slot]]
             state = sweep.states[tables.scopes.items[slot]]
@@ -104,7 +111,9 @@ def _log_of_constants(sweep: Sweep) -> float:
 
 @inline
 def _collect(sweep: Sweep, begin: int, end: int, maximized: NDArray[np.bool_]) -> float:
-    layout, store, in_logs = sweep.layout, sweep.store, sweep.in_logs
+    layout = sweep.layout
+    store = sweep.store
+    in_logs = sweep.in_logs
     log_total = _log_of_constants(sweep) if begin == 0 else 0.0
     for turn in range(begin, end):
         clique = layout.upward[turn]
@@ -153,13 +162,16 @@ def _add_marginals(
 def _pass_to_child(
     sweep: Sweep, clique: int, child: int, posterior: int, targets: NDArray[np.int64]
 ) -> None:
-    layout, store, in_logs = sweep.layout, sweep.store, sweep.in_logs
+    layout = sweep.layout
+    store = sweep.store
+    in_logs = sweep.in_logs
     axes = _set_axes(layout, sweep.work, sweep.axis_of, child, len(layout.sizes))
     _add_separator(sweep, axes, 0, child, posterior)
     operands = _add_marginals(sweep, axes, 1, clique, child, targets)
     if operands > 1:
         contract(sweep.work, Job(axes, 1, operands, in_logs, False), sweep.tables.values, store)
-    message, scale = tail(store, layout.message_start[child]), sweep.scales[child]
+    message = tail(store, layout.message_start[child])
+    scale = sweep.scales[child]
     for at in range(layout.message_start[child + 1] - layout.message_start[child]):
         message[at] = divide(store[posterior + at], times(message[at], scale, in_logs), in_logs)
 
@@ -168,7 +180,10 @@ def _pass_to_child(
 def _distribute(
     sweep: Sweep, begin: int, end: int, targets: NDArray[np.int64], needed: NDArray[np.bool_]
 ) -> None:
-    layout, store, in_logs, cliques = sweep.layout, sweep.store, sweep.in_logs, sweep.layout.cliques
+    layout = sweep.layout
+    store = sweep.store
+    in_logs = sweep.in_logs
+    cliques = sweep.layout.cliques
     starts = layout.message_start
     for turn in range(end - 1, begin - 1, -1):
         clique = layout.upward[turn]
@@ -182,7 +197,8 @@ def _distribute(
         )
         operands = _add_marginals(sweep, axes, inputs, clique, NONE, targets)
         for is_summed in (False, True):
-            posterior, child = starts[len(cliques.parent)], cliques.first_child[clique]
+            posterior = starts[len(cliques.parent)]
+            child = cliques.first_child[clique]
             while child != NONE:
                 if is_summed:
                     _pass_to_child(sweep, clique, child, posterior, targets)
@@ -247,7 +263,8 @@ def _pick(weights: Floats, size: int, in_logs: bool, uniform: float) -> int:
         best = state if weights[state] > weights[best] else best
     if uniform < 0:
         return best
-    top, total = weights[best], 0.0
+    top = weights[best]
+    total = 0.0
     for state in range(size):
         total += math.exp(weights[state] - top) if in_logs else weights[state] / top
         weights[state] = total
@@ -263,7 +280,9 @@ def choose_states(
 ) -> None:
     """After collecting, set the `chosen` variables from the roots down, a row of choices each."""
     sweep, chosen, uniforms, choices = spans((sweep, chosen, uniforms, choices))
-    layout, work, cliques = sweep.layout, sweep.work, sweep.layout.cliques
+    layout = sweep.layout
+    work = sweep.work
+    cliques = sweep.layout.cliques
     count = len(choices) // len(chosen)
     for turn in range(len(cliques.parent) - 1, -1, -1):
         clique = layout.upward[turn]
@@ -271,7 +290,8 @@ def choose_states(
         if not chosen[variable]:
             continue
         axes = _set_axes(layout, work, sweep.axis_of, clique, 0)
-        inputs, size = _add_inputs(sweep, axes, clique), work.extents[0]
+        inputs = _add_inputs(sweep, axes, clique)
+        size = work.extents[0]
         for draw in range(count):
             for state in range(size):
                 work.products[state] = one(sweep.in_logs)

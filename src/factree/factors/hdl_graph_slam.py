@@ -15,7 +15,9 @@ from factree.geometry.spatial import SE3
 
 Vector = NDArray[Any]
 
-_VERTICAL, _NEARLY_VERTICAL = 1e-12, 1e-4  # radians; the first has no azimuth
+# Radians; the first has no azimuth.
+_VERTICAL = 1e-12
+_NEARLY_VERTICAL = 1e-4
 
 
 def _aligned(vector: Any, reference: Any) -> Any:
@@ -45,7 +47,8 @@ def _compass(normal: Unit3) -> tuple[Vector, Vector]:
     x, y, z = normal.components
     is_vertical = x * x + y * y < _VERTICAL**2
     radius = sqrt(where(is_vertical, 1.0, x * x + y * y))
-    cosine, sine = where(is_vertical, 1.0, x / radius), where(is_vertical, 0.0, y / radius)
+    cosine = where(is_vertical, 1.0, x / radius)
+    sine = where(is_vertical, 0.0, y / radius)
     return stack([-sine, cosine, 0.0]), stack([-z * cosine, -z * sine, x * cosine + y * sine])
 
 
@@ -72,13 +75,15 @@ def plane_tilt(pose: SE3, plane: Plane, measured: Plane) -> Any:
     it has at the vertical take over smoothly.
     """
     seen = pose.inverse() @ plane
-    normal, basis = seen.normal, seen.normal.basis()
+    normal = seen.normal
+    basis = seen.normal.basis()
 
     def tilt(east: Vector, north: Vector) -> Any:
         azimuth, elevation = _angles(normal, east, north, measured.normal)
         return (azimuth * east + elevation * north) @ basis
 
-    spinning, steady = tilt(*_compass(normal)), tilt(basis[:, 1], basis[:, 0])
+    spinning = tilt(*_compass(normal))
+    steady = tilt(basis[:, 1], basis[:, 0])
     x, y, _ = normal.components
     share = 1 / (1 + ((x * x + y * y) / _NEARLY_VERTICAL**2) ** 2)
     return spinning + share * (steady - spinning), measured.offset - seen.offset

@@ -15,13 +15,19 @@ from factree.geometry.spaces import Vec, Vec3
 from factree.geometry.spatial import SE3
 
 # The numbers of a motion. Saved files hold them, so their places must never change.
-POSITION, ROTATION, VELOCITY = slice(0, 3), slice(3, 7), slice(7, 10)
-DURATION, BIAS = 10, slice(11, 17)
+POSITION = slice(0, 3)
+ROTATION = slice(3, 7)
+VELOCITY = slice(7, 10)
+DURATION = 10
+BIAS = slice(11, 17)
 # Derivatives by the bias, by rows. The rotation's are by the gyroscope's bias only.
-POSITION_SLOPES, ROTATION_SLOPES, VELOCITY_SLOPES = slice(17, 35), slice(35, 44), slice(44, 62)
+POSITION_SLOPES = slice(17, 35)
+ROTATION_SLOPES = slice(35, 44)
+VELOCITY_SLOPES = slice(44, 62)
 MOTION_SIZE = 62
 
-Bias, Motion = Vec(6), Vec(MOTION_SIZE)
+Bias = Vec(6)
+Motion = Vec(MOTION_SIZE)
 
 
 def _times(slopes: Sequence[Any], change: Sequence[Any]) -> list[Any]:
@@ -56,7 +62,8 @@ def _falling(pose: SE3, velocity: Any, duration: Any, gravity: Any) -> tuple[lis
 
 def predict(pose: SE3, velocity: Any, bias: Any, motion: Any, gravity: Any) -> tuple[SE3, Any]:
     """The state at which `inertial` vanishes."""
-    numbers, attitude = unstack(motion), pose.rotation
+    numbers = unstack(motion)
+    attitude = pose.rotation
     shift, turn, gain = _corrected(numbers, bias)
     place, speed = _falling(pose, velocity, numbers[DURATION], gravity)
     place = _sum(place, rotate(attitude.components, shift))
@@ -89,7 +96,8 @@ def inertial(
     gravity: Vec3,
 ) -> Any:
     """The states' motion relative to free fall, less the measured one."""
-    numbers, back = unstack(motion), pose.rotation.inverse()
+    numbers = unstack(motion)
+    back = pose.rotation.inverse()
     shift, turn, gain = _corrected(numbers, bias)
     place, speed = _falling(pose, velocity, numbers[DURATION], gravity)
     return (

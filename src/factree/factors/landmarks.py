@@ -21,7 +21,8 @@ def _location(place: Place) -> Vector:
 
 
 def _offset(origin: Place, target: Place) -> Vector:
-    start, end = _location(origin), _location(target)
+    start = _location(origin)
+    end = _location(target)
     if start.shape != end.shape:
         raise VariableTypeError(
             f"A place of {start.shape[-1]} dimensions is measured against one of {end.shape[-1]}."

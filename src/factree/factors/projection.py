@@ -77,7 +77,8 @@ DEPTHS: dict[FactorKind, Callable[..., Any]] = {
 
 
 def _depth_kernel(residual: Residual) -> Compiled:
-    tape, spaces = Tape(), residual.spaces
+    tape = Tape()
+    spaces = residual.spaces
     arguments = (space.wrap(tape.inputs(port, space.size)) for port, space in enumerate(spaces))
     depth = DEPTHS[residual.kind](*arguments)
     return compile_program(Program(len(spaces), [[depth]], frozenset(residual.variable_slots)))
@@ -85,7 +86,8 @@ def _depth_kernel(residual: Residual) -> Compiled:
 
 def depths(batch: Batch, values: Floats) -> Floats:
     """How far in front of its camera the point of each built-in projection is."""
-    residual, result = batch.form.residual, np.empty((batch.count, 1))
+    residual = batch.form.residual
+    result = np.empty((batch.count, 1))
     ports = [*batch.ports(values)[: len(residual.spaces)], Port(result)]
     Launch().add(residual.derived(_depth_kernel), ports, batch.count).run()
     return result[:, 0]

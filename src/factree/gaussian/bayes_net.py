@@ -64,8 +64,11 @@ class BayesNet:
         target: Floats,
         remaining: "LinearGraph",
     ) -> None:
-        self.index, self.remaining, self._count = index, remaining, count
-        self._root, self._target = root, target
+        self.index = index
+        self.remaining = remaining
+        self._count = count
+        self._root = root
+        self._target = target
         self._changed: dict[int, _Rows] = {}  # by place: what updates put in the place of R's rows
 
     def __len__(self) -> int:
@@ -110,10 +113,14 @@ class BayesNet:
     def _current(self) -> tuple[Triangle, Floats]:
         """R and d, with the rows that updates changed."""
         if self._changed:
-            index, old, size = self.index, self._root, int(self.index.starts[-1])
-            sources, target = np.arange(size), np.zeros(size)
+            index = self.index
+            old = self._root
+            size = int(self.index.starts[-1])
+            sources = np.arange(size)
+            target = np.zeros(size)
             target[: len(self._target)] = self._target
-            starts, entries = old.starts.tolist(), [old.entries]
+            starts = old.starts.tolist()
+            entries = [old.entries]
             columns: list[NDArray[Any]] = [old.columns]
             for places, matrix in self._changed.values():
                 own = index.columns(places)
@@ -124,11 +131,9 @@ class BayesNet:
                     starts.append(starts[-1] + len(own) - row)
             joined = np.concatenate(columns, dtype=np.int32)
             root = Triangle(np.array(starts), joined, np.concatenate(entries))
-            self._root, self._target, self._changed = (
-                root.take(sources, np.arange(size)),
-                target,
-                {},
-            )
+            self._root = root.take(sources, np.arange(size))
+            self._target = target
+            self._changed = {}
         return self._root, self._target
 
     def square_root(self) -> "tuple[csr_array[np.float64], Floats]":
@@ -146,7 +151,9 @@ class BayesNet:
         return float(2 * np.log(self._current()[0].diagonal()).sum())
 
     def _substitute(self, noise: Floats, given: Mapping[Keys, ArrayLike] | None) -> Steps:
-        (root, target), index, given = self._current(), self.index, given or {}
+        (root, target) = self._current()
+        index = self.index
+        given = given or {}
         unset = np.arange(len(index)) >= len(self)
         places = index.places[index.problem.select(list(given))]
         places = places[places != NONE]  # the conditionals do not depend on the others
@@ -158,7 +165,8 @@ class BayesNet:
                 f"The conditionals depend on {index.variable(int(unset.argmax()))}. "
                 "Pass its step in `given`."
             )
-        vector, size = index.vector_of(given), len(target)
+        vector = index.vector_of(given)
+        size = len(target)
         steps = np.empty((*noise.shape[:-1], len(vector)))
         steps[..., :size], steps[..., size:] = target + noise, vector[size:]
         if size:
@@ -182,7 +190,8 @@ class BayesNet:
 
     def bayes_tree(self) -> BayesTree:
         """The conditionals gathered into cliques."""
-        root, index = self.square_root()[0], self.index
+        root = self.square_root()[0]
+        index = self.index
         place_at = np.full(index.starts[-1], NONE, np.int32)
         place_at[index.starts[:-1]] = np.arange(len(index))
         leading = root[index.starts[: len(self)]]
@@ -208,7 +217,8 @@ class BayesNet:
                     waiting.setdefault(int(places.min()), []).append(
                         _Rows(places, matrix * np.append(np.ones(matrix.shape[1] - 1), -1))
                     )
-        queue, changed = sorted({*waiting, *range(len(self), len(index))}), {}
+        queue = sorted({*waiting, *range(len(self), len(index))})
+        changed = {}
         while queue:
             place = heapq.heappop(queue)
             changed[place], rest = _fold(index, self._rows(place, index), waiting.pop(place, []))
@@ -226,14 +236,16 @@ def _fold(index: VariableIndex, own: _Rows, incoming: list[_Rows]) -> tuple[_Row
     """A variable's new conditional, and the rows that go on to its separator."""
     places = np.unique(np.concatenate([rows.places for rows in (own, *incoming)]))
     sizes = index.sizes[places]
-    starts, spread = sizes.cumsum() - sizes, []
+    starts = sizes.cumsum() - sizes
+    spread = []
     for rows in (own, *incoming):
         within = places.searchsorted(rows.places)
         spread.append(np.zeros((len(rows.matrix), sizes.sum() + 1)))
         np.add.at(
             spread[-1].T, np.append(spans_of(starts[within], sizes[within]), -1), rows.matrix.T
         )
-    size, everything = len(own.matrix), np.concatenate(spread)
+    size = len(own.matrix)
+    everything = np.concatenate(spread)
     folded = fold_rows(everything[:size], everything[size:])
     if (
         folded.diagonal()[:size] ** 2 <= QR.LEAST_PIVOT * (everything[:, :size] ** 2).sum(axis=0)

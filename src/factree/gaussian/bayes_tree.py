@@ -69,7 +69,8 @@ def bayes_tree(index: VariableIndex, count: int, conditionals: Lists) -> BayesTr
     graph = block_graph(Lists(np.arange(0, len(pairs) + 1, 2, dtype=np.int32), pairs), index.sizes)
     tree = elimination_tree(graph.neighbours, graph.sizes, np.arange(len(index), dtype=np.int32))
     found = clique_tree(graph.factors, graph.neighbours, cut_after(tree, count))
-    keys, cliques = list(index), {}
+    keys = list(index)
+    cliques = {}
     for number, (first, end) in enumerate(itertools.pairwise(found.first_frontal.tolist())):
         if found.order[first] < count:
             separator = found.separators.items[slice(*found.separators.start[number : number + 2])]

@@ -30,7 +30,8 @@ class Blocks(NamedTuple):
 
 
 def _without_fixed_columns(problem: Problem, batch: Batch, matrices: Floats) -> Iterator[Blocks]:
-    members, dims = np.array(batch.members()).T, batch.form.residual.dims
+    members = np.array(batch.members()).T
+    dims = batch.form.residual.dims
     firsts = list(itertools.accumulate(dims[:-1], initial=0))
     is_free = np.ones((batch.count, sum(dims) + 1), np.bool_)  # the last column is the residual
     is_free[:, :-1] = (problem.structure.numbers[members] != NONE).repeat(dims, axis=1)
@@ -46,10 +47,8 @@ def _without_fixed_columns(problem: Problem, batch: Batch, matrices: Floats) -> 
 
 def linearize(problem: Problem, threads: int) -> list[Blocks]:
     """At the problem's values, in the order of its factors."""
-    shapes, evaluator = (
-        shapes_of(problem, jacobians=True),
-        Evaluator(problem, problem.values, threads),
-    )
+    shapes = shapes_of(problem, jacobians=True)
+    evaluator = Evaluator(problem, problem.values, threads)
     records = Records(np.empty(shapes.total_size), shapes, problem.structure.factors)
     evaluator.write_to(records)
     if not np.isfinite(evaluator.linearize()):
@@ -82,12 +81,10 @@ def stacked(runs: Sequence[Blocks], index: VariableIndex) -> "tuple[csr_array[np
     """A and b, such that the residual is A steps - b."""
     from scipy.sparse import csr_array
 
-    entries, columns, widths, targets = (
-        [np.empty(0)],
-        [np.empty(0, np.intp)],
-        [np.zeros(1, np.intp)],
-        [np.empty(0)],
-    )
+    entries = [np.empty(0)]
+    columns = [np.empty(0, np.intp)]
+    widths = [np.zeros(1, np.intp)]
+    targets = [np.empty(0)]
     for run in runs:
         count, height, _ = run.matrices.shape
         entries.append(run.matrices[..., :-1].ravel())

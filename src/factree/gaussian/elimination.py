@@ -51,10 +51,8 @@ class Elimination:
         )
         self.factor = factor = (QR if use_qr else Cholesky)(symbolic)
         for number, run in enumerate(runs):
-            records, (count, height, width) = (
-                run_records(shapes, factor.records.values, number),
-                run.matrices.shape,
-            )
+            records = run_records(shapes, factor.records.values, number)
+            (count, height, width) = run.matrices.shape
             if use_qr:
                 records[:] = run.matrices.reshape(count, -1)
             else:
@@ -66,7 +64,8 @@ class Elimination:
 
     def square_root(self) -> tuple[Triangle, Floats]:
         """R and d, with a row for each eliminated unknown, such that R steps = d at the optimum."""
-        columns, count = self.index.columns(self.places), int(self.index.starts[self.count])
+        columns = self.index.columns(self.places)
+        count = int(self.index.starts[self.count])
         starts, unknowns, entries, sides = export_rows(self.factor)
         rows = np.empty_like(columns)
         rows[columns] = np.arange(len(columns))
@@ -75,11 +74,10 @@ class Elimination:
 
     def left_over(self) -> list[Blocks]:
         """A factor on the kept variables for each connected part of the eliminated ones."""
-        cliques, members = self.cliques, self.index.members[self.places]
-        sizes, is_top = (
-            self.index.sizes[self.places],
-            self.factor.symbolic.layout.plan.fronts["parent"] == NONE,
-        )
+        cliques = self.cliques
+        members = self.index.members[self.places]
+        sizes = self.index.sizes[self.places]
+        is_top = self.factor.symbolic.layout.plan.fronts["parent"] == NONE
         by_shape: dict[tuple[tuple[int, ...], int], list[tuple[Indices, Floats]]] = {}
         for clique in np.flatnonzero(is_top & self.is_eliminated).tolist():
             separator = cliques.separators.items[

@@ -19,11 +19,14 @@ def linearize_beside(
 ) -> tuple[VariableIndex, list[blocks.Blocks]]:
     """The index with the new variables at its end, and the new factors."""
     if isinstance(addition, Factors):
-        factors, addition = addition, Graph()
+        factors = addition
+        addition = Graph()
         addition.add(factors)
     if not isinstance(addition, Graph):
         raise VariableTypeError(f"Expected a graph or factors, not {type(addition).__name__}.")
-    old, new, graph = index.problem, Problem.of(addition), Graph()
+    old = index.problem
+    new = Problem.of(addition)
+    graph = Graph()
     for source, chosen in (
         (old, old.flags >= 0),
         (new, new.flags >= 0),

@@ -108,7 +108,8 @@ class VariableIndex:
         """A vector with these steps in their columns, and zeros elsewhere."""
         vector = np.zeros(self.starts[-1] + 1)
         for keys, step in steps.items():
-            columns, what = self.components(keys, required=False), f"The step of {keys}"
+            columns = self.components(keys, required=False)
+            what = f"The step of {keys}"
             numbers = checks.as_array(step, what)
             tail = () if keys.family.space == SCALAR else columns.shape[1:]
             if numbers.shape not in (tail, keys.ids.shape + tail):

@@ -84,7 +84,8 @@ class LinearGraph:
             raise InvalidValueError(
                 f"linear_solver must be 'qr' or 'cholesky', not {linear_solver!r}."
             )
-        index, problem = self.index, self.index.problem
+        index = self.index
+        problem = self.index.problem
         chosen = (
             np.arange(len(index), dtype=np.int32)
             if variables is None
@@ -144,15 +145,14 @@ class LinearGraph:
         vector = self.index.vector_of(steps)
         touching, runs, is_kept = self._split(self.index.places_of(list(steps)))
         for run in touching:
-            columns, kept_slots = (
-                blocks.columns_of(run, self.index),
-                is_kept[self.index.places[run.members]],
-            )
+            columns = blocks.columns_of(run, self.index)
+            kept_slots = is_kept[self.index.places[run.members]]
             run.matrices[..., -1] += (run.matrices[..., :-1] * vector[columns][:, np.newaxis]).sum(
                 axis=2
             )
             for slots in np.unique(kept_slots, axis=0):
-                part, sizes = run.take((kept_slots == slots).all(axis=1)), np.array(run.sizes)
+                part = run.take((kept_slots == slots).all(axis=1))
+                sizes = np.array(run.sizes)
                 matrices = part.matrices[..., np.append(slots.repeat(sizes), True)]
                 runs.append(Blocks(part.members[:, slots], tuple(sizes[slots].tolist()), matrices))
         return LinearGraph(VariableIndex(self.index.problem, self.index.members[is_kept]), runs)

@@ -53,14 +53,13 @@ def _priors(
 
     is_relative = np.zeros(len(members), np.bool_)
     if _can_be_relative(families):
-        origins, blocks, rest, size = (
-            [values[0]],
-            [np.zeros_like(parts[0])],
-            parts[0],
-            abs(parts[0]),
-        )
+        origins = [values[0]]
+        blocks = [np.zeros_like(parts[0])]
+        rest = parts[0]
+        size = abs(parts[0])
         for family, run in itertools.groupby(range(1, len(families)), families.__getitem__):
-            slots, dim = list(run), family.space.dim
+            slots = list(run)
+            dim = family.space.dim
             shape = len(slots), len(members), -1
             value = np.concatenate([values[k] for k in slots])
             frame = np.concatenate([values[0]] * len(slots))

@@ -18,7 +18,8 @@ from factree.geometry.manifold import Manifold
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
 
-_NEWTON_STEPS, _DIFFERENCE = 30, 1e-6
+_NEWTON_STEPS = 30
+_DIFFERENCE = 1e-6
 
 MODELS: dict[str, type["Camera"]] = {}
 
@@ -41,7 +42,8 @@ class Camera(Manifold):
             cls.names = tuple(names.split())
             cls.size = cls.dim = len(cls.names)
         if model:
-            cls.model, MODELS[model] = model, cls
+            cls.model = model
+            MODELS[model] = cls
 
     @staticmethod
     def named(model: str) -> type["Camera"]:
@@ -69,7 +71,8 @@ class Camera(Manifold):
         if self._is_fisheye:  # the radius becomes the angle from the axis
             shrink = series.angle_over_sine(x * x + y * y, 1.0)
             x, y = shrink * x, shrink * y
-        square, get = x * x + y * y, self.parameter
+        square = x * x + y * y
+        get = self.parameter
         scale = polynomial(square, [1.0, *map(get, self._radial)])
         scale = scale / polynomial(square, [1.0, *map(get, self._divisor)])
         p1, p2 = get("p1"), get("p2")
@@ -104,7 +107,8 @@ class Camera(Manifold):
 
     def unproject(self, pixel: ArrayLike) -> NDArray[Any]:
         """The points at z = 1 that have the pixels (..., 2), by Newton's method; NaN if none."""
-        (u, v), get = checks.components(pixel, 2, "The pixel"), self.parameter
+        (u, v) = checks.components(pixel, 2, "The pixel")
+        get = self.parameter
         with np.errstate(all="ignore"):
             goal = stack([np.divide(u - get("cx"), get("fx")), np.divide(v - get("cy"), get("fy"))])
             x, y = goal[..., 0], goal[..., 1]
@@ -157,7 +161,8 @@ class OpenCVCamera(Camera, model="OPENCV", names="fx fy cx cy k1 k2 p1 p2"):
 class FullOpenCVCamera(Camera, model="FULL_OPENCV", names="fx fy cx cy k1 k2 p1 p2 k3 k4 k5 k6"):
     """Rational radial distortion, and tangential."""
 
-    _radial, _divisor = ("k1", "k2", "k3"), ("k4", "k5", "k6")
+    _radial = ("k1", "k2", "k3")
+    _divisor = ("k4", "k5", "k6")
 
 
 class FOVCamera(Camera, model="FOV", names="fx fy cx cy omega"):
@@ -258,7 +263,8 @@ class EquirectangularCamera(Camera, model="EQUIRECTANGULAR", names="w h"):
 
     def _pixel(self, x: Any, y: Any, z: Any) -> list[Any]:
         width, height = self.components
-        longitude, latitude = atan2(x, z), atan2(y, sqrt(x * x + z * z))
+        longitude = atan2(x, z)
+        latitude = atan2(y, sqrt(x * x + z * z))
         pixel = [(0.5 + longitude / math.tau) * width, (0.5 + latitude / math.pi) * height]
         return [where(x * x + y * y + z * z > 0, own, np.nan) for own in pixel]
 
@@ -278,8 +284,10 @@ class EquirectangularCamera(Camera, model="EQUIRECTANGULAR", names="w h"):
 
     def unproject(self, pixel: ArrayLike) -> NDArray[Any]:
         """The unit vectors that have the pixels (..., 2)."""
-        (u, v), (width, height) = checks.components(pixel, 2, "The pixel"), self.components
-        longitude, latitude = (u / width - 0.5) * math.tau, (v / height - 0.5) * math.pi
+        (u, v) = checks.components(pixel, 2, "The pixel")
+        (width, height) = self.components
+        longitude = (u / width - 0.5) * math.tau
+        latitude = (v / height - 0.5) * math.pi
         level = np.cos(latitude)
         return stack([level * np.sin(longitude), np.sin(latitude), level * np.cos(longitude)])
 
@@ -313,7 +321,8 @@ def bal_project(camera: ArrayLike, point: ArrayLike) -> NDArray[Any]:
     """
     numbers = checks.components(camera, 9, "The camera")
     x, y, z = bal_seen(numbers, checks.components(point, 3, "The point"))
-    focal, nearness = numbers[6], 1 / z
+    focal = numbers[6]
+    nearness = 1 / z
     x, y = RadialCamera.of([focal, 0.0, 0.0, *numbers[7:]]).distort(x * nearness, y * nearness)
     return stack([focal * x, -focal * y])
 

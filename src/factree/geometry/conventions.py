@@ -37,7 +37,8 @@ def _from_ours(pose: SE2 | SE3, convention: str) -> NDArray[Any]:
     if convention not in _TANGENTS:
         names = ", ".join(_TANGENTS)
         raise InvalidValueError(f"A convention is one of {names}, not {convention!r}.")
-    tangent, size = _TANGENTS[convention], pose.point_size
+    tangent = _TANGENTS[convention]
+    size = pose.point_size
     axes = pose.rotation.to_matrix() if isinstance(pose, tangent.on_world_axes) else np.eye(size)
     change = np.zeros((*pose.shape, pose.dim, pose.dim))
     change[..., :size, :size] = axes
@@ -58,7 +59,8 @@ def _converted(
         raise ShapeError(
             f"The matrices have batch shape {numbers.shape[:-2]}, and the poses {pose.shape}."
         ) from None
-    old, new = _from_ours(pose, source), _from_ours(pose, target)
+    old = _from_ours(pose, source)
+    new = _from_ours(pose, target)
     change = (old @ np.linalg.inv(new)).mT if is_information else new @ np.linalg.inv(old)
     result = change @ numbers @ change.mT
     return np.asarray((result + result.mT) / 2)

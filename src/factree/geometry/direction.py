@@ -15,7 +15,8 @@ from factree.geometry.rotation import SO3, rotate, unit
 class Unit3(Manifold):
     """A unit vector. Tangent: two angles, along the columns of `basis()`."""
 
-    size, dim = 3, 2
+    size = 3
+    dim = 2
 
     __slots__ = ()
 
@@ -49,14 +50,16 @@ class Unit3(Manifold):
     def retract(self, delta: Any) -> Self:
         step = checks.components(delta, 2, "The step")
         square = dot(step, step)
-        along, across = 1 - square * series.cosine_remainder(square), series.sinc(square)
+        along = 1 - square * series.cosine_remainder(square)
+        across = series.sinc(square)
         weights = along, across * step[0], across * step[1]
         frame = zip(self.components, *self._axes(), strict=True)
         return self.of(unit([dot(weights, row) for row in frame]))
 
     def local(self, other: Self) -> NDArray[Any]:
         first, second = (dot(axis, other.components) for axis in self._axes())
-        square, cosine = first * first + second * second, dot(self.components, other.components)
+        square = first * first + second * second
+        cosine = dot(self.components, other.components)
         scale = series.angle_over_sine(square, cosine)
         opposite = (square == 0) & (cosine < 0)
         return stack([where(opposite, math.pi, scale * first), scale * second])

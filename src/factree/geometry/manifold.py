@@ -205,7 +205,8 @@ class _Formulas(NamedTuple):
 
 
 def _list_formulas(group: Any) -> _Formulas:
-    size, of = group.size, group.of
+    size = group.size
+    of = group.of
     return _Formulas(
         lambda *tangent: group._exp(*tangent).components,
         lambda *parts: of(parts)._log(),

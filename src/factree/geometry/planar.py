@@ -19,14 +19,17 @@ def wrap_angle(angle: Any) -> Any:
 
 
 def _rotate(angle: Any, x: Any, y: Any) -> tuple[Any, Any]:
-    cosine, sine = cos(angle), sin(angle)
+    cosine = cos(angle)
+    sine = sin(angle)
     return cosine * x - sine * y, sine * x + cosine * y
 
 
 class SO2(LieGroup):
     """A rotation of the plane. Stored and tangent: the angle in radians."""
 
-    size, dim, point_size = 1, 1, 2
+    size = 1
+    dim = 1
+    point_size = 2
     _identity = (0.0,)
 
     __slots__ = ()
@@ -54,7 +57,8 @@ class SO2(LieGroup):
         return wrap_angle(self.components[0])
 
     def rows(self) -> matrices.Rows:
-        cosine, sine = cos(self.components[0]), sin(self.components[0])
+        cosine = cos(self.components[0])
+        sine = sin(self.components[0])
         return [(cosine, -sine), (sine, cosine)]
 
     def inverse(self) -> Self:
@@ -80,7 +84,9 @@ class SO2(LieGroup):
 class SE2(LieGroup):
     """A pose in the plane. Stored: x, y, angle. Tangent: translation, then rotation."""
 
-    size, dim, point_size = 3, 3, 2
+    size = 3
+    dim = 3
+    point_size = 2
     _identity = (0.0, 0.0, 0.0)
 
     __slots__ = ()
@@ -152,7 +158,8 @@ class SE2(LieGroup):
     def _exp(cls, *tangent: Any) -> Self:
         x, y, angle = tangent
         square = angle * angle
-        along, across = series.sinc(square), angle * series.cosine_remainder(square)
+        along = series.sinc(square)
+        across = angle * series.cosine_remainder(square)
         return cls.of((along * x - across * y, across * x + along * y, angle))
 
     def _log(self) -> Sequence[Any]:
@@ -162,7 +169,8 @@ class SE2(LieGroup):
         return along * x + angle / 2 * y, along * y - angle / 2 * x, angle
 
     def _compose(self, other: Self) -> Self:
-        (x, y, angle), (forward, left, turn) = self.components, other.components
+        (x, y, angle) = self.components
+        (forward, left, turn) = other.components
         across, up = _rotate(angle, forward, left)
         return self.of((x + across, y + up, angle + turn))
 

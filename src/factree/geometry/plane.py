@@ -18,7 +18,8 @@ class Plane(Manifold):
     Tangent: the normal's two angles, then the offset.
     """
 
-    size, dim = 4, 3
+    size = 4
+    dim = 3
 
     __slots__ = ()
 

@@ -70,7 +70,9 @@ def refuse_plain_array(name: str, example: str) -> VariableTypeError:
 class SO3(LieGroup):
     """A rotation of space. Stored: a unit quaternion x, y, z, w. Tangent: a rotation vector."""
 
-    size, dim, point_size = 4, 3, 3
+    size = 4
+    dim = 3
+    point_size = 3
     _identity = (0.0, 0.0, 0.0, 1.0)
 
     __slots__ = ()
@@ -134,7 +136,8 @@ class SO3(LieGroup):
         ]
         for _ in range(squarings):
             outer = [[dot(row, column) for column in outer] for row in outer]
-        best, largest = outer[3], outer[3][3]
+        best = outer[3]
+        largest = outer[3][3]
         for index, row in enumerate(outer[:3]):
             better = row[index] > largest
             best = [where(better, new, old) for new, old in zip(row, best, strict=True)]
@@ -155,9 +158,11 @@ class SO3(LieGroup):
         """Roll, pitch and yaw, as `from_rpy` takes them."""
         x, y, z, w = self.components
         # Half the sum and half the difference of the outer angles stay defined in gimbal lock.
-        difference, total = atan2(z - x, w + y), atan2(z + x, w - y)
+        difference = atan2(z - x, w + y)
+        total = atan2(z + x, w - y)
         tilt = atan2(sqrt((w + y) ** 2 + (z - x) ** 2), sqrt((w - y) ** 2 + (z + x) ** 2))
-        roll, yaw = wrap_angle(total - difference), wrap_angle(total + difference)
+        roll = wrap_angle(total - difference)
+        yaw = wrap_angle(total + difference)
         return stack([roll, 2 * tilt - np.pi / 2, yaw])
 
     def rows(self) -> matrices.Rows:

@@ -152,7 +152,9 @@ if TYPE_CHECKING:  # a residual receives these as floats and arrays
     Vector: TypeAlias = NDArray[Any]
 else:
     Vector = Vec  # of any length
-    Scalar, Vec2, Vec3 = SCALAR, Vec(2), Vec(3)
+    Scalar = SCALAR
+    Vec2 = Vec(2)
+    Vec3 = Vec(3)
 
 
 # Identical ones are much quicker to compare.
@@ -170,7 +172,8 @@ def space_of(kind: Any) -> Space:
             f"{kind!r} is not a type of variable. Use ft.Scalar, ft.Vec(n), ft.Mat(m, n), ft.SE2 "
             "and the like, or a subclass of ft.Manifold."
         )
-    size, dim = getattr(kind, "size", None), getattr(kind, "dim", None)
+    size = getattr(kind, "size", None)
+    dim = getattr(kind, "dim", None)
     if not (isinstance(size, int) and isinstance(dim, int) and 1 <= dim <= size <= MOST_COMPONENTS):
         raise VariableTypeError(
             f"{kind.__name__} must set the integers `size` and `dim`, "

@@ -60,7 +60,8 @@ class _SpatialPose(LieGroup):
         return self.of((*parts[:3], *self.rotation.normalized().components, *parts[7:]))
 
     def shift(self, delta: Any) -> Self:
-        parts, step = self.components, checks.components(delta, self.dim, "The step")
+        parts = self.components
+        step = checks.components(delta, self.dim, "The step")
         moved = [a + b for a, b in zip(parts[:3], step[:3], strict=True)]
         turned = self.rotation.shift(stack(step[3:6])).components
         scaled = [a * exp(b) for a, b in zip(parts[7:], step[6:], strict=True)]
@@ -76,7 +77,8 @@ class SE3(_SpatialPose):
     Tangent: translation, then rotation.
     """
 
-    size, dim = 7, 6
+    size = 7
+    dim = 6
     _identity = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0)
 
     __slots__ = ()
@@ -165,7 +167,8 @@ def _similarity_integral(growth: Any, square: Any) -> tuple[Any, Any, Any]:
 
     size = growth * growth + square
     near = size < 0.01
-    size, scale = where(near, 1.0, size), exp(growth)
+    size = where(near, 1.0, size)
+    scale = exp(growth)
     sine = scale * series.sinc(square) - constant
     cosine = scale * series.cosine_remainder(square)
     return (
@@ -181,7 +184,8 @@ class Sim3(_SpatialPose):
     Tangent: translation, rotation, then the logarithm of the scale.
     """
 
-    size, dim = 8, 7
+    size = 8
+    dim = 7
     _identity = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0, 1.0)
 
     __slots__ = ()
@@ -209,7 +213,8 @@ class Sim3(_SpatialPose):
         return matrices.homogeneous(rows, self.components[:3])
 
     def inverse(self) -> Self:
-        back, shrink = self.rotation.inverse().components, 1 / self.scale
+        back = self.rotation.inverse().components
+        shrink = 1 / self.scale
         return self.of((*(-shrink * t for t in rotate(back, self.components[:3])), *back, shrink))
 
     def check(self, what: str) -> None:
@@ -218,13 +223,15 @@ class Sim3(_SpatialPose):
 
     @classmethod
     def _exp(cls, *tangent: Any) -> Self:
-        axis, growth = tangent[3:6], tangent[6]
+        axis = tangent[3:6]
+        growth = tangent[6]
         integral = _similarity_integral(growth, dot(axis, axis))
         translation = skew_polynomial(integral, axis, tangent[:3])
         return cls.of((*translation, *SO3._exp(*axis).components, exp(growth)))
 
     def _log(self) -> Sequence[Any]:
-        axis, growth = self.rotation._log(), log(self.scale)
+        axis = self.rotation._log()
+        growth = log(self.scale)
         square = dot(axis, axis)
         a, b, c = _similarity_integral(growth, square)
         real = a - square * c
@@ -233,7 +240,8 @@ class Sim3(_SpatialPose):
         return [*skew_polynomial(inverse, axis, self.components[:3]), *axis, growth]
 
     def _compose(self, other: Self) -> Self:
-        mine, theirs = self.components, other.components
+        mine = self.components
+        theirs = other.components
         turn = quaternion_product(mine[3:7], theirs[3:7])
         return self.of((*self._act(*theirs[:3]), *turn, mine[7] * theirs[7]))
 

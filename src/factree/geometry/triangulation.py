@@ -20,7 +20,9 @@ def intersect_rays(
     as `distances` says, unless that is NaN. A point with no ray is NaN.
     """
     usable = np.isfinite(directions).all(axis=1)
-    points, origins, directions = points[usable], origins[usable], directions[usable]
+    points = points[usable]
+    origins = origins[usable]
+    directions = directions[usable]
 
     def total(terms: Floats) -> Floats:
         sums = np.zeros((count, *terms.shape[1:]))
@@ -28,7 +30,8 @@ def intersect_rays(
         return sums
 
     across = np.eye(3) - directions[:, :, np.newaxis] * directions[:, np.newaxis]
-    normals, sides = total(across), total(across @ origins[..., np.newaxis])
+    normals = total(across)
+    sides = total(across @ origins[..., np.newaxis])
     meets = np.linalg.det(normals) > _LEAST_SPREAD * np.bincount(points, minlength=count) ** 3.0
     places = np.full((count, 3), np.nan)
     places[meets] = np.linalg.solve(normals[meets], sides[meets])[..., 0]

@@ -107,7 +107,8 @@ class Imu:
         over `max_gap` seconds is an error; by default that is 5.5 times the usual step.
         """
         clock, samples = _samples(times, accelerometer, gyroscope, time_unit, max_gap)
-        seconds, limit = samples.seconds, clock.gap_limit(samples.seconds)
+        seconds = samples.seconds
+        limit = clock.gap_limit(samples.seconds)
         ends = clock.seconds(rising_stamps(keyframes, "keyframe"))
         if len(ends) < 2:
             raise ShapeError(f"At least two keyframes are needed, not {len(ends)}.")

@@ -17,7 +17,9 @@ RESULT_SIZE = MOTION_SIZE + 45  # with the triangle of its noise
 NO_GAP = -1
 
 _BEGIN, _STEP, _FINISH = range(3)
-_BIAS, _LENGTH = 6, 12  # places in a reading
+# Places in a reading.
+_BIAS = 6
+_LENGTH = 12
 
 
 class Samples(NamedTuple):
@@ -30,8 +32,10 @@ class Integrator:
     """The programs bound to their working storage, for one thread at a time."""
 
     def __init__(self, sensor: Floats) -> None:
-        self._sensor, self._reading = sensor, np.zeros(recursion.READING_SIZE)
-        self._sums, self._result = np.zeros((2, recursion.SUMS_SIZE)), np.zeros(RESULT_SIZE)
+        self._sensor = sensor
+        self._reading = np.zeros(recursion.READING_SIZE)
+        self._sums = np.zeros((2, recursion.SUMS_SIZE))
+        self._result = np.zeros(RESULT_SIZE)
         given = [Port(sensor[np.newaxis]), Port(self._reading[np.newaxis]), Port(self._sums)]
         # A step reads one row of the sums and writes the other.
         outputs = self._sums, self._sums[::-1], self._result[np.newaxis]
@@ -57,7 +61,8 @@ class Integrator:
 @inline
 def _sample_before(seconds: Floats, time: float, may_equal: bool) -> int:
     """The last one before a time, kept to those that have a successor."""
-    low, high = 0, len(seconds) - 2
+    low = 0
+    high = len(seconds) - 2
     while low < high:
         middle = (low + high + 1) >> 1
         if seconds[middle] < time or (may_equal and seconds[middle] == time):
@@ -101,8 +106,10 @@ def _integrate(
     samples = spans(Samples(seconds, accelerometer, gyroscope))
     times = samples.seconds
     for interval in range(len(keyframes) - 1):
-        start, end = keyframes[interval], keyframes[interval + 1]
-        first, last = _sample_before(times, start, True), _sample_before(times, end, False)
+        start = keyframes[interval]
+        end = keyframes[interval + 1]
+        first = _sample_before(times, start, True)
+        last = _sample_before(times, end, False)
         for sample in range(first, last + 1):
             if times[sample + 1] - times[sample] > max_gap:
                 return sample
@@ -114,7 +121,8 @@ def _integrate(
             sample = last - done
             begin = start if sample == first else times[sample]
             _interpolate(samples, sample, (begin + end) / 2, reading)
-            reading[_LENGTH], end = end - begin, begin
+            reading[_LENGTH] = end - begin
+            end = begin
             _call(calls, _STEP, done & 1)
         _interpolate(samples, first, start, reading)
         _call(calls, _FINISH, (last - first + 1) & 1)

@@ -41,7 +41,8 @@ class Preintegration:
     __slots__ = ("_rows", "imu")
 
     def __init__(self, imu: "Imu", rows: Floats) -> None:
-        self.imu, self._rows = imu, rows
+        self.imu = imu
+        self._rows = rows
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -52,9 +52,12 @@ class _Inputs:
     def __init__(self) -> None:
         self.tape = tape = Tape()
         *mounting, self.accelerometer_density, self.gyroscope_density = tape.inputs(0, SENSOR_SIZE)
-        self.mounting, reading = SE3.of(mounting), stack(tape.inputs(1, READING_SIZE))
-        self.bias, self.step = reading[6:12], reading[12]
-        self.force, self.rate = reading[:3] - self.bias[:3], reading[3:6] - self.bias[3:]
+        self.mounting = SE3.of(mounting)
+        reading = stack(tape.inputs(1, READING_SIZE))
+        self.bias = reading[6:12]
+        self.step = reading[12]
+        self.force = reading[:3] - self.bias[:3]
+        self.rate = reading[3:6] - self.bias[3:]
 
     def swing(self) -> Any:
         """The sensor's velocity relative to the body's origin, in the body's axes."""
@@ -82,12 +85,15 @@ def _begin(given: _Inputs) -> _Sums:
 
 def _step(given: _Inputs) -> _Sums:
     """The midpoint rule, from the mean reading of a step."""
-    sums, step = given.sums(), given.step
+    sums = given.sums()
+    step = given.step
     half_turn = SO3.exp(given.rate * (-step / 2))
     middle = SO3.of(sums.attitude) @ half_turn
-    rotation, time_left = middle.to_matrix() * step, sums.elapsed + step / 2
+    rotation = middle.to_matrix() * step
+    time_left = sums.elapsed + step / 2
     gained = rotation @ given.force
-    shift, gain = sums.shift + gained * ((sums.elapsed + step / 4) / 2), sums.gain + gained * 0.5
+    shift = sums.shift + gained * ((sums.elapsed + step / 4) / 2)
+    gain = sums.gain + gained * 0.5
     lever = np.concatenate([shift, gain])
     return _Sums(
         sums.elapsed + step,
@@ -105,16 +111,20 @@ def _step(given: _Inputs) -> _Sums:
 
 def _covariance(given: _Inputs, sums: _Sums, turn: Any) -> Any:
     """Of white noise in continuous time, so that even part of one step has full rank."""
-    duration, identity, spread = sums.elapsed, np.eye(3), np.empty((6, 6), object)
+    duration = sums.elapsed
+    identity = np.eye(3)
+    spread = np.empty((6, 6), object)
     spread[_LOWER] = spread.T[_LOWER] = sums.spread
-    gyroscope, accelerometer = given.gyroscope_density**2, given.accelerometer_density**2
+    gyroscope = given.gyroscope_density**2
+    accelerometer = given.accelerometer_density**2
 
     def block(moment: Any, direct: Any) -> Any:  # [a]x [b]x' is (a . b) I - b a'
         diagonal = gyroscope * moment.trace() + accelerometer * direct
         return identity * diagonal - turn @ (moment.T * gyroscope) @ turn.T
 
     position = block(spread[:3, :3], duration**3 / 3)
-    mixed, velocity = block(spread[:3, 3:], duration**2 / 2), block(spread[3:, 3:], duration)
+    mixed = block(spread[:3, 3:], duration**2 / 2)
+    velocity = block(spread[3:, 3:], duration)
     shifted, gained = (turn @ _skew(sums.lever[k : k + 3] * -gyroscope) for k in (0, 3))
     return np.block(
         [
@@ -142,9 +152,12 @@ def _information_root(covariance: Sequence[Sequence[Term]]) -> list[Term]:
 
 def _finish(given: _Inputs) -> list[Any]:
     """From the reading at the start: a motion of `factors/inertial.py`, then its noise."""
-    sums, mounting, swing = given.sums(), given.mounting, given.swing()
+    sums = given.sums()
+    mounting = given.mounting
+    swing = given.swing()
     rotation = (mounting.rotation @ SO3.of(sums.attitude).inverse()).normalized()
-    turn, duration = rotation.to_matrix(), sums.elapsed
+    turn = rotation.to_matrix()
+    duration = sums.elapsed
     swing_slopes = _skew(mounting.translation) @ mounting.rotation.to_matrix()
     return [
         turn @ sums.shift + mounting.translation + swing * duration,

@@ -11,7 +11,9 @@ from factree.imu.integrator import Samples
 from factree.runtime.arrays import Floats
 
 # Vibration cancels in an integral and motion does not, so rest is judged by integrals.
-_MOST_SPEED, _MOST_TURN = 0.2, 0.02  # m/s, rad
+# M/s, rad.
+_MOST_SPEED = 0.2
+_MOST_TURN = 0.02
 _GRAVITY_TOLERANCE = 0.1
 
 
@@ -44,7 +46,8 @@ def rest_from(samples: Samples, gravity: Floats, mounting: SO3) -> Rest:
     seconds, accelerometer, gyroscope = samples
     rate = _steady_mean(seconds, gyroscope, _MOST_TURN, "turned by {:.2g} rad")
     force = _steady_mean(seconds, accelerometer, _MOST_SPEED, "gained {:.2g} m/s")
-    felt, expected = np.linalg.norm(force), np.linalg.norm(gravity)
+    felt = np.linalg.norm(force)
+    expected = np.linalg.norm(gravity)
     if not abs(felt - expected) < _GRAVITY_TOLERANCE * expected:
         raise InvalidValueError(
             f"At rest the accelerometer reads {felt:.3g}, but gravity is {expected:.3g}. Readings "

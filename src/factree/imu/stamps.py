@@ -13,7 +13,8 @@ from factree.runtime.arrays import Floats
 
 SLACK = 1e-6  # seconds by which a keyframe may miss the samples: doubles round Unix time by less
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
-_SHORTEST_PERIOD, _LONGEST_PERIOD = 1e-6, 1.0
+_SHORTEST_PERIOD = 1e-6
+_LONGEST_PERIOD = 1.0
 _PERIODS_IN_A_GAP = 5.5
 _STEPS_FOR_A_MEDIAN = 500
 
@@ -48,7 +49,8 @@ def _require_fine_enough(stamps: NDArray[Any], what: str) -> None:
     """Before the order is checked, since stamps that were rounded together repeat."""
     if stamps.dtype.kind == "f" and stamps.itemsize < 8 and len(stamps) > 1:
         worst = abs(stamps).argmax()
-        grain, step = float(np.spacing(abs(stamps[worst]))), float(np.ptp(stamps)) / len(stamps)
+        grain = float(np.spacing(abs(stamps[worst])))
+        step = float(np.ptp(stamps)) / len(stamps)
         if grain > 0.01 * step:
             raise InvalidValueError(
                 f"The time of {what} {worst}, {stamps[worst]}, is a {stamps.dtype}, which has "
@@ -71,7 +73,9 @@ class Clock:
     def __init__(self, first: float, unit: str, max_gap: float | None) -> None:
         if max_gap is not None and not (isinstance(max_gap, Real) and max_gap > 0):
             raise InvalidValueError(f"max_gap must be a positive time in seconds, not {max_gap!r}.")
-        self.unit, self._per_second, self.max_gap = unit, ticks_per_second(unit), max_gap
+        self.unit = unit
+        self._per_second = ticks_per_second(unit)
+        self.max_gap = max_gap
         self._origin = math.floor(first)
         self._float_origin = float(self._origin)
         self._rounding = self._origin - int(self._float_origin)
@@ -105,7 +109,8 @@ class Clock:
         period = float(steps[middle])
         is_allowed = self.max_gap is not None and period <= self.max_gap < math.inf
         if period < _SHORTEST_PERIOD or (period >= _LONGEST_PERIOD and not is_allowed):
-            ticks, sample = period * self._per_second, first_index + int(middle) * stride + 1
+            ticks = period * self._per_second
+            sample = first_index + int(middle) * stride + 1
             likely = next((u for u, count in _PER_SECOND.items() if ticks < count / 4), "ns")
             cure = f' If the times are in {likely}, pass time_unit="{likely}".'
             raise InvalidValueError(
@@ -115,7 +120,8 @@ class Clock:
         return _PERIODS_IN_A_GAP * period if self.max_gap is None else float(self.max_gap)
 
     def gap(self, seconds: Floats, before: int, limit: float, first_index: int = 0) -> Exception:
-        length, sample = seconds[before + 1] - seconds[before], first_index + before + 1
+        length = seconds[before + 1] - seconds[before]
+        sample = first_index + before + 1
         return InvalidValueError(
             f"There is a gap of {length:.6g} s before sample {sample}, at "
             f"{self.stamp(seconds[before + 1])}; the longest that is bridged is {limit:.3g} s. "

@@ -44,10 +44,14 @@ class ImuStream:
     def __init__(
         self, imu: "Imu", integrator: Integrator, start: float, unit: str, max_gap: float | None
     ) -> None:
-        self.imu, self._integrator = imu, integrator
+        self.imu = imu
+        self._integrator = integrator
         self._clock = Clock(start := _keyframe(start), unit, max_gap)
-        self._start, self._last = self._clock.second(start), -math.inf
-        self._seconds, self._accelerometer, self._gyroscope = array("d"), array("d"), array("d")
+        self._start = self._clock.second(start)
+        self._last = -math.inf
+        self._seconds = array("d")
+        self._accelerometer = array("d")
+        self._gyroscope = array("d")
         self._dropped = self._first = 0  # samples deleted, and samples no longer needed
         self._gap_limit: float | None = None
 
@@ -65,7 +69,8 @@ class ImuStream:
         force: Any = accelerometer.tolist() if type(accelerometer) is np.ndarray else accelerometer
         rate: Any = gyroscope.tolist() if type(gyroscope) is np.ndarray else gyroscope
         try:
-            (ax, ay, az), (gx, gy, gz) = force, rate
+            (ax, ay, az) = force
+            (gx, gy, gz) = rate
             if stamp > self._last and math.isfinite(stamp + ax + ay + az + gx + gy + gz):
                 packed = _pack(ax, ay, az), _pack(gx, gy, gz)
                 self._seconds.append(self._clock.second(stamp))
@@ -106,7 +111,9 @@ class ImuStream:
 
     def peek(self, until: float, *, bias: ArrayLike | None = None) -> Preintegration:
         """The motion from the last keyframe to a time, for a prediction between keyframes."""
-        clock, end, biases = self._clock, self._end(until), checked_biases(bias, 1)
+        clock = self._clock
+        end = self._end(until)
+        biases = checked_biases(bias, 1)
         if len(self._seconds) < 2:
             raise InvalidValueError("At least two samples are needed. Push more first.")
         first = self._first
@@ -116,7 +123,8 @@ class ImuStream:
             np.frombuffer(self._accelerometer[3 * first : 3 * last]),
             np.frombuffer(self._gyroscope[3 * first : 3 * last]),
         )
-        seconds, index = samples.seconds, self._dropped + first
+        seconds = samples.seconds
+        index = self._dropped + first
         limit = self._gap_limit or clock.gap_limit(seconds, index)
         if self._start < self._seconds[0] - SLACK:
             raise clock.outside("The interval's start", self._start, self._seconds)
@@ -139,7 +147,8 @@ class ImuStream:
             self._first = count
             return
         del self._seconds[:count], self._accelerometer[: 3 * count], self._gyroscope[: 3 * count]
-        self._dropped, self._first = self._dropped + count, 0
+        self._dropped = self._dropped + count
+        self._first = 0
 
     def take(self, until: float, *, bias: ArrayLike | None = None) -> Preintegration:
         """The motion from the last keyframe to a new one, where the next interval then begins."""

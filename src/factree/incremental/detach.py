@@ -24,7 +24,9 @@ from factree.runtime.spans import window
 CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE = range(8)
 
 # What a pass relinearises besides, as bits. A move is free if its cliques are redone anyway.
-FREE_MOVES, LARGE_PRIORS, DUE = 1, 2, 4
+FREE_MOVES = 1
+LARGE_PRIORS = 2
+DUE = 4
 
 # A larger prior costs about as much to restate as to eliminate, so it is not moved for free.
 _MOST_ROWS_OF_SMALL_PRIOR = 48
@@ -82,7 +84,8 @@ def take_events(tree: Tree, work: Work, events: Indices) -> bool:
     state = tree.state[0]
     reaches_down = False
     for at in range(0, len(events), 2):
-        kind, index = events[at], events[at + 1]
+        kind = events[at]
+        index = events[at + 1]
         if kind in (ADD, REMOVE):
             reaches_down |= _take_factor_event(tree, work, kind, index)
         elif kind != LEAVE:

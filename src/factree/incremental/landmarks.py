@@ -22,7 +22,8 @@ _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly t
 _MOST_ITERATIONS = 12
 # Times the distance of its guess. Rays that diverge would send a point where it has no digits left.
 _MOST_RECESSION = 1e4
-_LEAST_DAMPING, _MOST_DAMPING = 1e-12, 1e8
+_LEAST_DAMPING = 1e-12
+_MOST_DAMPING = 1e8
 
 RATED = np.dtype(
     [("error", np.float64)]

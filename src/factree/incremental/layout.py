@@ -58,10 +58,14 @@ OK, NOT_FINITE, STEP_NOT_FINITE, MALFORMED = range(4)
 NEEDS_CLIQUES, NEEDS_INTS, NEEDS_REALS, NEEDS_POOL, NEEDS_WORK, NEEDS_DENSE = range(4, 10)
 
 # The two flags that come before a variable's `block` in `numbers`.
-IS_WAITING, IS_DUE = -2, -1
+IS_WAITING = -2
+IS_DUE = -1
 # What holds a component: the user, or the lack of a measurement.
-FIXED, UNMEASURED = np.inf, -1.0
-ZERO, ONE = 0, 1  # where `numbers` has those two
+FIXED = np.inf
+UNMEASURED = -1.0
+# Where `numbers` has those two.
+ZERO = 0
+ONE = 1
 LEAST_CAPACITY = 64  # of any list of rows
 
 

@@ -13,8 +13,10 @@ from factree.runtime.arrays import NONE
 
 # The error that linearising a factor for good would risk, in standard deviations. Past the first,
 # its variable outstays the lag if it may. Past the second, the factor is not used.
-_ERROR_WORTH_WAITING, _ERROR_TOO_LARGE = 0.1, 1.0
-_MOST_OVERDUE_VARIABLES, _MOST_OVERDUE_FACTORS = 100, 500
+_ERROR_WORTH_WAITING = 0.1
+_ERROR_TOO_LARGE = 1.0
+_MOST_OVERDUE_VARIABLES = 100
+_MOST_OVERDUE_FACTORS = 500
 
 
 class Departure(NamedTuple):

@@ -16,7 +16,8 @@ WILD_CHANGE = 0.5  # of a Jacobian: past it, the linear model no longer says whe
 IMPROBABLE_COST = 4.5  # of one factor: three standard deviations
 _CHART_ANGLE = 0.1  # radians
 # A step is checked again once it changes by this share of itself, and by so many sigmas.
-_UNCHECKED_GROWTH, _UNCHECKED_STEP = 0.5, 0.5
+_UNCHECKED_GROWTH = 0.5
+_UNCHECKED_STEP = 0.5
 _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent

@@ -17,7 +17,8 @@ _LEAVING, _OTHER, _OBSERVED, _CREATED = range(4)
 _HASH_BUCKETS = 1 << 10
 
 # Merged cliques are quicker to eliminate but are detached whole, so small and thin tops stay exact.
-_MERGE_FROM_VARIABLES, _MERGE_FROM_ROWS = 40, 16
+_MERGE_FROM_VARIABLES = 40
+_MERGE_FROM_ROWS = 16
 
 
 class _Pool(NamedTuple):
@@ -164,7 +165,9 @@ def find_cliques(tree: Tree, work: Work) -> CliqueTree:
         state.status = layout.NEEDS_POOL
         return cliques
     elements = _list_elements(tree, work, pool, size)
-    order, position, sizes = _take(pool, count, 0), _take(pool, count, 0), _take(pool, count, 0)
+    order = _take(pool, count, 0)
+    position = _take(pool, count, 0)
+    sizes = _take(pool, count, 0)
     leaving = _order(tree, work, elements, pool, order)
     graph = _stars(elements, order, position, pool)
     shape = EliminationTree(

@@ -34,7 +34,9 @@ _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
 # The floor under QR's pivots, while there are free directions, is searched for in these steps.
-_FIRST_LEAST_PIVOT, _LEAST_PIVOT_RATIO, _MOST_SEARCHES = 1e-26, 1e3, 5
+_FIRST_LEAST_PIVOT = 1e-26
+_LEAST_PIVOT_RATIO = 1e3
+_MOST_SEARCHES = 5
 
 NO_DEPARTURE = Departure([], [], [])
 

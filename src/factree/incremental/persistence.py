@@ -200,7 +200,8 @@ def _restore_gauge(store: Store, described: dict[str, Any]) -> None:
 
 def _from_version_1(numbers: dict[str, Any]) -> dict[str, Any]:
     """It had a default threshold, and other names for what it remembered."""
-    settings, memory = dict(numbers["settings"]), numbers["memory"]
+    settings = dict(numbers["settings"])
+    memory = numbers["memory"]
     if settings["relinearize_threshold"] == _FIRST_DEFAULT_THRESHOLD:
         settings["relinearize_threshold"] = None
     state = Memory(

@@ -67,7 +67,8 @@ def moments(graph: Graph) -> list[Moment]:
     poses = problem.families.get("pose")
     if poses is None or not issubclass(poses.space.manifold or object, LieGroup):
         raise InvalidValueError("Only a graph with a family of poses named 'pose' can be replayed.")
-    order, time = problem.select(poses.table.family), np.full(len(problem.flags), NONE)
+    order = problem.select(poses.table.family)
+    time = np.full(len(problem.flags), NONE)
     time[order] = np.arange(len(order))
     keys = problem.keys_of(np.arange(len(time), dtype=np.int32))
     families = problem.families.values()
@@ -88,9 +89,11 @@ def moments(graph: Graph) -> list[Moment]:
 
     odometry = _odometry(problem, time.tolist())
     script = [Moment(arrival(pose, *odometry.get(pose, ())), [], []) for pose in order.tolist()]
-    first_sight, times = _first_sights(problem, time), time.tolist()
+    first_sight = _first_sights(problem, time)
+    times = time.tolist()
     for batch in problem.batches:
-        factors, members = factors_from(batch).singles(), np.column_stack(batch.members())
+        factors = factors_from(batch).singles()
+        members = np.column_stack(batch.members())
         residual = batch.form.residual
         rule = (
             residual.kind.guesses.get(residual.names[1])
@@ -125,14 +128,17 @@ class Replay:
     """
 
     def __init__(self, smoother: Smoother) -> None:
-        self.smoother, self.skipped, self.deferred = smoother, 0, 0
+        self.smoother = smoother
+        self.skipped = 0
+        self.deferred = 0
         self._has_lag = smoother.engine.window is not None
         self._backlog: list[Moment] = []
         self._error: UnderconstrainedError | None = None
 
     def _enter(self, moment: Moment) -> int:
         """Returns how many factors it skipped."""
-        smoother, skipped = self.smoother, 0
+        smoother = self.smoother
+        skipped = 0
         for keys, value, origin, motion, holds in (moment.pose, *moment.landmarks):
             if keys is not moment.pose.keys and keys in smoother:
                 smoother.keep(keys)
@@ -157,7 +163,8 @@ class Replay:
         try:
             self.smoother.update()
         except UnderconstrainedError as error:
-            self.deferred, self._error = self.deferred + 1, error
+            self.deferred = self.deferred + 1
+            self._error = error
             return None
         self._backlog.clear()
         self.skipped += skipped

@@ -38,7 +38,9 @@ class LiveHandle:
     __slots__ = ("lineage", "name", "serials")
 
     def __init__(self, name: str, lineage: str, serials: NDArray[np.int64] | int) -> None:
-        self.name, self.lineage, self.serials = name, lineage, serials
+        self.name = name
+        self.lineage = lineage
+        self.serials = serials
 
     def __len__(self) -> int:
         return len(np.atleast_1d(self.serials))
@@ -98,7 +100,8 @@ class Smoother:
         return thaw, freeze(self)
 
     def _stamps(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> list[float]:
-        settings, count = self.engine.settings, keys.ids.size if keys.label is None else 1
+        settings = self.engine.settings
+        count = keys.ids.size if keys.label is None else 1
         if permanent:
             return [math.inf] * count
         if settings.lag_seconds is None:
@@ -132,7 +135,8 @@ class Smoother:
 
         In a fixed-lag smoother, `time` stamps them in seconds, and `permanent` keeps them for good.
         """
-        family, changes = require_keys(keys).family, self.changes
+        family = require_keys(keys).family
+        changes = self.changes
         is_stamped = self.engine.window is not None
         is_given = time is not None or permanent
         if (label := keys.label) is not None and (row := family.space.single_row(values)):
@@ -141,11 +145,9 @@ class Smoother:
                 changes.stamps[family, label] = self._stamps(keys, time, permanent)[0]
             changes.values[family, label] = row
             return
-        rows, labels, live = (
-            checked_values(keys, values).tolist(),
-            keys.labels(),
-            self._family(family),
-        )
+        rows = checked_values(keys, values).tolist()
+        labels = keys.labels()
+        live = self._family(family)
         if is_stamped and (is_given or live is None or not live.slots.keys() >= set(labels)):
             self._stamp(keys, time, permanent)
         for place, label in enumerate(labels):
@@ -219,7 +221,9 @@ class Smoother:
 
     def remove(self, handle: LiveHandle) -> None:
         """Remove factors, whether they are in the smoother or still wait for an update."""
-        wanted, changes, additions = self._serials(handle), self.changes, []
+        wanted = self._serials(handle)
+        changes = self.changes
+        additions = []
         found = {
             s
             for s in wanted.tolist()
@@ -278,7 +282,8 @@ class Smoother:
 
         With no changes, it refines the estimate.
         """
-        changes, self.changes = self.changes, Changes()
+        changes = self.changes
+        self.changes = Changes()
         return self.engine.update(changes)
 
     def _family(self, family: Variables) -> LiveFamily | None:
@@ -287,7 +292,8 @@ class Smoother:
         return live if live is None or live.family is family else store.family_for(family)
 
     def _locate(self, keys: Keys) -> tuple[LiveFamily, list[int]]:
-        live, labels = self._family(require_keys(keys).family), keys.labels()
+        live = self._family(require_keys(keys).family)
+        labels = keys.labels()
         if absent := [label for label in labels if live is None or label not in live.slots]:
             raise UnknownVariableError(
                 f"{keys.family[absent]} is not in the smoother: it has left the window, was "
@@ -317,7 +323,8 @@ class Smoother:
 
     def __contains__(self, keys: Keys) -> bool:
         """Whether the variables are in the smoother, or have been set since the last update."""
-        live, waiting = self._family(require_keys(keys).family), self.changes.values
+        live = self._family(require_keys(keys).family)
+        waiting = self.changes.values
         slots = live.slots if live else ()
         if keys.label is not None:
             return keys.label in slots or (keys.family, keys.label) in waiting
@@ -395,7 +402,8 @@ class Smoother:
 
     def covariance(self, keys: Keys, *, frame: "Frame" = "body") -> Floats:
         """Each variable's marginal covariance, with shape (..., dim, dim)."""
-        dim, flat = require_keys(keys).family.space.dim, Keys(keys.family, keys.ids.ravel())
+        dim = require_keys(keys).family.space.dim
+        flat = Keys(keys.family, keys.ids.ravel())
         blocks = [self.joint_covariance(key, frame=frame) for key in flat]
         return np.reshape(blocks, (*keys.ids.shape, dim, dim))
 

@@ -37,10 +37,8 @@ def live_variables(store: Store) -> Indices:
 
 def walk(store: Store, slots: list[int]) -> Indices:
     """The cliques of these variables' trees, priors too, with children first."""
-    homes, (stack, found) = (
-        store.variables["clique"][slots],
-        np.empty((2, len(store.cliques)), np.int32),
-    )
+    homes = store.variables["clique"][slots]
+    (stack, found) = np.empty((2, len(store.cliques)), np.int32)
     homes = homes[homes != NONE]
     roots = list(dict.fromkeys(homes[store.cliques["parent"][homes] == NONE].tolist()))
     stack[: len(roots)] = roots
@@ -89,7 +87,8 @@ def block_columns(store: Store, slots: list[int], start: int, count: int) -> Flo
 def add_variables(
     graph: Graph, store: Store, family: LiveFamily, slots: list[int], values: Floats
 ) -> None:
-    keys, table = Keys(family.family, store.labels[slots, 1]), graph.table_for(family.family)
+    keys = Keys(family.family, store.labels[slots, 1])
+    table = graph.table_for(family.family)
     rows = table.include(keys.ids)
     table.values[rows] = values
     table.flags[rows] |= HAS_VALUE
@@ -114,8 +113,11 @@ def points_graph(
     store: Store, variables: list[int], factors: list[int]
 ) -> tuple[Graph, Indices, Indices]:
     """The graph at the points of linearisation, without priors, and the slots in its own order."""
-    graph, variable_order, factor_order = Graph(), [], []
-    slots, listed = np.array(variables, np.int32), np.array(factors, np.int32)
+    graph = Graph()
+    variable_order = []
+    factor_order = []
+    slots = np.array(variables, np.int32)
+    listed = np.array(factors, np.int32)
     for family in store.families.values():
         if own := slots[store.variables["family"][slots] == family.number].tolist():
             add_variables(
@@ -222,7 +224,8 @@ def _move_to_estimates(graph: Graph, store: Store, slots: Indices) -> None:
 
 def winners(store: Store, factors: list[int]) -> NDArray[np.intp]:
     """The likeliest component of each of these mixtures, at the estimates."""
-    found, listed = np.empty(len(factors), np.intp), np.array(factors, np.int32)
+    found = np.empty(len(factors), np.intp)
+    listed = np.array(factors, np.int32)
     for group in store.groups.values():
         if (is_own := store.factors["group"][listed] == group.number).any():
             members = np.unique(group.members[store.factors["row"][listed[is_own]]])

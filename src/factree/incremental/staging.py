@@ -83,7 +83,8 @@ class Staging:
         self.events += SET, slot
 
     def set_values(self, values: dict[tuple[Variables, int], Any]) -> None:
-        store, moved = self.store, []
+        store = self.store
+        moved = []
         for (variables, label), value in values.items():
             family = store.family_for(variables)
             if label in family.slots:
@@ -134,7 +135,8 @@ class Staging:
 
     def add_single(self, factor: SingleFactor, serial: int) -> None:
         """One factor, as most are, without NumPy's overheads."""
-        store, members = self.store, []
+        store = self.store
+        members = []
         group = store.group_for(factor)
         for keys in factor.members:
             slot = store.families[keys.family.name].slots.get(keys.label)
@@ -145,7 +147,8 @@ class Staging:
 
     def add(self, factors: Factors, serials: NDArray[np.int64]) -> None:
         store = self.store
-        group, variable_slots = store.group_for(factors), factors.form.residual.variable_slots
+        group = store.group_for(factors)
+        variable_slots = factors.form.residual.variable_slots
         columns = factors.columns
         if len(serials) == 0:
             return
@@ -174,7 +177,8 @@ class Staging:
         """Take back what was staged."""
         while self._undoing:
             self._undoing.pop()()
-        added, self.added = list(self.added.values()), {}
+        added = list(self.added.values())
+        self.added = {}
         self.store.give_back_factors(self.store.factors_at(added))
         self.store.shrink_to(self._extent)
         while self.created:

@@ -9,8 +9,10 @@ from factree.incremental.settings import Settings
 from factree.incremental.store import AT, Store
 
 # What a linear model may be off by: in standard deviations, and in its Jacobian.
-_ERROR, _MISFIT_ERROR = 0.1, 0.3
-_CHANGE, _MISFIT_CHANGE = 0.05, 0.15
+_ERROR = 0.1
+_MISFIT_ERROR = 0.3
+_CHANGE = 0.05
+_MISFIT_CHANGE = 0.15
 _REFINED = 0.01  # times those, in an empty update
 _REPEAT_FROM = 5  # times a given threshold: a new factor's variable moved too far for one step
 _LEAST_STEP = 1e-11
@@ -19,7 +21,8 @@ _LEAST_GAIN = 0.005  # the cost of a tenth of a standard deviation
 # Turning a trajectory is a curved valley: the cost rises first, and the next step repays that.
 _MOST_RISES = 3
 _MOST_IDLE_PASSES = 2
-_DAMPING_RATIO, _MOST_DAMPING = 8.0, 1e12
+_DAMPING_RATIO = 8.0
+_MOST_DAMPING = 1e12
 
 
 def tolerances_for(settings: Settings, *, is_refining: bool) -> Tolerances:

@@ -212,14 +212,16 @@ class Store:
             self.invalidate()
             self.groups = dict(list(self.groups.items())[:group_count])
             self.families = dict(list(self.families.items())[:family_count])
-        self.blocks[slot_count:], self._numbers_end = [], numbers_end
+        self.blocks[slot_count:] = []
+        self._numbers_end = numbers_end
 
     def family_for(self, family: Variables) -> LiveFamily:
         live = self.families.get(family.name)
         if live is None:
             self.invalidate()
             live = LiveFamily(family, len(self.families))
-            self.numbered_families[live.number :], self.families[family.name] = [family], live
+            self.numbered_families[live.number :] = [family]
+            self.families[family.name] = live
         elif live.family is not family:
             raise VariableTypeError(
                 f"The family {family.name} is {live.space} in this smoother, not {family.space}."
@@ -231,7 +233,8 @@ class Store:
         if family.free:
             slot = family.free.pop()
         else:
-            slot, block = len(self.blocks), self._numbers_end - layout.IS_WAITING
+            slot = len(self.blocks)
+            block = self._numbers_end - layout.IS_WAITING
             if block + family.block_end > _MOST_INDEX // 2:
                 raise LimitError("The smoother has too many variables. Give it a lag.")
             if slot == len(self.variables):
@@ -279,7 +282,8 @@ class Store:
         """The slot of a factor that is filled in."""
         if not (group.free and self.free_factors):
             self._make_room_for_factors(group, 1)
-        slot, row = self.free_factors.pop(), group.free.pop()
+        slot = self.free_factors.pop()
+        row = group.free.pop()
         _FACTOR.pack_into(self.factors, slot * _FACTOR.size, serial, group.number, row, NONE)
         group.data_row.pack_into(group.data, row * group.data_row.size, *numbers)
         group.members_row.pack_into(group.members, row * group.members_row.size, *members)
@@ -290,7 +294,8 @@ class Store:
     def take_factors(self, group: LiveGroup, count: int) -> tuple[list[int], list[int]]:
         """Slots for that many factors, and their rows in the group."""
         self._make_room_for_factors(group, count)
-        slots, rows = self.free_factors[-count:], group.free[-count:]
+        slots = self.free_factors[-count:]
+        rows = group.free[-count:]
         del self.free_factors[-count:], group.free[-count:]
         return slots, rows
 
@@ -419,7 +424,9 @@ class Store:
         return self._views
 
     def _scratch(self) -> Work:
-        cliques, variables, factors = len(self.cliques), len(self.variables), len(self.factors)
+        cliques = len(self.cliques)
+        variables = len(self.variables)
+        factors = len(self.factors)
         widest = max((sum(g.form.residual.dims) + 1 for g in self.groups.values()), default=0)
         largest_dim = max((family.space.dim for family in self.families.values()), default=0)
         tallest = self._tallest + host.LANES

@@ -30,7 +30,9 @@ from factree.runtime.arrays import Floats
 # How the world's motion acts on a variable. Poses, and rotations too, move as points do.
 STAYS, POINT, DIRECTION = range(3)
 GENERATORS = Sim3.dim  # three translations, three rotations and the scale
-CENTRE, FRAME_SIZE = Sim3.size, Sim3.size + 3  # a frame is a similarity, then its centre
+# A frame is a similarity, then its centre.
+CENTRE = Sim3.size
+FRAME_SIZE = Sim3.size + 3
 
 _TRANSLATION_SIZES: dict[Any, int] = {SE2: 2, SE3: 3, Sim3: 3, SO2: 0, SO3: 0, Unit3: 0}
 SAMPLES = 32
@@ -73,7 +75,8 @@ def chart_kernel(space: Space, role: int, shift: bool) -> Compiled:
     """From a value, an origin and a frame: the step from the origin to the value as the frame moves
     it. Each row has the derivatives by the value's step, then by the generators, then the step."""
     tape = Tape()
-    value, origin = tape.inputs(0, space.size), tape.inputs(1, space.size)
+    value = tape.inputs(0, space.size)
+    origin = tape.inputs(1, space.size)
     frame = tape.inputs(2, FRAME_SIZE)
     size = translation_size(space) if role == POINT else 0
 

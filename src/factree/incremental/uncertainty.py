@@ -65,7 +65,8 @@ def joint(store: Store, slots: list[int]) -> Floats:
 def joint_in_frame(
     store: Store, members: list[tuple[LiveFamily, list[int]]], frame: Frame
 ) -> Floats:
-    covariance, first = joint(store, [slot for _, slots in members for slot in slots]), 0
+    covariance = joint(store, [slot for _, slots in members for slot in slots])
+    first = 0
     for family, slots in members:
         dim = family.space.dim
         # Poses that moved together since they were linearised took their own axes with them.
@@ -84,7 +85,8 @@ def squared_distances(
     store: Store, factors: Factors, members: list[tuple[LiveFamily, list[int]]]
 ) -> Floats:
     """r' (I + J S J')^-1 r for each factor's whitened r and J at the estimates, with no loss."""
-    graph, distances = Graph(), np.empty(len(factors))
+    graph = Graph()
+    distances = np.empty(len(factors))
     if len(factors) == 0:
         return distances
     for family, slots in members:
@@ -112,7 +114,8 @@ def squared_distances(
         columns = spans_of((dims.cumsum() - dims)[places.ravel()], dims[places.ravel()]).reshape(
             len(places), -1
         )
-        jacobians, residuals = part.matrices[..., :-1], part.matrices[..., -1:]
+        jacobians = part.matrices[..., :-1]
+        residuals = part.matrices[..., -1:]
         spread = (
             jacobians @ covariance[columns[..., np.newaxis], columns[:, np.newaxis]] @ jacobians.mT
         )

@@ -11,7 +11,8 @@ class Window:
     """A variable leaves when its stamp is more than `lag` behind the newest. Infinite ones stay."""
 
     def __init__(self, lag: float) -> None:
-        self.lag, self.newest = lag, -math.inf
+        self.lag = lag
+        self.newest = -math.inf
         # A stamp, a number in order of creation and a slot, sorted. Void if not in `_current`.
         self._queue: list[tuple[float, int, int]] = []
         self._current: dict[int, tuple[float, int, int]] = {}
@@ -22,7 +23,8 @@ class Window:
 
     def expired(self, changed: dict[int, float]) -> list[int]:
         """The slots that would leave with these new stamps, oldest first. It changes nothing."""
-        newest, slots = self.newest, []
+        newest = self.newest
+        slots = []
         for stamp in changed.values():
             if newest < stamp < math.inf:
                 newest = stamp
@@ -38,7 +40,9 @@ class Window:
         return slots
 
     def advance(self, changed: dict[int, float], gone: list[int]) -> None:
-        queue, current, void = self._queue, self._current, 0
+        queue = self._queue
+        current = self._current
+        void = 0
         for slot, stamp in changed.items():
             self._count += 1
             birth = current[slot][1] if slot in current else self._count

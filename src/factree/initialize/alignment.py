@@ -21,7 +21,8 @@ from factree.nonlinear.point_detection import has_many_points
 from factree.runtime.arrays import NONE, Floats, Indices
 
 # A guess is left as it is if its anchors are within two deviations, or miss by little in all.
-_CLOSE_MEAN_SQUARE, _CLOSE_SUM_OF_SQUARES = 4.0, 1000.0
+_CLOSE_MEAN_SQUARE = 4.0
+_CLOSE_SUM_OF_SQUARES = 1000.0
 _CLOSE_PART = 0.03  # of the anchors' spread, where that is less than their deviation
 _DIFFERENCE = 1e-5  # in radians, and as a part of a position's size
 _MOST_REFITS = 50
@@ -56,7 +57,8 @@ def _linearize(
     scene: Scene, batch: Batch, arguments: list[Floats], axes: range
 ) -> tuple[Floats, Floats]:
     """The residuals as columns, and their slopes by some motions about each factor's place."""
-    centres, residuals = scene.positions(batch, arguments), whitened_at(batch, arguments)
+    centres = scene.positions(batch, arguments)
+    residuals = whitened_at(batch, arguments)
     slopes = np.zeros((*residuals.shape, 3))
     for axis in axes:
         if not (scene.is_planar and axis in (2, 3, 4)):
@@ -124,13 +126,15 @@ class _Fit:
         return np.exp(self._sum(np.log(self._lengths())) / np.bincount(self._own))
 
     def _best(self, freedom: str) -> Similarity:
-        targets, own = self._targets, self._own
+        targets = self._targets
+        own = self._own
         weights = (self._trust * targets.weights)[:, np.newaxis]
         wanted = self._mapped - self._misses()
         centre, target = (
             self._sum(weights * points) / self._sum(weights) for points in (targets.sources, wanted)
         )
-        arms, wanted_arms = targets.sources - centre[own], wanted - target[own]
+        arms = targets.sources - centre[own]
+        wanted_arms = wanted - target[own]
         products = self._sum((weights * wanted_arms)[..., np.newaxis] * arms[:, np.newaxis])
         pulls = (self._trust * targets.turn_weights / 2)[:, np.newaxis, np.newaxis] * targets.turns
         rotation = _best_rotation(products + self._sum(pulls), freedom)
@@ -144,7 +148,8 @@ class _Fit:
     def refit(self, freedom: str) -> Similarity:
         """Reweighted by Geman and McClure's function, whose width shrinks with the typical miss."""
         for _ in range(_MOST_REFITS):
-            motion, before = self._best(freedom), self._mapped
+            motion = self._best(freedom)
+            before = self._mapped
             self._mapped = motion.take(self._own).apply(self._targets.sources)
             widths = 3 * self.typical_misses()[self._own]
             trust = 1 / (1 + (self._lengths() / widths) ** 2) ** 2
@@ -164,7 +169,8 @@ def _best_rotation(products: Floats, freedom: str) -> SO3:
         return SO3.from_matrix(left @ right)
     vectors = np.zeros((len(products), 3))
     if freedom.startswith("yaw"):
-        sine, cosine = products[:, 1, 0] - products[:, 0, 1], products[:, 0, 0] + products[:, 1, 1]
+        sine = products[:, 1, 0] - products[:, 0, 1]
+        cosine = products[:, 0, 0] + products[:, 1, 1]
         vectors[:, 2] = np.arctan2(sine, cosine)
     return SO3.exp(vectors)
 
@@ -174,7 +180,8 @@ def _motions(fit: _Fit, is_planar: bool) -> Iterator[Similarity]:
     freer = ("yaw and scale",) if is_planar else ("rotation", "rotation and scale")
     best = fit.typical_misses()
     for freedom in ("translation", "yaw", *freer):
-        motion, misses = fit.refit(freedom), fit.typical_misses()
+        motion = fit.refit(freedom)
+        misses = fit.typical_misses()
         if (_LEAST_IMPROVEMENT * misses < best).any():
             best = np.minimum(best, misses)
             yield motion
@@ -208,7 +215,8 @@ class Alignment:
             and total(has_many_points(pieces.problem)) > 0
         )
         self._values = np.empty(len(pieces.problem.values) if self._row_count else 0)
-        self._launch, self._residuals = Launch(), []
+        self._launch = Launch()
+        self._residuals = []
         for batch in lone if self._row_count else ():
             residuals = np.empty((batch.count, batch.form.residual.size))
             ports = [*batch.ports(self._values), Port(residuals)]
@@ -230,7 +238,8 @@ class Alignment:
         return np.nan_to_num(self._pieces.sum_factors(evaluator.costs), nan=np.inf, posinf=np.inf)
 
     def _fit(self, scene: Scene) -> _Fit | None:
-        pieces, problem = self._pieces, self._pieces.problem
+        pieces = self._pieces
+        problem = self._pieces.problem
         holds = np.zeros(len(problem.flags))
         for family in problem.families.values():
             if family.held is not None and scene.role(family) is not Role.STILL:
@@ -259,7 +268,8 @@ class Alignment:
         places = np.full(pieces.count + 1, NONE)
         places[fit.pieces] = np.arange(len(fit.pieces))
         motion_rows = places[pieces.of_variables]
-        best, least = None, None
+        best = None
+        least = None
         for motion in _motions(fit, is_planar):
             least = self._costs(values) if least is None else least
             moved = scene.moved(values, motion, motion_rows)

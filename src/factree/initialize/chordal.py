@@ -82,7 +82,8 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
     rows: list[list[Any]] = []
     if rotations:  # R_b' = Z' R_a', about zero for all but the anchors
         weight = sqrt(sum(dot(row[split:], row[split:]) for row in weights))
-        from_a, from_b = tape.input(2, 0), tape.input(3, 0)
+        from_a = tape.input(2, 0)
+        from_b = tape.input(3, 0)
         for i, turn in enumerate(zip(*_rotation(measured).rows(), strict=True)):
             errors = [
                 from_b * _relaxed(b)[i][k] - from_a * dot(turn, column)
@@ -92,7 +93,8 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
             rows.append([weight * entry for entry in (*(-t for t in turn), *unit, *errors)])
     else:
         expected = a @ measured
-        error, axes = b.translation - expected.translation, expected.rotation.rows()
+        error = b.translation - expected.translation
+        axes = expected.rotation.rows()
         for row in weights:
             slope = [dot(row[:split], axis) for axis in axes]
             rows.append([*(-s for s in slope), *slope, *[0.0] * (sides - 1), dot(slope, error)])
@@ -102,8 +104,10 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
 def _record_ports(link: Link, values: Floats, anchor_flags: Floats, weighing: Launch) -> list[Port]:
     """A robust loss keeps the weight that it gives at `values` when `weighing` runs, so that a
     false loop closure which it rejects does not bend the start."""
-    batch, weights = link.batch, link.batch.weights
-    ports, slots = batch.ports(values), batch.form.residual.variable_slots
+    batch = link.batch
+    weights = link.batch.weights
+    ports = batch.ports(values)
+    slots = batch.form.residual.variable_slots
     if batch.form.loss:
         weights = np.empty((batch.count, 1))
         weighing.add(batch.kernel("weight"), [*ports, Port(weights)], batch.count)
@@ -131,7 +135,8 @@ def _project(unknowns: list[list[Any]]) -> Sequence[Any]:
 def _update_kernel(space: Space, rotations: bool) -> Compiled:
     """Ports: the values, the solution for each right-hand side, the values again."""
     group: Any = space.manifold
-    tape, split = Tape(), TRANSLATION_SIZES[group]
+    tape = Tape()
+    split = TRANSLATION_SIZES[group]
     value: list[Any] = list(tape.inputs(0, space.size))
     sides = len(_relaxed(group.identity())[0]) if rotations else 1
     solutions: list[list[Any]] = [list(tape.inputs(1 + k, group.point_size)) for k in range(sides)]
@@ -155,7 +160,8 @@ class Turns:
     """Call it for the largest angle between a measured rotation and the one that `values` give."""
 
     def __init__(self, link: Link, values: Floats) -> None:
-        batch, self.link = link.batch, link
+        batch = link.batch
+        self.link = link
         self._squares = np.empty(batch.count)
         ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
         ports += Port(batch.columns[link.slot]), Port(self._squares)
@@ -170,10 +176,13 @@ class Relaxation:
     """Call it to overwrite the trial values of the chain's poses, except those of its anchors."""
 
     def __init__(self, system: SparseSystem, chain: Chains) -> None:
-        anchors, values = chain.anchors(), system.trial
-        problem, (structure, threads, cliques, *_) = system.problem, system.analysis
+        anchors = chain.anchors()
+        values = system.trial
+        problem = system.problem
+        (structure, threads, cliques, *_) = system.analysis
         group: Any = chain.space.manifold
-        size, sides = group.point_size, 1 if dimension(chain.space) == 2 else 3
+        size = group.point_size
+        sides = 1 if dimension(chain.space) == 2 else 3
         is_linked = np.zeros(len(anchors), np.bool_)
         is_linked[chain.a] = is_linked[chain.b] = True
         runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
@@ -186,14 +195,19 @@ class Relaxation:
         is_unknown = is_linked & (first_unknown != NONE)
         held = first_unknown[anchors & is_unknown]
         cholesky.pivoting.shifts[held[:, np.newaxis] + np.arange(size)] = np.inf
-        anchor_flags, moves = anchors.astype(np.float64), is_unknown & ~anchors
-        self._cholesky, self._threads, self._weighing = cholesky, threads, Launch()
+        anchor_flags = anchors.astype(np.float64)
+        moves = is_unknown & ~anchors
+        self._cholesky = cholesky
+        self._threads = threads
+        self._weighing = Launch()
         inputs = [_record_ports(link, values, anchor_flags, self._weighing) for link in chain.links]
         room = list(np.empty((sides, symbolic.layout.unknown_count)))
 
         self._stages: list[tuple[Launch, list[Floats], Launch]] = []
         for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
-            recording, solutions, updating = Launch(), room if rotations else room[:1], Launch()
+            recording = Launch()
+            solutions = room if rotations else room[:1]
+            updating = Launch()
             for link, ports in zip(chain.links, inputs, strict=True):
                 residual, is_diagonal, _ = link.batch.form
                 code = _record_kernel(chain.space, residual.size, is_diagonal, rotations)
@@ -201,7 +215,8 @@ class Relaxation:
                 recording.add(code, [*ports, own], link.batch.count)
             for family in problem.families.values():
                 if family.space == chain.space:
-                    own, firsts = Port(family.rows_in(values)), first_unknown[family.variables]
+                    own = Port(family.rows_in(values))
+                    firsts = first_unknown[family.variables]
                     ports = [own, *(Port(solution, firsts) for solution in solutions), own]
                     rows = moves[family.variables].nonzero()[0].astype(np.int32)
                     updating.add(_update_kernel(chain.space, rotations), ports, rows)

@@ -39,7 +39,8 @@ def _stored(value: object, space: Space, what: str) -> list[Term]:
 def _chain_kernel(space: Space) -> Compiled:
     """Ports: the parent's value, the measurement, whether it is reversed, the child's value."""
     tape = Tape()
-    parent, measured = tape.inputs(0, space.size), tape.inputs(1, space.size)
+    parent = tape.inputs(0, space.size)
+    measured = tape.inputs(1, space.size)
     backward = _stored(reverse(space.wrap(measured)), space, "inverse")
     motion = [where(tape.input(2, 0) > 0, *pair) for pair in zip(backward, measured, strict=True)]
     child = _stored(follow(space.wrap(parent), space.wrap(motion)), space, "composition")
@@ -50,7 +51,9 @@ class Chains:
     """All the links between variables of one type, as one list of edges."""
 
     def __init__(self, problem: Problem, links: Sequence[Link]) -> None:
-        self.problem, self.links, self.space = problem, links, links[0].space
+        self.problem = problem
+        self.links = links
+        self.space = links[0].space
         self.a = np.concatenate([link.a for link in links])
         self.b = np.concatenate([link.b for link in links])
 
@@ -64,7 +67,8 @@ class Chains:
 
     def follow(self, forest: Forest, values: Floats) -> None:
         """Set the values of a forest's variables from their parents'. New roots are the origin."""
-        starts, is_root = self.problem.first_numbers, forest.parents == NONE
+        starts = self.problem.first_numbers
+        is_root = forest.parents == NONE
         if is_root.any():
             group = self.space.manifold
             origin = group.identity().params if group and issubclass(group, LieGroup) else 0.0
@@ -112,7 +116,8 @@ class _Rule(NamedTuple):
 
 def _rule(residual: Residual, place: int) -> _Rule | None:
     slots = residual.variable_slots
-    tape, slot = Tape(), slots[place]
+    tape = Tape()
+    slot = slots[place]
     name = residual.names[slot]
     others = [
         space.wrap(tape.inputs(port, space.size))
@@ -184,7 +189,8 @@ def reckoned_family(problem: Problem) -> Family | None:
 
 def _propagate_guesses(batch: Batch, values: Floats, known: Mask) -> None:
     """Follow guesses that feed themselves up the ids in one pass."""
-    places, rules = range(len(batch.variables)), list(_rules(batch, known))
+    places = range(len(batch.variables))
+    rules = list(_rules(batch, known))
     chained = [rule for rule in rules if _feeds_itself(batch, rule)]
     if not chained:
         return
@@ -224,9 +230,11 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
     known = problem.flags & HAS_VALUE != 0
     if known.all():
         return problem.values
-    values, unset_anchors = problem.values.copy(), problem.flags & (HAS_VALUE | FIXED) == FIXED
+    values = problem.values.copy()
+    unset_anchors = problem.flags & (HAS_VALUE | FIXED) == FIXED
     needed = unset_anchors | (problem.structure.numbers != NONE)
-    may_root, count = False, np.count_nonzero(known)
+    may_root = False
+    count = np.count_nonzero(known)
     while chains is not None and (needed & ~known).any():
         apply_guesses(problem, values, known, last_resort=may_root)
         for chain in chains:

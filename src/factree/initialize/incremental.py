@@ -21,9 +21,14 @@ from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.forest import Forest, grow_forest
 
 # A stage costs a few iterations, so the largest graphs get fewer, thicker layers.
-_MOST_STAGES, _FEWEST_STAGES, _MOST_FACTOR_VISITS = 200, 8, 10_000_000
-_STAGE_ITERATIONS, _STAGE_TOLERANCE = 4, 1e-2
-_FIRST_STRETCH, _STRETCH_GROWTH, _STRETCH_ITERATIONS = 4, 1.15, 100
+_MOST_STAGES = 200
+_FEWEST_STAGES = 8
+_MOST_FACTOR_VISITS = 10_000_000
+_STAGE_ITERATIONS = 4
+_STAGE_TOLERANCE = 1e-2
+_FIRST_STRETCH = 4
+_STRETCH_GROWTH = 1.15
+_STRETCH_ITERATIONS = 100
 
 
 def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
@@ -57,7 +62,8 @@ def _improved(whole: SparseSystem, part: Problem, values: Floats, iterations: in
 def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
     """Values for the whole problem."""
     problem = whole.problem
-    values, anchors = start.copy(), chain.anchors()
+    values = start.copy()
+    anchors = chain.anchors()
     forest = grow_forest(chain.a, chain.b, anchors.copy(), NO_ROOTS)
     visits = _MOST_FACTOR_VISITS // sum(batch.count for batch in problem.batches)
     thickness = -(
@@ -91,7 +97,8 @@ def reckon(whole: SparseSystem, leader: Family) -> Floats:
     variable_stages = np.full(len(problem.flags), -1, np.int32)
     variable_stages[leader.variables] = np.ceil(stretches)
     stages = _factor_stages(problem, variable_stages)
-    values, flags = problem.values, problem.flags.copy()
+    values = problem.values
+    flags = problem.flags.copy()
     for stage in np.unique(variable_stages[leader.variables]).tolist():
         part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, stage)
         if part.batches:

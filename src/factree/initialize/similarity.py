@@ -91,7 +91,8 @@ class Layout(NamedTuple):
     def moved(self, rows: Floats, role: Role, motion: Similarity) -> Floats:
         if role is Role.STILL:
             return rows
-        moved, size = rows.copy(), self.dimensions
+        moved = rows.copy()
+        size = self.dimensions
         if self.is_bal:
             poses = _LAYOUTS[SE3].moved(bal_pose(rows).params, role, motion)
             moved[:, :6] = bal_motion(SE3.of(tuple(poses.T)))
@@ -143,8 +144,10 @@ def _sample(batch: Batch) -> Batch:
 
 def whitened_at(batch: Batch, arguments: list[Floats]) -> Floats:
     """The residuals where each factor has values of its own, a row in each variable argument."""
-    own, first = iter(arguments), 0
-    families, columns = list(batch.families), list(batch.columns)
+    own = iter(arguments)
+    first = 0
+    families = list(batch.families)
+    columns = list(batch.columns)
     for slot, family in enumerate(batch.families):
         if family is not None:
             end = first + next(own).size
@@ -229,7 +232,8 @@ class Scene:
         """For each row of steps, by how much it changes a sample of the residuals: as a part of
         what moving any one argument alone does. A translation is in units of the sample's size."""
         sample = _sample(batch)
-        slots, count = len(sample.variables), sample.count
+        slots = len(sample.variables)
+        count = sample.count
         repeated = sample.take(np.tile(np.arange(count), len(steps)))
         before = self.arguments(repeated, self._values)
         places = [

@@ -22,7 +22,8 @@ from factree.runtime.arrays import Floats, Mask
 # rotations are all within the first needs no help; a result with one past the second is suspect.
 _SMALL_TURN = 0.2
 _SUSPECT_TURNS = {2: 0.5, 3: 1.5}  # by dimension: in space, noise adds up over three axes
-_EASY_ITERATIONS, _FIRST_TRY_ITERATIONS = 15, 50
+_EASY_ITERATIONS = 15
+_FIRST_TRY_ITERATIONS = 50
 
 
 def _pose_chains(chains: Sequence[Chains]) -> list[Chains]:
@@ -49,13 +50,16 @@ class Starts:
         self, system: SparseSystem, chains: Sequence[Chains], align: Alignment | None
     ) -> None:
         self._align = align if align and align.is_possible else None
-        self._system, self.name, self._chains = system, "guess", _pose_chains(chains)
+        self._system = system
+        self.name = "guess"
+        self._chains = _pose_chains(chains)
         self._turns = _turns_of(chains, system.trial)
         self._relaxations: list[Relaxation] | None = None  # kept only for a set-up that is reused
 
     def begin_anew(self) -> None:
         """For new numbers in the same arrays."""
-        self.name, self._relaxations = "guess", self._relaxations or []
+        self.name = "guess"
+        self._relaxations = self._relaxations or []
         for chain in self._chains:
             vars(chain).pop("measured", None)
 
@@ -86,7 +90,8 @@ class Starts:
     def _swung(self) -> Floats:
         system = self._system
         system.linearize()
-        step, values = system.solve(0.0).vector, system.values.copy()
+        step = system.solve(0.0).vector
+        values = system.values.copy()
         system.clock.start("initialize")
         for chain in self._chains:
             swing(system, step, chain, values)
@@ -113,7 +118,8 @@ class Starts:
 
     def _regrown(self, descent: Descent, reckoned: Family | None) -> Floats:
         system = self._system
-        values, memory = system.values, system.cholesky.memory
+        values = system.values
+        memory = system.cholesky.memory
         with contextlib.suppress(NumericalError, MissingValueError):  # such a start simply loses
             if reckoned:
                 values = reckon(system, reckoned)
@@ -150,7 +156,8 @@ class Starts:
         self, descent: Descent, max_iterations: int, run: Callable[[Descent, int], Outcome]
     ) -> Outcome:
         """`run` descends from the system's values, and leaves the result in it."""
-        system, clock = self._system, self._system.clock
+        system = self._system
+        clock = self._system.clock
         clock.start("initialize")
         if self._align and (aligned := self._align(system.values)) is not None:
             system.restart(aligned)

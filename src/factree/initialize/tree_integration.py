@@ -25,9 +25,11 @@ from factree.symbolic.forest import grow_forest
 @functools.cache
 def _swing_kernel(space: Space) -> Compiled:
     """Ports: the parent and child before, their steps, the parent after, the child after."""
-    tape, dim = Tape(), space.dim
+    tape = Tape()
+    dim = space.dim
     parent, child, moved_parent = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1, 4))
-    probe, relative = tape.inputs(-1, 2 * dim), parent.inverse() @ child
+    probe = tape.inputs(-1, 2 * dim)
+    relative = parent.inverse() @ child
     changed = parent.retract(stack(probe[:dim])).inverse() @ child.retract(stack(probe[dim:]))
     slopes = gradients_at_zero(flatten(relative.local(changed), "local"), probe)
     steps = tape.inputs(2, dim) + tape.inputs(3, dim)
@@ -40,7 +42,8 @@ def _swing_kernel(space: Space) -> Compiled:
 
 def swing(system: SparseSystem, step: Floats, chain: Chains, after: Floats) -> None:
     """Set the chain's poses in `after`, a copy of the system's values. Its anchors stay."""
-    before, first_unknown = system.values, system.first_unknown
+    before = system.values
+    first_unknown = system.first_unknown
     forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
     padded = np.concatenate([step, np.zeros(chain.space.dim)])
     unknowns = np.where(first_unknown == NONE, np.int32(len(step)), first_unknown)

@@ -65,7 +65,8 @@ def behind_camera(graph: Graph, handle: Handle, solution: "Solution | None" = No
 
 def count_points_behind(problem: Problem, values: Floats) -> int | None:
     """The points that are behind a camera that sees them; None if nothing is a projection."""
-    is_behind, batches = np.zeros(len(problem.flags), np.bool_), projections(problem)
+    is_behind = np.zeros(len(problem.flags), np.bool_)
+    batches = projections(problem)
     for batch in batches:
         if batch.families[-2] is not None:
             is_behind[batch.members()[-1][depths(batch, values) <= 0]] = True
@@ -74,13 +75,15 @@ def count_points_behind(problem: Problem, values: Floats) -> int | None:
 
 def _rays(batch: Batch, values: Floats) -> tuple[Floats, Floats, Any]:
     """Each observation's origin and direction, and its distance if it measures that."""
-    kind, spaces = batch.form.residual.kind, batch.form.residual.spaces
+    kind = batch.form.residual.kind
+    spaces = batch.form.residual.spaces
     *leading, _, pixel = (
         space.from_rows(array.repeat(batch.count // len(array), 0) if rows is None else array[rows])
         for space, (array, rows) in zip(spaces, batch.ports(values), strict=False)
     )
     if kind is bal_projection:
-        pose, (focal, k1, k2) = bal_pose(leading[0]), leading[0][:, 6:].T
+        pose = bal_pose(leading[0])
+        (focal, k1, k2) = leading[0][:, 6:].T
         seen = RadialCamera.of([focal, 0.0, 0.0, k1, k2]).unproject(pixel * [1, -1])
     else:
         pose = leading[0] @ leading[1] if kind is rig_projection else leading[0]
@@ -96,7 +99,8 @@ def triangulate(graph: Graph, points: Keys | None = None) -> None:
     A point goes where it is nearest to its rays. If they do not meet in front of the cameras, or
     there is only one, it goes along its first ray to the others' median distance.
     """
-    problem, found = _problem(graph), []
+    problem = _problem(graph)
+    found = []
     if points is not None:
         graph.is_fixed(points)  # refuses what is not this graph's
     for family in problem.families.values():
@@ -107,7 +111,8 @@ def triangulate(graph: Graph, points: Keys | None = None) -> None:
             _require_values(problem, batch, but=family)
         rows = np.concatenate([batch.variables[-1][1] for batch in batches])
         rays = map(np.concatenate, zip(*(_rays(b, problem.values) for b in batches), strict=True))
-        places, ids = intersect_rays(rows, family.count, *rays), family.table.ids[: family.count]
+        places = intersect_rays(rows, family.count, *rays)
+        ids = family.table.ids[: family.count]
         if points is None:
             wanted = problem.flags[family.variables] & HAS_VALUE == 0
             wanted &= np.bincount(rows, minlength=family.count) > 0
@@ -135,7 +140,8 @@ def has_free_gauge(graph: Graph) -> bool:
 
 def is_unanchored(problem: Problem) -> bool:
     """Whether it has only built-in projections, and none of their poses or points is fixed."""
-    pinned, batches = problem.pinned(), projections(problem)
+    pinned = problem.pinned()
+    batches = projections(problem)
     ends = (batch.families[slot] for batch in batches for slot in (0, -2))
     is_anchored = any(family is None or pinned[family.variables].any() for family in ends)
     return 0 < len(batches) == len(problem.batches) and not is_anchored
@@ -159,7 +165,8 @@ def fix_gauge(graph: Graph, *, scale: bool | None = None) -> tuple[Keys, ...]:
         for batch in batches
         if batch.families[0] is family
     ) + np.zeros(family.count)
-    numbers, is_bal = family.rows_in(problem.values), family.space.manifold is None
+    numbers = family.rows_in(problem.values)
+    is_bal = family.space.manifold is None
     poses = bal_pose(numbers) if is_bal else family.space.from_rows(numbers)
     anchor = int(counts.argmax())
     # How each camera's translation changes when the scene grows about the anchor.

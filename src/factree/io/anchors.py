@@ -21,7 +21,8 @@ def _by_id(problem: Problem, family: Family) -> Indices:
 def anchor(graph: Graph) -> None:
     """Fix the lowest pose, or else point, of each part that has no fixed variable and no prior."""
     problem = Problem.of(graph)
-    anchored, ends = problem.flags & FIXED != 0, []
+    anchored = problem.flags & FIXED != 0
+    ends = []
     for batch in plain_batches(problem.batches):
         first, *others = (
             members

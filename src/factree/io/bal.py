@@ -18,7 +18,8 @@ from factree.io.text.plain import Numbers, lines_of, read_numbers
 from factree.linear.schur.processes import ALONE, Processes
 from factree.runtime.arrays import Floats
 
-CAMERA, POINT = Variables("camera", BalCamera), Variables("point", Vec(3))
+CAMERA = Variables("camera", BalCamera)
+POINT = Variables("point", Vec(3))
 
 
 class Bundle(NamedTuple):
@@ -32,11 +33,13 @@ class Bundle(NamedTuple):
 
     def graph(self, point_ids: NDArray[Any] | None = None, processes: Processes = ALONE) -> Graph:
         """Ids are positions, unless they are given."""
-        graph, cameras = Graph(), CAMERA[0 : len(self.cameras)]
+        graph = Graph()
+        cameras = CAMERA[0 : len(self.cameras)]
         points = POINT[0 : len(self.points)] if point_ids is None else POINT[point_ids]
         graph.set(cameras, self.cameras)
         graph.set(points, self.points)
-        observers, observed = cameras[self.camera_rows], points[self.point_rows]
+        observers = cameras[self.camera_rows]
+        observed = points[self.point_rows]
         graph.add(bal_projection(observers, observed, self.pixels, noise=Noise.sigma(1.0)))
         graph.notes += sparse_sightings(
             self.camera_rows, len(cameras), self.point_rows, len(self.points), processes
@@ -75,7 +78,8 @@ def promised_numbers(cameras: int, points: int, count: int) -> int:
 
 def check_length(path: Path, counts: list[int], found: int, line: int) -> None:
     """`line` is where the first number too many is, or else the last number."""
-    (cameras, points, count), needed = counts, promised_numbers(*counts)
+    (cameras, points, count) = counts
+    needed = promised_numbers(*counts)
     if found != needed:
         cause = " Is the file cut short?" if found < needed else ""
         if found == needed + 4 - 3 * cameras:
@@ -91,7 +95,8 @@ def check_length(path: Path, counts: list[int], found: int, line: int) -> None:
 def read_bal(path: Path, chunks: Iterable[bytes]) -> Graph:
     numbers = read_numbers(path, chunks)
     cameras, points, count = counts = header(numbers, 3)
-    values, end = numbers.values, 3 + 4 * count
+    values = numbers.values
+    end = 3 + 4 * count
     last = min(promised_numbers(*counts), len(values) - 1)
     check_length(path, counts, len(values), numbers.line_of(last))
     return Bundle(

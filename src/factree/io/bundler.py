@@ -26,7 +26,9 @@ from factree.linear.schur.processes import ALONE, Processes
 from factree.runtime.arrays import Floats
 from factree.symbolic.ranges import spans_of
 
-_CAMERA_SIZE, _POINT_SIZE, _VIEW_SIZE = 15, 7, 4
+_CAMERA_SIZE = 15
+_POINT_SIZE = 7
+_VIEW_SIZE = 4
 
 
 class Source(NamedTuple):
@@ -59,14 +61,16 @@ def _extended(numbers: Numbers, at: int, rest: Iterator[bytes]) -> Numbers | Non
     # More chunks after a long remainder, so that copying it again takes linear time in all.
     if not (chunks := list(itertools.islice(rest, 1 + ((len(values) - at) >> 17)))):
         return None
-    more, past = read_numbers(path, chunks, first_line + len(ends)), ends.searchsorted(at)
+    more = read_numbers(path, chunks, first_line + len(ends))
+    past = ends.searchsorted(at)
     ends = np.append(ends[past:], more.line_ends + len(values)) - at
     return Numbers(path, np.append(values[at:], more.values), ends, first_line + int(past))
 
 
 def _point_starts(numbers: Numbers, at: int, most: int) -> tuple[NDArray[np.intp], int]:
     """Of the points that are whole, and where they end."""
-    values, starts = numbers.values, list[int]()
+    values = numbers.values
+    starts = list[int]()
     while len(starts) < most and at + _POINT_SIZE <= len(values):
         views = values[at + _POINT_SIZE - 1]
         if views < 0 or views != int(views):
@@ -92,7 +96,8 @@ def _cameras(numbers: Numbers, count: int) -> Floats:
 
 
 def _piece(numbers: Numbers, starts: NDArray[np.intp], first_id: int, cameras: Floats) -> Piece:
-    values, firsts = numbers.values, starts[:, np.newaxis]
+    values = numbers.values
+    firsts = starts[:, np.newaxis]
     lengths = values[starts + _POINT_SIZE - 1].astype(np.intp)
     views = spans_of(starts + _POINT_SIZE, lengths, _VIEW_SIZE)
     observers = numbers.integers(views, len(cameras), "the index of a camera")
@@ -112,11 +117,13 @@ def _piece(numbers: Numbers, starts: NDArray[np.intp], first_id: int, cameras: F
 
 def read_pieces(path: Path, chunks: Iterable[bytes]) -> Iterator[Any]:
     """The cameras, and then at least one `Piece`."""
-    numbers, rest = read_numbers(path, []), iter(chunks)
+    numbers = read_numbers(path, [])
+    rest = iter(chunks)
     while len(numbers.values) < 2 and (longer := _extended(numbers, 0, rest)):
         numbers = longer
     camera_count, count = header(numbers, 2)
-    at, done = 2 + _CAMERA_SIZE * camera_count, 0
+    at = 2 + _CAMERA_SIZE * camera_count
+    done = 0
     while len(numbers.values) < at:
         if (longer := _extended(numbers, 0, rest)) is None:
             complaint = f"the header promises {camera_count:,} cameras. Is the file cut short?"
@@ -131,7 +138,8 @@ def read_pieces(path: Path, chunks: Iterable[bytes]) -> Iterator[Any]:
         done += len(starts)
         if (longer := _extended(numbers, at, rest)) is None:
             break
-        numbers, at = longer, 0
+        numbers = longer
+        at = 0
     if done < count:
         complaint = f"it ends in point {done:,} of the {count:,} that its header promises."
         raise numbers.error(len(numbers.values), f"{complaint} Is the file cut short?")
@@ -165,7 +173,8 @@ def head_text(cameras: Floats, point_count: int) -> Iterator[bytes]:
 
 def source_for(problem: Problem, bundle: Bundle, read: Source | None, notes: list[str]) -> Source:
     """The colours and keys that were read, as far as they still apply, less any removed ones."""
-    (batch, *others), count = problem.batches, len(bundle.points)
+    (batch, *others) = problem.batches
+    count = len(bundle.points)
     if read is None or len(read.colours) != count:
         notes.append("Bundler's colours and keys are made up.")
         return Source(np.zeros((count, 3), int), ranks_within(bundle.camera_rows))

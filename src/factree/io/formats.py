@@ -59,7 +59,8 @@ def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
         return "colmap", iter(())
     rest = text_chunks(path, readers=readers)
     first = next(rest, b"\n")
-    chunks, numbers = itertools.chain([first], rest), _FIRST_NUMBERS.match(first)
+    chunks = itertools.chain([first], rest)
+    numbers = _FIRST_NUMBERS.match(first)
     words = len(numbers[1].split()) if numbers else 0
     if not 1 <= words <= 3 and plain_suffix(path) != ".bal":
         end = len(first) if plain_suffix(path) == ".pyfg" else _HEAD
@@ -114,7 +115,8 @@ def _origin(source: Any) -> str:
 
 
 def _implied_format(path: Path, graph: Graph) -> str:
-    kinds, origin = {key.form.residual.kind for key in graph.groups}, _origin(graph.source)
+    kinds = {key.form.residual.kind for key in graph.groups}
+    origin = _origin(graph.source)
     is_scene = origin == "colmap" or not kinds.isdisjoint(DEPTHS)
     if is_scene and (not (path.suffix or path.exists()) or path.is_dir()):
         return "colmap"

@@ -84,7 +84,9 @@ def _is_bal(problem: Problem) -> bool:
 def _own_bundle(problem: Problem, name: str) -> tuple[Bundle, Ids, Ids]:
     """Of a graph in BAL's model, with the ids of its cameras and points, which ascend."""
     batches, _ = checked_projections(problem, name)
-    values, rows, ids = [], [], []
+    values = []
+    rows = []
+    ids = []
     for slot, (family, _) in enumerate(batches[0].variables):
         order = np.argsort(family.table.ids[: family.count], kind="stable")
         values.append(family.rows_in(problem.values)[order])
@@ -196,7 +198,8 @@ def bundle_of(problem: Problem, name: str, notes: list[str]) -> Bundle:
         if (uneven := lenses[:, 0] != lenses[:, 1]).any():
             label = scene.camera_ids[uneven.argmax()]
             raise FormatError(f"{name} has one focal length, and camera {label} has two.")
-        lenses, ids = lenses[scene.camera_rows], [scene.image_ids, scene.point_ids]
+        lenses = lenses[scene.camera_rows]
+        ids = [scene.image_ids, scene.point_ids]
         pixels = (scene.pixels - lenses[scene.image_rows, 2:4]) * [1, -1]
         cameras = np.hstack([bal_motion(scene.poses), lenses[:, [0, 4, 5]]])
         bundle = Bundle(cameras, scene.points, scene.image_rows, scene.point_rows, pixels)

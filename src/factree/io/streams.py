@@ -15,7 +15,9 @@ from factree.io.drafts import draft_of
 
 MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
-MOST_EXPANSION, FREE_EXPANSION = 200, 1 << 25  # times a compressed file's size; characters
+# Times a compressed file's size; characters.
+MOST_EXPANSION = 200
+FREE_EXPANSION = 1 << 25
 _CHUNK = 1 << 20
 
 _COMPRESSORS: dict[str, Callable[..., IO[Any]]] = {
@@ -36,7 +38,8 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) 
 
     `readers` is the count of processes between which the pieces are divided.
     """
-    opener, total = _COMPRESSORS.get(path.suffix.lower(), open), 0
+    opener = _COMPRESSORS.get(path.suffix.lower(), open)
+    total = 0
     is_packed = opener is not open and path.is_file()
     room = max(MOST_EXPANSION * path.stat().st_size, FREE_EXPANSION) if is_packed else sys.maxsize
     with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as stream:

@@ -72,7 +72,8 @@ def write_poses(path: Path, values: Any, times: Any, format: str | None, unit: s
         raise FormatError(
             f'{path}: end the name in .tum or .kitti, or pass format="tum" or "kitti".'
         )
-    poses, per_second = _in_space(values), ticks_per_second(unit)
+    poses = _in_space(values)
+    per_second = ticks_per_second(unit)
     stamps = np.arange(len(poses)) if times is None else rising_stamps(times, "pose")
     if len(stamps) != len(poses):
         raise ShapeError(f"There are {len(poses):,} poses, but {len(stamps):,} times.")

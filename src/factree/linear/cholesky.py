@@ -28,7 +28,9 @@ from factree.symbolic.graph import Lists
 from factree.symbolic.tree import CliqueTree
 
 _LARGEST_SUMMED_RECORD = 256
-_UNKNOWNS_AT_ONCE, _FRONTS_AT_ONCE = 1 << 16, 1 << 13  # about a millisecond's pass
+# About a millisecond's pass.
+_UNKNOWNS_AT_ONCE = 1 << 16
+_FRONTS_AT_ONCE = 1 << 13
 
 
 @inline
@@ -79,11 +81,13 @@ def _assemble(
     load = wide(entry.first_load)
     while load < entry.end_load:
         run = records.shapes.runs[plan.loads[load]]
-        values, record = records.values, run.first_record + plan.loads[load + 1] * run.record_size
+        values = records.values
+        record = run.first_record + plan.loads[load + 1] * run.record_size
         may_repeat = not run.pair_size and run.record_size <= len(sums)
         if may_repeat and _repeats(plan.loads, load, 2 + run.arity, entry.end_load):
             load = _sum_repeats(values, run, plan.loads, load, entry.end_load, sums)
-            values, record = sums, 0
+            values = sums
+            record = 0
         add_record(to, values, record, records.shapes, run, plan.loads, load + 2)
         load += 2 + run.arity
 
@@ -190,7 +194,9 @@ def _read_pivots(
     fronts: NDArray[Any], storage: Floats, floors: Floats, reciprocals: Floats
 ) -> tuple[float, int, float]:
     fronts, storage, floors, reciprocals = spans((fronts, storage, floors, reciprocals))
-    square, held, worst = 0.0, 0, 0.0
+    square = 0.0
+    held = 0
+    worst = 0.0
     for current in range(len(fronts)):
         front = front_of(fronts[current])
         last_row = dense.last_row(front)
@@ -253,7 +259,8 @@ class Cholesky:
     def __init__(self, symbolic: Symbolic, memory: Floats | None = None) -> None:
         """`memory` is that of an earlier, finished factorisation, to use again if it is enough."""
         self.symbolic = symbolic
-        layout, record_count = symbolic.layout, symbolic.shapes.total_size
+        layout = symbolic.layout
+        record_count = symbolic.shapes.total_size
         storage_size = symbolic.schedule.storage_size + TILE_SIZE  # tiles are read whole
         needed = self.memory_needed(symbolic)
         self.memory = memory if memory is not None and len(memory) >= needed else np.empty(needed)
@@ -320,7 +327,8 @@ class Cholesky:
 
     def solve(self, side: int = -1) -> Floats:
         """x for one of the records' right-hand sides, or for the last `replace_gradient`."""
-        layout, (tasks, threads, _) = self.symbolic.layout, self.symbolic.schedule
+        layout = self.symbolic.layout
+        (tasks, threads, _) = self.symbolic.schedule
         x = self._padded_vector()
         x[layout.unknown_count + side % self.symbolic.shapes.side_count] = 1.0
         done = np.zeros(len(tasks) + 1, np.int64)
@@ -336,9 +344,11 @@ class Cholesky:
         return y[: len(gradient)]
 
     def pivots(self) -> Pivots:
-        layout, floors = self.symbolic.layout, self.pivoting.floors
+        layout = self.symbolic.layout
+        floors = self.pivoting.floors
         reciprocals = np.empty(layout.unknown_count)
-        fronts, rest = layout.plan.fronts, (self.storage, floors, reciprocals)
+        fronts = layout.plan.fronts
+        rest = (self.storage, floors, reciprocals)
         if len(fronts) <= _FRONTS_AT_ONCE:
             return Pivots(reciprocals, *_read_pivots(fronts, *rest))
         parts = team.each(

@@ -52,12 +52,14 @@ def _forward(plan: Plan, entry: Any, storage: Floats, x: Floats, part: int) -> N
     front = front_of(entry)
     pivots = front.first_pivot * COLUMNS + part
     for pivot in range(front.pivot_count):
-        start, total = row_start(front, pivot, 0), tiles.load_tile(x, pivots + pivot * COLUMNS)
+        start = row_start(front, pivot, 0)
+        total = tiles.load_tile(x, pivots + pivot * COLUMNS)
         for k in range(pivot):
             total = add_multiple(total, x, pivots + k * COLUMNS, -storage[start + k * LANES])
         _store_scaled(total, x, pivots + pivot * COLUMNS, storage[start + pivot * LANES])
     for row in range(front.row_count - 1):  # the last is the gradient
-        start, at = _below(front, row), wide(plan.row_unknowns[entry.first_row + row]) * COLUMNS
+        start = _below(front, row)
+        at = wide(plan.row_unknowns[entry.first_row + row]) * COLUMNS
         total = tiles.load_tile(x, at + part)
         for k in range(front.pivot_count):
             total = add_multiple(total, x, pivots + k * COLUMNS, -storage[start + k * LANES])
@@ -69,7 +71,8 @@ def _backward(plan: Plan, entry: Any, storage: Floats, x: Floats, part: int) -> 
     front = front_of(entry)
     pivots = front.first_pivot * COLUMNS + part
     for pivot in range(front.pivot_count - 1, -1, -1):
-        total, column = tiles.load_tile(x, pivots + pivot * COLUMNS), pivot * LANES
+        total = tiles.load_tile(x, pivots + pivot * COLUMNS)
+        column = pivot * LANES
         for row in range(front.row_count - 1):
             at = wide(plan.row_unknowns[entry.first_row + row]) * COLUMNS + part
             total = add_multiple(total, x, at, -storage[_below(front, row) + column])

@@ -30,7 +30,8 @@ def _add_diagonal_blocks(records: Records, block_of: Indices, blocks: Floats) ->
         run = shapes.runs[index]
         first_slot = records.unknowns.start[run.first_factor]
         for factor in range(run.count):
-            record, column = run.first_record + factor * run.record_size, 0
+            record = run.first_record + factor * run.record_size
+            column = 0
             for slot in range(run.arity):
                 first = records.unknowns.items[first_slot + factor * run.arity + slot]
                 size = shapes.slot_sizes[run.first_slot + slot]
@@ -46,7 +47,8 @@ def _factorize_blocks(firsts: Indices, starts: Indices, shifts: Floats, blocks: 
     """In place, with reciprocals on the diagonal. A useless pivot gives a column of zeros."""
     firsts, starts, shifts, blocks = spans((firsts, starts, shifts, blocks))
     for variable in range(len(firsts) - 1):
-        size, at = firsts[variable + 1] - firsts[variable], starts[variable]
+        size = firsts[variable + 1] - firsts[variable]
+        at = starts[variable]
         for j in range(size):
             root = 0.0
             for i in range(j, size):
@@ -63,7 +65,8 @@ def _factorize_blocks(firsts: Indices, starts: Indices, shifts: Floats, blocks: 
 def _solve_blocks(firsts: Indices, starts: Indices, blocks: Floats, x: Floats) -> None:
     firsts, starts, blocks, x = spans((firsts, starts, blocks, x))
     for variable in range(len(firsts) - 1):
-        first, at = firsts[variable], starts[variable]
+        first = firsts[variable]
+        at = starts[variable]
         size = firsts[variable + 1] - first
         for i in range(size):
             value = x[first + i]
@@ -136,7 +139,8 @@ class ConjugateGradients:
         self._gained += self._last_gain
         self._residual -= length * product
         preconditioned = self._precondition(self._residual)
-        earlier, self._square = self._square, self._dot(self._residual, preconditioned)
+        earlier = self._square
+        self._square = self._dot(self._residual, preconditioned)
         self._direction = preconditioned + (self._square / earlier) * self._direction
         return True
 

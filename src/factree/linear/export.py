@@ -26,7 +26,8 @@ def _copy_rows(
         (plan, storage, starts, unknowns, entries, sides)
     )
     for current in range(len(plan.fronts)):
-        front, first_row = front_of(plan.fronts[current]), plan.fronts[current].first_row
+        front = front_of(plan.fronts[current])
+        first_row = plan.fronts[current].first_row
         below = strips(front.pivot_count) * LANES
         for pivot in range(front.pivot_count):
             at = starts[front.first_pivot + pivot]
@@ -46,7 +47,8 @@ def _copy_rows(
 
 def export_rows(factor: Cholesky) -> tuple[NDArray[np.int64], Indices, Floats, Floats]:
     """Where each row starts, the entries' columns and values, and L^-1 g. Whole blocks are kept."""
-    plan, count = factor.symbolic.layout.plan, factor.symbolic.layout.unknown_count
+    plan = factor.symbolic.layout.plan
+    count = factor.symbolic.layout.unknown_count
     pivots, firsts, rows = (
         plan.fronts[name].astype(np.int64) for name in ("pivot_count", "first_pivot", "row_count")
     )
@@ -54,6 +56,8 @@ def export_rows(factor: Cholesky) -> tuple[NDArray[np.int64], Indices, Floats, F
     starts = np.zeros(count + 1, np.int64)
     starts[firsts.repeat(pivots) + within + 1] = (pivots + rows - 1).repeat(pivots) - within
     starts = starts.cumsum()
-    unknowns, entries, sides = indices(int(starts[-1])), np.empty(starts[-1]), np.zeros(count)
+    unknowns = indices(int(starts[-1]))
+    entries = np.empty(starts[-1])
+    sides = np.zeros(count)
     _copy_rows(plan, factor.storage, starts, unknowns, entries, sides)
     return starts, unknowns, entries, sides

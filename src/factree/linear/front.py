@@ -94,14 +94,16 @@ def add_update(
     selector = 0
     for row in range(child.row_count):
         target = targets[start + row]
-        strip, lane = target >> LANE_BITS, row & (LANES - 1)
+        strip = target >> LANE_BITS
+        lane = row & (LANES - 1)
         selector |= (lane + 1) << (8 * (target & (LANES - 1)))
         more = (row + 1 < child.row_count) & (lane + 1 < LANES)
         if more & (targets[start + row + 1] >> LANE_BITS == strip):
             continue
         if first <= strip < end:
             source = child.update + triangle_size(row >> LANE_BITS)
-            panel, update = panel_strip(front, strip), update_strip(front, strip)
+            panel = panel_strip(front, strip)
+            update = update_strip(front, strip)
             for column in range(row + 1):
                 there = targets[start + column]
                 base = panel if there < front.pivot_count else update
@@ -117,7 +119,8 @@ def add_shuffled_update(
     for row in range(child.row_count):
         source = child.update + triangle_size(row >> LANE_BITS) + (row & (LANES - 1))
         for column in range(row + 1):
-            lower, left = max(targets[row], targets[column]), min(targets[row], targets[column])
+            lower = max(targets[row], targets[column])
+            left = min(targets[row], targets[column])
             if first <= lower >> LANE_BITS < end:
                 place = row_start(front, lower, left) + left * LANES
                 storage[place] += storage[source + column * LANES]
@@ -137,7 +140,8 @@ def _tile_at(front: Front, strip: int, block: int) -> int:
 
 @inline
 def _finish_tile(storage: Floats, front: Front, tile: Any, strip: int, block: int) -> None:
-    at, columns = _tile_at(front, strip, block), front.pivot_count - block * LANES
+    at = _tile_at(front, strip, block)
+    columns = front.pivot_count - block * LANES
     if columns > 0:
         tiles.store_solved(tile, storage, at, columns, _tile_at(front, block, block))
     else:
@@ -149,8 +153,10 @@ def _eliminate_three_tiles(storage: Floats, front: Front, strip: int, block: int
     upper = tiles.load_tile(storage, _tile_at(front, strip, block))
     middle = tiles.load_tile(storage, _tile_at(front, strip + 1, block))
     lower = tiles.load_tile(storage, _tile_at(front, strip + 2, block))
-    upper_row, middle_row = panel_strip(front, strip), panel_strip(front, strip + 1)
-    lower_row, column_row = panel_strip(front, strip + 2), panel_strip(front, block)
+    upper_row = panel_strip(front, strip)
+    middle_row = panel_strip(front, strip + 1)
+    lower_row = panel_strip(front, strip + 2)
+    column_row = panel_strip(front, block)
     for k in range(0, min(front.pivot_count, block * LANES) * LANES, LANES):
         upper = tiles.subtract_outer(upper, storage, upper_row + k, column_row + k)
         middle = tiles.subtract_outer(middle, storage, middle_row + k, column_row + k)
@@ -164,9 +170,11 @@ def _eliminate_three_tiles(storage: Floats, front: Front, strip: int, block: int
 def _eliminate_tile(
     storage: Floats, front: Front, pivoting: Pivoting, strip: int, block: int
 ) -> None:
-    at, columns = _tile_at(front, strip, block), front.pivot_count - block * LANES
+    at = _tile_at(front, strip, block)
+    columns = front.pivot_count - block * LANES
     tile = tiles.load_tile(storage, at)
-    row, column_row = panel_strip(front, strip), panel_strip(front, block)
+    row = panel_strip(front, strip)
+    column_row = panel_strip(front, block)
     for k in range(0, min(front.pivot_count, block * LANES) * LANES, LANES):
         tile = tiles.subtract_outer(tile, storage, row + k, column_row + k)
     if strip == block and columns > 0:
@@ -215,7 +223,8 @@ def substitute_back(
         for strip in range(block + 1, end):
             at = panel_strip(front, strip) + block * TILE_SIZE
             sums = tiles.add_scaled_rows(sums, storage, at, tiles.load_vector(work, strip * LANES))
-        first, diagonal = block * LANES, _tile_at(front, block, block)
+        first = block * LANES
+        diagonal = _tile_at(front, block, block)
         solved = tiles.solve_transposed(
             tiles.column_sums(sums), storage, diagonal, front.pivot_count - first
         )
@@ -227,9 +236,11 @@ def substitute_forward(
     storage: Floats, front: Front, unknowns: Indices, start: int, y: Floats, work: Floats
 ) -> None:
     """Solve L11 y[pivots] = y[pivots], and subtract L21 y[pivots] from y[rows]."""
-    pivot_count, pivot_strips = front.pivot_count, strips(front.pivot_count)
+    pivot_count = front.pivot_count
+    pivot_strips = strips(front.pivot_count)
     for strip in range(pivot_strips + strips(front.row_count)):
-        row, first = panel_strip(front, strip), strip * LANES
+        row = panel_strip(front, strip)
+        first = strip * LANES
         total = tiles.zero_vector()
         for k in range(min(pivot_count, first)):
             total = tiles.add_multiple(total, storage, row + k * LANES, y[front.first_pivot + k])

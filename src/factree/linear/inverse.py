@@ -42,10 +42,12 @@ def _store_both_triangles(square: _Square, tile: Any, strip: int, block: int) ->
 @inline
 def _invert_diagonal_tile(storage: Floats, at: int, count: int, square: _Square) -> None:
     """The inverse of a factorised diagonal tile, by rows."""
-    work, inverse = square.work, square.block_inverse
+    work = square.work
+    inverse = square.block_inverse
     tiles.store_tile(tiles.zero_tile(), work, inverse)
     for row in range(count):
-        reciprocal, total = storage[at + row * LANES + row], tiles.zero_vector()
+        reciprocal = storage[at + row * LANES + row]
+        total = tiles.zero_vector()
         for k in range(row):
             scale = -reciprocal * storage[at + k * LANES + row]
             total = tiles.add_multiple(total, work, inverse + k * LANES, scale)
@@ -57,12 +59,14 @@ def _invert_diagonal_tile(storage: Floats, at: int, count: int, square: _Square)
 def _invert_block(storage: Floats, front: Front, square: _Square, block: int) -> None:
     """With B = L[below, block] L[block, block]^-1 and the inverse S known below the block:
     S[below, block] = -S[below, below] B, and S[block, block] = (L L')^-1 - B' S[below, block]."""
-    work, first = square.work, (block + 1) * LANES
+    work = square.work
+    first = (block + 1) * LANES
     count = min(LANES, front.pivot_count - block * LANES)
     end = strips(front.pivot_count) * LANES + front.row_count
     _invert_diagonal_tile(storage, panel_strip(front, block) + block * TILE_SIZE, count, square)
     for row in range(first, end):
-        at, total = row_start(front, row, 0) + block * TILE_SIZE, tiles.zero_vector()
+        at = row_start(front, row, 0) + block * TILE_SIZE
+        total = tiles.zero_vector()
         for k in range(count):
             total = tiles.add_multiple(
                 total, work, square.block_inverse + k * LANES, storage[at + k * LANES]
@@ -141,7 +145,8 @@ def _read_blocks(
     for index in range(len(firsts)):
         if firsts[index] != NONE:
             front = front_of(fronts[homes[index]])
-            first, block = firsts[index] - front.first_pivot, index * size * size
+            first = firsts[index] - front.first_pivot
+            block = index * size * size
             for i in range(size):
                 for j in range(i + 1):
                     value = storage[row_start(front, first + i, 0) + (first + j) * LANES]
@@ -157,7 +162,8 @@ class SelectedInverse:
         require_memory(cholesky.storage.nbytes + 8 * room, "Finding the covariances")
         work = np.empty(room)
         _invert(layout.plan, cholesky.storage, work)
-        self._fronts, self._storage = layout.plan.fronts, cholesky.storage
+        self._fronts = layout.plan.fronts
+        self._storage = cholesky.storage
         self._first_pivots = np.ascontiguousarray(self._fronts["first_pivot"])
 
     def blocks(self, firsts: Indices, size: int) -> Floats:

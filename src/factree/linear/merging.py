@@ -23,7 +23,8 @@ def _panel_size(pivot_count: int, row_count: int) -> int:
 @inline
 def front_work(pivot_count: int, row_count: int) -> int:
     """Roughly the cycles that a front takes, from assembly to back-substitution."""
-    pivot_strips, row_strips = strips(pivot_count), strips(row_count)
+    pivot_strips = strips(pivot_count)
+    row_strips = strips(row_count)
     update_tiles = (row_strips * (row_strips + 1)) >> 1
     panel_tiles = pivot_strips * row_strips + ((pivot_strips * (pivot_strips + 1)) >> 1)
     products = pivot_count * (update_tiles + (panel_tiles >> 1))
@@ -46,7 +47,8 @@ def merge_in_place(
     for k in range(len(top)):
         if top[k] == k and tree.parent[k] != NONE and tree.separator_size[k] >= least_rows:
             above = top[tree.parent[k]]
-            rows, rows_above = tree.separator_size[k] + 1, tree.separator_size[above] + 1
+            rows = tree.separator_size[k] + 1
+            rows_above = tree.separator_size[above] + 1
             room = _panel_size(pivots[k], rows) + _panel_size(pivots[above], rows_above)
             if is_frugal and _panel_size(pivots[k] + pivots[above], rows_above) > room:
                 continue

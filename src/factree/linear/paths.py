@@ -22,7 +22,9 @@ def _climb(plan: Plan, homes: Indices, is_met: NDArray[np.bool_], path: Indices)
     for index in range(len(homes)):
         front = homes[index]
         while front != NONE and not is_met[front]:
-            is_met[front], path[count], count = True, front, count + 1
+            is_met[front] = True
+            path[count] = front
+            count = count + 1
             front = plan.fronts[front].parent
     for index in range(count):
         is_met[path[index]] = False
@@ -53,17 +55,21 @@ def _solve_on_path(
                 storage, front_of(entry), plan.row_unknowns, entry.first_row, y, work
             )
             for unknown in range(entry.first_pivot, entry.first_pivot + entry.pivot_count):
-                out[at], y[unknown], at = y[unknown], 0.0, at + 1
+                out[at] = y[unknown]
+                y[unknown] = 0.0
+                at = at + 1
 
 
 class PathSolver:
     def __init__(self, factor: Cholesky) -> None:
         layout = factor.symbolic.layout
-        self._plan, self._storage = layout.plan, factor.storage
+        self._plan = layout.plan
+        self._storage = factor.storage
         self._first_pivots = np.ascontiguousarray(layout.plan.fronts["first_pivot"])
         self._is_met = np.zeros(len(self._first_pivots), np.bool_)
         self._path = indices(len(self._first_pivots))
-        self._y, self._work = np.zeros(layout.unknown_count + 2), np.empty(layout.tallest)
+        self._y = np.zeros(layout.unknown_count + 2)
+        self._work = np.empty(layout.tallest)
         self._lock = threading.Lock()
 
     def covariance(self, unknowns: Indices, combinations: Floats) -> Floats:

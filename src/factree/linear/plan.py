@@ -79,8 +79,11 @@ def _size_fronts(
         for at in range(cliques.separators.start[clique], cliques.separators.start[clique + 1]):
             position = cliques.separators.items[at]
             row_count += offsets[position + 1] - offsets[position]
-        entry.row_count, entry.panel, entry.first_row = row_count, panel, rows
-        entry.parent, entry.first_child = cliques.parent[clique], cliques.first_child[clique]
+        entry.row_count = row_count
+        entry.panel = panel
+        entry.first_row = rows
+        entry.parent = cliques.parent[clique]
+        entry.first_child = cliques.first_child[clique]
         entry.next_sibling = cliques.next_sibling[clique]
         entry.work = front_work(entry.pivot_count, row_count)
         height = strips(entry.pivot_count) + strips(row_count)
@@ -139,7 +142,8 @@ def _map_rows(
             factor = cliques.factors.items[item]
             run = shapes.runs[run_of[factor]]
             if run.arity:
-                plan.loads[load], plan.loads[load + 1] = run_of[factor], factor - run.first_factor
+                plan.loads[load] = run_of[factor]
+                plan.loads[load + 1] = factor - run.first_factor
                 for slot in range(run.arity):
                     unknown = unknowns.items[unknowns.start[factor] + slot]
                     plan.loads[load + 2 + slot] = NONE if unknown == NONE else row_of[unknown]
@@ -155,7 +159,8 @@ def lay_out(
 
     A variable of size 0 takes no part, so one tree serves several systems on the same graph.
     """
-    fronts, offsets = np.empty(len(cliques.parent), _FRONT), indices(len(sizes) + 1)
+    fronts = np.empty(len(cliques.parent), _FRONT)
+    offsets = indices(len(sizes) + 1)
     panel_size, row_total, tallest = _size_fronts(
         cliques, sizes, shapes.side_count, fronts, offsets
     )

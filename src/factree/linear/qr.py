@@ -61,7 +61,8 @@ def _end_row(pile: Pile) -> None:
 @inline
 def empty_pile(work: Floats, front: Front, state: NDArray[np.int64]) -> Pile:
     size = front.pivot_count + front.row_count
-    state[0], state[1] = 0, size
+    state[0] = 0
+    state[1] = size
     return Pile(empty_triangle(work, strips(size) * LANES), front.pivot_count, size, state)
 
 
@@ -70,7 +71,8 @@ def add_child(
     pile: Pile, storage: Floats, child: Front, targets: Indices, start: int, ascends: bool
 ) -> None:
     """If the targets ascend, a row whose place is still empty goes there with no arithmetic."""
-    work, at = pile.triangle.work, child.update
+    work = pile.triangle.work
+    at = child.update
     for row in range(child.row_count):
         lead = _column(pile, targets[start + row])
         place = lead * pile.triangle.width
@@ -91,7 +93,8 @@ def add_rows(
     """`records.add_record` for a record that is [J r]."""
     for _ in range(run.height):
         for slot in range(run.arity):
-            size, row = shapes.slot_sizes[run.first_slot + slot], rows[at + slot]
+            size = shapes.slot_sizes[run.first_slot + slot]
+            row = rows[at + slot]
             for k in range(size if row != NONE else 0):
                 _put(pile, _column(pile, row) + k, records[record + k])
             record += size
@@ -110,14 +113,16 @@ def add_dense_row(pile: Pile, entries: Floats, stride: int) -> None:
 @inline
 def _settle_pivots(pile: Pile, pivoting: Pivoting, first_pivot: int) -> None:
     """Add the damping, and fold the row of a held or tiny pivot into the rest (Heath, 1982)."""
-    work, width = pile.triangle.work, pile.triangle.width
+    work = pile.triangle.work
+    width = pile.triangle.width
     for pivot in range(pile.pivot_count):
         if 0 < pivoting.shifts[first_pivot + pivot] < np.inf:
             _put(pile, pivot, np.sqrt(pivoting.shifts[first_pivot + pivot]))
             _end_row(pile)
     _flush(pile)
     for pivot in range(pile.pivot_count):
-        row, unknown = pivot * width, first_pivot + pivot
+        row = pivot * width
+        unknown = first_pivot + pivot
         if pivoting.shifts[unknown] == np.inf or work[row + pivot] ** 2 <= pivoting.floors[unknown]:
             work[row + pivot] = 0.0
             for column in range(pivot + 1, pile.size):
@@ -129,7 +134,9 @@ def _settle_pivots(pile: Pile, pivoting: Pivoting, first_pivot: int) -> None:
 
 @inline
 def _store(pile: Pile, storage: Floats, front: Front) -> None:
-    work, width, pivot_strips = pile.triangle.work, pile.triangle.width, strips(front.pivot_count)
+    work = pile.triangle.work
+    width = pile.triangle.width
+    pivot_strips = strips(front.pivot_count)
     for at in range(front.panel, dense.panel_strip(front, pivot_strips + strips(front.row_count))):
         storage[at] = 0.0
     for column in range(pile.size):
@@ -158,7 +165,8 @@ def finish(pile: Pile, pivoting: Pivoting, storage: Floats, front: Front) -> Non
 
 @inline
 def _assemble(pile: Pile, plan: Plan, entry: Any, records: Records, storage: Floats) -> None:
-    child, load = entry.first_child, wide(entry.first_load)
+    child = entry.first_child
+    load = wide(entry.first_load)
     while child != NONE:
         below = plan.fronts[child]
         add_child(pile, storage, front_of(below), plan.row_targets, below.first_row, True)
@@ -204,10 +212,13 @@ def _factorize(
 def _sweep_rows(records: Records, x: Floats, use_x: bool, total: Floats, diagonal: Floats) -> float:
     """For v = J x, or else v = r: add J' v and the diagonal of J' J to the arrays; return v' v."""
     records, x, total, diagonal = spans((records, x, total, diagonal))
-    shapes, values, square = records.shapes, records.values, 0.0
+    shapes = records.shapes
+    values = records.values
+    square = 0.0
     for index in range(len(shapes.runs)):
         run = shapes.runs[index]
-        first_slot, width = records.unknowns.start[run.first_factor], run.record_size // run.height
+        first_slot = records.unknowns.start[run.first_factor]
+        width = run.record_size // run.height
         for row in range(run.count * run.height):
             start = run.first_record + row * width
             slots = first_slot + row // run.height * run.arity
@@ -235,7 +246,8 @@ class QR(Cholesky):
 
     def __init__(self, symbolic: Symbolic, memory: Floats | None = None) -> None:
         super().__init__(symbolic, memory)
-        room, threads = room_for(symbolic.layout.tallest), symbolic.schedule.threads
+        room = room_for(symbolic.layout.tallest)
+        threads = symbolic.schedule.threads
         self._scratch = np.empty(room * threads), room, np.zeros(16 * threads, np.int64)
 
     def factorize(self) -> None:
@@ -246,7 +258,9 @@ class QR(Cholesky):
 
     def _sweep(self, x: Floats | None = None) -> tuple[Floats, Floats, float]:
         size = self.symbolic.layout.unknown_count
-        total, diagonal = np.zeros(size), np.zeros(size)  # apart, so that one can be freed
+        # Apart, so that one can be freed.
+        total = np.zeros(size)
+        diagonal = np.zeros(size)
         return (
             total,
             diagonal,
@@ -268,7 +282,8 @@ class QR(Cholesky):
 
     def update_rows(self, front: int) -> Floats:
         entry = self.symbolic.layout.plan.fronts[front]
-        size, start = int(entry["row_count"]), int(entry["update"])
+        size = int(entry["row_count"])
+        start = int(entry["update"])
         triangle = np.zeros((size, size))
         triangle[~np.tri(size, k=-1, dtype=np.bool_)] = self.storage[
             start : start + size * (size + 1) // 2

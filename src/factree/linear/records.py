@@ -53,7 +53,8 @@ def record_shapes(
     runs: list[tuple[int, tuple[int, ...]]], side_count: int = 1, heights: list[int] | None = None
 ) -> RecordShapes:
     """From each run's count of factors and the sizes of its variables; with `heights`, for QR."""
-    table, slot_sizes = [], list[int]()
+    table = []
+    slot_sizes = list[int]()
     factor = offset = 0
     for (count, sizes), height in zip(runs, heights or [0] * len(runs), strict=True):
         width = sum(sizes) + side_count if sizes else 0
@@ -224,7 +225,8 @@ def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> Non
         for slot in range(run.arity):
             columns += shapes.slot_sizes[run.first_slot + slot]
         for factor in range(run.count if run.arity else 0):
-            record, column = run.first_record + factor * run.record_size, 0
+            record = run.first_record + factor * run.record_size
+            column = 0
             for slot in range(run.arity):
                 unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
                 size = shapes.slot_sizes[run.first_slot + slot]
@@ -244,7 +246,8 @@ def add_product(records: Records, x: Floats, total: Floats, local: Indices) -> N
         run = shapes.runs[index]
         first_slot = records.unknowns.start[run.first_factor]
         for factor in range(run.count):
-            at, row = run.first_record + factor * run.record_size, 0
+            at = run.first_record + factor * run.record_size
+            row = 0
             for slot in range(run.arity):
                 first = records.unknowns.items[first_slot + factor * run.arity + slot]
                 for k in range(shapes.slot_sizes[run.first_slot + slot]):
@@ -274,7 +277,8 @@ def _square_by_tiles(jacobian: Floats, width: int, record: Floats, room: Floats)
     for end_row in range(LANES, width + LANES, LANES):
         first_row = min(end_row, width) - LANES
         for end_column in range(LANES, end_row + 1, LANES):
-            first_column, tile = min(end_column, width) - LANES, tiles.zero_tile()
+            first_column = min(end_column, width) - LANES
+            tile = tiles.zero_tile()
             for line in range(0, len(jacobian), width):
                 tile = tiles.subtract_outer(tile, jacobian, line + first_column, line + first_row)
             tiles.store_tile(tile, room, 0)
@@ -318,7 +322,8 @@ def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats
 @kernel
 def total_cost(costs: Floats) -> float:
     """Summed in blocks, which keeps the rounding of a long sum below a small fit's tolerance."""
-    costs, total = spans(costs), 0.0
+    costs = spans(costs)
+    total = 0.0
     for first in range(0, len(costs), 128):
         block = 0.0
         for at in range(first, min(first + 128, len(costs))):
@@ -334,8 +339,10 @@ def dot(a: Floats, b: Floats) -> float:
     first = second = third = fourth = 0.0
     whole = len(a) & ~3
     for k in range(0, whole, 4):
-        first, second = first + a[k] * b[k], second + a[k + 1] * b[k + 1]
-        third, fourth = third + a[k + 2] * b[k + 2], fourth + a[k + 3] * b[k + 3]
+        first = first + a[k] * b[k]
+        second = second + a[k + 1] * b[k + 1]
+        third = third + a[k + 2] * b[k + 2]
+        fourth = fourth + a[k + 3] * b[k + 3]
     for k in range(whole, len(a)):
         first += a[k] * b[k]
     return (first + second) + (third + fourth)

@@ -51,10 +51,13 @@ def waiting_entry(triangle: Triangle, row: int, column: int) -> int:
 @intrinsic(NOTHING)
 def _reflect(code: Code, work: Any, row_at: Any, tile_at: Any, vector: Any, scale: Any) -> None:
     """Apply I - scale [1 v]' [1 v] to LANES columns of a row and the tile below it."""
-    top, rows = code.load(work, row_at), [code.load(work, tile_at, k * LANES) for k in range(LANES)]
-    even, odd = top + vector[0] * rows[0], vector[1] * rows[1]
+    top = code.load(work, row_at)
+    rows = [code.load(work, tile_at, k * LANES) for k in range(LANES)]
+    even = top + vector[0] * rows[0]
+    odd = vector[1] * rows[1]
     for k in range(2, LANES, 2):
-        even, odd = even + vector[k] * rows[k], odd + vector[k + 1] * rows[k + 1]
+        even = even + vector[k] * rows[k]
+        odd = odd + vector[k + 1] * rows[k + 1]
     product = (even + odd) * code.splat(scale)
     code.store(top - product, work, row_at)
     for k, row in enumerate(rows):
@@ -84,7 +87,8 @@ def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
     A much larger row takes the pivot's place first. That keeps each row's error small beside its
     own size, however unequal their weights are (Powell and Reid, 1969).
     """
-    work, width = triangle.work, triangle.width
+    work = triangle.work
+    width = triangle.width
     for column in range(first, end):
         below = waiting_entry(triangle, 0, column)
         square = 0.0
@@ -94,7 +98,8 @@ def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
             for k in range(LANES):  # too small to square
                 work[below + k * LANES] = 0.0
             continue
-        row, aligned = column * width, column & -LANES
+        row = column * width
+        aligned = column & -LANES
         was_empty = work[row + column] == 0
         if square > _PIVOT_RATIO**2 * work[row + column] ** 2 or was_empty:
             largest = 0
@@ -118,7 +123,8 @@ def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
         shrink = 1 / (pivot - length)
         for k in range(LANES):
             work[triangle.reflector + k] = work[below + k * LANES] * shrink
-        vector, scale = _splat_each(work, triangle.reflector), (length - pivot) / length
+        vector = _splat_each(work, triangle.reflector)
+        scale = (length - pivot) / length
         for at in range(aligned, width, LANES):
             _reflect(work, row + at, triangle.waiting + at * LANES, vector, scale)
         work[row + column] = length
@@ -146,7 +152,8 @@ def fold_rows(upper: Floats, rows: Floats) -> Floats:
 
     `upper` is the top of an upper triangular matrix, and a row of it is zero if its diagonal is.
     """
-    size, width = upper.shape[1], -(-upper.shape[1] // LANES) * LANES
+    size = upper.shape[1]
+    width = -(-upper.shape[1] // LANES) * LANES
     work = np.empty(room_for(width))
     _fold_rows(work, width, np.ascontiguousarray(upper), np.ascontiguousarray(rows), size)
     square = work[: width * width].reshape(width, width)[:size, :size]

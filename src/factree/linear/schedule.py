@@ -57,11 +57,17 @@ def _add_tasks(
 ) -> int:
     """Start a run at `front`. Pivot strips and the others never share a task."""
     pivot_strips = strips(fronts[front].pivot_count)
-    height, strip, run = pivot_strips + strips(fronts[front].row_count), 0, count
+    height = pivot_strips + strips(fronts[front].row_count)
+    strip = 0
+    run = count
     while strip < height:
         task = tasks[count]
-        task.first_front, task.end_front, task.run = front, front + 1, run
-        task.next_run, task.waits_for, task.urgency = NONE, 0, 0
+        task.first_front = front
+        task.end_front = front + 1
+        task.run = run
+        task.next_run = NONE
+        task.waits_for = 0
+        task.urgency = 0
         task.first_strip = strip
         strip = min(strip + STRIPS_AT_ONCE, pivot_strips if strip < pivot_strips else height)
         task.end_strip = strip if split else NONE
@@ -85,23 +91,28 @@ def _divide(fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], grai
                 rest = state[front].work_below - state[first].work_below
                 chain = tasks[state[first].run]
                 if rest < _LEAST_TASK and chain.end_strip == NONE:  # too little to hand over
-                    count, chain.end_front = chain.run + 1, front + 1
+                    count = chain.run + 1
+                    chain.end_front = front + 1
                     for joined in range(first + 1, front + 1):
                         state[joined].run = chain.run
-                    subtree_start, open_parent = True, len(fronts)
+                    subtree_start = True
+                    open_parent = len(fronts)
                     continue
             state[front].run = count
             count = _add_tasks(fronts, front, tasks, count, split)
-            subtree_start, open_parent = True, len(fronts)
+            subtree_start = True
+            open_parent = len(fronts)
             continue
         if subtree_start:
             top = front
             while fronts[top].parent != NONE and state[fronts[top].parent].work_below <= grain:
                 top = fronts[top].parent
             if count == 0 or fronts[top].parent != open_parent or load > grain >> 1:
-                count, load = _add_tasks(fronts, front, tasks, count, False), 0
+                count = _add_tasks(fronts, front, tasks, count, False)
+                load = 0
             open_parent = fronts[top].parent
-        tasks[count - 1].end_front, state[front].run = front + 1, count - 1
+        tasks[count - 1].end_front = front + 1
+        state[front].run = count - 1
         load += entry.work
         subtree_start = entry.parent == open_parent
     return count
@@ -131,13 +142,16 @@ def _stack_updates(fronts: NDArray[Any], state: NDArray[Any], base: int) -> int:
     """
     even_room = odd_room = 0
     for front in range(len(fronts)):
-        entry, own = fronts[front], state[front]
-        own.room, own.other_room = triangle_size(strips(entry.row_count)), 0
+        entry = fronts[front]
+        own = state[front]
+        own.room = triangle_size(strips(entry.row_count))
+        own.other_room = 0
         same = other = 0
         child = entry.first_child
         while child != NONE:
             below = state[child]
-            below.start, below.other_start = other, same
+            below.start = other
+            below.other_start = same
             own.other_room = max(own.other_room, other + below.room)
             own.room = max(own.room, same + below.other_room)
             child, size = fronts[child].next_sibling, triangle_size(strips(fronts[child].row_count))
@@ -145,10 +159,13 @@ def _stack_updates(fronts: NDArray[Any], state: NDArray[Any], base: int) -> int:
             other += size if in_turn else below.room
             same += 0 if in_turn else below.other_room
         if entry.parent == NONE:
-            own.start, own.other_start = even_room, odd_room
-            even_room, odd_room = even_room + own.room, odd_room + own.other_room
+            own.start = even_room
+            own.other_start = odd_room
+            even_room = even_room + own.room
+            odd_room = odd_room + own.other_room
     for front in range(len(fronts) - 1, -1, -1):
-        entry, own = fronts[front], state[front]
+        entry = fronts[front]
+        own = state[front]
         if entry.parent == NONE:
             own.start += base
             own.other_start += base + even_room

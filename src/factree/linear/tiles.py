@@ -46,7 +46,8 @@ def store_factorized(
 
     A pivot that is infinite, or not above its floor, gives a zero column: its unknown stays 0.
     """
-    builder, tile = code.builder, list(tile)
+    builder = code.builder
+    tile = list(tile)
     with code.first_lanes(count) as columns:
         for j in columns:
             diagonal = builder.fadd(tile[j].lane(j), code.scalar(shifts, pivot, j))
@@ -82,7 +83,8 @@ def add_scaled_rows(code: Code, sums: Tile, storage: Any, at: Any, scales: Vecto
 
 
 def _transposed(tile: Tile) -> Tile:
-    tile, step = list(tile), LANES // 2
+    tile = list(tile)
+    step = LANES // 2
     while step:
         for first in (first for first in range(LANES) if not first & step):
             a, b = tile[first], tile[first + step]

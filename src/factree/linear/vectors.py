@@ -60,7 +60,8 @@ def take(table: NDArray[Any], rows: NDArray[Any], threads: int) -> NDArray[Any]:
 
 
 def sum_of_rows(matrix: Floats, threads: int) -> Floats:
-    total, width = np.empty(matrix.shape[1]), _SLICE // len(matrix)
+    total = np.empty(matrix.shape[1])
+    width = _SLICE // len(matrix)
     parts = [slice(at, at + width) for at in range(0, len(total), width)]
     team.each(lambda part: matrix[:, part].sum(axis=0, out=total[part]), parts, threads)
     return total

@@ -53,7 +53,9 @@ class Marginals:
     nothing that those directions leave as it is, and anything else is refused."""
 
     def __init__(self, problem: Problem, analysis: Analysis, values: Floats, use_qr: bool) -> None:
-        self._problem, self._analysis, self._values = problem, analysis, values
+        self._problem = problem
+        self._analysis = analysis
+        self._values = values
         self._solver = "qr" if use_qr else "cholesky"
         self._is_precise = self._invert()
         if not (self._is_precise or use_qr):
@@ -74,7 +76,8 @@ class Marginals:
         system = self._factorized()
         if not (system.uses_qr or system.is_determined()):
             return False
-        diagonal, self._first_unknown = system.diagonal(), system.first_unknown
+        diagonal = system.diagonal()
+        self._first_unknown = system.first_unknown
         self._free = FreeDirections(system)
         self._inverse = SelectedInverse(system.cholesky)
         variances = self._inverse.blocks(np.arange(len(diagonal), dtype=np.int32), 1).ravel()
@@ -151,12 +154,15 @@ class Marginals:
         size = sum(keys.ids.size * keys.family.space.dim for keys in selection)
         require_joint_fits(size)
         require_memory(4 * 8 * size * size, "This joint covariance")
-        unknowns, combinations, first = np.empty(size, np.int32), np.eye(size), 0
+        unknowns = np.empty(size, np.int32)
+        combinations = np.eye(size)
+        first = 0
         for keys in selection:
             family, firsts, values = self._locate(keys)
             self._require_determined(keys)
             places = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
-            unknowns[places], first = _unknowns(firsts, family.space.dim), first + places.size
+            unknowns[places] = _unknowns(firsts, family.space.dim)
+            first = first + places.size
             if (changes := to_frame(family, values, frame)) is not None:
                 combinations[places[..., np.newaxis], places[:, np.newaxis]] = changes
         return self._combined(unknowns, combinations)
@@ -166,8 +172,10 @@ class Marginals:
             a, b = map(Keys, (a.family, b.family), np.broadcast_arrays(a.ids, b.ids))
         except ValueError:
             raise ShapeError(f"{a} and {b} have different shapes.") from None
-        (first, a_firsts, a_values), (second, b_firsts, b_values) = self._locate(a), self._locate(b)
-        group, space = first.space.manifold, second.space
+        (first, a_firsts, a_values) = self._locate(a)
+        (second, b_firsts, b_values) = self._locate(b)
+        group = first.space.manifold
+        space = second.space
         is_group = group is not None and issubclass(group, LieGroup)
         if group is None and first.space == space:
             slopes = np.tile(

@@ -56,7 +56,8 @@ def _counted(count: int, noun: str) -> str:
 
 class _Examination:
     def __init__(self, problem: Problem, values: Floats, analysis: Analysis) -> None:
-        self.problem, self.values = problem, values
+        self.problem = problem
+        self.values = values
         self.system = system = SparseSystem(problem, analysis, values, Stopwatch(""), None, "qr")
         if not np.isfinite(system.linearize()):
             raise system.explain_failure()
@@ -150,7 +151,8 @@ class _Examination:
             counts, steps = self.own_freedom(family)
             if counts.any():
                 explained[family.variables] = counts
-                chosen, first = np.zeros(len(self.moves), np.bool_), int(counts.nonzero()[0][0])
+                chosen = np.zeros(len(self.moves), np.bool_)
+                first = int(counts.nonzero()[0][0])
                 chosen[family.variables] = counts > 0
                 along = f"along {(steps[0, first].round(3) + 0.0).tolist()}"
                 if np.count_nonzero(counts) > 1:
@@ -182,7 +184,8 @@ class _Examination:
             cure += " For cameras and points, ft.fix_gauge(graph) holds the scale too."
         cause: Cause = "gauge freedom"
         if self.parts.max() > 0 and "translation" in counts:
-            cause, why = "disconnected piece", f"no factor joins them to the rest, and {why}"
+            cause = "disconnected piece"
+            why = f"no factor joins them to the rest, and {why}"
             cure = f"Add a factor that joins them, call graph.fix({anchor}), or add a prior."
         count = min(combinations.shape[1], most)
         finding = self.finding(
@@ -204,7 +207,8 @@ class _Examination:
         weighted_vectors = self.null_vectors(free_as_weighted)
         self.level_rows()
         factorize_carefully(system)
-        free, own_counts = system.free_unknowns(), np.zeros(len(self.moves), np.intp)
+        free = system.free_unknowns()
+        own_counts = np.zeros(len(self.moves), np.intp)
         alone = list(self.under_observed(own_counts))
         yield from () if joint_only else alone
         left = np.bincount(self.parts[self.owner[free]], minlength=self.parts.max() + 1)
@@ -252,13 +256,15 @@ class _Examination:
     def unused(self) -> Iterator[Finding]:
         problem = self.problem
         for family in problem.families.values():
-            chosen, dim = np.zeros(len(self.moves), np.bool_), family.space.dim
+            chosen = np.zeros(len(self.moves), np.bool_)
+            dim = family.space.dim
             chosen[family.variables] = (~self.moves & (problem.flags & FIXED == 0))[
                 family.variables
             ]
             if count := int(chosen.sum()):
                 steps = np.broadcast_to(np.eye(dim)[:, np.newaxis], (dim, family.count, dim))
-                what, cure = "is in no factor.", "Add a measurement of it, or fix it."
+                what = "is in no factor."
+                cure = "Add a measurement of it, or fix it."
                 yield self.finding(
                     "under-observed", chosen, count * dim, what, cure, _only(family, steps)
                 )

@@ -28,7 +28,9 @@ def _place_size(family: Family) -> int:
 
 def _motions(family: Family, values: Floats, centres: Floats) -> Floats:
     """Shape (variables, dim, 7): the step that each motion about the centre gives each variable."""
-    space, rows, size = family.space, family.rows_in(values), _place_size(family)
+    space = family.space
+    rows = family.rows_in(values)
+    size = _place_size(family)
     steps = np.zeros((len(rows), space.dim, 7))
     offsets = np.zeros((len(rows), 3))
     offsets[:, :size] = rows[:, :size] - centres[:, :size]
@@ -93,7 +95,8 @@ class FreeMotions:
                 self._follow(family, problem, jacobians, parts[family.variables] != NONE)
         self._cost, self._effort = np.zeros((2, count, 7, 7))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
-            homes, total = parts[batch.members()].max(axis=0), np.zeros((*jacobian.shape[:2], 7))
+            homes = parts[batch.members()].max(axis=0)
+            total = np.zeros((*jacobian.shape[:2], 7))
             for family, rows, block in column_blocks(batch, jacobian):
                 effect = block @ self.steps[family][rows]
                 _add_by_part(self._effort, homes, effect)
@@ -124,7 +127,8 @@ class FreeMotions:
 
     def of(self, part: int) -> tuple[dict[str, int], Floats]:
         """How many free motions of each kind a part has, and all of them as columns."""
-        counts, found = {}, 0
+        counts = {}
+        found = 0
         for kind, end in KINDS.items():
             free = _free_combinations(self._cost[part, :end, :end], self._effort[part, :end, :end])
             counts[kind], found = free.shape[1] - found, free.shape[1]

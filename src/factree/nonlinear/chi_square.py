@@ -10,7 +10,9 @@ from factree.core.noise import root_matrices
 from factree.core.problem import Batch, Problem
 from factree.runtime.arrays import NONE, Floats
 
-_SIGNIFICANCE, _DEVIATIONS = 1e-3, 3.09  # the same, as a chance and on a normal curve
+# The same, as a chance and on a normal curve.
+_SIGNIFICANCE = 1e-3
+_DEVIATIONS = 3.09
 FAILED_CHECK = "the residuals fail the chi-square check"
 
 
@@ -43,7 +45,8 @@ def worst_factors(batches: Sequence[Batch], values: Floats, count: int) -> list[
 
 def measurement_count(batch: Batch) -> int:
     """A singular information matrix measures fewer numbers than the residual has."""
-    size, noise = batch.form.residual.size, batch.columns[len(batch.families)]
+    size = batch.form.residual.size
+    noise = batch.columns[len(batch.families)]
     if not batch.form.residual.is_traced:
         return batch.count * size
     if batch.form.diagonal_noise:

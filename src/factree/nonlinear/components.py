@@ -38,14 +38,16 @@ def _join(
         if leaders[factor] == NONE:
             leaders[factor] = variable
         else:
-            own, other = _root(parents, variable), _root(parents, leaders[factor])
+            own = _root(parents, variable)
+            other = _root(parents, leaders[factor])
             parents[max(own, other)] = min(own, other)
 
 
 @kernel
 def _number_roots(parents: Indices) -> int:
     """Replace each parent, which precedes its child, by the number of the piece."""
-    parents, count = spans(parents), 0
+    parents = spans(parents)
+    count = 0
     for variable in range(len(parents)):
         if parents[variable] == variable:
             parents[variable] = count
@@ -110,7 +112,8 @@ class Pieces:
 
     @cached_property
     def counts(self) -> Counts:
-        families, batches = self.problem.families.values(), self.problem.batches
+        families = self.problem.families.values()
+        batches = self.problem.batches
         dims = np.repeat([f.space.dim for f in families], [f.count for f in families])
         sizes = np.repeat([b.form.residual.size for b in batches], [b.count for b in batches])
         return Counts(self.sum_variables(dims), self.sum_factors(sizes), self.sum_factors())
@@ -118,7 +121,8 @@ class Pieces:
     @cached_property
     def totals(self) -> Counts:
         """Of the whole problem, with any factors that are in no piece."""
-        problem, moves = self.problem, (self.of_variables != NONE) & self.is_owner
+        problem = self.problem
+        moves = (self.of_variables != NONE) & self.is_owner
         unknowns = sum(
             family.space.dim * int(np.count_nonzero(moves[family.variables]))
             for family in problem.families.values()

@@ -43,9 +43,12 @@ class Evaluator:
     """The cost, and the records, at whatever the array `values` holds when they are asked for."""
 
     def __init__(self, problem: Problem, values: Floats, threads: int) -> None:
-        self._problem, self._values, self._threads = problem, values, threads
+        self._problem = problem
+        self._values = values
+        self._threads = threads
         self._costs = np.empty((sum(batch.count for batch in problem.batches), 1))
-        self._cost_launch, self._record_launch = Launch(), Launch()
+        self._cost_launch = Launch()
+        self._record_launch = Launch()
         self._wide: list[list[Callable[[], None]]] = []  # in turns that share scratch
         self._parts: list[tuple[Batch, list[Port], Floats]] = []
         first = 0
@@ -64,7 +67,8 @@ class Evaluator:
 
     def write_to(self, records: Records) -> None:
         """Say where `linearize` puts the records, and by their shapes, of which form they are."""
-        self._record_launch, self._wide = Launch(), []
+        self._record_launch = Launch()
+        self._wide = []
         for run, (batch, ports, costs) in enumerate(self._parts):
             own = run_records(records.shapes, records.values, run)
             is_jacobian = records.shapes.runs[run]["height"] > 0
@@ -75,7 +79,8 @@ class Evaluator:
                 self._record_launch.add(code, [*ports, Port(own), Port(costs)], batch.count)
 
     def _plan_wide(self, batch: Batch, ports: list[Port], records: Floats, costs: Floats) -> None:
-        height, width = batch.form.residual.size, sum(batch.form.residual.dims) + 1
+        height = batch.form.residual.size
+        width = sum(batch.form.residual.dims) + 1
         chunk = min(batch.count, max(_JACOBIAN_CHUNK // (height * width), 8))
         firsts = range(0, batch.count, chunk)
         for seat in range(min(self._threads, len(firsts))):

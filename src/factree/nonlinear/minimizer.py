@@ -101,7 +101,8 @@ class Descent:
         return side
 
     def _record(self, step: Step, accepted: bool) -> None:
-        seconds, cost = time.perf_counter() - self._began, self.cost + self.left_out
+        seconds = time.perf_counter() - self._began
+        cost = self.cost + self.left_out
         iteration = Iteration(len(self.history) + 1, cost, step.decrease, accepted, seconds)
         self.history.append(iteration)
         self.was_stopped = self._callback is not None and bool(self._callback(iteration))
@@ -190,7 +191,8 @@ class Descent:
         A step that damping made small shows nothing. It has converged when the undamped step is
         negligible, or when steps of every length are exhausted.
         """
-        method, self.cost = self.method(system), system.linearize()
+        method = self.method(system)
+        self.cost = system.linearize()
         if not math.isfinite(self.cost):
             raise system.explain_failure()
         self._last_number = last_number
@@ -199,7 +201,8 @@ class Descent:
         confirmation: Step | None = None
         while len(self.history) < last_number:
             if confirmation:
-                step, is_small = confirmation, True
+                step = confirmation
+                is_small = True
             else:
                 step, is_small = self._propose(system, method, progress.understatement)
             before = self.cost

@@ -17,7 +17,8 @@ ROUNDED_COLUMN = 1e-27
 """Of a variable's largest diagonal entry: a derivative that is only rounding."""
 
 # Of H with a unit diagonal: a pivot that may hide a free direction, and an eigenvalue that is one.
-_SUSPECT_PIVOT, _ROUNDED_EIGENVALUE = 1e-12, 1e-28
+_SUSPECT_PIVOT = 1e-12
+_ROUNDED_EIGENVALUE = 1e-28
 _MOST_SEARCHES = 20
 _MARGIN = 30.0  # over the bound on rounding error
 _DRAWS = 2
@@ -29,7 +30,8 @@ def hidden_free_unknowns(system: "SparseSystem") -> NDArray[np.intp]:
     Without column pivoting, a direction that hardly moves its last unknown leaves a pivot far
     above rounding. A step of inverse iteration finds it (Foster and Davis, 2013).
     """
-    factor, diagonal = system.cholesky, system.cholesky.diagonal()
+    factor = system.cholesky
+    diagonal = system.cholesky.diagonal()
     if not (system.pivots.reciprocals**2 * diagonal * _SUSPECT_PIVOT > 1).any():
         return np.empty(0, np.intp)
     pull = np.sqrt(diagonal) * np.random.default_rng(0).normal(size=len(diagonal))
@@ -61,7 +63,8 @@ def factorize_carefully(system: "SparseSystem") -> None:
 
 def free_direction(system: "SparseSystem", held_steps: Floats) -> Floats:
     """The one that moves the unknowns that QR had to hold by the given steps."""
-    factor, vector = cast("QR", system.cholesky), held_steps
+    factor = cast("QR", system.cholesky)
+    vector = held_steps
     for _ in range(2):  # the second wins back what the normal equations lose
         factor.replace_gradient(factor.times(vector))
         vector = vector + factor.solve()
@@ -72,7 +75,8 @@ class FreeDirections:
     """Random ones, which move whatever any does."""
 
     def __init__(self, system: "SparseSystem") -> None:
-        free, diagonal = system.free_unknowns(), system.cholesky.diagonal()
+        free = system.free_unknowns()
+        diagonal = system.cholesky.diagonal()
         rng = np.random.default_rng(0)
         self.vectors = np.zeros((_DRAWS if len(free) else 0, len(diagonal)))
         self._errors = np.zeros(len(self.vectors))

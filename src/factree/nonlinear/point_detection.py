@@ -18,7 +18,8 @@ def has_many_points(problem: Problem) -> bool:
     numbers = problem.structure.numbers
     counts = {f: np.count_nonzero(numbers[f.variables] != NONE) for f in problem.families.values()}
     commonest = max(counts, key=lambda family: counts[family])
-    size, least = commonest.space.dim, counts[commonest] / 8
+    size = commonest.space.dim
+    least = counts[commonest] / 8
     points = {family for family in counts if family.space.dim == size and counts[family] > least}
     joins = 0
     for batch in problem.batches:

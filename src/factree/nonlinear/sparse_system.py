@@ -43,7 +43,8 @@ class Analysis(NamedTuple):
 def analyze_problem(
     problem: Problem, threads: int, earlier: Analysis | None = None, ordering: OrderingLike = "auto"
 ) -> Analysis:
-    structure, shapes = problem.structure, shapes_of(problem)
+    structure = problem.structure
+    shapes = shapes_of(problem)
     method, groups = resolve(ordering, problem, structure.numbers != NONE)
     if (
         earlier is not None
@@ -76,9 +77,12 @@ class SparseSystem(MovingValues):
     ) -> None:
         first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
         super().__init__(problem, values, first_unknown, analysis.threads, clock)
-        self.analysis, self._may_switch = analysis, linear_solver == "auto"
-        self._held, self._cost = np.flatnonzero(self.held), 0.0
-        self.pivots, self._diagonal = _NO_PIVOTS, np.empty(0)
+        self.analysis = analysis
+        self._may_switch = linear_solver == "auto"
+        self._held = np.flatnonzero(self.held)
+        self._cost = 0.0
+        self.pivots = _NO_PIVOTS
+        self._diagonal = np.empty(0)
         self._diagonal_is_current = self._was_undamped = False
         if linear_solver == "qr":
             self.use_qr(memory)
@@ -88,8 +92,10 @@ class SparseSystem(MovingValues):
 
     def begin_anew(self, values: Floats, clock: Stopwatch) -> None:
         """Forget the last solve, whose solution keeps the array of accepted values."""
-        self.values, self.clock = np.empty(len(values)), clock
-        self.pivots, self._diagonal = _NO_PIVOTS, _NO_PIVOTS.reciprocals
+        self.values = np.empty(len(values))
+        self.clock = clock
+        self.pivots = _NO_PIVOTS
+        self._diagonal = _NO_PIVOTS.reciprocals
         self.restart(values)
 
     def restart(self, values: Floats) -> None:
@@ -120,7 +126,8 @@ class SparseSystem(MovingValues):
 
     def diagonal(self) -> Floats:
         if not self._diagonal_is_current:
-            self._diagonal, self._diagonal_is_current = self.cholesky.diagonal(), True
+            self._diagonal = self.cholesky.diagonal()
+            self._diagonal_is_current = True
             np.multiply(
                 self._diagonal, self.cholesky.LEAST_PIVOT, out=self.cholesky.pivoting.floors
             )
@@ -172,7 +179,8 @@ class SparseSystem(MovingValues):
             self.linearize()
             square = self.factorize(damping)
         self.clock.start("substitute")
-        vector, self._was_undamped = self.cholesky.solve(), damping == 0
+        vector = self.cholesky.solve()
+        self._was_undamped = damping == 0
         if damping:
             square += damping * self.dot(vector * self.scale(), vector)
         return Step(vector, square / 2, damping == 0)

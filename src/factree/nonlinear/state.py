@@ -92,8 +92,10 @@ class MovingValues:
         unknown_count: int | None = None,
     ) -> None:
         """`first_unknown` is by variable of the problem, and NONE for those that do not move."""
-        self.problem, self.first_unknown = problem, first_unknown
-        self.threads, self.clock = threads, clock
+        self.problem = problem
+        self.first_unknown = first_unknown
+        self.threads = threads
+        self.clock = clock
         self.unknown_count = unknown_count or int(problem.structure.sizes.sum())
         self.values, self.trial, self._before_step = (
             vectors.copy(np.empty(len(values)), values, threads) for _ in range(3)
@@ -134,7 +136,8 @@ class MovingValues:
 
     def restart(self, values: Floats) -> None:
         self.values[:] = self.trial[:] = values
-        self._scale[:], self.is_on_trial = 0, False
+        self._scale[:] = 0
+        self.is_on_trial = False
 
     def cost_at(self, values: Floats) -> float:
         self.trial[:] = values
@@ -182,7 +185,8 @@ class MovingValues:
         return are_many(changes, self.processes)
 
     def rounding_costs(self) -> Floats:
-        costs, diagonal = np.zeros(self.unknown_count), self.diagonal()
+        costs = np.zeros(self.unknown_count)
+        diagonal = self.diagonal()
         for family in self.problem.families.values():
             unknowns, rows = self.unknowns_of(family)
             own = family.rows_in(self.values)[rows]

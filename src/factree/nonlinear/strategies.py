@@ -32,7 +32,9 @@ class LevenbergMarquardt:
     """
 
     def __init__(self, system: System) -> None:
-        self._system, self._damping, self._shortening = system, system.pace.first_damping, 2.0
+        self._system = system
+        self._damping = system.pace.first_damping
+        self._shortening = 2.0
 
     def propose(self) -> Step:
         return self._system.solve(self._damping)
@@ -54,21 +56,24 @@ class LevenbergMarquardt:
 
     def loosen(self) -> None:
         """If that step fails, it is far too long: the last one that held was negligible."""
-        self._damping, self._shortening = 0.0, 4.0
+        self._damping = 0.0
+        self._shortening = 4.0
 
 
 class GaussNewton:
     """Takes the undamped step, and halves it while it fails."""
 
     def __init__(self, system: System) -> None:
-        self._system, self._fraction = system, 1.0
+        self._system = system
+        self._fraction = 1.0
         self._newton: Step | None = None
 
     def propose(self) -> Step:
         if self._newton is None:
             self._newton = self._system.solve(0.0)
             self._system.require_determined()
-        fraction, (vector, decrease, _) = self._fraction, self._newton
+        fraction = self._fraction
+        (vector, decrease, _) = self._newton
         return Step(fraction * vector, fraction * (2 - fraction) * decrease, fraction == 1)
 
     def follow(self, step: Step) -> Step | None:
@@ -81,25 +86,29 @@ class GaussNewton:
         self._fraction /= 2
 
     def loosen(self) -> None:
-        self._newton, self._fraction = None, 1.0
+        self._newton = None
+        self._fraction = 1.0
 
 
 class DogLeg:
     """Powell's method: bends the undamped step toward the gradient to stay within a radius."""
 
     def __init__(self, system: System, radius: float = math.inf) -> None:
-        self._system, self.radius = system, radius
+        self._system = system
+        self.radius = radius
         self._newton: Step | None = None
 
     def _length(self, step: Step) -> float:
         return math.sqrt(self._system.dot(step.vector * self._system.scale(), step.vector))
 
     def propose(self) -> Step:
-        system, radius = self._system, self.radius
+        system = self._system
+        radius = self.radius
         newton = self._newton = self._newton or system.solve(0.0)
         if radius == math.inf or self._length(newton) <= radius:
             return newton
-        gradient, scale = system.gradient(), system.scale()
+        gradient = system.gradient()
+        scale = system.scale()
         downhill = -gradient / scale
         slope = -system.dot(gradient, downhill)  # also the square of its scaled length
         reach = slope / max(system.curvature(downhill), 1e-300)
@@ -108,7 +117,8 @@ class DogLeg:
         else:
             corner = reach * downhill
             leg = newton.vector - corner
-            square, along = system.dot(leg * scale, leg), system.dot(leg * scale, corner)
+            square = system.dot(leg * scale, leg)
+            along = system.dot(leg * scale, corner)
             room = radius * radius - reach * reach * slope
             vector = corner + leg * (room / (along + math.sqrt(along * along + square * room)))
         return Step(vector, -system.dot(gradient, vector) - system.curvature(vector) / 2, False)
@@ -127,7 +137,8 @@ class DogLeg:
         self.radius = min(self.radius, self._length(step), 1e150) / 4
 
     def loosen(self) -> None:
-        self._newton, self.radius = None, math.inf
+        self._newton = None
+        self.radius = math.inf
 
 
 METHODS: dict[str, Callable[[System], Method]] = {

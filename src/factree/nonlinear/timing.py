@@ -15,4 +15,5 @@ class Stopwatch:
     def start(self, phase: str) -> None:
         now = time.perf_counter()
         self.seconds[self._phase] += now - self._since
-        self._phase, self._since = phase, now
+        self._phase = phase
+        self._since = now

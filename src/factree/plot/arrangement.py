@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from factree.discrete.structure import Arcs, children_of, parents_first
 from factree.runtime.arrays import Floats
 
-_GAP, _ROW_GAP, _BEND_WIDTH = 18.0, 40.0, -8.0
+_GAP = 18.0
+_ROW_GAP = 40.0
+_BEND_WIDTH = -8.0
 _SWEEPS = 12
 
 
@@ -26,7 +28,8 @@ class Arrangement(NamedTuple):
 
 def _row_numbers(parents: Arcs, names: Sequence[str]) -> list[int]:
     """Each node goes below its parents, and then as far down as shortens its arcs."""
-    order, children = parents_first(parents, names), children_of(parents)
+    order = parents_first(parents, names)
+    children = children_of(parents)
     rows = [0] * len(parents)
     for node in order:
         rows[node] = 1 + max((rows[parent] for parent in parents[node]), default=-1)
@@ -46,13 +49,15 @@ def _packed(wishes: Floats, widths: Floats) -> Floats:
 
 def arrange(parents: Arcs, names: Sequence[str], sizes: Floats) -> Arrangement:
     """`sizes` has each box's width and height."""
-    row_of, chains = _row_numbers(parents, names), []
+    row_of = _row_numbers(parents, names)
+    chains = []
     for child, own in enumerate(parents):
         for parent in own:  # an arc has a bend, which is a node, in each row that it passes
             passed = range(row_of[parent] + 1, row_of[child])
             chains.append([parent, *range(len(row_of), len(row_of) + len(passed)), child])
             row_of += passed
-    depth, count = np.array(row_of), len(parents)
+    depth = np.array(row_of)
+    count = len(parents)
     widths = np.append(sizes[:, 0], np.full(len(depth) - count, _BEND_WIDTH))
     links = np.array([pair for chain in chains for pair in itertools.pairwise(chain)], np.intp)
     links = links.reshape(-1, 2)

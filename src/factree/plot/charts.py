@@ -90,21 +90,25 @@ def residuals(
         drawn = measurements(chosen, values)[0]
     samples = _whitened(drawn.batches, values)
     measured = sum(map(measurement_count, problem.batches))
-    sigma, curve = 1.0, "standard normal"
+    sigma = 1.0
+    curve = "standard normal"
     if len(set(map(name_of, problem.batches))) == 1:  # several kinds would absorb unequally
         absorbed = problem.structure.sizes.sum() / max(measured, 1)
-        sigma, curve = math.sqrt(max(0, 1 - absorbed)), "expected"
+        sigma = math.sqrt(max(0, 1 - absorbed))
+        curve = "expected"
     ax = style.axes(ax, 6, 4)
     reach = max((1.5 * np.quantile(abs(own), 0.995) for own in samples.values()), default=0.0)
     reach = max(reach, min(4 * sigma, 4 * reach)) if reach > 1e-6 else 4.0
     most = max((len(own) for own in samples.values()), default=1)
     edges = np.linspace(-reach, reach, 1 + min(_BINS, 2 * math.isqrt(most) + 9))
-    width, tallest = edges[1] - edges[0], 0.5 / reach
+    width = edges[1] - edges[0]
+    tallest = 0.5 / reach
     for number, (name, own) in enumerate(samples.items()):
         density = np.histogram(own, edges)[0] / (len(own) * width)
         outside = np.count_nonzero(abs(own) > reach)
         label = name + f" ({outside:,} off the chart)" * bool(outside)
-        colour, tallest = style.SERIES[number % len(style.SERIES)], max(tallest, density.max())
+        colour = style.SERIES[number % len(style.SERIES)]
+        tallest = max(tallest, density.max())
         ax.stairs(density, edges, color=colour, fill=True, alpha=0.2)
         ax.stairs(density, edges, color=colour, label=style.literal(label))
     if sigma:

@@ -46,7 +46,8 @@ def outlines(
     """
     from scipy.special import chdtri
 
-    wanted, size = places.is_placed, len(axes)
+    wanted = places.is_placed
+    size = len(axes)
     if variables is None:
         wanted &= problem.structure.numbers != NONE
         if isinstance(estimate, Solution):

@@ -37,7 +37,8 @@ class _Map:
     """The numbers that `assets/map.js` draws, and the marks that buttons bring into view."""
 
     def __init__(self, subject: Subject, start: Problem | None) -> None:
-        self.subject, self.places = subject, Places.of(subject.problem)
+        self.subject = subject
+        self.places = Places.of(subject.problem)
         self.start = start and Places.of(start)
         self.layers = layers_of(subject, self.places)
         if start is not None:
@@ -70,7 +71,8 @@ class _Map:
         return page.section("Map", page.viewer(tag("canvas"), switches[::-1], hint))
 
     def data(self) -> dict[str, Any]:
-        places, problem = self.places, self.subject.problem
+        places = self.places
+        problem = self.subject.problem
         if not self.layers:
             return {}
         bounds = places.bounds()
@@ -105,7 +107,8 @@ class _Map:
 
 
 def _chart(draw: Callable[..., object], solution: Solution) -> Html:
-    figure, text = style.new_figure(5.6, 3.4, shown=False), io.BytesIO()
+    figure = style.new_figure(5.6, 3.4, shown=False)
+    text = io.BytesIO()
     from matplotlib import rc_context
 
     # The browser sets the text, and has glyphs that Matplotlib's font lacks.

@@ -53,7 +53,8 @@ def _factor(number: int, members: Iterable[int], name: str, colour: str = INK) -
 
 
 def _factor_graph(subject: Subject) -> Iterator[str]:
-    problem, numbers = subject.problem, itertools.count()
+    problem = subject.problem
+    numbers = itertools.count()
     flags = problem.flags.tolist()
     for name, family in problem.families.items():
         for number, label in enumerate(
@@ -104,7 +105,8 @@ def _discrete_variables(
 ) -> Iterator[str]:
     observed = set(model._domain.select(given))
     for number, name in enumerate(model.variables):
-        lines, look = [name], dict(_SHADED) if number in observed else {}
+        lines = [name]
+        look = dict(_SHADED) if number in observed else {}
         if posterior is not None and name in posterior.marginals:
             shares = posterior.marginals._likeliest(name, _MOST_STATES_SHOWN)
             lines += [f"{state}: {share:.3g}" for state, share in shares]

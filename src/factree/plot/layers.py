@@ -51,11 +51,14 @@ def _dots(mask: NDArray[np.bool_]) -> NDArray[Any]:
 
 
 def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
-    problem, is_placed = subject.problem, places.is_placed
-    is_pose, viewing = places.mask("pose", "camera"), projections(problem)
+    problem = subject.problem
+    is_placed = places.is_placed
+    is_pose = places.mask("pose", "camera")
+    viewing = projections(problem)
     pairs = lines_of([batch for batch in problem.batches if batch not in viewing], is_placed)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    ranks, joins_poses = ranks_by_id(problem), is_pose[pairs].all(axis=1)
+    ranks = ranks_by_id(problem)
+    joins_poses = is_pose[pairs].all(axis=1)
     is_step = joins_poses & (abs(np.diff(ranks[pairs])[:, 0]) == 1)
 
     if len(sightings := pairs[~joins_poses]) <= _MOST_SIGHTINGS:
@@ -76,7 +79,8 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
         if role == "point":
             yield Layer("points", label, GREY if viewing else AMBER, _dots(own))
             continue
-        colour, path = _PATH_COLOURS[path_count % len(_PATH_COLOURS)], steps[own[steps[:, 0]]]
+        colour = _PATH_COLOURS[path_count % len(_PATH_COLOURS)]
+        path = steps[own[steps[:, 0]]]
         path_count += 1
         own[path] = False
         kind: Any = "path" if len(path) else f"{role}s"

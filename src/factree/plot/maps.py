@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from factree.incremental.smoother import Smoother
 
 _LINES_AT_ONCE = 2000  # the renderer refuses a path that crosses too many pixels
-_MOST_POSES_MARKED, _MOST_CLOSURES_MARKED = 100, 400
+_MOST_POSES_MARKED = 100
+_MOST_CLOSURES_MARKED = 400
 _WIDTHS = {"path": 1.1, "closures": 0.8, "sightings": 0.6, "rejected": 0.7, "start": 1.0}
 
 
@@ -38,8 +39,10 @@ def _polyline(ends: Floats) -> Floats:
 
 def _draw(ax: "Axes", layer: Layer, xyz: Floats) -> None:
     is_dot = layer.pairs[:, 0] == layer.pairs[:, 1]
-    ends, dots = xyz[layer.pairs[~is_dot]], xyz[layer.pairs[is_dot, 0]]
-    label, count = style.literal(layer.label), len(layer.pairs)
+    ends = xyz[layer.pairs[~is_dot]]
+    dots = xyz[layer.pairs[is_dot, 0]]
+    label = style.literal(layer.label)
+    count = len(layer.pairs)
     shared: dict[str, Any] = {"color": layer.colour, "alpha": layer.opacity}
     if xyz.shape[1] == 3:
         shared["axlim_clip"] = True  # or stray points would spill over the page
@@ -106,7 +109,9 @@ class Scene:
     """Gathers what a map shows, so that a refusal leaves the axes as they were."""
 
     def __init__(self, subject: Subject, variables: Selection | None, ax: "Axes | None") -> None:
-        self._ax, self._variables, self._problem = ax, variables, subject.problem
+        self._ax = ax
+        self._variables = variables
+        self._problem = subject.problem
         self._places = places = Places.of(subject.problem, variables)
         if not places.is_placed.any():
             raise VariableTypeError("There is nothing to map: no pose, Vec2 or Vec3 has a value.")
@@ -126,7 +131,8 @@ class Scene:
     def encircle(
         self, estimate: "Solution | Smoother", variables: Selection | None, confidence: float
     ) -> None:
-        axes, size = self._axes, len(self._axes)
+        axes = self._axes
+        size = len(self._axes)
         curves = outlines(self._problem, estimate, self._places, variables, confidence, axes)
         if "camera" not in self._places.roles.values():  # whose far points have vast ellipses
             self._in_view.append(curves.reshape(-1, size))

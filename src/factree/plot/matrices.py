@@ -26,14 +26,16 @@ _MOST_SEPARATOR_VARIABLES = 100_000_000
 def _matrix(lists: Lists, column_count: int) -> Any:
     from scipy.sparse import csr_array
 
-    ones, shape = np.ones(len(lists.items), np.bool_), (len(lists.start) - 1, column_count)
+    ones = np.ones(len(lists.items), np.bool_)
+    shape = (len(lists.start) - 1, column_count)
     return csr_array((ones, lists.items, lists.start), shape)
 
 
 def _cells_of_variables(tree: EliminationTree) -> Any:
     """A row for each variable, with the cells along a side that its unknowns fall in."""
     size = int(tree.size.sum())
-    side, firsts = min(size, _MOST_CELLS), tree.size.cumsum() - tree.size
+    side = min(size, _MOST_CELLS)
+    firsts = tree.size.cumsum() - tree.size
     first, last = (k[tree.position] * side // size for k in (firsts, firsts + tree.size - 1))
     counts = last - first + 1
     starts = np.concatenate([[0], counts.cumsum()])
@@ -48,7 +50,8 @@ def _information(blocks: BlockGraph, cells: Any) -> NDArray[np.bool_]:
 def _square_root(blocks: BlockGraph, tree: EliminationTree, cells: Any) -> NDArray[np.bool_]:
     if tree.separator_count[~tree.joins_parent].sum() > _MOST_SEPARATOR_VARIABLES:
         raise LimitError("In this order, R fills in too much to draw. Try another ordering.")
-    cliques, count = clique_tree(blocks.factors, blocks.neighbours, tree), len(tree.order)
+    cliques = clique_tree(blocks.factors, blocks.neighbours, tree)
+    count = len(tree.order)
     cells = cells[cliques.order]
     frontals = (
         _matrix(Lists(cliques.first_frontal, np.arange(count, dtype=np.int32)), count) @ cells

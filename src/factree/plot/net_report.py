@@ -17,10 +17,16 @@ from factree.plot.arrangement import arrange
 
 _Shares = list[tuple[str, float]]
 
-_MOST_DRAWN, _MOST_LISTED = 3000, 10_000
-_MOST_STATES_DRAWN, _MOST_STATES_LISTED = 6, 100
+_MOST_DRAWN = 3000
+_MOST_LISTED = 10_000
+_MOST_STATES_DRAWN = 6
+_MOST_STATES_LISTED = 100
 _LONGEST_LABEL = 28
-_LETTER, _LINE, _HEAD, _MARGIN = 7.3, 16, 24, 8  # in pixels, for the monospaced font
+# In pixels, for the monospaced font.
+_LETTER = 7.3
+_LINE = 16
+_HEAD = 24
+_MARGIN = 8
 _ARROW = Html(
     '<marker id="arrow" viewBox="0 -3 8 6" refX="8" markerWidth="9" markerHeight="9" '
     'markerUnits="userSpaceOnUse" orient="auto"><path d="M0-3L8 0L0 3z"/></marker>'
@@ -71,7 +77,8 @@ def _drawing(net: BayesNet, marginals: Marginals | None, observed: set[int]) -> 
     heights = [_HEAD + _LINE * len(own) + 2 * bool(own) for own in shares]
     sizes = np.column_stack([np.array(letters) * _LETTER + 2 * _MARGIN, heights])
     corners, routes = arrange(net._parents, names, sizes)
-    arcs, waiting = [], iter(routes)
+    arcs = []
+    waiting = iter(routes)
     for child, parents in enumerate(net._parents):
         incoming = sorted(zip(parents, waiting, strict=False), key=lambda arc: arc[1][-2][0])
         for place, (parent, route) in enumerate(incoming, 1):

@@ -78,7 +78,8 @@ class Places:
 
     @classmethod
     def of(cls, problem: Problem, variables: Selection | None = None) -> "Places":
-        roles, is_drawn = _roles(problem), problem.flags & HAS_VALUE != 0
+        roles = _roles(problem)
+        is_drawn = problem.flags & HAS_VALUE != 0
         if variables is not None:
             is_drawn &= np.bincount(problem.select(variables), minlength=len(is_drawn)) > 0
             chosen = [f for f in problem.families.values() if is_drawn[f.variables].any()]
@@ -86,7 +87,8 @@ class Places:
                 if not (family in roles or _is_pose(family) or _is_vector(family)):
                     raise VariableTypeError(f"{family.table.family} has no place on a map.")
             roles = {f: roles.get(f, "pose" if _is_pose(f) else "point") for f in chosen}
-        xyz, dimensions = np.full((len(is_drawn), 3), np.nan), 2
+        xyz = np.full((len(is_drawn), 3), np.nan)
+        dimensions = 2
         for family in roles:
             own = positions_of(family, family.rows_in(problem.values))
             xyz[family.variables] = np.pad(own, [(0, 0), (0, 3 - own.shape[1])])
@@ -106,7 +108,8 @@ class Places:
 
     def bounds(self) -> Floats:
         """The lowest and highest corner. Stray points, as bundles have, are left outside."""
-        corners, points = [self.xyz[self.mask("pose", "camera")]], self.xyz[self.mask("point")]
+        corners = [self.xyz[self.mask("pose", "camera")]]
+        points = self.xyz[self.mask("point")]
         if len(points) > 50 and "camera" in self.roles.values():
             low, high = np.quantile(points, [0.1, 0.9], axis=0)
             reach = 0.5 * (high - low).max()

@@ -10,8 +10,15 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # These stay apart for readers who confuse red and green.
-BLUE, TEAL, AMBER, RED, PURPLE = "#1f5fa8", "#2aa7a0", "#e09a1b", "#d1322d", "#8156b8"
-GREY, PALE, SAND, INK = "#8a929c", "#c5cad1", "#eed3a0", "#22272e"
+BLUE = "#1f5fa8"
+TEAL = "#2aa7a0"
+AMBER = "#e09a1b"
+RED = "#d1322d"
+PURPLE = "#8156b8"
+GREY = "#8a929c"
+PALE = "#c5cad1"
+SAND = "#eed3a0"
+INK = "#22272e"
 SERIES = BLUE, AMBER, TEAL, PURPLE, "#8c5a3c", "#d06ba8", INK
 
 

@@ -50,7 +50,8 @@ class Subject(NamedTuple):
         Those that a null hypothesis explains or a switch turns off are rejected, but only once
         solved: a poor start would reject true ones.
         """
-        kept, rejected = [], []
+        kept = []
+        rejected = []
         for is_kept, batches in ((True, self.problem.batches), (False, self.rejected)):
             for batch in batches:
                 for plain, is_off in unwrapped(batch, self.problem.values):
@@ -77,7 +78,8 @@ def batches_of(problem: Problem, handles: Sequence[Handle]) -> list[Batch]:
     batches = []
     for group in dict.fromkeys(handle.group for handle in handles if handle.rows.size):
         rows = np.unique(np.concatenate([h.rows.ravel() for h in handles if h.group is group]))
-        key, columns = group.key, [column.view(group.count) for column in group.columns]
+        key = group.key
+        columns = [column.view(group.count) for column in group.columns]
         families = tuple(problem.families.get(own.name) if own else None for own in key.families)
         batch = Batch(group, key.form, families, columns, group.count).take(rows)
         if [own and own.table.family for own in families] != list(key.families) or any(

@@ -86,7 +86,8 @@ class Suspects:
         self.is_closure = np.zeros(len(self.sizes), np.bool_)
         """A suspect relative pose between variables that do not follow each other."""
         for link in links_of(self.problem):
-            own, gaps = self.slices[link.run], abs(self.ranks[link.a] - self.ranks[link.b])
+            own = self.slices[link.run]
+            gaps = abs(self.ranks[link.a] - self.ranks[link.b])
             self.is_closure[own] = self.mask[own] & (gaps > 1)
 
     def reweight(self, weights: Floats) -> None:
@@ -114,7 +115,8 @@ class Suspects:
 
     def outvoted(self, kept: Mask, *, by_all: bool = False) -> Mask:
         """The factors on a variable that has only suspects, most or all of which were not kept."""
-        votes, outvoted = np.zeros(len(self.ranks)), np.zeros(len(kept), np.bool_)
+        votes = np.zeros(len(self.ranks))
+        outvoted = np.zeros(len(kept), np.bool_)
         weights = np.where(
             self.mask & ~self.odometry, np.where(kept, np.inf if by_all else 1.0, -1.0), np.inf
         )
@@ -127,7 +129,8 @@ class Suspects:
 
     def part(self, weights: Floats | Mask, of: Problem | None = None) -> Problem:
         """The plain factors, or those of `whole`, that have any weight."""
-        problem, batches = of or self.problem, []
+        problem = of or self.problem
+        batches = []
         for batch, own in zip(problem.batches, self.slices, strict=True):
             if weights.dtype != np.bool_:
                 batch = replace(batch, weights=batch.weights * weights[own, np.newaxis])

@@ -50,7 +50,8 @@ class Clusters:
     """
 
     def __init__(self, suspects: Suspects, reach: int | None = None) -> None:
-        self._suspects, ranks = suspects, suspects.ranks.astype(np.int64)
+        self._suspects = suspects
+        ranks = suspects.ranks.astype(np.int64)
         self._links = [(link, suspects.slices[link.run]) for link in links_of(suspects.problem)]
         self.is_closure = suspects.is_closure
         self._later = np.zeros(len(suspects.mask), np.int32)
@@ -71,7 +72,8 @@ class Clusters:
                 found = cells.searchsorted(wanted)
                 hits = np.flatnonzero(np.append(cells, -1)[found] == wanted)
                 pairs.append(np.column_stack([hits, found[hits]]))
-        self._pairs, self._cell_count = np.concatenate(pairs).astype(np.int32), len(cells)
+        self._pairs = np.concatenate(pairs).astype(np.int32)
+        self._cell_count = len(cells)
 
     def among(self, chosen: Mask) -> tuple[Indices, Indices]:
         """Each factor's cluster, and its size. Any but a chosen closure is alone in cluster -1."""
@@ -81,7 +83,8 @@ class Clusters:
         pairs = self._pairs[is_used[self._pairs[:, 0]] & is_used[self._pairs[:, 1]]].ravel()
         starts = np.arange(0, len(pairs) + 1, 2, dtype=np.int32)
         own = connected_parts(Lists(starts, pairs), self._cell_count)[cells]
-        labels, sizes = np.full(len(chosen), -1, np.int32), np.ones(len(chosen), np.int32)
+        labels = np.full(len(chosen), -1, np.int32)
+        sizes = np.ones(len(chosen), np.int32)
         members = chosen & self.is_closure
         labels[members], sizes[members] = own, np.bincount(own)[own]
         return labels, sizes
@@ -91,7 +94,8 @@ class Clusters:
     ) -> tuple[Verdicts, Indices]:
         """For each factor, a verdict on a slip of its whole cluster, and the cluster's size."""
         labels, sizes = self.among(in_fit)
-        slips, starts = Verdicts(*np.zeros((2, len(in_fit)))), self._suspects.problem.first_numbers
+        slips = Verdicts(*np.zeros((2, len(in_fit))))
+        starts = self._suspects.problem.first_numbers
         for space in dict.fromkeys(link.space for link, _ in self._links):
             links = [(link, own) for link, own in self._links if link.space == space]
             members = np.zeros(len(in_fit), np.bool_)
@@ -101,12 +105,14 @@ class Clusters:
             _, firsts, targets[members] = np.unique(
                 labels[members], return_index=True, return_inverse=True
             )
-            centres, dim = self._later[members][firsts], space.dim
+            centres = self._later[members][firsts]
+            dim = space.dim
             sums = zero_columns(len(firsts) * dim).reshape(-1, dim, COLUMNS)
             information = np.tile(1e-12 * np.eye(dim), (len(firsts), 1, 1))
             for link, own in links:
                 factors = np.flatnonzero(members[own]).astype(np.int32)
-                later, target = self._later[own][factors], targets[own][factors]
+                later = self._later[own][factors]
+                target = targets[own][factors]
                 motions = np.empty((len(factors), dim * dim))
                 ports = Port(values, starts[later]), Port(values, starts[centres[target]])
                 Launch().add(

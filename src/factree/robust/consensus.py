@@ -17,13 +17,24 @@ from factree.robust.estimate import Estimate
 from factree.robust.evidence import SAFE_RISK, Evidence
 from factree.runtime.arrays import Floats, Mask
 
-_FIRST_GATE, _LEAST_GATE = 1.5, 1e-3  # the first is times the scatter
-_WIDENING, _EXPULSION, _HYSTERESIS = 3.0, 4.0, 1.5  # times a gate
+# The first is times the scatter.
+_FIRST_GATE = 1.5
+_LEAST_GATE = 1e-3
+# Times a gate.
+_WIDENING = 3.0
+_EXPULSION = 4.0
+_HYSTERESIS = 1.5
 _SLIGHT_SCATTER = 2.0  # the most that it allows by itself, over the estimated variance
-_SHARE_ADMITTED, _RISK_STEP = 0.4, 0.7  # in a round
-_MOST_STRIKES, _MOST_CONTESTED = 3, 200
-_MOST_APPEALS, _MOST_APPEAL_ROUNDS = 3, 30
-_LARGEST_CLUSTER_APPEALED, _MOST_RIVAL_CLUSTERS = 100, 30  # each false rival causes fill
+# In a round.
+_SHARE_ADMITTED = 0.4
+_RISK_STEP = 0.7
+_MOST_STRIKES = 3
+_MOST_CONTESTED = 200
+_MOST_APPEALS = 3
+_MOST_APPEAL_ROUNDS = 30
+# Each false rival causes fill.
+_LARGEST_CLUSTER_APPEALED = 100
+_MOST_RIVAL_CLUSTERS = 30
 
 
 def _first_fit(suspects: Suspects) -> Mask:
@@ -44,7 +55,8 @@ def _first_fit(suspects: Suspects) -> Mask:
 
 class _Consensus:
     def __init__(self, estimate: Estimate) -> None:
-        self._estimate, self._suspects = estimate, estimate.suspects
+        self._estimate = estimate
+        self._suspects = estimate.suspects
         self.evidence = Evidence(estimate)
         self.evidence.fit(_first_fit(self._suspects))
         self._first_scatter = self.evidence.scatter_outside()
@@ -118,15 +130,18 @@ class _Consensus:
 
         One of those may be false, and have come first. The side with more checked clusters wins.
         """
-        evidence, values = self.evidence, self._estimate.values
-        before, count = evidence.in_fit, evidence.checked_clusters()
+        evidence = self.evidence
+        values = self._estimate.values
+        before = evidence.in_fit
+        count = evidence.checked_clusters()
         weak = before & self._suspects.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_APPEALED)
         weak &= evidence.is_weak | self._suspects.outvoted(before)
         if before.all() or not weak.any() or (weak == before).all():
             return False
         evidence.fit(before & ~weak)
         if (rivals := self._likeliest(evidence.matches(self._gates(gate)) & ~before)).any():
-            self._agreed, self._strikes[:] = self._estimate.values, 0
+            self._agreed = self._estimate.values
+            self._strikes[:] = 0
             evidence.fit(before | rivals)
             if (
                 self._settle(gate, _MOST_APPEAL_ROUNDS)

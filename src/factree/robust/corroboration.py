@@ -11,7 +11,8 @@ from factree.robust.simulation import UNCHECKED
 from factree.runtime.arrays import Floats, Mask
 
 # In limits. A corroborated closure is met within about one by the map without it.
-SLIGHT_MISS, FAR_MISS = 2.0, 4.0
+SLIGHT_MISS = 2.0
+FAR_MISS = 4.0
 
 
 def misses(estimate: Estimate, kept: Mask) -> Floats:
@@ -19,7 +20,8 @@ def misses(estimate: Estimate, kept: Mask) -> Floats:
 
     It is infinite if that map says nothing of the closure, and may be 0 if it is under slight.
     """
-    suspects, found = estimate.suspects, np.zeros(len(kept))
+    suspects = estimate.suspects
+    found = np.zeros(len(kept))
     if not (estimate.can_judge and (closures := kept & suspects.is_closure).any()):
         return found
     distances, spreads = estimate.judge(kept)
@@ -30,7 +32,8 @@ def misses(estimate: Estimate, kept: Mask) -> Floats:
     may_miss = distances > SLIGHT_MISS * limits * np.exp(spreads * suspects.sizes)
     if len(factors := np.flatnonzero(closures & may_miss & ~is_bridge)):
         samples = estimate.simulation.samples(factors)
-        residuals, noise = samples[..., :1], samples[..., 1:]
+        residuals = samples[..., :1]
+        noise = samples[..., 1:]
         covariances = noise @ noise.mT / (COLUMNS - 1) + UNCHECKED * np.eye(samples.shape[1])
         squares = np.square(np.linalg.solve(covariances, residuals)).sum(axis=(1, 2))
         found[factors] = squares / limits[factors]

@@ -20,13 +20,15 @@ from factree.runtime.arrays import Floats, Mask
 from factree.symbolic.forest import grow_forest
 
 # A verdict needs the cost only to a small part of what one false factor adds.
-_TOLERANCE, _MOST_ITERATIONS = 1e-3, 15
+_TOLERANCE = 1e-3
+_MOST_ITERATIONS = 15
 _SMALL_PROBLEM = 1000  # unknowns
 
 
 def _dead_reckoning(suspects: Suspects, guess: Floats) -> Floats:
     """A guess may be a map that false closures have bent, and odometry cannot be."""
-    values, odometry = guess.copy(), suspects.part(suspects.odometry)
+    values = guess.copy()
+    odometry = suspects.part(suspects.odometry)
     placed = odometry.pinned()
     for chain in chains_of(odometry, links_of(odometry)):
         forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
@@ -38,9 +40,12 @@ def _dead_reckoning(suspects: Suspects, guess: Floats) -> Floats:
 
 class Estimate:
     def __init__(self, suspects: Suspects, options: Options) -> None:
-        whole, self.suspects, self.threads = suspects.whole, suspects, options.threads
+        whole = suspects.whole
+        self.suspects = suspects
+        self.threads = options.threads
         self.guess = completed(whole).values if options.initialize else complete(whole, None)
-        self.values, links = self.guess, links_of(suspects.problem)
+        self.values = self.guess
+        links = links_of(suspects.problem)
         closes_loops = any(suspects.mask[suspects.slices[link.run]].any() for link in links)
         if options.initialize and closes_loops and suspects.odometry.any():
             self.values = _dead_reckoning(suspects, self.guess)
@@ -101,7 +106,8 @@ class Estimate:
         one_step = hurried and system.unknown_count > _SMALL_PROBLEM
         descent = Descent(LevenbergMarquardt, _TOLERANCE, 0.0, lambda i: one_step and i.accepted)
         descent.run(system, _MOST_ITERATIONS)
-        self.values, self.cost = system.values, descent.cost
+        self.values = system.values
+        self.cost = descent.cost
 
     def fit(self, weights: Floats | Mask, *, hurried: bool = False) -> None:
         """Move the values toward the optimum of the factors so weighted."""

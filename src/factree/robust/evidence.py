@@ -12,10 +12,13 @@ from factree.robust.simulation import UNCHECKED
 from factree.runtime.arrays import Floats, Indices, Mask
 
 # A risk is the logarithm of a prediction's variance, less that of the closures that support it.
-SAFE_RISK, _BLIND_RISK, _MOST_SUPPORT = 2.3, 12.0, 30
+SAFE_RISK = 2.3
+_BLIND_RISK = 12.0
+_MOST_SUPPORT = 30
 
 _WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show
-_FEWEST_FOR_SCATTER, _CROWD = 5, 20
+_FEWEST_FOR_SCATTER = 5
+_CROWD = 20
 _OTHER_SENSOR = 0.05  # as a share of the fit
 _SAME_QUESTION = 0.85  # a canonical correlation
 
@@ -24,17 +27,20 @@ class Evidence:
     """Scores are squared distances, in units of the limit that the estimated noise gives."""
 
     def __init__(self, estimate: Estimate) -> None:
-        self._estimate, self._suspects = estimate, estimate.suspects
+        self._estimate = estimate
+        self._suspects = estimate.suspects
         self._simulation, self._clusters = estimate.simulation, Clusters(self._suspects)
         self._limits = self._suspects.limits() * estimate.scale
         self._typical = self._suspects.limits(0.7) * estimate.scale
         self.is_closure = self._suspects.is_closure
 
     def fit(self, chosen: Mask) -> None:
-        estimate, self.in_fit = self._estimate, chosen
+        estimate = self._estimate
+        self.in_fit = chosen
         self._distances, self.spreads = estimate.judge(chosen)
         slips, self.cluster_sizes = self._clusters.judge(self._simulation, estimate.values, chosen)
-        self.scores, self.slips = self._distances / self._limits, slips.distances / self._limits
+        self.scores = self._distances / self._limits
+        self.slips = slips.distances / self._limits
         self.is_weak = np.where(self.cluster_sizes > 1, slips.spreads, self.spreads) < _WEAK_CHECK
         """Whether the rest of the fit would hardly notice an error of a factor or its cluster."""
         self._is_checked = chosen & (self._distances > UNCHECKED)

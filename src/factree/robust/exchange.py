@@ -34,11 +34,13 @@ def _toggling(chosen: Mask, closure: int, start: Floats) -> _Move:
 
 class _Search:
     def __init__(self, estimate: Estimate, kept: Mask) -> None:
-        self._estimate, self._suspects = estimate, estimate.suspects
+        self._estimate = estimate
+        self._suspects = estimate.suspects
         self._limits = self._suspects.limits() * estimate.scale
         self._fits_left = _MOST_WORK // len(self._limits)
         # Where noise is overstated, closures were rejected by a tighter limit than this one.
-        closures, ratios = self._suspects.is_closure, estimate.judge(kept).distances / self._limits
+        closures = self._suspects.is_closure
+        ratios = estimate.judge(kept).distances / self._limits
         worst_kept = ratios.max(where=closures & kept, initial=0)
         self._closures = closures & ~((worst_kept < ratios) & (ratios < 1))
 
@@ -54,7 +56,8 @@ class _Search:
         missed = misses(self._estimate, kept)
         if not (doubted := missed > FAR_MISS).any():
             return
-        ratios, bent = self._ratios(kept), self._estimate.values
+        ratios = self._ratios(kept)
+        bent = self._estimate.values
         rivals = self._closures & ~kept & (self._ratios(kept & ~doubted) < 1)
         if rivals.sum() > (most_rivals := _MOST_RIVALS_EACH * doubted.sum()):
             return
@@ -67,15 +70,18 @@ class _Search:
         for closure in (*worst_kept_first, *ranked[(toggled & ~kept)[ranked]]):
             yield _toggling(kept, closure, bent)
         # Several false closures may bend the map together, so that none of them yields alone.
-        self._estimate.values, sure = bent, kept & (missed <= SLIGHT_MISS)
-        ratios, relaxed = self._ratios(sure), self._estimate.values
+        self._estimate.values = bent
+        sure = kept & (missed <= SLIGHT_MISS)
+        ratios = self._ratios(sure)
+        relaxed = self._estimate.values
         rivals = np.flatnonzero(self._closures & ~kept & (ratios < 1 / _DOUBTFUL_RATIO))
         if len(rivals) <= most_rivals:
             for closure in rivals[ratios[rivals].argsort(kind="stable")]:
                 yield _toggling(sure, closure, relaxed)
 
     def _completed(self, move: _Move) -> Mask:
-        chosen, is_open = move.chosen, self._closures.copy()
+        chosen = move.chosen
+        is_open = self._closures.copy()
         is_open[move.settled] = False
         while self._fits_left > 0:
             self._fits_left -= 1
@@ -95,7 +101,8 @@ class _Search:
     def improvement(self, kept: Mask) -> Mask | None:
         """The first choice found that costs less. The values are then its own, or as they were."""
         estimate = self._estimate
-        cost, values = self._cost(kept), estimate.values
+        cost = self._cost(kept)
+        values = estimate.values
         for move in self._moves(kept):
             estimate.values = move.start
             if self._fits_left <= 0:

@@ -8,9 +8,11 @@ from factree.robust.estimate import Estimate
 from factree.runtime.arrays import Floats, Mask
 
 _NEGLIGIBLE_WEIGHT = 1e-4  # a lighter factor would only fill the factorisation
-_SETTLED, _MOST_FITS = 1e-3, 200
+_SETTLED = 1e-3
+_MOST_FITS = 200
 _SHARPENING = 1.4
-_NULL_WEIGHT, _NULL_SCALE = 0.01, 1e-11
+_NULL_WEIGHT = 0.01
+_NULL_SCALE = 1e-11
 
 
 def _fit(estimate: Estimate, weights: Floats, *, hurried: bool = True) -> Floats:
@@ -43,7 +45,8 @@ def _truncated(ratios: Floats, sharpness: float) -> Floats:
 
 def graduated_truncation(estimate: Estimate) -> Mask:
     """Graduated non-convexity toward truncated least squares (Yang et al., 2020)."""
-    suspects, limits = estimate.suspects, estimate.suspects.limits()
+    suspects = estimate.suspects
+    limits = estimate.suspects.limits()
     ratios = estimate.squares() / limits
     sharpness = 1 / max(2 * _worst(estimate, ratios) - 1, 1)
     for _ in range(_MOST_FITS):

@@ -9,12 +9,14 @@ from factree.robust.clusters import Clusters
 from factree.robust.estimate import Estimate
 from factree.runtime.arrays import Floats, Mask
 
-_REACH, _CHANCE = 10, 0.05
+_REACH = 10
+_CHANCE = 0.05
 
 
 class _Tests:
     def __init__(self, estimate: Estimate) -> None:
-        self._estimate, self._suspects = estimate, estimate.suspects
+        self._estimate = estimate
+        self._suspects = estimate.suspects
         clusters = Clusters(self._suspects, _REACH)
         if not clusters.is_closure.any():
             raise InvalidValueError(
@@ -24,7 +26,8 @@ class _Tests:
         self.labels, sizes = clusters.among(clusters.is_closure)
         self.clustered = sizes > 1
         estimate.fit(self._base)
-        self._start, self._base_cost = estimate.values, estimate.cost
+        self._start = estimate.values
+        self._base_cost = estimate.cost
 
     def _fit(self, closures: Mask) -> tuple[Floats, bool]:
         """The whitened squares, and whether the graph as a whole passes."""
@@ -57,7 +60,8 @@ class _Tests:
         """The candidates that are left when the worst clusters have gone until the rest agree."""
         while candidates.any():
             squares, passes = self._fit(good | candidates)
-            labels, sizes = self.labels[candidates], self._suspects.sizes[candidates]
+            labels = self.labels[candidates]
+            sizes = self._suspects.sizes[candidates]
             own = squares[candidates]
             if passes and own.sum() < chi_square_limit(int(sizes.sum()), _CHANCE):
                 self._start = self._estimate.values
@@ -74,7 +78,8 @@ class _Tests:
             squares, _ = self._fit(good)
             if not (new := ~good & ~self._base & ~self.clustered & (squares < self._limits)).any():
                 return self._base | good
-            good, self._start = good | new, self._estimate.values
+            good = good | new
+            self._start = self._estimate.values
 
 
 def check_clusters(estimate: Estimate) -> Mask:

@@ -27,7 +27,9 @@ _FEWEST_FOR_A_MEDIAN = 10
 _FEWEST_TO_DOUBT_NOISE = 30
 _LEAST_AGREEMENT = 0.4  # of loop closures, some of which agree by chance at any scale
 # Closures that seem noisier than both of these are guesses, and no measurements.
-_MOST_SCALE, _MOST_TURN = 100, 0.1  # radians
+# Radians.
+_MOST_SCALE = 100
+_MOST_TURN = 0.1
 _SAME_SCALE = 1.4  # a smaller ratio changes few verdicts
 # A run at too small a scale may have fitted false factors, and then asks for a scale that takes in
 # all of them. So the scale first rises in steps, at which a run can find the true ones.
@@ -43,7 +45,8 @@ def _sensors(suspects: Suspects) -> Iterator[_Sensor]:
     """Loop closures are one, of whatever kinds, as a kind of them may well be all false."""
     members: dict[object, list[NDArray[np.intp]]] = {}
     for batch, own in suspects.batches():
-        residual, is_closure = batch.form.residual, suspects.is_closure[own]
+        residual = batch.form.residual
+        is_closure = suspects.is_closure[own]
         others = suspects.mask[own] & ~is_closure
         for key, chosen in (
             ((residual.size, batch.families[residual.variable_slots[0]]), is_closure),
@@ -67,7 +70,8 @@ def _median_scale(squares: Floats, size: int) -> float:
 
 def _understated_scale(squares: Floats, size: int, absorbed: int, needs_them: bool) -> float:
     """1, unless the squares show a larger one. The `absorbed` smallest show nothing."""
-    majority, limit = (len(squares) - absorbed) // 2 + 1, float(chi_square_limit(size))
+    majority = (len(squares) - absorbed) // 2 + 1
+    limit = float(chi_square_limit(size))
     may_all_be_false = not needs_them and len(squares) < _FEWEST_TO_DOUBT_NOISE
     squares = np.sort(squares[np.isfinite(squares)])[absorbed:]
     count, near = squares.searchsorted([limit, 100 * limit]).tolist()
@@ -76,7 +80,8 @@ def _understated_scale(squares: Floats, size: int, absorbed: int, needs_them: bo
     if count < 3:
         return 1.0
     while True:
-        scale, error = _median_scale(squares[:count], size), _STANDARD_ERROR / (count * size) ** 0.5
+        scale = _median_scale(squares[:count], size)
+        error = _STANDARD_ERROR / (count * size) ** 0.5
         if (within := int(squares.searchsorted(scale * math.exp(error) * limit))) <= count:
             return scale * math.exp(error) if scale > math.exp(3 * error) else 1.0
         count = within
@@ -106,14 +111,16 @@ def _is_credible(estimate: Estimate, sensor: _Sensor, squares: Floats, scale: fl
 
 
 def _understated_scales(estimate: Estimate, kept: Mask) -> Floats:
-    suspects, scales = estimate.suspects, np.ones(len(kept))
+    suspects = estimate.suspects
+    scales = np.ones(len(kept))
     if estimate.can_judge:
         squares = estimate.judge(kept).distances
     else:
         squares = suspects.squares(estimate.values)
     squares = squares / suspects.weights
     for sensor in _sensors(suspects):
-        own, absorbed = squares[sensor.factors], _absorbed(suspects, sensor, kept)
+        own = squares[sensor.factors]
+        absorbed = _absorbed(suspects, sensor, kept)
         needs_them = not suspects.odometry.any() or absorbed > 1
         if estimate.can_judge:  # distances allow for what the fit absorbs, unless that is all
             absorbed = int((own < UNCHECKED).sum())
@@ -135,16 +142,21 @@ def _overstated_scale(squares: Floats, size: int, redundancy: float) -> float:
 
 def _without_the_overstated(estimate: Estimate, kept: Mask, sensor: _Sensor) -> Mask:
     """If most of a sensor's factors are far within one stated sigma, those beyond it are false."""
-    suspects, start, size = estimate.suspects, estimate.values, sensor.size
+    suspects = estimate.suspects
+    start = estimate.values
+    size = sensor.size
     redundancy = 1 - suspects.problem.structure.sizes.sum() / max(suspects.sizes[kept].sum(), 1)
-    factors, trial, last = sensor.factors[kept[sensor.factors]], kept, 1.0
+    factors = sensor.factors[kept[sensor.factors]]
+    trial = kept
+    last = 1.0
     while True:
         squares = (suspects.squares(estimate.values) / suspects.weights)[factors]
         scale = _overstated_scale(squares, size, redundancy)
         beyond = squares > size
         if np.array_equal(beyond, ~trial[factors]) or not scale < last / 2:
             break
-        trial, last = kept.copy(), scale
+        trial = kept.copy()
+        last = scale
         trial[factors[beyond]] = False
         estimate.fit(trial)
     # Were some as noisy as stated, more of those would lie within one sigma than beyond it.
@@ -158,7 +170,8 @@ def _without_the_overstated(estimate: Estimate, kept: Mask, sensor: _Sensor) -> 
 
 def at_estimated_scales(estimate: Estimate, method: Callable[[Estimate], Mask]) -> Mask:
     """Which factors to keep. The method runs again for as long as its result changes the scales."""
-    start, trusted = estimate.values, ~estimate.suspects.mask
+    start = estimate.values
+    trusted = ~estimate.suspects.mask
     kept = method(estimate) | trusted
     for most_rise in _MOST_RISES:
         scales = np.minimum(_understated_scales(estimate, kept), most_rise * estimate.scales())

@@ -99,9 +99,12 @@ def _residuals(rows: _Rows, factor: int, x: Floats, work: Floats) -> None:
 @subroutine
 def _judge(samples: Floats, at: int, size: int, floor: float, root: Floats) -> tuple[float, float]:
     """By a Cholesky factor of the samples' covariance plus `floor`. Column 0 is used up."""
-    real, distance, volume = size * size, 0.0, 0.0
+    real = size * size
+    distance = 0.0
+    volume = 0.0
     for i in range(size):
-        root[real + i], samples[at + i * COLUMNS] = samples[at + i * COLUMNS], 0.0
+        root[real + i] = samples[at + i * COLUMNS]
+        samples[at + i * COLUMNS] = 0.0
         for j in range(i + 1):
             entry = row_product(samples, at + i * COLUMNS, at + j * COLUMNS) / (COLUMNS - 1)
             for k in range(j):
@@ -159,10 +162,12 @@ class Simulation:
     """The noise is the same in every run, so a result can be repeated."""
 
     def __init__(self, suspects: Suspects) -> None:
-        self._suspects, random = suspects, np.random.default_rng(0)
+        self._suspects = suspects
+        random = np.random.default_rng(0)
         self._rows = []
         for batch, _ in suspects.batches():
-            size, width = batch.form.residual.size, sum(batch.form.residual.dims)
+            size = batch.form.residual.size
+            width = sum(batch.form.residual.dims)
             jacobians = np.empty((batch.count, size * (width + 1)))
             unknowns = np.empty((batch.count, width), np.int32)
             signs = random.integers(-(2**63), 2**63, (batch.count, size))
@@ -181,7 +186,8 @@ class Simulation:
         outputs = Port(rows.jacobians), Port(np.empty((batch.count, 1)))
         ports = [*batch.ports(system.values), *outputs]
         Launch().add(batch.kernel("jacobian"), ports, batch.count).run(system.threads)
-        last, first = len(self._x) - 1, 0
+        last = len(self._x) - 1
+        first = 0
         can_move = self._suspects.problem.structure.numbers != NONE
         for members, dim in zip(batch.members(), batch.form.residual.dims, strict=True):
             starts = system.first_unknown[members]
@@ -193,7 +199,8 @@ class Simulation:
 
     def run(self, system: SparseSystem, in_fit: Mask) -> Verdicts:
         """`system` holds the factors that are in the fit. Only suspects get a verdict."""
-        count, x = system.unknown_count, self._x
+        count = system.unknown_count
+        x = self._x
         system.linearize()
         system.factorize(_WEAK_PRIOR)
         x[:count] = 0

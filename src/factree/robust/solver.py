@@ -58,13 +58,16 @@ def best_method(estimate: Estimate) -> tuple[str, Mask]:
     With landmarks, graduation is quicker, and can pull right a map whose odometry drifts far more
     than its noise allows. Many false sightings can mislead it, so then both are tried.
     """
-    suspects, start = estimate.suspects, estimate.values
+    suspects = estimate.suspects
+    start = estimate.values
     can_grow = estimate.can_judge
     if can_grow and not _are_mostly_sightings(suspects):
         return "consensus", grow_consensus(estimate)
     kept = reweighting.graduated_truncation(estimate) | ~suspects.mask
     if can_grow and (~kept).sum() > _DOUBTFUL_SHARE * suspects.mask.sum():
-        values, cost, estimate.values = estimate.values, _truncated_cost(estimate), start
+        values = estimate.values
+        cost = _truncated_cost(estimate)
+        estimate.values = start
         rival = grow_consensus(estimate)
         if _truncated_cost(estimate) < cost:
             return "consensus", rival
@@ -87,7 +90,8 @@ def solve_robustly(
     suspects = Suspects(Problem.of(graph), _handles(graph, trusted))
     if not suspects.mask.any():
         return replace(solve_batch(suspects.whole, options), robust=method or "consensus")
-    estimate, asked = Estimate(suspects, options), method
+    estimate = Estimate(suspects, options)
+    asked = method
 
     def run(estimate: Estimate) -> Mask:
         nonlocal method
@@ -98,7 +102,8 @@ def solve_robustly(
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
         kept = at_estimated_scales(estimate, run)
         doubtful = uncorroborated(estimate, kept)
-    problem, seconds = suspects.part(kept, suspects.whole), time.perf_counter() - began
+    problem = suspects.part(kept, suspects.whole)
+    seconds = time.perf_counter() - began
 
     def as_callers(solution: Solution) -> Solution:
         """As a solution of the whole job, from the caller's guess."""

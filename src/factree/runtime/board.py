@@ -18,8 +18,16 @@ from factree.runtime.simd import INTEGER, Code, intrinsic
 Board: TypeAlias = NDArray[np.int64]
 
 # Pieces are numbered through the board's life. Words that threads spin on have their own lines.
-_OFFERED, _CLAIMED, _FIRST, PIECES, SUBJECT, PROGRESS, _FINISHED = 0, 1, 2, 3, 4, 8, 16
-IS_OPEN, HELPERS, DEMAND = 24, 25, 26
+_OFFERED = 0
+_CLAIMED = 1
+_FIRST = 2
+PIECES = 3
+SUBJECT = 4
+PROGRESS = 8
+_FINISHED = 16
+IS_OPEN = 24
+HELPERS = 25
+DEMAND = 26
 NO_PIECE = -1
 
 
@@ -36,7 +44,9 @@ def _exchange(code: Code, span: Any, index: Any, old: Any, new: Any) -> Any:
 
 @inline
 def offer(board: Board, subject: int, pieces: int) -> None:
-    board[_FIRST], board[PIECES], board[SUBJECT] = board[_OFFERED], pieces, subject
+    board[_FIRST] = board[_OFFERED]
+    board[PIECES] = pieces
+    board[SUBJECT] = subject
     board[PROGRESS] = 0
     team.atomic_add(board, _OFFERED, pieces)
 

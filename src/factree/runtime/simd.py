@@ -13,7 +13,9 @@ from factree.runtime.host import LANES, has_feature
 from factree.runtime.spans import element_pointer
 
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
-_INT8, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_INT8 = ir.IntType(8)
+_INT32 = ir.IntType(32)
+_INT64 = ir.IntType(64)
 _CONTRACT = ["contract"]
 
 
@@ -38,7 +40,8 @@ class Vector:
     """A vector value in the code being written, with arithmetic operators."""
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self._builder, self.value = builder, value
+        self._builder = builder
+        self.value = value
 
     def _apply(self, operation: str, other: "Vector") -> "Vector":
         result = getattr(self._builder, operation)(self.value, other.value, flags=_CONTRACT)
@@ -69,7 +72,8 @@ class Code:
     """Writes the body of an intrinsic. A place is a span, an index and a constant offset."""
 
     def __init__(self, context: Any, builder: Any) -> None:
-        self._context, self.builder = context, builder
+        self._context = context
+        self.builder = builder
 
     def pointer(self, span: Any, index: Any, offset: int = 0, count: int = 1) -> Any:
         index = self.builder.add(index, _INT64(offset))

@@ -24,7 +24,10 @@ from factree.runtime.simd import INTEGER, Code, intrinsic
 
 T = TypeVar("T")
 
-_CLAIMED, _SEATED, _FINISHED = 0, 1, 8  # the busy two on separate cache lines
+# The busy two on separate cache lines.
+_CLAIMED = 0
+_SEATED = 1
+_FINISHED = 8
 
 # Waking a sleeping thread takes as long as a phase of a small solve, so a helper stays awake for
 # about a millisecond after each job.
@@ -162,7 +165,8 @@ def each(function: Callable[[Any], T], items: Sequence[Any], threads: int) -> li
     if threads <= 1:
         return list(map(function, items))
     results: list[Any] = [None] * len(items)
-    claims, endings = itertools.count(), queue.SimpleQueue[BaseException | None]()
+    claims = itertools.count()
+    endings = queue.SimpleQueue[BaseException | None]()
 
     def work() -> None:
         while (index := next(claims)) < len(items):

@@ -67,7 +67,8 @@ def _observers(
     points = np.arange(len(turns)).repeat(lengths)
     place = np.arange(len(points)) - (lengths.cumsum() - lengths)[points]
     # A point's range of cameras is cut into as many parts as it has observers, one from each.
-    width, length = widths[points], lengths[points]
+    width = widths[points]
+    length = lengths[points]
     offsets = rng.integers(place * width // length, (place + 1) * width // length)
     firsts = np.rint(turns * cameras - (widths - 1) / 2).astype(int)
     return np.sort(points * cameras + (firsts[points] + offsets) % cameras) % cameras, points
@@ -108,7 +109,8 @@ def simulate_bundle(
     if points > most or max(points * track_length, 4 * cameras) > most:
         raise LimitError(f"A simulation on this machine has at most {most:,} observations.")
     rng = np.random.default_rng(seed)
-    true_cameras, turns = _cameras(cameras, rng), np.sort(rng.random(points))
+    true_cameras = _cameras(cameras, rng)
+    turns = np.sort(rng.random(points))
     facing = turns + rng.normal(0, 0.05, points)
     true_points = _ring(facing, rng.uniform(4, 20, points), rng.uniform(-4, 14, points))
     observers, seen = _observers(
@@ -124,7 +126,9 @@ def simulate_bundle(
         np.mean((_pixels(*moved, observers[some], seen[some]) - exact[some]) ** 2)
     )
 
-    camera, point, graph = Variables("camera", BalCamera), Variables("point", Vec(3)), Graph()
+    camera = Variables("camera", BalCamera)
+    point = Variables("point", Vec(3))
+    graph = Graph()
     graph.set(camera[0:cameras], true_cameras + scale * camera_errors)
     graph.set(point[0:points], true_points + scale * point_errors)
     exact += rng.normal(0, pixel_sigma, exact.shape)

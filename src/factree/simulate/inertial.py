@@ -15,7 +15,9 @@ from factree.simulate.counts import require_count
 
 MOST_SAMPLES = 20_000_000
 
-_RADIUS, _PACE = 5.0, 0.4  # m, rad/s
+# M, rad/s.
+_RADIUS = 5.0
+_PACE = 0.4
 _INSTANT = 1e-3  # seconds, for central differences
 
 
@@ -32,7 +34,8 @@ class SimulatedImu(NamedTuple):
 
 def _flight(times: Floats) -> SE3:
     """A circle, with enough sway about every axis that the biases can be told from a tilt."""
-    angle, radius = _PACE * times, _RADIUS + 0.5 * np.sin(1.1 * times)
+    angle = _PACE * times
+    radius = _RADIUS + 0.5 * np.sin(1.1 * times)
     place = radius * np.cos(angle), radius * np.sin(angle), 0.5 * np.sin(0.9 * times)
     sway = 0.3 * np.sin(1.3 * times), 0.2 * np.sin(0.7 * times), angle + 0.3 * np.sin(times)
     return SE3.from_parts(

@@ -47,7 +47,8 @@ def _drive(
 def _revisits(positions: NDArray[Any], window: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Each pose that stands where one of the last `window` did, and the latest such one."""
     order = np.lexsort(positions.T)
-    earlier, later = order[:-1], order[1:]
+    earlier = order[:-1]
+    later = order[1:]
     closes = (positions[earlier] == positions[later]).all(axis=1) & (later - earlier <= window)
     by_time = np.argsort(later[closes])
     return earlier[closes][by_time], later[closes][by_time]
@@ -56,7 +57,8 @@ def _revisits(positions: NDArray[Any], window: int) -> tuple[NDArray[np.intp], N
 def _dead_reckoning(odometry: Any) -> Any:
     """The running product of the steps after the identity, by doubling."""
     group = type(odometry)
-    poses, reach = np.vstack([group.identity().params, odometry.params]), 1
+    poses = np.vstack([group.identity().params, odometry.params])
+    reach = 1
     while reach < len(poses):
         poses[reach:] = (group(poses[:-reach]) @ group(poses[reach:])).normalized().params
         reach *= 2
@@ -97,11 +99,13 @@ def simulate_pose_graph(
 
     truth: Any
     if dimensions == 2:
-        kind, sigmas = g2o.edge_se2, [translation_sigma] * 2 + [rotation_sigma]
+        kind = g2o.edge_se2
+        sigmas = [translation_sigma] * 2 + [rotation_sigma]
         truth = SE2.from_xytheta(np.column_stack([positions, headings * np.pi / 2])).normalized()
         errors: Any = SE2.from_xytheta(rng.normal(0, sigmas, (len(a), 3)))
     else:
-        kind, sigmas = g2o.edge_se3, [translation_sigma] * 3 + [rotation_sigma / 2] * 3
+        kind = g2o.edge_se3
+        sigmas = [translation_sigma] * 3 + [rotation_sigma / 2] * 3
         sway = rng.normal(0, 0.1, (poses, 2)) * (np.arange(poses) > 0)[:, np.newaxis]
         attitude = SO3.from_rpy(np.column_stack([sway, headings * np.pi / 2]))
         truth = SE3.from_parts(translation=positions, rotation=attitude)
@@ -109,7 +113,8 @@ def simulate_pose_graph(
         errors = SE3.from_parts(translation=draws[:, :3], rotation=SO3.exp(2 * draws[:, 3:]))
     measured = (truth[a].inverse() @ truth[b] @ errors.inverse()).normalized()
 
-    x, graph = Variables("pose", type(truth)), Graph()
+    x = Variables("pose", type(truth))
+    graph = Graph()
     graph.set(x[0:poses], _dead_reckoning(measured[: poses - 1]))
     graph.fix(x[0])
     graph.add(kind(x[a], x[b], measured, noise=Noise.sigma(sigmas)))

@@ -38,13 +38,17 @@ def _set_key(keys: NDArray[np.int64], variable: int, key: int) -> None:
 @inline
 def _enter(q: Quotient, queue: _Queue, variable: int, visit: int) -> int:
     """Queue a variable by the total weight of its neighbours. Returns the entries that it read."""
-    node, degree, work = q.nodes[variable], 0, 0
+    node = q.nodes[variable]
+    degree = 0
+    work = 0
     queue.seen[variable] = visit
     for k in range(node.element_count + 1):
-        begin, end = node.start + k, node.start + node.length
+        begin = node.start + k
+        end = node.start + node.length
         if k < node.element_count:
             element = q.nodes[q.lists[node.start + k]]
-            begin, end = element.start, element.start + (element.length if element.outside else 0)
+            begin = element.start
+            end = element.start + (element.length if element.outside else 0)
         work += end - begin
         for at in range(begin, end):
             other = q.lists[at]
@@ -70,25 +74,30 @@ def _order_some(
     q, graph, weights, groups, queue, order = spans((q, graph, weights, groups, queue, order))
     ordered, first_group, stale, visit, total, top, stamp = progress
     if stamp == 0:
-        total, top, stamp = quotient.set_up(q, graph, weights, groups, np.inf), len(graph.items), 2
+        total = quotient.set_up(q, graph, weights, groups, np.inf)
+        top = len(graph.items)
+        stamp = 2
     leaves = len(queue.keys) >> 1
     for group in range(first_group, len(q.group_heads)):
         variable = NONE if stale else q.group_heads[group]
         while variable != NONE:
-            queue.stale[stale], stale = variable, stale + 1
+            queue.stale[stale] = variable
+            stale = stale + 1
             variable = q.nodes[variable].next_in_group
         while stale or queue.keys[1] != _OUT:
             while stale:
                 if work < 0:
                     return ordered, group, stale, visit, total, top, stamp
-                stale, visit = stale - 1, visit + 1
+                stale = stale - 1
+                visit = visit + 1
                 work -= _enter(q, queue, queue.stale[stale], visit)
             least = queue.keys[1] >> 32
             while queue.keys[1] >> 32 == least:
                 index = queue.keys[1] & 0xFFFFFFFF
                 _set_key(queue.keys, index, _OUT)
                 pivot = q.nodes[index]
-                pivot.weight, pivot.group = 0, _NO_GROUP
+                pivot.weight = 0
+                pivot.group = _NO_GROUP
                 if top + len(order) > len(q.lists):
                     top = quotient.compact_elements(q, order, ordered, len(graph.items))
                 quotient.form_element(q, pivot, top)
@@ -98,10 +107,14 @@ def _order_some(
                     quotient.prune(q, neighbour, index, stamp)
                     if queue.keys[leaves + neighbour] != _OUT:
                         _set_key(queue.keys, neighbour, _OUT)
-                        queue.stale[stale], stale = neighbour, stale + 1
+                        queue.stale[stale] = neighbour
+                        stale = stale + 1
                 quotient.requeue(q, pivot, total, 0)
-                top, stamp, pivot.outside = top + pivot.length, stamp + total + 1, 1
-                order[ordered], ordered = index, ordered + 1
+                top = top + pivot.length
+                stamp = stamp + total + 1
+                pivot.outside = 1
+                order[ordered] = index
+                ordered = ordered + 1
                 if not multiple:
                     break
     return ordered, len(q.group_heads), stale, visit, total, top, stamp
@@ -109,12 +122,14 @@ def _order_some(
 
 def exact_minimum_degree(graph: Lists, groups: Indices, *, multiple: bool) -> Indices:
     """The degree is the count of neighbours, and ties go to the lowest index."""
-    count, order = len(groups), indices(len(groups))
+    count = len(groups)
+    order = indices(len(groups))
     if count:
         room, weights = quotient_for(graph, np.ones(count, np.int32), groups)
         keys = np.full(2 << count.bit_length(), _OUT, np.int64)
         queue = _Queue(keys, indices(count), np.zeros(count, np.int64))
-        arguments, progress = (room, graph, weights, groups, queue, multiple, order), _START
+        arguments = (room, graph, weights, groups, queue, multiple, order)
+        progress = _START
         while progress[0] < count:
             progress = _order_some(*arguments, progress, _WORK_PER_CALL)
     return order

@@ -35,7 +35,9 @@ def _grow(
         if reached[variable]:
             forest.variables[given] = variable
             given += 1
-    head, count, next_root = 0, given, 0
+    head = 0
+    count = given
+    next_root = 0
     while head < count or next_root < len(roots):
         if head == count:
             root = roots[next_root]
@@ -43,7 +45,9 @@ def _grow(
             if reached[root] or arcs.start[root] == arcs.start[root + 1]:
                 continue
             reached[root] = True
-            forest.variables[count], forest.parents[count], forest.arcs[count] = root, NONE, NONE
+            forest.variables[count] = root
+            forest.parents[count] = NONE
+            forest.arcs[count] = NONE
             count += 1
         parent = forest.variables[head]
         head += 1
@@ -66,7 +70,8 @@ def grow_forest(a: Indices, b: Indices, reached: NDArray[np.bool_], roots: Indic
     Whenever that stalls, the next of `roots` that has an edge and is not reached starts a tree.
     """
     ends = indices(2 * len(a))
-    ends[::2], ends[1::2] = a, b
+    ends[::2] = a
+    ends[1::2] = b
     arcs = Lists(np.zeros(len(reached) + 1, np.int32), indices(len(ends)))
     forest = Forest(*np.zeros((4, len(reached)), np.int32))
     given, count = _grow(ends, arcs, reached, roots, forest)

@@ -47,7 +47,8 @@ def _count_pairs(factors: Lists, counts: Indices) -> int:
     factors, counts = spans((factors, counts))
     total = 0
     for factor in range(len(factors.start) - 1):
-        begin, end = factors.start[factor], factors.start[factor + 1]
+        begin = factors.start[factor]
+        end = factors.start[factor + 1]
         for slot in range(begin, end):
             if factors.items[slot] != NONE:
                 counts[factors.items[slot]] += end - begin - 1
@@ -70,7 +71,8 @@ def _list_neighbours(factors: Lists, graph: Lists, last_owner: Indices) -> None:
                     prepend(graph, b, a)
     kept = 0
     for variable in range(len(last_owner)):
-        begin, end = graph.start[variable], graph.start[variable + 1]
+        begin = graph.start[variable]
+        end = graph.start[variable + 1]
         graph.start[variable] = kept
         last_owner[variable] = variable
         for at in range(begin, end):

@@ -19,7 +19,8 @@ from factree.symbolic.graph import Lists, indices
 HOPELESS = 2.0**50  # entries in all cliques together
 
 _SIZE_WEIGHTED_FILL, _PLAIN_FILL, _CLIQUE_SIZE = range(3)
-_NEEDS_ROOM, _PAUSED = -1, -2
+_NEEDS_ROOM = -1
+_PAUSED = -2
 _STEPS_TO_A_PAUSE = 1 << 25  # Ctrl-C is seen only between kernels
 _ENTRIES_PER_STEP = 8  # a step of the search must be worth this many entries of the cliques
 _STEPS_PER_CALL = 2000
@@ -68,23 +69,29 @@ def _precedes(a: Any, b: Any) -> bool:
 
 @subroutine
 def _sift(search: _Search, variable: int, place: int) -> None:
-    nodes, heap, waiting = search.nodes, search.heap, search.progress[0].waiting
+    nodes = search.nodes
+    heap = search.heap
+    waiting = search.progress[0].waiting
     while place and _precedes(nodes[variable], nodes[heap[(place - 1) >> 1]]):
         heap[place] = heap[(place - 1) >> 1]
-        nodes[heap[place]].place, place = place, (place - 1) >> 1
+        nodes[heap[place]].place = place
+        place = (place - 1) >> 1
     while 2 * place + 1 < waiting:
         child = 2 * place + 1
         child += child + 1 < waiting and _precedes(nodes[heap[child + 1]], nodes[heap[child]])
         if not _precedes(nodes[heap[child]], nodes[variable]):
             break
         heap[place] = heap[child]
-        nodes[heap[place]].place, place = place, child
-    heap[place], nodes[variable].place = variable, place
+        nodes[heap[place]].place = place
+        place = child
+    heap[place] = variable
+    nodes[variable].place = place
 
 
 @subroutine
 def _rescore(search: _Search, variable: int) -> None:
-    node, progress = search.nodes[variable], search.progress[0]
+    node = search.nodes[variable]
+    progress = search.progress[0]
     if node.fill == 0:  # eliminating it costs nothing that could be avoided
         node.score = -1 / (1 + node.clique_bits)
     else:
@@ -100,7 +107,8 @@ def _rescore(search: _Search, variable: int) -> None:
 
 @subroutine
 def _mark_neighbours(search: _Search, variable: int) -> int:
-    node, progress = search.nodes[variable], search.progress[0]
+    node = search.nodes[variable]
+    progress = search.progress[0]
     progress.stamp += 1
     progress.steps += node.length
     kept = wide(node.start)
@@ -115,19 +123,23 @@ def _mark_neighbours(search: _Search, variable: int) -> int:
 
 @inline
 def _note_change(search: _Search, variable: int) -> None:
-    node, progress = search.nodes[variable], search.progress[0]
+    node = search.nodes[variable]
+    progress = search.progress[0]
     if node.next_changed == variable:
-        node.next_changed, progress.changed = progress.changed, variable
+        node.next_changed = progress.changed
+        progress.changed = variable
 
 
 @subroutine
 def _set_up(search: _Search, graph: Lists, sizes: Indices, groups: Indices) -> None:
-    nodes, progress = search.nodes, search.progress[0]
+    nodes = search.nodes
+    progress = search.progress[0]
     for variable in range(len(nodes)):
         node = nodes[variable]
         node.weight = sizes[variable] if progress.trial % 3 == _SIZE_WEIGHTED_FILL else 1
         node.clique_bits = node.bits = math.log2(sizes[variable])
-        node.start, node.group = graph.start[variable], groups[variable]
+        node.start = graph.start[variable]
+        node.group = groups[variable]
         node.room = node.length = graph.start[variable + 1] - node.start
         node.around = node.fill = node.mark = 0
         node.place = node.next_changed = variable
@@ -140,7 +152,8 @@ def _set_up(search: _Search, graph: Lists, sizes: Indices, groups: Indices) -> N
             node.around += neighbour.weight
             node.clique_bits += neighbour.bits
     for variable in range(len(nodes)):  # each edge reads its shorter list, so hubs are cheap
-        node, stamp = nodes[variable], _mark_neighbours(search, variable)
+        node = nodes[variable]
+        stamp = _mark_neighbours(search, variable)
         for at in range(node.start, node.start + node.length):
             other = nodes[search.lists[at]]
             if other.length + (search.lists[at] > variable) <= node.length:
@@ -155,7 +168,9 @@ def _set_up(search: _Search, graph: Lists, sizes: Indices, groups: Indices) -> N
 
 @subroutine
 def _attach(search: _Search, variable: int, neighbour: int, shared_weight: float) -> bool:
-    node, other, progress = search.nodes[variable], search.nodes[neighbour], search.progress[0]
+    node = search.nodes[variable]
+    other = search.nodes[neighbour]
+    progress = search.progress[0]
     if node.length == node.room:
         node.room = 2 * node.room + 2
         if progress.top + node.room > len(search.lists):
@@ -174,7 +189,8 @@ def _attach(search: _Search, variable: int, neighbour: int, shared_weight: float
 
 @inline
 def _join_neighbours(search: _Search, pivot: Any) -> bool:
-    nodes, end = search.nodes, pivot.start + pivot.length
+    nodes = search.nodes
+    end = pivot.start + pivot.length
     for at in range(pivot.start, end - 1):  # the last list is read least, so a hub goes there
         if nodes[search.lists[at]].length > nodes[search.lists[end - 1]].length:
             search.lists[at], search.lists[end - 1] = search.lists[end - 1], search.lists[at]
@@ -217,9 +233,12 @@ def _try_order(
     `entries` is 0 at the start, or what it returned when it paused.
     """
     search, graph, sizes, groups, order = spans((search, graph, sizes, groups, order))
-    nodes, progress = search.nodes, search.progress[0]
+    nodes = search.nodes
+    progress = search.progress[0]
     if entries == 0:
-        progress.top, progress.changed, progress.trial = len(graph.items), NONE, trial
+        progress.top = len(graph.items)
+        progress.changed = NONE
+        progress.trial = trial
         progress.waiting = progress.stamp = progress.steps = 0
         _set_up(search, graph, sizes, groups)
     pause = progress.steps + _STEPS_TO_A_PAUSE
@@ -245,7 +264,8 @@ def _try_order(
             _note_change(search, search.lists[at])
         while progress.changed != NONE:
             variable = progress.changed
-            progress.changed, nodes[variable].next_changed = nodes[variable].next_changed, variable
+            progress.changed = nodes[variable].next_changed
+            nodes[variable].next_changed = variable
             if nodes[variable].place != NONE:
                 _rescore(search, variable)
     return entries, progress.steps
@@ -273,11 +293,16 @@ def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) ->
     groups = np.zeros(count, np.int32) if groups is None else groups
     lists = indices(8 * len(graph.items) + 64)
     search = _Search(np.empty(count, _NODE), lists, indices(count), np.empty(1, _PROGRESS))
-    best, least, spent, trial = None, HOPELESS, 0, 0
+    best = None
+    least = HOPELESS
+    spent = 0
+    trial = 0
     while True:
         sweeps = trial == 1 and least > _WORTH_A_SWEEP and len(graph.items)
-        order, tried_groups = indices(count), _sweep_groups(graph, groups) if sweeps else groups
-        entries, steps = 0.0, _PAUSED
+        order = indices(count)
+        tried_groups = _sweep_groups(graph, groups) if sweeps else groups
+        entries = 0.0
+        steps = _PAUSED
         while steps == _PAUSED:
             task = graph, sizes, tried_groups, trial, least
             entries, steps = _try_order(search, *task, order, entries)
@@ -285,7 +310,9 @@ def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) ->
             search = search._replace(lists=indices(2 * len(search.lists)))
             continue
         if entries < least:
-            best, least = Ordering(order, entries), entries
-        spent, trial = spent + steps + _STEPS_PER_CALL, trial + 1
+            best = Ordering(order, entries)
+            least = entries
+        spent = spent + steps + _STEPS_PER_CALL
+        trial = trial + 1
         if spent > min(least / _ENTRIES_PER_STEP, _MOST_STEPS) or (best is None and trial > 1):
             return best

@@ -34,7 +34,8 @@ def _order_some(
     ordered, first_group, waiting, total, top, stamp = progress
     if stamp == 0:
         total = quotient.set_up(q, graph, weights, groups, 16 + 10 * math.sqrt(len(order)))
-        top, stamp = len(graph.items), 2
+        top = len(graph.items)
+        stamp = 2
     for group in range(first_group, len(q.group_heads)):
         lowest = 0
         if waiting == 0:
@@ -51,7 +52,8 @@ def _order_some(
             pivot_index = q.score_heads[lowest]
             pivot = q.nodes[pivot_index]
             quotient.dequeue(q, pivot)
-            weight, pivot.weight = pivot.weight, 0
+            weight = pivot.weight
+            pivot.weight = 0
             if top + len(order) > len(q.lists):
                 top = quotient.compact_elements(q, order, ordered, len(graph.items))
             quotient.form_element(q, pivot, top)

@@ -35,7 +35,8 @@ class OrderingCost(NamedTuple):
 
 
 def _operations(tree: EliminationTree) -> float:
-    size, separator = tree.size.astype(np.float64), tree.separator_size
+    size = tree.size.astype(np.float64)
+    separator = tree.separator_size
     return float((size * (size * size / 3 + separator * (size + separator))).sum())
 
 

@@ -46,8 +46,11 @@ class Quotient(NamedTuple):
 
 @inline
 def enqueue(q: Quotient, variable: int, score: int) -> None:
-    node, head = q.nodes[variable], q.score_heads[score]
-    node.bucket, node.next, node.previous = score, head, NONE
+    node = q.nodes[variable]
+    head = q.score_heads[score]
+    node.bucket = score
+    node.next = head
+    node.previous = NONE
     if head != NONE:
         q.nodes[head].previous = variable
     q.score_heads[score] = variable
@@ -74,7 +77,8 @@ def _adopt(q: Quotient, leader: Any, variable: int) -> None:
 
 def quotient_for(graph: Lists, sizes: Indices, groups: Indices) -> tuple[Quotient, Indices]:
     """Room to order a graph, and its variables' weights."""
-    count, node_count = len(sizes), len(graph.start) - 1
+    count = len(sizes)
+    node_count = len(graph.start) - 1
     weights = sizes // np.gcd.reduce(sizes[:1] if sizes.min() == sizes.max() else sizes)
     quotient = Quotient(
         nodes=np.empty(node_count, NODE),
@@ -95,21 +99,26 @@ def set_up(q: Quotient, graph: Lists, weights: Indices, groups: Indices, dense: 
     Lists after the variables' are elements from the start. A variable's own list names them
     before its neighbours.
     """
-    count, total = len(weights), 0
+    count = len(weights)
+    total = 0
     for index in range(len(q.nodes)):
         node = q.nodes[index]
         node.start = graph.start[index]
         node.length = graph.start[index + 1] - node.start
-        node.weight, node.outside = 0, index >= count
+        node.weight = 0
+        node.outside = index >= count
         if index < count:
             node.weight = weights[index] if node.length < dense else 0
             node.element_count = 0
-            node.next_member, node.last_member = NONE, index
-            node.group, node.next_in_group = groups[index], q.group_heads[groups[index]]
+            node.next_member = NONE
+            node.last_member = index
+            node.group = groups[index]
+            node.next_in_group = q.group_heads[groups[index]]
             q.group_heads[node.group] = index
             total += node.weight
     for index in range(len(q.nodes) - 1, -1, -1):
-        node, degree = q.nodes[index], 0
+        node = q.nodes[index]
+        degree = 0
         for at in range(node.start, node.start + node.length):
             q.lists[at] = graph.items[at]
             other = q.nodes[graph.items[at]]
@@ -134,14 +143,17 @@ def compact_elements(q: Quotient, order: Indices, ordered: int, top: int) -> int
 @inline
 def form_element(q: Quotient, pivot: Any, top: int) -> None:
     """List the pivot's neighbours from `top` on, absorbing its elements."""
-    end, weight = top, 0
+    end = top
+    weight = 0
     for k in range(pivot.element_count + 1):
         if k < pivot.element_count:
             element = q.nodes[q.lists[pivot.start + k]]
-            begin, length = element.start, element.length
+            begin = element.start
+            length = element.length
             element.outside = 0
         else:
-            begin, length = pivot.start + k, pivot.length - k
+            begin = pivot.start + k
+            length = pivot.length - k
         for at in range(begin, begin + length):
             node = q.nodes[q.lists[at]]
             if node.weight > 0:
@@ -151,7 +163,9 @@ def form_element(q: Quotient, pivot: Any, top: int) -> None:
                 end += 1
                 if node.group == pivot.group:
                     dequeue(q, node)
-    pivot.start, pivot.length, pivot.degree = top, end - top, weight
+    pivot.start = top
+    pivot.length = end - top
+    pivot.degree = weight
 
 
 @inline
@@ -168,8 +182,12 @@ def measure_elements(q: Quotient, pivot: Any, stamp: int) -> None:
 @inline
 def prune(q: Quotient, variable: int, pivot_index: int, stamp: int) -> None:
     """Drop what the new element covers from a neighbour's list, and bound its degree."""
-    node, pivot = q.nodes[variable], q.nodes[pivot_index]
-    start, kept, degree, checksum = node.start, wide(node.start), 0, 0
+    node = q.nodes[variable]
+    pivot = q.nodes[pivot_index]
+    start = node.start
+    kept = wide(node.start)
+    degree = 0
+    checksum = 0
     for at in range(start, start + node.element_count):
         item = q.lists[at]
         element = q.nodes[item]
@@ -195,7 +213,8 @@ def prune(q: Quotient, variable: int, pivot_index: int, stamp: int) -> None:
     # The list lost the pivot or an absorbed element, so there is room for the new element.
     q.lists[kept] = q.lists[elements_end]
     q.lists[elements_end] = pivot_index
-    node.element_count, node.length = elements_end - start + 1, kept - start + 1
+    node.element_count = elements_end - start + 1
+    node.length = kept - start + 1
     node.degree = min(node.degree, degree)
     node.bucket = checksum & (len(q.hash_heads) - 1)
     node.next = q.hash_heads[node.bucket]

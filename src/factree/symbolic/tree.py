@@ -50,15 +50,18 @@ def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices, first: int,
     It starts at row `first`, and stops after `most` blocks or so. Returns the next row.
     """
     graph, tree, visitor = spans((graph, tree, visitor))
-    count, blocks = len(tree.order), 0
+    count = len(tree.order)
+    blocks = 0
     for k in range(0 if first else count):
         tree.position[tree.order[k]] = k
     for k in range(first, count):
         if blocks > most:
             return k
-        tree.parent[k], visitor[k] = NONE, k
+        tree.parent[k] = NONE
+        visitor[k] = k
         tree.separator_count[k] = tree.separator_size[k] = 0
-        variable, size = tree.order[k], tree.size[k]
+        variable = tree.order[k]
+        size = tree.size[k]
         for at in range(graph.start[variable], graph.start[variable + 1]):
             node = min(tree.position[graph.items[at]], k)
             while visitor[node] != k:
@@ -146,20 +149,23 @@ def _number_cliques(tree: EliminationTree, cliques: CliqueTree, s: Scratch) -> N
     A clique takes the end of its range. Its largest child takes the start, which keeps few update
     matrices waiting at a time, and the other children fill in from the end.
     """
-    free_position, free_clique = len(tree.order), len(cliques.parent)
+    free_position = len(tree.order)
+    free_clique = len(cliques.parent)
     cliques.first_frontal[free_clique] = free_position
     cliques.separators.start[free_clique] = 0
     for k in range(len(tree.order) - 1, -1, -1):
         if s.top[k] == k:
             parent = above = NONE
             if tree.parent[k] == NONE:
-                position_end, clique_end = free_position, free_clique
+                position_end = free_position
+                clique_end = free_clique
                 free_position -= s.variables_below[k]
                 free_clique -= s.cliques_below[k]
             else:
                 above = s.top[tree.parent[k]]
                 parent = s.clique_at[s.frontals[above]]
-                position_end, clique_end = s.next_position[above], s.next_clique[above]
+                position_end = s.next_position[above]
+                clique_end = s.next_clique[above]
                 if s.largest_child[above] == k:
                     position_end = s.variables_below[above] + s.variables_below[k]
                     clique_end = s.cliques_below[above] + s.cliques_below[k]
@@ -167,7 +173,8 @@ def _number_cliques(tree: EliminationTree, cliques: CliqueTree, s: Scratch) -> N
                     s.next_position[above] -= s.variables_below[k]
                     s.next_clique[above] -= s.cliques_below[k]
             clique = clique_end - 1
-            cliques.parent[clique], cliques.first_child[clique] = parent, NONE
+            cliques.parent[clique] = parent
+            cliques.first_child[clique] = NONE
             cliques.separators.start[clique] = tree.separator_count[k]
             cliques.first_frontal[clique] = s.next_position[k] = position_end - s.frontals[k]
             s.next_clique[k] = clique
@@ -192,7 +199,8 @@ def _link_cliques(graph: Lists, cliques: CliqueTree, clique_at: Indices, visitor
             cliques.first_child[parent] = clique
     counts_to_ends(cliques.separators.start)
     for k in range(len(cliques.order) - 1, -1, -1):
-        variable, own = cliques.order[k], clique_at[k]
+        variable = cliques.order[k]
+        own = clique_at[k]
         visitor[own] = k
         for at in range(graph.start[variable], graph.start[variable + 1]):
             clique = min(clique_at[cliques.position[graph.items[at]]], own)
@@ -237,14 +245,16 @@ def form_cliques(
 
 def one_clique(variable_count: int, factors: Indices) -> CliqueTree:
     """All the variables in their own order, with the listed factors."""
-    order, ends = np.arange(variable_count, dtype=np.int32), np.array([0, variable_count], np.int32)
+    order = np.arange(variable_count, dtype=np.int32)
+    ends = np.array([0, variable_count], np.int32)
     homes = Lists(np.array([0, len(factors)], np.int32), factors)
     return CliqueTree(order, order, ends, _NO_CLIQUE, _NO_CLIQUE, _NO_CLIQUE, _NO_SEPARATOR, homes)
 
 
 def clique_tree(factors: Lists, graph: Lists, tree: EliminationTree) -> CliqueTree:
     """The cliques that `tree.joins_parent` marks out, in an order with the same fill."""
-    count, factor_count = len(tree.order), len(factors.start) - 1
+    count = len(tree.order)
+    factor_count = len(factors.start) - 1
     separator_counts = tree.separator_count[~tree.joins_parent]
     clique_count = len(separator_counts)
     order, position = indices(2 * count).reshape(2, count)

@@ -16,10 +16,13 @@ class DiagonalBlocks:
     """A symmetric block for each variable of a family, and minus its inverse after shifts."""
 
     def __init__(self, layout: Layout, family: Family, diagonal: Array, shifts: Array) -> None:
-        self._layout, self._family, size = layout, family, family.space.dim
+        self._layout = layout
+        self._family = family
+        size = family.space.dim
         self.lower = cupy.empty((family.count, size * (size - 1) // 2))
         self.inverses = cupy.empty((family.count, size * size))
-        own_diagonal, own_shifts = layout.rows_in(diagonal, family), layout.rows_in(shifts, family)
+        own_diagonal = layout.rows_in(diagonal, family)
+        own_shifts = layout.rows_in(shifts, family)
         ports = [Port(own_diagonal), Port(self.lower), Port(own_shifts), Port(self.inverses)]
         self.determinants = cupy.ones((family.count, 1))
         ports.append(Port(self.determinants))
@@ -43,7 +46,9 @@ class Complement:
         self.sums = [sums_of(layout, factors) for factors in layout.factors]
         self._collect = self._product("kept", "point")
         self._spread = self._product("all", "kept")
-        self.points, self._move_points, self._summation = None, Launch(), Launch()
+        self.points = None
+        self._move_points = Launch()
+        self._summation = Launch()
         if layout.points is not None:
             self.points = DiagonalBlocks(layout, layout.points, self.diagonal, self.shifts)
             self.points.add_product(self._move_points, self._total, self._x)
@@ -55,7 +60,8 @@ class Complement:
         """What adds a block of H, times `_x`, to `_total`."""
         launch = Launch()
         for factors, sums in zip(self.layout.factors, self.sums, strict=True):
-            sources, targets = factors.shape.slots(columns), factors.shape.slots(rows)
+            sources = factors.shape.slots(columns)
+            targets = factors.shape.slots(rows)
             if sources and targets:
                 sums.add_product(launch, self._x, sources, self._total, targets)
         return launch
@@ -75,7 +81,8 @@ class Complement:
 
     def _eliminate(self, kept: Array | float, gradient: Array | float) -> None:
         """Set `_x` to `kept`, and the points' steps that are best for it."""
-        self._x[: self.layout.kept_size], self._total[:] = kept, gradient
+        self._x[: self.layout.kept_size] = kept
+        self._total[:] = gradient
         self._collect.run()
         self._move_points.run()
 
@@ -97,6 +104,7 @@ class Complement:
         return self._x.copy()
 
     def curvature(self, vector: Array) -> float:
-        self._x[:], self._total[:] = vector, 0.0
+        self._x[:] = vector
+        self._total[:] = 0.0
         self._whole_product.run()
         return dot(vector, self._total)

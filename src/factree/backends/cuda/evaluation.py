@@ -15,7 +15,9 @@ class _DenseFactors:
     """Linear factors and marginal priors: traced coordinates of each variable, times a matrix."""
 
     def __init__(self, factors: Factors, is_relative: bool, values: Array, costs: Array) -> None:
-        self._factors, self._costs, batch = factors, costs, factors.batch
+        self._factors = factors
+        self._costs = costs
+        batch = factors.batch
         origins, matrices = map(factors.upload, batch.columns[len(factors.families) :][:2])
         self._weights = factors.upload(batch.weights)[:, 0]
         self._matrices = matrices.reshape(len(matrices), factors.shape.height, -1).transpose(
@@ -24,12 +26,12 @@ class _DenseFactors:
         self._slopes: list[
             Array
         ] = []  # by slot: (coordinate, [by it, by the frame, value], factor)
-        self._find_slopes, first, leader = Launch(), 0, factors.families[0]
+        self._find_slopes = Launch()
+        first = 0
+        leader = factors.families[0]
         for slot, (family, rows) in enumerate(zip(factors.families, factors.rows, strict=True)):
-            space, frame = (
-                family.space,
-                (leader.space, leader.shifts) if is_relative and slot else None,
-            )
+            space = family.space
+            frame = (leader.space, leader.shifts) if is_relative and slot else None
             slopes = cupy.empty(
                 (space.dim, space.dim + (frame[0].dim if frame else 0) + 1, len(rows))
             )
@@ -52,10 +54,12 @@ class _DenseFactors:
         return residuals
 
     def linearize(self) -> None:
-        jacobians, shape = self._factors.jacobians, self._factors.shape
+        jacobians = self._factors.jacobians
+        shape = self._factors.shape
         jacobians[:, -1] = self.evaluate()
         for slot, slopes in enumerate(self._slopes):
-            own, dim = shape.columns(slot), shape.dims[slot]
+            own = shape.columns(slot)
+            dim = shape.dims[slot]
             chained = (self._matrices[:, own, None] * slopes[:, :-1]).sum(axis=1)
             jacobians[:, own] = chained[:, :dim]
             jacobians[:, : chained.shape[1] - dim] += chained[:, dim:]
@@ -63,7 +67,8 @@ class _DenseFactors:
 
 
 def _input_ports(factors: Factors, host_values: Floats, values: Array) -> list[Port]:
-    variables, ports = zip(factors.families, factors.rows, strict=True), []
+    variables = zip(factors.families, factors.rows, strict=True)
+    ports = []
     for array, index in factors.batch.ports(host_values):
         if index is None:
             ports.append(Port(factors.upload(array)))
@@ -78,7 +83,9 @@ class DeviceEvaluator:
 
     def __init__(self, layout: Layout, host_values: Floats, values: Array) -> None:
         self._costs = cupy.empty((sum(factors.count for factors in layout.factors), 1))
-        self._evaluator, self._linearizer, first = Launch(), Launch(), 0
+        self._evaluator = Launch()
+        self._linearizer = Launch()
+        first = 0
         for factors in layout.factors:
             costs = self._costs[first : first + factors.count]
             form: Any = factors.batch.form

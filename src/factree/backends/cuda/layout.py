@@ -33,7 +33,8 @@ class Factors:
 
     def __init__(self, batch: Batch, points: Family | None) -> None:
         _require_supported(batch)
-        self.batch, self.count = batch, batch.count
+        self.batch = batch
+        self.count = batch.count
         self.families = [family for family, _ in batch.variables]
         point_slot = self.families.index(points) if points in self.families else None
         residual = batch.form.residual
@@ -88,14 +89,16 @@ class Layout:
 
     def rows_in(self, vector: Array, family: Family) -> Array:
         """A view of a vector of unknowns, with a row for each of a family's variables."""
-        first, dim = self.first_unknown[family], family.space.dim
+        first = self.first_unknown[family]
+        dim = family.space.dim
         return vector[first : first + family.count * dim].reshape(family.count, dim)
 
     def unknowns(self, factors: Factors) -> Array:
         """The unknown of each column of J, with shape (columns, factors)."""
         parts = []
         for family, rows in zip(factors.families, factors.rows, strict=True):
-            first, dim = self.first_unknown[family], family.space.dim
+            first = self.first_unknown[family]
+            dim = family.space.dim
             parts.append(cupy.arange(first, first + dim)[:, None] + rows.astype(np.int64) * dim)
         return cupy.concatenate(parts)
 

@@ -73,7 +73,8 @@ def indexed_coordinates_program(
 def step_program(space: Space, shift: bool) -> Program:
     """Ports: a value, its step, and 1 if it moves at all; the new value."""
     tape = Tape()
-    value, moves = tape.inputs(0, space.size), tape.input(2, 0) > 0
+    value = tape.inputs(0, space.size)
+    moves = tape.input(2, 0) > 0
     moved = trace_step(space, value, tape.inputs(1, space.dim), shift)
     return Program(3, [list(map(functools.partial(expr.where, moves), moved, value))])
 

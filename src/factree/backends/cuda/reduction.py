@@ -14,13 +14,15 @@ class IterativeReduction:
     """Conjugate gradients, preconditioned by the diagonal blocks of S."""
 
     def __init__(self, complement: Complement) -> None:
-        self._complement, layout = complement, complement.layout
+        self._complement = complement
+        layout = complement.layout
         self._diagonal, self._residual, self._solved = cupy.empty((3, layout.kept_size))
         self._blocks = {
             family: DiagonalBlocks(layout, family, self._diagonal, complement.shifts)
             for family in layout.kept_families
         }
-        self._summation, self._preconditioner = Launch(), Launch()
+        self._summation = Launch()
+        self._preconditioner = Launch()
         for blocks in self._blocks.values():
             blocks.add_product(self._preconditioner, self._residual, self._solved)
         lowers = {family: blocks.lower for family, blocks in self._blocks.items()}
@@ -42,7 +44,8 @@ class IterativeReduction:
         return -self._solved
 
     def solve(self, gradient: Array) -> ConjugateGradients:
-        complement, size = self._complement, len(gradient)
+        complement = self._complement
+        size = len(gradient)
         shifts = cupy.where(complement.layout.held[:size], 0.0, complement.shifts[:size])
         self._invert_blocks()
         most = most_iterations(size, complement.points is not None)
@@ -59,18 +62,21 @@ class DenseReduction:
     """Forms S by one matrix product with a dense W, and factorises it with cuSOLVER."""
 
     def __init__(self, complement: Complement) -> None:
-        self._complement, layout = complement, complement.layout
+        self._complement = complement
+        layout = complement.layout
         self._rows = cupy.empty((layout.kept_size, layout.size))  # [U W]
 
     def _form(self) -> Array:
-        complement, (size, width) = self._complement, self._rows.shape
+        complement = self._complement
+        (size, width) = self._rows.shape
         self._rows.fill(0)
         for factors in complement.layout.factors:
             unknowns = complement.layout.unknowns(factors)
             for own in map(factors.shape.columns, factors.shape.slots("kept")):
                 products = sum(row[own, None] * row[:-1] for row in factors.jacobians)
                 cupy.add.at(self._rows.ravel(), unknowns[own, None] * width + unknowns, products)
-        matrix, couplings = self._rows[:, :size], self._rows[:, size:]
+        matrix = self._rows[:, :size]
+        couplings = self._rows[:, size:]
         if complement.points is None:
             return matrix
         count = len(complement.points.inverses)
@@ -82,8 +88,10 @@ class DenseReduction:
     def solve(self, gradient: Array) -> Array:
         from cupyx.scipy.linalg import solve_triangular
 
-        size, matrix = len(gradient), self._form()
-        held, everyone = self._complement.layout.held[:size], cupy.arange(size)
+        size = len(gradient)
+        matrix = self._form()
+        held = self._complement.layout.held[:size]
+        everyone = cupy.arange(size)
         matrix = cupy.where(held[:, None] | held, 0.0, matrix)
         matrix[everyone, everyone] += cupy.where(held, 1.0, self._complement.shifts[:size])
         downhill = cupy.where(held, 0.0, -gradient)

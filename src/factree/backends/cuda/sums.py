@@ -20,7 +20,9 @@ class UnrolledSums:
     """By traced programs, with a thread for each factor."""
 
     def __init__(self, layout: Layout, factors: Factors) -> None:
-        self._layout, self._factors, self._shape = layout, factors, factors.shape
+        self._layout = layout
+        self._factors = factors
+        self._shape = factors.shape
 
     def _port(self, vector: Array, slot: int) -> Port:
         return self._layout.port(vector, self._factors, slot)
@@ -47,7 +49,8 @@ class UnrolledSums:
         self, launch: Launch, inverses: Array, diagonal: Array, lowers: Mapping[Family, Array]
     ) -> None:
         """The kept variables' blocks of S, given -V^-1."""
-        factors, shape = self._factors, self._shape
+        factors = self._factors
+        shape = self._shape
         ports = [Port(inverses, factors.rows[slot]) for slot in shape.slots("point")]
         for slot in shape.slots("kept"):
             lower = Port(lowers[factors.families[slot]], factors.rows[slot])
@@ -60,9 +63,11 @@ class LoopedSums:
     """The same by array operations, for factors that are too wide to unroll."""
 
     def __init__(self, layout: Layout, factors: Factors) -> None:
-        self._factors, self._shape = factors, factors.shape
+        self._factors = factors
+        self._shape = factors.shape
         self._unknowns = layout.unknowns(factors)
-        self._matrices, self._residuals = factors.jacobians[:, :-1], factors.jacobians[:, -1]
+        self._matrices = factors.jacobians[:, :-1]
+        self._residuals = factors.jacobians[:, -1]
 
     def _mask(self, slots: Slots) -> Array:
         chosen = np.isin(self._shape.slots("all"), slots).repeat(self._shape.dims)

@@ -35,10 +35,12 @@ class CudaSystem(SchurSteps):
     ) -> None:
         clock.start("analyze")
         linear_solver, points = choose_solver(problem, linear_solver)
-        self._problem, self.clock = problem, clock
+        self._problem = problem
+        self.clock = clock
         self._layout = layout = Layout(problem, points)
         self.unknown_count = sum(int(m.sum()) * f.space.dim for f, m in layout.moves.items())
-        self.linear_solver, self.pace = linear_solver, CAUTIOUS if points else Pace()
+        self.linear_solver = linear_solver
+        self.pace = CAUTIOUS if points else Pace()
         super().__init__(has_points=points is not None)
         self._is_on_trial = False
         self._values = cupy.asarray(values)
@@ -55,7 +57,8 @@ class CudaSystem(SchurSteps):
     def _plan_steps(self) -> None:
         self._stepper = Launch()
         for family, moves in self._layout.moves.items():
-            trial, step = family.rows_in(self._trial), self._layout.rows_in(self._step, family)
+            trial = family.rows_in(self._trial)
+            step = self._layout.rows_in(self._step, family)
             arrays = trial, step, moves.astype(np.float64)[:, np.newaxis], trial
             kernel = kernel_of(step_program, family.space, family.shifts)
             self._stepper.add(kernel, [Port(array) for array in arrays], family.count)
@@ -117,8 +120,11 @@ class CudaSystem(SchurSteps):
         return dot(left, right)
 
     def is_leap(self, vector: Array) -> bool:
-        layout, diagonal = self._layout, self._complement.diagonal
-        after, leaps, changes = cupy.where(diagonal > 0, diagonal, 1.0), {}, {}
+        layout = self._layout
+        diagonal = self._complement.diagonal
+        after = cupy.where(diagonal > 0, diagonal, 1.0)
+        leaps = {}
+        changes = {}
         for name, family in self._problem.families.items():
             if family in layout.moves and family.space.manifold is None:
                 moves = layout.moves[family]
@@ -131,7 +137,8 @@ class CudaSystem(SchurSteps):
         return are_many(leaps) and are_many(changes)
 
     def rounding_costs(self) -> Array:
-        layout, costs = self._layout, cupy.zeros(self._layout.size)
+        layout = self._layout
+        costs = cupy.zeros(self._layout.size)
         for family, moves in layout.moves.items():
             diagonal = layout.rows_in(self._complement.diagonal, family)
             own = rounding_costs(family, family.rows_in(self._values), diagonal)
@@ -153,11 +160,14 @@ class CudaSystem(SchurSteps):
 
     def retract(self, vector: Array) -> None:
         self.clock.start("evaluate")
-        self._step[:], self._is_on_trial = vector, True
+        self._step[:] = vector
+        self._is_on_trial = True
         self._stepper.run()
 
     def accept(self) -> None:
-        self._values[:], self._is_on_trial = self._trial, False
+        self._values[:] = self._trial
+        self._is_on_trial = False
 
     def revert(self) -> None:
-        self._trial[:], self._is_on_trial = self._values, False
+        self._trial[:] = self._values
+        self._is_on_trial = False

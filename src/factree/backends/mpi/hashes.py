@@ -29,7 +29,8 @@ def row_hashes(label: str, columns: Iterable[NDArray[Any]], count: int) -> Ids:
 
 def factor_hashes(batch: Batch) -> Ids:
     """Of each factor's name, variables, data, noise and loss."""
-    families, loss = (*batch.families, None, None), batch.form.loss
+    families = (*batch.families, None, None)
+    loss = batch.form.loss
     names = [family.table.family.name if family else "" for family in batch.families]
     label = " ".join([batch.form.residual.name, loss.__name__ if loss else "", *names])
     columns = (

@@ -43,7 +43,8 @@ def ids_of(family: Family | None) -> Ids:
 
 
 def _kind_of(family: Family) -> Kind:
-    ids, space = ids_of(family), family.space
+    ids = ids_of(family)
+    space = family.space
     id_range = (int(ids.min()), int(ids.max())) if len(ids) else None
     return Kind(space.name, space.size, space.dim, family.held is not None, id_range)
 
@@ -65,8 +66,10 @@ def _all_kinds(ranks: Ranks, problem: Problem) -> dict[str, list[Kind]]:
 
 
 def _find_copies(ranks: Ranks, family: Family | None, kinds: list[Kind]) -> _Copies:
-    ids, size = ids_of(family), kinds[0].size
-    ranges, rows = sorted(kind.id_range for kind in kinds if kind.id_range), np.empty(0, np.intp)
+    ids = ids_of(family)
+    size = kinds[0].size
+    ranges = sorted(kind.id_range for kind in kinds if kind.id_range)
+    rows = np.empty(0, np.intp)
     if any(earlier[1] >= later[0] for earlier, later in itertools.pairwise(ranges)):
         rows = np.flatnonzero(Namesakes(ranks, ids).reduce(np.add, np.ones(len(ids), int)) > 1)
     variable, number = (family.variables.start, family.numbers.start) if family else (0, 0)
@@ -94,7 +97,8 @@ class Part:
     """`problem` is the rank's, with what it leaves unsaid of a variable taken from the others."""
 
     def __init__(self, ranks: Ranks, problem: Problem) -> None:
-        self.ranks, kinds = ranks, _all_kinds(ranks, problem)
+        self.ranks = ranks
+        kinds = _all_kinds(ranks, problem)
         self.kinds = {name: some[0] for name, some in kinds.items()}
         self.problem = problem = _with_own_arrays(problem, kinds)
         self._copies = [_find_copies(ranks, problem.families.get(n), kinds[n]) for n in kinds]
@@ -120,17 +124,22 @@ class Part:
 
     def _reconcile(self, name: str, copies: _Copies) -> None:
         """The ranks that set or fix a variable must agree, and the others follow them."""
-        problem, (variables, numbers, namesakes) = self.problem, copies
-        family, size, flags = problem.families.get(name), numbers.shape[1], problem.flags[variables]
+        problem = self.problem
+        (variables, numbers, namesakes) = copies
+        family = problem.families.get(name)
+        size = numbers.shape[1]
+        flags = problem.flags[variables]
         rows = variables - (family.variables.start if family else 0)
         said = np.zeros((len(rows), size + 1 + self.kinds[name].dim))
-        said[:, :size], said[:, size] = problem.values[numbers], flags & FIXED
+        said[:, :size] = problem.values[numbers]
+        said[:, size] = flags & FIXED
         if family is not None and family.held is not None:
             said[:, size + 1 :] = family.held[rows]
         is_unset = flags & HAS_VALUE == 0
         said[is_unset, :size] = np.nan
         said[is_unset & ~said[:, size:].any(axis=1)] = np.nan
-        least, most = namesakes.reduce(np.fmin, said), namesakes.reduce(np.fmax, said)
+        least = namesakes.reduce(np.fmin, said)
+        most = namesakes.reduce(np.fmax, said)
         if family is None:
             return
         if (differs := (least < most)[:, :size].any(axis=1)).any():
@@ -143,7 +152,8 @@ class Part:
                 f"{family.keys(rows[differs])} is fixed differently on different ranks. Fix it on "
                 "every rank that sets it."
             )
-        has_value, most = ~np.isnan(most[:, 0]), np.nan_to_num(most)
+        has_value = ~np.isnan(most[:, 0])
+        most = np.nan_to_num(most)
         problem.values[numbers] = most[:, :size]
         problem.flags[variables] = HAS_VALUE * has_value + FIXED * (most[:, size] > 0)
         if family.held is not None:
@@ -151,7 +161,8 @@ class Part:
 
     def _refuse_repeated_factors(self) -> None:
         """A program that runs alike on all ranks easily adds a prior, or everything, on each."""
-        problem, suspects = self.problem, []
+        problem = self.problem
+        suspects = []
         is_common = (self.users == self.ranks.size) | (problem.flags & FIXED != 0)
         for batch in problem.batches:
             marks = [is_common[family.variables].take(rows) for family, rows in batch.variables]

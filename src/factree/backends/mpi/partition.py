@@ -19,13 +19,16 @@ class SharedPartition(Partition):
     """
 
     def __init__(self, part: Part, threads: int) -> None:
-        self._part, self.processes = part, RankProcesses(part.ranks, threads)
+        self._part = part
+        self.processes = RankProcesses(part.ranks, threads)
         shared = np.flatnonzero(part.moves & (part.users > 1)).astype(np.int32)
         super().__init__(part.problem, points_of(part.problem, shared))
         self._merge_records()
 
     def _number_kept(self, is_kept: NDArray[np.bool_]) -> tuple[Indices, Indices]:
-        part, numbers, sizes = self._part, indices(len(is_kept)), indices(0)
+        part = self._part
+        numbers = indices(len(is_kept))
+        sizes = indices(0)
         for name, kind in part.kinds.items():
             family = part.problem.families.get(name)
             own = part.problem.structure.numbers[family.variables if family else slice(0)]
@@ -49,9 +52,11 @@ class SharedPartition(Partition):
                 offered.setdefault(sizes, []).append(table)
         merged = {sizes: self._distinct(tables)[1] for sizes, tables in offered.items()}
         self.kept = kept_system(list(merged.items()))
-        targets, places = dict(zip(merged, self.kept.shapes.runs, strict=True)), []
+        targets = dict(zip(merged, self.kept.shapes.runs, strict=True))
+        places = []
         for sizes, table in runs:
-            rows, target = self._distinct([table, merged[sizes]])[0][: len(table)], targets[sizes]
+            rows = self._distinct([table, merged[sizes]])[0][: len(table)]
+            target = targets[sizes]
             firsts = target["first_record"] + target["record_size"] * rows
             places.append(firsts[:, np.newaxis] + np.arange(target["record_size"]))
         self.places = joined(places)

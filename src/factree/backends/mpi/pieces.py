@@ -13,7 +13,8 @@ class SharedPieces(Pieces):
 
     def __init__(self, part: Part, processes: Processes) -> None:
         super().__init__(part.problem)
-        self.processes, self.is_owner = processes, part.is_owner
+        self.processes = processes
+        self.is_owner = part.is_owner
         counts = processes.gather(self.count)
         is_here = self.of_variables != NONE
         own = self.of_variables + np.int32(sum(counts[: part.ranks.rank]))

@@ -30,7 +30,8 @@ except (ImportError, RuntimeError) as error:
 T = TypeVar("T")
 
 _NUMBERS_AT_ONCE = 1 << 21  # MPI takes scratch as large as what it sums
-_EAGER_SECONDS, _NAP_SECONDS = 0.005, 0.0002
+_EAGER_SECONDS = 0.005
+_NAP_SECONDS = 0.0002
 _LABELS = 1021  # so few that sums of their squares are exact
 
 
@@ -61,10 +62,13 @@ class Ranks:
     """All ranks call each method, in one order, and inside `together`."""
 
     def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm, self.rank, self.size = comm, comm.rank, comm.size
+        self._comm = comm
+        self.rank = comm.rank
+        self.size = comm.size
         self.have_failed = False
         """Whether all ranks know of a failure. Clear it on all of them to carry on."""
-        self._was_interrupted, self._depth = False, 0
+        self._was_interrupted = False
+        self._depth = 0
 
     @classmethod
     def of(cls, comm: object) -> "Ranks":

@@ -18,7 +18,8 @@ class Route:
 
     def __init__(self, ranks: Ranks, destinations: NDArray[Any]) -> None:
         small = destinations.astype(np.min_scalar_type(ranks.size))  # these sort by radix
-        self._ranks, self._order = ranks, np.argsort(small, kind="stable")
+        self._ranks = ranks
+        self._order = np.argsort(small, kind="stable")
         self._sent = np.bincount(small, minlength=ranks.size)
         self._received = ranks.swap_counts(self._sent)
 
@@ -42,7 +43,8 @@ def even_cuts(ranks: Ranks, keys: NDArray[Any]) -> NDArray[Any]:
     while (is_open := low < high).any():
         middle = low + (high - low) // 2
         suffices = ranks.add_up(keys.searchsorted(middle, "right").astype(np.float64)) >= wanted
-        low, high = np.where(is_open & ~suffices, middle + 1, low), np.where(suffices, middle, high)
+        low = np.where(is_open & ~suffices, middle + 1, low)
+        high = np.where(suffices, middle, high)
     return low
 
 

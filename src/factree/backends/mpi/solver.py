@@ -82,7 +82,9 @@ class _SharedSearch(Search):
     def __init__(
         self, part: Part, beginning: Beginning, options: Options, checkpoint: Checkpoint | None
     ) -> None:
-        self._part, self._checkpoint, self._callback = part, checkpoint, options.callback
+        self._part = part
+        self._checkpoint = checkpoint
+        self._callback = options.callback
         self._earlier = checkpoint and checkpoint.load(part, beginning.guess)
         values = self._earlier.values if self._earlier else beginning.guess
         self.shared = SharedSystem(
@@ -94,7 +96,9 @@ class _SharedSearch(Search):
         super().__init__(self.shared.linear_solver, self.shared, pieces, options)
         self.start = "checkpoint" if self._earlier else "guess"
         self._is_aside = False  # then the history is ahead of the values
-        self._history, self._saved_count, self._due = list[Iteration](), 0, -math.inf
+        self._history = list[Iteration]()
+        self._saved_count = 0
+        self._due = -math.inf
 
     def values(self) -> Floats:
         return self._whole_values(self.shared)
@@ -106,7 +110,8 @@ class _SharedSearch(Search):
         return values
 
     def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
-        self._is_aside, options = True, self.options
+        self._is_aside = True
+        options = self.options
         flags = problem.flags | (self._part.users > 0) * np.uint8(HAS_VALUE)
         part = Part(self._part.ranks, replace(problem, values=values, flags=flags))
         return SharedSystem(part, options.linear_solver, values, options.threads, self.shared.clock)
@@ -160,7 +165,8 @@ def _warn_of_split_points(part: Part) -> None:
 
 def _as_part(part: Part, solution: Solution) -> Solution:
     """With the variables that moved on other ranks, and the initial cost of all."""
-    initial_cost, values = part.ranks.total(solution.initial_cost), solution.values
+    initial_cost = part.ranks.total(solution.initial_cost)
+    values = solution.values
     part.share_values(values)
     flags = solution.problem.flags | (part.users > 0) * np.uint8(HAS_VALUE)
     problem = replace(solution.problem, values=solution.guess, flags=flags)
@@ -169,7 +175,8 @@ def _as_part(part: Part, solution: Solution) -> Solution:
 
 def _explain_misfit(part: Part, solution: Solution, redundancy: float) -> str:
     """By the factors of the rank where they are furthest above their noise."""
-    ranks, problem = part.ranks, part.problem
+    ranks = part.ranks
+    problem = part.problem
     freedom = redundancy * problem.residual_count
     excesses = ranks.gather(2 * Evaluator(problem, solution.values, 1).cost() - freedom)
     worst = excesses.index(max(excesses))
@@ -195,13 +202,15 @@ def solve_on_ranks(
     except Interrupted as interrupted:
         if not ranks.have_failed:
             raise KeyboardInterrupt from None  # here alone, by a signal handler of the user's
-        ranks.have_failed, solution = False, interrupted.solution
+        ranks.have_failed = False
+        solution = interrupted.solution
         search.save()
         solution = _as_part(part, replace(solution, cost=ranks.total(solution.cost)))
         raise Interrupted(solution) from None
     search.save()
     unknown_count, residual_count, _ = search.pieces.totals
-    freedom, solution = int(residual_count - unknown_count), _as_part(part, solution)
+    freedom = int(residual_count - unknown_count)
+    solution = _as_part(part, solution)
     if ranks.total(has_doubts(part.problem)) or not exceeds_noise(
         part.problem, solution.cost, freedom
     ):

@@ -22,19 +22,23 @@ class SharedSystem(SchurSystem):
     def __init__(
         self, part: Part, linear_solver: str, values: Floats, threads: int, clock: Stopwatch
     ) -> None:
-        partition, self._ranks = SharedPartition(part, threads), part.ranks
+        partition = SharedPartition(part, threads)
+        self._ranks = part.ranks
         self.part = part
         self.linear_solver, elimination = eliminate(partition, linear_solver, threads)
         clock.start("compile")
         super().__init__(elimination, values, threads, clock)
-        self._places, self._own_cost, self.last_damping = partition.places, 0.0, 0.0
+        self._places = partition.places
+        self._own_cost = 0.0
+        self.last_damping = 0.0
 
     def _records_to_fill(self, partition: Partition) -> records.Records:
         shapes = partition.shapes
         return records.Records(np.empty(shapes.total_size), shapes, partition.factors)
 
     def _fill_records(self) -> float:
-        self._own_cost, merged = super()._fill_records(), self._reduction.records.values
+        self._own_cost = super()._fill_records()
+        merged = self._reduction.records.values
         merged[:] = np.bincount(self._places, self._own_records.values, len(merged))
         self._ranks.add_up(merged)
         return self._ranks.total(self._own_cost)

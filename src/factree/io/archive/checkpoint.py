@@ -58,7 +58,9 @@ class CheckpointFile:
     def __init__(self, path: str | os.PathLike[str], seconds: float) -> None:
         if not (isinstance(seconds, int | float | np.number) and seconds >= 0):
             raise InvalidValueError(f"checkpoint_seconds must be 0 or more, not {seconds!r}.")
-        self._path, self.seconds, self._fingerprint = Path(path), float(seconds), ""
+        self._path = Path(path)
+        self.seconds = float(seconds)
+        self._fingerprint = ""
 
     def __str__(self) -> str:
         return str(self._path)
@@ -127,7 +129,8 @@ class CheckpointFile:
         contents = announced(part.ranks, self._contents(part))
         if (state := next(contents, None)) is None:
             return None
-        values, is_missing = guess.copy(), part.moves.copy()
+        values = guess.copy()
+        is_missing = part.moves.copy()
         for name, ids, numbers in contents:
             if family := part.problem.families.get(name):
                 rows = family.table.find(ids)

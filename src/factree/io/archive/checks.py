@@ -45,7 +45,8 @@ def check_records(batch: Batch) -> None:
     """The lines and numbers that factors from a g2o file keep, to be written back."""
     if (origin := batch.group.key.origin) is None:
         return
-    (lines, *kept), what = batch.columns[len(batch.families) + 2 :], f"its {origin.tag} text"
+    (lines, *kept) = batch.columns[len(batch.families) + 2 :]
+    what = f"its {origin.tag} text"
     syntax = (records.SYNTAXES | {records.RANGE_TAG: Syntax(2, (2,))})[origin.tag]
     require(isinstance(origin.path, str) and _is_array(lines, np.int64, batch.count, 1), what)
     require(lines.min() >= 0 and lines.max() <= MOST_CHARACTERS, what)
@@ -61,7 +62,8 @@ def check_records(batch: Batch) -> None:
 
 
 def _check_g2o(source: records.Source) -> None:
-    offsets, extras = source.offsets, source.vertex_extras
+    offsets = source.offsets
+    extras = source.vertex_extras
     require(source.dialect in ("g2o", "gtsam"), "its dialect")
     require(source.point_tag in ("VERTEX_TRACKXYZ", records.OLD_POINT_TAG), "its tag for points")
     require(isinstance(offsets, dict) and _are_ids(offsets), "a sensor offset")
@@ -89,7 +91,10 @@ def _check_model(model: Any) -> None:
     from factree.io.colmap import binary, reader
     from factree.io.colmap import model as files
 
-    points, tracks, rigs, frames = model.points, model.tracks, model.rigs or [], model.frames or []
+    points = model.points
+    tracks = model.tracks
+    rigs = model.rigs or []
+    frames = model.frames or []
     lists = {
         files.CameraEntry: model.cameras,
         files.Image: model.images,
@@ -106,7 +111,8 @@ def _check_model(model: Any) -> None:
     require(_is_array(points, np.void, None) and points.dtype == files.POINT, "its list of points")
     require(_is_array(tracks, np.uint32, sum(points["length"].tolist()), 2), "its list of tracks")
     for image in model.images:
-        features, what = image.features, f"image {image.id}"
+        features = image.features
+        what = f"image {image.id}"
         require(_is_array(features, np.void, None) and features.dtype == files.FEATURE, what)
         require(image.indices is None or _is_array(image.indices, np.uint32, len(features)), what)
     places = reader.feature_places(model, Path("its model"))[1]
@@ -124,7 +130,8 @@ def _check_colmap(source: Any) -> None:
     require(isinstance(source, Source) and isinstance(source.model, Model), "its source")
     _check_model(model := source.model)
     for camera in model.cameras:
-        kind, family = MODELS[camera.model], source.families[camera.model]
+        kind = MODELS[camera.model]
+        family = source.families[camera.model]
         require(family.space.manifold is kind and len(camera.params) == kind.size, "a camera")
     counts = {len(source.pose_ids), len(source.has_offset), len(model.images)}
     require(len(counts) == 1 and _are_ids(source.pose_ids), "its list of poses")

@@ -33,13 +33,15 @@ _SAMPLES = 4
 
 def _sample_inputs(problem: Problem, batch: Batch) -> Floats:
     """Some factors' arguments side by side, moved off the optimum, where many functions agree."""
-    rows, parts = np.linspace(0, batch.count - 1, _SAMPLES).astype(np.intp), []
+    rows = np.linspace(0, batch.count - 1, _SAMPLES).astype(np.intp)
+    parts = []
     for slot, (space, family, column) in enumerate(
         zip(batch.form.residual.spaces, batch.families, batch.columns, strict=False)
     ):
         numbers = column[rows % len(column)]
         if family is not None:
-            group, own = space.manifold, numbers[:, 0]
+            group = space.manifold
+            own = numbers[:, 0]
             neutral = (
                 group.identity().params
                 if group and issubclass(group, LieGroup)
@@ -98,7 +100,8 @@ def _restore_residual(
             for plain, (is_diagonal, slots) in zip(wrapped, entry["components"], strict=True)
         )
         return mixture_kind(tuple(components)).residual
-    kind, spaces = catalog.find(entry["kind"]), tuple(map(catalog.space, entry["types"]))
+    kind = catalog.find(entry["kind"])
+    spaces = tuple(map(catalog.space, entry["types"]))
     is_variable = tuple(slot in variable_slots for slot in range(len(spaces)))
     try:
         residual: Residual = kind.residual_for(entry["arguments"], spaces, is_variable)
@@ -114,7 +117,8 @@ def _not_the_same(name: str, why: str) -> FormatError:
 def _describe_factors(
     problem: Problem, batch: Batch, prefix: str, arrays: Arrays
 ) -> dict[str, Any]:
-    factors, residual = factors_from(batch), batch.form.residual
+    factors = factors_from(batch)
+    residual = batch.form.residual
     arrays |= {f"{prefix}.column{k}": column for k, column in enumerate(factors.columns)}
     arrays[f"{prefix}.removed"] = (
         batch.group.is_removed().nonzero()[0]
@@ -142,7 +146,8 @@ def _describe_factors(
 
 def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
     """Adds the graph's arrays to `arrays`."""
-    problem, families = Problem.of(graph, with_removed=True), []
+    problem = Problem.of(graph, with_removed=True)
+    families = []
     for number, (name, family) in enumerate(problem.families.items()):
         held = (
             np.zeros((family.count, family.space.dim), np.bool_)
@@ -203,7 +208,8 @@ def _restore_form(
 
 def _require_shapes(factors: Factors) -> None:
     """Compiled code reads these columns with no checks of its own."""
-    residual, size = factors.form.residual, factors.form.residual.size
+    residual = factors.form.residual
+    size = factors.form.residual.size
     noise = (
         1
         if not residual.is_traced
@@ -246,7 +252,8 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
             arrays[f"family{number}.{name}"] for name in ("ids", "values", "has_value", "held")
         )
         family = Variables(entry["name"], catalog.space(entry["type"]))
-        keys, space = family[ids], family.space
+        keys = family[ids]
+        space = family.space
         graph.table_for(family).include(keys.ids.ravel())
         graph.set(keys[has_value], space.from_rows(values[has_value].reshape(-1, space.size)))
         graph.fix(keys[held.all(axis=1)])
@@ -254,10 +261,8 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
             if is_held.any():
                 graph.fix(keys[is_held], [component])
     for number, entry in enumerate(description["factors"]):
-        prefix, families = (
-            f"factors{number}",
-            tuple(name and graph.variables[name] for name in entry["families"]),
-        )
+        prefix = f"factors{number}"
+        families = tuple(name and graph.variables[name] for name in entry["families"])
         columns = [
             np.ascontiguousarray(arrays[f"{prefix}.column{k}"]) for k in range(entry["columns"])
         ]

@@ -93,7 +93,8 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         arrays[name].astype(np.float64).reshape(problem.values.shape)
         for name in ("values", "guess")
     )
-    part, numbers["cost"] = numbers.pop("part", None), float(numbers["cost"])
+    part = numbers.pop("part", None)
+    numbers["cost"] = float(numbers["cost"])
     if "kept" in numbers:  # of each batch, the rejected factors come last
         cuts = [
             (batch.take(rows[:count]), batch.take(rows[count:]))
@@ -122,9 +123,11 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
 
 def save(path: Path, item: object) -> None:
     if isinstance(item, Graph):
-        kind, (graph, arrays, numbers) = "graph", (item, Arrays(), dict[str, Any]())
+        kind = "graph"
+        (graph, arrays, numbers) = (item, Arrays(), dict[str, Any]())
     elif isinstance(item, Solution):
-        kind, (graph, arrays, numbers) = "solution", _solution_parts(item)
+        kind = "solution"
+        (graph, arrays, numbers) = _solution_parts(item)
     else:
         from factree.incremental.persistence import freeze
         from factree.incremental.smoother import Smoother
@@ -133,7 +136,8 @@ def save(path: Path, item: object) -> None:
             raise VariableTypeError(
                 f"Only a graph, solution or smoother is saved, not {type(item).__name__}."
             )
-        kind, (graph, arrays, numbers) = "smoother", freeze(item)
+        kind = "smoother"
+        (graph, arrays, numbers) = freeze(item)
     header = {
         "format": "factree",
         "version": VERSION,
@@ -178,7 +182,8 @@ def load(path: Path, own: Iterable[Any]) -> Any:
                 f"It is of format version {header['version']}, from a later factree; "
                 f"this one reads up to {VERSION}."
             )
-        graph, kind = restore_graph(header["graph"], arrays, catalog), header["kind"]
+        graph = restore_graph(header["graph"], arrays, catalog)
+        kind = header["kind"]
         if kind == "graph":
             return graph
         if kind == "solution":

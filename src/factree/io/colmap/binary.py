@@ -29,13 +29,18 @@ from factree.runtime.spans import spans
 
 T = TypeVar("T")
 
-_POINT_SIZE, _TRACK_ENTRY = 51, 8  # bytes; a kernel takes constants only from files like this
+# Bytes; a kernel takes constants only from files like this.
+_POINT_SIZE = 51
+_TRACK_ENTRY = 8
 _POINTS_AT_ONCE = 1 << 14
 
 
 class _Cursor:
     def __init__(self, path: Path, stream: IO[bytes]) -> None:
-        self.path, self._stream, self.size, self.at = path, stream, path.stat().st_size, 0
+        self.path = path
+        self._stream = stream
+        self.size = path.stat().st_size
+        self.at = 0
 
     def read(self, size: int) -> bytes:
         if size > self.size - self.at:
@@ -117,14 +122,16 @@ def _split_points(block: Bytes, most: int, points: Bytes, tracks: Bytes) -> tupl
             points[count * _POINT_SIZE + byte] = block[at + byte]
         for byte in range(_TRACK_ENTRY * length):
             tracks[used + byte] = block[at + _POINT_SIZE + byte]
-        count, used = count + 1, used + _TRACK_ENTRY * length
+        count = count + 1
+        used = used + _TRACK_ENTRY * length
         at = count * _POINT_SIZE + used
     return count, used
 
 
 def _some_points(cursor: _Cursor, most: int) -> tuple[Any, Any]:
     block = np.frombuffer(cursor.peek(2 * _POINT_SIZE * most), np.uint8)
-    points, tracks = np.empty(len(block), np.uint8), np.empty(len(block), np.uint8)
+    points = np.empty(len(block), np.uint8)
+    tracks = np.empty(len(block), np.uint8)
     count, used = _split_points(block, most, points, tracks)
     if count == 0:  # it is longer than the block, or cut short
         return _point(cursor)
@@ -141,7 +148,8 @@ def read_points(folder: Path) -> Iterator[Points]:
 
 
 def _rig(cursor: _Cursor) -> Rig:
-    (label, count), sensors = cursor.take("II"), []
+    (label, count) = cursor.take("II")
+    sensors = []
     for index in range(count):
         kind, sensor = cursor.take("iI")
         sensors.append(
@@ -160,7 +168,8 @@ def read_cameras(folder: Path) -> list[CameraEntry]:
 
 
 def read_rigs(folder: Path) -> tuple[list[Rig] | None, list[Frame] | None]:
-    rigs, frames = folder / "rigs.bin", folder / "frames.bin"
+    rigs = folder / "rigs.bin"
+    frames = folder / "frames.bin"
     if not (rigs.exists() or frames.exists()):
         return None, None
     return list(_entries(rigs, _rig)), list(_entries(frames, _frame))

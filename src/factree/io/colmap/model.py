@@ -19,7 +19,8 @@ MODEL_NAMES = (
     "EUCM", "EQUIRECTANGULAR",
 )  # fmt: skip
 SENSOR_NAMES = ("CAMERA", "IMU")
-CAMERA_SENSOR, NO_POINT = 0, -1
+CAMERA_SENSOR = 0
+NO_POINT = -1
 
 FEATURE = np.dtype([("pixel", "<f8", 2), ("point", "<i8")])
 POINT = np.dtype(

@@ -35,7 +35,8 @@ from factree.io.colmap.replacement import finish_replacement
 from factree.linear.schur.processes import ALONE, Processes
 from factree.runtime.arrays import Floats
 
-POSE, OFFSET = Variables("pose", SE3), Variables("offset", SE3)
+POSE = Variables("pose", SE3)
+OFFSET = Variables("offset", SE3)
 PARTS = ("cameras", "images", "points3D", "rigs", "frames")
 
 
@@ -61,7 +62,8 @@ class Source(NamedTuple):
 
 def _rows(known: Any, wanted: Any, folder: Path, what: str, referrer: str) -> NDArray[np.intp]:
     """Where each wanted id is among the known ones, which must be distinct."""
-    known, wanted = np.array(known, np.uint64), np.ascontiguousarray(wanted, np.uint64)
+    known = np.array(known, np.uint64)
+    wanted = np.ascontiguousarray(wanted, np.uint64)
     table = VariableTable(POINT)
     if (repeats := table.include(known) != np.arange(len(known))).any():
         raise FormatError(f"{folder}: two {what}s have the id {known[repeats][0]}.")
@@ -78,7 +80,8 @@ def _poses(ids: Sequence[int], motions: Sequence[Motion], folder: Path, what: st
     with np.errstate(all="ignore"):
         is_unit = abs(np.linalg.norm(numbers[:, :4], axis=1) - 1) < QUATERNION_TOLERANCE
     if not (is_rigid := is_unit & (abs(numbers) < 1e150).all(axis=1)).all():
-        label, motion = ids[int(is_rigid.argmin())], motions[int(is_rigid.argmin())]
+        label = ids[int(is_rigid.argmin())]
+        motion = motions[int(is_rigid.argmin())]
         raise FormatError(f"{folder}: the pose of {what} {label} is no rigid motion: {motion}.")
     return poses_of(motions)
 
@@ -108,7 +111,8 @@ def _set_poses(graph: Graph, model: Model, folder: Path) -> tuple[list[int], lis
         ids = [image.id for image in model.images]
         graph.set(POSE[ids], _poses(ids, [image.motion for image in model.images], folder, "image"))
         return ids, [False] * len(ids)
-    frames, ids = model.frames, [frame.id for frame in model.frames]
+    frames = model.frames
+    ids = [frame.id for frame in model.frames]
     _rows(ids, [], folder, "frame", "")
     _rows([rig.id for rig in model.rigs], [f.rig_id for f in frames], folder, "rig", "a frame")
     graph.set(POSE[ids], _poses(ids, [frame.motion for frame in frames], folder, "frame"))
@@ -160,11 +164,9 @@ def _observations(
     graph: Graph, model: Model, folder: Path, processes: Processes
 ) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """Sets the points. Returns each observation's image row, point id and pixel."""
-    points, (rows, places), features = (
-        model.points,
-        feature_places(model, folder),
-        all_features(model),
-    )
+    points = model.points
+    (rows, places) = feature_places(model, folder)
+    features = all_features(model)
     _rows(points["id"], [], folder, "point", "")
     if not (is_finite := np.isfinite(points["place"]).all(axis=1)).all():
         raise FormatError(
@@ -172,7 +174,8 @@ def _observations(
         )
     graph.set(POINT[points["id"]], points["place"])
     point_rows = np.arange(len(points)).repeat(points["length"].astype(np.intp))
-    ids, seen = points["id"].take(point_rows), features.take(places)
+    ids = points["id"].take(point_rows)
+    seen = features.take(places)
     pixels = np.column_stack([*seen["pixel"].T])
     is_finite = np.isfinite(pixels)
     if (wrong := (seen["point"].view("<u8") != ids) | ~is_finite[:, 0] | ~is_finite[:, 1]).any():
@@ -213,7 +216,8 @@ def find_model(path: Path) -> tuple[Path, bool]:
 def read_colmap(path: Path) -> Graph:
     folder, is_binary = find_model(path)
     files = binary if is_binary else text
-    cameras, images = files.read_cameras(folder), list(files.read_images(folder))
+    cameras = files.read_cameras(folder)
+    images = list(files.read_images(folder))
     points = joined_points(files.read_points(folder))
     return graph_of(Model(cameras, images, *points, *files.read_rigs(folder)), folder, is_binary)
 
@@ -230,13 +234,16 @@ def graph_of(model: Model, folder: Path, is_binary: bool, processes: Processes =
     graph.notes.append("The principal points are fixed, as COLMAP has them by default.")
 
     forms = [(model.cameras[row].model, o) for row, o in zip(camera_rows, has_offset, strict=True)]
-    entries, is_left_out, noise = {}, np.zeros(len(rows), np.bool_), Noise.sigma(1.0)
+    entries = {}
+    is_left_out = np.zeros(len(rows), np.bool_)
+    noise = Noise.sigma(1.0)
     for form in dict.fromkeys(forms):
         own = np.flatnonzero(np.array([other == form for other in forms])[rows])
         if len(own) == 0:
             continue
         images, seen = (rows, point_ids) if len(own) == len(rows) else (rows[own], point_ids[own])
-        poses, cameras = Keys(POSE, POSE[pose_ids].ids[images]), camera_ids[images]
+        poses = Keys(POSE, POSE[pose_ids].ids[images])
+        cameras = camera_ids[images]
         rest = Keys(families[form[0]], cameras), Keys(POINT, seen), pixels.take(own, axis=0)
         if form[1]:
             handle = graph.add(rig_projection(poses, OFFSET[cameras], *rest, noise=noise))

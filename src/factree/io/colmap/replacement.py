@@ -17,7 +17,8 @@ from pathlib import Path
 
 from factree.io.drafts import clear_drafts, draft_of, locked, naming
 
-_STAGE, _LAST = ".factree-model", "points3D"
+_STAGE = ".factree-model"
+_LAST = "points3D"
 _CURRENT = Path(_STAGE, "current")
 
 

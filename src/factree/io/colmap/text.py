@@ -37,7 +37,8 @@ class _Words:
     """The words of one line, taken in turn."""
 
     def __init__(self, path: Path, number: int, line: bytes) -> None:
-        self.place, self.rest = f"{path}:{number}", line.strip()
+        self.place = f"{path}:{number}"
+        self.rest = line.strip()
 
     def word(self, what: str) -> str:
         if not self.rest:
@@ -97,7 +98,8 @@ def _camera(words: _Words) -> CameraEntry:
 
 
 def _rig(words: _Words) -> Rig:
-    label, sensors = words.integer("the rig's id"), []
+    label = words.integer("the rig's id")
+    sensors = []
     for index in range(words.integer("the count of sensors")):
         sensor = words.sensor()
         has_motion = index and words.integer("HAS_POSE", 2)
@@ -106,8 +108,10 @@ def _rig(words: _Words) -> Rig:
 
 
 def _frame(words: _Words) -> Frame:
-    label, rig_id = words.integer("the frame's id"), words.integer("the rig's id")
-    motion, count = words.numbers(7, "the pose"), words.integer("the count of data")
+    label = words.integer("the frame's id")
+    rig_id = words.integer("the rig's id")
+    motion = words.numbers(7, "the pose")
+    count = words.integer("the count of data")
     return Frame(
         label,
         rig_id,
@@ -123,8 +127,10 @@ def read_images(folder: Path) -> Iterator[Image]:
         if not _has_data(line):
             continue
         words = _Words(path, number, line)
-        label, motion = words.integer("the image's id"), words.numbers(7, "the pose")
-        camera_id, name = words.integer("the camera's id"), words.rest
+        label = words.integer("the image's id")
+        motion = words.numbers(7, "the pose")
+        camera_id = words.integer("the camera's id")
+        name = words.rest
         words.word("the image's name")
         rest = (entry for entry in lines if not entry[1].lstrip().startswith(b"#"))
         number, line = next(rest, (number, b""))
@@ -141,11 +147,13 @@ def read_images(folder: Path) -> Iterator[Image]:
 
 def _points(numbers: Numbers) -> Points:
     counts = np.diff(numbers.line_ends, prepend=0)
-    starts, counts = (numbers.line_ends - counts)[counts > 0], counts[counts > 0] - _POINT_WORDS
+    starts = (numbers.line_ends - counts)[counts > 0]
+    counts = counts[counts > 0] - _POINT_WORDS
     if (wrong := (counts < 0) | (counts % 2 == 1)).any():
         complaint = f"a point needs {_POINT_WORDS} values, then two for each image."
         raise numbers.error(starts[wrong][0], f"{complaint} Is the file cut short?")
-    points, firsts = np.empty(len(starts), POINT), starts[:, np.newaxis]
+    points = np.empty(len(starts), POINT)
+    firsts = starts[:, np.newaxis]
     points["id"] = numbers.integers(starts, _EXACT_IDS, "a point's id")
     points["colour"] = numbers.integers(
         (firsts + np.arange(4, 7)).ravel(), 256, "a colour"
@@ -160,7 +168,8 @@ def _points(numbers: Numbers) -> Points:
 
 
 def read_points(folder: Path) -> Iterator[Points]:
-    path, line = folder / "points3D.txt", 1
+    path = folder / "points3D.txt"
+    line = 1
     for chunk in text_chunks(path, _LONGEST_LINE):
         yield _points(numbers := read_numbers(path, [chunk], line))
         line += len(numbers.line_ends)
@@ -171,7 +180,8 @@ def read_cameras(folder: Path) -> list[CameraEntry]:
 
 
 def read_rigs(folder: Path) -> tuple[list[Rig] | None, list[Frame] | None]:
-    rigs, frames = folder / "rigs.txt", folder / "frames.txt"
+    rigs = folder / "rigs.txt"
+    frames = folder / "frames.txt"
     if not (rigs.exists() or frames.exists()):
         return None, None
     return _entries(rigs, _rig), _entries(frames, _frame)
@@ -195,10 +205,12 @@ def _image_lines(images: list[Image]) -> Iterator[bytes]:
 
 
 def _point_lines(model: Model) -> Iterator[bytes]:
-    points, entries = model.points, rows_as_text(model.tracks)
+    points = model.points
+    entries = rows_as_text(model.tracks)
     columns = points["id"][:, np.newaxis], points["place"], points["colour"]
     heads = joined_rows(*columns, np.nan_to_num(points["error"], nan=-1)[:, np.newaxis])
-    lengths, ends = points["length"].tolist(), points["length"].cumsum().tolist()
+    lengths = points["length"].tolist()
+    ends = points["length"].cumsum().tolist()
     for head, length, end in zip(heads, lengths, ends, strict=True):
         yield b" ".join([head, *entries[end - length : end]])
 

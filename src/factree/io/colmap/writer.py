@@ -72,7 +72,8 @@ def _with_values(source: Source, problem: Problem) -> Model:
 
 def _set_errors(points: Any, point_rows: Any, misses: Any) -> None:
     """A point's error is its mean distance from its pixels."""
-    point_rows, misses = point_rows[np.isfinite(misses)], misses[np.isfinite(misses)]
+    point_rows = point_rows[np.isfinite(misses)]
+    misses = misses[np.isfinite(misses)]
     counts, totals = (np.bincount(point_rows, terms, len(points)) for terms in (None, misses))
     points["error"] = np.where(counts > 0, totals / np.maximum(counts, 1), points["error"])
 
@@ -89,7 +90,8 @@ def _entries_of(batch: Batch, source: Source, pixels: Floats) -> NDArray[np.intp
 
 def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     """The model that was read, with the graph's values and less the observations removed."""
-    is_kept, misses = source.is_left_out.copy(), np.full(len(source.is_left_out), np.nan)
+    is_kept = source.is_left_out.copy()
+    misses = np.full(len(source.is_left_out), np.nan)
     places = feature_places(source.model, Path())[1]
     pixels = all_features(source.model).take(places)["pixel"]
     for batch in problem.batches:
@@ -125,7 +127,8 @@ def _with_entries(
     if not stays.all():
         notes.append(f"{np.sum(~stays):,} points left with under two observations are not carried.")
     is_kept = is_kept & stays[point_rows]
-    features, points = all_features(model), model.points[stays]
+    features = all_features(model)
+    points = model.points[stays]
     features["point"][places[~is_kept]] = NO_POINT
     parts = np.split(features, np.cumsum([len(image.features) for image in model.images])[:-1])
     images = [image._replace(features=own) for image, own in zip(model.images, parts, strict=True)]
@@ -166,7 +169,9 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
         for label, motion, camera, own in zip(*entries, parts, strict=True)
     ]
     points = np.zeros(len(point_ids), files.POINT)
-    points["id"], points["place"], points["error"] = point_ids, scene.points, _UNKNOWN_ERROR
+    points["id"] = point_ids
+    points["place"] = scene.points
+    points["error"] = _UNKNOWN_ERROR
     points["length"] = np.bincount(scene.point_rows, minlength=len(points))
     if lone := np.sum(points["length"] == 1):
         notes.append(f"{lone:,} points are seen once, which COLMAP's bundle adjuster refuses.")

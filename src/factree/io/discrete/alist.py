@@ -31,7 +31,8 @@ def read(path: Path, options: Options) -> FactorGraph:
     bit_degrees = words.integers(bits, "a bit's degree", 0, most_checks)
     check_degrees = words.integers(checks, "a check's degree", 0, most_bits)
     by_bit = _lists(words, bit_degrees, "a check", checks)
-    first_of_checks, by_check = words.taken, _lists(words, check_degrees, "a bit", bits)
+    first_of_checks = words.taken
+    by_check = _lists(words, check_degrees, "a bit", bits)
     words.finish()
     ones = {(bit, check) for bit, own in enumerate(by_bit) for check in own}
     if odd_ones := ones ^ {(bit, check) for check, own in enumerate(by_check) for bit in own}:

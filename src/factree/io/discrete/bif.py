@@ -46,7 +46,8 @@ def _states(text: str, count: int) -> list[str]:
 
 
 def _read_variable(builder: NetBuilder, offset: int, head: str, body: str) -> None:
-    source, words = builder.source, _names(head)
+    source = builder.source
+    words = _names(head)
     name = " ".join(words)
     kind = _TYPE.fullmatch(body) or _TYPE.fullmatch(_PROPERTY.sub("", body))
     if kind is None:
@@ -78,13 +79,17 @@ def _with_whole_labels(rows: _Rows, states: list[tuple[str, ...]]) -> _Rows:
 
 
 def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
-    source, domain, offset = builder.source, builder.domain, block.start(1)
+    source = builder.source
+    domain = builder.domain
+    offset = block.start(1)
     family = _FAMILY.fullmatch(block[2])
     pieces = family[1].replace("|", ",").split(",") if family else []
     if not (names := [name for piece in pieces for name in builder.names(offset, _names(piece))]):
         raise source.unexpected(block.start(2), "'( child | parents )'")
     child, (_, parents, shape, _) = builder.open(offset, names[0], names[1:])
-    owner, size, is_plain = f"the table of {names[0]!r}", shape[-1], block[3].isascii()
+    owner = f"the table of {names[0]!r}"
+    size = shape[-1]
+    is_plain = block[3].isascii()
     rows: _Rows = {}
     others: dict[str, list[str]] = {}
     statements = block[3].replace(",", " ").split(";")
@@ -98,7 +103,8 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
         statement = statement.lstrip()
         if statement[:1] == "(":
             inside, _, rest = statement[1:].rpartition(")")
-            labels, words = tuple(inside.split() if is_plain else _names(inside)), rest.split()
+            labels = tuple(inside.split() if is_plain else _names(inside))
+            words = rest.split()
             if labels in rows:
                 raise error(index, f"{owner} has the row ({', '.join(labels)}) twice.")
             rows[labels] = words
@@ -125,7 +131,8 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
         rows = _with_whole_labels(rows, [domain.states[parent] for parent in parents])
     if default := others.get("default"):
         builder.imply(offset, math.prod(shape))
-    words, missing = [], None
+    words = []
+    missing = None
     for labels in combinations:
         if (row := rows.pop(labels, default)) is None:
             missing = labels
@@ -147,9 +154,12 @@ def read(path: Path, options: Options) -> BayesNet:
     source = Source(path)
     if '"' in source.text or "/" in source.text:
         source.simplify(_COMMENTS_AND_QUOTES)
-    builder, tables, end = NetBuilder(source), [], 0
+    builder = NetBuilder(source)
+    tables = []
+    end = 0
     while block := _BLOCK.match(source.text, end):
-        keyword, end = block[1].lower(), block.end()
+        keyword = block[1].lower()
+        end = block.end()
         if keyword == "variable":
             _read_variable(builder, block.start(1), block[2], block[3])
         elif keyword == "probability":

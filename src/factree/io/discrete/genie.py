@@ -30,7 +30,8 @@ def _read_cpt(
     builder: NetBuilder, node: Element, parents: list[str], parts: Children, dialect: Dialect
 ) -> None:
     child, table = builder.open(node, attribute(node, "id"), parents)
-    words, rows = text(parts.only("probabilities")).split(), None
+    words = text(parts.only("probabilities")).split()
+    rows = None
     if dialect == "agrum" and len(words) == math.prod(table.shape):
         rows = np.arange(len(words) // table.shape[-1]).reshape(table.shape[-2::-1]).T.ravel()
     builder.fill(child, words, rows=rows)
@@ -40,7 +41,8 @@ def _read_deterministic(
     builder: NetBuilder, node: Element, parents: list[str], parts: Children
 ) -> None:
     child, table = builder.open(node, attribute(node, "id"), parents)
-    results, size = text(parts.only("resultingstates")).split(), table.shape[-1]
+    results = text(parts.only("resultingstates")).split()
+    size = table.shape[-1]
     builder.imply(node, len(results) * size)
     words = ["0"] * (len(results) * size)
     with builder.source.blaming(node):
@@ -56,7 +58,8 @@ def _read_noisy_max(
 
     A row is what that state gives by itself, without the leak, whose row is the last.
     """
-    name, strengths = attribute(node, "id"), _words(parts, "strengths")
+    name = attribute(node, "id")
+    strengths = _words(parts, "strengths")
     child, table = builder.open(node, name, parents, is_noisy=True)
     if strengths and len(strengths) != table.shape[0] - 1:
         complaint = f"{name!r} needs {table.shape[0] - 1:,} strengths, found {len(strengths):,}."
@@ -79,7 +82,8 @@ def read(path: Path, options: Options) -> BayesNet:
     for dynamic in root.get("dynamic", ()):
         raise source.error(dynamic, "the net is dynamic. Unroll it in GeNIe first.")
     nodes = [(node, node.tag.lower(), Children(source, node)) for node in root.only("nodes")]
-    builder, dialect = NetBuilder(source), options.dialect or _dialect(source, root)
+    builder = NetBuilder(source)
+    dialect = options.dialect or _dialect(source, root)
     if dialect == "agrum":
         builder.notes.append(dialects.NOTES[dialect])
     for node, kind, parts in nodes:

@@ -22,9 +22,11 @@ _UNSUPPORTED = ("continuous", "decision", "utility", "function", "instance", "cl
 
 
 def _attributes(source: Source, block: re.Match[str]) -> dict[str, str]:
-    found, end = {}, block.start(2)
+    found = {}
+    end = block.start(2)
     while attribute := _ATTRIBUTE.match(source.text, end, block.end(2)):
-        name, end = attribute[1].lower(), attribute.end()
+        name = attribute[1].lower()
+        end = attribute.end()
         if name in found and name in ("states", "data"):
             raise source.error(attribute.start(1), f"{name!r} is given twice.")
         found[name] = attribute[2]
@@ -38,7 +40,8 @@ def _items(value: str) -> list[str]:
 
 
 def _read_potential(builder: NetBuilder, block: re.Match[str]) -> None:
-    source, offset = builder.source, block.start(1)
+    source = builder.source
+    offset = block.start(1)
     family = _POTENTIAL.fullmatch(block[1])
 
     def names(words: str | None) -> list[str]:
@@ -46,7 +49,8 @@ def _read_potential(builder: NetBuilder, block: re.Match[str]) -> None:
 
     if family is None or len(children := names(family[1])) != 1:
         raise source.unexpected(offset, "'potential ( child | parents )'")
-    name, attributes = children[0], _attributes(source, block)
+    name = children[0]
+    attributes = _attributes(source, block)
     child, _ = builder.open(offset, name, names(family[2]))
     if "data" not in attributes:
         raise source.error(
@@ -59,11 +63,15 @@ def read(path: Path, options: Options) -> BayesNet:
     source = Source(path)
     has_intervals = re.search(f";{_BOUND}", source.text)
     source.simplify(_WITH_INTERVALS if has_intervals else _COMMENTS_AND_QUOTES)
-    builder, potentials, end = NetBuilder(source), [], 0
+    builder = NetBuilder(source)
+    potentials = []
+    end = 0
     if header := _CLASS.match(source.text):  # a net saved as one class, which holds the blocks
         source.text, end = source.text.rstrip().removesuffix("}"), header.end()
     while block := _BLOCK.match(source.text, end):
-        head, offset, end = _items(block[1]), block.start(1), block.end()
+        head = _items(block[1])
+        offset = block.start(1)
+        end = block.end()
         kinds = [word.lower() for word in head[:-1]]
         if kinds[:1] == ["potential"]:
             potentials.append(block)

@@ -33,7 +33,9 @@ class Children(dict[str, list[Element]]):
     __slots__ = ("_document", "_parent")
 
     def __init__(self, document: "Document", parent: Element) -> None:
-        self._document, self._parent, aliases = document, parent, document.aliases
+        self._document = document
+        self._parent = parent
+        aliases = document.aliases
         for child in parent:
             tag = child.tag.lower()
             self.setdefault(aliases.get(tag, tag), []).append(child)
@@ -50,7 +52,8 @@ class Document(Source):
 
     def __init__(self, path: Path, aliases: dict[str, str]) -> None:
         super().__init__(path)
-        self.aliases, builder = aliases, TreeBuilder()
+        self.aliases = aliases
+        builder = TreeBuilder()
         self.top = builder.start("file", {})  # whose one child is the root element
         parser = expat.ParserCreate()
 
@@ -59,15 +62,18 @@ class Document(Source):
             raise FormatError(f"{path}:{line}: entities, such as {name!r}, are not expanded.")
 
         parser.buffer_text = True
-        parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+        parser.StartElementHandler = builder.start
+        parser.EndElementHandler = builder.end
         parser.CharacterDataHandler = builder.data
         parser.EntityDeclHandler = parser.SkippedEntityHandler = refuse_entity
-        start, end = 0, _FIRST_PIECE
+        start = 0
+        end = _FIRST_PIECE
         try:
             while start < len(self.text):  # in pieces, so that endless nesting is stopped early
                 parser.Parse(self.text[start:end])
                 self._check_depth()
-                start, end = end, 4 * end
+                start = end
+                end = 4 * end
             parser.Parse("", True)
         except expat.ExpatError as error:
             offset = self._line_start(error.lineno)
@@ -92,7 +98,8 @@ class Document(Source):
             return place
         if place is self.top:
             return 0
-        parser, elements = expat.ParserCreate(), itertools.islice(self.top.iter(), 1, None)
+        parser = expat.ParserCreate()
+        elements = itertools.islice(self.top.iter(), 1, None)
 
         def start(*_: Any) -> None:
             if next(elements) is place:

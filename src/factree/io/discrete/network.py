@@ -40,7 +40,8 @@ class NetBuilder:
     """Declare every variable, then `open` and `fill` each table, then `finish`."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.domain = source, Domain()
+        self.source = source
+        self.domain = Domain()
         self.notes: list[str] = []
         self._implied = 0
         self._most_words = 1  # in a name that has no quotes
@@ -78,7 +79,8 @@ class NetBuilder:
             raise self.source.error(place, f"{complaint} Take the spaces out of their names.")
         if not readings[-1]:
             return words
-        found, end = [], len(words)
+        found = []
+        end = len(words)
         while end:
             found.append(" ".join(words[last_start[end] : end]))
             end = last_start[end]
@@ -135,7 +137,8 @@ class NetBuilder:
         self._weights[child] = weights
 
     def finish(self, normalize: bool) -> BayesNet:
-        names, count = self.domain.names, len(self.domain.names)
+        names = self.domain.names
+        count = len(self.domain.names)
         if not count:
             raise self.source.error(0, "the file declares no variables.")
         for child in range(count):

@@ -44,7 +44,9 @@ def spelt(numbers: list[int] | Floats, separator: str) -> str:
 
 class Source:
     def __init__(self, path: Path) -> None:
-        self.path, chunks, length = path, [], 0
+        self.path = path
+        chunks = []
+        length = 0
         longest_line = min(MOST_BYTES, memory_bytes() // _BYTES_PER_CHARACTER)  # a table may be one
         for chunk in text_chunks(path, longest_line):
             chunks.append(chunk)
@@ -134,7 +136,8 @@ class Words:
     def __init__(self, source: Source) -> None:
         self.source = copy.copy(source)
         self.source.text = re.sub("#.*", "", source.text)
-        self.words, self.taken = self.source.text.split(), 0
+        self.words = self.source.text.split()
+        self.taken = 0
 
     def offset(self, index: int) -> int:
         """Where a word starts. It is slow, and only for errors."""

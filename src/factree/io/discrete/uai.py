@@ -21,7 +21,8 @@ from factree.runtime.arrays import Floats
 
 
 def read(path: Path, options: Options) -> FactorGraph:
-    source, graph = Source(path), FactorGraph()
+    source = Source(path)
+    graph = FactorGraph()
     words = Words(source)
     if (kind := words.take(1, "MARKOV or BAYES")[0].upper()) not in ("MARKOV", "BAYES"):
         raise words.source.unexpected(0, "MARKOV or BAYES")
@@ -38,7 +39,8 @@ def read(path: Path, options: Options) -> FactorGraph:
         scopes.append(scope := words.integers(arity, "a variable", 0, count - 1))
         if len(set(scope)) < arity:
             raise words.error(words.taken - 1, f"factor {factor} names {repeated(scope)} twice.")
-    lengths, entries = [], []
+    lengths = []
+    entries = []
     for factor, scope in enumerate(scopes):
         lengths.append(needed := math.prod(sizes[variable] for variable in scope))
         if (found := words.integer(f"the length of table {factor}")) != needed:
@@ -47,7 +49,8 @@ def read(path: Path, options: Options) -> FactorGraph:
             )
         entries += words.take(needed, f"the {needed:,} entries of table {factor}")
     words.finish()
-    values, start = np.array(words.source.numbers(entries, 0, "a table")), 0
+    values = np.array(words.source.numbers(entries, 0, "a table"))
+    start = 0
     dialect = options.dialect
     if kind == "BAYES":
         shapes = [[sizes[variable] for variable in scope] for scope in scopes]
@@ -107,10 +110,12 @@ def _table_lines(scope: list[int], table: Floats, is_bayes: bool, dialect: Diale
 
 def lines(model: Model, dialect: Dialect) -> Iterator[str]:
     """pgmpy mixes up the parents of a BAYES table, so it is given MARKOV."""
-    numbers, factors = {name: place for place, name in enumerate(model.variables)}, model.factors()
+    numbers = {name: place for place, name in enumerate(model.variables)}
+    factors = model.factors()
     sizes = [len(model.states(name)) for name in numbers]
     scopes = [[numbers[name] for name in scope] for scope, _ in factors]
-    is_bayes, is_agrum = isinstance(model, BayesNet) and dialect != "pgmpy", dialect == "agrum"
+    is_bayes = isinstance(model, BayesNet) and dialect != "pgmpy"
+    is_agrum = dialect == "agrum"
     yield "BAYES" if is_bayes else "MARKOV"
     yield f"{len(sizes)}" + f" {dialects.AGRUM_MARKOV_COMMENT}" * (is_agrum and not is_bayes)
     yield f"{_wrapped(sizes)}\n{len(factors)}"

@@ -81,7 +81,8 @@ def _read_solution(words: Words, task: Task) -> Result:
 
 def read_result(path: Path) -> Result:
     """A solver that improves on its solution appends another, so the last one counts."""
-    words, wanted = Words(Source(path)), f"one of {', '.join(TASK_NAMES)}"
+    words = Words(Source(path))
+    wanted = f"one of {', '.join(TASK_NAMES)}"
     if (task := TASK_NAMES.get(words.take(1, wanted)[0].upper())) is None:
         raise words.source.unexpected(0, wanted)
     for place, word in enumerate(words.words):
@@ -99,7 +100,8 @@ def result_of(model: Model, answer: Posterior | Beliefs | Explanation, task: Tas
         raise InvalidValueError(f"task must be one of {', '.join(get_args(Task))}, not {task!r}.")
     if not isinstance(answer, Posterior | Beliefs | Explanation):
         raise InvalidValueError(f"Only the result of a query is written, not {answer!r}.")
-    names, domain = model.variables, model._domain
+    names = model.variables
+    domain = model._domain
     if isinstance(answer, Explanation):
         numbers = map(domain.number, answer.states)
         states = {v: domain.state(v, answer.states[names[v]]) for v in numbers}

@@ -12,7 +12,8 @@ _ALIASES = {"value": "outcome", "probability": "definition", "default": "entry"}
 
 def read(path: Path, options: Options) -> BayesNet:
     source = Document(path, _ALIASES)
-    root, builder = Children(source, source.top).only("bif"), NetBuilder(source)
+    root = Children(source, source.top).only("bif")
+    builder = NetBuilder(source)
     network = Children(source, Children(source, root).only("network"))
     for variable in network.get("variable", ()):
         parts = Children(source, variable)

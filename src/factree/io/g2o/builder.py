@@ -52,7 +52,9 @@ class Builder:
     def __init__(
         self, path: Path, tables: list[Table], dialect: str, repair_information: bool
     ) -> None:
-        self.path, self.tables, self.repair_information = path, tables, repair_information
+        self.path = path
+        self.tables = tables
+        self.repair_information = repair_information
         self.graph = Graph()
         self.graph.source = Source(dialect, {}, None, inverts_views=False)
 
@@ -94,10 +96,12 @@ class Builder:
             return
         order = np.argsort(table.ids[:, 0], kind="stable")
         repeats = np.flatnonzero(np.diff(table.ids[order, 0]) == 0)
-        first, second = order[repeats], order[repeats + 1]
+        first = order[repeats]
+        second = order[repeats + 1]
         differs = np.flatnonzero((table.numbers[first] != table.numbers[second]).any(axis=1))
         if len(differs):
-            earlier, row = table.lines[first[differs[0]]], second[differs[0]]
+            earlier = table.lines[first[differs[0]]]
+            row = second[differs[0]]
             complaint = f"{table.tag} {table.ids[row, 0]} has another value on line {earlier}."
             raise self.error(table, row, complaint)
 
@@ -199,7 +203,8 @@ class Builder:
 
     def edges(self, table: Table, tag: str) -> tuple[Factors, list[NDArray[Any]]]:
         """The factors of a table laid out like `tag`'s, and the columns to write back."""
-        edge, kind = EDGES[tag], EDGES[tag].kind
+        edge = EDGES[tag]
+        kind = EDGES[tag].kind
         noise, triangles = self.weights(table, edge)
         kept = [np.ascontiguousarray(table.numbers[:, : edge.encoding.width]), triangles]
         if edge.parameter_count:
@@ -231,12 +236,14 @@ class Builder:
         self.add(table, mixture_of(parts, weights), [*kept, scales])
 
     def add_mixtures(self, table: Table) -> None:
-        count, tag = int(table.ids[0, 2]), records.MIXTURES[table.tag]
+        count = int(table.ids[0, 2])
+        tag = records.MIXTURES[table.tag]
         numbers = table.numbers.reshape(len(table.lines), count, -1)
         weights = np.ascontiguousarray(numbers[..., 0])
         if (bad := (weights <= 0).any(axis=1)).any():
             raise self.error(table, bad.argmax(), f"the weights of {table.tag} must be positive.")
-        parts, kept = [], []
+        parts = []
+        kept = []
         for k in range(count):
             ids = table.ids[:, 3 + 2 * k : 5 + 2 * k]
             factors, own = self.edges(Table(table.tag, table.lines, ids, numbers[:, k, 1:]), tag)
@@ -274,7 +281,8 @@ class Builder:
 
     def fix(self, table: Table) -> None:
         """A pose and a point may have one id; the record then means the pose."""
-        ids, left = table.ids[:, 0], np.ones(len(table.ids), np.bool_)
+        ids = table.ids[:, 0]
+        left = np.ones(len(table.ids), np.bool_)
         for role in records.ROLES:
             if role in self.graph.tables:
                 here = left & (self.graph.tables[role].find(np.ascontiguousarray(ids)) != NONE)

@@ -73,7 +73,8 @@ def choose_release(builder: Builder, dialect: str | None) -> None:
 
     A file is the library's if it has the old tag for points, or if its edges fit twice as well so.
     """
-    graph, tables = builder.graph, builder.tables
+    graph = builder.graph
+    tables = builder.tables
     is_old = any(table.tag == OLD_POINT_TAG for table in tables)
     edges = [t for t in tables if t.tag in EDGES and EDGES[t.tag].pose_tag == VIEW_TAG]
     inverts = dialect == "g2opy"
@@ -147,16 +148,15 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     lenses = lenses_of(scene, ("fx", "fy", "cx", "cy"), "g2o")
     if any(batch.form.loss for batch in problem.batches):
         notes.append("The robust losses are not carried.")
-    is_new, source = source is None, source or Source("g2o", {}, None)
+    is_new = source is None
+    source = source or Source("g2o", {}, None)
     if is_new:
         notes.append("g2o's intrinsics are constants, and it fixes no single components.")
     known = dict(source.baselines)
     baselines = [known.get(label, 0.0) for label in scene.camera_ids.tolist()]
-    lenses, pose_ids, point_ids = (
-        np.column_stack([lenses, baselines]),
-        scene.image_ids,
-        scene.point_ids,
-    )
+    lenses = np.column_stack([lenses, baselines])
+    pose_ids = scene.image_ids
+    point_ids = scene.point_ids
     if len(np.intersect1d(pose_ids, point_ids)):
         notes.append("g2o has one set of ids, so the poses count from 0 and the points follow.")
         ids = np.arange(len(pose_ids) + len(point_ids), dtype=np.uint64)
@@ -168,21 +168,17 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
             notes.append(
                 f"g2opy ignores the intrinsics in {CAMERA_TAG}; the g2o library reads them."
             )
-        edge_tag, parts = (
-            CAMERA_EDGE_TAG,
-            [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)],
-        )
+        edge_tag = CAMERA_EDGE_TAG
+        parts = [lines_of(*poses, lenses[scene.camera_rows], tag=CAMERA_TAG)]
     else:
         views = scene.poses.inverse() if source.inverts_views else scene.poses
         if is_new:
             notes.append(f"{records.VIEW_TAG} is written {_G2OPY}; the g2o library inverts it.")
-        edge_tag, parts = (
-            LENS_EDGE_TAG,
-            [
-                lines_of(scene.camera_ids[:, np.newaxis], lenses[:, 1:], tag=LENS_TAG),
-                lines_of(poses[0], views.to_xyz_xyzw(), tag=records.VIEW_TAG),
-            ],
-        )
+        edge_tag = LENS_EDGE_TAG
+        parts = [
+            lines_of(scene.camera_ids[:, np.newaxis], lenses[:, 1:], tag=LENS_TAG),
+            lines_of(poses[0], views.to_xyz_xyzw(), tag=records.VIEW_TAG),
+        ]
         ends.append(scene.camera_ids[scene.camera_rows[scene.image_rows]])
     information = np.concatenate(
         [

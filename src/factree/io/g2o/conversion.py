@@ -54,7 +54,8 @@ def _data(batch: Batch) -> list[Floats]:
 
 
 def information_of(batch: Batch) -> Floats:
-    noise, size = batch.columns[len(batch.families)], batch.form.residual.size
+    noise = batch.columns[len(batch.families)]
+    size = batch.form.residual.size
     roots = root_matrices(noise, size, is_diagonal=batch.form.diagonal_noise)
     return roots.mT @ roots
 
@@ -105,7 +106,8 @@ def is_bearing_and_range(batch: Batch) -> bool:
 
 def converted(batch: Batch, problem: Problem, dialect: str = "g2o") -> Converted | None:
     """None if g2o has no such record."""
-    kind, data = batch.form.residual.kind, _data(batch)
+    kind = batch.form.residual.kind
+    data = _data(batch)
     if is_bearing_and_range(batch):
         return _sighting(batch, problem)
     if kind is hdl_graph_slam.horizontal_position:
@@ -114,7 +116,8 @@ def converted(batch: Batch, problem: Problem, dialect: str = "g2o") -> Converted
     matches = (t for t, e in _TARGETS.items() if e.kind in kinds and _has_variables(batch, e))
     if (tag := next(matches, None)) is None:
         return None
-    edge, information = EDGES[tag], information_of(batch)
+    edge = EDGES[tag]
+    information = information_of(batch)
     if edge.encoding is records.SIM3_LOG:
         information = information[:, records.SIM3_ORDER][..., records.SIM3_ORDER]
     means_logarithm = dialect == "gtsam" and kind is motion.between

@@ -22,7 +22,8 @@ def extended(syntax: Syntax) -> Syntax:
 
 
 def _fits(table: Table) -> NDArray[np.bool_]:
-    (target, is_doubtful, count), width = table.numbers[:, :3].T, table.numbers.shape[1]
+    (target, is_doubtful, count) = table.numbers[:, :3].T
+    width = table.numbers.shape[1]
     fits: NDArray[np.bool_] = (table.ids[:, 1] == 1) & (count == width // 3 - 1) & (count > 0)
     fits &= np.isin(is_doubtful, (0, 1)) & (target >= 0) & (target < 2**53) & (target % 1 == 0)
     return fits
@@ -33,7 +34,9 @@ def _translated(table: Table, *, has_null: bool) -> Table:
     measured = table.numbers[:, 3:].reshape(len(ids), -1, 3)
     count = measured.shape[1] + has_null
     parts = np.empty((len(ids), count, 10))
-    parts[..., 0], parts[:, : measured.shape[1], 1:4], parts[..., 4:] = 1.0, measured, _UNIT
+    parts[..., 0] = 1.0
+    parts[:, : measured.shape[1], 1:4] = measured
+    parts[..., 4:] = _UNIT
     if count == 1:
         return Table("EDGE_SE2", table.lines, ids, parts[:, 0, 1:])
     if has_null:

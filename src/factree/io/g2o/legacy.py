@@ -136,7 +136,8 @@ def translated_edges(path: Path, table: Table, dialect: str | None) -> Table:
         information = _information(table, dialect or "g2o")
     measured = table.numbers[:, :count]
     if size == 6:
-        measured, information = _with_quaternion(measured), for_quaternion_error(information)
+        measured = _with_quaternion(measured)
+        information = for_quaternion_error(information)
     return Table(tag, table.lines, table.ids, np.hstack([measured, to_triangles(information)]))
 
 

@@ -43,7 +43,8 @@ _GRAMMAR = Grammar(
 def _require_whole_last_line(path: Path, tables: list[Table]) -> None:
     """A short form of a record is a cut one if only the last line has it."""
     last = max(tables, key=lambda table: table.lines[-1])
-    syntax, found = _SYNTAXES[last.tag], last.numbers.shape[1]
+    syntax = _SYNTAXES[last.tag]
+    found = last.numbers.shape[1]
     needed = max(table.numbers.shape[1] for table in tables if table.tag == last.tag)
     if len(last.lines) == 1 and found < needed and syntax.part is None:
         raise FormatError(

@@ -26,18 +26,22 @@ ROLES = "pose", "point", "plane", "switch", "offset", "drive", "intrinsics"
 POSE, POINT, PLANE, SWITCH, OFFSET, DRIVE, INTRINSICS = ROLES
 CALIBRATIONS = OFFSET, DRIVE, INTRINSICS
 
-OFFSET_TAG, FIX_TAG, BEARING_RANGE_TAG = "PARAMS_SE3OFFSET", "FIX", "BR"
-LENS_TAG, VIEW_TAG, LENS_EDGE_TAG = (
-    "PARAMS_CAMERAPARAMETERS",
-    "VERTEX_SE3:EXPMAP",
-    "EDGE_PROJECT_XYZ2UV:EXPMAP",
-)
-CAMERA_TAG, CAMERA_EDGE_TAG, OLD_POINT_TAG = "VERTEX_CAM", "EDGE_PROJECT_P2MC", "VERTEX_XYZ"
-VIEW_EDGE_TAG, SIMILARITY_TAG = "EDGE_SE3:EXPMAP", "VERTEX_SIM3:EXPMAP"
+OFFSET_TAG = "PARAMS_SE3OFFSET"
+FIX_TAG = "FIX"
+BEARING_RANGE_TAG = "BR"
+LENS_TAG = "PARAMS_CAMERAPARAMETERS"
+VIEW_TAG = "VERTEX_SE3:EXPMAP"
+LENS_EDGE_TAG = "EDGE_PROJECT_XYZ2UV:EXPMAP"
+CAMERA_TAG = "VERTEX_CAM"
+CAMERA_EDGE_TAG = "EDGE_PROJECT_P2MC"
+OLD_POINT_TAG = "VERTEX_XYZ"
+VIEW_EDGE_TAG = "EDGE_SE3:EXPMAP"
+SIMILARITY_TAG = "VERTEX_SIM3:EXPMAP"
 RANGE_TAG = "EDGE_RANGE"  # PyFactorGraph's, and no record of g2o files
 
 # The tables of a source that hold times: those of poses by id, and those of edges by line.
-POSE_TIMES, EDGE_TIMES = "POSE_TIMES", "EDGE_TIMES"
+POSE_TIMES = "POSE_TIMES"
+EDGE_TIMES = "EDGE_TIMES"
 
 IDENTITY_OFFSET = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0)
 
@@ -58,7 +62,9 @@ def _plain(space: Space) -> Encoding:
     return Encoding(space, space.size, space.from_rows)
 
 
-XY, XYZ, XYTHETA = _plain(Vec(2)), _plain(Vec(3)), _plain(space_of(SE2))
+XY = _plain(Vec(2))
+XYZ = _plain(Vec(3))
+XYTHETA = _plain(space_of(SE2))
 NUMBER = _plain(SCALAR)
 XYZ_XYZW = Encoding(space_of(SE3), 7, SE3.from_xyz_xyzw)
 SIM3_LOG = Encoding(
@@ -152,11 +158,16 @@ class Edge(NamedTuple):
 
 
 _POSE_2D, _POSE_3D, _SIMILARITY = ((POSE, e.space) for e in (XYTHETA, XYZ_XYZW, SIM3_LOG))
-_POINT_2D, _POINT_3D = (POINT, XY.space), (POINT, XYZ.space)
-_SENSOR_2D, _SENSOR_3D = (OFFSET, XYTHETA.space), (OFFSET, XYZ_XYZW.space)
+_POINT_2D = (POINT, XY.space)
+_POINT_3D = (POINT, XYZ.space)
+_SENSOR_2D = (OFFSET, XYTHETA.space)
+_SENSOR_3D = (OFFSET, XYZ_XYZW.space)
 _ONE_PLANE = ((PLANE, _PLANE.space),)
-_POSES_2D, _POSES_3D, _PLANES = (_POSE_2D,) * 2, (_POSE_3D,) * 2, _ONE_PLANE * 2
-_SIGHTING_2D, _SIGHTING_3D = (_POSE_2D, _POINT_2D), (_POSE_3D, _POINT_3D)
+_POSES_2D = (_POSE_2D,) * 2
+_POSES_3D = (_POSE_3D,) * 2
+_PLANES = _ONE_PLANE * 2
+_SIGHTING_2D = (_POSE_2D, _POINT_2D)
+_SIGHTING_3D = (_POSE_3D, _POINT_3D)
 _PIXEL = _POINT_3D, _POSE_3D
 
 _PLANAR_EDGES = {

@@ -79,7 +79,8 @@ def _point_list(path: Path, record: IrregularRecord) -> tuple[Ids, Floats]:
     The library has `pose points || n measurement information`; g2opy has a count before each list.
     """
     tag, line, text = record
-    size, (head, bars, tail) = POINT_LISTS[tag], text.partition(b"||")
+    size = POINT_LISTS[tag]
+    (head, bars, tail) = text.partition(b"||")
     numbers = read_numbers(path, [head + b" " + tail], line)
     first_id = 0 if bars else 1
     id_count = len(head.split()) if bars else numbers.values[:1].clip(0, len(text)).sum()
@@ -109,7 +110,8 @@ def translate(
     path: Path, tables: list[Table], irregular: list[IrregularRecord]
 ) -> tuple[list[Table], list[str]]:
     """The tables in the forms of `g2o_records`, and notes on what was assumed."""
-    translated, notes = [], []
+    translated = []
+    notes = []
     for table in tables:
         form = table.tag, table.numbers.shape[1]
         translated.append(_TRANSLATIONS[form](table) if form in _TRANSLATIONS else table)
@@ -139,7 +141,8 @@ def _declared_ids(tables: list[Table], role: str) -> Ids:
 
 def with_priors_by_role(tables: list[Table]) -> list[Table]:
     """With the tag of each prior on a position that suits the vertex which has its id."""
-    found, others = [], [table for table in tables if table.tag not in _PRIORS]
+    found = []
+    others = [table for table in tables if table.tag not in _PRIORS]
     for table in tables:
         if table.tag not in _PRIORS:
             found.append(table)

@@ -95,12 +95,15 @@ def _distinct_ids(families: list[Family], notes: list[str]) -> dict[Family, Ids]
         if not any(np.isin(ids, some).any() for some in earlier):
             continue
         taken = np.concatenate([*earlier, *map(_own_ids, families)])
-        shift, name = 10 ** len(str(taken.max())), family.table.family.name
+        shift = 10 ** len(str(taken.max()))
+        name = family.table.family.name
         if shift + int(ids.max()) < ID_LIMIT:
-            written[family], how = ids + np.uint64(shift), f"its id plus {shift}"
+            written[family] = ids + np.uint64(shift)
+            how = f"its id plus {shift}"
         else:
             free = np.setdiff1d(np.arange(len(taken) + len(ids), dtype=np.uint64), taken)
-            written[family], how = free[ids.argsort().argsort()], "the lowest id that is free"
+            written[family] = free[ids.argsort().argsort()]
+            how = "the lowest id that is free"
         notes.append(f"g2o has one set of ids, so each {name} is written with {how}.")
     return written
 
@@ -132,7 +135,8 @@ def _wrapping_tag(batch: Batch, wrappers: dict[str, str], tags: set[str]) -> str
 
 class _Writer:
     def __init__(self, problem: Problem, source: Source) -> None:
-        self.source, self.notes = source, source.lost_records()
+        self.source = source
+        self.notes = source.lost_records()
         families = [family for family in problem.families.values() if family.count]
         _require_vertices(problem, families)
         self.problem = with_every_value(problem, "g2o", self.notes)
@@ -148,7 +152,8 @@ class _Writer:
             yield _Records(table.tag, len(table.ids), [table.ids, table.numbers])
 
     def some_vertices(self, family: Family, tag: str, rows: Any, extras: Any) -> _Records:
-        encoding, stored = VERTICES[tag].encoding, family.rows_in(self.problem.values)[rows]
+        encoding = VERTICES[tag].encoding
+        stored = family.rows_in(self.problem.values)[rows]
         if tag == records.VIEW_TAG and self.source.inverts_views:
             stored = family.space.from_rows(stored).inverse().params
         columns = [self.ids[family][rows, np.newaxis], encoding.write(stored), extras]
@@ -206,13 +211,16 @@ class _Writer:
         return [self.ids[family][rows, np.newaxis] for family, rows in batch.variables]
 
     def mixtures(self, batch: Batch) -> _Records:
-        mixtures, origin, lines = Mixtures(batch), batch.group.key.origin, None
+        mixtures = Mixtures(batch)
+        origin = batch.group.key.origin
+        lines = None
         if origin is None:
             tags, numbers = zip(*map(self.converted, mixtures.components), strict=True)
             tag = _wrapping_tag(batch, records.MIXTURES, set(tags))
         else:
             places, *kept = batch.columns[len(batch.families) + 2 :]
-            tag, lines = origin.tag, places[:, 0]
+            tag = origin.tag
+            lines = places[:, 0]
             numbers = tuple(zip(kept[::2], kept[1::2], strict=True))
         columns: list[NDArray[Any] | str] = [*self.ends(mixtures.components[0]), str(len(mixtures))]
         for k, (component, own) in enumerate(zip(mixtures.components, numbers, strict=True)):

@@ -33,7 +33,9 @@ def _pieces(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Iterator[tuple
 
     Each has some earlier numbers in front, so that the records that end in it are whole.
     """
-    line, count, tail = 1, 0, np.empty(0)
+    line = 1
+    count = 0
+    tail = np.empty(0)
     for text in dealt(ranks, chunks):
         lines = ranks.gather(text.count(b"\n"))
         numbers = read_numbers(path, [text], line + sum(lines[: ranks.rank]))
@@ -41,19 +43,23 @@ def _pieces(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Iterator[tuple
         ends = ranks.gather((len(numbers.values), numbers.values[-_WIDEST_RECORD:]))
         for rank, (length, last) in enumerate(ends):
             if rank == ranks.rank and length:
-                values, line_ends = np.append(tail, numbers.values), numbers.line_ends + len(tail)
+                values = np.append(tail, numbers.values)
+                line_ends = numbers.line_ends + len(tail)
                 yield (
                     numbers._replace(values=values, line_ends=line_ends),
                     range(count, count + length),
                 )
-            count, tail = count + length, np.append(tail, last)[-_WIDEST_RECORD:]
+            count = count + length
+            tail = np.append(tail, last)[-_WIDEST_RECORD:]
 
 
 class _Records:
     """Those that end in this rank's pieces, as lists of arrays by the name of the column."""
 
     def __init__(self, counts: list[int]) -> None:
-        self._counts, self.found, self.last_line = counts, 0, 0
+        self._counts = counts
+        self.found = 0
+        self.last_line = 0
         self.fault: FormatError | None = None
         self._columns: dict[str, list[NDArray[Any]]] = {}
 
@@ -72,7 +78,8 @@ class _Records:
         return column
 
     def add(self, numbers: Numbers, places: range) -> None:
-        (cameras, points, count), offset = self._counts, places.stop - len(numbers.values)
+        (cameras, points, count) = self._counts
+        offset = places.stop - len(numbers.values)
         self.found += len(places)
         if places and places.start <= (needed := bal.promised_numbers(*self._counts)):
             self.last_line = int(numbers.line_of(min(needed, places.stop - 1) - offset))
@@ -108,7 +115,8 @@ class _Records:
 
 
 def _read_records(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> _Records:
-    first, counts = list(itertools.islice(chunks, 1)), []
+    first = list(itertools.islice(chunks, 1))
+    counts = []
     if ranks.rank == 0:
         counts = bal.header(read_numbers(path, first), 3, ranks.size * MOST_VARIABLES)
     records = _Records(counts := ranks.from_rank(0, counts))
@@ -130,7 +138,8 @@ def _in_order(route: Route, records: _Records, key: str, *others: str) -> list[N
 
 def read_bal_part(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Graph:
     """All the cameras, and a range of the points with their observations."""
-    records, graph = _read_records(ranks, path, chunks), Graph()
+    records = _read_records(ranks, path, chunks)
+    graph = Graph()
     ids, cameras = (np.concatenate(ranks.gather(records.pop(n))) for n in ("camera_ids", "cameras"))
     graph.set(CAMERA[0 : len(ids)], cameras[np.argsort(ids)])
     cuts = even_cuts(ranks, records.column("observed"))
@@ -164,7 +173,8 @@ class _Numbering:
         ]
         """Of this rank's range of the numbers."""
         counts = ranks.gather(len(ids))
-        first, self.count = sum(counts[: ranks.rank]), sum(counts)
+        first = sum(counts[: ranks.rank])
+        self.count = sum(counts)
         self.numbers = route.reply(first + groups)
         """By row of the family on this rank."""
         self.changes_ids = bool((ids != np.arange(first, first + len(ids), dtype=np.uint64)).any())
@@ -186,7 +196,8 @@ def _families(ranks: Ranks, problem: Problem) -> list[Family | None]:
 
 def _observations(ranks: Ranks, batches: list[Batch], numberings: list[_Numbering]) -> list[Any]:
     """Indices and pixels: a range of the file's lines if they were read, or else this rank's."""
-    indices, pixels = np.empty((0, 2), np.intp), np.empty((0, 2))
+    indices = np.empty((0, 2), np.intp)
+    pixels = np.empty((0, 2))
     if batches:
         rows = [np.concatenate([b.variables[slot][1] for b in batches]) for slot in (0, 1)]
         indices = np.column_stack([n.numbers[r] for n, r in zip(numberings, rows, strict=True)])

@@ -27,7 +27,8 @@ def _share(ranks: Ranks, piece: Piece) -> Piece:
 
 def read_bundler_part(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Graph:
     pieces = announced(ranks, bundler.read_pieces(path, chunks))
-    cameras, shares = next(pieces), [_share(ranks, piece) for piece in pieces]
+    cameras = next(pieces)
+    shares = [_share(ranks, piece) for piece in pieces]
     graph = bundler.graph_of(path, cameras, shares, RankProcesses(ranks))
     graph.source = graph.source._replace(shares=[len(share.ids) for share in shares])
     return graph
@@ -48,7 +49,8 @@ def write_bundler_parts(
             f"{path}: on MPI, Bundler is written only with the points and observations that were "
             "read. Write BAL."
         )
-    texts, shares = bundler.point_texts(bundle, source), source.shares or []
+    texts = bundler.point_texts(bundle, source)
+    shares = source.shares or []
     pieces = enumerate(b"".join(itertools.islice(texts, count)) for count in shares)
     head = bundler.head_text(bundle.cameras, int(ranks.total(len(bundle.points))))
     write_joined(ranks, path, head, pieces)

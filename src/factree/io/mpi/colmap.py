@@ -36,9 +36,11 @@ def _shares_of_images(
 ) -> Iterator[Image]:
     """With the features that this rank's tracks name. Ranks take turns at those that none names."""
     order = np.argsort(tracks[:, 0], kind="stable")
-    labels, indices = tracks[order, 0], tracks[order, 1]
+    labels = tracks[order, 0]
+    indices = tracks[order, 1]
     for row, image in enumerate(images):
-        label, is_named = np.uint32(image.id), np.zeros(len(image.features))
+        label = np.uint32(image.id)
+        is_named = np.zeros(len(image.features))
         named = indices[labels.searchsorted(label) : labels.searchsorted(label, "right")]
         if len(named) and named.max() >= len(is_named):
             raise reader.missing_feature(folder, image.id, named.max(), len(is_named))
@@ -57,7 +59,8 @@ def read_colmap_part(ranks: Ranks, path: Path) -> Graph:
     folder, is_binary, cameras, rigs = next(announced(ranks, first_rank_reads()))
     files = binary if is_binary else text
     shares = [_share_of_points(ranks, p) for p in announced(ranks, files.read_points(folder))]
-    counts, (points, tracks) = [len(some) for some, _ in shares], joined_points(shares)
+    counts = [len(some) for some, _ in shares]
+    (points, tracks) = joined_points(shares)
     del shares
     ids = np.unique(points["id"])
     if (repeats := Namesakes(ranks, ids).reduce(np.add, np.ones(len(ids), int)) > 1).any():
@@ -76,7 +79,8 @@ def _whole_images(ranks: Ranks, model: Model) -> Iterator[tuple[int, Image]]:
     route = Route(ranks, rows % ranks.size)
     keys = route.send((rows << 32) + np.concatenate([np.empty(0, np.uint32), *shares]))
     order = np.argsort(keys, kind="stable")
-    keys, features = keys[order], route.send(reader.all_features(model))[order]
+    keys = keys[order]
+    features = route.send(reader.all_features(model))[order]
     for row in range(ranks.rank, len(model.images), ranks.size):
         first, end = keys.searchsorted([row << 32, (row + 1) << 32])
         if (keys[first:end] != (row << 32) + np.arange(end - first)).any():

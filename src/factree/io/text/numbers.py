@@ -15,7 +15,10 @@ LOWER_CASE = 0x20  # the bit that makes a letter lower case
 LONGEST_NUMBER = 400
 
 # What a number held, as bits of a mask. A comma may group thousands, as in 10,000.
-HAS_POINT, HAS_DECIMAL_COMMA, HAS_DOUBTFUL_COMMA, IS_MALFORMED = 1, 2, 4, 8
+HAS_POINT = 1
+HAS_DECIMAL_COMMA = 2
+HAS_DOUBTFUL_COMMA = 4
+IS_MALFORMED = 8
 
 _POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # all exact
 
@@ -34,7 +37,9 @@ def _is_digit(byte: int) -> bool:
 def read_id(text: Bytes, at: int) -> tuple[Any, int, int]:
     """The id that starts at `at`, where it ends, and IS_MALFORMED or 0."""
     at += text[at] == PLUS
-    start, value, fits = at, np.uint64(0), True
+    start = at
+    value = np.uint64(0)
+    fits = True
     while _is_digit(text[at]):
         digit = np.uint64(text[at] - ZERO)
         fits &= bool(value <= (np.uint64(2**64 - 1) - digit) // np.uint64(10))
@@ -50,10 +55,12 @@ def _round_correctly(text: Bytes, start: int, end: int, exponent: int, scratch: 
     for at in range(start, end):
         scratch[length] = text[at]
         length += _is_digit(text[at])
-    scratch[length], scratch[length + 1] = EXPONENT, MINUS if exponent < 0 else PLUS
+    scratch[length] = EXPONENT
+    scratch[length + 1] = MINUS if exponent < 0 else PLUS
     exponent = min(abs(exponent), 9999)
     for place in range(5, 1, -1):
-        scratch[length + place], exponent = ZERO + exponent % 10, exponent // 10
+        scratch[length + place] = ZERO + exponent % 10
+        exponent = exponent // 10
     scratch[length + 6] = 0
     value: float = parse_double(scratch)
     return value
@@ -64,7 +71,10 @@ def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
     """The number that starts at `at`, where it ends, and a mask of what it held."""
     sign = -1.0 if text[at] == MINUS else 1.0
     at += (text[at] == MINUS) | (text[at] == PLUS)
-    start, mantissa, exponent, held = at, 0.0, 0, 0
+    start = at
+    mantissa = 0.0
+    exponent = 0
+    held = 0
     while _is_digit(text[at]):
         mantissa = mantissa * 10 + (text[at] - ZERO)
         at += 1
@@ -74,7 +84,8 @@ def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
         at += 1
         while _is_digit(text[at]):
             mantissa = mantissa * 10 + (text[at] - ZERO)
-            at, exponent = at + 1, exponent - 1
+            at = at + 1
+            exponent = exponent - 1
         if held != HAS_POINT and exponent == -3 and 1 <= digits <= 3 and text[start] != ZERO:
             held = HAS_DOUBTFUL_COMMA if ends_word(text[at]) else held
         elif held != HAS_POINT and exponent == 0:  # a separator, as in "1, 2"
@@ -82,11 +93,13 @@ def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
         digits -= exponent
     end = at
     if text[at] | LOWER_CASE == EXPONENT:
-        direction, power = -1 if text[at + 1] == MINUS else 1, 0
+        direction = -1 if text[at + 1] == MINUS else 1
+        power = 0
         at += 1 + ((text[at + 1] == MINUS) | (text[at + 1] == PLUS))
         digits *= _is_digit(text[at])
         while _is_digit(text[at]):
-            power, at = min(power * 10 + text[at] - ZERO, 99999), at + 1
+            power = min(power * 10 + text[at] - ZERO, 99999)
+            at = at + 1
         exponent += direction * power
     if not (0 < digits <= LONGEST_NUMBER and ends_word(text[at])):
         return 0.0, at, IS_MALFORMED

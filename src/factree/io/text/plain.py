@@ -31,12 +31,15 @@ def _scan(text: Bytes, values: Floats, ends: Indices, scratch: Bytes) -> tuple[i
                 at += 1
         if text[at] <= SPACE:
             ends[line] = count
-            line, at = line + (text[at] == NEWLINE), at + 1
+            line = line + (text[at] == NEWLINE)
+            at = at + 1
             continue
         value, end, held = read_number(text, at, scratch)
         if held > numbers.HAS_POINT or not abs(value) < np.inf:
             return line, at
-        values[count], count, at = value, count + 1, end
+        values[count] = value
+        count = count + 1
+        at = end
     return line, NONE
 
 
@@ -74,10 +77,14 @@ class Numbers(NamedTuple):
 
 def read_numbers(path: Path, chunks: Iterable[bytes], first_line: int = 1) -> Numbers:
     """`chunks` are whole lines. Comments start with #."""
-    parts, line_ends, count, line = [np.empty(0)], [np.empty(0, np.int64)], 0, first_line
+    parts = [np.empty(0)]
+    line_ends = [np.empty(0, np.int64)]
+    count = 0
+    line = first_line
     scratch = np.empty(numbers.LONGEST_NUMBER + 8, np.uint8)
     for text in filter(None, chunks):
-        values, ends = np.empty(len(text) // 2), np.empty(len(text), np.int32)
+        values = np.empty(len(text) // 2)
+        ends = np.empty(len(text), np.int32)
         lines, fault = _scan(np.frombuffer(text, np.uint8), values, ends, scratch)
         if fault != NONE:
             word = re.split(rb"\s", text[fault : fault + 40])[0].decode(errors="replace")
@@ -87,7 +94,8 @@ def read_numbers(path: Path, chunks: Iterable[bytes], first_line: int = 1) -> Nu
             raise FormatError(f"{path}:{line + lines}: {word!r} is no finite number.{hint}")
         parts.append(values[: ends[lines - 1]].copy())
         line_ends.append(ends[:lines] + np.int64(count))
-        count, line = count + len(parts[-1]), line + lines
+        count = count + len(parts[-1])
+        line = line + lines
         require_memory(2 * 8 * (count + line - first_line), f"{path}: reading it")
     return Numbers(path, np.concatenate(parts), np.concatenate(line_ends), first_line)
 
@@ -113,6 +121,7 @@ def lines_of(*tables: NDArray[Any], tag: str = "") -> Iterator[bytes]:
 
 def ranks_within(groups: NDArray[Any]) -> NDArray[np.intp]:
     """For each item, how many earlier ones are in its group."""
-    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), np.intp)
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty(len(groups), np.intp)
     ranks[order] = np.arange(len(groups)) - groups[order].searchsorted(groups[order])
     return ranks

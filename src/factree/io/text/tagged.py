@@ -104,7 +104,8 @@ def _skip_blanks(text: Bytes, at: int) -> int:
 def _find_tag(text: Bytes, at: int, tags: _Tags, likely: int) -> int:
     for attempt in range(-1, len(tags.starts)):
         tag = likely if attempt < 0 else attempt
-        name, length = tags.starts[tag], 0
+        name = tags.starts[tag]
+        length = 0
         while not ends_word(text[at + length]):
             if text[at + length] | LOWER_CASE != tags.names[name + length] | LOWER_CASE:
                 break
@@ -143,11 +144,15 @@ def _scan(
     at = value = likely = 0
     for index in range(len(lines)):
         line = lines[index]
-        line.start, line.first_value, line.malformed, held = at, value, NONE, 0
+        line.start = at
+        line.first_value = value
+        line.malformed = NONE
+        held = 0
         at = _skip_blanks(text, at)
         line.tag = len(tags.starts) if ends_word(text[at]) else _find_tag(text, at, tags, likely)
         if 0 <= line.tag < len(tags.starts):
-            likely, found = wide(line.tag), 0
+            likely = wide(line.tag)
+            found = 0
             while True:
                 while not ends_word(text[at]):
                     at += 1
@@ -155,10 +160,12 @@ def _scan(
                 if ends_word(text[at]):
                     break
                 place = value - line.first_value - tags.first_ids[likely] - tags.id_counts[likely]
-                is_id, is_tag = -tags.id_counts[likely] <= place < 0, False
+                is_id = -tags.id_counts[likely] <= place < 0
+                is_tag = False
                 if not is_id and tags.part_sizes[likely]:
                     place %= tags.part_sizes[likely]
-                    is_id, is_tag = 2 <= place < 2 + tags.part_id_counts[likely], place == 0
+                    is_id = 2 <= place < 2 + tags.part_id_counts[likely]
+                    is_tag = place == 0
                 if is_tag:
                     wanted = wide(tags.part_tags[likely])
                     is_right = _find_tag(text, at, tags, wanted) == wanted
@@ -169,8 +176,10 @@ def _scan(
                     reals[value], at, found = read_number(text, at, scratch)
                 if found & numbers.IS_MALFORMED and line.malformed == NONE:
                     line.malformed = value - line.first_value
-                value, held = value + 1, held | found
-        line.value_count, line.held = value - line.first_value, held
+                value = value + 1
+                held = held | found
+        line.value_count = value - line.first_value
+        line.held = held
         while text[at] != NEWLINE:
             at += 1
         at += 1
@@ -191,8 +200,11 @@ class Grammar:
         irregular: Collection[str] = (),
         refusals: Mapping[str, str] | None = None,
     ) -> None:
-        self.syntaxes, self.names = syntaxes, list(syntaxes)
-        self.ignored, self.irregular, self.refusals = ignored, irregular, refusals or {}
+        self.syntaxes = syntaxes
+        self.names = list(syntaxes)
+        self.ignored = ignored
+        self.irregular = irregular
+        self.refusals = refusals or {}
         ids = [(syntax.id_count, syntax.id_style, syntax.first_id) for syntax in syntaxes.values()]
         parts = [
             (self.names.index(part.tag), part.id_count, part.size) if part else (0, 0, 0)
@@ -221,20 +233,27 @@ class Contents(NamedTuple):
 
 class _Reader:
     def __init__(self, path: Path, grammar: Grammar, skip_unknown: bool) -> None:
-        self.path, self.skip_unknown = path, skip_unknown
-        self.syntaxes, self.names, self.tags = grammar.syntaxes, grammar.names, grammar.tags
+        self.path = path
+        self.skip_unknown = skip_unknown
+        self.syntaxes = grammar.syntaxes
+        self.names = grammar.names
+        self.tags = grammar.tags
         self.parts: defaultdict[tuple[str, int], list[Table]] = defaultdict(list)
         self.grammar = grammar
         self.skipped: Counter[str] = Counter()
         self.ignored: Counter[str] = Counter()
         self.irregular: list[IrregularRecord] = []
-        self.first_line, self.held, self.doubtful_line, self.value_count = 1, 0, 0, 0
+        self.first_line = 1
+        self.held = 0
+        self.doubtful_line = 0
+        self.value_count = 0
 
     def error(self, line: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{line}: {complaint}")
 
     def read(self, text: bytes) -> None:
-        lines, values = np.empty(text.count(b"\n"), _LINE), np.empty(len(text) // 2, np.uint64)
+        lines = np.empty(text.count(b"\n"), _LINE)
+        values = np.empty(len(text) // 2, np.uint64)
         scratch = np.empty(numbers.LONGEST_NUMBER + 8, np.uint8)
         _scan(
             np.frombuffer(text, np.uint8),
@@ -247,7 +266,8 @@ class _Reader:
         shapes = lines["tag"] * np.int64(ONLY_IDS) + lines["value_count"]
         is_wrong = lines["malformed"] != NONE
         for shape in sorted({shapes.item(0), *shapes[1:][shapes[1:] != shapes[:-1]].tolist()}):
-            (index, count), (rows,) = divmod(shape, ONLY_IDS), (shapes == shape).nonzero()
+            (index, count) = divmod(shape, ONLY_IDS)
+            (rows,) = (shapes == shape).nonzero()
             if index == NONE:
                 places = zip(rows.tolist(), lines["start"][rows].tolist(), strict=True)
                 is_wrong[rows] = [not self.set_aside(text, *place) for place in places]
@@ -291,12 +311,11 @@ class _Reader:
     ) -> bool:
         """Store the records in `rows`, unless `count` values are not what their tag takes."""
         id_count, number_counts, part, _, first_id = self.syntaxes[tag]
-        firsts, line_numbers = lines["first_value"][rows], rows + self.first_line
+        firsts = lines["first_value"][rows]
+        line_numbers = rows + self.first_line
         if id_count == ONLY_IDS and count:
-            firsts, line_numbers = (
-                (firsts[:, np.newaxis] + np.arange(count)).ravel(),
-                line_numbers.repeat(count),
-            )
+            firsts = (firsts[:, np.newaxis] + np.arange(count)).ravel()
+            line_numbers = line_numbers.repeat(count)
             id_count = count = 1
         if count - id_count not in number_counts:
             return False
@@ -304,7 +323,8 @@ class _Reader:
         table = windows[firsts]
         if first_id:
             table[:, : first_id + id_count] = np.roll(table[:, : first_id + id_count], id_count, 1)
-        ids, reals = table[:, :id_count], table[:, id_count:]
+        ids = table[:, :id_count]
+        reals = table[:, id_count:]
         if part is not None:
             reals = reals.reshape(len(table), -1, part.size)
             if (wrong := ids[:, -1] != reals.shape[1]).any():
@@ -327,7 +347,9 @@ class _Reader:
             reason = self.grammar.refusals.get(words[0].upper(), f"is not a known record.{hint}")
             cure = "To leave such records out, pass skip_unknown=True (--skip-unknown)."
             return f"{words[0]!r} {reason} {cure}"
-        tag, found, place = self.names[line["tag"]], line["value_count"], line["malformed"]
+        tag = self.names[line["tag"]]
+        found = line["value_count"]
+        place = line["malformed"]
         id_count, counts, part, id_style, first_id = self.syntaxes[tag]
         needed = 1 if id_count == ONLY_IDS else id_count + counts[0]
         if part is not None and found >= id_count and re.fullmatch("[0-9]+", words[id_count]):
@@ -337,7 +359,8 @@ class _Reader:
         if place == NONE or (place == found - 1 and found < needed):
             cut = " Is the file cut short?" if found < needed else ""
             return f"{tag} needs {needed} values, found {found}.{cut}"
-        an_id, a_number = _ID_WORDS[id_style], "a finite number"
+        an_id = _ID_WORDS[id_style]
+        a_number = "a finite number"
         wanted = an_id if 0 <= place - first_id < id_count else a_number
         if part is not None and place >= id_count:
             kinds = [part.tag, a_number, *[an_id] * part.id_count, *[a_number] * part.number_count]

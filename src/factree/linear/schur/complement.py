@@ -41,7 +41,8 @@ def clear(numbers: Floats, begin: int, end: int) -> None:
 @inline
 def _gather(points: Points, point: int, x: Floats) -> Any:
     """W' x for one point, with its lanes still to be summed."""
-    tracks, sums = points.tracks, tiles.zero_tile()
+    tracks = points.tracks
+    sums = tiles.zero_tile()
     for edge in range(tracks.start[point], tracks.start[point + 1]):
         at, size = couplings_of(tracks, edge)
         first = tracks.first_padded[tracks.variables[edge]]
@@ -61,7 +62,8 @@ def couplings_of(tracks: Tracks, edge: int) -> tuple[int, int]:
 @inline
 def add_weighted_rows(points: Points, edge: int, weights: Any, total: Floats, start: int) -> None:
     """Add an edge's W times a vector, whose entries each fill a vector of `weights`."""
-    axes, (at, size) = points.tracks.axes, couplings_of(points.tracks, edge)
+    axes = points.tracks.axes
+    (at, size) = couplings_of(points.tracks, edge)
     for lane in range(0, size, LANES):
         block = rows.load_rows(axes, points.couplings, at + lane, size)
         rows.add_combination(axes, total, start + lane, block, weights)
@@ -73,8 +75,10 @@ def _sweep(
 ) -> None:
     """steps = N (gradient + W' x) and sums = W steps. An empty array is left out."""
     crew, points, x, gradient, steps, sums = spans((crew, points, x, gradient, steps, sums))
-    tracks, count = points.tracks, len(points.spans) - 1
-    axes, length = tracks.axes, len(sums) // count
+    tracks = points.tracks
+    count = len(points.spans) - 1
+    axes = tracks.axes
+    length = len(sums) // count
     task = team.first_task(crew)
     while task < count:
         clear(sums, task * length, (task + 1) * length)
@@ -100,7 +104,8 @@ def _sweep(
 @inline
 def weighted_columns(points: Points, point: int, edge: int, lane: int) -> Any:
     """LANES columns of an edge's N W'."""
-    axes, (at, size) = points.tracks.axes, couplings_of(points.tracks, edge)
+    axes = points.tracks.axes
+    (at, size) = couplings_of(points.tracks, edge)
     block = rows.load_rows(axes, points.couplings, at + lane, size)
     return rows.multiply(axes, points.inverses, point * len(axes) * len(axes), block)
 
@@ -115,7 +120,8 @@ def add_product(points: Points, edge: int, weighted: Any, total: Floats, start: 
 @kernel
 def _sum_diagonal_blocks(crew: team.Crew, points: Points, starts: Indices, sums: Floats) -> None:
     crew, points, starts, sums = spans((crew, points, starts, sums))
-    tracks, count = points.tracks, len(points.spans) - 1
+    tracks = points.tracks
+    count = len(points.spans) - 1
     length = len(sums) // count
     task = team.first_task(crew)
     while task < count:
@@ -136,7 +142,8 @@ class Complement:
 
     def __init__(self, points: Points, threads: int, processes: Processes) -> None:
         self.processes = processes
-        self.points, self.threads = points, min(threads, len(points.spans) - 1)
+        self.points = points
+        self.threads = min(threads, len(points.spans) - 1)
         tracks = points.tracks
         self.sizes = np.diff(tracks.first_unknown)
         padding = tracks.first_padded - tracks.first_unknown
@@ -165,8 +172,10 @@ class Complement:
 
     def collect(self, x: Floats) -> Floats:
         """W' x"""
-        size, count = len(self.points.tracks.axes), self.points.spans[-1]
-        identities, product = np.tile(np.eye(size).ravel(), count), np.empty(size * count)
+        size = len(self.points.tracks.axes)
+        count = self.points.spans[-1]
+        identities = np.tile(np.eye(size).ravel(), count)
+        product = np.empty(size * count)
         self._sweep(self.points._replace(inverses=identities), x, NO_NUMBERS, product)
         return product
 

@@ -51,7 +51,8 @@ def _columns_in_strips(size: int) -> int:
 
 @inline
 def _fetch_ahead(points: Points, sightings: Sightings, sighting: int, end: int) -> None:
-    tracks, ahead = points.tracks, min(sighting + _LOOK_AHEAD, end - 1)
+    tracks = points.tracks
+    ahead = min(sighting + _LOOK_AHEAD, end - 1)
     coming = couplings_of(tracks, sightings.edges.items[ahead])[0]
     for line in range(8):
         rows.prefetch(points.couplings, coming + 8 * line)
@@ -63,19 +64,23 @@ def _fetch_ahead(points: Points, sightings: Sightings, sighting: int, end: int) 
 def _sum_columns(
     points: Points, sightings: Sightings, variable: int, work: Floats, at: int
 ) -> None:
-    tracks, axes, end = points.tracks, points.tracks.axes, sightings.edges.start[variable + 1]
+    tracks = points.tracks
+    axes = points.tracks.axes
+    end = sightings.edges.start[variable + 1]
     height = tracks.first_unknown[len(tracks.first_unknown) - 1]
     size = tracks.first_unknown[variable + 1] - tracks.first_unknown[variable]
     wide = _columns_in_strips(size)
     for sighting in range(sightings.edges.start[variable], end):
         _fetch_ahead(points, sightings, sighting, end)
-        edge, point = sightings.edges.items[sighting], sightings.points[sighting]
+        edge = sightings.edges.items[sighting]
+        point = sightings.points[sighting]
         lone = rows.splat_column(
             axes, points.couplings, couplings_of(tracks, edge)[0] + size - 1, size
         )
         lone = rows.multiply(axes, points.inverses, point * len(axes) * len(axes), lone)
         for lane in range(0, wide, LANES):
-            weighted, strip = weighted_columns(points, point, edge, lane), at + lane * height
+            weighted = weighted_columns(points, point, edge, lane)
+            strip = at + lane * height
             for other in range(edge, tracks.start[point + 1]):
                 first = tracks.first_unknown[tracks.variables[other]]
                 add_product(points, other, weighted, work, strip + first * LANES)
@@ -98,8 +103,10 @@ def _move_columns(
     panels: _Panels, entry: Any, first: int, count: int, at: int, is_lone: bool
 ) -> None:
     """Move `count` columns, from that of unknown `first` on, into their front, and clear them."""
-    front, work = front_of(entry), panels.work
-    column, end = first - front.first_pivot, front.pivot_count + front.row_count - 1
+    front = front_of(entry)
+    work = panels.work
+    column = first - front.first_pivot
+    end = front.pivot_count + front.row_count - 1
     for place in range(column, end):
         row, unknown = _row_of(panels.plan, entry, place)
         source = at + (panels.places[unknown] if is_lone else unknown * LANES)
@@ -115,14 +122,18 @@ def _move_columns(
 @kernel
 def _load(crew: team.Crew, points: Points, sightings: Sightings, panels: _Panels) -> None:
     crew, points, sightings, panels = spans((crew, points, sightings, panels))
-    firsts, count = points.tracks.first_unknown, len(panels.owners)
-    at, variable = team.take_seat(crew) * panels.room, team.first_task(crew)
+    firsts = points.tracks.first_unknown
+    count = len(panels.owners)
+    at = team.take_seat(crew) * panels.room
+    variable = team.first_task(crew)
     while variable < count:
         _sum_columns(points, sightings, variable, panels.work, at)
-        first, size = firsts[variable], firsts[variable + 1] - firsts[variable]
+        first = firsts[variable]
+        size = firsts[variable + 1] - firsts[variable]
         entry = panels.plan.fronts[panels.owners[variable]]
         for lane in range(0, size, LANES):
-            strip, is_lone = at + lane * firsts[count], lane == _columns_in_strips(size)
+            strip = at + lane * firsts[count]
+            is_lone = lane == _columns_in_strips(size)
             _move_columns(panels, entry, first + lane, min(LANES, size - lane), strip, is_lone)
             above = strip + (panels.places[first] if is_lone else first * LANES)  # the diagonal
             clear(panels.work, above, above + (lane if is_lone else lane * LANES))
@@ -134,8 +145,10 @@ class PanelLoader:
     """The factorisation's order must be that of the tracks."""
 
     def __init__(self, complement: Complement, cholesky: Cholesky) -> None:
-        self._complement, layout = complement, cholesky.symbolic.layout
-        tracks, first_pivots = complement.points.tracks, layout.plan.fronts["first_pivot"]
+        self._complement = complement
+        layout = cholesky.symbolic.layout
+        tracks = complement.points.tracks
+        first_pivots = layout.plan.fronts["first_pivot"]
         self._panel_size = layout.panel_size
         owners = first_pivots.searchsorted(tracks.first_unknown[:-1], side="right") - 1
         room = int(np.diff(tracks.first_padded).max()) * int(tracks.first_unknown[-1])

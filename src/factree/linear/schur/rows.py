@@ -99,7 +99,8 @@ def add_outer(
     code: Code, axes: Any, total: Any, start: Any, rows: Tile, span: Any, at: Any, size: Any
 ) -> None:
     """`add_combination` to `size` vectors in turn, weighted by the columns of rows in memory."""
-    builder, lanes = code.builder, size.type(LANES)
+    builder = code.builder
+    lanes = size.type(LANES)
     with cgutils.for_range_slice(builder, size.type(0), size, lanes) as (first, _):
         starts = _starts(code, axes, builder.add(at, first), size)
         target = builder.add(start, builder.mul(first, lanes))
@@ -126,7 +127,8 @@ def move_vector(code: Code, target: Any, at: Any, source: Any, start: Any, addin
 @intrinsic(NOTHING)
 def prefetch(code: Code, span: Any, at: Any) -> None:
     """Ask for a cache line, which need not be inside the span."""
-    builder, flag = code.builder, ir.IntType(32)
+    builder = code.builder
+    flag = ir.IntType(32)
     pointer = builder.gep(builder.extract_value(span, 0), [at])
     address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     code.call("llvm.prefetch.p0", address, flag(0), flag(3), flag(1))

@@ -36,7 +36,8 @@ def _thin_out(factors: Lists, chosen: NDArray[np.bool_], degrees: Indices) -> No
             if best == NONE:
                 best = variable
             elif degrees[variable] < degrees[best]:
-                chosen[best], best = False, variable
+                chosen[best] = False
+                best = variable
             else:
                 chosen[variable] = False
 
@@ -75,10 +76,14 @@ def _merge_sightings(
     points: Indices, variables: Indices, order: NDArray[np.intp], tracks: Tracks, targets: Indices
 ) -> int:
     points, variables, order, tracks, targets = spans((points, variables, order, tracks, targets))
-    count, last_point, last_variable, column = 0, NONE, NONE, 0
+    count = 0
+    last_point = NONE
+    last_variable = NONE
+    column = 0
     for place in range(len(points)):
         at = order[place] if len(order) else place
-        point, variable = points[at], variables[at]
+        point = points[at]
+        variable = variables[at]
         if variable == NONE:
             targets[at] = NONE
         elif point == last_point and variable == last_variable:
@@ -91,7 +96,9 @@ def _merge_sightings(
             tracks.columns[count] = column
             targets[at] = 2 * count
             column += tracks.first_unknown[variable + 1] - tracks.first_unknown[variable]
-            count, last_point, last_variable = count + 1, point, variable
+            count = count + 1
+            last_point = point
+            last_variable = variable
     tracks.columns[count] = column
     counts_to_ends(tracks.start)
     return count
@@ -169,7 +176,9 @@ def _list_pairs(tracks: Tracks, sightings: Sightings, last_owner: Indices, pairs
                 if last_owner[other] != variable:
                     if count == len(pairs):
                         return NONE
-                    last_owner[other], pairs[count], pairs[count + 1] = variable, variable, other
+                    last_owner[other] = variable
+                    pairs[count] = variable
+                    pairs[count + 1] = other
                     count += 2
     return count
 
@@ -179,6 +188,7 @@ def covisible_pairs(tracks: Tracks, most: int, stride: int = 1) -> Indices | Non
 
     With a `stride`, only the pairs whose first variable `sightings_of` lists.
     """
-    pairs, last_owner = indices(2 * most), np.full(len(tracks.first_unknown) - 1, NONE, np.int32)
+    pairs = indices(2 * most)
+    last_owner = np.full(len(tracks.first_unknown) - 1, NONE, np.int32)
     count = _list_pairs(tracks, sightings_of(tracks, stride), last_owner, pairs)
     return None if count == NONE else pairs[:count].reshape(-1, 2).copy()

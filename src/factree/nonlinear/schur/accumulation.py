@@ -56,7 +56,8 @@ def _compile(
     """Its output: the cost; the point's gradient, diagonal and lower triangle; the couplings of
     each kept variable; the view's record."""
     entries, cost = Form(residual.fresh(), diagonal_noise, loss).outputs("jacobian", shifts)
-    width, firsts = sum(residual.dims) + 1, np.cumsum([0, *residual.dims])
+    width = sum(residual.dims) + 1
+    firsts = np.cumsum([0, *residual.dims])
     *columns, errors = (entries[k::width] for k in range(width))
     point, *kept = (columns[firsts[s] : firsts[s + 1]] for s in (point_slot, *kept_slots))
     output = [*cost, *(dot(a, errors) for a in point), *(dot(a, a) for a in point)]
@@ -69,7 +70,8 @@ def _compile(
 
 
 def _code(part: Observations) -> Compiled:
-    (residual, *form), shifts = part.batch.form, tuple(f.shifts for f, _ in part.batch.variables)
+    (residual, *form) = part.batch.form
+    shifts = tuple(f.shifts for f, _ in part.batch.variables)
     return residual.derived(_compile, *form, shifts, part.point_slot, part.kept_slots)
 
 
@@ -114,7 +116,8 @@ def _move(target: Any, at: int, source: Floats, start: int, count: int, adding: 
 @inline
 def _add_row(job: _Job, part: Any, row: int, at: int, points: Points, blocks: PointBlocks) -> int:
     """Add what a row of scratch holds for its point. Returns where the view's record starts."""
-    point, size = job.points[part.first_row + row], len(points.tracks.axes)
+    point = job.points[part.first_row + row]
+    size = len(points.tracks.axes)
     lower = (size * (size - 1)) >> 1
     for k in range(size):
         blocks.gradient[point * size + k] += job.scratch[at + k]
@@ -138,18 +141,24 @@ def _add_row(job: _Job, part: Any, row: int, at: int, points: Points, blocks: Po
 @kernel
 def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks) -> None:
     crew, job, points, blocks = spans((crew, job, points, blocks))
-    count, size, seat = len(job.costs), len(points.tracks.axes), team.take_seat(crew)
-    length, scratch = len(job.view_sums) // count, seat * _ROWS_AT_ONCE * job.width
+    count = len(job.costs)
+    size = len(points.tracks.axes)
+    seat = team.take_seat(crew)
+    length = len(job.view_sums) // count
+    scratch = seat * _ROWS_AT_ONCE * job.width
     task = team.first_task(crew)
     while task < count:
-        first, last, lower = points.spans[task], points.spans[task + 1], (size * (size - 1)) >> 1
+        first = points.spans[task]
+        last = points.spans[task + 1]
+        lower = (size * (size - 1)) >> 1
         clear(blocks.gradient, first * size, last * size)
         clear(blocks.diagonal, first * size, last * size)
         clear(blocks.lower, first * lower, last * lower)
         clear(job.view_sums, task * length, (task + 1) * length)
         cost = 0.0
         for index in range(len(job.parts)):
-            part, end = job.parts[index], job.bounds[(task + 1) * len(job.parts) + index]
+            part = job.parts[index]
+            end = job.bounds[(task + 1) * len(job.parts) + index]
             table = seat * job.table_size + part.table
             for begin in range(job.bounds[task * len(job.parts) + index], end, _ROWS_AT_ONCE):
                 # The output is placed so that its row `begin` is the start of the scratch.
@@ -178,7 +187,8 @@ def _view_runs(partition: Partition) -> NDArray[Any]:
 
 def spans_of(partition: Partition, track_starts: Indices) -> Indices:
     """Ranges of points with about equal work, so few that their sums stay smaller than W."""
-    runs, rows = _view_runs(partition), sum(part.batch.count for part in partition.observations)
+    runs = _view_runs(partition)
+    rows = sum(part.batch.count for part in partition.observations)
     view_size = int((runs["count"] * runs["record_size"]).sum())
     most = min(rows // _LEAST_SPAN, 8 * rows // (view_size + 1), partition.processes.most_spans)
     count = max(1, most)
@@ -199,11 +209,14 @@ class Accumulator:
         values: Floats,
         threads: int,
     ) -> None:
-        parts, runs = partition.observations, _view_runs(partition)
-        self._batches, self._arguments = [part.batch for part in parts], (points, blocks)
+        parts = partition.observations
+        runs = _view_runs(partition)
+        self._batches = [part.batch for part in parts]
+        self._arguments = (points, blocks)
         self._threads = min(threads, len(points.spans) - 1)
         self._first_view = int(runs["first_record"][0]) if parts else partition.shapes.total_size
-        size, padded = partition.point_size, -(-runs["record_size"] // LANES) * LANES
+        size = partition.point_size
+        padded = -(-runs["record_size"] // LANES) * LANES
         view_starts = np.append(0, (runs["count"] * padded).cumsum())
         in_record = [
             np.tile(np.arange(p) < r["record_size"], r["count"])
@@ -214,14 +227,18 @@ class Accumulator:
         width = 1 + size * (size + 3) // 2 + widest + int(padded.max(initial=0))
         scratch = aligned_zeros(self._threads * _ROWS_AT_ONCE, -(-width // LANES) * LANES)
         self._ports = [[*part.batch.ports(values), Port(scratch)] for part in parts]
-        table, arguments, row, target = np.zeros(len(parts), _PART), [0], 0, 0
+        table = np.zeros(len(parts), _PART)
+        arguments = [0]
+        row = 0
+        target = 0
         for index, (part, ports, run) in enumerate(zip(parts, self._ports, runs, strict=True)):
             own = argument_table(ports)
             view = view_starts[index], padded[index]
             place = len(arguments), len(own) - 3, row, target, run["arity"], run["first_slot"]
             table[index] = _code(part).address, *place, *view
             arguments += own
-            row, target = row + part.batch.count, target + part.batch.count * run["arity"]
+            row = row + part.batch.count
+            target = target + part.batch.count * run["arity"]
         tables = np.tile(np.array(arguments + [0] * 16, np.int64), (self._threads, 1))
         bounds = [part.points.searchsorted(points.spans) for part in parts]
         self._bounds = np.array(bounds, np.intp).reshape(len(parts), len(points.spans)).T.copy()

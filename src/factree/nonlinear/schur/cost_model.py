@@ -17,7 +17,9 @@ from factree.runtime import host
 from factree.runtime.arrays import NONE, Indices
 
 _PER_PRODUCT = 1.2  # one column of an edge, added to one strip of S
-_PER_EDGE, _PER_MISS = 25.0, 100.0  # forming S visits the edges out of order
+# Forming S visits the edges out of order.
+_PER_EDGE = 25.0
+_PER_MISS = 100.0
 _CACHED_COUPLINGS = 1 << 21
 _PER_FLOP = 0.02
 _PER_CYCLE = 0.3
@@ -82,10 +84,12 @@ def _sparse(partition: Partition, threads: int) -> Elimination:
 
 def _cheapest(partition: Partition, threads: int) -> tuple[str, Elimination]:
     found = tracks, _ = partition.tracks()
-    lengths, last = np.diff(tracks.start).astype(np.float64), int(tracks.columns[-1])
+    lengths = np.diff(tracks.start).astype(np.float64)
+    last = int(tracks.columns[-1])
     counts = [len(tracks.variables), last, last * partition.point_size, (lengths * lengths).sum()]
     edges, columns, couplings, squares = partition.processes.add_up(np.array(counts)).tolist()
-    pairs, size = (squares + edges) / 2, max(columns / max(edges, 1), 1)
+    pairs = (squares + edges) / 2
+    size = max(columns / max(edges, 1), 1)
     forming = _PER_PRODUCT * pairs * size * np.ceil(size / host.LANES) + _PER_EDGE * edges
     forming += _PER_MISS * edges * max(1 - _CACHED_COUPLINGS / max(couplings, 1), 0)
     iterative = _PRODUCTS * (_PER_COUPLING * couplings + _PER_CALL)

@@ -46,7 +46,8 @@ def distinct_rows(
     columns: list[Indices], count: int, bound: int, threads: int = 1
 ) -> tuple[Indices, Indices]:
     """A number for each row of some columns with entries from NONE to `bound`, and those rows."""
-    numbers, table = np.zeros(count, np.int32), np.empty((1, 0), np.int32)
+    numbers = np.zeros(count, np.int32)
+    table = np.empty((1, 0), np.int32)
     base = np.int64(bound + 1)
     for column in columns:
         keys = column + 1 if len(table) == 1 else numbers * base + 1 + column
@@ -88,7 +89,9 @@ class Partition:
 
     def __init__(self, problem: Problem, is_point: NDArray[np.bool_], threads: int = 1) -> None:
         """`is_point` is by variable of the problem's structure."""
-        self.problem, self._threads, structure = problem, threads, problem.structure
+        self.problem = problem
+        self._threads = threads
+        structure = problem.structure
         kept_numbers, self.sizes = self._number_kept(~is_point)
         self.point_count = int(np.count_nonzero(is_point))
         self.has_points = self.processes.total(self.point_count) > 0
@@ -119,11 +122,13 @@ class Partition:
         for slot, (family, _) in enumerate(batch.variables):
             if self._point_of[family.variables].max() == NONE:
                 continue
-            part, points = batch, self._numbers(self._point_of, batch, slot)
+            part = batch
+            points = self._numbers(self._point_of, batch, slot)
             is_left &= points == NONE
             if points[0] == NONE or (points[1:] < points[:-1]).any():
                 rows = np.argsort(points, kind="stable")[np.count_nonzero(points == NONE) :]
-                part, points = batch.take(rows), points[rows]
+                part = batch.take(rows)
+                points = points[rows]
             if part.count:
                 self.observations.append(self._observations(part, slot, points))
         if is_left.any():
@@ -146,9 +151,11 @@ class Partition:
 
     def tracks(self, order: Indices | None = None) -> tuple[Tracks, Indices]:
         """With the kept variables renumbered in the given order; see `find_tracks`."""
-        sizes, rank = self.sizes, np.append(np.arange(len(self.sizes)), NONE).astype(np.int32)
+        sizes = self.sizes
+        rank = np.append(np.arange(len(self.sizes)), NONE).astype(np.int32)
         if order is not None:
-            sizes, rank[order] = sizes[order], rank[:-1].copy()
+            sizes = sizes[order]
+            rank[order] = rank[:-1].copy()
         parts = self.observations
         points = joined([_repeated(part.points, len(part.kept_slots)) for part in parts])
         variables = joined(

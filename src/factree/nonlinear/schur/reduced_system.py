@@ -93,11 +93,13 @@ class FactoredReduction:
 
     def __init__(self, complement: Complement, symbolic: Symbolic) -> None:
         self._cholesky = Cholesky(symbolic)
-        self._loader, self.records = PanelLoader(complement, self._cholesky), self._cholesky.records
+        self._loader = PanelLoader(complement, self._cholesky)
+        self.records = self._cholesky.records
 
     def prepare(self, shifts: Floats, diagonal: Floats) -> None:
         pivoting = self._cholesky.pivoting
-        pivoting.shifts[:], pivoting.floors[:] = shifts, _LEAST_PIVOT * diagonal
+        pivoting.shifts[:] = shifts
+        pivoting.floors[:] = _LEAST_PIVOT * diagonal
         self._loader.load()
         self._cholesky.factorize_records(preloaded=True)
 
@@ -119,7 +121,8 @@ class IterativeReduction:
     """Conjugate gradients, which need only products with S."""
 
     def __init__(self, complement: Complement, partition: Partition) -> None:
-        self._complement, self._firsts = complement, complement.points.tracks.first_unknown
+        self._complement = complement
+        self._firsts = complement.points.tracks.first_unknown
         self._has_points = partition.has_points
         factors, shapes = partition.kept
         unknowns = np.append(self._firsts[:-1], np.int32(NONE)).take(factors.items)

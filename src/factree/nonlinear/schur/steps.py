@@ -13,13 +13,16 @@ from factree.nonlinear.system import Conditioning, Step
 from factree.runtime.arrays import Floats
 
 # Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-_LEAST_DAMPING, _LEAST_SINGLE_DAMPING = 1e-14, 1e-8
+_LEAST_DAMPING = 1e-14
+_LEAST_SINGLE_DAMPING = 1e-8
 # S loses the digits by which a point's block is ill-conditioned, so only such a point gets more.
 _WEAK_POINT_DAMPING = 1e-9
 _SINGULAR_POINT = 1e-14  # a determinant that is rounding error
 
 # For conjugate gradients. Without points they are cheap and stall for long, so they go further.
-_FORCING, _TIGHTEST_FORCING, _PLAIN_FORCING = 0.1, 1e-4, 1e-6
+_FORCING = 0.1
+_TIGHTEST_FORCING = 1e-4
+_PLAIN_FORCING = 1e-6
 _SLIGHT_DAMPING = 1e-9
 
 
@@ -52,7 +55,8 @@ def inverse_program(size: int) -> Program:
     The determinant is that of the block without its finite shifts, scaled to a unit diagonal.
     """
     tape = Tape()
-    diagonal, shifts = tape.inputs(0, size), tape.inputs(2, size)
+    diagonal = tape.inputs(0, size)
+    shifts = tape.inputs(2, size)
     lower = tape.inputs(1, size * (size - 1) // 2)
     is_free = [shift < math.inf for shift in shifts]
     undamped = [

@@ -50,7 +50,9 @@ class SchurSystem(MovingValues, SchurSteps):
         self, elimination: Elimination, values: Floats, threads: int, clock: Stopwatch
     ) -> None:
         partition, tracks, targets, symbolic = elimination
-        problem, size, count = partition.problem, partition.point_size, partition.point_count
+        problem = partition.problem
+        size = partition.point_size
+        count = partition.point_count
         coupling_count = size * int(tracks.columns[-1]) + host.LANES  # rows are read whole
         self.processes = processes = partition.processes
         is_single = symbolic is None and processes.total(coupling_count) > _MOST_DOUBLE_COUPLINGS
@@ -103,7 +105,8 @@ class SchurSystem(MovingValues, SchurSteps):
 
     def linearize(self) -> float:
         self.clock.start("evaluate")
-        own, cost = self._reduction.records, self._fill_records()
+        own = self._reduction.records
+        cost = self._fill_records()
         records.sum_rows(own, False, self._gradient[: self._kept], 0)
         records.sum_rows(own, True, self._diagonal[: self._kept], 0)
         self._gradient[self._held] = 0
@@ -130,7 +133,9 @@ class SchurSystem(MovingValues, SchurSteps):
 
     def solve_reduced(self, damping: float) -> Floats | ConjugateGradients:
         self.clock.start("factorize")
-        kept, shifts, gradient = self._kept, self._shifts, self._gradient
+        kept = self._kept
+        shifts = self._shifts
+        gradient = self._gradient
         damp = functools.partial(np.multiply, damping)
         vectors.in_slices(damp, self.scale(), shifts, threads=self.threads)
         shifts[self._held] = np.inf
@@ -143,7 +148,8 @@ class SchurSystem(MovingValues, SchurSteps):
         return self._reduction.solve(reduced)
 
     def substitute_back(self, reduced: Floats) -> tuple[Floats, float]:
-        kept, gradient = self._kept, self._gradient
+        kept = self._kept
+        gradient = self._gradient
         vector = np.zeros(self.unknown_count)
         vector[:kept] = reduced
         self._complement.substitute_back(reduced, gradient[kept:], vector[kept:])
@@ -157,7 +163,8 @@ class SchurSystem(MovingValues, SchurSteps):
         return total + self.processes.total(self._curvature_of_points(vector))
 
     def _curvature_of_points(self, vector: Floats) -> float:
-        kept, blocks = self._kept, self._blocks
+        kept = self._kept
+        blocks = self._blocks
         if kept == len(vector):
             return 0.0
         steps = vector[kept:].reshape(blocks.diagonal.shape)
