@@ -1,0 +1,130 @@
+"""With default settings, live equals batch: far from the origin, in any unit, over long runs."""
+
+import numpy as np
+import pytest
+from scipy.optimize import least_squares
+
+import factree as ft
+from tests.differential.live_runs import KINDS, draw
+from tests.support.driving import close, s, x
+
+sigma = ft.Noise.sigma
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_runs_match_their_oracles(kind):
+    scores = {seed: draw(kind, seed) for seed in range(12)}
+    assert {seed: score for seed, score in scores.items() if not score.is_right} == {}
+
+
+def test_a_weak_prior_beside_a_tight_factor_is_kept():
+    smoother = ft.Smoother()
+    smoother.set(s[0:2], [0.0, 1.0])
+    smoother.add(ft.between(s[0], s[1], 1.0, noise=sigma(1e-8)))
+    smoother.add(ft.prior(s[0], 100.0, noise=sigma(10.0)))
+    smoother.update()
+    close(smoother[s[0:2]], [100, 101], 1e-6)
+    close(smoother.covariance(s[1]), [[100]], 1e-4)
+
+
+def test_a_fading_anchor_keeps_its_propagated_covariance():
+    smoother = ft.Smoother(lag_steps=3)
+    line = ft.SE2.from_xytheta([1000, 0, 0])
+    sigmas = np.array([0.01, 0.01, 1])
+    transition = np.array([[1, 0, 0], [0, 1, 1000], [0, 0, 1]])
+    covariance = np.zeros((3, 3))
+    smoother.set(x[0], [0, 0, 0])
+    smoother.fix(x[0])
+    for k in range(1, 1500):
+        smoother.set(x[k], smoother[x[k - 1]] @ line)
+        smoother.add(ft.between(x[k - 1], x[k], line, noise=sigma(sigmas)))
+        smoother.update()
+        covariance = transition @ covariance @ transition.T + np.diag(sigmas**2)
+    close(smoother[x[1499]].params, [1_499_000, 0, 0], 1e-3)
+    np.testing.assert_allclose(smoother.covariance(x[1499]).diagonal(), covariance.diagonal(), 1e-4)
+
+
+def test_a_distant_stereo_point_stays_in_front_of_the_camera():
+    camera = ft.StereoCamera([500, 500, 320, 240, 0.12])
+    point = ft.Variables("point", ft.Vec3)[0]
+    pixels = np.array([[320.25, 319.75, 240]] + [[321.0, 319.0, 240]] * 3)
+
+    def residuals(place, count):
+        depths = place[2] - 0.3 * np.arange(count)[:, np.newaxis]
+        seen = 500 * np.array([place[0], place[0] - 0.12, place[1]]) / depths + [320, 320, 240]
+        return (seen - pixels[:count]).ravel()
+
+    smoother = ft.Smoother()
+    smoother.set(point, camera.unproject(pixels[0]))
+    for k, pixel in enumerate(pixels):
+        pose = ft.SE3.exp([0, 0, 0.3 * k, 0, 0, 0])
+        smoother.add(ft.stereo_projection(pose, camera, point, pixel, noise=sigma(1.0)))
+        smoother.update()
+        right = least_squares(residuals, [0, 0, 30], args=[k + 1], xtol=1e-14, ftol=1e-14)
+        assert smoother[point][2] == pytest.approx(right.x[2], rel=0.02)
+
+
+def test_a_beacon_on_the_wrong_side_of_the_track_comes_back():
+    beacon = ft.Variables("beacon", ft.Vec2)[0]
+    smoother = ft.Smoother()
+    smoother.set(beacon, [1.0, -7.0])
+    for k, place in enumerate([(0, 0), (2, 0), (4, 1), (5, 3)]):
+        smoother.set(x[k], [*place, 0])
+        smoother.fix(x[k])
+        distance = np.hypot(place[0] - 1, place[1] - 8)
+        smoother.add(ft.range(x[k], beacon, distance, noise=sigma(0.05)))
+        smoother.update()
+    close(smoother[beacon], [1, 8], 0.01)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_dog_leg_solves_a_linear_chain(seed):
+    rng = np.random.default_rng(seed)
+    steps = rng.normal(0, 3, 10)
+    smoother = ft.Smoother(method="dog-leg")
+    for k, step in enumerate(steps):
+        smoother.set(s[k], rng.normal(0, 3))
+        noise = sigma(0.1)
+        smoother.add(
+            ft.between(s[k - 1], s[k], step, noise=noise)
+            if k
+            else ft.prior(s[0], step, noise=noise)
+        )
+        smoother.update()
+    close(smoother[s[0:10]], steps.cumsum(), 1e-6)
+
+
+def test_a_new_guess_does_not_move_the_optimum():
+    smoother = ft.Smoother(lag_steps=3)
+    smoother.set(s[0], 0.0)
+    smoother.add(ft.prior(s[0], 0.0, noise=sigma(0.1)))
+    smoother.update()
+    for k in range(1, 9):
+        smoother.set(s[k], float(k))
+        smoother.add(ft.between(s[k - 1], s[k], 1.0, noise=sigma(0.1)))
+        if k == 3:
+            smoother.set(s[1], 6.0)
+        smoother.update()
+    close(smoother[s[8]], 8)
+
+
+@pytest.mark.parametrize("lag", [None, 2])
+def test_poses_with_no_attitude_prior_wait_for_the_third_fix(lag):
+    pose = ft.Variables("pose", ft.SE3)
+    step = ft.SE3.exp([2, 0, 0, 0, 0, 0.4])
+    truth = ft.SE3.identity()
+    smoother = ft.Smoother(lag_steps=lag)
+    determined = []
+    for k in range(8):
+        smoother.set(
+            pose[k], smoother[pose[k - 1]] @ step if k else ft.SE3.exp([0, 0, 0, 0.2, 0, 0.2])
+        )
+        smoother.add(ft.position(pose[k], truth.translation, noise=sigma(0.01)))
+        if k:
+            smoother.add(ft.between(pose[k - 1], pose[k], step, noise=sigma(0.01)))
+        smoother.update()
+        determined.append(bool(smoother.is_determined(pose[k])))
+        error = truth.local(smoother[pose[k]])
+        truth = truth @ step
+    assert determined == [False] * 2 + [True] * 6
+    close(error, 0, 0.005)

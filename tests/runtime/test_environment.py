@@ -1,0 +1,79 @@
+"""Containers, limits, and other libraries and settings in the same process."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from factree.backends.mpi import machines
+from factree.runtime import cache, host
+from tests.runtime.test_runtime import python
+
+FIRST_KERNEL = (
+    "import factree as ft; g = ft.Graph(); g.set(ft.Variables('s', float)[3], 1); print(g)"
+)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/", {"cpu.max": "150000 100000\n"}, [1.5]),
+        ("0::/pod/box", {"pod/box/cpu.max": "max 100000\n", "pod/cpu.max": "400 100"}, [4]),
+        (
+            "3:cpuset:/docker/1\n2:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [0.5],
+        ),
+        ("1:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_the_cpu_quotas_of_containers(tmp_path, membership, files, quotas):
+    for name, text in (files | {"own": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert list(host.container_quotas(tmp_path / "own", tmp_path)) == quotas
+
+
+def alike_ranks(size):
+    return SimpleNamespace(size=size, rank=0, gather=lambda own: [own] * size)
+
+
+@pytest.mark.parametrize(("quota", "alone", "on_two"), [(0.5, 1, 1), (3.5, 4, 2), (64, 12, 6)])
+def test_threads_keep_to_the_quota(monkeypatch, quota, alone, on_two):
+    monkeypatch.delenv("FACTREE_THREADS", raising=False)
+    monkeypatch.setattr(host, "cores", lambda: set(range(12)))
+    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
+    assert host.thread_count() == alone
+    assert machines.threads_for(alike_ranks(2), None) == on_two
+    assert host.thread_count(7) == machines.threads_for(alike_ranks(2), 7) == 7
+
+
+@pytest.mark.parametrize(("ulimit", "each"), [(1000, 1000), (3000, 2000)])
+def test_ranks_divide_the_machine_but_not_the_ulimit(monkeypatch, ulimit, each):
+    resource = pytest.importorskip("resource")
+    monkeypatch.setattr(host, "_installed_memory", lambda: 8000)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (ulimit, ulimit))
+    assert machines.RankProcesses(alike_ranks(4)).memory_bytes() == each
+
+
+def test_compiling_after_pycolmap_was_imported_first(tmp_path):
+    pytest.importorskip("pycolmap")
+    done = python("-c", f"import pycolmap; {FIRST_KERNEL}", FACTREE_CACHE_DIR=str(tmp_path))
+    assert "1 variables" in done.stdout
+    assert "compiling" in done.stderr
+
+
+def test_disabling_numba_affects_only_the_users_functions(tmp_path):
+    script = f"{FIRST_KERNEL}; import numba; print(type(numba.njit(lambda: 0)))"
+    done = python("-c", script, FACTREE_CACHE_DIR=str(tmp_path), NUMBA_DISABLE_JIT="1")
+    assert "1 variables" in done.stdout
+    assert "<class 'function'>" in done.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no sys.abiflags")
+def test_a_free_threaded_python_has_its_own_cache(tmp_path):
+    script = "import numba, sys; sys.abiflags += 't'; from factree.runtime import cache as c"
+    done = python("-c", f"{script}; print(c.folder())", FACTREE_CACHE_DIR=str(tmp_path))
+    assert done.stdout.startswith(os.fspath(tmp_path))
+    assert cache.folder().name not in done.stdout
