@@ -9,8 +9,10 @@ import sys
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from benchmarks.common import DATA, SCRATCH, THREADS, print_table, report_of
+from benchmarks.common import SCRATCH, THREADS, print_table, report_of
 from benchmarks.peers import ceres
+from tests.support.colmap_cost import colmap_cost
+from tests.support.places import DATA
 
 REAL = {
     "ladybug-49": "bal/ladybug-49-7776-pre.txt.bz2",
@@ -145,15 +147,3 @@ def run_colmap(repeats):
 
     results = {name: (report("factree", name), report("pycolmap", name)) for name in MODELS}
     _print("COLMAP models", "pycolmap", results)
-
-
-def colmap_cost(model):
-    """Of a pycolmap reconstruction, by its own projection."""
-    total = 0.0
-    for point in model.points3D.values():
-        for entry in point.track.elements:
-            image = model.images[entry.image_id]
-            total += (
-                (image.project_point(point.xyz) - image.points2D[entry.point2D_idx].xy) ** 2
-            ).sum()
-    return total / 2

@@ -2,20 +2,12 @@
 
 import itertools
 import json
-import os
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-DATA = Path(os.environ.get("FACTREE_DATA", ROOT.parent / "shared" / "data"))
+from tests.support.places import ENVIRONMENT, ROOT
+
 SCRATCH = ROOT / "build" / "benchmarks"
 THREADS = 2
-
-# Forcing OpenBLAS's kernel would slow the peers; Ceres is fastest with BLAS on one thread.
-ENVIRONMENT = {
-    **{k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")},
-    "OPENBLAS_NUM_THREADS": "1",
-}
 
 
 def report_of(*command):

@@ -11,8 +11,9 @@ import time
 import numpy as np
 
 import factree as ft
-from benchmarks.common import DATA, SCRATCH, THREADS, print_table, report_of
+from benchmarks.common import SCRATCH, THREADS, print_table, report_of
 from benchmarks.start_up import _timed
+from tests.support.places import DATA
 
 SECONDS_EACH = 0.25  # a job is repeated only while it has taken less than this
 

@@ -4,7 +4,8 @@ import statistics
 import time
 
 from benchmarks.bundles import MODELS, REAL
-from benchmarks.common import DATA, print_table
+from benchmarks.common import print_table
+from tests.support.places import DATA
 
 FILES = [
     *REAL.values(),

@@ -9,9 +9,10 @@ import time
 
 import numpy as np
 
-from benchmarks.common import DATA, print_table, report_of
+from benchmarks.common import print_table, report_of
 from benchmarks.peers.runner import megabytes
-from benchmarks.pose_file import PoseFile
+from tests.support.places import DATA
+from tests.support.pose_file import PoseFile
 
 FULL = [
     "pose2/intel.g2o.gz",

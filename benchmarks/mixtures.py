@@ -6,14 +6,9 @@ import time
 import numpy as np
 
 import factree as ft
-from benchmarks.common import DATA, THREADS, print_table
-
-CLEAN = {
-    "manhattanOlson3500_maxmix_1000_random.g2o.gz": "pose2/manhattanOlson3500.g2o.gz",
-    "sphere2500_maxmix_1000_grouped.g2o.gz": "pose3/sphere2500.g2o.gz",
-    "manhattan3500_multimodal.g2o.gz": "pose2/manhattanOlson3500.g2o.gz",
-    "city10000_ambiguous_odometry.txt.gz": "pose2/city10000.g2o.gz",
-}
+from benchmarks.common import THREADS, print_table
+from tests.support.false_closures import CLEAN
+from tests.support.places import DATA
 
 
 def timed(path, repeats):

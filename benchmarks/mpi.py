@@ -1,20 +1,14 @@
 """Bundle adjustment on MPI ranks, against the same solve in one process."""
 
-import importlib.util
-import os
-import shutil
 import statistics
 import sys
-import sysconfig
 import time
 
 from benchmarks.bundles import REAL
-from benchmarks.common import DATA, SCRATCH, print_table, report_of
+from benchmarks.common import SCRATCH, print_table, report_of
+from tests.support.places import DATA, MPIEXEC
 
 SOLVERS = ["dense-schur", "sparse-schur", "iterative-schur"]
-MPIEXEC = importlib.util.find_spec("mpi4py") and shutil.which(
-    "mpiexec", path=os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-)
 
 
 def _launcher(ranks):

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 import factree as ft
-from benchmarks.common import DATA, SCRATCH, THREADS, print_table
-from benchmarks.false_closures import KINDS, Spoiler, map_error, places
+from benchmarks.common import SCRATCH, THREADS, print_table
 from factree.robust.candidates import chi_square_limit
+from tests.support.false_closures import KINDS, Spoiler, map_error, places
+from tests.support.places import DATA
 
 MAPS = {
     "manhattan": "pose2/manhattanOlson3500.g2o.gz",

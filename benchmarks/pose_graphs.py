@@ -6,9 +6,10 @@ import sys
 
 import numpy as np
 
-from benchmarks.common import DATA, SCRATCH, THREADS, print_table, report_of
+from benchmarks.common import SCRATCH, THREADS, print_table, report_of
 from benchmarks.peers import ceres
-from benchmarks.pose_file import PoseFile
+from tests.support.places import DATA
+from tests.support.pose_file import PoseFile
 
 HEADLINE = [
     "pose2/intel.g2o.gz",

@@ -41,7 +41,7 @@ def measure(path, solver, out, comm):
 def main(place, out, *jobs):
     comm = None
     if place == "ranks":
-        from benchmarks.counting_comm import MPI, CountingComm
+        from tests.support.counting_comm import MPI, CountingComm
 
         comm = CountingComm(MPI.COMM_WORLD)
     reports = [measure(*job, out, comm) for job in zip(jobs[::2], jobs[1::2], strict=True)]

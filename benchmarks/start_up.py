@@ -9,7 +9,8 @@ import time
 
 import numpy as np
 
-from benchmarks.common import DATA, ENVIRONMENT, ROOT, SCRATCH, print_table
+from benchmarks.common import SCRATCH, print_table
+from tests.support.places import DATA, ENVIRONMENT, ROOT
 
 
 def _timed(cache, *arguments):

@@ -6,9 +6,10 @@ import statistics
 import sys
 from pathlib import Path
 
-from benchmarks.common import DATA, SCRATCH, THREADS, print_table, report_of
+from benchmarks.common import SCRATCH, THREADS, print_table, report_of
 from benchmarks.peers.runner import Gtsam, timed
-from benchmarks.pose_file import PoseFile
+from tests.support.places import DATA
+from tests.support.pose_file import PoseFile
 
 FILES = ["pose2/city10000.g2o.gz", "pose3/sphere2500.g2o.gz"]
 JOBS = {

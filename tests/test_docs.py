@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from benchmarks.common import DATA, ROOT
+from tests.support.places import DATA, ROOT
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -3,7 +3,7 @@ import subprocess
 import sys
 import zipfile
 
-from benchmarks.common import ROOT
+from tests.support.places import ROOT
 
 
 def test_the_wheel_is_pure_and_solves_a_file_outside_the_checkout(tmp_path):

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from functools import partial
 
-from benchmarks.common import ENVIRONMENT, ROOT, SCRATCH
+from benchmarks.common import SCRATCH
 from benchmarks.features.inputs import bundle_file, net_file, pose_file
 from benchmarks.features.job import Job
+from tests.support.places import ENVIRONMENT, ROOT
 
 POSES = (100, 10_000, 100_000)
 CAMERAS = (4, 100, 1000)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import factree as ft
-from benchmarks.common import DATA
 from factree.backends.cuda.device import LINEAR_SOLVERS
 from factree.backends.cuda.resources import require_gpu
 from tests.support.gpu_graphs import (
@@ -25,6 +24,7 @@ from tests.support.gpu_graphs import (
     with_switches,
 )
 from tests.support.oracles import UNIT
+from tests.support.places import DATA
 from tests.support.scenes import CAMERA, POINT, POSE, pinhole_scene
 
 try:

@@ -14,9 +14,8 @@ import sys
 import pytest
 
 import factree as ft
-from benchmarks.common import ENVIRONMENT, ROOT
-from benchmarks.mpi import MPIEXEC
 from factree.runtime import cache
+from tests.support.places import ENVIRONMENT, MPIEXEC, ROOT
 
 pytestmark = pytest.mark.skipif(not MPIEXEC, reason="mpi4py and mpiexec are not installed")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import factree as ft
-from benchmarks.common import ROOT
+from tests.support.places import ROOT
 
 EXAMPLE = ROOT / "examples" / "streets.g2o"
 

@@ -7,11 +7,11 @@ import pytest
 from scipy.stats import chi2
 
 import factree as ft
-from benchmarks import consistency, inertial
-from benchmarks.common import DATA
 from examples import kitti, plaza, victoria_park, visual_inertial
 from examples.kitti import b, v, x
 from tests.imu.test_preintegration import BIAS, IMU, MOUNTED, readings
+from tests.support import consistency, euroc
+from tests.support.places import DATA
 
 needs_data = pytest.mark.skipif(not DATA.exists(), reason=f"needs {DATA}; set FACTREE_DATA")
 EXACT = ft.Noise.sigma(1e-3)
@@ -140,16 +140,18 @@ def test_errors_are_as_large_as_the_covariance_says(job):
 
 @needs_data
 def test_euroc_is_predicted_as_well_as_by_gtsam():
-    flight = inertial.Euroc.load()
-    ours = flight.errors(*inertial.predict_ours(flight))
+    flight = euroc.Euroc.load()
+    ours = flight.errors(*euroc.predict_ours(flight))
     assert (ours < [0.04, 0.003, 0.07]).all()
     pytest.importorskip("gtsam")
-    assert (ours < 1.02 * flight.errors(*inertial.peer.predict(flight))).all()
+    from tests.support import gtsam_inertial
+
+    assert (ours < 1.02 * flight.errors(*gtsam_inertial.predict(flight))).all()
 
 
 @needs_data
 def test_euroc_at_rest_gives_the_true_tilt_and_gyroscope_bias():
-    flight = inertial.Euroc.load()
+    flight = euroc.Euroc.load()
     rest = flight.imu.at_rest(flight.stamps[:600], **readings(flight, slice(600)), time_unit="ns")
     up, true_up = (r.inverse() @ [0, 0, 1] for r in (rest.rotation, flight.poses[0].rotation))
     assert np.linalg.norm(up - true_up) < 0.02

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import factree as ft
-from benchmarks.pose_file import PoseFile
 from factree.batch.backend import solve_placed
 from factree.batch.options import Options
 from factree.batch.solver_choice import schur_system
 from tests.support.oracles import GROUPS, UNIT, data_file
+from tests.support.pose_file import PoseFile
 
 x = ft.Variables("x", ft.SE2)
 point = ft.Variables("point", ft.Vec2)

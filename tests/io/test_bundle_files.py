@@ -8,8 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 import factree as ft
-from benchmarks.bundles import colmap_cost
 from factree.cli.main import app
+from tests.support.colmap_cost import colmap_cost
 from tests.support.oracles import UNIT, data_file
 from tests.support.scenes import CAMERA, POINT, POSE, pinhole_scene
 

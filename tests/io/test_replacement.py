@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import factree as ft
-from benchmarks.bundles import colmap_cost
 from factree.io.streams import replacing
+from tests.support.colmap_cost import colmap_cost
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="It kills forks of itself.")
 

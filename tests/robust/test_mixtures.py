@@ -9,9 +9,9 @@ import pytest
 from scipy.stats import multivariate_normal
 
 import factree as ft
-from benchmarks.mixtures import CLEAN
 from factree.cli.survey import survey
 from factree.incremental.replay import Replay, moments
+from tests.support.false_closures import CLEAN
 from tests.support.oracles import data_file
 
 X, S = ft.Variables("pose", ft.SE2), ft.Variables("switch", ft.Scalar)

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import factree as ft
-from benchmarks.false_closures import KINDS, Spoiler, map_error, places
 from factree.batch.options import Options
 from factree.core.problem import Problem
 from factree.factors.g2o import point_2d
@@ -18,6 +17,7 @@ from factree.robust.estimate import Estimate
 from factree.robust.simulation import Simulation
 from factree.robust.solver import METHODS
 from tests.cli.test_command import run
+from tests.support.false_closures import KINDS, Spoiler, map_error, places
 from tests.support.oracles import data_file
 
 x = ft.Variables("x", ft.SE2)

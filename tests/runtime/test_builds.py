@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from benchmarks.common import ROOT
 from factree.runtime import host
+from tests.support.places import ROOT
 
 CHECKED = [
     "linear/test_cholesky.py",

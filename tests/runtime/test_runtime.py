@@ -10,9 +10,9 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import factree as ft
-from benchmarks.common import ROOT
 from factree.runtime import cache
 from tests.support.discrete_oracles import sprinkler
+from tests.support.places import ROOT
 
 SOLVE = "import factree as ft; print(ft.solve(ft.simulate_pose_graph(3000).graph).cost.hex())"
 

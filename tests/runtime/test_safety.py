@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import factree as ft
-from benchmarks.common import ROOT
 from factree.runtime import host
 from tests.support.discrete_oracles import sprinkler
 from tests.support.oracles import UNIT
+from tests.support.places import ROOT
 
 resource = pytest.importorskip("resource")
 STREETS = ROOT / "examples" / "streets.g2o"

@@ -11,8 +11,6 @@ import pytest
 from mpi4py import MPI
 
 import factree as ft
-from benchmarks.common import ROOT
-from benchmarks.counting_comm import CountingComm
 from factree.backends.mpi import routes
 from factree.backends.mpi.ranks import Ranks
 from factree.core.problem import Problem
@@ -23,7 +21,9 @@ from factree.io.colmap import binary
 from factree.nonlinear.schur import system as schur_system
 from tests.io.test_bundle_files import BAL, rig_model
 from tests.nonlinear.test_schur import depth, mixed_graph
+from tests.support.counting_comm import CountingComm
 from tests.support.oracles import UNIT, data_file
+from tests.support.places import ROOT
 from tests.support.samples import damaged
 from tests.support.scenes import CAMERA, POINT, POSE, displaced_survey, pinhole_scene
 

@@ -5,11 +5,11 @@ import pytest
 from scipy.linalg import expm
 
 import factree as ft
-from benchmarks.common import DATA
 from factree.core.problem import Problem
 from factree.linear.records import run_records
 from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
 from factree.nonlinear.timing import Stopwatch
+from tests.support.places import DATA
 
 GROUPS = [ft.SO2, ft.SE2, ft.SO3, ft.SE3, ft.Sim3]
 ROTATION_PART = {

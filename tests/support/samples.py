@@ -8,13 +8,13 @@ import zipfile
 import numpy as np
 
 import factree as ft
-from benchmarks.common import ROOT
 from tests.io.test_bundle_files import BAL
 from tests.io.test_discrete_files import ALIST, TEXTS
 from tests.io.test_files import PLANAR, SIMILARITIES, SPATIAL
 from tests.io.test_g2o_records import ELSEWHERE, IN_G2OPY, PLANES
 from tests.io.test_pyfg import PLANAR as RANGES
 from tests.robust.test_mixtures import RECORDS
+from tests.support.places import ROOT
 from tests.support.scenes import pinhole_scene
 
 GRAPHS = {

@@ -114,3 +114,12 @@ class Spoiler:
             if not (missing := missing - len(kept)):
                 return found
         raise ValueError(f"{self.path.name} could accept nearly any {kind} closure")
+
+
+# Files with false hypotheses, and the graphs that they were made from.
+CLEAN = {
+    "manhattanOlson3500_maxmix_1000_random.g2o.gz": "pose2/manhattanOlson3500.g2o.gz",
+    "sphere2500_maxmix_1000_grouped.g2o.gz": "pose3/sphere2500.g2o.gz",
+    "manhattan3500_multimodal.g2o.gz": "pose2/manhattanOlson3500.g2o.gz",
+    "city10000_ambiguous_odometry.txt.gz": "pose2/city10000.g2o.gz",
+}
