@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md."""
+"""Prints the tables of docs/design/benchmarks.md."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Writes reference.md from the signatures and docstrings. `python dev.py reference` runs it."""
+"""Writes reference/api.md from signatures and docstrings. `python dev.py reference` runs it."""
 
 import functools
 import inspect
@@ -8,8 +8,9 @@ import griffe
 
 import factree as ft
 
-PAGE = Path(__file__).with_suffix(".md")
-SOURCE = PAGE.parents[1] / "src"
+DOCS = Path(__file__).parent
+PAGE = DOCS / "reference" / "api.md"
+SOURCE = DOCS.parent / "src"
 
 # By the module of a name's definition. The first match wins.
 SECTIONS = {

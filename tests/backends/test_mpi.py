@@ -92,7 +92,8 @@ ft.solve(part, comm=comm, callback=die, checkpoint=sys.argv[2], checkpoint_secon
 
 
 def test_the_example_of_the_manual_runs():
-    (program,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs" / "mpi.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs" / "how-to" / "mpi.md").read_text()
+    (program,) = re.findall(r"```py\n(.*?)```", page, re.DOTALL)
     done = on_ranks(2, "-m", "mpi4py", "-c", program)
     freedom = 2 * 1000 * (2 * 5 - 3)
     assert done.returncode == 0, done.stderr
