@@ -57,6 +57,7 @@ from .factors.landmarks import bearing_range as bearing_range
 from .factors.landmarks import position as position
 from .factors.landmarks import range as range
 from .factors.motion import between as between
+from .factors.motion import odometry as odometry
 from .factors.motion import prior as prior
 from .factors.navigation import body_velocity as body_velocity
 from .factors.navigation import position_fix as position_fix

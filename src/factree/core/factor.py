@@ -152,12 +152,15 @@ class FactorKind:
         parameters: list[Parameter],
         relative_pose: str | None,
         guesses: Mapping[str, Callable[..., Any]],
+        *,
+        is_odometry: bool = False,
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         self.name = function.__name__
         self.relative_pose = relative_pose
         self.guesses = guesses
+        self.is_odometry = is_odometry
         self.parameters = parameters
         self._signature = inspect.signature(function)
         self._is_variadic = any(
@@ -233,6 +236,10 @@ class FactorKind:
             raise VariableTypeError(
                 f"{self.name} was given no variable. For the residual of plain values, or inside "
                 f"another factor, call {self.name}.function(...)."
+            )
+        if self.is_odometry and all(families.count(f) == 1 for f in families if f):
+            raise VariableTypeError(
+                f"{self.name} is declared as odometry, so it needs two variables of one family."
             )
         if not isinstance(noise, Noise):
             raise NoiseError(f"{self.name} needs noise=, for example ft.Noise.sigma(1.0).")
@@ -338,7 +345,10 @@ def factor(function: Callable[..., Any], /) -> FactorKind: ...
 
 @overload
 def factor(
-    *, relative_pose: str | None = None, guess: Mapping[str, Callable[..., Any]] | None = None
+    *,
+    relative_pose: str | None = None,
+    guess: Mapping[str, Callable[..., Any]] | None = None,
+    odometry: bool = False,
 ) -> Callable[[Callable[..., Any]], FactorKind]: ...
 
 
@@ -348,6 +358,7 @@ def factor(
     *,
     relative_pose: str | None = None,
     guess: Mapping[str, Callable[..., Any]] | None = None,
+    odometry: bool = False,
 ) -> Any:
     """Make a kind of factor from a function that returns a residual.
 
@@ -357,10 +368,12 @@ def factor(
     so that they can be initialised. A function of just `(a, b, measured)` needs no declaration.
     `guess` maps a parameter's name to a function of the other parameters, in order, that gives a
     starting value for a variable that has none.
+    `odometry=True` declares that its variables of one family follow each other on a trajectory, in
+    the order of the parameters. Without it, only variables with successive ids are taken to.
     """
 
     def decorate(function: Callable[..., Any], depth: int = 1) -> FactorKind:
         parameters = read_parameters(function, dict(sys._getframe(depth).f_locals))
-        return FactorKind(function, parameters, relative_pose, guess or {})
+        return FactorKind(function, parameters, relative_pose, guess or {}, is_odometry=odometry)
 
     return decorate if function is None else decorate(function, 2)

@@ -35,3 +35,9 @@ def prior(value: T, measured: T) -> Any:
 def between(a: T, b: T, measured: T) -> Any:
     """b as seen from a: (measured.inverse() @ a.inverse() @ b).log(), or b - a - measured."""
     return _difference(measured, follow(reverse(a), b))
+
+
+@factor(relative_pose="measured", odometry=True)
+def odometry(a: T, b: T, measured: T) -> Any:
+    """`between`, declaring that b comes next after a on a trajectory, whatever their ids."""
+    return between.function(a, b, measured)

@@ -12,6 +12,7 @@ from factree.autodiff.launch import Compiled, Launch, Port, argument_table, comp
 from factree.autodiff.program import Program
 from factree.core.between_factors import Link, links_of
 from factree.core.hypotheses import has_doubts
+from factree.core.odometry import ranks_by_id
 from factree.core.problem import Batch, Family, Problem
 from factree.core.residual import Residual, call_traced, flatten
 from factree.core.spanning_tree import Backbone
@@ -187,8 +188,8 @@ def reckoned_family(problem: Problem) -> Family | None:
     return next(found, None)
 
 
-def _propagate_guesses(batch: Batch, values: Floats, known: Mask) -> None:
-    """Follow guesses that feed themselves up the ids in one pass."""
+def _propagate_guesses(problem: Problem, batch: Batch, values: Floats, known: Mask) -> None:
+    """Follow guesses that feed themselves along the trajectory, in one pass."""
     places = range(len(batch.variables))
     rules = list(_rules(batch, known))
     chained = [rule for rule in rules if _feeds_itself(batch, rule)]
@@ -208,8 +209,8 @@ def _propagate_guesses(batch: Batch, values: Floats, known: Mask) -> None:
         )
         for rule, table in zip(rules, tables, strict=True)
     ]
-    family, rows = batch.variables[chained[0].place]
-    order = np.argsort(family.table.ids[rows], kind="stable").astype(np.int32)
+    ranks = ranks_by_id(problem)[batch.members()[chained[0].place]]
+    order = np.argsort(ranks, kind="stable").astype(np.int32)
     sweep(np.array(calls, np.int64), np.column_stack(batch.members()), order, known.view(np.uint8))
 
 
@@ -244,7 +245,7 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
             chain.follow(forest, values)
             unset_anchors[forest.variables[forest.parents == NONE]] = False
         for batch in problem.batches:
-            _propagate_guesses(batch, values, known)
+            _propagate_guesses(problem, batch, values, known)
         count, before = np.count_nonzero(known), count
         if count == before and may_root:
             break

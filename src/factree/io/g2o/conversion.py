@@ -17,6 +17,7 @@ from factree.runtime.arrays import Floats
 # Built-in factors, with the kinds that stand for them. On poses, those agree to first order.
 _NEAREST_KINDS = {
     motion.between: (g2o.edge_se2, g2o.edge_se3),
+    motion.odometry: (g2o.edge_se2, g2o.edge_se3),
     motion.prior: (g2o.prior_se2, g2o.prior_se3),
     landmarks.position: (motion.prior,),
 }
