@@ -7,7 +7,7 @@ import pytest
 
 import factree as ft
 from factree.incremental.replay import Replay, moments
-from factree.runtime import board
+from factree.runtime import thread_pool
 from tests.support.driving import close, state
 from tests.support.oracles import UNIT, data_file
 
@@ -99,6 +99,6 @@ def test_helpers_on_large_fronts_change_no_bit(monkeypatch):
             smoother.add(ft.between(wide[earlier[k]], wide[k], measured, noise=UNIT))
             smoother.update()
         found.append(smoother[wide[0:150]])
-    assert smoother.engine.store.views()[1].board[board.PIECES] > 1
+    assert smoother.engine.store.views()[1].task_queue[thread_pool.BATCH_SIZE] > 1
     assert np.array_equal(*found)
     np.testing.assert_allclose(found[0], ft.solve(smoother.graph())[wide[0:150]], atol=0.05)

@@ -5,7 +5,7 @@ import pytest
 
 import factree as ft
 from factree.linear import cholesky, vectors
-from factree.runtime import team
+from factree.runtime import thread_pool
 
 
 @pytest.fixture(autouse=True)
@@ -42,14 +42,14 @@ def test_a_factorisation_is_read_in_parts_as_it_is_whole(monkeypatch):
 
 def test_helpers_keep_the_callers_errstate_and_hand_back_errors():
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
-        team.each(lambda size: 1 / np.arange(-1.0, size), [0] * 20 + [100_000], 3)
+        thread_pool.map_items(lambda size: 1 / np.arange(-1.0, size), [0] * 20 + [100_000], 3)
 
 
 def test_an_interrupted_copy_is_whole(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(team, "each", interrupt)
+    monkeypatch.setattr(thread_pool, "map_items", interrupt)
     target = np.zeros(1000)
     with pytest.raises(KeyboardInterrupt):
         vectors.copy(target, np.ones(1000), 2)

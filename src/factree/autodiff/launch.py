@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from factree.autodiff import llvm
 from factree.autodiff.program import Program
-from factree.runtime import host, native, team
+from factree.runtime import host, native, thread_pool
+from factree.runtime.numba_internals import address_of_array
 
 # In vector operations: about 20 microseconds, against 2 that it takes to hand out a task.
 _WORK_PER_TASK = 40_000
@@ -52,7 +53,7 @@ class Port(NamedTuple):
 
 def argument_table(ports: Sequence[Port], rows: NDArray[np.int32] | None = None) -> list[int]:
     """The table that generated code reads, as `autodiff/llvm.py` describes it."""
-    address = native.address_of_array
+    address = address_of_array
     entries = [0 if rows is None else address(rows)]
     for array, index in ports:
         stride = 1 if array.ndim == 1 else 0 if len(array) == 1 else array.strides[0] // 8
@@ -77,7 +78,7 @@ class Launch:
         groups = -(-count // host.LANES)
         tasks = max(1, min(groups * code.work // _WORK_PER_TASK, _MOST_TASKS))
         step = max(1, -(-groups // tasks)) * host.LANES
-        address = native.address_of_array(arguments)
+        address = address_of_array(arguments)
         self._calls += [
             (code.address, address, begin, min(begin + step, count))
             for begin in range(0, count, step)
@@ -93,4 +94,4 @@ class Launch:
             native.run_calls_alone(self._table)
         else:
             threads = min(threads, self._work // (2 * _WORK_PER_TASK))
-            team.run(native.run_calls, self._table, threads=threads, keep=self)
+            thread_pool.run(native.run_calls, self._table, threads=threads, keep=self)

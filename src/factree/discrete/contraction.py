@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.discrete.semiring import TINY, one, plus, times, zero
+from factree.runtime import atomics
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, subroutine
 from factree.runtime.spans import tail, wide
-from factree.runtime.team import atomic_load
 from factree.symbolic.graph import indices
 
 _LONGEST_BLOCK = 512
@@ -324,7 +324,7 @@ def _contract_rows(work: Workspace, job: Job, axis: int, values: Floats, store: 
     tiny_entries = 0
     while True:
         tiny_entries += _contract_row(work, job, values, store)
-        if not _next_block(work, job, job.axes - 1) or atomic_load(work.stop, 0):
+        if not _next_block(work, job, job.axes - 1) or atomics.load(work.stop, 0):
             return tiny_entries
 
 
@@ -338,7 +338,7 @@ def _contract_blocks(work: Workspace, job: Job, values: Floats, store: Floats) -
             for at in range(live):
                 tiny_entries += work.products[at] < TINY
             _accumulate(work, job, block, live, store)
-        if not _next_block(work, job, outer) or atomic_load(work.stop, 0):
+        if not _next_block(work, job, outer) or atomics.load(work.stop, 0):
             return tiny_entries
 
 

@@ -29,7 +29,7 @@ from factree.linear.cholesky import eliminate_in_step
 from factree.linear.front import STRIPS_AT_ONCE, Front, Pivoting, strips
 from factree.linear.merging import front_work
 from factree.linear.records import Destination, add_record, record_entry, square_jacobian
-from factree.runtime import board
+from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, subroutine
@@ -215,7 +215,7 @@ def _by_cholesky(
     if pieces == 1:
         dense.eliminate(tree.reals, front, pivoting, 0, end, (0, end))
     else:
-        eliminate_in_step(destination, pivoting, work.board, board.PROGRESS)
+        eliminate_in_step(destination, pivoting, work.task_queue, thread_pool.BATCH_PROGRESS)
 
 
 @subroutine
@@ -223,12 +223,14 @@ def take_pieces(tree: Tree, work: Work) -> None:
     """A helper thread's part: take pieces of large fronts for as long as updates come."""
     targets = indices_at(stack_words(len(work.targets)), len(work.targets))
     square = doubles_at(stack_words(_MOST_SHARED_RECORD), _MOST_SHARED_RECORD)
-    piece = board.await_piece(work.board)
-    while piece != board.NO_PIECE:
-        index = work.board[board.SUBJECT]
-        _by_cholesky(tree, work, index, piece, work.board[board.PIECES], targets, square)
-        board.finish(work.board)
-        piece = board.await_piece(work.board)
+    piece = thread_pool.wait_for_task(work.task_queue)
+    while piece != thread_pool.NO_TASK:
+        index = work.task_queue[thread_pool.BATCH_ARGUMENT]
+        _by_cholesky(
+            tree, work, index, piece, work.task_queue[thread_pool.BATCH_SIZE], targets, square
+        )
+        thread_pool.complete(work.task_queue)
+        piece = thread_pool.wait_for_task(work.task_queue)
 
 
 @inline
@@ -239,20 +241,20 @@ def _share_cholesky(tree: Tree, work: Work, index: int) -> None:
     height = strips(clique.pivot_count) + strips(clique.row_count)
     pieces = 1
     if cycles >= 2 * _LEAST_PIECE and len(work.square) <= _MOST_SHARED_RECORD:
-        work.board[board.DEMAND] += cycles
-        helpers = work.board[board.HELPERS]
+        work.task_queue[thread_pool.RECENT_LOAD] += cycles
+        helpers = work.task_queue[thread_pool.WORKER_COUNT]
         most = _PIECES_PER_THREAD * (helpers + 1) if helpers else 1
         pieces = max(1, min(most, cycles // _LEAST_PIECE, height // (2 * STRIPS_AT_ONCE)))
     if pieces == 1:
         _by_cholesky(tree, work, index, 0, 1, work.targets, work.square)
         return
-    board.offer(work.board, index, pieces)
-    piece = board.claim(work.board)
-    while piece != board.NO_PIECE:
+    thread_pool.submit(work.task_queue, index, pieces)
+    piece = thread_pool.claim(work.task_queue)
+    while piece != thread_pool.NO_TASK:
         _by_cholesky(tree, work, index, piece, pieces, work.targets, work.square)
-        board.finish(work.board)
-        piece = board.claim(work.board)
-    board.wait_for_pieces(work.board)
+        thread_pool.complete(work.task_queue)
+        piece = thread_pool.claim(work.task_queue)
+    thread_pool.wait_for_batch(work.task_queue)
 
 
 @subroutine

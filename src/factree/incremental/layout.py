@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from factree.linear.front import Front, panel_offset, strips, triangle_size
 from factree.linear.records import RecordShapes
 from factree.runtime.arrays import Floats, Indices
-from factree.runtime.board import Board
 from factree.runtime.host import LANE_BITS, LANES
 from factree.runtime.kernel import inline, subroutine
 from factree.runtime.memory import doubles_at, indices_at
 from factree.runtime.native import call_rows
 from factree.runtime.spans import wide, window
+from factree.runtime.thread_pool import TaskQueue
 
 
 def _record(*, int64: str, int32: str = "", float64: str = "") -> np.dtype[Any]:
@@ -115,7 +115,7 @@ class Work(NamedTuple):
     square: Floats
     dense: Floats
     pile: NDArray[np.int64]
-    board: Board
+    task_queue: TaskQueue
 
 
 @inline

@@ -26,7 +26,7 @@ from factree.incremental.step_control import StepControl
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass, undo
 from factree.nonlinear.evaluator import Evaluator
-from factree.runtime import board, host
+from factree.runtime import host, thread_pool
 
 _MOST_THREADS = 4
 _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes
@@ -143,12 +143,16 @@ class Passes:
 
     def _call_helpers(self) -> None:
         tree, work = self._store.views()
-        if work.board.item(board.DEMAND) > _DEMAND_FOR_HELP and not work.board.item(board.HELPERS):
+        if work.task_queue.item(
+            thread_pool.RECENT_LOAD
+        ) > _DEMAND_FOR_HELP and not work.task_queue.item(thread_pool.WORKER_COUNT):
             no_events = np.empty(0, np.int32)
             helping = functools.partial(
                 run_pass, tree, work, no_events, AS_HELPER, self._tolerances
             )
-            board.call_helpers(work.board, helping, min(host.thread_count(), _MOST_THREADS))
+            thread_pool.attach_workers(
+                work.task_queue, helping, min(host.thread_count(), _MOST_THREADS)
+            )
 
     def _step(self, events: list[int], relinearize: int, *, can_repeat: bool) -> bool:
         """One pass. Returns whether it calls for another."""

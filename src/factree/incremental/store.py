@@ -39,7 +39,7 @@ from factree.linear.records import record_shapes, record_size
 from factree.linear.reflections import room_for
 from factree.runtime import host
 from factree.runtime.arrays import NONE, Floats
-from factree.runtime.board import new_board
+from factree.runtime.thread_pool import new_task_queue
 from factree.symbolic.graph import indices
 from factree.symbolic.quotient import NODE
 
@@ -456,5 +456,5 @@ class Store:
             square=np.empty(record_size(widest)),
             dense=np.empty(max(self._dense_size, largest_dim * (3 * largest_dim + 9))),
             pile=np.zeros(2, np.int64),
-            board=new_board(),
+            task_queue=new_task_queue(),
         )

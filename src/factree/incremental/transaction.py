@@ -5,7 +5,7 @@ from factree.incremental.elimination import take_pieces
 from factree.incremental.layout import OK, Tree, Work
 from factree.incremental.model_check import Tolerances
 from factree.incremental.ordering import find_cliques
-from factree.runtime import board
+from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import direct, inline, kernel
 from factree.runtime.spans import spans, wide, window
@@ -81,10 +81,11 @@ def run_pass(
     if relinearize == AS_HELPER:
         take_pieces(tree, work)
         return OK
-    work.board[board.IS_OPEN] = 1
-    work.board[board.DEMAND] -= work.board[board.DEMAND] >> 3  # so it is about that of eight passes
+    work.task_queue[thread_pool.IS_OPEN] = 1
+    # The load decays so that it is about that of the last eight passes.
+    work.task_queue[thread_pool.RECENT_LOAD] -= work.task_queue[thread_pool.RECENT_LOAD] >> 3
     _run_pass(tree, work, events, relinearize, tolerances)
-    work.board[board.IS_OPEN] = 0
+    work.task_queue[thread_pool.IS_OPEN] = 0
     return wide(tree.state[0].status)
 
 

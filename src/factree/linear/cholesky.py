@@ -17,12 +17,12 @@ from factree.linear.records import (
     sum_rows,
 )
 from factree.linear.schedule import Schedule, schedule
-from factree.runtime import host, team
+from factree.runtime import atomics, host, thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import direct, inline, kernel, subroutine
 from factree.runtime.memory import doubles_at, stack_words
-from factree.runtime.native import address_of_array
+from factree.runtime.numba_internals import address_of_array
 from factree.runtime.spans import spans, tail, wide
 from factree.symbolic.graph import Lists
 from factree.symbolic.tree import CliqueTree
@@ -99,18 +99,18 @@ def eliminate_in_step(
     """Factorise some strips of a front while other threads do those above them."""
     pivot_strips = strips(to.front.pivot_count)
     for block in range(min(pivot_strips, to.first)):
-        team.wait_until(done, run, block + 1)
+        atomics.wait_until(done, run, block + 1)
         dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (block, block + 1))
     dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (to.first, pivot_strips))
-    team.wait_until(done, run, to.first)
-    team.atomic_add(done, run, to.end - to.first)
+    atomics.wait_until(done, run, to.first)
+    atomics.fetch_add(done, run, to.end - to.first)
     dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (pivot_strips, to.end))
 
 
 @direct
 @kernel
 def _factorize(
-    crew: team.Crew,
+    worker: thread_pool.Worker,
     plan: Plan,
     tasks: NDArray[Any],
     done: NDArray[np.int64],
@@ -120,13 +120,13 @@ def _factorize(
     preloaded: bool,
 ) -> None:
     """`done` counts each run's finished inputs, then the finished strips of each split front."""
-    crew, plan, tasks, done = spans((crew, plan, tasks, done))
+    worker, plan, tasks, done = spans((worker, plan, tasks, done))
     records, pivoting, storage = spans((records, pivoting, storage))
     sums = doubles_at(stack_words(_LARGEST_SUMMED_RECORD), _LARGEST_SUMMED_RECORD)
-    index = team.first_task(crew)
+    index = thread_pool.first_task(worker)
     while index < len(tasks):
         task = tasks[index]
-        team.wait_until(done, task.run, task.waits_for)
+        atomics.wait_until(done, task.run, task.waits_for)
         for current in range(task.first_front, task.end_front):
             front = front_of(plan.fronts[current])
             whole = task.end_strip == NONE
@@ -138,15 +138,15 @@ def _factorize(
             else:
                 eliminate_in_step(to, pivoting, tail(done, len(tasks)), task.run)
         if task.next_run != NONE:
-            team.atomic_add(done, task.next_run, 1)
-        index = team.next_task(crew)
-    team.leave(crew, len(tasks))
+            atomics.fetch_add(done, task.next_run, 1)
+        index = thread_pool.next_task(worker)
+    thread_pool.join(worker, len(tasks))
 
 
 @direct
 @kernel
 def _substitute_back(
-    crew: team.Crew,
+    worker: thread_pool.Worker,
     plan: Plan,
     tasks: NDArray[Any],
     done: NDArray[np.int64],
@@ -155,14 +155,16 @@ def _substitute_back(
     work: Floats,
     tallest: int,
 ) -> None:
-    crew, plan, tasks, done, storage, x, work = spans((crew, plan, tasks, done, storage, x, work))
-    index = team.first_task(crew)
-    own = team.atomic_add(done, len(tasks), 1) * tallest
+    worker, plan, tasks, done, storage, x, work = spans(
+        (worker, plan, tasks, done, storage, x, work)
+    )
+    index = thread_pool.first_task(worker)
+    own = atomics.fetch_add(done, len(tasks), 1) * tallest
     while index < len(tasks):
         task = tasks[len(tasks) - 1 - index]
         if task.first_strip == 0:
             if task.next_run != NONE:
-                team.wait_until(done, task.next_run, 1)
+                atomics.wait_until(done, task.next_run, 1)
             for current in range(task.end_front - 1, task.first_front - 1, -1):
                 entry = plan.fronts[current]
                 dense.substitute_back(
@@ -170,9 +172,9 @@ def _substitute_back(
                 )
                 for pivot in range(entry.pivot_count):
                     x[entry.first_pivot + pivot] = work[own + pivot]
-            team.atomic_add(done, task.run, 1)
-        index = team.next_task(crew)
-    team.leave(crew, len(tasks))
+            atomics.fetch_add(done, task.run, 1)
+        index = thread_pool.next_task(worker)
+    thread_pool.join(worker, len(tasks))
 
 
 @direct
@@ -283,7 +285,7 @@ class Cholesky:
         tasks, threads, _ = self.symbolic.schedule
         done = np.zeros(2 * len(tasks), np.int64)
         arguments = self.symbolic.layout.plan, tasks, done, self.records, self.pivoting
-        team.run(_factorize, *arguments, self.storage, preloaded, threads=threads)
+        thread_pool.run(_factorize, *arguments, self.storage, preloaded, threads=threads)
 
     def _sum_rows(self, *, diagonal: bool) -> Floats:
         total = np.empty(self.symbolic.layout.unknown_count)
@@ -293,7 +295,7 @@ class Cholesky:
         # Each part walks all the factors, so there are few. Every sum keeps its order.
         threads = self.symbolic.schedule.threads
         length = max(-(-len(total) // threads), _UNKNOWNS_AT_ONCE)
-        team.each(
+        thread_pool.map_items(
             lambda first: sum_rows(self.records, diagonal, total[first : first + length], first),
             range(0, len(total), length),
             threads,
@@ -333,7 +335,7 @@ class Cholesky:
         x[layout.unknown_count + side % self.symbolic.shapes.side_count] = 1.0
         done = np.zeros(len(tasks) + 1, np.int64)
         arguments = layout.plan, tasks, done, self.storage, x, self._work, layout.tallest
-        team.run(_substitute_back, *arguments, threads=threads)
+        thread_pool.run(_substitute_back, *arguments, threads=threads)
         return x[: layout.unknown_count]
 
     def replace_gradient(self, gradient: Floats) -> Floats:
@@ -351,7 +353,7 @@ class Cholesky:
         rest = (self.storage, floors, reciprocals)
         if len(fronts) <= _FRONTS_AT_ONCE:
             return Pivots(reciprocals, *_read_pivots(fronts, *rest))
-        parts = team.each(
+        parts = thread_pool.map_items(
             lambda first: _read_pivots(fronts[first : first + _FRONTS_AT_ONCE], *rest),
             range(0, len(fronts), _FRONTS_AT_ONCE),
             self.symbolic.schedule.threads,

@@ -15,7 +15,7 @@ from factree.linear.front import Front, Pivoting, strips
 from factree.linear.plan import Plan, front_of
 from factree.linear.records import Records, RecordShapes
 from factree.linear.reflections import Triangle, empty_triangle, fold, room_for, waiting_entry
-from factree.runtime import team
+from factree.runtime import atomics, thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel, subroutine
@@ -180,7 +180,7 @@ def _assemble(pile: Pile, plan: Plan, entry: Any, records: Records, storage: Flo
 
 @kernel
 def _factorize(
-    crew: team.Crew,
+    worker: thread_pool.Worker,
     plan: Plan,
     tasks: NDArray[Any],
     done: NDArray[np.int64],
@@ -189,23 +189,23 @@ def _factorize(
     storage: Floats,
     scratch: tuple[Floats, int, NDArray[np.int64]],
 ) -> None:
-    crew, plan, tasks, done, records = spans((crew, plan, tasks, done, records))
+    worker, plan, tasks, done, records = spans((worker, plan, tasks, done, records))
     pivoting, storage, (work, room, states) = spans((pivoting, storage, scratch))
-    index = team.first_task(crew)
-    worker = team.atomic_add(done, len(tasks), 1)
+    index = thread_pool.first_task(worker)
+    thread = atomics.fetch_add(done, len(tasks), 1)
     while index < len(tasks):
         task = tasks[index]
         if task.first_strip == 0:  # fronts are not split here, so one task does all of one
-            team.wait_until(done, task.run, task.waits_for)
+            atomics.wait_until(done, task.run, task.waits_for)
             for current in range(task.first_front, task.end_front):
                 front = front_of(plan.fronts[current])
-                pile = empty_pile(tail(work, worker * room), front, tail(states, 16 * worker))
+                pile = empty_pile(tail(work, thread * room), front, tail(states, 16 * thread))
                 _assemble(pile, plan, plan.fronts[current], records, storage)
                 finish(pile, pivoting, storage, front)
         if task.next_run != NONE:
-            team.atomic_add(done, task.next_run, 1)
-        index = team.next_task(crew)
-    team.leave(crew, len(tasks))
+            atomics.fetch_add(done, task.next_run, 1)
+        index = thread_pool.next_task(worker)
+    thread_pool.join(worker, len(tasks))
 
 
 @kernel
@@ -254,7 +254,7 @@ class QR(Cholesky):
         tasks, threads, _ = self.symbolic.schedule
         done = np.zeros(len(tasks) + 1, np.int64)
         arguments = self.symbolic.layout.plan, tasks, done, self.records, self.pivoting
-        team.run(_factorize, *arguments, self.storage, self._scratch, threads=threads)
+        thread_pool.run(_factorize, *arguments, self.storage, self._scratch, threads=threads)
 
     def _sweep(self, x: Floats | None = None) -> tuple[Floats, Floats, float]:
         size = self.symbolic.layout.unknown_count

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.linear import records
-from factree.runtime import team
+from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats
 
 T = TypeVar("T")
@@ -32,7 +32,9 @@ def in_slices(function: Callable[..., T], *arrays: NDArray[Any], threads: int) -
     if len(arrays[0]) <= _SLICE:
         return [function(*arrays)]
     starts = range(0, len(arrays[0]), _SLICE)
-    return team.each(lambda at: function(*(a[at : at + _SLICE] for a in arrays)), starts, threads)
+    return thread_pool.map_items(
+        lambda at: function(*(a[at : at + _SLICE] for a in arrays)), starts, threads
+    )
 
 
 def copy(target: Floats, source: Floats, threads: int) -> Floats:
@@ -63,5 +65,5 @@ def sum_of_rows(matrix: Floats, threads: int) -> Floats:
     total = np.empty(matrix.shape[1])
     width = _SLICE // len(matrix)
     parts = [slice(at, at + width) for at in range(0, len(total), width)]
-    team.each(lambda part: matrix[:, part].sum(axis=0, out=total[part]), parts, threads)
+    thread_pool.map_items(lambda part: matrix[:, part].sum(axis=0, out=total[part]), parts, threads)
     return total

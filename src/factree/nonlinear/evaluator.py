@@ -20,7 +20,7 @@ from factree.linear.records import (
     square_jacobians,
     total_cost,
 )
-from factree.runtime import team
+from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 
 _JACOBIAN_CHUNK = 1 << 17  # numbers, so that a wide batch's Jacobians stay in the cache
@@ -102,7 +102,9 @@ class Evaluator:
         """Fill the records. The cost returned is NaN if a derivative is not finite."""
         self._record_launch.run(self._threads)
         if self._wide:
-            team.each(lambda turns: [turn() for turn in turns], self._wide, self._threads)
+            thread_pool.map_items(
+                lambda turns: [turn() for turn in turns], self._wide, self._threads
+            )
         return total_cost(self._costs)
 
     def blame(self) -> NumericalError:

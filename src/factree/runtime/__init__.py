@@ -1,1 +1,1 @@
-"""Compilation and threads: the one kernel decorator, its cache, intrinsics and the team."""
+"""Compilation and threads: the kernel decorators, their cache, intrinsics and the thread pool."""

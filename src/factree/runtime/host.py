@@ -10,18 +10,17 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite.binding as llvm
-from numba.core import codegen, config
+from numba import config
 
 from factree.errors import InvalidValueError, LimitError
+from factree.runtime.numba_internals import host_cpu_features
 
 if sys.platform != "win32":
     import resource
 
 # Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES settings steer generated kernels too.
 CPU_NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
-CPU_FEATURES: str = (
-    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-)
+CPU_FEATURES: str = host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 
 def has_feature(name: str) -> bool:

@@ -1,12 +1,12 @@
-"""For compiled functions that generated code's callers reach by address: raw and stack memory."""
+"""Raw memory in kernels: spans at an address, and room on the stack."""
 
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
+from factree.runtime.numba_internals import make_struct
 from factree.runtime.simd import INTEGER, Code, intrinsic
 from factree.runtime.spans import Span
 
@@ -14,7 +14,7 @@ from factree.runtime.spans import Span
 def _span_at(kind: Any, element: Any) -> Callable[..., Any]:
     def span(code: Code, address: Any, length: Any) -> Any:
         pointer = code.builder.inttoptr(address, element.as_pointer())
-        return cgutils.make_anonymous_struct(code.builder, [pointer, length])
+        return make_struct(code.builder, [pointer, length])
 
     return intrinsic(Span(kind))(span)
 

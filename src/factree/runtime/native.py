@@ -7,10 +7,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 import numpy as np
-from numba import mviewbuf
 from numpy.typing import NDArray
 
-from factree.runtime import cache, host, team
+from factree.runtime import cache, host, thread_pool
 from factree.runtime.kernel import direct, kernel, subroutine
 from factree.runtime.memory import address_of_span, stack_words, words_at
 from factree.runtime.simd import NOTHING, Code, intrinsic
@@ -39,7 +38,8 @@ def address_of(identity: str, write_module: Callable[[str], str]) -> int:
             code = cache.load(name)
             if code is None:
                 module = llvm.parse_assembly(write_module(name))
-                module.triple, module.data_layout = machine.triple, str(machine.target_data)
+                module.triple = machine.triple
+                module.data_layout = str(machine.target_data)
                 module.verify()
                 code = machine.emit_object(module)
                 cache.store(name, code)
@@ -67,12 +67,6 @@ def call_on_row(address: int, first: Any, second: Any, third: Any, output: Any) 
     call_rows(address, address_of_span(table), 0, 1)
 
 
-def address_of_array(array: NDArray[Any]) -> int:
-    """Its `ctypes.data`, several times quicker."""
-    address: int = mviewbuf.memoryview_get_buffer(array, True)
-    return address
-
-
 @kernel
 def run_calls_alone(calls: NDArray[np.int64]) -> None:
     calls = spans(calls)
@@ -82,12 +76,12 @@ def run_calls_alone(calls: NDArray[np.int64]) -> None:
 
 @direct
 @kernel
-def run_calls(crew: team.Crew, calls: NDArray[np.int64]) -> None:
+def run_calls(worker: thread_pool.Worker, calls: NDArray[np.int64]) -> None:
     """Make each call in a table whose rows are the four arguments of `call_rows`."""
-    crew, calls = spans((crew, calls))
+    worker, calls = spans((worker, calls))
     count = len(calls) >> 2
-    task = team.first_task(crew)
+    task = thread_pool.first_task(worker)
     while task < count:
         call_rows(calls[4 * task], calls[4 * task + 1], calls[4 * task + 2], calls[4 * task + 3])
-        task = team.next_task(crew)
-    team.leave(crew, count)
+        task = thread_pool.next_task(worker)
+    thread_pool.join(worker, count)

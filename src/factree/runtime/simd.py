@@ -7,9 +7,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import extending, types
-from numba.core import cgutils
 
 from factree.runtime.host import LANES, has_feature
+from factree.runtime.numba_internals import declare_function, unpack_tuple
 from factree.runtime.spans import element_pointer
 
 _DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
@@ -128,9 +128,7 @@ class Code:
 
     def _call_intrinsic(self, name: str, *args: Any) -> Any:
         kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, kind, name), args
-        )
+        return self.builder.call(declare_function(self.builder.module, kind, name), args)
 
     def permute(self, vector: Vector, selector: Any) -> Vector:
         """Lane i takes the lane that byte i of `selector` names, less one; a zero byte gives 0."""
@@ -168,14 +166,14 @@ class Code:
         result = ir.DoubleType() if returns_double else ir.VoidType()
         kind = ir.FunctionType(result, [arg.type for arg in args])
         if isinstance(callee, str):
-            function = cgutils.get_or_insert_function(self.builder.module, kind, callee)
+            function = declare_function(self.builder.module, kind, callee)
         else:
             function = self.builder.inttoptr(callee, kind.as_pointer())
         return self.builder.call(function, args)
 
     def _wrap(self, kind: Any, value: Any) -> Any:
         if kind == TILE:
-            return [Vector(self.builder, v) for v in cgutils.unpack_tuple(self.builder, value)]
+            return [Vector(self.builder, v) for v in unpack_tuple(self.builder, value)]
         return Vector(self.builder, value) if kind == VECTOR else value
 
     def _unwrap(self, kind: Any, result: Any) -> Any:

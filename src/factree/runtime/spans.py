@@ -10,11 +10,10 @@ from typing import Any, Protocol, TypeVar, cast
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from factree.runtime import host
+from factree.runtime.numba_internals import check_bounds, declare_builtin, make_struct
 
 T = TypeVar("T")
 
@@ -36,27 +35,13 @@ def element_pointer(context: Any, builder: Any, span: Any, index: Any, count: in
     """The address of `count` elements from `span[index]`."""
     if host.CHECK_BOUNDS:
         for end in (index, builder.add(index, index.type(count - 1))):
-            cgutils.do_boundscheck(context, builder, end, builder.extract_value(span, 1))
+            check_bounds(context, builder, end, builder.extract_value(span, 1))
     return builder.gep(builder.extract_value(span, 0), [index], inbounds=True)
 
 
-@infer_global(operator.getitem)
-class _GetItem(AbstractTemplate):  # type: ignore[misc]
-    def generic(self, args: Any, _: Any) -> Any:
-        return args[0].dtype(args[0], types.int64) if isinstance(args[0], Span) else None
-
-
-@infer_global(operator.setitem)
-class _SetItem(AbstractTemplate):  # type: ignore[misc]
-    def generic(self, args: Any, _: Any) -> Any:
-        span = args[0]
-        return types.none(span, types.int64, span.dtype) if isinstance(span, Span) else None
-
-
-@infer_global(len)
-class _Length(AbstractTemplate):  # type: ignore[misc]
-    def generic(self, args: Any, _: Any) -> Any:
-        return types.int64(args[0]) if isinstance(args[0], Span) else None
+declare_builtin(operator.getitem, Span, lambda span: span.dtype(span, types.int64))
+declare_builtin(operator.setitem, Span, lambda span: types.none(span, types.int64, span.dtype))
+declare_builtin(len, Span, types.int64)
 
 
 @lower_builtin(operator.getitem, Span, types.int64)
@@ -91,7 +76,7 @@ def _span_type(kind: Any) -> Any:
 def _span_value(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     if isinstance(kind, types.Array):
         array = context.make_array(kind)(context, builder, value)
-        return cgutils.make_anonymous_struct(builder, [array.data, array.nitems])
+        return make_struct(builder, [array.data, array.nitems])
     if isinstance(kind, types.BaseTuple):
         members = [
             _span_value(context, builder, member, builder.extract_value(value, index))
@@ -121,7 +106,7 @@ def _tail(_: Any, span: Any, _start: Any) -> Any:
     def write(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         data, length = (builder.extract_value(args[0], member) for member in range(2))
         members = [builder.gep(data, [args[1]]), builder.sub(length, args[1])]
-        return cgutils.make_anonymous_struct(builder, members)
+        return make_struct(builder, members)
 
     return span(span, types.int64), write
 
@@ -135,9 +120,9 @@ def _window(_: Any, span: Any, _start: Any, _length: Any) -> Any:
     def write(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         if host.CHECK_BOUNDS:
             room = builder.add(builder.extract_value(args[0], 1), args[1].type(1))
-            cgutils.do_boundscheck(context, builder, builder.add(args[1], args[2]), room)
+            check_bounds(context, builder, builder.add(args[1], args[2]), room)
         data = builder.gep(builder.extract_value(args[0], 0), [args[1]])
-        return cgutils.make_anonymous_struct(builder, [data, args[2]])
+        return make_struct(builder, [data, args[2]])
 
     return span(span, types.int64, types.int64), write
 

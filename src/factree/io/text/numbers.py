@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.runtime.kernel import inline
-from factree.runtime.library import parse_double
+from factree.runtime.libc import parse_double
 
 Bytes: TypeAlias = NDArray[np.uint8]
 

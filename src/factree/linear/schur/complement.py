@@ -15,7 +15,7 @@ from factree.linear.schur import rows
 from factree.linear.schur.processes import Processes
 from factree.linear.schur.tracks import Tracks, running_total
 from factree.linear.vectors import aligned_zeros
-from factree.runtime import team
+from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
@@ -71,15 +71,20 @@ def add_weighted_rows(points: Points, edge: int, weights: Any, total: Floats, st
 
 @kernel
 def _sweep(
-    crew: team.Crew, points: Points, x: Floats, gradient: Floats, steps: Floats, sums: Floats
+    worker: thread_pool.Worker,
+    points: Points,
+    x: Floats,
+    gradient: Floats,
+    steps: Floats,
+    sums: Floats,
 ) -> None:
     """steps = N (gradient + W' x) and sums = W steps. An empty array is left out."""
-    crew, points, x, gradient, steps, sums = spans((crew, points, x, gradient, steps, sums))
+    worker, points, x, gradient, steps, sums = spans((worker, points, x, gradient, steps, sums))
     tracks = points.tracks
     count = len(points.spans) - 1
     axes = tracks.axes
     length = len(sums) // count
-    task = team.first_task(crew)
+    task = thread_pool.first_task(worker)
     while task < count:
         clear(sums, task * length, (task + 1) * length)
         for point in range(points.spans[task], points.spans[task + 1]):
@@ -97,8 +102,8 @@ def _sweep(
                 rows.prefetch(points.couplings, ahead + 16)
                 first = task * length + tracks.first_padded[tracks.variables[edge]]
                 add_weighted_rows(points, edge, step, sums, first)
-        task = team.next_task(crew)
-    team.leave(crew, count)
+        task = thread_pool.next_task(worker)
+    thread_pool.join(worker, count)
 
 
 @inline
@@ -118,12 +123,14 @@ def add_product(points: Points, edge: int, weighted: Any, total: Floats, start: 
 
 
 @kernel
-def _sum_diagonal_blocks(crew: team.Crew, points: Points, starts: Indices, sums: Floats) -> None:
-    crew, points, starts, sums = spans((crew, points, starts, sums))
+def _sum_diagonal_blocks(
+    worker: thread_pool.Worker, points: Points, starts: Indices, sums: Floats
+) -> None:
+    worker, points, starts, sums = spans((worker, points, starts, sums))
     tracks = points.tracks
     count = len(points.spans) - 1
     length = len(sums) // count
-    task = team.first_task(crew)
+    task = thread_pool.first_task(worker)
     while task < count:
         clear(sums, task * length, (task + 1) * length)
         for point in range(points.spans[task], points.spans[task + 1]):
@@ -133,8 +140,8 @@ def _sum_diagonal_blocks(crew: team.Crew, points: Points, starts: Indices, sums:
                 for lane in range(0, size, LANES):
                     weighted = weighted_columns(points, point, edge, lane)
                     add_product(points, edge, weighted, sums, first + lane * size)
-        task = team.next_task(crew)
-    team.leave(crew, count)
+        task = thread_pool.next_task(worker)
+    thread_pool.join(worker, count)
 
 
 class Complement:
@@ -157,7 +164,7 @@ class Complement:
             self._padded[self.places] = x
         sums = NO_NUMBERS if len(steps) else self._sums.ravel()
         padded = self._padded if len(x) else NO_NUMBERS
-        team.run(_sweep, points, padded, gradient, steps, sums, threads=self.threads)
+        thread_pool.run(_sweep, points, padded, gradient, steps, sums, threads=self.threads)
 
     def spread(self, x: Floats = NO_NUMBERS, gradient: Floats = NO_NUMBERS) -> Floats:
         """W N (gradient + W' x)"""
@@ -186,5 +193,7 @@ class Complement:
     def diagonal_blocks(self) -> Floats:
         starts = self.block_starts()
         sums = aligned_zeros(len(self._sums), starts[-1])
-        team.run(_sum_diagonal_blocks, self.points, starts, sums.ravel(), threads=self.threads)
+        thread_pool.run(
+            _sum_diagonal_blocks, self.points, starts, sums.ravel(), threads=self.threads
+        )
         return self.processes.add_up(vectors.sum_of_rows(sums, self.threads))

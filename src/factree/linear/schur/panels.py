@@ -26,7 +26,7 @@ from factree.linear.schur.complement import (
 )
 from factree.linear.schur.tracks import Sightings, sightings_of
 from factree.linear.vectors import aligned_zeros
-from factree.runtime import team
+from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
@@ -120,12 +120,14 @@ def _move_columns(
 
 
 @kernel
-def _load(crew: team.Crew, points: Points, sightings: Sightings, panels: _Panels) -> None:
-    crew, points, sightings, panels = spans((crew, points, sightings, panels))
+def _load(
+    worker: thread_pool.Worker, points: Points, sightings: Sightings, panels: _Panels
+) -> None:
+    worker, points, sightings, panels = spans((worker, points, sightings, panels))
     firsts = points.tracks.first_unknown
     count = len(panels.owners)
-    at = team.take_seat(crew) * panels.room
-    variable = team.first_task(crew)
+    at = thread_pool.thread_index(worker) * panels.room
+    variable = thread_pool.first_task(worker)
     while variable < count:
         _sum_columns(points, sightings, variable, panels.work, at)
         first = firsts[variable]
@@ -137,8 +139,8 @@ def _load(crew: team.Crew, points: Points, sightings: Sightings, panels: _Panels
             _move_columns(panels, entry, first + lane, min(LANES, size - lane), strip, is_lone)
             above = strip + (panels.places[first] if is_lone else first * LANES)  # the diagonal
             clear(panels.work, above, above + (lane if is_lone else lane * LANES))
-        variable = team.next_task(crew)
-    team.leave(crew, count)
+        variable = thread_pool.next_task(worker)
+    thread_pool.join(worker, count)
 
 
 class PanelLoader:
@@ -157,7 +159,7 @@ class PanelLoader:
             layout.plan, owners.astype(np.int32), complement.places, cholesky.storage, work, room
         )
         arguments = complement.points, sightings_of(tracks), self._panels
-        self._load = team.bound(_load, *arguments, threads=complement.threads)
+        self._load = thread_pool.bind(_load, *arguments, threads=complement.threads)
 
     def load(self) -> None:
         self._panels.storage[: self._panel_size] = 0

@@ -20,7 +20,7 @@ from factree.linear.schur.complement import Points, clear
 from factree.linear.schur.rows import move_vector
 from factree.linear.vectors import aligned_zeros, sum_of_rows
 from factree.nonlinear.schur.partition import Observations, Partition, joined
-from factree.runtime import team
+from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
@@ -139,14 +139,14 @@ def _add_row(job: _Job, part: Any, row: int, at: int, points: Points, blocks: Po
 
 
 @kernel
-def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks) -> None:
-    crew, job, points, blocks = spans((crew, job, points, blocks))
+def _accumulate(worker: thread_pool.Worker, job: _Job, points: Points, blocks: PointBlocks) -> None:
+    worker, job, points, blocks = spans((worker, job, points, blocks))
     count = len(job.costs)
     size = len(points.tracks.axes)
-    seat = team.take_seat(crew)
+    thread = thread_pool.thread_index(worker)
     length = len(job.view_sums) // count
-    scratch = seat * _ROWS_AT_ONCE * job.width
-    task = team.first_task(crew)
+    scratch = thread * _ROWS_AT_ONCE * job.width
+    task = thread_pool.first_task(worker)
     while task < count:
         first = points.spans[task]
         last = points.spans[task + 1]
@@ -159,7 +159,7 @@ def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks)
         for index in range(len(job.parts)):
             part = job.parts[index]
             end = job.bounds[(task + 1) * len(job.parts) + index]
-            table = seat * job.table_size + part.table
+            table = thread * job.table_size + part.table
             for begin in range(job.bounds[task * len(job.parts) + index], end, _ROWS_AT_ONCE):
                 # The output is placed so that its row `begin` is the start of the scratch.
                 output = job.scratch_address + 8 * (scratch - begin * job.width)
@@ -177,8 +177,8 @@ def _accumulate(crew: team.Crew, job: _Job, points: Points, blocks: PointBlocks)
                         )
                 cost += some
         job.costs[task] = cost
-        task = team.next_task(crew)
-    team.leave(crew, count)
+        task = thread_pool.next_task(worker)
+    thread_pool.join(worker, count)
 
 
 def _view_runs(partition: Partition) -> NDArray[Any]:
@@ -263,7 +263,7 @@ class Accumulator:
     @cached_property
     def _accumulate(self) -> Callable[[], None]:
         arguments = self._job, *self._arguments
-        return team.bound(_accumulate, *arguments, threads=self._threads, keep=self._ports)
+        return thread_pool.bind(_accumulate, *arguments, threads=self._threads, keep=self._ports)
 
     def linearize(self, records: Floats) -> float:
         """Returns the observations' cost, or NaN if a derivative is not finite."""

@@ -17,7 +17,7 @@ for _name, _function in _SYMBOLS.items():
 
 
 @intrinsic(NOTHING)
-def give_way(code: Code) -> None:
+def yield_core(code: Code) -> None:
     """Let another thread have this core, if one is waiting."""
     code.call("factree_yield")
 
