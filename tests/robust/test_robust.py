@@ -12,7 +12,7 @@ from factree.batch.options import Options
 from factree.core.problem import Problem
 from factree.factors.g2o import point_2d
 from factree.linear.columns import COLUMNS, solve_columns, zero_columns
-from factree.robust.candidates import Suspects
+from factree.robust.candidates import Candidates
 from factree.robust.estimate import Estimate
 from factree.robust.simulation import Simulation
 from factree.robust.solver import METHODS
@@ -291,11 +291,11 @@ def test_bad_options_are_refused():
 
 
 def simulated(graph, in_fit):
-    suspects = Suspects(Problem.of(graph), None)
-    estimate = Estimate(suspects, Options())
-    system = estimate.sparse_system(suspects.part(in_fit))
+    candidates = Candidates(Problem.of(graph), None)
+    estimate = Estimate(candidates, Options())
+    system = estimate.sparse_system(candidates.part(in_fit))
     estimate.descend(system)
-    return system, Simulation(suspects).run(system, in_fit)
+    return system, Simulation(candidates).run(system, in_fit)
 
 
 def test_simulated_distances_are_what_a_factor_costs():

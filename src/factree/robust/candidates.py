@@ -36,20 +36,20 @@ def _plain(batch: Batch) -> Batch:
     return replace(batch, form=batch.form._replace(loss=None))
 
 
-def _stray_steps(suspects: "Suspects") -> Iterator[NDArray[np.intp]]:
+def _stray_steps(candidates: "Candidates") -> Iterator[NDArray[np.intp]]:
     """Relative poses for steps that a far commoner kind of factor has too. They are no odometry."""
     kinds = []
-    for link in links_of(suspects.problem):
-        own = suspects.slices[link.run]
-        rows = np.flatnonzero(suspects.odometry[own])
-        ranks = suspects.ranks[link.a[rows]], suspects.ranks[link.b[rows]]
+    for link in links_of(candidates.problem):
+        own = candidates.slices[link.run]
+        rows = np.flatnonzero(candidates.odometry[own])
+        ranks = candidates.ranks[link.a[rows]], candidates.ranks[link.b[rows]]
         kinds.append((rows + own.start, np.minimum(*ranks)))
     for (factors, starts), (_, commoner) in itertools.permutations(kinds, 2):
         if len(starts) < _STRAY_SHARE * len(commoner):
             yield factors[np.isin(starts, commoner)]
 
 
-class Suspects:
+class Candidates:
     """Masks and other arrays here have an entry for each factor, batch after batch."""
 
     def __init__(self, whole: Problem, trusted: Sequence[Handle] | None) -> None:
@@ -84,7 +84,7 @@ class Suspects:
             self.odometry[factors] = False
             self.mask[factors] |= trusted is None
         self.is_closure = np.zeros(len(self.sizes), np.bool_)
-        """A suspect relative pose between variables that do not follow each other."""
+        """A candidate relative pose between variables that do not follow each other."""
         for link in links_of(self.problem):
             own = self.slices[link.run]
             gaps = abs(self.ranks[link.a] - self.ranks[link.b])
@@ -113,8 +113,16 @@ class Suspects:
         costs = np.concatenate([b.evaluate(values, "cost")[:, 0] for b in self.problem.batches])
         return np.where(np.isnan(costs), np.inf, 2 * costs)
 
+    def stated_squares(self, values: Floats) -> Floats:
+        """The same by the noise that each factor states, whatever its weight."""
+        return self.squares(values) / self.weights
+
+    def are_met(self, values: Floats) -> Mask:
+        """Which factors are within their stated sigma. No such factor is ever rejected."""
+        return self.stated_squares(values) < self.sizes
+
     def outvoted(self, kept: Mask, *, by_all: bool = False) -> Mask:
-        """The factors on a variable that has only suspects, most or all of which were not kept."""
+        """The factors on a variable with only candidates, most or all of which are outliers."""
         votes = np.zeros(len(self.ranks))
         outvoted = np.zeros(len(kept), np.bool_)
         weights = np.where(

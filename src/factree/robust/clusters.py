@@ -18,8 +18,8 @@ from factree.core.residual import flatten
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space
 from factree.linear.columns import COLUMNS, zero_columns
-from factree.robust.candidates import Suspects
-from factree.robust.simulation import Simulation, Verdicts
+from factree.robust.candidates import Candidates
+from factree.robust.simulation import Simulation, Statistics
 from factree.runtime.arrays import Floats, Indices, Mask
 from factree.symbolic.forest import connected_parts
 from factree.symbolic.graph import Lists
@@ -49,13 +49,13 @@ class Clusters:
     By default that is twice the usual step, since some front ends close loops at keyframes only.
     """
 
-    def __init__(self, suspects: Suspects, reach: int | None = None) -> None:
-        self._suspects = suspects
-        ranks = suspects.ranks.astype(np.int64)
-        self._links = [(link, suspects.slices[link.run]) for link in links_of(suspects.problem)]
-        self.is_closure = suspects.is_closure
-        self._later = np.zeros(len(suspects.mask), np.int32)
-        ends = np.zeros(len(suspects.mask), np.int64)
+    def __init__(self, candidates: Candidates, reach: int | None = None) -> None:
+        self._candidates = candidates
+        ranks = candidates.ranks.astype(np.int64)
+        self._links = [(link, candidates.slices[link.run]) for link in links_of(candidates.problem)]
+        self.is_closure = candidates.is_closure
+        self._later = np.zeros(len(candidates.mask), np.int32)
+        ends = np.zeros(len(candidates.mask), np.int64)
         for link, own in self._links:
             a, b = ranks[link.a], ranks[link.b]
             self._later[own] = np.where(a < b, link.b, link.a)
@@ -91,11 +91,11 @@ class Clusters:
 
     def judge(
         self, simulation: Simulation, values: Floats, in_fit: Mask
-    ) -> tuple[Verdicts, Indices]:
+    ) -> tuple[Statistics, Indices]:
         """For each factor, a verdict on a slip of its whole cluster, and the cluster's size."""
         labels, sizes = self.among(in_fit)
-        slips = Verdicts(*np.zeros((2, len(in_fit))))
-        starts = self._suspects.problem.first_numbers
+        slips = Statistics(*np.zeros((2, len(in_fit))))
+        starts = self._candidates.problem.first_numbers
         for space in dict.fromkeys(link.space for link, _ in self._links):
             links = [(link, own) for link, own in self._links if link.space == space]
             members = np.zeros(len(in_fit), np.bool_)
@@ -124,8 +124,8 @@ class Clusters:
                 weights = slopes @ motions.reshape(-1, dim, dim)
                 simulation.add_residuals(link.run, factors, weights, sums, target)
                 np.add.at(information, target, weights.mT @ weights)
-            distances, spreads = simulation.judge(sums)
-            spreads -= np.linalg.slogdet(information)[1] / dim
+            distances, log_variances = simulation.judge(sums)
+            log_variances -= np.linalg.slogdet(information)[1] / dim
             slips.distances[members] = distances[targets[members]]
-            slips.spreads[members] = spreads[targets[members]]
+            slips.log_variances[members] = log_variances[targets[members]]
         return slips, sizes

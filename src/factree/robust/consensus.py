@@ -1,6 +1,6 @@
 """Grows a set of factors that agree, outward from odometry.
 
-A suspect is admitted when the fit so far predicts it within its uncertainty. Those with the
+A candidate is admitted when the fit so far predicts it within its uncertainty. Those with the
 sharpest predictions go first, since a false one is least likely to match those by chance, and each
 sharpens the predictions of the rest. A factor or cluster that later ones contradict is expelled.
 So false closures seldom enter a factorisation, which stays as sparse as the clean graph's.
@@ -12,7 +12,7 @@ import math
 
 import numpy as np
 
-from factree.robust.candidates import Suspects
+from factree.robust.candidates import Candidates
 from factree.robust.estimate import Estimate
 from factree.robust.evidence import SAFE_RISK, Evidence
 from factree.runtime.arrays import Floats, Mask
@@ -28,7 +28,7 @@ _SLIGHT_SCATTER = 2.0  # the most that it allows by itself, over the estimated v
 # In a round.
 _SHARE_ADMITTED = 0.4
 _RISK_STEP = 0.7
-_MOST_STRIKES = 3
+_MOST_EXPULSIONS = 3
 _MOST_CONTESTED = 200
 _MOST_APPEALS = 3
 _MOST_APPEAL_ROUNDS = 30
@@ -37,15 +37,14 @@ _LARGEST_CLUSTER_APPEALED = 100
 _MOST_RIVAL_CLUSTERS = 30
 
 
-def _first_fit(suspects: Suspects) -> Mask:
-    """The trusted factors, odometry, priors, and the first factor on each other variable."""
-    chosen = ~suspects.mask | suspects.odometry
-    reached = suspects.problem.pinned()
-    for batch, own in suspects.batches():
-        chosen[own] |= len(batch.variables) == 1
+def _first_fit(candidates: Candidates, priors: Mask) -> Mask:
+    """The trusted factors, odometry, some priors, and the first factor on each other variable."""
+    chosen = ~candidates.mask | candidates.odometry | priors
+    reached = candidates.problem.pinned()
+    for batch, own in candidates.batches():
         for members in batch.members():
             reached[members[chosen[own]]] = True
-    for batch, own in suspects.batches():
+    for batch, own in candidates.batches():
         for members in batch.members():
             waiting = np.flatnonzero(~reached[members])
             chosen[own][waiting[np.unique(members[waiting], return_index=True)[1]]] = True
@@ -54,14 +53,14 @@ def _first_fit(suspects: Suspects) -> Mask:
 
 
 class _Consensus:
-    def __init__(self, estimate: Estimate) -> None:
+    def __init__(self, estimate: Estimate, priors: Mask) -> None:
         self._estimate = estimate
-        self._suspects = estimate.suspects
+        self._candidates = estimate.candidates
         self.evidence = Evidence(estimate)
-        self.evidence.fit(_first_fit(self._suspects))
+        self.evidence.fit(_first_fit(self._candidates, priors))
         self._first_scatter = self.evidence.scatter_outside()
-        self._strikes = np.zeros(len(self._suspects.mask), np.int8)
-        self._roof = 0.0  # on the risk of what is admitted
+        self._expulsions = np.zeros(len(self._candidates.mask), np.int8)
+        self._risk_bound = 0.0  # on the risk of what is admitted
         self._agreed = estimate.values  # before the last admission, so not bent by it
 
     def _scatter(self) -> float:
@@ -83,22 +82,22 @@ class _Consensus:
         if faults.max() == 0:
             return False
         expelled = faults >= faults.max() / 3
-        self._strikes += expelled
+        self._expulsions += expelled
         self._estimate.values = self._agreed
         evidence.fit(evidence.in_fit & ~expelled)
         return True
 
     def _admit(self, gates: Floats) -> bool:
         evidence = self.evidence
-        if not (waiting := evidence.matches(gates) & (self._strikes < _MOST_STRIKES)).any():
+        if not (waiting := evidence.matches(gates) & (self._expulsions < _MOST_EXPULSIONS)).any():
             return False
         risks, _ = evidence.risks(waiting)
-        new = waiting & (np.where(self._strikes > 0, evidence.spreads, risks) <= SAFE_RISK)
-        if (fresh := waiting & (self._strikes == 0)).any():
+        new = waiting & (np.where(self._expulsions > 0, evidence.log_variances, risks) <= SAFE_RISK)
+        if (fresh := waiting & (self._expulsions == 0)).any():
             share = float(np.quantile(risks[fresh], _SHARE_ADMITTED))
-            reach = max(self._roof, risks[fresh].min()) + _RISK_STEP
-            self._roof = max(self._roof, min(share, reach))
-            new |= fresh & (risks <= min(share, self._roof))
+            reach = max(self._risk_bound, risks[fresh].min()) + _RISK_STEP
+            self._risk_bound = max(self._risk_bound, min(share, reach))
+            new |= fresh & (risks <= min(share, self._risk_bound))
         # Two that contradicted each other were both expelled, and only the likelier may return.
         if len(contested := np.flatnonzero(waiting & ~fresh & ~new)):
             odds = risks[contested] + 3 * evidence.scores[contested] / gates[contested]
@@ -126,7 +125,7 @@ class _Consensus:
         return rivals & (np.isin(labels, best) | (labels < 0))
 
     def _appeal(self, gate: float) -> bool:
-        """Give a hearing to suspects that are shut out only by factors that little else checks.
+        """Give a hearing to candidates that are shut out only by factors that little else checks.
 
         One of those may be false, and have come first. The side with more checked clusters wins.
         """
@@ -134,14 +133,16 @@ class _Consensus:
         values = self._estimate.values
         before = evidence.in_fit
         count = evidence.checked_clusters()
-        weak = before & self._suspects.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_APPEALED)
-        weak &= evidence.is_weak | self._suspects.outvoted(before)
+        weak = (
+            before & self._candidates.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_APPEALED)
+        )
+        weak &= evidence.is_weak | self._candidates.outvoted(before)
         if before.all() or not weak.any() or (weak == before).all():
             return False
         evidence.fit(before & ~weak)
         if (rivals := self._likeliest(evidence.matches(self._gates(gate)) & ~before)).any():
             self._agreed = self._estimate.values
-            self._strikes[:] = 0
+            self._expulsions[:] = 0
             evidence.fit(before | rivals)
             if (
                 self._settle(gate, _MOST_APPEAL_ROUNDS)
@@ -160,13 +161,34 @@ class _Consensus:
                 break
         observed = self.evidence.far_beyond_the_fit(self._stated_gate())
         while (widest := min(observed, self._stated_gate())) > 1.1 * gate:
-            np.minimum(self._strikes, 1, out=self._strikes)
+            np.minimum(self._expulsions, 1, out=self._expulsions)
             self._settle(gate := min(_WIDENING * gate, widest))
-        # However exact the others are, a factor that is met within its stated noise is not false.
-        is_met = self._suspects.squares(self._estimate.values) < self._suspects.sizes
-        return self.evidence.in_fit | is_met
+        return self.evidence.in_fit | self._candidates.are_met(self._estimate.values)
 
 
 def grow_consensus(estimate: Estimate) -> Mask:
-    """Which factors to keep."""
-    return _Consensus(estimate).grow()
+    """The inliers.
+
+    Priors such as GNSS fixes hold the map in place, so some must be in the first fit. False ones
+    would bend it for good, so it takes the half that the start meets best. A start that has drifted
+    ranks them badly, so if any is then rejected, a consensus from all of them is tried too.
+    """
+    start = estimate.values
+    squares = estimate.squares()
+    priors = np.zeros(len(squares), np.bool_)
+    nearest = priors.copy()
+    for batch, own in estimate.candidates.batches():
+        if len(batch.variables) == 1:
+            priors[own] = True
+            nearest[own] = squares[own] <= np.median(squares[own])
+    inliers = _Consensus(estimate, nearest).grow()
+    if inliers[priors].all() or nearest[priors].all():
+        return inliers
+    values = estimate.values
+    cost = estimate.truncated_cost()
+    estimate.values = start
+    rival = _Consensus(estimate, priors).grow()
+    if estimate.truncated_cost() < cost:
+        return rival
+    estimate.values = values
+    return inliers

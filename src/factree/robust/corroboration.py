@@ -20,16 +20,16 @@ def misses(estimate: Estimate, kept: Mask) -> Floats:
 
     It is infinite if that map says nothing of the closure, and may be 0 if it is under slight.
     """
-    suspects = estimate.suspects
+    candidates = estimate.candidates
     found = np.zeros(len(kept))
-    if not (estimate.can_judge and (closures := kept & suspects.is_closure).any()):
+    if not (estimate.is_trajectory and (closures := kept & candidates.is_closure).any()):
         return found
-    distances, spreads = estimate.judge(kept)
-    limits = suspects.limits() * estimate.scale
-    is_bridge = closures & (spreads < math.log(UNCHECKED))
+    distances, log_variances = estimate.leave_one_out(kept)
+    limits = candidates.limits() * estimate.scale
+    is_bridge = closures & (log_variances < math.log(UNCHECKED))
     # With a residual r of covariance C, the miss is inverse(C) r. No eigenvalue of C is over 1, so
     # the miss's square is at most the distance over det(C).
-    may_miss = distances > SLIGHT_MISS * limits * np.exp(spreads * suspects.sizes)
+    may_miss = distances > SLIGHT_MISS * limits * np.exp(log_variances * candidates.sizes)
     if len(factors := np.flatnonzero(closures & may_miss & ~is_bridge)):
         samples = estimate.simulation.samples(factors)
         residuals = samples[..., :1]
@@ -49,6 +49,6 @@ def uncorroborated(estimate: Estimate, kept: Mask) -> Mask:
     ratios = misses(estimate, kept)
     if not (missed := ratios > SLIGHT_MISS).any():
         return missed
-    _, cluster_sizes = Clusters(estimate.suspects).among(kept)
+    _, cluster_sizes = Clusters(estimate.candidates).among(kept)
     found: Mask = (ratios > FAR_MISS) | (missed & (cluster_sizes == 1))
     return found

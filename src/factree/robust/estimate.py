@@ -1,5 +1,6 @@
 """The values of a problem while a method tries one choice of its factors after another."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -7,15 +8,18 @@ import numpy as np
 from factree.batch.options import Options
 from factree.batch.solver_choice import has_many_points, schur_system
 from factree.core.between_factors import links_of
+from factree.core.loss import Cauchy
 from factree.core.problem import Problem
+from factree.initialize.alignment import Alignment
 from factree.initialize.guesses import NO_ROOTS, apply_guesses, chains_of, complete, completed
+from factree.nonlinear.components import Pieces
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
 from factree.nonlinear.system import WholeSystem
 from factree.nonlinear.timing import Stopwatch
-from factree.robust.candidates import Suspects
-from factree.robust.simulation import Simulation, Verdicts
+from factree.robust.candidates import Candidates
+from factree.robust.simulation import Simulation, Statistics
 from factree.runtime.arrays import Floats, Mask
 from factree.symbolic.forest import grow_forest
 
@@ -25,71 +29,95 @@ _MOST_ITERATIONS = 15
 _SMALL_PROBLEM = 1000  # unknowns
 
 
-def _dead_reckoning(suspects: Suspects, guess: Floats) -> Floats:
+def _dead_reckoning(candidates: Candidates, guess: Floats) -> Floats:
     """A guess may be a map that false closures have bent, and odometry cannot be."""
     values = guess.copy()
-    odometry = suspects.part(suspects.odometry)
+    odometry = candidates.part(candidates.odometry)
     placed = odometry.pinned()
     for chain in chains_of(odometry, links_of(odometry)):
         forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
         chain.follow(forest, values)
         placed[chain.a] = placed[chain.b] = True
-    apply_guesses(suspects.problem, values, placed)  # landmarks move with the poses that saw them
+    apply_guesses(candidates.problem, values, placed)  # landmarks move with the poses that saw them
     return values
 
 
+def _aligned(candidates: Candidates, values: Floats) -> Floats:
+    """The map moved as a whole onto most of its anchors, such as GNSS fixes.
+
+    In a frame of its own, it would miss the true anchors by as much as the false ones.
+    """
+    batches = [
+        replace(batch, form=batch.form._replace(loss=Cauchy))
+        if candidates.mask[own].any()
+        else batch
+        for batch, own in candidates.batches()
+    ]
+    aligned = Alignment(Pieces(replace(candidates.problem, batches=batches)))(values)
+    return values if aligned is None else aligned
+
+
 class Estimate:
-    def __init__(self, suspects: Suspects, options: Options) -> None:
-        whole = suspects.whole
-        self.suspects = suspects
+    def __init__(self, candidates: Candidates, options: Options) -> None:
+        whole = candidates.whole
+        self.candidates = candidates
         self.threads = options.threads
         self.guess = completed(whole).values if options.initialize else complete(whole, None)
         self.values = self.guess
-        links = links_of(suspects.problem)
-        closes_loops = any(suspects.mask[suspects.slices[link.run]].any() for link in links)
-        if options.initialize and closes_loops and suspects.odometry.any():
-            self.values = _dead_reckoning(suspects, self.guess)
+        links = links_of(candidates.problem)
+        closes_loops = any(candidates.mask[candidates.slices[link.run]].any() for link in links)
+        if options.initialize and closes_loops and candidates.odometry.any():
+            self.values = _dead_reckoning(candidates, self.guess)
+        if options.initialize:
+            self.values = _aligned(candidates, self.values)
         self.cost = 0.0
         self.scale = 1.0
         """The real variance of the weighted residuals, as far as that is known."""
-        self._judged: tuple[Mask, Floats, Verdicts] | None = None
+        self._judged: tuple[Mask, Floats, Statistics] | None = None
         self._analysis: Analysis | None = None
         self._memory: Floats | None = None
 
     @cached_property
-    def can_judge(self) -> bool:
+    def is_trajectory(self) -> bool:
         """Whether this is a trajectory, whose whole graph is cheap to factorise."""
-        return bool(self.suspects.odometry.any()) and not has_many_points(self.suspects.problem)
+        return bool(self.candidates.odometry.any()) and not has_many_points(self.candidates.problem)
 
     @cached_property
     def simulation(self) -> Simulation:
-        return Simulation(self.suspects)
+        return Simulation(self.candidates)
 
     def scales(self) -> Floats:
         """Each factor's real variance over its stated one."""
-        return self.scale / self.suspects.weights
+        return self.scale / self.candidates.weights
 
-    def rescale(self, scales: Floats) -> None:
+    def rescale(self, scales: Floats, odometry_scale: float = 1.0) -> None:
         """Weight the factors, so that a sensor that overrates itself does not bend the map.
 
         Trusted factors have no scale of their own. They take that of the loop closures, whose
-        distances are partly theirs, or else the least.
+        distances are partly theirs, or else the least. Trusted odometry takes `odometry_scale`
+        times that.
         """
-        suspects = self.suspects
-        peers = suspects.is_closure if suspects.is_closure.any() else suspects.mask
+        candidates = self.candidates
+        peers = candidates.is_closure if candidates.is_closure.any() else candidates.mask
         self.scale = float(scales[peers].min())
-        suspects.reweight(np.where(suspects.mask, self.scale / scales, 1.0))
+        trusted_weights = np.where(candidates.odometry, 1 / odometry_scale, 1.0)
+        candidates.reweight(np.where(candidates.mask, self.scale / scales, trusted_weights))
         self._judged = None
 
     def squares(self) -> Floats:
         """Each factor's whitened square, by its real noise."""
-        return self.suspects.squares(self.values) / self.scale
+        return self.candidates.squares(self.values) / self.scale
 
-    def judge(self, chosen: Mask) -> Verdicts:
-        """Fit the chosen factors, and find each suspect's distance from the fit of the others."""
+    def truncated_cost(self) -> float:
+        """The sum of the squares, in which no candidate counts for more than its limit."""
+        limits = np.where(self.candidates.mask, self.candidates.limits(), np.inf)
+        return float(np.minimum(self.squares(), limits).sum())
+
+    def leave_one_out(self, chosen: Mask) -> Statistics:
+        """Fit the chosen factors, and find each candidate's distance from the fit of the others."""
         last = self._judged
         if last is None or last[1] is not self.values or not np.array_equal(last[0], chosen):
-            system = self.sparse_system(self.suspects.part(chosen))
+            system = self.sparse_system(self.candidates.part(chosen))
             self.descend(system)
             last = self._judged = chosen.copy(), self.values, self.simulation.run(system, chosen)
         return last[2]
@@ -111,7 +139,7 @@ class Estimate:
 
     def fit(self, weights: Floats | Mask, *, hurried: bool = False) -> None:
         """Move the values toward the optimum of the factors so weighted."""
-        part = self.suspects.part(weights)
+        part = self.candidates.part(weights)
         system: WholeSystem
         if len(part.structure.sizes) == 0:
             return

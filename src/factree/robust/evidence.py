@@ -1,4 +1,4 @@
-"""What one fit says of every suspect: how far off it is, and how much a match would mean."""
+"""What one fit says of every candidate: how far off it is, and how much a match would mean."""
 
 import math
 
@@ -28,25 +28,27 @@ class Evidence:
 
     def __init__(self, estimate: Estimate) -> None:
         self._estimate = estimate
-        self._suspects = estimate.suspects
-        self._simulation, self._clusters = estimate.simulation, Clusters(self._suspects)
-        self._limits = self._suspects.limits() * estimate.scale
-        self._typical = self._suspects.limits(0.7) * estimate.scale
-        self.is_closure = self._suspects.is_closure
+        self._candidates = estimate.candidates
+        self._simulation, self._clusters = estimate.simulation, Clusters(self._candidates)
+        self._limits = self._candidates.limits() * estimate.scale
+        self._typical = self._candidates.limits(0.7) * estimate.scale
+        self.is_closure = self._candidates.is_closure
 
     def fit(self, chosen: Mask) -> None:
         estimate = self._estimate
         self.in_fit = chosen
-        self._distances, self.spreads = estimate.judge(chosen)
+        self._distances, self.log_variances = estimate.leave_one_out(chosen)
         slips, self.cluster_sizes = self._clusters.judge(self._simulation, estimate.values, chosen)
         self.scores = self._distances / self._limits
         self.slips = slips.distances / self._limits
-        self.is_weak = np.where(self.cluster_sizes > 1, slips.spreads, self.spreads) < _WEAK_CHECK
+        self.is_weak = (
+            np.where(self.cluster_sizes > 1, slips.log_variances, self.log_variances) < _WEAK_CHECK
+        )
         """Whether the rest of the fit would hardly notice an error of a factor or its cluster."""
         self._is_checked = chosen & (self._distances > UNCHECKED)
 
     def _populations(self) -> list[Mask]:
-        """The checked closures, and the other checked suspects. Each one's noise moves the map."""
+        """The checked closures, and the other checked candidates. Either can move the map."""
         both = self._is_checked & self.is_closure, self._is_checked & ~self.is_closure
         return [own for own in both if own.sum() >= _FEWEST_FOR_SCATTER]
 
@@ -56,9 +58,9 @@ class Evidence:
         return max((float(np.quantile(own, 0.3)) for own in ratios), default=None)
 
     def scatter_outside(self) -> float:
-        """By the best tenth of the suspects outside the fit, which are likely to be true."""
+        """By the best tenth of the candidates outside the fit, which are likely to be true."""
         outside = ~self.in_fit & (self._distances > UNCHECKED)
-        limits = self._suspects.limits(0.8) * self._estimate.scale
+        limits = self._candidates.limits(0.8) * self._estimate.scale
         ratios = self._distances[outside] / limits[outside]
         return float(np.quantile(ratios, 0.1)) if len(ratios) else 1.0
 
@@ -71,7 +73,7 @@ class Evidence:
         reaches = (float(np.quantile(own, 0.99)) * (8 + 2000 / len(own)) for own in populations)
         far = max(reaches, default=math.inf)
         between = self.is_closure & (far < self.scores) & (self.scores < stated_gate)
-        between &= self.spreads < SAFE_RISK
+        between &= self.log_variances < SAFE_RISK
         return far if between.sum() < _OTHER_SENSOR * self._is_checked.sum() else math.inf
 
     def checked_clusters(self) -> float:
@@ -84,8 +86,8 @@ class Evidence:
         """
         near = ~self.in_fit & (self.scores < 2 * gates)
         is_lone = self.is_closure & (self._clusters.among(self.in_fit | near)[1] <= 2)
-        order = np.flatnonzero(near & is_lone & (self.spreads > SAFE_RISK))
-        order = order[self.spreads[order].argsort(kind="stable")]
+        order = np.flatnonzero(near & is_lone & (self.log_variances > SAFE_RISK))
+        order = order[self.log_variances[order].argsort(kind="stable")]
         found: Mask = near & (self.scores < gates)
         excess = np.append(0, np.where(found[order], 1, -1).cumsum())
         if len(falls := np.flatnonzero(np.maximum.accumulate(excess) - excess >= _CROWD / 2)):
@@ -96,7 +98,7 @@ class Evidence:
     def risks(self, waiting: Mask) -> tuple[Floats, Indices]:
         """Of admitting each factor, and its cluster if all that are waiting were admitted."""
         labels, support = self._clusters.among(self.in_fit | waiting)
-        blindness = np.minimum(self.spreads, _BLIND_RISK)
+        blindness = np.minimum(self.log_variances, _BLIND_RISK)
         return blindness - np.log(np.minimum(support, _MOST_SUPPORT)), labels
 
     def independent(self, factors: NDArray[np.intp]) -> NDArray[np.intp]:

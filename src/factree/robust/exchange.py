@@ -35,21 +35,21 @@ def _toggling(chosen: Mask, closure: int, start: Floats) -> _Move:
 class _Search:
     def __init__(self, estimate: Estimate, kept: Mask) -> None:
         self._estimate = estimate
-        self._suspects = estimate.suspects
-        self._limits = self._suspects.limits() * estimate.scale
+        self._candidates = estimate.candidates
+        self._limits = self._candidates.limits() * estimate.scale
         self._fits_left = _MOST_WORK // len(self._limits)
         # Where noise is overstated, closures were rejected by a tighter limit than this one.
-        closures = self._suspects.is_closure
-        ratios = estimate.judge(kept).distances / self._limits
+        closures = self._candidates.is_closure
+        ratios = estimate.leave_one_out(kept).distances / self._limits
         worst_kept = ratios.max(where=closures & kept, initial=0)
         self._closures = closures & ~((worst_kept < ratios) & (ratios < 1))
 
     def _cost(self, chosen: Mask) -> float:
-        self._estimate.judge(chosen)
+        self._estimate.leave_one_out(chosen)
         return 2 * self._estimate.cost + float(self._limits[~chosen].sum())
 
     def _ratios(self, chosen: Mask) -> Floats:
-        return self._estimate.judge(chosen).distances / self._limits
+        return self._estimate.leave_one_out(chosen).distances / self._limits
 
     def _moves(self, kept: Mask) -> Iterator[_Move]:
         """The likeliest first. There are none if every closure is corroborated."""
@@ -85,14 +85,14 @@ class _Search:
         is_open[move.settled] = False
         while self._fits_left > 0:
             self._fits_left -= 1
-            distances, spreads = self._estimate.judge(chosen)
+            distances, log_variances = self._estimate.leave_one_out(chosen)
             ratios = distances / self._limits
             if (misfits := is_open & chosen & (ratios > 1)).any():
                 worst = np.where(misfits, ratios, 0).argmax()
                 chosen[worst] = is_open[worst] = False
             elif (matches := is_open & ~chosen & (ratios < 1)).any():
                 # Twice the negative logarithm of the density that the fit gives each measurement.
-                surprise = distances / self._estimate.scale + self._suspects.sizes * spreads
+                surprise = distances / self._estimate.scale + self._candidates.sizes * log_variances
                 chosen[np.where(matches, surprise, np.inf).argmin()] = True
             else:
                 break
@@ -115,7 +115,7 @@ class _Search:
 
 def exchange_closures(estimate: Estimate, kept: Mask) -> Mask:
     """Which factors to keep, starting from those kept so far."""
-    if estimate.can_judge and not kept[estimate.suspects.is_closure].all():
+    if estimate.is_trajectory and not kept[estimate.candidates.is_closure].all():
         search = _Search(estimate, kept)
         while (better := search.improvement(kept)) is not None:
             kept = better

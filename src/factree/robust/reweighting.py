@@ -17,11 +17,11 @@ _NULL_SCALE = 1e-11
 
 def _fit(estimate: Estimate, weights: Floats, *, hurried: bool = True) -> Floats:
     """Returns the whitened squares after it."""
-    suspects = estimate.suspects
-    weights = np.where(suspects.mask, weights, 1.0)
-    is_light = weights < _NEGLIGIBLE_WEIGHT * weights.max(where=suspects.mask, initial=0)
+    candidates = estimate.candidates
+    weights = np.where(candidates.mask, weights, 1.0)
+    is_light = weights < _NEGLIGIBLE_WEIGHT * weights.max(where=candidates.mask, initial=0)
     # A variable that is far from its place has only light factors, and they must bring it there.
-    is_light &= ~suspects.outvoted(~is_light, by_all=True)
+    is_light &= ~candidates.outvoted(~is_light, by_all=True)
     estimate.fit(np.where(is_light, 0.0, weights), hurried=hurried)
     return estimate.squares()
 
@@ -30,13 +30,13 @@ def _until_settled(estimate: Estimate, weigh: Callable[[Floats], Floats]) -> Flo
     squares = estimate.squares()
     for _ in range(_MOST_FITS):
         squares = _fit(estimate, weights := weigh(squares), hurried=False)
-        if abs(weigh(squares) - weights)[estimate.suspects.mask].max() < _SETTLED:
+        if abs(weigh(squares) - weights)[estimate.candidates.mask].max() < _SETTLED:
             break
     return squares
 
 
 def _worst(estimate: Estimate, ratios: Floats) -> float:
-    return float(ratios.max(where=estimate.suspects.mask & np.isfinite(ratios), initial=0))
+    return float(ratios.max(where=estimate.candidates.mask & np.isfinite(ratios), initial=0))
 
 
 def _truncated(ratios: Floats, sharpness: float) -> Floats:
@@ -45,8 +45,8 @@ def _truncated(ratios: Floats, sharpness: float) -> Floats:
 
 def graduated_truncation(estimate: Estimate) -> Mask:
     """Graduated non-convexity toward truncated least squares (Yang et al., 2020)."""
-    suspects = estimate.suspects
-    limits = estimate.suspects.limits()
+    candidates = estimate.candidates
+    limits = estimate.candidates.limits()
     ratios = estimate.squares() / limits
     sharpness = 1 / max(2 * _worst(estimate, ratios) - 1, 1)
     for _ in range(_MOST_FITS):
@@ -54,15 +54,15 @@ def graduated_truncation(estimate: Estimate) -> Mask:
         ratios = _fit(estimate, weights) / limits
         sharpness *= _SHARPENING
         # Far from the optimum all weights are tiny, which does not mean that they have settled.
-        unsettled = abs((ratios < 1) - weights)[suspects.mask].max()
-        if unsettled <= _SETTLED * weights[suspects.mask].max():
+        unsettled = abs((ratios < 1) - weights)[candidates.mask].max()
+        if unsettled <= _SETTLED * weights[candidates.mask].max():
             break
     return ratios < 1
 
 
 def graduated_geman_mcclure(estimate: Estimate) -> Mask:
     """Graduated non-convexity toward the Geman-McClure loss (Yang et al., 2020)."""
-    limits = estimate.suspects.limits()
+    limits = estimate.candidates.limits()
     ratios = estimate.squares() / limits
     width = 2 * _worst(estimate, ratios)
     while width > 1:
@@ -77,11 +77,11 @@ def switch_constraints(estimate: Estimate) -> Mask:
     A switch appears in one factor and its prior, so it is set to its optimum and is no unknown.
     """
     squares = _until_settled(estimate, lambda squares: (1 + squares) ** -2)
-    return squares < estimate.suspects.limits()
+    return squares < estimate.candidates.limits()
 
 
 def mix_with_null(estimate: Estimate) -> Mask:
-    """Max-mixtures (Olson and Agarwal, 2012) of each suspect with a null hypothesis."""
-    ties = -2 * np.log(_NULL_WEIGHT) - estimate.suspects.sizes * np.log(_NULL_SCALE)
+    """Max-mixtures (Olson and Agarwal, 2012) of each candidate with a null hypothesis."""
+    ties = -2 * np.log(_NULL_WEIGHT) - estimate.candidates.sizes * np.log(_NULL_SCALE)
     kept: Mask = _until_settled(estimate, lambda squares: 1.0 * (squares < ties)) < ties
     return kept

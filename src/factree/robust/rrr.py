@@ -16,13 +16,13 @@ _CHANCE = 0.05
 class _Tests:
     def __init__(self, estimate: Estimate) -> None:
         self._estimate = estimate
-        self._suspects = estimate.suspects
-        clusters = Clusters(self._suspects, _REACH)
+        self._candidates = estimate.candidates
+        clusters = Clusters(self._candidates, _REACH)
         if not clusters.is_closure.any():
             raise InvalidValueError(
                 "rrr tests loop closures between poses, and none is in doubt. Use robust=True."
             )
-        self._base, self._limits = ~clusters.is_closure, self._suspects.limits(_CHANCE)
+        self._base, self._limits = ~clusters.is_closure, self._candidates.limits(_CHANCE)
         self.labels, sizes = clusters.among(clusters.is_closure)
         self.clustered = sizes > 1
         estimate.fit(self._base)
@@ -34,7 +34,7 @@ class _Tests:
         estimate = self._estimate
         estimate.values = self._start
         estimate.fit(self._base | closures)
-        limit = chi_square_limit(max(int(self._suspects.sizes[closures].sum()), 1), _CHANCE)
+        limit = chi_square_limit(max(int(self._candidates.sizes[closures].sum()), 1), _CHANCE)
         passes = 2 * (estimate.cost - self._base_cost) < limit * estimate.scale
         return estimate.squares(), bool(passes)
 
@@ -61,7 +61,7 @@ class _Tests:
         while candidates.any():
             squares, passes = self._fit(good | candidates)
             labels = self.labels[candidates]
-            sizes = self._suspects.sizes[candidates]
+            sizes = self._candidates.sizes[candidates]
             own = squares[candidates]
             if passes and own.sum() < chi_square_limit(int(sizes.sum()), _CHANCE):
                 self._start = self._estimate.values

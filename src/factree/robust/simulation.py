@@ -22,7 +22,7 @@ from factree.linear import tiles
 from factree.linear.columns import COLUMNS, add_multiple, row_product, solve_columns, zero_columns
 from factree.linear.front import TILE_SIZE
 from factree.nonlinear.sparse_system import SparseSystem
-from factree.robust.candidates import Suspects
+from factree.robust.candidates import Candidates
 from factree.runtime.arrays import NONE, Floats, Indices, Mask
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.spans import spans, wide
@@ -46,9 +46,9 @@ class _Rows(NamedTuple):
     in_fit: Mask
 
 
-class Verdicts(NamedTuple):
+class Statistics(NamedTuple):
     distances: Floats  # squared
-    spreads: Floats  # the logarithm of the residual's variance, as a mean over its axes
+    log_variances: Floats  # the logarithm of the residual's variance, as a mean over its axes
 
 
 @subroutine
@@ -122,22 +122,24 @@ def _judge(samples: Floats, at: int, size: int, floor: float, root: Floats) -> t
 
 @kernel
 def _judge_each(
-    rows: _Rows, wanted: Mask, x: Floats, work: Floats, root: Floats, out: Verdicts
+    rows: _Rows, wanted: Mask, x: Floats, work: Floats, root: Floats, out: Statistics
 ) -> None:
     rows, wanted, x, work, root, out = spans((rows, wanted, x, work, root, out))
     for factor in range(len(wanted)):
         if wanted[factor]:
             _residuals(rows, factor, x, work)
             floor = _LEAST_VARIANCE if rows.in_fit[factor] else 1.0
-            out.distances[factor], out.spreads[factor] = _judge(work, 0, rows.size, floor, root)
+            out.distances[factor], out.log_variances[factor] = _judge(
+                work, 0, rows.size, floor, root
+            )
 
 
 @kernel
-def _judge_sums(sums: Floats, size: int, root: Floats, out: Verdicts) -> None:
+def _judge_sums(sums: Floats, size: int, root: Floats, out: Statistics) -> None:
     sums, root, out = spans((sums, root, out))
     for index in range(len(out.distances)):
         verdict = _judge(sums, index * size * COLUMNS, size, _LEAST_VARIANCE, root)
-        out.distances[index], out.spreads[index] = verdict
+        out.distances[index], out.log_variances[index] = verdict
 
 
 @kernel
@@ -161,11 +163,11 @@ def _add_residuals(
 class Simulation:
     """The noise is the same in every run, so a result can be repeated."""
 
-    def __init__(self, suspects: Suspects) -> None:
-        self._suspects = suspects
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates = candidates
         random = np.random.default_rng(0)
         self._rows = []
-        for batch, _ in suspects.batches():
+        for batch, _ in candidates.batches():
             size = batch.form.residual.size
             width = sum(batch.form.residual.dims)
             jacobians = np.empty((batch.count, size * (width + 1)))
@@ -174,7 +176,7 @@ class Simulation:
             self._rows.append(_Rows(size, width, jacobians, unknowns, signs, np.empty(0, np.bool_)))
         # After the unknowns come rows for variables outside the fit, then one for fixed ones.
         self._spare = max(rows.width for rows in self._rows)
-        most = int(suspects.problem.structure.sizes.sum())
+        most = int(candidates.problem.structure.sizes.sum())
         self._prior_signs = random.integers(-(2**63), 2**63, (most, 1))
         self._x = zero_columns(most + self._spare + 1)
         self._x[most:-1, 1:] = random.normal(size=(self._spare, COLUMNS - 1)) / _WEAK_PRIOR**0.5
@@ -188,7 +190,7 @@ class Simulation:
         Launch().add(batch.kernel("jacobian"), ports, batch.count).run(system.threads)
         last = len(self._x) - 1
         first = 0
-        can_move = self._suspects.problem.structure.numbers != NONE
+        can_move = self._candidates.problem.structure.numbers != NONE
         for members, dim in zip(batch.members(), batch.form.residual.dims, strict=True):
             starts = system.first_unknown[members]
             starts = np.where(starts == NONE, last - self._spare + first, starts)
@@ -197,8 +199,8 @@ class Simulation:
             own[~can_move[members]] = last
             first += dim
 
-    def run(self, system: SparseSystem, in_fit: Mask) -> Verdicts:
-        """`system` holds the factors that are in the fit. Only suspects get a verdict."""
+    def run(self, system: SparseSystem, in_fit: Mask) -> Statistics:
+        """`system` holds the factors that are in the fit. Only candidates get a verdict."""
         count = system.unknown_count
         x = self._x
         system.linearize()
@@ -208,17 +210,17 @@ class Simulation:
         unknowns = np.arange(count, dtype=np.int32)[:, np.newaxis]
         everywhere = np.ones(count, np.bool_)
         _add_gradients(_Rows(1, 1, prior, unknowns, self._prior_signs, everywhere), x, self._work)
-        for run, (batch, own) in enumerate(self._suspects.batches()):
+        for run, (batch, own) in enumerate(self._candidates.batches()):
             rows = self._rows[run] = self._rows[run]._replace(in_fit=in_fit[own].copy())
             self._linearize(batch, rows, system)
             _add_gradients(rows, x, self._work)
         x[-1] = 0
         solve_columns(system.cholesky, x)
-        verdicts = Verdicts(*np.zeros((2, len(in_fit))))
-        for rows, own in zip(self._rows, self._suspects.slices, strict=True):
-            out = Verdicts(verdicts.distances[own], verdicts.spreads[own])
-            _judge_each(rows, self._suspects.mask[own], x, self._work, self._root, out)
-        return verdicts
+        statistics = Statistics(*np.zeros((2, len(in_fit))))
+        for rows, own in zip(self._rows, self._candidates.slices, strict=True):
+            out = Statistics(statistics.distances[own], statistics.log_variances[own])
+            _judge_each(rows, self._candidates.mask[own], x, self._work, self._root, out)
+        return statistics
 
     def jacobians(self, run: int, factors: Indices) -> Floats:
         rows = self._rows[run]
@@ -234,17 +236,17 @@ class Simulation:
 
     def samples(self, factors: NDArray[np.intp]) -> Floats:
         """Their residuals in each column, padded with zeros to shape (count, size, COLUMNS)."""
-        height = int(self._suspects.sizes[factors].max())
+        height = int(self._candidates.sizes[factors].max())
         samples = zero_columns(len(factors) * height).reshape(-1, height, COLUMNS)
-        for run, (batch, own) in enumerate(self._suspects.batches()):
+        for run, (batch, own) in enumerate(self._candidates.batches()):
             places = np.flatnonzero((own.start <= factors) & (factors < own.stop)).astype(np.int32)
             weights = np.tile(np.eye(batch.form.residual.size, height), (len(places), 1, 1))
             rows = (factors[places] - own.start).astype(np.int32)
             self.add_residuals(run, rows, weights, samples, places)
         return samples
 
-    def judge(self, sums: Floats) -> Verdicts:
+    def judge(self, sums: Floats) -> Statistics:
         """Of sums of residuals in the fit, with shape (count, size, COLUMNS)."""
-        out = Verdicts(*np.empty((2, len(sums))))
+        out = Statistics(*np.empty((2, len(sums))))
         _judge_sums(sums, sums.shape[1], self._root, out)
         return out

@@ -11,7 +11,7 @@ from factree.core.mixture import Mixtures, is_mixture
 from factree.core.odometry import ranks_by_id, steps_of
 from factree.core.problem import Batch, Problem
 from factree.core.switch import without_switches
-from factree.robust.candidates import Suspects
+from factree.robust.candidates import Candidates
 from factree.robust.estimate import Estimate
 from factree.robust.scale import at_estimated_scales
 from factree.robust.solver import best_method
@@ -33,13 +33,13 @@ def _hypotheses(problem: Problem) -> Iterator[Batch]:
 
 
 def agreed_values(problem: Problem, threads: int) -> Floats:
-    """Each hypothesis is a suspect by itself. The problem's variables must have values."""
+    """Each hypothesis is a candidate by itself. The problem's variables must have values."""
     sure = sure_batches(problem)
     plain = with_batches(problem, [*sure, *_hypotheses(problem)])
     if len(plain.batches) == len(sure):
         return problem.values
-    suspects = Suspects(plain, [Handle(batch.group, batch.rows_in_group) for batch in sure])
-    estimate = Estimate(suspects, Options(threads=threads))
+    candidates = Candidates(plain, [Handle(batch.group, batch.rows_in_group) for batch in sure])
+    estimate = Estimate(candidates, Options(threads=threads))
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
         estimate.fit(at_estimated_scales(estimate, lambda estimate: best_method(estimate)[1]))
     return estimate.values
