@@ -38,11 +38,13 @@ SECTIONS = {
 INTERNAL = {
     "": "check engine from_components from_plain from_rows normalized of problem rows shift",
     "Camera": "distort",
-    "FactorKind": "residual_for",
+    "FactorKind": "guesses is_odometry parameters relative_pose residual_for",
     "Factors": "broadcast_to columns families form origin singles",
     "Graph": "analysis group_of groups source table_for tables",
+    "Handle": "group",
     "Keys": "label labels",
     "LinearGraph": "runs",
+    "LiveHandle": "lineage serials",
     "Noise": "from_triangle is_diagonal numbers root",
     "SO3": "log_and_cotangent nearest",
     "Solution": "analysis applied_to as_part flags guess rejected_batches threads values "

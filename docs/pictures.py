@@ -1,0 +1,146 @@
+"""Draws the manual's pictures. `python dev.py pictures` runs it, and needs Graphviz's `dot`.
+
+Each page's examples are run, so a picture shows the result of the code beside it. An example
+either saves its picture itself, or leaves its results to a function here. The chart of the speed
+is drawn from the tables of the benchmarks.
+"""
+
+import contextlib
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+from matplotlib import pyplot as plt
+from PIL import Image
+
+import factree as ft
+
+DOCS = Path(__file__).resolve().parent
+PYTHON_BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PICTURE = re.compile(r"\]\(\.\./images/([\w-]+\.png)\)")
+BLUE = "#1f5fa8"
+GREY = "#999999"
+
+# The label in the chart: the heading above the table, its column of ratios, and which rows count.
+COMPARISONS = {
+    "pose graphs\nfastest of Ceres, g2o, GTSAM": ("Standard graphs", "against the fastest", ""),
+    "bundle adjustment\nCeres's best Schur solver": ("Against Ceres", "speed-up", "(?!simulated)"),
+    "pose by pose\nGTSAM's iSAM2": ("Against iSAM2", "total, s", ""),
+    "IMU and GPS in batch\nGTSAM": ("Inertial fusion", "ratio", "batch fusion"),
+    "Bayes nets\npyAgrum's better engine": ("Against pyAgrum", "gain", ""),
+}
+
+
+def ratios(heading, column, row_pattern):
+    """The figures such as "4.8x" in a column of the first table under a heading."""
+    page = (DOCS / "design" / "benchmarks.md").read_text(encoding="utf-8")
+    section = page[page.index(f"# {heading}\n") :]
+    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    cells = [row[header.index(column)] for row in rows if re.match(row_pattern, row[0])]
+    return [float(ratio) for ratio in re.findall(r"([\d.]+)x", " ".join(cells))]
+
+
+def draw_speed(path):
+    figure, ax = plt.subplots(figsize=(8.5, 3), layout="constrained")
+    labels = []
+    for row, (label, source) in enumerate(COMPARISONS.items()):
+        measured = ratios(*source)
+        mean = geometric_mean(measured)
+        ax.barh(row, mean - 1, left=1, height=0.6, color="#b9d3ee")
+        ax.plot(measured, [row] * len(measured), "o", color=BLUE, markersize=4)
+        ax.text(90, row, f"{mean:.1f}x", ha="right", va="center", weight="bold")
+        labels.append(label.replace("\n", "\nagainst "))
+    ax.set(xscale="log", xlim=(1, 95), ylim=(len(labels) - 0.5, -0.5))
+    ax.set_xlabel("times as fast, on two cores (dots: data sets; bars: geometric means)")
+    ax.set_xticks([1, 2, 5, 10, 20, 50], ["1", "2", "5", "10", "20", "50"])
+    ax.set_yticks(range(len(labels)), labels, fontsize=9)
+    ax.minorticks_off()
+    ax.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=90)
+
+
+def draw_fit(path, *, t, y, ringing, graph, fit, model, **_):
+    figure, ax = plt.subplots(figsize=(7, 2.8), layout="constrained")
+    ax.plot(t, y, ".", color="black", markersize=3, label="samples (the glitch is off the scale)")
+    ax.plot(t, ringing.function(graph[model], t, 0), "--", color=GREY, label="guess")
+    ax.plot(t, ringing.function(fit[model], t, 0), color=BLUE, label="fit")
+    ax.set(xlabel="t", ylabel="y", ylim=(-1.6, 2.3))
+    ax.legend()
+    figure.savefig(path, dpi=80)
+
+
+def draw_flight(path, *, run, keyframes, solution, x, v, **_):
+    figure, (above, speeds) = plt.subplots(1, 2, figsize=(8.5, 3), layout="constrained")
+    ids = np.arange(len(keyframes))
+    above.plot(*run.poses.translation[:, :2].T, color=GREY, label="true")
+    above.plot(*solution[x[ids]].translation[:, :2].T, ".", color=BLUE, label="estimated")
+    above.set(xlabel="x, m", ylabel="y, m")
+    above.axis("equal")
+    above.legend()
+    speeds.plot(run.times, run.velocities, color=GREY)
+    speeds.plot(keyframes, solution[v[ids]], ".", color=BLUE)
+    speeds.set(xlabel="time, s", ylabel="velocity along each axis, m/s")
+    figure.savefig(path, dpi=80)
+
+
+def draw_calibration(path, *, pixels, calibration, lens, **_):
+    figure, (seen, bent) = plt.subplots(1, 2, figsize=(8.5, 3.2), layout="constrained")
+    camera = calibration[lens[0]]
+    grid = np.mgrid[20:640:50, 15:480:50].reshape(2, -1).T.astype(float)
+    undistorted = ft.PinholeCamera(camera.params[:4]).project(camera.unproject(grid))
+    seen.plot(*pixels.T, ".", color=BLUE, markersize=2)
+    bent.quiver(*undistorted.T, *(grid - undistorted).T, angles="xy", color=BLUE)
+    for ax, title in ((seen, "corners in all photographs"), (bent, "distortion, exaggerated")):
+        ax.set(title=title, xlim=(0, 640), ylim=(480, 0), aspect="equal")
+    figure.savefig(path, dpi=80)
+
+
+def render_dot(path, *, text, **_):
+    subprocess.run(["dot", "-Tpng", "-Gdpi=80", "-o", path], input=text, text=True, check=True)
+
+
+def draw_garden(path, *, net, posterior, **_):
+    render_dot(path, text=ft.plot.dot(net, given={"wet": "yes"}, posterior=posterior))
+
+
+DRAWERS = {
+    "calibration.png": draw_calibration,
+    "fit.png": draw_fit,
+    "flight.png": draw_flight,
+    "garden.png": draw_garden,
+    "paths.png": render_dot,
+}
+
+
+def draw_for_page(page):
+    """Run the examples in the working folder, up to the last picture."""
+    text = page.read_text(encoding="utf-8")
+    names = {"__name__": "manual"}
+    done = 0
+    for picture in PICTURE.finditer(text):
+        for block in PYTHON_BLOCK.findall(text[done : picture.start()]):
+            exec(compile(block, str(page), "exec"), names)
+        done = picture.end()
+        if picture[1] in DRAWERS:
+            DRAWERS[picture[1]](picture[1], **names)
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        shutil.copytree(DOCS.parent / "examples", "examples")
+        draw_speed("speed.png")
+        for page in [*DOCS.glob("tutorials/*.md"), *DOCS.glob("how-to/*.md")]:
+            draw_for_page(page)
+        for path in Path().glob("*.png"):
+            with Image.open(path) as picture:  # A palette makes the file a third of the size.
+                reduced = picture.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE)
+            reduced.save(DOCS / "images" / path.name, optimize=True)
+
+
+if __name__ == "__main__":
+    main()
