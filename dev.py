@@ -1,6 +1,14 @@
-"""Runs the example, the tests or the linters in `.venv`, which it sets up on first use.
+"""Runs the project's tasks in `.venv`, which it sets up on first use.
 
-Usage: python dev.py example | test [pytest options] | lint | reference | install EXTRAS
+Usage: python dev.py TASK
+
+  example                  solve a small map
+  test [--slow] [OPTIONS]  run pytest on all cores; --slow adds the tests that take minutes
+  lint                     check the style, the types and the layers of imports
+  docs                     build the manual in build/site; any warning is an error
+  reference                rewrite the manual's API reference
+  pictures                 redraw the manual's pictures
+  install EXTRAS           only install, with these extras
 """
 
 import os
@@ -22,6 +30,7 @@ def run(program, *arguments):
 
 
 def install(extras=""):
+    print("Bringing .venv up to date...", flush=True)
     if not any(PROGRAMS.glob("pip*")):
         venv.create(ENVIRONMENT, with_pip=True)
     project = f".[{extras}]" if extras else "."
@@ -36,16 +45,22 @@ if task == ["example"]:
     run("factree", "solve", "examples/streets.g2o")
 elif task == ["test"]:
     install("test")
-    run("pytest", *options)
+    run("pytest", "--numprocesses=logical", "--dist=worksteal", *options)
 elif task == ["lint"]:
     install("lint")
     run("ruff", "check", ".")
     run("ruff", "format", "--check", ".")
     run("mypy")
     run("lint-imports")
+elif task == ["docs"]:
+    install("docs")
+    run("mkdocs", "build", "--strict")
 elif task == ["reference"]:
-    install("test")
+    install("docs")
     run("python", "docs/reference.py")
+elif task == ["pictures"]:
+    install("docs")
+    run("python", "docs/pictures.py")
 elif task == ["install"]:
     install(*options)
 else:

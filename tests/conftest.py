@@ -2,6 +2,8 @@ import gc
 import os
 import signal
 
+import pytest
+
 # The workers have every core busy, so BLAS's idle threads would only spin in their way.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # Numba's compiler makes millions of objects, and keeps many
@@ -9,7 +11,29 @@ gc.set_threshold(100_000)  # Numba's compiler makes millions of objects, and kee
 # A shell starts background jobs with Ctrl-C ignored, and several tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# These are skipped without --slow, as is any test that is marked `slow`.
+SLOW_TESTS = {
+    "test_the_library_on_four_ranks",
+    "test_warmup_leaves_nothing_to_compile",
+    "test_the_ring_under_every_ordering",
+    "test_the_uai_competition_models",
+    "test_standard_maps_survive_every_kind_of_false_closure",
+    "test_a_trajectory_too_long_for_the_relaxation",
+}
 
-def pytest_collection_modifyitems(items):
-    """One worker takes the other builds, while the next fills the cache that all the rest use."""
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slow",
+        action="store_true",
+        help="also run the long suites, the bounds checks and the builds for other processors",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    # The other builds take minutes, so one worker starts on them while the rest fill the cache.
     items.sort(key=lambda item: item.path.name != "test_builds.py")
+    if not config.getoption("--slow"):
+        for item in items:
+            if item.originalname in SLOW_TESTS or item.get_closest_marker("slow"):
+                item.add_marker(pytest.mark.skip(reason="slow; pass --slow"))

@@ -10,8 +10,11 @@ import pytest
 from factree.runtime import host
 from tests.support.places import ROOT
 
+pytestmark = pytest.mark.slow
+
 CHECKED = [
     "linear/test_cholesky.py",
+    "linear/test_vectors.py",
     "discrete/test_exact.py",
     "discrete/test_messages.py",
     "gaussian/test_elimination.py",
@@ -21,6 +24,7 @@ CHECKED = [
     "robust/test_robust.py",
     "nonlinear/test_schur.py",
     "incremental/test_smoother.py",
+    "incremental/test_replay.py",
     "batch/test_solve.py",
     "marginals/test_uncertainty.py",
 ]
@@ -30,19 +34,48 @@ VECTORISED = [
     "tests/robust/test_robust.py::test_many_columns_are_solved_as_one_is",
     "tests/autodiff/test_tracing.py::test_numpy_code_is_traced_and_differentiated",
 ]
+WITH_THREADS = ["-p", "tests.support.checked_threads", "--capture=sys"]
+OVERRUN_ON_A_WORKER = """
+import time
+import numba, numpy as np
+from factree.runtime import thread_pool
+
+read_past_the_end = numba.njit(lambda values: values[len(values)])
+
+def test_overrun():
+    def job(worker):
+        time.sleep(60) if worker.is_caller else read_past_the_end(np.zeros(3))
+    thread_pool.run(job, threads=2)
+"""
 
 
-def rerun(tests, **environment):
-    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests]
-    done = subprocess.run(
-        command, env=os.environ | environment, cwd=ROOT, capture_output=True, text=True
+def run_pytest(arguments, **environment):
+    options = "-qx", "--slow", "-p", "no:cacheprovider", "-c", "pyproject.toml"
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", *options, *arguments],
+        env=os.environ | environment,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
     )
+
+
+def rerun(arguments, **environment):
+    done = run_pytest(arguments, **environment)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
 
 
 def test_with_bounds_checked():
-    rerun([f"tests/{name}" for name in CHECKED], NUMBA_BOUNDSCHECK="1")
+    tests = [f"tests/{name}" for name in CHECKED]
+    rerun([*WITH_THREADS, *tests], NUMBA_BOUNDSCHECK="1", FACTREE_THREADS="2")
+
+
+def test_the_bounds_check_notices_an_overrun_on_a_worker_thread(tmp_path):
+    (test := tmp_path / "test_overrun.py").write_text(OVERRUN_ON_A_WORKER)
+    done = run_pytest([*WITH_THREADS, "-p", "tests.conftest", test], NUMBA_BOUNDSCHECK="1")
+    assert done.returncode == 1
+    assert "IndexError" in done.stderr
 
 
 @pytest.mark.skipif(
