@@ -117,8 +117,8 @@ from .imu.stream import ImuStream as ImuStream
 from .incremental.settings import Update as Update
 from .incremental.smoother import LiveHandle as LiveHandle
 from .incremental.smoother import Smoother as Smoother
-from .initialize.triangulation import behind_camera as behind_camera
-from .initialize.triangulation import fix_gauge as fix_gauge
+from .initialize.camera_gauge import fix_gauge as fix_gauge
+from .initialize.cheirality import behind_camera as behind_camera
 from .initialize.triangulation import triangulate as triangulate
 from .inspection import condition as condition
 from .inspection import diagnose as diagnose

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from factree.batch import setup_cache
+from factree.batch.local_origin import solve_near_cameras
 from factree.batch.options import Options
 from factree.batch.search import Beginning, Search, SparseSearch, begin, choose_search
 from factree.batch.solution import Solution
@@ -79,6 +80,10 @@ def _solve_tiny(
 
 
 def _solve_whole(problem: Problem, options: Options) -> Solution:
+    return solve_near_cameras(problem, options, _solve_in_place)
+
+
+def _solve_in_place(problem: Problem, options: Options) -> Solution:
     clock = Stopwatch("initialize")
     if pattern := setup_cache.pattern_of(problem, options):
         return _solve_tiny(problem, pattern, options, clock)

@@ -10,7 +10,7 @@ from factree.choices import Format
 from factree.cli.options import check_apart, check_output, check_place
 from factree.core.graph import Graph
 from factree.core.variables import Keys
-from factree.initialize.triangulation import has_free_gauge
+from factree.initialize.camera_gauge import has_free_gauge
 from factree.io.formats import choose_format
 from factree.runtime.arrays import Floats
 

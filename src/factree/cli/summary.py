@@ -16,7 +16,7 @@ from factree.cli.options import NOT_CONVERGED
 from factree.core.graph import Graph, counts
 from factree.core.group import Handle
 from factree.core.problem import Batch
-from factree.initialize.triangulation import count_points_behind
+from factree.initialize.cheirality import count_points_behind
 from factree.nonlinear.minimizer import Iteration
 
 _MOST_NAMED = 5

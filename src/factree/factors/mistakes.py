@@ -6,6 +6,7 @@ import numpy as np
 
 from factree.core.factor import FactorKind
 from factree.core.problem import Batch
+from factree.factors.arguments import named_arguments
 from factree.factors.inertial import DURATION, ROTATION, ROTATION_SLOPES, VELOCITY, inertial
 from factree.geometry.rotation import SO3
 from factree.runtime.arrays import Floats
@@ -27,10 +28,9 @@ def _turn_rates(motions: Floats) -> Floats:
 def _of_an_imu(batch: Batch, guess: Floats) -> Iterator[str]:
     """Over time a body's accelerations cancel, and its accelerometer feels only the ground."""
     batch = batch.take(np.arange(min(batch.count, _MOST_LOOKED_AT)))
-    poses, *_, motions, gravity = (
-        np.broadcast_to(array, (batch.count, array.shape[1])) if rows is None else array[rows]
-        for array, rows in batch.ports(guess)[: len(batch.families)]
-    )
+    given = named_arguments(batch, guess)
+    motions = given["motion"]
+    gravity = given["gravity"]
     forces = motions[:, VELOCITY] / motions[:, [DURATION]]
     felt, stated = (float(np.median(np.linalg.norm(own, axis=1))) for own in (forces, gravity))
     if (rate := float(np.quantile(_turn_rates(motions), 0.75))) > _FAST_TURN:
@@ -48,7 +48,7 @@ def _of_an_imu(batch: Batch, guess: Floats) -> Iterator[str]:
         yield f"the accelerometer reads {felt:.3g} where gravity is {stated:.3g}: check their units"
     # Dead reckoning drifts, so the attitudes are best at the start.
     early = slice(max(batch.count // 10, 1))
-    in_world = SO3.of(tuple(poses[early, 3:].T)) @ forces[early]
+    in_world = given["pose"][early].rotation @ forces[early]
     if (in_world * gravity[early]).sum(axis=1).mean() > 0.5 * felt * stated:
         yield (
             "at the starting attitudes the accelerometer reads along gravity, not against it: "

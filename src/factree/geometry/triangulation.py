@@ -1,4 +1,7 @@
-"""Points from the rays that see them."""
+"""Points from the rays that see them.
+
+`points` gives the index of each ray's point. Directions have unit length, or are NaN to be ignored.
+"""
 
 from typing import Any
 
@@ -10,14 +13,10 @@ from factree.runtime.arrays import Floats
 _LEAST_SPREAD = 1e-8  # about the square of the angle between a point's rays
 
 
-def intersect_rays(
-    points: NDArray[Any], count: int, origins: Floats, directions: Floats, distances: Floats
-) -> Floats:
-    """For each of `count` points, the place with the least squared distance to its rays.
+def meeting_points(points: NDArray[Any], count: int, origins: Floats, directions: Floats) -> Floats:
+    """For each of `count` points, the position with the least squared distance to its rays.
 
-    `points` says whose each ray is. Directions have unit length, or are NaN to be left out.
-    Where the rays are parallel, or meet behind an origin, the point goes along its first: as far
-    as `distances` says, unless that is NaN. A point with no ray is NaN.
+    It is NaN where there are under two rays, or they are parallel, or they meet behind an origin.
     """
     usable = np.isfinite(directions).all(axis=1)
     points = points[usable]
@@ -33,14 +32,25 @@ def intersect_rays(
     normals = total(across)
     sides = total(across @ origins[..., np.newaxis])
     meets = np.linalg.det(normals) > _LEAST_SPREAD * np.bincount(points, minlength=count) ** 3.0
-    places = np.full((count, 3), np.nan)
-    places[meets] = np.linalg.solve(normals[meets], sides[meets])[..., 0]
-    reaches = ((places[points] - origins) * directions).sum(axis=1)
-    meets[points[~(reaches > 1e-9 * abs(origins).max(initial=0))]] = False
+    positions = np.full((count, 3), np.nan)
+    positions[meets] = np.linalg.solve(normals[meets], sides[meets])[..., 0]
+    depths = ((positions[points] - origins) * directions).sum(axis=1)
+    positions[points[~(depths > 1e-9 * abs(origins).max(initial=0))]] = np.nan
+    return positions
 
-    typical = np.median(reaches[meets[points]]) if meets.any() else 1.0
-    owners, firsts = np.unique(points, return_index=True)
-    owners, firsts = owners[~meets[owners]], firsts[~meets[owners]]
-    reaches = np.nan_to_num(distances[usable][firsts], nan=typical)
-    places[owners] = origins[firsts] + reaches[:, np.newaxis] * directions[firsts]
-    return places
+
+def intersect_rays(
+    points: NDArray[Any], count: int, origins: Floats, directions: Floats, distances: Floats
+) -> Floats:
+    """`meeting_points`, but a point whose rays do not meet goes along the first of them.
+
+    It goes as far as `distances` says, or where that is NaN to the others' median depth.
+    """
+    positions = meeting_points(points, count, origins, directions)
+    depths = ((positions[points] - origins) * directions).sum(axis=1)
+    typical = np.nanmedian(depths) if np.isfinite(depths).any() else 1.0
+    rays = np.flatnonzero(np.isfinite(directions).all(axis=1) & np.isnan(depths))
+    rays = rays[np.unique(points[rays], return_index=True)[1]]
+    depths = np.nan_to_num(distances[rays], nan=typical)
+    positions[points[rays]] = origins[rays] + depths[:, np.newaxis] * directions[rays]
+    return positions

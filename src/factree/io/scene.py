@@ -9,10 +9,9 @@ from factree.core.problem import Batch, Family, Problem
 from factree.core.table import FIXED, HAS_VALUE
 from factree.core.variables import Ids
 from factree.errors import FormatError
-from factree.factors.projection import bal_projection, projection, rig_projection
+from factree.factors.projection import bal_projection, projection, projections, rig_projection
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
-from factree.initialize.triangulation import projections
 from factree.io.bal import Bundle
 from factree.io.g2o.conversion import information_of
 from factree.runtime.arrays import Floats

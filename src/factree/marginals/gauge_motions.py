@@ -1,4 +1,4 @@
-"""The rigid motions and scalings of each connected part of a graph that cost nothing."""
+"""The part of the gauge that each connected piece's priors and fixed variables leave free."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,48 +8,31 @@ from numpy.typing import NDArray
 
 from factree.core.charts import world_to_body
 from factree.core.problem import Batch, Family, Problem
-from factree.geometry.direction import Unit3
-from factree.geometry.planar import SE2, SO2
-from factree.geometry.rotation import SO3
-from factree.geometry.spatial import SE3, Sim3
+from factree.initialize.gauge import Gauge
+from factree.initialize.similarity import (
+    GENERATOR_COUNT,
+    ROTATION,
+    TRANSLATION,
+    Layout,
+    Role,
+)
 from factree.runtime.arrays import NONE, Floats
 
-# Planar types lie in z = 0, and ignore the motions that would leave that plane.
-KINDS = {"translation": 3, "rotation": 6, "scale": 7}  # where each kind's motions end
+KINDS = {"translation": TRANSLATION.stop, "rotation": ROTATION.stop, "scale": GENERATOR_COUNT}
+"""For each kind of motion, the count of generators that it and the kinds before it take."""
 
-_PLACES: dict[Any, int] = {SE2: 2, SE3: 3, Sim3: 3}
-_TURNS: dict[Any, list[int]] = {SO2: [2], SE2: [2], SO3: [0, 1, 2], SE3: [0, 1, 2], Sim3: [0, 1, 2]}
-
-
-def _place_size(family: Family) -> int:
-    is_point = family.space.manifold is None and family.space.size <= 3
-    return family.space.size if is_point else _PLACES.get(family.space.manifold, 0)
+_ON_A_LINE = Layout(1, has_position=True)  # scalars that are measured only against each other
 
 
-def _motions(family: Family, values: Floats, centres: Floats) -> Floats:
-    """Shape (variables, dim, 7): the step that each motion about the centre gives each variable."""
-    space = family.space
-    rows = family.rows_in(values)
-    size = _place_size(family)
-    steps = np.zeros((len(rows), space.dim, 7))
-    offsets = np.zeros((len(rows), 3))
-    offsets[:, :size] = rows[:, :size] - centres[:, :size]
-    steps[:, :size, :3] = np.eye(3)[:size]
-    turned = np.cross(np.eye(3), offsets[:, np.newaxis]).mT
-    steps[:, :size, 3:6], steps[:, :size, 6] = turned[:, :size] * (size > 1), offsets[:, :size]
-    for row, axis in enumerate(_TURNS.get(space.manifold, []), size):
-        steps[:, row, 3 + axis] = 1
-    if space.manifold is Sim3:
-        steps[:, 6, 6] = 1
-    if space.manifold is Unit3:
-        steps[..., 3:6] = Unit3(rows).basis().mT @ np.cross(np.eye(3), rows[:, np.newaxis]).mT
-    if family.held is not None:
-        steps[family.held] = 0
-    return steps if family.shifts else world_to_body(space, rows) @ steps
-
-
-def _moves_with_the_world(family: Family) -> bool:
-    return _place_size(family) > 0 or family.space.manifold in (*_TURNS, Unit3)
+def _layouts(problem: Problem, values: Floats) -> Iterator[tuple[Family, Layout, Role]]:
+    """The families whose steps under a similarity are known."""
+    gauge = Gauge(problem, values)
+    for family in problem.families.values():
+        if (role := gauge.role(family)) is not Role.INVARIANT:
+            if not gauge.layouts[family].is_bal:
+                yield family, gauge.layouts[family], role
+        elif family.space.manifold is None and family.space.size == 1:
+            yield family, _ON_A_LINE, Role.POSITION
 
 
 def column_blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDArray[Any], Floats]]:
@@ -60,14 +43,18 @@ def column_blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDAr
         first += family.space.dim
 
 
-def _add_by_part(totals: Floats, parts: NDArray[Any], matrices: Floats) -> None:
-    np.add.at(totals, parts, matrices.mT @ matrices)
+def _add_by_piece(totals: Floats, pieces: NDArray[Any], matrices: Floats) -> None:
+    np.add.at(totals, pieces, matrices.mT @ matrices)
 
 
-def _free_combinations(cost: Floats, effort: Floats) -> Floats:
-    """The combinations of motions that move something, and whose effects on each factor cancel."""
-    scale = 1 / np.sqrt(np.maximum(effort.diagonal(), 1e-300))
-    sizes, axes = np.linalg.eigh(effort * np.outer(scale, scale))
+def _free_combinations(cost: Floats, separate_cost: Floats) -> Floats:
+    """The combinations of generators that move something, yet change no residual.
+
+    Both are quadratic forms. `separate_cost` is what `cost` would be if the effects of a factor's
+    variables did not cancel, which makes it the scale for rounding errors.
+    """
+    scale = 1 / np.sqrt(np.maximum(separate_cost.diagonal(), 1e-300))
+    sizes, axes = np.linalg.eigh(separate_cost * np.outer(scale, scale))
     basis = scale[:, np.newaxis] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
     costs, combinations = np.linalg.eigh(basis.T @ cost @ basis)
     free: Floats = basis @ combinations[:, costs < 1e-14]
@@ -76,60 +63,73 @@ def _free_combinations(cost: Floats, effort: Floats) -> Floats:
 
 class FreeMotions:
     def __init__(
-        self, problem: Problem, values: Floats, jacobians: Sequence[Floats], parts: NDArray[Any]
+        self, problem: Problem, values: Floats, jacobians: Sequence[Floats], pieces: NDArray[Any]
     ) -> None:
-        """`parts` has the part of each variable that moves, and NONE for the others."""
-        count = int(parts.max(initial=NONE)) + 2  # the last gathers what does not move
+        """`pieces` has the piece of each variable that moves, and NONE for the others."""
+        count = int(pieces.max(initial=NONE)) + 2  # the last gathers what does not move
+        known = list(_layouts(problem, values))
         centres = np.zeros((count, 3))
-        for family in problem.families.values():  # any one of its places will do
-            size = _place_size(family)
-            centres[parts[family.variables], :size] = family.rows_in(values)[:, :size]
-        self.steps = {}
+        for family, layout, role in known:
+            if role is Role.POSITION:  # any one position in a piece will do
+                positions = layout.positions(family.rows_in(values))[:, : layout.dimensions]
+                centres[pieces[family.variables], : layout.dimensions] = positions
+        self.steps = {
+            family: np.zeros((family.count, family.space.dim, GENERATOR_COUNT))
+            for family in problem.families.values()
+        }
+        """The step that each generator gives each variable."""
+        for family, layout, role in known:
+            own = pieces[family.variables]
+            rows = family.rows_in(values)[own != NONE]
+            steps = layout.generators(rows, role, centres[own[own != NONE]])
+            if family.held is not None:
+                steps[family.held[own != NONE]] = 0
+            if not family.shifts:
+                steps = world_to_body(family.space, rows) @ steps
+            self.steps[family][own != NONE] = steps
         for family in problem.families.values():
-            own = parts[family.variables]
-            with np.errstate(all="ignore"):  # a variable that does not move may have no value
-                steps = _motions(family, values, centres[own])
-            self.steps[family] = np.where((own != NONE)[:, np.newaxis, np.newaxis], steps, 0.0)
-        for family in problem.families.values():
-            if not _moves_with_the_world(family):
-                self._follow(family, problem, jacobians, parts[family.variables] != NONE)
-        self._cost, self._effort = np.zeros((2, count, 7, 7))
+            if all(family is not other for other, _, _ in known):
+                self._follow(family, problem, jacobians, pieces[family.variables] != NONE)
+        self._cost, self._separate_cost = np.zeros((2, count, GENERATOR_COUNT, GENERATOR_COUNT))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
-            homes = parts[batch.members()].max(axis=0)
-            total = np.zeros((*jacobian.shape[:2], 7))
+            owners = pieces[batch.members()].max(axis=0)
+            total = np.zeros((*jacobian.shape[:2], GENERATOR_COUNT))
             for family, rows, block in column_blocks(batch, jacobian):
                 effect = block @ self.steps[family][rows]
-                _add_by_part(self._effort, homes, effect)
+                _add_by_piece(self._separate_cost, owners, effect)
                 total += effect
-            _add_by_part(self._cost, homes, total)
+            _add_by_piece(self._cost, owners, total)
 
     def _follow(
         self, follower: Family, problem: Problem, jacobians: Sequence[Floats], moves: NDArray[Any]
     ) -> None:
-        """Give variables of unknown meaning, such as BAL's cameras, the steps that best undo what
-        the others' motion does to their factors."""
-        pull = np.zeros_like(self.steps[follower])
-        gram = np.zeros((*pull.shape[:2], pull.shape[1]))
+        """Give a family with no known steps, such as a user's own type, those that best cancel
+        the effect of the other families' steps on its factors."""
+        gradient = np.zeros_like(self.steps[follower])
+        gram = np.zeros((*gradient.shape[:2], gradient.shape[1]))
         for batch, jacobian in zip(problem.batches, jacobians, strict=True):
             blocks = list(column_blocks(batch, jacobian))
             for family, rows, block in blocks:
                 if family is follower:
                     effect = sum(slopes @ self.steps[other][at] for other, at, slopes in blocks)
-                    np.add.at(pull, rows, block.mT @ effect)
-                    _add_by_part(gram, rows, block)
+                    np.add.at(gradient, rows, block.mT @ effect)
+                    _add_by_piece(gram, rows, block)
         sizes = np.sqrt(gram.diagonal(axis1=1, axis2=2))
         is_free = (sizes > 0) & moves[:, np.newaxis]
         if follower.held is not None:
             is_free &= ~follower.held
         scale = np.divide(1, sizes, out=np.zeros_like(sizes), where=is_free)[..., np.newaxis]
         inverse = np.linalg.pinv(scale * gram * scale.mT, hermitian=True)
-        self.steps[follower] = -scale * (inverse @ (scale * pull))
+        self.steps[follower] = -scale * (inverse @ (scale * gradient))
 
-    def of(self, part: int) -> tuple[dict[str, int], Floats]:
-        """How many free motions of each kind a part has, and all of them as columns."""
+    def of(self, piece: int) -> tuple[dict[str, int], Floats]:
+        """How many free motions of each kind a piece has, and all of them as columns."""
         counts = {}
         found = 0
         for kind, end in KINDS.items():
-            free = _free_combinations(self._cost[part, :end, :end], self._effort[part, :end, :end])
-            counts[kind], found = free.shape[1] - found, free.shape[1]
+            free = _free_combinations(
+                self._cost[piece, :end, :end], self._separate_cost[piece, :end, :end]
+            )
+            counts[kind] = free.shape[1] - found
+            found = free.shape[1]
         return {kind: count for kind, count in counts.items() if count > 0}, free

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from factree.core.odometry import ranks_by_id
 from factree.core.problem import Batch
-from factree.initialize.triangulation import projections
+from factree.factors.projection import projections
 from factree.plot.places import Places
 from factree.plot.style import AMBER, BLUE, GREY, INK, PALE, PURPLE, RED, SAND, TEAL
 from factree.plot.subject import Subject

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 from factree.core.problem import Family, Problem, Selection
 from factree.core.table import HAS_VALUE
 from factree.errors import VariableTypeError
-from factree.factors.projection import rig_projection
+from factree.factors.projection import projections, rig_projection
 from factree.geometry.cameras import bal_pose
 from factree.geometry.spaces import Vec
-from factree.initialize.triangulation import projections
 from factree.runtime.arrays import Floats
 
 Role = Literal["pose", "camera", "point"]

@@ -18,7 +18,7 @@ from factree.factors.projection import projection, rig_projection
 from factree.geometry.cameras import MODELS
 from factree.geometry.rotation import QUATERNION_TOLERANCE
 from factree.geometry.spatial import SE3
-from factree.initialize.triangulation import behind_camera
+from factree.initialize.cheirality import behind_camera
 from factree.io.bal import POINT, sparse_sightings
 from factree.io.colmap import binary, text
 from factree.io.colmap.model import (

@@ -17,7 +17,7 @@ from factree.errors import MissingValueError, UnknownVariableError
 from factree.factors.projection import projection
 from factree.geometry.cameras import PinholeCamera, SimplePinholeCamera
 from factree.geometry.spatial import SE3
-from factree.initialize.triangulation import behind_camera
+from factree.initialize.cheirality import behind_camera
 from factree.io.g2o import records
 from factree.io.g2o.builder import Builder
 from factree.io.g2o.conversion import information_of
