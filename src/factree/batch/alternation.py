@@ -195,17 +195,17 @@ def solve_in_rounds(problem: Problem, options: Options, solve: Solver) -> Soluti
             time.perf_counter() - rounds.began - sum(rounds.times.values())
         )
         return Solution(
-            rounds.cost(rounds.values),
-            *outcome,
-            rounds.history,
-            dict(rounds.times),
-            rounds.start,
-            problem,
-            options.threads,
-            None,
-            rounds.values,
-            guess,
-            rounds.linear_solver,
+            cost=rounds.cost(rounds.values),
+            converged=outcome.converged,
+            reason=outcome.reason,
+            history=rounds.history,
+            times=dict(rounds.times),
+            start=rounds.start,
+            problem=problem,
+            threads=options.threads,
+            values=rounds.values,
+            guess=guess,
+            linear_solver=rounds.linear_solver,
         )
 
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,13 +32,19 @@ from factree.nonlinear.chi_square import (
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Iteration
 from factree.nonlinear.sparse_system import Analysis, analyze_problem
-from factree.runtime.arrays import Floats
+from factree.runtime.arrays import Floats, Mask
 
 if TYPE_CHECKING:
     from factree.marginals.covariance import Frame, Marginals
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class _Located(NamedTuple):
+    batch: Batch
+    is_here: Mask  # for each of a handle's factors
+    rows: NDArray[np.intp]  # in the batch, of those that are here
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Solution:
     """The values that a solve found. Later changes to the graph do not affect it."""
 
@@ -51,14 +57,15 @@ class Solution:
     times: Mapping[str, float]
     """Seconds in each phase."""
     start: str
-    """Of the last descent: "guess", "alignment", "relaxation", "growth" or "rejection"."""
+    """Where the last descent began: "guess", "alignment", "relaxation",
+    "growth" or "rejection"."""
     problem: Problem
     threads: int
-    analysis: Analysis | None  # for covariances, if the solve made one
+    analysis: Analysis | None = None  # the symbolic factorisation, which covariances can reuse
     values: Floats
     guess: Floats
     linear_solver: str
-    """The one that was asked for, or that "auto" began with."""
+    """The linear solver that was asked for, or that "auto" began with."""
     rank_count: int = 1
     """If over 1, this is one rank's part of a solve, though its costs are those of the whole."""
     robust: str | None = None
@@ -76,13 +83,13 @@ class Solution:
         return Evaluator(self.problem, self.guess, self.threads).cost()
 
     def as_part(self, rank_count: int, initial_cost: float) -> "Solution":
-        """Marked as one rank's, with the initial cost of them all."""
+        """A copy marked as one rank's part, with the initial cost of the whole problem."""
         part = replace(self, rank_count=rank_count)
         vars(part)["initial_cost"] = initial_cost
         return part
 
     def with_verdict(self) -> "Solution":
-        """Its reason also says so if the residuals fail the chi-square check."""
+        """A copy whose `reason` says why the residuals fail the chi-square check, if they do."""
         if not exceeds_noise(self.problem, self.cost):
             return self
         return self.with_misfit(self.explain_misfit(self.problem, redundancy(self.problem)))
@@ -103,8 +110,8 @@ class Solution:
     def advice_on(self, fit: ChiSquare) -> str:
         """What explains the result of `chi_square`, if it is a failure."""
         if fit.verdict == "too large":
-            holding, _ = measurements(self.problem, self.values)
-            return self.explain_misfit(holding, fit.degrees_of_freedom)
+            active, _ = measurements(self.problem, self.values)
+            return self.explain_misfit(active, fit.degrees_of_freedom)
         is_small = fit.verdict == "too small"
         return "the noise is overstated, and so are the covariances" if is_small else ""
 
@@ -128,10 +135,10 @@ class Solution:
         return notebook_table(self, rows.items())
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what is laid out for this machine."""
-        return {name: value for name, value in vars(self).items() if name != "_marginals"} | {
-            "analysis": None
-        }
+        """Leaves out the factorisations, whose layout is specific to this machine."""
+        state = vars(self) | {"analysis": None}
+        state.pop("_marginals", None)
+        return state
 
     @property
     def factors(self) -> list[Handle]:
@@ -148,17 +155,17 @@ class Solution:
         """The kept loop closures that decide the map, though nothing else corroborates them."""
         return [Handle(batch.group, batch.rows_in_group) for batch in self.uncorroborated_batches]
 
-    def _locate(self, handle: Handle) -> list[tuple[Batch, NDArray[np.bool_], NDArray[np.intp]]]:
-        """Each batch, kept or rejected, with some of a handle's factors: which, and where in it."""
+    def _locate(self, handle: Handle) -> list[_Located]:
+        """A handle's factors, among both the kept batches and the rejected ones."""
         group = require_handle(handle).group
         rows = handle.rows.ravel()
         found = []
         for batch in (*self.problem.batches, *self.rejected_batches):
             if batch.group is group:
-                places = (solved := batch.rows_in_group).searchsorted(rows)
-                if (is_here := solved.take(places, mode="clip") == rows).any():
-                    found.append((batch, is_here, places[is_here]))
-        if sum(len(places) for *_, places in found) < len(rows):
+                positions = (solved := batch.rows_in_group).searchsorted(rows)
+                if (is_here := solved.take(positions, mode="clip") == rows).any():
+                    found.append(_Located(batch, is_here, positions[is_here]))
+        if sum(len(each.rows) for each in found) < len(rows):
             raise HandleError(
                 f"These {handle.name} factors were not all in the graph that was solved."
             )
@@ -167,8 +174,8 @@ class Solution:
     def is_rejected(self, handle: Handle) -> Any:
         """For each factor, whether a robust solve left it out."""
         mask = np.zeros(require_handle(handle).rows.size, np.bool_)
-        for batch, is_here, _ in self._locate(handle):
-            mask[is_here] = batch in self.rejected_batches
+        for each in self._locate(handle):
+            mask[each.is_here] = each.batch in self.rejected_batches
         return mask.reshape(handle.rows.shape)[()]
 
     @cached_property
@@ -245,25 +252,25 @@ class Solution:
             problem, self.values, free_direction_count(problem, self.values, analysis)
         )
 
-    def _for_each(self, handle: Handle, measure: Callable[[Batch], Any], empty: Any) -> Any:
-        """What `measure` gives for each factor, rejected or not. `empty` has its type and shape."""
-        found = np.empty((require_handle(handle).rows.size, *empty.shape[1:]), empty.dtype)
-        for batch, is_here, places in self._locate(handle):
-            found[is_here] = measure(batch.take(places))
-        return found.reshape((*handle.rows.shape, *empty.shape[1:]))[()]
+    def _for_each(
+        self, handle: Handle, measure: Callable[[Batch], Any], dtype: type, *shape: int
+    ) -> Any:
+        """What `measure` gives for each factor, rejected or not: an entry of this shape."""
+        found: Any = np.empty((require_handle(handle).rows.size, *shape), dtype)
+        for each in self._locate(handle):
+            found[each.is_here] = measure(each.batch.take(each.rows))
+        return found.reshape((*handle.rows.shape, *shape))[()]
 
     def _evaluate(self, handle: Handle, output: Output) -> Floats:
         size = 1 if output == "cost" else require_handle(handle).group.key.form.residual.size
         found: Floats = self._for_each(
-            handle, lambda batch: batch.evaluate(self.values, output), np.empty((0, size))
+            handle, lambda batch: batch.evaluate(self.values, output), np.float64, size
         )
         return found
 
     def winners(self, handle: Handle) -> Any:
         """For each max-mixture, the number of its likeliest component."""
-        return self._for_each(
-            handle, lambda batch: Mixtures(batch).winners(self.values), np.empty(0, np.intp)
-        )
+        return self._for_each(handle, lambda batch: Mixtures(batch).winners(self.values), np.intp)
 
     def residuals(self, handle: Handle, *, whitened: bool = False) -> Floats:
         """A row for each factor: what its function returns, or that in standard deviations."""

@@ -29,17 +29,18 @@ def run(search: Search, beginning: Beginning, options: Options) -> Solution:
     def solution(outcome: Outcome, cost: float) -> Solution:
         clock.start("")
         return Solution(
-            cost,
-            *outcome,
-            descent.history,
-            dict(clock.seconds),
-            search.start,
-            problem,
-            options.threads,
-            search.analysis,
-            search.system.values,
-            guess,
-            search.linear_solver,
+            cost=cost,
+            converged=outcome.converged,
+            reason=outcome.reason,
+            history=descent.history,
+            times=dict(clock.seconds),
+            start=search.start,
+            problem=problem,
+            threads=options.threads,
+            analysis=search.analysis,
+            values=search.system.values,
+            guess=guess,
+            linear_solver=search.linear_solver,
         )
 
     try:
