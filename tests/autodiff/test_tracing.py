@@ -1,5 +1,6 @@
 """Users' own factors and types."""
 
+import functools
 import math
 
 import numpy as np
@@ -195,6 +196,15 @@ def test_functions_that_differ_only_in_a_captured_number_get_their_own_code():
         return ft.factor(lambda x: x - amount)
 
     assert [evaluate(shifted(k), [0.0]).item() for k in (1.0, 2.0)] == [-1, -2]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, functools.partial, functools.lru_cache(0)])
+def test_an_attribute_of_a_helper_function_is_read_anew(wrap):
+    helper = wrap(lambda: helper.target)
+    pull = ft.factor(lambda x: x - helper())
+    for target in (1.0, 2.0, 3.0):
+        helper.target = target
+        assert evaluate(pull, [0.0]).item() == -target
 
 
 class Positive(ft.Manifold):

@@ -161,6 +161,9 @@ class Captured:
 
     def _visit(self, value: Any) -> None:
         kind: Any = type(value)
+        is_wrapper = _is_pure_class(kind) and "__wrapped__" in _namespace(value)
+        if is_wrapper or kind in (FunctionType, functools.partial):
+            self._visit_owner(value)  # functions can hold attributes too
         if kind is FunctionType:
             self._visit_function(value)
         elif kind in _PARTS:
@@ -182,7 +185,7 @@ class Captured:
                 self._visit_owner(value)
         elif isinstance(value, _CONTAINERS):
             self._visit_container(value)
-        elif _is_pure_class(kind) and "__wrapped__" in _namespace(value):
+        elif is_wrapper:
             self._waiting.append(value.__wrapped__)
         elif kind.__new__ is object.__new__ or kind is SimpleNamespace:
             self._visit_instance(value)
