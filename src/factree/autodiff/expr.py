@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
+from factree.autodiff.arrays import TracedScalar
 from factree.errors import TraceError
 
 Term: TypeAlias = "Expr | float"
@@ -164,8 +165,8 @@ def sub(a: Term, b: Term) -> Term:
 def mul(a: Term, b: Term) -> Term:
     if _is(a, 0) or _is(b, 0):
         return 0.0
-    (a, a_negative) = _magnitude(a)
-    (b, b_negative) = _magnitude(b)
+    a, a_negative = _magnitude(a)
+    b, b_negative = _magnitude(b)
     a, b = (a, b) if _ordered(a, b) else (b, a)
     product = a if _is(b, 1) else apply("mul", a, b)
     return neg(product) if a_negative != b_negative else product
@@ -176,8 +177,8 @@ def div(a: Term, b: Term) -> Term:
         return a
     if not isinstance(b, Expr) and abs(math.frexp(b)[0]) == 0.5:
         return mul(a, 1 / b)
-    (a, a_negative) = _magnitude(a)
-    (b, b_negative) = _magnitude(b)
+    a, a_negative = _magnitude(a)
+    b, b_negative = _magnitude(b)
     quotient = apply("div", a, b)
     return neg(quotient) if a_negative != b_negative else quotient
 
@@ -226,7 +227,7 @@ def _logical(op: str) -> Callable[..., Any]:
     return lambda self, other: apply(op, condition(self), condition(other))
 
 
-class Expr:
+class Expr(TracedScalar):
     """A number, or a condition, that is known only when the compiled code runs."""
 
     __slots__ = ("index", "op", "operands", "tape")
@@ -288,23 +289,6 @@ class Expr:
         )
 
     __int__ = __index__ = __float__
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        from factree.autodiff.arrays import apply_ufunc
-
-        return apply_ufunc(ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> Any:
-        from factree.autodiff.arrays import apply_function
-
-        return apply_function(function, args, kwargs)
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        # On a plain object array, np.sin calls each element's method `sin`.
-        ufunc = getattr(np, name, None)
-        if not isinstance(ufunc, np.ufunc):
-            raise AttributeError(f"a traced scalar has no attribute {name!r}")
-        return lambda *others: ufunc(self, *others)
 
     def __repr__(self) -> str:
         return f"<traced {self.op}>"
