@@ -166,3 +166,31 @@ def test_misuse_of_a_graph_is_named_and_changes_nothing(misuse, error, words):
     with pytest.raises(error, match=words):
         misuse(graph)
     assert (len(graph.variables), graph.factor_count) == (4, 0)
+
+
+def _with_family():
+    graph = FactorGraph()
+    graph.add_factors([graph.add_variables("w", 2)], [0.5, 0.5])
+    return graph
+
+
+MASKABLE = {
+    "likelihood": lambda a: _with_family().infer({"w[0]": a[1]}),
+    "likelihoods": lambda a: _with_family().infer({"w": a}),
+    "list of likelihoods": lambda a: _with_family().infer({"w": list(a)}),
+    "states": lambda a: _with_family().infer({"w": (a[1] > 1).astype(int)}),
+    "table": lambda a: _with_family().add_factor(["w[0]", "w[1]"], a),
+    "tables": lambda a: _with_family().add_factors([[0, 1]], list(a)),
+    "variables": lambda a: _with_family().add_factors([(a[1] > 1).astype(int)], [1, 2]),
+    "parities": lambda a: _with_family().add_parity([[0], [1]], a[1] > 1),
+    "conditional": lambda a: BayesNet().add("a", 2, a[1]),
+}
+
+
+@pytest.mark.parametrize("use", MASKABLE.values(), ids=MASKABLE)
+def test_masked_entries_are_refused(use):
+    numbers = np.ma.array([[0.2, 0.8], [0.4, 0.6]], mask=False)
+    use(numbers)
+    numbers[1, 0] = np.ma.masked
+    with pytest.raises(ft.InvalidValueError, match=r"masked entry at index (1, )?0"):
+        use(numbers)

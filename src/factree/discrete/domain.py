@@ -17,6 +17,7 @@ from factree.errors import (
     UnknownVariableError,
     VariableTypeError,
 )
+from factree.geometry.checks import require_unmasked
 
 Variable: TypeAlias = str | int | np.integer[Any]  # a name, or a number in order of adding
 Selection: TypeAlias = Variable | Iterable[Any]  # one variable, a family, or several of those
@@ -133,6 +134,7 @@ class Domain:
             return self.families[variables]
         if isinstance(variables, str) or not isinstance(variables, Iterable):
             return np.array(self.number(variables))
+        require_unmasked(variables, "The array of variables")
         if isinstance(variables, np.ndarray) and variables.dtype.kind in "iu":
             for extreme in (variables.min(), variables.max()) if variables.size else ():
                 self.number(extreme)

@@ -10,6 +10,7 @@ from factree.discrete.domain import Domain
 from factree.discrete.junction import FREE
 from factree.discrete.storage import Batch, as_weights
 from factree.errors import ImpossibleEvidenceError, InvalidValueError, ShapeError, VariableTypeError
+from factree.geometry.checks import require_unmasked
 from factree.runtime.arrays import Indices
 
 Evidence: TypeAlias = Mapping[Any, Any] | None
@@ -45,6 +46,7 @@ def parse(domain: Domain, evidence: Evidence) -> Findings:
         members = domain.families[key] if key in domain.families else np.array(domain.number(key))
         size = len(domain.states[members.flat[0]])
         given = value if isinstance(value, np.ndarray) else np.array(value, object)
+        require_unmasked(value, f"The evidence on {key!r}", given.ndim)
         if given.shape == members.shape:
             for member, state in zip(members.ravel().tolist(), given.ravel().tolist(), strict=True):
                 observe(member, state)

@@ -10,6 +10,7 @@ from factree.discrete.model import Model
 from factree.discrete.noisy_max import NoisyMax
 from factree.discrete.storage import EVEN, NOISY_MAX, ODD, Batch, Product, as_weights, table_entries
 from factree.errors import InvalidValueError, ShapeError
+from factree.geometry.checks import require_unmasked
 from factree.runtime.arrays import Indices
 
 
@@ -126,6 +127,7 @@ class FactorGraph(Model):
                 name = self._domain.names[variable]
                 raise ShapeError(f"Parity factors need 2 states, and {name!r} has {size}.")
         parities = np.asarray(odd)
+        require_unmasked(odd, "odd", parities.ndim)
         if parities.shape not in ((), scopes.shape[:-1]) or not np.isin(parities, (0, 1)).all():
             raise InvalidValueError("odd must be True or False, for all factors or for each.")
         offsets = np.where(parities.ravel(), ODD, EVEN) + np.zeros(len(rows), np.int64)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.discrete.noisy_max import NoisyMax
 from factree.errors import InvalidValueError, LimitError
+from factree.geometry.checks import require_unmasked
 from factree.runtime.arrays import Floats, Indices
 from factree.symbolic.graph import Lists
 
@@ -69,6 +70,7 @@ def as_weights(table: ArrayLike, owner: str) -> Floats:
         weights = np.array(table, np.float64, order="C")
     except (TypeError, ValueError, OverflowError):
         raise InvalidValueError(f"{owner} must be a rectangular array of numbers.") from None
+    require_unmasked(table, owner, weights.ndim)
     if weights.size and not (weights.min() >= 0 and weights.max() < math.inf):
         place = np.argwhere(~((weights >= 0) & (weights < math.inf)))[0].tolist()
         raise InvalidValueError(
