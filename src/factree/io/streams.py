@@ -15,9 +15,9 @@ from factree.io.drafts import draft_of
 
 MOST_CHARACTERS = 16 << 30
 LONGEST_LINE = 1 << 20
-# Times a compressed file's size; characters.
-MOST_EXPANSION = 200
-FREE_EXPANSION = 1 << 25
+# These guard against decompression bombs.
+MOST_EXPANSION = 200  # times a compressed file's size
+FREE_EXPANSION = 1 << 25  # characters, to which any file may expand
 _CHUNK = 1 << 20
 
 _COMPRESSORS: dict[str, Callable[..., IO[Any]]] = {
@@ -33,10 +33,16 @@ def plain_suffix(path: Path) -> str:
     return plain.suffix.lower()
 
 
-def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) -> Iterator[bytes]:
+def text_chunks(
+    path: Path,
+    longest_line: int = LONGEST_LINE,
+    readers: int = 1,
+    check_length: Callable[[int], None] = lambda _: None,
+) -> Iterator[bytes]:
     """A UTF-8 text file in pieces of some thousand lines, each line ending in a plain newline.
 
-    `readers` is the count of processes between which the pieces are divided.
+    `readers` is the count of processes between which the pieces are divided. `check_length` is
+    given the count of characters so far, before a line is refused for its length.
     """
     opener = _COMPRESSORS.get(path.suffix.lower(), open)
     total = 0
@@ -65,6 +71,7 @@ def text_chunks(path: Path, longest_line: int = LONGEST_LINE, readers: int = 1) 
                     f"{path}: it expands to over {MOST_EXPANSION} times its size. If it is sound, "
                     "decompress it first."
                 )
+            check_length(total)
             if len(rest) == longest_line:
                 raise LimitError(f"{path}: a line has over {longest_line:,} characters.")
             if total > (most := readers * MOST_CHARACTERS):

@@ -13,8 +13,8 @@ import orjson
 from factree.discrete.domain import repeated
 from factree.errors import FactreeError, FormatError, LimitError
 from factree.io.streams import text_chunks
+from factree.runtime import host
 from factree.runtime.arrays import Floats
-from factree.runtime.host import memory_bytes, require_memory
 
 Place: TypeAlias = Any  # an offset into the text, or what a subclass of Source can turn into one
 
@@ -45,14 +45,15 @@ def spelt(numbers: list[int] | Floats, separator: str) -> str:
 class Source:
     def __init__(self, path: Path) -> None:
         self.path = path
-        chunks = []
-        length = 0
-        longest_line = min(MOST_BYTES, memory_bytes() // _BYTES_PER_CHARACTER)  # a table may be one
-        for chunk in text_chunks(path, longest_line):
-            chunks.append(chunk)
-            if (length := length + len(chunk)) > MOST_BYTES:
+
+        def check_length(length: int) -> None:
+            if length > MOST_BYTES:
                 raise LimitError(f"{path}: it holds over {MOST_BYTES >> 30} GiB of text.")
-            require_memory(_BYTES_PER_CHARACTER * length, f"{path}: reading it")
+            host.require_memory(_BYTES_PER_CHARACTER * length, f"{path}: reading it")
+
+        # A table may be one line, which is read only until it is clear that it does not fit.
+        longest_line = min(MOST_BYTES, host.memory_bytes() // _BYTES_PER_CHARACTER) + 1
+        chunks = text_chunks(path, longest_line, check_length=check_length)
         self.text = b"".join(chunks).decode(errors="replace")
         if not self.text or self.text.isspace():
             raise self.error(0, "the file is empty.")
