@@ -176,6 +176,11 @@ def test_pickles_compression_and_later_versions_are_refused(tmp_path):
         ft.load(path)
 
 
+def test_a_checkpoint_is_not_taken_for_a_saved_file():
+    with pytest.raises(ft.FormatError, match=r"checkpoint=\.\.\.\) wrote it"):
+        ft.load(KEPT.parent / "saved_checkpoints" / "version-1.npz")
+
+
 def test_the_other_formats_verbs_point_to_save_and_load(tmp_path):
     with pytest.raises(ft.FormatError, match=r"ft\.save writes"):
         ft.write(tmp_path / "run.ft", ft.Graph())

@@ -1,6 +1,6 @@
 """What the writers take for granted of a graph's source, which an edited archive may not have.
 
-A check fails with any exception of `archive.DAMAGE`.
+A check may fail with any exception that the container takes for damage.
 """
 
 from collections import deque
@@ -12,14 +12,10 @@ import numpy as np
 from factree.core.mixture import Mixtures, is_mixture
 from factree.core.problem import Batch
 from factree.factors.projection import DEPTHS
+from factree.io.archive.container import require
 from factree.io.g2o import records
 from factree.io.streams import MOST_CHARACTERS
 from factree.io.text.tagged import Syntax, Table
-
-
-def require(is_sound: object, what: str) -> None:
-    if not is_sound:
-        raise ValueError(f"{what} is malformed")
 
 
 def _is_array(item: Any, kind: Any, *shape: int | None) -> bool:

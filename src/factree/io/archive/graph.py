@@ -22,7 +22,8 @@ from factree.core.wrapping import WrappingKind
 from factree.errors import FormatError
 from factree.geometry.manifold import LieGroup
 from factree.io.archive.catalog import Catalog, name_of, space_name
-from factree.io.archive.checks import check_records, check_source, require
+from factree.io.archive.checks import check_records, check_source
+from factree.io.archive.container import require
 from factree.io.archive.source import describe_source, restore_source
 from factree.runtime.arrays import Floats
 
@@ -278,10 +279,8 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         handle = graph.add(factors)
         if len(removed := arrays[f"{prefix}.removed"]):
             graph.remove(handle[removed])
-    graph.notes, graph.source = (
-        list(description["notes"]),
-        restore_source(description["source"], graph, arrays),
-    )
+    graph.notes = list(description["notes"])
+    graph.source = restore_source(description["source"], graph, arrays)
     require(all(isinstance(note, str) for note in graph.notes), "a note")
     check_source(graph.source)
     for batch in Problem.of(graph, with_removed=True).batches:

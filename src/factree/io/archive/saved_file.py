@@ -1,58 +1,32 @@
-"""factree's own file format: a NumPy .npz of plain arrays, one of which is JSON about the others.
+"""What `ft.save` writes: a graph, a solution or a smoother.
 
-Nothing in it is code. Factors, types and losses are stored by name.
+Factors, types and losses are stored by name, and never as code.
 """
 
-import io
-import json
-import struct
-import tokenize
-import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.batch.solution import Solution
 from factree.core.graph import Graph
 from factree.core.problem import Batch, Problem
 from factree.core.rebuild import add_factors, graph_from
-from factree.errors import FactreeError, FormatError, LimitError, VariableTypeError
+from factree.errors import VariableTypeError
 from factree.io.archive.catalog import Catalog
-from factree.io.archive.checks import require
+from factree.io.archive.container import SAVED_FILE, require
 from factree.io.archive.graph import Arrays, describe_graph, restore_graph
-from factree.io.streams import replacing
-from factree.nonlinear.minimizer import Iteration
+from factree.io.archive.history import history_from, history_rows
 from factree.runtime import host
-from factree.runtime.arrays import Floats
-
-VERSION = 2
-
-DAMAGE = (
-    zipfile.BadZipFile,
-    EOFError,
-    LookupError,
-    TypeError,
-    ValueError,
-    ArithmeticError,
-    AttributeError,
-    ImportError,
-    RuntimeError,
-    SyntaxError,
-    struct.error,
-    tokenize.TokenError,
-)
-"""What reading a damaged file may raise."""
 
 
 def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
     arrays = {
         "values": solution.values,
         "guess": solution.guess,
-        "history": np.array(solution.history, np.float64).reshape(-1, 5),
+        "history": history_rows(solution.history),
     }
     names = "cost", "converged", "reason", "times", "start", "linear_solver"
     numbers = {name: getattr(solution, name) for name in names}
@@ -77,14 +51,6 @@ def _some_of(problem: Problem, run: int, rows: list[int]) -> Batch:
     is_listed = np.isin(np.arange(problem.batches[run].count), rows)
     require(0 < is_listed.sum() == len(rows), "its list of uncorroborated closures")
     return problem.batches[run].take(np.flatnonzero(is_listed))
-
-
-def history_from(rows: Floats) -> list[Iteration]:
-    require(np.array_equal(rows[:, 0], np.arange(len(rows)) + 1), "its history")
-    return [
-        Iteration(int(n), cost, promised, bool(taken), seconds)
-        for n, cost, promised, taken, seconds in rows.tolist()
-    ]
 
 
 def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Solution:
@@ -124,10 +90,12 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
 def save(path: Path, item: object) -> None:
     if isinstance(item, Graph):
         kind = "graph"
-        (graph, arrays, numbers) = (item, Arrays(), dict[str, Any]())
+        graph = item
+        arrays = Arrays()
+        numbers = dict[str, Any]()
     elif isinstance(item, Solution):
         kind = "solution"
-        (graph, arrays, numbers) = _solution_parts(item)
+        graph, arrays, numbers = _solution_parts(item)
     else:
         from factree.incremental.persistence import freeze
         from factree.incremental.smoother import Smoother
@@ -137,65 +105,21 @@ def save(path: Path, item: object) -> None:
                 f"Only a graph, solution or smoother is saved, not {type(item).__name__}."
             )
         kind = "smoother"
-        (graph, arrays, numbers) = freeze(item)
-    header = {
-        "format": "factree",
-        "version": VERSION,
-        "kind": kind,
-        "graph": describe_graph(graph, arrays),
-        kind + "_numbers": numbers,
-    }
-    text = json.dumps(header, default=np.generic.item).encode()
-    with replacing(path, compress=False) as stream:
-        np.savez(stream, allow_pickle=False, header=np.frombuffer(text, np.uint8), **arrays)
-
-
-def arrays_in(path: Path) -> Iterator[tuple[str, NDArray[Any]]]:
-    """One at a time, with their names. They are stored as they are, so none exceeds the file."""
-    with zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        if any(member.compress_type for member in members):
-            raise LimitError(f"{path}: it is compressed, which a factree file never is.")
-        size = path.stat().st_size
-        require(sum(member.file_size for member in members) <= size, "its list of arrays")
-        for member in members:
-            require(0 <= member.header_offset < size, "its list of arrays")
-            # Read whole, so that its checksum is checked before any of it is believed.
-            stream = io.BytesIO(archive.read(member))
-            np.lib.format.read_magic(stream)
-            shape, is_fortran, kind = np.lib.format.read_array_header_1_0(stream)
-            if kind.hasobject:
-                raise ValueError("it holds a pickle")
-            array = np.frombuffer(stream.getbuffer()[stream.tell() :], kind)
-            array = array.reshape(shape, order="F" if is_fortran else "C")
-            yield member.filename.removesuffix(".npy"), array
+        graph, arrays, numbers = freeze(item)
+    header = {"kind": kind, "graph": describe_graph(graph, arrays), f"{kind}_numbers": numbers}
+    SAVED_FILE.write(path, header, arrays.items())
 
 
 def load(path: Path, own: Iterable[Any]) -> Any:
     catalog = Catalog(own)
     host.require_memory(2 * path.stat().st_size, f"{path}: loading it")
-    try:
-        arrays = dict(arrays_in(path))
-        header = json.loads(arrays["header"].tobytes())
-        if header["version"] > VERSION:
-            raise FormatError(
-                f"It is of format version {header['version']}, from a later factree; "
-                f"this one reads up to {VERSION}."
-            )
+    with SAVED_FILE.reading(path) as (header, stored):
+        arrays = dict(stored)
         graph = restore_graph(header["graph"], arrays, catalog)
-        kind = header["kind"]
-        if kind == "graph":
+        if header["kind"] == "graph":
             return graph
-        if kind == "solution":
+        if header["kind"] == "solution":
             return _solution_from(graph, arrays, header["solution_numbers"])
         from factree.incremental.persistence import thaw
 
         return thaw(graph, arrays, header["smoother_numbers"])
-    except LimitError:
-        raise
-    except FactreeError as error:
-        raise FormatError(f"{path}: {error}") from None
-    except DAMAGE as error:
-        raise FormatError(
-            f"{path}: it is damaged, or was not written by ft.save ({error!s:.200})."
-        ) from None
