@@ -1,6 +1,7 @@
 """Bundler's version 0.3 files, whose cameras are BAL's with a rotation matrix."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,11 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.file_source import FileSource, own_source
 from factree.core.graph import Graph
 from factree.core.problem import Problem
+from factree.core.variables import MOST_VARIABLES
 from factree.errors import FactreeError, FormatError
 from factree.geometry.rotation import SO3
-from factree.io.bal import Bundle, header
+from factree.io.bundle import Bundle
+from factree.io.options import ReadOptions
 from factree.io.streams import replacing
 from factree.io.text.plain import (
     Numbers,
@@ -117,11 +121,14 @@ def _piece(numbers: Numbers, starts: NDArray[np.intp], first_id: int, cameras: F
 
 def read_pieces(path: Path, chunks: Iterable[bytes]) -> Iterator[Any]:
     """The cameras, and then at least one `Piece`."""
-    numbers = read_numbers(path, [])
     rest = iter(chunks)
+    head = next(rest, b"")
+    if re.match(rb"\s*# Bundle file v(?!0\.3\s)", head):
+        raise FormatError(f"{path}:1: of Bundler's formats, only v0.3 is read.")
+    numbers = read_numbers(path, [head])
     while len(numbers.values) < 2 and (longer := _extended(numbers, 0, rest)):
         numbers = longer
-    camera_count, count = header(numbers, 2)
+    camera_count, count = numbers.leading_counts(2, MOST_VARIABLES)
     at = 2 + _CAMERA_SIZE * camera_count
     done = 0
     while len(numbers.values) < at:
@@ -146,7 +153,11 @@ def read_pieces(path: Path, chunks: Iterable[bytes]) -> Iterator[Any]:
 
 
 def graph_of(
-    path: Path, cameras: Floats, pieces: Iterable[Piece], processes: Processes = ALONE
+    path: Path,
+    cameras: Floats,
+    pieces: Iterable[Piece],
+    processes: Processes = ALONE,
+    shares: list[int] | None = None,
 ) -> Graph:
     ids, points, colours, lengths, observers, keys, pixels = map(
         np.concatenate, zip(*pieces, strict=True)
@@ -155,11 +166,11 @@ def graph_of(
         raise FormatError(f"{path}: it holds no observation.")
     bundle = Bundle(cameras, points, observers, np.arange(len(points)).repeat(lengths), pixels)
     graph = bundle.graph(ids, processes)
-    graph.source = Source(colours, keys)
+    graph.source = Source(colours, keys, shares=shares)
     return graph
 
 
-def read_bundler(path: Path, chunks: Iterable[bytes]) -> Graph:
+def read_bundler(path: Path, chunks: Iterable[bytes], _: ReadOptions) -> Graph:
     pieces = read_pieces(path, chunks)
     return graph_of(path, next(pieces), pieces)
 
@@ -171,7 +182,7 @@ def head_text(cameras: Floats, point_count: int) -> Iterator[bytes]:
     yield from lines_of(np.hstack([cameras[:, 6:], matrices, cameras[:, 3:6]]).reshape(-1, 3))
 
 
-def source_for(problem: Problem, bundle: Bundle, read: Source | None, notes: list[str]) -> Source:
+def _source_for(problem: Problem, bundle: Bundle, read: Source | None, notes: list[str]) -> Source:
     """The colours and keys that were read, as far as they still apply, less any removed ones."""
     (batch, *others) = problem.batches
     count = len(bundle.points)
@@ -196,7 +207,14 @@ def point_texts(bundle: Bundle, source: Source) -> Iterator[bytes]:
         yield b"%s\n%s\n%s\n" % (place, colour, track)
 
 
-def write_bundler(path: Path, bundle: Bundle, source: Source) -> None:
+def write_bundler(path: Path, problem: Problem, source: FileSource | None) -> list[str]:
+    from factree.io import scene  # which takes long to import, and reading does not need
+
+    notes: list[str] = []
+    own = own_source(source, Source, notes)
+    bundle = scene.bundle_of(problem, "Bundler", notes)
+    own = _source_for(problem, bundle, own, notes)
     with replacing(path) as stream:
         stream.writelines(head_text(bundle.cameras, len(bundle.points)))
-        stream.writelines(point_texts(bundle, source))
+        stream.writelines(point_texts(bundle, own))
+    return notes + scene.fixes_lost(problem) + scene.weights_lost(problem)

@@ -12,12 +12,11 @@ from factree.errors import FormatError
 from factree.factors.projection import bal_projection, projection, projections, rig_projection
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
-from factree.io.bal import Bundle
+from factree.io.bundle import Bundle
 from factree.io.g2o.conversion import information_of
 from factree.runtime.arrays import Floats
 
 IDS_LOST = "The ids are not carried: cameras and points are numbered from 0."
-FIXED_LOST = "Which values are fixed is not carried."
 
 _PLAIN_MODELS = "SIMPLE_PINHOLE", "PINHOLE", "SIMPLE_RADIAL", "RADIAL", "OPENCV", "FULL_OPENCV"
 
@@ -64,6 +63,10 @@ def checked_projections(problem: Problem, name: str) -> tuple[list[Batch], Famil
 def pixels_of(batches: list[Batch]) -> Floats:
     columns = (np.broadcast_to(b.columns[len(b.families) - 1], (b.count, 2)) for b in batches)
     return np.concatenate(list(columns))
+
+
+def fixes_lost(problem: Problem) -> list[str]:
+    return ["Which values are fixed is not carried."] if problem.pinned().any() else []
 
 
 def weights_lost(problem: Problem) -> list[str]:

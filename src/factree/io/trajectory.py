@@ -1,5 +1,6 @@
 """Writes poses as TUM's benchmark and KITTI's odometry benchmark take them."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.file_source import FileSource
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FormatError, InvalidValueError, ShapeError, VariableTypeError
@@ -112,7 +114,7 @@ def _poses_of(problem: Problem) -> tuple[NDArray[Any], Any]:
     return family.table.ids[: family.count], family.space.from_rows(family.rows_in(problem.values))
 
 
-def write_graph_poses(path: Path, problem: Problem, format: str) -> list[str]:
+def _write_graph(path: Path, problem: Problem, _: FileSource | None, format: str) -> list[str]:
     """By ascending id, with the ids as times. Returns what was not carried."""
     ids, values = _poses_of(problem)
     order = np.argsort(ids, kind="stable")
@@ -124,3 +126,7 @@ def write_graph_poses(path: Path, problem: Problem, format: str) -> list[str]:
         rounded = " A reader that takes them as doubles will round them." * bool(ids.max() > 2**53)
         notes.append(f"Their ids stand for times.{rounded}")
     return notes
+
+
+write_tum = functools.partial(_write_graph, format="tum")
+write_kitti = functools.partial(_write_graph, format="kitti")

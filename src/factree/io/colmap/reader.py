@@ -1,6 +1,6 @@
 """Builds a graph from a COLMAP model."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ from factree.geometry.cameras import MODELS
 from factree.geometry.rotation import QUATERNION_TOLERANCE
 from factree.geometry.spatial import SE3
 from factree.initialize.cheirality import behind_camera
-from factree.io.bal import POINT, sparse_sightings
+from factree.io.bundle import POINT, notes_on_underobserved
 from factree.io.colmap import binary, text
 from factree.io.colmap.model import (
     CAMERA_SENSOR,
@@ -32,6 +32,7 @@ from factree.io.colmap.model import (
     poses_of,
 )
 from factree.io.colmap.replacement import finish_replacement
+from factree.io.options import ReadOptions
 from factree.linear.schur.processes import ALONE, Processes
 from factree.runtime.arrays import Floats
 
@@ -190,7 +191,9 @@ def _observations(
         graph.notes.append(
             f"{strays:,} features name a point but are in no track. Is points3D cut short?"
         )
-    graph.notes += sparse_sightings(rows, len(model.images), point_rows, len(points), processes)
+    graph.notes += notes_on_underobserved(
+        rows, len(model.images), point_rows, len(points), processes
+    )
     return rows, ids, pixels
 
 
@@ -213,7 +216,7 @@ def find_model(path: Path) -> tuple[Path, bool]:
     )
 
 
-def read_colmap(path: Path) -> Graph:
+def read_colmap(path: Path, _chunks: Iterable[bytes], _: ReadOptions) -> Graph:
     folder, is_binary = find_model(path)
     files = binary if is_binary else text
     cameras = files.read_cameras(folder)
@@ -222,7 +225,13 @@ def read_colmap(path: Path) -> Graph:
     return graph_of(Model(cameras, images, *points, *files.read_rigs(folder)), folder, is_binary)
 
 
-def graph_of(model: Model, folder: Path, is_binary: bool, processes: Processes = ALONE) -> Graph:
+def graph_of(
+    model: Model,
+    folder: Path,
+    is_binary: bool,
+    processes: Processes = ALONE,
+    shares: list[int] | None = None,
+) -> Graph:
     graph = Graph()
     camera_ids = np.array([image.camera_id for image in model.images], np.uint64)
     camera_rows = _rows(
@@ -266,5 +275,6 @@ def graph_of(model: Model, folder: Path, is_binary: bool, processes: Processes =
         entries,
         is_left_out,
         Problem.of(graph).values,
+        shares=shares,
     )
     return graph

@@ -1,24 +1,26 @@
 """Writes a COLMAP model: the one that was read, with new values, or one made from a scene."""
 
 import errno
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.file_source import FileSource, own_source
 from factree.core.problem import Batch, Problem
 from factree.core.variables import Keys
 from factree.errors import FormatError
 from factree.factors.projection import DEPTHS
-from factree.io.bal import POINT
+from factree.io.bundle import POINT
 from factree.io.colmap import model as files
 from factree.io.colmap.binary import binary_files
 from factree.io.colmap.model import CAMERA_SENSOR, NO_POINT, CameraEntry, Image, Model, motions_of
 from factree.io.colmap.reader import OFFSET, PARTS, POSE, Source, all_features, feature_places
 from factree.io.colmap.replacement import replace_files
 from factree.io.colmap.text import text_files
-from factree.io.scene import Scene
+from factree.io.scene import Scene, fixes_lost, scene_of, weights_lost
 from factree.io.text.plain import ranks_within
 from factree.runtime.arrays import Floats
 
@@ -136,7 +138,7 @@ def _with_entries(
     return model._replace(images=images, points=points, tracks=model.tracks[is_kept])
 
 
-def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
+def _new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     notes.append("COLMAP's image names, image sizes and colours are made up.")
     labels = [scene.image_ids, scene.camera_ids, scene.point_ids]
     for index, (what, end) in enumerate(
@@ -186,7 +188,7 @@ def new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
     )
 
 
-def check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
+def _check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
     """Refuse a folder in which COLMAP would mix a new model's files with others."""
     names = {part + (".bin" if is_binary else ".txt") for part in PARTS[: 5 if has_rigs else 3]}
     if folder.exists() and not folder.is_dir():
@@ -199,7 +201,30 @@ def check_folder(folder: Path, is_binary: bool, *, has_rigs: bool) -> None:
         )
 
 
-def write_colmap(folder: Path, model: Model, is_binary: bool) -> None:
+def choose_encoding(folder: Path, source: FileSource | None, format: str) -> str:
+    """Plain "colmap" is binary, unless the model was read from text. Checks the folder too."""
+    own = source if isinstance(source, Source) else None
+    if format == "colmap":
+        format = "colmap-text" if own and not own.is_binary else "colmap-binary"
+    has_rigs = own is not None and own.model.rigs is not None
+    _check_folder(folder, format == "colmap-binary", has_rigs=has_rigs)
+    return format
+
+
+def _write(
+    folder: Path, problem: Problem, source: FileSource | None, *, is_binary: bool
+) -> list[str]:
+    notes: list[str] = []
+    if own := own_source(source, Source, notes):
+        model = updated_model(own, problem, notes)
+    else:
+        model = _new_model(scene_of(problem, "COLMAP", notes), problem, notes)
+        notes += fixes_lost(problem)
     if any(image.indices is not None for image in model.images):
         raise FormatError(f"{folder}: this graph is one rank's part of a model. Pass comm= too.")
     replace_files(folder, binary_files(model) if is_binary else text_files(model))
+    return notes + weights_lost(problem)
+
+
+write_text = functools.partial(_write, is_binary=False)
+write_binary = functools.partial(_write, is_binary=True)

@@ -56,13 +56,13 @@ class Builder:
         self.tables = tables
         self.repair_information = repair_information
         self.graph = Graph()
-        self.graph.source = Source(dialect, {}, None, inverts_views=False)
+        self.graph.source = self.source = Source(dialect, {}, None, inverts_views=False)
 
     def remember(self, **fields: Any) -> None:
-        self.graph.source = self.graph.source._replace(**fields)
+        self.graph.source = self.source = self.source._replace(**fields)
 
     def carry(self, table: Table) -> None:
-        self.remember(tables=(*self.graph.source.tables, table))
+        self.remember(tables=(*self.source.tables, table))
 
     def error(self, table: Table, row: Any, complaint: str) -> FormatError:
         return FormatError(f"{self.path}:{table.lines[row]}: {complaint}")
@@ -111,7 +111,7 @@ class Builder:
             self.locating(table, lambda part: records.XYZ_XYZW.read(part.numbers[:, :7]))
         if table.tag == records.OFFSET_TAG:
             numbers = map(tuple, table.numbers.tolist())
-            self.graph.source.offsets.update(zip(table.ids[:, 0].tolist(), numbers, strict=True))
+            self.source.offsets.update(zip(table.ids[:, 0].tolist(), numbers, strict=True))
         else:
             self.carry(table.take(np.unique(table.ids, return_index=True)[1]))
 
@@ -185,7 +185,7 @@ class Builder:
         keys = [self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)]
         measured = self.locating(table, lambda part: edge.encoding.read(part.numbers[:, :width]))
         if edge.pose_tag == records.VIEW_TAG and edge.encoding is records.XYZ_XYZW:
-            measured = measured.inverse() if self.graph.source.inverts_views else measured
+            measured = measured.inverse() if self.source.inverts_views else measured
         data: list[Any] = []
         for lookup in edge.lookups:
             numbers = self.look_up(table, lookup)
@@ -209,7 +209,7 @@ class Builder:
         kept = [np.ascontiguousarray(table.numbers[:, : edge.encoding.width]), triangles]
         if edge.parameter_count:
             kept.append(_distinct(table.ids[:, -edge.parameter_count :]))
-        if self.graph.source.dialect == "gtsam" and kind in (g2o.edge_se2, g2o.edge_se3):
+        if self.source.dialect == "gtsam" and kind in (g2o.edge_se2, g2o.edge_se3):
             kind = motion.between
         if edge.isotropic_kind is not None and _is_isotropic(triangles):
             kind = edge.isotropic_kind

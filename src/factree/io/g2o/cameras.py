@@ -101,22 +101,22 @@ def choose_release(builder: Builder, dialect: str | None) -> None:
     builder.remember(inverts_views=inverts)
 
 
-def _add_cameras(graph: Graph, table: Table, is_only_kind: bool) -> Variables:
+def _add_cameras(builder: Builder, table: Table, is_only_kind: bool) -> Variables:
     """From either record that holds intrinsics, whose last number is a stereo baseline."""
     kind = SimplePinholeCamera if table.tag == LENS_TAG else PinholeCamera
     family = Variables("camera" if is_only_kind else f"camera_{kind.model.lower()}", kind)
     keys = family[table.ids[:, 0]]
-    graph.set(keys, table.numbers[:, -1 - kind.size : -1])
-    graph.fix(keys)
+    builder.graph.set(keys, table.numbers[:, -1 - kind.size : -1])
+    builder.graph.fix(keys)
     baselines = tuple(zip(keys.ids.tolist(), table.numbers[:, -1].tolist(), strict=True))
-    graph.source = graph.source._replace(baselines=graph.source.baselines + baselines)
+    builder.remember(baselines=builder.source.baselines + baselines)
     return family
 
 
 def add_projections(builder: Builder) -> None:
     graph = builder.graph
     holders = [table for table in builder.tables if table.tag in _INTRINSICS.values()]
-    families = {table.tag: _add_cameras(graph, table, len(holders) == 1) for table in holders}
+    families = {table.tag: _add_cameras(builder, table, len(holders) == 1) for table in holders}
     for table in (table for table in builder.tables if table.tag in _INTRINSICS):
         edge = EDGES[table.tag]
         noise, _ = builder.weights(table, edge)

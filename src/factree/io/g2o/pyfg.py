@@ -17,6 +17,7 @@ from factree.io.anchors import anchor
 from factree.io.g2o import records
 from factree.io.g2o.builder import Builder
 from factree.io.g2o.records import EDGE_TIMES, EDGES, POINT, POSE, POSE_TIMES, RANGE_TAG, VERTICES
+from factree.io.options import ReadOptions
 from factree.io.text.tagged import NAME_SHIFT, NAMED, Grammar, Syntax, Table, merged, read_tables
 
 ROBOT_STRIDE = 10_000_000  # B12 is pose 10,000,012, and the ids of all robots fit g2o's int
@@ -111,8 +112,8 @@ def _add_ranges(builder: Builder, table: Table) -> None:
         builder.add(own, factors, [own.numbers[:, 1:].copy()])
 
 
-def read_pyfg(path: Path, chunks: Iterable[bytes], skip_unknown: bool) -> Graph:
-    tables, _, _, notes = read_tables(path, chunks, _GRAMMAR, skip_unknown)
+def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Graph:
+    tables, _, _, notes = read_tables(path, chunks, _GRAMMAR, options.skip_unknown)
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
     translated: list[Table] = []

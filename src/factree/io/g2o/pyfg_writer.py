@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from factree.core.file_source import FileSource, own_source
 from factree.core.problem import Batch, Family, Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FormatError
@@ -23,7 +24,7 @@ from factree.io.g2o.records import (
     Source,
 )
 from factree.io.g2o.writer import with_every_value
-from factree.io.scene import FIXED_LOST
+from factree.io.scene import fixes_lost
 from factree.io.streams import replacing
 from factree.io.text.plain import rows_as_text
 from factree.runtime.arrays import Floats
@@ -118,17 +119,18 @@ def _lines(tag: str, *columns: list[bytes]) -> Iterator[bytes]:
     return (b" ".join([tag.encode(), *words]) + b"\n" for words in zip(*columns, strict=True))
 
 
-def write_pyfg(path: Path, problem: Problem, source: Source | None) -> list[str]:
+def write_pyfg(path: Path, problem: Problem, source: FileSource | None) -> list[str]:
     """Returns what was not carried."""
     families = [family for family in problem.families.values() if family.count]
     roles = [_vertex_record(family)[1] for family in families]
     if len(set(roles)) < len(roles):
         raise FormatError("PyFactorGraph holds one family of poses and one of points.")
-    notes = [FIXED_LOST] * bool(problem.pinned().any())
-    if source is not None and source.format != "pyfg":
-        notes += source.extras()
+    notes = fixes_lost(problem)
+    own = own_source(source, Source, notes)
+    if own is not None and own.format != "pyfg":
+        notes += own.extras()
     writer = _Writer(
-        with_every_value(problem, "PyFactorGraph", notes), source or Source("g2o", {}, None)
+        with_every_value(problem, "PyFactorGraph", notes), own or Source("g2o", {}, None)
     )
     families.sort(key=lambda family: _vertex_record(family)[1] != POSE)  # it needs a pose first
     parts = [*map(writer.vertices, families), *map(writer.edges, problem.batches)]

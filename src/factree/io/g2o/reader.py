@@ -11,6 +11,7 @@ from factree.io.anchors import anchor
 from factree.io.g2o import hypotheses, legacy, records, variants
 from factree.io.g2o.builder import Builder
 from factree.io.g2o.records import EDGES, VERTICES
+from factree.io.options import ReadOptions
 from factree.io.text.tagged import Grammar, Table, merged, read_tables
 
 _SYNTAXES = {**records.SYNTAXES, **variants.SYNTAXES, **legacy.SYNTAXES}
@@ -83,17 +84,13 @@ def _tables(
     return tables, notes + choices, tuple(ignored)
 
 
-def read_g2o(
-    path: Path,
-    chunks: Iterable[bytes],
-    dialect: str | None,
-    skip_unknown: bool,
-    repair_information: bool,
-) -> Graph:
+def read_g2o(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Graph:
+    dialect = options.dialect
     if dialect not in (None, *(known := get_args(Dialect))):
         raise InvalidValueError(f"The dialect must be one of {', '.join(known)}, not {dialect!r}.")
-    tables, notes, sensor_tags = _tables(path, chunks, dialect, skip_unknown)
-    builder = Builder(path, tables, "gtsam" if dialect == "gtsam" else "g2o", repair_information)
+    tables, notes, sensor_tags = _tables(path, chunks, dialect, options.skip_unknown)
+    meaning = "gtsam" if dialect == "gtsam" else "g2o"
+    builder = Builder(path, tables, meaning, options.repair_information)
     builder.graph.notes += notes
     builder.remember(sensor_tags=sensor_tags)
     builder.add_variables()

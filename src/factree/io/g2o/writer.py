@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.file_source import FileSource, own_source
 from factree.core.mixture import Mixtures, is_mixture
 from factree.core.problem import Batch, Family, Problem
 from factree.core.switch import without_switches
@@ -15,6 +16,7 @@ from factree.core.table import FIXED, HAS_VALUE
 from factree.core.variables import Ids
 from factree.errors import FormatError, MissingValueError
 from factree.factors import landmarks
+from factree.factors.projection import DEPTHS
 from factree.geometry.spaces import SCALAR
 from factree.initialize.guesses import completed
 from factree.io.g2o import conversion, records
@@ -284,9 +286,15 @@ def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
             yield part.text(slice(start, start + _LINES_AT_ONCE))
 
 
-def write_g2o(path: Path, problem: Problem, source: Source | None) -> list[str]:
+def write_g2o(path: Path, problem: Problem, source: FileSource | None) -> list[str]:
     """Returns what was changed for g2o, and what it will not load."""
-    writer = _Writer(problem, source or Source("g2o", {}, None))
+    if any(batch.form.residual.kind in DEPTHS for batch in problem.batches):
+        from factree.io.g2o.cameras import write_cameras
+
+        notes: list[str] = []
+        write_cameras(path, problem, own_source(source, Source, notes), notes)
+        return notes
+    writer = _Writer(problem, source if isinstance(source, Source) else Source("g2o", {}, None))
     edges = [writer.edges(batch) for batch in problem.batches]
     head = [*writer.parameters(), *(p for family in writer.ids for p in writer.vertices(family))]
     chunks = itertools.chain(

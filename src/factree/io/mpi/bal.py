@@ -1,6 +1,7 @@
 """BAL files, whose text the ranks parse and format side by side."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,154 +13,85 @@ from factree.backends.mpi.machines import RankProcesses
 from factree.backends.mpi.part import ids_of
 from factree.backends.mpi.ranks import Ranks
 from factree.backends.mpi.routes import Route, dealt, even_cuts, route_in_order
-from factree.core.factor import Origin
 from factree.core.graph import Graph
-from factree.core.noise import Noise
 from factree.core.problem import Batch, Family, Problem
 from factree.core.variables import MOST_VARIABLES
 from factree.errors import FormatError
 from factree.factors.projection import bal_projection
 from factree.io import bal, scene
-from factree.io.bal import CAMERA, POINT
+from factree.io.bundle import CAMERA, POINT, Bundle
 from factree.io.mpi.joining import write_joined
-from factree.io.text.plain import Numbers, lines_of, read_numbers
-from factree.runtime.arrays import Floats
-
-_WIDEST_RECORD = 9
+from factree.io.text.plain import read_numbers
 
 
-def _pieces(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Iterator[tuple[Numbers, range]]:
-    """This rank's pieces, with their places among the file's numbers.
-
-    Each has some earlier numbers in front, so that the records that end in it are whole.
-    """
+def _pieces(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Iterator[bal.Piece]:
+    """This rank's pieces of the file, of which the first is empty in case it gets no other."""
+    yield bal.Piece(read_numbers(path, []), range(0))
     line = 1
-    count = 0
-    tail = np.empty(0)
+    position = 0
+    earlier = np.empty(0)
     for text in dealt(ranks, chunks):
         lines = ranks.gather(text.count(b"\n"))
         numbers = read_numbers(path, [text], line + sum(lines[: ranks.rank]))
         line += sum(lines)
-        ends = ranks.gather((len(numbers.values), numbers.values[-_WIDEST_RECORD:]))
+        ends = ranks.gather((len(numbers.values), numbers.values[-bal.LONGEST_RECORD :]))
         for rank, (length, last) in enumerate(ends):
             if rank == ranks.rank and length:
-                values = np.append(tail, numbers.values)
-                line_ends = numbers.line_ends + len(tail)
-                yield (
-                    numbers._replace(values=values, line_ends=line_ends),
-                    range(count, count + length),
+                extended = numbers._replace(
+                    values=np.append(earlier, numbers.values),
+                    line_ends=numbers.line_ends + len(earlier),
                 )
-            count = count + length
-            tail = np.append(tail, last)[-_WIDEST_RECORD:]
+                yield bal.Piece(extended, range(position, position + length))
+            position += length
+            earlier = np.append(earlier, last)[-bal.LONGEST_RECORD :]
 
 
-class _Records:
-    """Those that end in this rank's pieces, as lists of arrays by the name of the column."""
-
-    def __init__(self, counts: list[int]) -> None:
-        self._counts = counts
-        self.found = 0
-        self.last_line = 0
-        self.fault: FormatError | None = None
-        self._columns: dict[str, list[NDArray[Any]]] = {}
-
-    def _keep(self, **columns: NDArray[Any]) -> None:
-        for name, column in columns.items():
-            self._columns.setdefault(name, []).append(column)
-
-    def column(self, name: str) -> NDArray[Any]:
-        if len(pieces := self._columns[name]) > 1:
-            pieces[:] = [np.concatenate(pieces)]
-        return pieces[0]
-
-    def pop(self, name: str) -> NDArray[Any]:
-        column = self.column(name)
-        del self._columns[name]
-        return column
-
-    def add(self, numbers: Numbers, places: range) -> None:
-        (cameras, points, count) = self._counts
-        offset = places.stop - len(numbers.values)
-        self.found += len(places)
-        if places and places.start <= (needed := bal.promised_numbers(*self._counts)):
-            self.last_line = int(numbers.line_of(min(needed, places.stop - 1) - offset))
-
-        def section(start: int, length: int, width: int) -> tuple[NDArray[Any], int, Floats]:
-            first, end = (
-                min(max(at - start, 0) // width, length) for at in (places.start, places.stop)
-            )
-            at = start + first * width - offset
-            rows = numbers.values[at : at + (end - first) * width].reshape(-1, width)
-            return np.arange(first, end), at, rows
-
-        ids, _, rows = section(3 + 4 * count, cameras, 9)
-        self._keep(camera_ids=ids, cameras=rows.copy())
-        ids, _, rows = section(3 + 4 * count + 9 * cameras, points, 3)
-        self._keep(point_ids=ids, points=rows.copy())
-        _, at, rows = section(3, count, 4)
-        end = at + rows.size
-
-        def indices(column: int, bound: int, what: str) -> NDArray[Any]:
-            found = numbers.integers(slice(at + column, end, 4), bound, f"the index of {what}")
-            return found.astype(np.int32) if bound < 2**31 else found
-
-        try:
-            self._keep(
-                observers=indices(0, cameras, "a camera"),
-                observed=indices(1, points, "a point"),
-                pixels=rows[:, 2:].copy(),
-                lines=numbers.line_of(np.arange(at, end, 4)),
-            )
-        except FormatError as error:  # a wrong length, which shows last, would explain it
-            self.fault = self.fault or error
+def _as_array(values: range) -> NDArray[np.int64]:
+    return np.arange(values.start, values.stop, values.step)
 
 
-def _read_records(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> _Records:
+def _read_columns(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> dict[str, NDArray[Any]]:
+    """The records that end in this rank's pieces, copied so that the pieces can be freed."""
     first = list(itertools.islice(chunks, 1))
-    counts = []
+    header = bal.Header(0, 0, 0)
     if ranks.rank == 0:
-        counts = bal.header(read_numbers(path, first), 3, ranks.size * MOST_VARIABLES)
-    records = _Records(counts := ranks.from_rank(0, counts))
-    records.add(read_numbers(path, []), range(0))  # a rank may get no piece
-    for piece in _pieces(ranks, path, itertools.chain(first, chunks)):
-        records.add(*piece)
-    found, lines = zip(*ranks.gather((records.found, records.last_line)), strict=True)
-    bal.check_length(path, counts, sum(found), max(lines))
-    if records.fault:
-        raise records.fault
-    return records
-
-
-def _in_order(route: Route, records: _Records, key: str, *others: str) -> list[NDArray[Any]]:
-    """Some columns after their journey, sorted by the first."""
-    order = np.argsort(keys := route.send(records.pop(key)), kind="stable")
-    return [keys[order], *(route.send(records.pop(name)).take(order, axis=0) for name in others)]
+        header = bal.Header.of(read_numbers(path, first), ranks.size * MOST_VARIABLES)
+    header = ranks.from_rank(0, header)
+    index_type = np.int32 if max(header.cameras, header.points) < 2**31 else np.int64
+    pieces = _pieces(ranks, path, itertools.chain(first, chunks))
+    parts = defaultdict[str, list[NDArray[Any]]](list)
+    for records in bal.parse(path, header, pieces, RankProcesses(ranks)):
+        parts["camera_ids"].append(_as_array(records.camera_ids))
+        parts["cameras"].append(records.bundle.cameras.copy())
+        parts["point_ids"].append(_as_array(records.point_ids))
+        parts["points"].append(records.bundle.points.copy())
+        parts["observers"].append(records.bundle.camera_rows.astype(index_type))
+        parts["observed"].append(records.bundle.point_rows.astype(index_type))
+        parts["pixels"].append(records.bundle.pixels.copy())
+        parts["lines"].append(records.numbers.line_of(_as_array(records.observation_starts)))
+    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
 
 
 def read_bal_part(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Graph:
     """All the cameras, and a range of the points with their observations."""
-    records = _read_records(ranks, path, chunks)
-    graph = Graph()
-    ids, cameras = (np.concatenate(ranks.gather(records.pop(n))) for n in ("camera_ids", "cameras"))
-    graph.set(CAMERA[0 : len(ids)], cameras[np.argsort(ids)])
-    cuts = even_cuts(ranks, records.column("observed"))
+    columns = _read_columns(ranks, path, chunks)
+    cuts = even_cuts(ranks, columns["observed"])
 
-    def by_point(name: str) -> Route:
-        return Route(ranks, cuts.searchsorted(records.column(name)))
+    def send(point_ids: str, key: str, *others: str) -> list[NDArray[Any]]:
+        """Move columns to the ranks that own their points, and sort them there by `key`."""
+        route = Route(ranks, cuts.searchsorted(columns[point_ids]))
+        order = np.argsort(keys := route.send(columns.pop(key)), kind="stable")
+        return [keys[order], *(route.send(columns.pop(name)).take(order, 0) for name in others)]
 
-    ids, points = _in_order(by_point("point_ids"), records, "point_ids", "points")
-    graph.set(POINT[ids], points)
-    lines, observers, observed, pixels = _in_order(
-        by_point("observed"), records, "lines", "observers", "observed", "pixels"
+    camera_ids = np.concatenate(ranks.gather(columns["camera_ids"]))
+    cameras = np.concatenate(ranks.gather(columns["cameras"]))[np.argsort(camera_ids)]
+    ids, points = send("point_ids", "point_ids", "points")
+    lines, observers, point_rows, pixels = send(
+        "observed", "lines", "observers", "observed", "pixels"
     )
-    graph.notes += bal.sparse_sightings(
-        observers, len(cameras), observed - ids[:1].sum(), len(ids), RankProcesses(ranks)
-    )
-    factors = bal_projection(CAMERA[observers], POINT[observed], pixels, noise=Noise.sigma(1.0))
-    factors.origin = Origin(str(path), bal_projection.name)
-    factors.columns.append(lines[:, np.newaxis])
-    graph.add(factors)
-    return graph
+    point_rows -= ids[0] if len(ids) else 0
+    bundle = Bundle(cameras, points, observers, point_rows, pixels)
+    return bundle.graph(ids, RankProcesses(ranks), (path, lines))
 
 
 class _Numbering:
@@ -168,9 +100,8 @@ class _Numbering:
     def __init__(self, ranks: Ranks, problem: Problem, family: Family | None, size: int) -> None:
         route = route_in_order(ranks, ids_of(family))
         ids, firsts, groups = np.unique(route.send(ids_of(family)), True, True)
-        self.values = route.send(family.rows_in(problem.values) if family else np.empty((0, size)))[
-            firsts
-        ]
+        values = family.rows_in(problem.values) if family else np.empty((0, size))
+        self.values = route.send(values)[firsts]
         """Of this rank's range of the numbers."""
         counts = ranks.gather(len(ids))
         first = sum(counts[: ranks.rank])
@@ -212,15 +143,14 @@ def _observations(ranks: Ranks, batches: list[Batch], numberings: list[_Numberin
 
 def write_bal_parts(ranks: Ranks, path: Path, problem: Problem) -> list[str]:
     camera_family, point_family = _families(ranks, problem)
-    cameras = _Numbering(ranks, problem, camera_family, 9)
-    points = _Numbering(ranks, problem, point_family, 3)
+    cameras = _Numbering(ranks, problem, camera_family, CAMERA.space.size)
+    points = _Numbering(ranks, problem, point_family, POINT.space.size)
     indices, pixels = _observations(ranks, problem.batches, [cameras, points])
-    header = f"{cameras.count} {points.count} {int(ranks.total(len(pixels)))}\n"
-    sections = [
-        lines_of(indices, pixels),
-        *(lines_of(n.values.reshape(-1, 1)) for n in (cameras, points)),
-    ]
+    header = bal.Header(cameras.count, points.count, int(ranks.total(len(pixels))))
+    sections = bal.section_texts(
+        Bundle(cameras.values, points.values, indices[:, 0], indices[:, 1], pixels)
+    )
     pieces = ((k, text) for k, texts in enumerate(sections) for text in texts)
-    write_joined(ranks, path, [header.encode()], pieces)
+    write_joined(ranks, path, [header.text()], pieces)
     notes = [scene.IDS_LOST] * (cameras.changes_ids or points.changes_ids)
-    return notes + [scene.FIXED_LOST] * bool(problem.pinned().any())
+    return notes + scene.fixes_lost(problem)

@@ -13,15 +13,21 @@ from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.errors import FormatError
 from factree.io import bundler, scene
-from factree.io.bal import CAMERA, POINT, Bundle
+from factree.io.bundle import CAMERA, POINT, Bundle
 from factree.io.bundler import Piece
 from factree.io.mpi.joining import write_joined
 
 
 def _share(ranks: Ranks, piece: Piece) -> Piece:
     points, views = even_share(ranks, piece.lengths)
-    return Piece._make(
-        [*(c[points].copy() for c in piece[:4]), *(c[views].copy() for c in piece[4:])]
+    return Piece(
+        ids=piece.ids[points].copy(),
+        points=piece.points[points].copy(),
+        colours=piece.colours[points].copy(),
+        lengths=piece.lengths[points].copy(),
+        observers=piece.observers[views].copy(),
+        keys=piece.keys[views].copy(),
+        pixels=piece.pixels[views].copy(),
     )
 
 
@@ -29,9 +35,8 @@ def read_bundler_part(ranks: Ranks, path: Path, chunks: Iterator[bytes]) -> Grap
     pieces = announced(ranks, bundler.read_pieces(path, chunks))
     cameras = next(pieces)
     shares = [_share(ranks, piece) for piece in pieces]
-    graph = bundler.graph_of(path, cameras, shares, RankProcesses(ranks))
-    graph.source = graph.source._replace(shares=[len(share.ids) for share in shares])
-    return graph
+    counts = [len(share.ids) for share in shares]
+    return bundler.graph_of(path, cameras, shares, RankProcesses(ranks), counts)
 
 
 def write_bundler_parts(
@@ -54,4 +59,4 @@ def write_bundler_parts(
     pieces = enumerate(b"".join(itertools.islice(texts, count)) for count in shares)
     head = bundler.head_text(bundle.cameras, int(ranks.total(len(bundle.points))))
     write_joined(ranks, path, head, pieces)
-    return [scene.FIXED_LOST] * bool(problem.pinned().any())
+    return scene.fixes_lost(problem)

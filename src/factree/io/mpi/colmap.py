@@ -67,9 +67,7 @@ def read_colmap_part(ranks: Ranks, path: Path) -> Graph:
         raise FormatError(f"{folder}: two points have the id {ids[repeats][0]}.")
     images = _shares_of_images(ranks, folder, announced(ranks, files.read_images(folder)), tracks)
     model = Model(cameras, list(images), points, tracks, *rigs)
-    graph = reader.graph_of(model, folder, is_binary, RankProcesses(ranks))
-    graph.source = graph.source._replace(shares=counts)
-    return graph
+    return reader.graph_of(model, folder, is_binary, RankProcesses(ranks), counts)
 
 
 def _whole_images(ranks: Ranks, model: Model) -> Iterator[tuple[int, Image]]:

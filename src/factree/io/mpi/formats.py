@@ -1,15 +1,16 @@
 """Which files the ranks can read and write together."""
 
 from pathlib import Path
-from typing import Any
 
 from factree.backends.mpi.ranks import Ranks
+from factree.core.file_source import FileSource
 from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.errors import FormatError
 from factree.io import formats, scene
+from factree.io.bundler import Source as BundlerSource
+from factree.io.colmap.reader import Source as ColmapSource
 from factree.io.mpi import bal, bundler, colmap
-from factree.io.streams import plain_suffix
 
 
 def read_part(ranks: Ranks, path: Path) -> Graph:
@@ -29,11 +30,13 @@ def read_part(ranks: Ranks, path: Path) -> Graph:
 def choose_common_format(ranks: Ranks, path: Path, graph: Graph, format: str | None) -> str:
     """As in one process, if the parts can be written in that format."""
     if format is None and not graph.groups:  # whose factors would have told
-        format = formats.BY_SUFFIX.get(plain_suffix(path), "bal")
+        format = formats.format_by_suffix(path) or "bal"
     chosen = ranks.from_rank(
         0, formats.choose_format(path, graph, format) if not ranks.rank else ""
     )
-    origin = graph.source.format if getattr(graph.source, "shares", None) is not None else "bal"
+    origin = "bal"
+    if isinstance(graph.source, BundlerSource | ColmapSource) and graph.source.shares is not None:
+        origin = graph.source.format
     possible = ("bundler", "bal") if origin == "bundler" else (origin,)
     if not chosen.startswith(possible):
         raise FormatError(
@@ -43,13 +46,15 @@ def choose_common_format(ranks: Ranks, path: Path, graph: Graph, format: str | N
     return chosen
 
 
-def write_parts(ranks: Ranks, path: Path, problem: Problem, source: Any, format: str) -> list[str]:
+def write_parts(
+    ranks: Ranks, path: Path, problem: Problem, source: FileSource | None, format: str
+) -> list[str]:
     """`format` is one that `choose_common_format` gave. Returns what any part lost."""
-    if format == "bal":
-        notes = bal.write_bal_parts(ranks, path, problem) + (source.extras() if source else [])
-    elif format == "bundler":
+    if format == "bundler" and isinstance(source, BundlerSource):
         notes = bundler.write_bundler_parts(ranks, path, problem, source)
+    elif format.startswith("colmap") and isinstance(source, ColmapSource):
+        notes = colmap.write_colmap_parts(ranks, path, problem, source, format == "colmap-binary")
     else:
-        notes = colmap.write_colmap_parts(ranks, path, problem, source, "binary" in format)
+        notes = bal.write_bal_parts(ranks, path, problem) + (source.extras() if source else [])
     parts = ranks.gather(notes + scene.weights_lost(problem))
     return list(dict.fromkeys(note for some in parts for note in some))

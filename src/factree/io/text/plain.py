@@ -59,6 +59,13 @@ class Numbers(NamedTuple):
         line = self.line_of(min(index, len(self.values) - 1))
         return FormatError(f"{self.path}:{line}: {complaint}")
 
+    def leading_counts(self, count: int, most: int) -> list[int]:
+        """The counts that make up a file's header."""
+        if len(self.values) < count:
+            raise FormatError(f"{self.path}: its header is missing or cut short.")
+        counts: list[int] = self.integers(slice(0, count), most + 1, "a count").tolist()
+        return counts
+
     def integers(self, places: Any, end: float, what: str, first: int = 0) -> NDArray[np.int64]:
         """The values at an index array or a slice, which must be whole and in range(first, end)."""
         found = self.values[places]
