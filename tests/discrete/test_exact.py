@@ -28,7 +28,7 @@ def either_scale(request, monkeypatch):
     if request.param == "large":
         monkeypatch.setattr(exact, "_ENTRIES_PER_CALL", 8)
         monkeypatch.setattr(junction, "_NOT_WORTH_ORDERING", 0)
-        monkeypatch.setattr(junction, "_WORTH_REHOSTING", 0)
+        monkeypatch.setattr(junction, "_WORTH_REASSIGNING", 0)
 
 
 def cases(make, count):

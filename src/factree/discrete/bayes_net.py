@@ -14,9 +14,9 @@ from factree.discrete.conditionals import (
     ROW_TOLERANCE,
     effect_name,
     parent_sizes,
-    refusal,
     row_name,
     table_shape,
+    wrong_sum_message,
     wrong_sums,
 )
 from factree.discrete.domain import Domain, Selection, Variable, state_names
@@ -120,7 +120,9 @@ class BayesNet(Model):
             sums = rows.sum(axis=1)
         if (is_wrong := wrong_sums(sums, math.inf if normalize else ROW_TOLERANCE)).any():
             row = int(is_wrong.argmax())
-            raise InvalidValueError(refusal(row_name(self._domain, name, parents, row), sums[row]))
+            raise InvalidValueError(
+                wrong_sum_message(row_name(self._domain, name, parents, row), sums[row])
+            )
         rows /= sums[:, np.newaxis]
         return weights
 
@@ -325,8 +327,11 @@ class BayesNet(Model):
             verdict = "active"
             blocked_by = None
             if block := structure.blocker(self._parents, path, observed, opened):
-                blocked_by = self._domain.names[block[0]]
-                why = "a collider with nothing observed at or below it" if block[1] else "observed"
+                node, is_collider = block
+                blocked_by = self._domain.names[node]
+                why = (
+                    "a collider with nothing observed at or below it" if is_collider else "observed"
+                )
                 verdict = f"blocked by {blocked_by} ({why})"
             arrows = [
                 " -> " if u in self._parents[v] else " <- " for u, v in itertools.pairwise(path)

@@ -10,7 +10,7 @@ from factree.discrete.storage import table_entries
 from factree.errors import InvalidValueError
 from factree.runtime.arrays import Floats
 
-ROW_TOLERANCE = 1e-5  # a row that misses 1 by no more is rescaled without a word
+ROW_TOLERANCE = 1e-5  # a row whose sum is this near 1 is rescaled with no note
 
 
 def parent_sizes(domain: Domain, name: str, parents: list[int]) -> tuple[int, ...]:
@@ -40,7 +40,7 @@ def row_name(domain: Domain, name: str, parents: list[int], row: int) -> str:
     return f"P({name} | {', '.join(given)})" if given else f"P({name})"
 
 
-def refusal(row: str, total: float) -> str:
+def wrong_sum_message(row: str, total: float) -> str:
     cure = " To rescale such rows, pass normalize=True (--normalize)."
     return f"{row} sums to {total:.7g}, not 1.{cure if 0 < total < math.inf else ''}"
 

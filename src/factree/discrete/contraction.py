@@ -22,7 +22,7 @@ _SHORTEST_ROW = 16
 _MAP_ENTRIES = 1 << 15
 _PATTERN_ENTRIES = 1 << 20
 _MOST_PATTERNS = 1 << 12
-_SCATTER = 0x1E3779B97F4A7C15  # odd, with no pattern in its bits
+_HASH_MULTIPLIER = 0x1E3779B97F4A7C15  # odd, with no pattern in its bits
 
 _OPERAND = np.dtype(
     [
@@ -34,6 +34,7 @@ _OPERAND = np.dtype(
     ],
     align=True,
 )
+_PATTERN_KEY = np.dtype([("tag", np.int64), ("length", np.int64)], align=True)  # tag names a slice
 
 
 class Workspace(NamedTuple):
@@ -44,11 +45,11 @@ class Workspace(NamedTuple):
     strides: NDArray[np.int64]
     maps: Indices  # for each operand, where each entry of a block lies from its base
     operands: NDArray[Any]
-    turns: Indices  # the order in which the inputs multiply
+    input_order: Indices  # the order in which the inputs multiply
     entries: Indices  # those of the block that are not zero
     products: Floats
-    patterns: NDArray[np.int16]  # the same for slices of the first input, which come round again
-    pattern_tags: NDArray[np.int64]  # two a pattern: which slice it is, and its length
+    patterns: NDArray[np.int16]  # a cache of `entries` for slices of the first input, which recur
+    pattern_keys: NDArray[Any]
     stop: NDArray[np.int64]  # another thread sets it to abandon the work, so it is read atomically
 
 
@@ -72,7 +73,7 @@ def workspace(most_axes: int, most_operands: int, most_entries: int, most_states
         indices(block),
         np.empty(max(block, most_states)),
         np.empty(min(most_entries, _PATTERN_ENTRIES), np.int16),
-        np.empty(2 * min(most_entries, _MOST_PATTERNS), np.int64),
+        np.empty(min(most_entries, _MOST_PATTERNS), _PATTERN_KEY),
         np.zeros(1, np.int64),
     )
 
@@ -105,7 +106,7 @@ def _map_block(work: Workspace, job: Job) -> tuple[int, int, int]:
         offsets = tail(work.maps, k * block)
         length = 1
         offsets[0] = 0
-        work.turns[k] = k
+        work.input_order[k] = k
         operand.seen = operand.kept = 0
         for axis in range(job.axes - 1, outer - 1, -1):
             stride = work.strides[k * job.axes + axis]
@@ -118,7 +119,7 @@ def _map_block(work: Workspace, job: Job) -> tuple[int, int, int]:
     while 2 * slots <= _MOST_PATTERNS and 2 * slots * block <= min(total, _PATTERN_ENTRIES):
         slots *= 2
     for slot in range(slots):
-        work.pattern_tags[2 * slot] = -1
+        work.pattern_keys[slot].tag = NONE
     return outer, block, slots
 
 
@@ -141,8 +142,8 @@ def _multiply(
             common = times(common, weight, in_logs)
     live = block
     previous = -1
-    for turn in range(job.inputs):
-        k = wide(work.turns[turn])
+    for rank in range(job.inputs):
+        k = wide(work.input_order[rank])
         operand = work.operands[k]
         if not operand.varies:
             continue
@@ -151,34 +152,36 @@ def _multiply(
         kept = 0
         if previous < 0:
             tag = operand.base * job.inputs + k
-            slot = (tag * _SCATTER >> 40) & (slots - 1)
+            slot = (tag * _HASH_MULTIPLIER >> 40) & (slots - 1)
             pattern = tail(work.patterns, slot * block)
-            known = tail(work.pattern_tags, 2 * slot)
-            if known[0] != tag:
+            cached = work.pattern_keys[slot]
+            if cached.tag != tag:
                 for entry in range(block):
                     pattern[kept] = entry
                     kept += table[offsets[entry]] != nothing
-                known[0] = tag
-                known[1] = kept
-            kept = known[1]
+                cached.tag = tag
+                cached.length = kept
+            kept = cached.length
             for at in range(kept):
                 entry = pattern[at]
-                entries[at], products[at] = entry, times(common, table[offsets[entry]], in_logs)
+                entries[at] = entry
+                products[at] = times(common, table[offsets[entry]], in_logs)
         else:
             for at in range(live):
                 entry = entries[at]
                 weight = table[offsets[entry]]
-                entries[kept], products[kept] = entry, times(products[at], weight, in_logs)
+                entries[kept] = entry
+                products[kept] = times(products[at], weight, in_logs)
                 kept += weight != nothing
         operand.seen += live
         operand.kept += kept
         if previous >= 0:
-            ahead = work.operands[work.turns[previous]]
+            ahead = work.operands[work.input_order[previous]]
             if operand.kept * ahead.seen < ahead.kept * operand.seen:
-                work.turns[turn] = work.turns[previous]
-                work.turns[previous] = k
+                work.input_order[rank] = work.input_order[previous]
+                work.input_order[previous] = k
         live = kept
-        previous = turn
+        previous = rank
         if live == 0:
             break
     if previous < 0:

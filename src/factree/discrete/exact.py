@@ -9,14 +9,14 @@ from numpy.typing import NDArray
 
 from factree.discrete.contraction import workspace
 from factree.discrete.junction import JunctionTree, too_large
-from factree.discrete.storage import Product, Tables
+from factree.discrete.storage import Product
 from factree.discrete.sweeps import Sweep, choose_states, run_cliques
 from factree.errors import ImpossibleEvidenceError
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.graph import indices
 
 _ENTRIES_PER_CALL = 1 << 26  # Ctrl-C is seen only between kernels
-_ENTRIES_TO_RUN_ASIDE = 1 << 22
+_ENTRIES_FOR_A_THREAD = 1 << 22
 DRAWS_PER_CALL = 1 << 21
 _NO_TARGETS = np.zeros(0, np.int64)
 
@@ -34,7 +34,7 @@ class Elimination:
         maximized: NDArray[np.bool_],
     ) -> None:
         layout = tree.layout
-        (sizes, scopes, offsets, _) = product.tables
+        sizes = product.tables.sizes
         if tree.bytes_needed > memory_limit:
             raise too_large(math.log2(tree.bytes_needed), memory_limit)
         self._marginals_at = layout.message_start.item(-1) + tree.most_below
@@ -43,7 +43,7 @@ class Elimination:
         storage = work, indices(len(sizes)), store, np.empty(len(layout.cliques.parent))
         self._ranges = _ranges(layout.work_before)
         for in_logs in (False, True):
-            tables = Tables(sizes, scopes, offsets, product.logs if in_logs else product.scaled)
+            tables = product.tables._replace(values=product.logs if in_logs else product.scaled)
             self._sweep = Sweep(tables, states, layout, *storage, in_logs)
             self.log_total: float = 0.0 if in_logs else product.log_scale
             for begin, end in self._ranges:
@@ -56,17 +56,17 @@ class Elimination:
                 return
 
     def _run(self, begin: int, end: int, *task: Any) -> float:
-        """One clique can take minutes, so a large one runs aside while we listen for Ctrl-C."""
+        """One clique can take minutes, so a large one runs on a thread while this sees Ctrl-C."""
         sweep = self._sweep
         work_before = self._sweep.layout.work_before
-        if work_before.item(end) - work_before.item(begin) < _ENTRIES_TO_RUN_ASIDE:
+        if work_before.item(end) - work_before.item(begin) < _ENTRIES_FOR_A_THREAD:
             return run_cliques(sweep, begin, end, *task)
         from concurrent.futures import ThreadPoolExecutor
 
         run_cliques(sweep, 0, 0, True, *task[1:])  # compiling must be open to Ctrl-C too
-        with ThreadPoolExecutor(1) as aside:
+        with ThreadPoolExecutor(1) as executor:
             try:
-                return aside.submit(run_cliques, sweep, begin, end, *task).result()
+                return executor.submit(run_cliques, sweep, begin, end, *task).result()
             except BaseException:
                 sweep.work.stop[0] = 1
                 raise
@@ -80,8 +80,8 @@ class Elimination:
         targets = starts[:-1] + self._marginals_at
         if wanted is not None or len(targets) < len(sweep.states):
             some = np.arange(len(targets)) if wanted is None else wanted
-            targets, every = np.full(len(sweep.states), NONE, np.int64), targets
-            targets[some] = every[some]
+            targets = np.full(len(sweep.states), NONE, np.int64)
+            targets[some] = starts[some] + self._marginals_at
             sweep.store[self._marginals_at :] = 0
         needed = np.zeros(len(sweep.scales), np.bool_)
         for begin, end in reversed(self._ranges):

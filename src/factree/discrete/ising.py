@@ -17,13 +17,13 @@ class Pairs(NamedTuple):
     ends: Indices  # two variables a factor
     offsets: NDArray[np.int64]
     values: Floats
-    shares: Floats  # a factor's messages to its first variable and to its second
+    messages: Floats  # a factor's messages to its first variable and to its second
     priors: Floats  # two weights a variable
 
 
 @inline
 def _send(
-    message: Floats, belief: Floats, new0: float, new1: float, damping: float, at_once: bool
+    message: Floats, belief: Floats, new0: float, new1: float, damping: float, sequential: bool
 ) -> float:
     old0 = message[0]
     old1 = message[1]
@@ -32,7 +32,7 @@ def _send(
     new1 = scale * new1 + damping * old1
     message[0] = new0
     message[1] = new1
-    if at_once:
+    if sequential:
         belief[0] *= new0 / old0
         belief[1] *= new1 / old1
     else:
@@ -44,22 +44,25 @@ def _send(
 
 @kernel
 def update_pairs(
-    pairs: Pairs, beliefs: Floats, following: Floats, maximize: bool, damping: float, at_once: bool
+    pairs: Pairs, beliefs: Floats, updated: Floats, maximize: bool, damping: float, sequential: bool
 ) -> float:
-    """One iteration, which leaves the new beliefs in `following`. Returns the largest change."""
-    pairs, beliefs, following = spans((pairs, beliefs, following))
+    """One iteration, which leaves the new beliefs in `updated`. Returns the largest change."""
+    pairs, beliefs, updated = spans((pairs, beliefs, updated))
     for at in range(len(beliefs)):
-        following[at] = beliefs[at] if at_once else pairs.priors[at]
-    known = following if at_once else beliefs
+        updated[at] = beliefs[at] if sequential else pairs.priors[at]
+    known = updated if sequential else beliefs
     largest = 0.0
     for pair in range(len(pairs.offsets)):
-        a, b = 2 * pairs.ends[2 * pair], 2 * pairs.ends[2 * pair + 1]
+        a = 2 * pairs.ends[2 * pair]
+        b = 2 * pairs.ends[2 * pair + 1]
         table = tail(pairs.values, pairs.offsets[pair])
-        to_a = tail(pairs.shares, 4 * pair)
+        to_a = tail(pairs.messages, 4 * pair)
         to_b = tail(to_a, 2)
         # Up to scale, dividing by one entry of a message is multiplying by the other.
-        a0, a1 = known[a] * to_a[1], known[a + 1] * to_a[0]
-        b0, b1 = known[b] * to_b[1], known[b + 1] * to_b[0]
+        a0 = known[a] * to_a[1]
+        a1 = known[a + 1] * to_a[0]
+        b0 = known[b] * to_b[1]
+        b1 = known[b + 1] * to_b[0]
         t00 = table[0]
         t01 = table[1]
         t10 = table[2]
@@ -75,8 +78,8 @@ def update_pairs(
             new_b0 = t00 * a0 + t10 * a1
             new_b1 = t01 * a0 + t11 * a1
         change = max(
-            _send(to_a, tail(following, a), new_a0, new_a1, damping, at_once),
-            _send(to_b, tail(following, b), new_b0, new_b1, damping, at_once),
+            _send(to_a, tail(updated, a), new_a0, new_a1, damping, sequential),
+            _send(to_b, tail(updated, b), new_b0, new_b1, damping, sequential),
         )
         largest = max(largest, change)
     return largest / (1 - damping)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.discrete.factor_assignment import rehost
+from factree.discrete.factor_assignment import reassign
 from factree.discrete.storage import Tables
 from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
@@ -24,10 +24,11 @@ PRUNED = -2
 
 Purpose: TypeAlias = Literal["marginals", "joint", "choice"]
 
-_BIT = 64  # logarithms of sizes, as whole numbers
-_NOT_WORTH_ORDERING = 20_000  # multiplications that take less time than the calls to order them
-_WORTH_REHOSTING = 50_000  # entries, likewise
-_WORTH_A_SECOND_ORDER = 1e6  # entries, likewise
+_BIT = 64  # the fixed-point scale of log2 of a size, since minimum degree takes integer weights
+# Below these, a step of planning would take longer than the inference that it could shorten.
+_NOT_WORTH_ORDERING = 20_000  # multiplications
+_WORTH_REASSIGNING = 50_000  # entries in all cliques
+_WORTH_A_SECOND_ORDER = 1e6  # entries in all cliques
 
 
 class Layout(NamedTuple):
@@ -51,7 +52,7 @@ class JunctionTree(NamedTuple):
 
     @property
     def bytes_needed(self) -> int:
-        """No clique is stored, but one that could not be would also take too long."""
+        """Counts the largest clique too. It is never stored, but its size bounds the time."""
         return 8 * max(self.layout.message_start.item(-1) + self.most_below, self.most_entries)
 
 
@@ -97,8 +98,8 @@ def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
         for at in range(separators.start[clique], separators.start[clique + 1]):
             entries *= sizes[separators.items[at]]
         message_start[clique + 1] = message_start[clique] + entries
-    for turn in range(len(upward)):
-        clique = upward[turn]
+    for step in range(len(upward)):
+        clique = upward[step]
         below = 0
         first = cliques.first_frontal[clique]
         end = cliques.first_frontal[clique + 1]
@@ -108,7 +109,7 @@ def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
             entries = entries * sizes[position]
             source[position] = NONE
             most_states = max(most_states, sizes[position])
-        work_before[turn + 1] = work_before[turn] + entries
+        work_before[step + 1] = work_before[step] + entries
         operands = cliques.factors.start[clique + 1] - cliques.factors.start[clique] + axes + 2
         child = cliques.first_child[clique]
         while child != NONE:
@@ -116,8 +117,8 @@ def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
             for at in range(separators.start[child], separators.start[child + 1]):
                 position = separators.items[at]
                 if first <= position < end:
-                    rival = source[position]
-                    if rival == NONE or length < message_start[rival + 1] - message_start[rival]:
+                    best = source[position]
+                    if best == NONE or length < message_start[best + 1] - message_start[best]:
                         source[position] = child
             operands = operands + 2
             below = below + length
@@ -147,7 +148,7 @@ def too_large(log2_bytes: float, memory_limit: float) -> LimitError:
 
 
 def _log2_bytes_by_degree(graph: Lists, sizes: Indices, groups: Indices | None) -> float:
-    """Minimum fill gives up on a hopeless graph. Minimum degree is quick to say how hopeless."""
+    """An estimate by minimum degree, for the error on a graph that minimum fill gave up on."""
     bits = np.maximum(np.rint(_BIT * np.log2(sizes)), 1).astype(np.int32)
     tree = elimination_tree(graph, bits, minimum_degree(graph, bits, groups))
     return float(np.logaddexp2.reduce((tree.size + tree.separator_size) / _BIT)) + 3
@@ -157,14 +158,16 @@ def _keep_root(cliques: CliqueTree) -> CliqueTree:
     """Make the last clique eliminate nothing, so that its message is its whole table."""
     first, end = cliques.first_frontal[-2:]
     items = np.concatenate([cliques.separators.items, np.arange(first, end, dtype=np.int32)])
-    cliques.first_frontal[-1], cliques.separators.start[-1] = first, len(items)
+    cliques.first_frontal[-1] = first
+    cliques.separators.start[-1] = len(items)
     return cliques._replace(separators=Lists(cliques.separators.start, items))
 
 
 def _order(graph: Lists, sizes: Indices, groups: Indices | None, named: int) -> Ordering | None:
-    """Summing the hidden variables first gives the cliques of the tables that they stand for.
+    """The better of the greedy order and one that eliminates the chains' hidden variables first.
 
-    A greedy order can miss those where many chains run through a few variables.
+    The latter gives the cliques that the factors would have as full tables. The greedy order can
+    be worse than that where many chains run through a few variables.
     """
     greedy = minimum_fill(graph, sizes, groups)
     if named == len(sizes) or (greedy and greedy.entries < _WORTH_A_SECOND_ORDER):
@@ -234,8 +237,8 @@ def junction_tree(
     message_start = np.empty(ends, np.int64)
     layout = Layout(cliques, sizes, upward, message_start, np.empty(ends), indices(count))
     extremes = _lay_out(layout)
-    if layout.work_before.item(-1) > _WORTH_REHOSTING:
-        cliques, upward = rehost(cliques, scopes, np.diff(layout.work_before))
+    if layout.work_before.item(-1) > _WORTH_REASSIGNING:
+        cliques, upward = reassign(cliques, scopes, np.diff(layout.work_before))
         layout = layout._replace(cliques=cliques, upward=upward)
         extremes = _lay_out(layout)
     return JunctionTree(layout, *extremes)

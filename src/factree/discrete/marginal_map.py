@@ -22,7 +22,7 @@ from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import kernel
 from factree.runtime.spans import spans, tail
 
-STEPS_PER_FACTOR = 200_000  # what the calls for one take as long as
+STEPS_PER_FACTOR = 200_000  # Python's overhead for one factor, in comparisons
 _MOST_STEPS = 1 << 32  # comparisons of entries; some seconds
 _STEPS_PER_ENTRY = 128  # what forming and sorting an entry costs, in comparisons
 _BYTES_PER_ENTRY = 64  # with the temporaries

@@ -25,7 +25,7 @@ TOO_MANY_TRADE_OFFS = -2.0
 _ODD = -2
 _NOISY_MAX = -3
 _LOG_TINY = math.log(TINY)
-_LOWEST_LOG = -1e8  # certainty can double each turn round a loop, and would swamp the sums
+_LOWEST_LOG = -1e8  # on a loop a logarithm can double each iteration, and swamp the sums
 
 
 class Network(NamedTuple):
@@ -39,7 +39,7 @@ class Network(NamedTuple):
     state_starts: NDArray[np.int64]
     slot_starts: NDArray[np.int64]
     logs: Floats  # by slot and state
-    shares: Floats  # the same messages as probabilities
+    probabilities: Floats  # the same messages as probabilities
     totals: Floats  # by variable and state
     zeros: Indices
     incoming: Floats  # the rest are for one factor
@@ -113,7 +113,8 @@ def _through_table(
         before = one(in_logs)
         after = zero(in_logs)
         for k in range(outer):
-            net.partial[k], before = before, times(before, net.incoming[net.digits[k]], in_logs)
+            net.partial[k] = before
+            before = times(before, net.incoming[net.digits[k]], in_logs)
         for state in range(size):
             weight = table[state]
             at = last + state
@@ -172,7 +173,7 @@ def _through_parity(net: Network, bits: int, is_odd: bool, in_logs: bool, maximi
 
 @inline
 def _send(
-    net: Network, slot: int, message: Floats, in_logs: bool, damping: float, at_once: bool
+    net: Network, slot: int, message: Floats, in_logs: bool, damping: float, sequential: bool
 ) -> float:
     begin = net.slot_starts[slot]
     size = net.slot_starts[slot + 1] - net.slot_starts[slot]
@@ -185,33 +186,33 @@ def _send(
         return IMPOSSIBLE
     for state in range(size):
         weight = message[state]
-        old = net.shares[begin + state]
+        old = net.probabilities[begin + state]
         share = math.exp(weight - total) if in_logs else weight / total
         change = max(change, abs(share - old))
         log = -math.inf
         if weight != zero(in_logs):  # a zero is certain, so it is not damped
             share += damping * (old - share)
             log = max(weight - total, _LOWEST_LOG) if in_logs and share < TINY else math.log(share)
-        if at_once:
+        if sequential:
             _count_in(net, place + state, net.logs[begin + state], -1)
             _count_in(net, place + state, log, 1)
         net.logs[begin + state] = log
-        net.shares[begin + state] = share
+        net.probabilities[begin + state] = share
     return change
 
 
 @kernel
 def update_factors(
-    net: Network, factors: Indices, maximize: bool, damping: float, at_once: bool
+    net: Network, factors: Indices, maximize: bool, damping: float, sequential: bool
 ) -> float:
-    """Returns the largest change before damping. With `at_once`, later factors see each update."""
+    """Returns the largest change before damping. If `sequential`, factors see earlier updates."""
     net, factors = spans((net, factors))
     _sum_beliefs(net)
     largest = 0.0
-    for turn in range(len(factors)):
-        first = net.tables.scopes.start[factors[turn]]
-        end = net.tables.scopes.start[factors[turn] + 1]
-        offset = net.tables.offsets[factors[turn]]
+    for step in range(len(factors)):
+        first = net.tables.scopes.start[factors[step]]
+        end = net.tables.scopes.start[factors[step] + 1]
+        offset = net.tables.offsets[factors[step]]
         origin = net.slot_starts[first]
         least = _gather(net, first, end)
         if math.isnan(least):
@@ -226,7 +227,7 @@ def update_factors(
         if offset == _NOISY_MAX:
             slots = window(net.slot_starts, first, end - first + 1)
             if not through_noisy_max(
-                net.noisy, factors[turn], slots, net.incoming, net.outgoing, maximize
+                net.noisy, factors[step], slots, net.incoming, net.outgoing, maximize
             ):
                 return TOO_MANY_TRADE_OFFS
         elif offset < 0:
@@ -236,7 +237,7 @@ def update_factors(
             _through_table(net, first, end, table, in_logs, maximize)
         for slot in range(first, end):
             message = tail(net.outgoing, net.slot_starts[slot] - origin)
-            change = _send(net, slot, message, in_logs, damping, at_once)
+            change = _send(net, slot, message, in_logs, damping, sequential)
             if change == IMPOSSIBLE:
                 return IMPOSSIBLE
             largest = max(largest, change)

@@ -295,12 +295,14 @@ class Model(abc.ABC):
         if found is None:
             done, states, is_last = self._eliminate(evidence, asked, "choice", memory_limit, True)
             found = done.choose(is_last, np.full((len(states), 1), -1.0)).ravel(), done.log_total
-        best = found[0].tolist()
-        log_probability = float(found[1])
+        best_states, log_probability = found
+        best = best_states.tolist()
         names = self._domain.names
         state_names = self._domain.states
         shown = range(len(names)) if asked is None else asked
-        return Explanation({names[v]: state_names[v][best[v]] for v in shown}, log_probability)
+        return Explanation(
+            {names[v]: state_names[v][best[v]] for v in shown}, float(log_probability)
+        )
 
     def _draw(
         self, count: int, evidence: Evidence, rng: np.random.Generator, memory_limit: float | None

@@ -36,7 +36,7 @@ def _network(product: Product, states: Indices) -> Network:
     state_starts = starts_of(tables.sizes)
     slot_starts = starts_of(slot_sizes)
     widest = int(np.diff(slot_starts[tables.scopes.start]).max(initial=0))
-    shares = (1 / slot_sizes).repeat(slot_sizes)
+    uniform = (1 / slot_sizes).repeat(slot_sizes)
     return Network(
         tables._replace(values=product.scaled),
         product.logs,
@@ -45,8 +45,8 @@ def _network(product: Product, states: Indices) -> Network:
         states,
         state_starts,
         slot_starts,
-        np.log(shares),
-        shares,
+        np.log(uniform),
+        uniform,
         np.empty(state_starts[-1]),
         np.empty(state_starts[-1], np.int32),
         np.empty(widest),
@@ -57,9 +57,9 @@ def _network(product: Product, states: Indices) -> Network:
 
 
 def _update(
-    net: Network, factors: Indices, maximize: bool, damping: float = 0.0, at_once: bool = True
+    net: Network, factors: Indices, maximize: bool, damping: float = 0.0, sequential: bool = True
 ) -> float:
-    change = update_factors(net, factors, maximize, damping, at_once)
+    change = update_factors(net, factors, maximize, damping, sequential)
     if change == IMPOSSIBLE:
         raise ImpossibleEvidenceError
     if change == TOO_MANY_TRADE_OFFS:
@@ -111,7 +111,7 @@ def _as_pairs(net: Network, factors: Indices) -> Pairs | None:
     return Pairs(ends, offsets, values, np.full(4 * len(factors), 0.5), np.exp(_log_beliefs(net)))
 
 
-def _settle(changes: Iterator[float], settings: Settings) -> tuple[int, float]:
+def _iterate(changes: Iterator[float], settings: Settings) -> tuple[int, float]:
     iterations = 0
     change = math.inf
     while iterations < settings.max_iterations and change >= settings.tolerance:
@@ -120,22 +120,22 @@ def _settle(changes: Iterator[float], settings: Settings) -> tuple[int, float]:
     return iterations, change
 
 
-def _loop(net: Network, factors: Indices, settings: Settings) -> tuple[int, float]:
+def _loopy(net: Network, factors: Indices, settings: Settings) -> tuple[int, float]:
     options = settings.maximize, settings.damping, settings.schedule != "parallel"
     pairs = _as_pairs(net, factors)
     if pairs is None:
-        return _settle(iter(lambda: _update(net, factors, *options), None), settings)
+        return _iterate(iter(lambda: _update(net, factors, *options), None), settings)
 
     def changes() -> Iterator[float]:
         beliefs = pairs.priors.copy()
-        following = np.empty_like(pairs.priors)
+        updated = np.empty_like(pairs.priors)
         while True:
-            yield update_pairs(pairs, beliefs, following, *options)
-            beliefs, following = following, beliefs
+            yield update_pairs(pairs, beliefs, updated, *options)
+            beliefs, updated = updated, beliefs
 
-    outcome = _settle(changes(), settings)
+    outcome = _iterate(changes(), settings)
     places = (net.slot_starts[net.tables.scopes.start[factors], np.newaxis] + np.arange(4)).ravel()
-    net.logs[places] = np.log(pairs.shares)
+    net.logs[places] = np.log(pairs.messages)
     return outcome
 
 
@@ -146,11 +146,11 @@ def propagate(domain: Domain, product: Product, states: Indices, settings: Setti
     if not tables.values[tables.offsets[arities == 0]].all():
         raise ImpossibleEvidenceError
     # What a factor of one variable sends never changes.
-    _update(net, np.flatnonzero(arities == 1).astype(np.int32), settings.maximize, at_once=False)
+    _update(net, np.flatnonzero(arities == 1).astype(np.int32), settings.maximize, sequential=False)
     factors = np.flatnonzero(arities > 1).astype(np.int32)
     sweeps = _tree_order(tables, states, factors) if settings.schedule == "auto" else None
     if sweeps is None:
-        iterations, change = _loop(net, factors, settings)
+        iterations, change = _loopy(net, factors, settings)
     else:
         _update(net, sweeps, settings.maximize)
         iterations = 2

@@ -69,13 +69,13 @@ class Marginals(Mapping[str, Floats]):
 
     def _likeliest(self, name: str, count: int) -> list[tuple[str, float]]:
         """At most `count` entries: the likeliest states in their order, then the others as one."""
-        shares = self[name]
+        probabilities = self[name]
         states = self._domain.states[self._domain.number(name)]
         if len(states) <= count:
-            return list(zip(states, shares.tolist(), strict=True))
-        shown, others = np.split(np.argsort(-shares, kind="stable"), [count - 1])
-        rest = f"({len(others):,} others)", float(shares[others].sum())
-        return [*((states[k], float(shares[k])) for k in np.sort(shown)), rest]
+            return list(zip(states, probabilities.tolist(), strict=True))
+        shown, others = np.split(np.argsort(-probabilities, kind="stable"), [count - 1])
+        rest = f"({len(others):,} others)", float(probabilities[others].sum())
+        return [*((states[k], float(probabilities[k])) for k in np.sort(shown)), rest]
 
     def _rows(self) -> Iterator[list[str]]:
         for name in self:
@@ -139,7 +139,8 @@ class Messages:
         states: Indices,
     ) -> None:
         self._domain = domain
-        (self._scope_starts, self._variables) = scopes
+        self._scope_starts = scopes.start
+        self._variables = scopes.items
         self._starts = starts
         self._logs = logs
         self._states = states

@@ -41,7 +41,8 @@ def _set_axes(layout: Layout, work: Workspace, axis_of: Indices, clique: int, sk
     for axis in range(axes):
         at = separators.start[clique] + axis - frontals
         position = first + axis if axis < frontals else separators.items[at]
-        axis_of[position], work.extents[axis] = axis, layout.sizes[position]
+        axis_of[position] = axis
+        work.extents[axis] = layout.sizes[position]
     return wide(axes)
 
 
@@ -115,8 +116,8 @@ def _collect(sweep: Sweep, begin: int, end: int, maximized: NDArray[np.bool_]) -
     store = sweep.store
     in_logs = sweep.in_logs
     log_total = _log_of_constants(sweep) if begin == 0 else 0.0
-    for turn in range(begin, end):
-        clique = layout.upward[turn]
+    for step in range(begin, end):
+        clique = layout.upward[step]
         start = layout.message_start[clique]
         length = layout.message_start[clique + 1] - start
         axes = _set_axes(layout, sweep.work, sweep.axis_of, clique, 0)
@@ -185,8 +186,8 @@ def _distribute(
     in_logs = sweep.in_logs
     cliques = sweep.layout.cliques
     starts = layout.message_start
-    for turn in range(end - 1, begin - 1, -1):
-        clique = layout.upward[turn]
+    for step in range(end - 1, begin - 1, -1):
+        clique = layout.upward[step]
         if not needed[clique]:
             continue
         if cliques.parent[clique] == NONE:
@@ -216,8 +217,8 @@ def _distribute(
 def _mark_needed(sweep: Sweep, targets: NDArray[np.int64], needed: NDArray[np.bool_]) -> None:
     """Start each wanted marginal, and mark the cliques between those still open and the roots."""
     cliques = sweep.layout.cliques
-    for turn in range(len(needed)):
-        clique = sweep.layout.upward[turn]
+    for step in range(len(needed)):
+        clique = sweep.layout.upward[step]
         for position in range(cliques.first_frontal[clique], cliques.first_frontal[clique + 1]):
             variable = cliques.order[position]
             if targets[variable] != NONE:
@@ -284,8 +285,8 @@ def choose_states(
     work = sweep.work
     cliques = sweep.layout.cliques
     count = len(choices) // len(chosen)
-    for turn in range(len(cliques.parent) - 1, -1, -1):
-        clique = layout.upward[turn]
+    for step in range(len(cliques.parent) - 1, -1, -1):
+        clique = layout.upward[step]
         variable = cliques.order[cliques.first_frontal[clique]]
         if not chosen[variable]:
             continue

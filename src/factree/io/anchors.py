@@ -1,4 +1,4 @@
-"""Gives a frame to each part of a graph that its file leaves floating."""
+"""Fixes the gauge of each connected part of a graph that its file leaves unanchored."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from factree.symbolic.forest import grow_forest
 
 
 def _by_id(problem: Problem, family: Family) -> Indices:
-    """Those that have no value come last."""
+    """The family's variables by ascending id, but those with no value last."""
     lacks_value = problem.flags[family.variables] & HAS_VALUE == 0
     order = np.lexsort([family.table.ids[: family.count], lacks_value])
     return np.asarray(order + family.variables.start, np.int32)

@@ -90,13 +90,13 @@ def _cameras(numbers: Numbers, count: int) -> Floats:
     """One that was not reconstructed is all zeros, here as in the file."""
     rows = numbers.values[2 : 2 + _CAMERA_SIZE * count].reshape(count, _CAMERA_SIZE)
     matrices = np.where(rows[:, 3:12].any(axis=1, keepdims=True), rows[:, 3:12], np.eye(3).ravel())
-    turns = np.empty((count, 3))
+    rotation_vectors = np.empty((count, 3))
     for index, matrix in enumerate(matrices.reshape(-1, 3, 3)):
         try:
-            turns[index] = SO3.from_matrix(matrix).log()
+            rotation_vectors[index] = SO3.from_matrix(matrix).log()
         except FactreeError as error:
             raise numbers.error(5 + _CAMERA_SIZE * index, f"camera {index}: {error}") from None
-    return np.hstack([turns, rows[:, 12:], rows[:, :3]])
+    return np.hstack([rotation_vectors, rows[:, 12:], rows[:, :3]])
 
 
 def _piece(numbers: Numbers, starts: NDArray[np.intp], first_id: int, cameras: Floats) -> Piece:
@@ -184,7 +184,7 @@ def head_text(cameras: Floats, point_count: int) -> Iterator[bytes]:
 
 def _source_for(problem: Problem, bundle: Bundle, read: Source | None, notes: list[str]) -> Source:
     """The colours and keys that were read, as far as they still apply, less any removed ones."""
-    (batch, *others) = problem.batches
+    batch, *others = problem.batches
     count = len(bundle.points)
     if read is None or len(read.colours) != count:
         notes.append("Bundler's colours and keys are made up.")

@@ -23,7 +23,8 @@ def write_covariances(path: Path, covariances: Sequence[tuple[Keys, Floats]]) ->
         for keys, blocks in covariances:
             has = columns < blocks.shape[-1]
             cells = np.full((len(blocks), len(rows) + 2), None)
-            cells[:, 0], cells[:, 1] = keys.family.name, keys.ids.tolist()
+            cells[:, 0] = keys.family.name
+            cells[:, 1] = keys.ids.tolist()
             cells[:, 2:][:, has] = blocks[:, rows[has], columns[has]]
             writer.writerows(cells.tolist())
         text.detach()

@@ -35,8 +35,8 @@ def _in_space(poses: Any) -> SE3:
     checks.require(np.isfinite(poses.params).all(axis=1), "The pose", "holds NaN or infinity")
     poses.check("The pose")
     if isinstance(poses, SE2):
-        turn = SO3.from_rpy(np.multiply.outer(poses.angle, [0, 0, 1]))
-        return SE3.of((poses.x, poses.y, 0.0, *turn.components))
+        rotation = SO3.from_rpy(np.multiply.outer(poses.angle, [0, 0, 1]))
+        return SE3.of((poses.x, poses.y, 0.0, *rotation.components))
     return SE3.of(poses.components[:7])
 
 

@@ -1,4 +1,4 @@
-"""Minimum degree with true degrees: greedy, or with several variables a round (Liu, 1985)."""
+"""Minimum degree with true degrees: greedy, or with multiple elimination (Liu, 1985)."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -70,7 +70,7 @@ def _order_some(
     progress: _Progress,
     work: int,
 ) -> _Progress:
-    """Goes on until all are ordered or `work` is spent. The count ordered comes first."""
+    """Eliminate until all are ordered or `work` is spent. Returns the count ordered first."""
     q, graph, weights, groups, queue, order = spans((q, graph, weights, groups, queue, order))
     ordered, first_group, stale, visit, total, top, stamp = progress
     if stamp == 0:

@@ -29,7 +29,7 @@ def _order_some(
     progress: _Progress,
     work: int,
 ) -> _Progress:
-    """Goes on until all are ordered or `work` is spent. The count ordered comes first."""
+    """Eliminate until all are ordered or `work` is spent. Returns the count ordered first."""
     q, graph, weights, groups, order = spans((q, graph, weights, groups, order))
     ordered, first_group, waiting, total, top, stamp = progress
     if stamp == 0:
@@ -39,7 +39,7 @@ def _order_some(
     for group in range(first_group, len(q.group_heads)):
         lowest = 0
         if waiting == 0:
-            quotient.open_group(q, group)
+            quotient.start_group(q, group)
             variable = q.group_heads[group]
             while variable != NONE:
                 waiting += q.nodes[variable].weight
@@ -62,17 +62,17 @@ def _order_some(
             for at in range(pivot.start, pivot.start + pivot.length):
                 work -= q.nodes[q.lists[at]].length
                 quotient.prune(q, q.lists[at], pivot_index, stamp)
-            quotient.merge_twins(q, pivot)
+            quotient.merge_indistinguishable(q, pivot)
             lowest = quotient.requeue(q, pivot, total, lowest)
             waiting -= weight + around - pivot.degree
             top += pivot.length
             pivot.outside = 1
             stamp += total + 1
-            ordered = quotient.emit(q, pivot_index, order, ordered)
+            ordered = quotient.append_to_order(q, pivot_index, order, ordered)
         variable = q.group_heads[group]
         while variable != NONE:
             if q.nodes[variable].group != NONE:
-                ordered = quotient.emit(q, variable, order, ordered)
+                ordered = quotient.append_to_order(q, variable, order, ordered)
             variable = q.nodes[variable].next_in_group
     return ordered, len(q.group_heads), waiting, total, top, stamp
 

@@ -94,7 +94,7 @@ def ordered_tree(graph: BlockGraph, method: str, groups: Indices | None = None) 
     order = _METHODS["amd" if method == "auto" else method](graph, groups)
     tree = elimination_tree(graph.neighbours, graph.sizes, order)
     edges = max(len(graph.neighbours.items) // 2, 1000)
-    for rival, operations in _WORTH_TRYING_FROM.items() if method == "auto" else ():
+    for candidate, operations in _WORTH_TRYING_FROM.items() if method == "auto" else ():
         if _operations(tree) > operations * edges:
-            tree = min(tree, ordered_tree(graph, rival, groups), key=_operations)
+            tree = min(tree, ordered_tree(graph, candidate, groups), key=_operations)
     return tree

@@ -67,7 +67,7 @@ def dequeue(q: Quotient, node: Any) -> None:
 
 
 @inline
-def _adopt(q: Quotient, leader: Any, variable: int) -> None:
+def _order_after(q: Quotient, leader: Any, variable: int) -> None:
     """Have `variable` and its members eliminated right after `leader`'s."""
     node = q.nodes[variable]
     q.nodes[leader.last_member].next_member = variable
@@ -208,7 +208,7 @@ def prune(q: Quotient, variable: int, pivot_index: int, stamp: int) -> None:
         kept += weight > 0
     if kept == start and node.group == pivot.group:  # it has no other neighbour: no more fill
         pivot.degree += node.weight
-        _adopt(q, pivot, variable)
+        _order_after(q, pivot, variable)
         return
     # The list lost the pivot or an absorbed element, so there is room for the new element.
     q.lists[kept] = q.lists[elements_end]
@@ -236,7 +236,7 @@ def _same_lists(q: Quotient, first: Any, second: Any, owner: int) -> bool:
 
 
 @inline
-def merge_twins(q: Quotient, pivot: Any) -> None:
+def merge_indistinguishable(q: Quotient, pivot: Any) -> None:
     for at in range(pivot.start, pivot.start + pivot.length):
         node = q.nodes[q.lists[at]]
         if node.weight == 0:
@@ -249,7 +249,7 @@ def merge_twins(q: Quotient, pivot: Any) -> None:
                 other = q.nodes[before.next]
                 if _same_lists(q, leader, other, leader_index):
                     leader.weight += other.weight
-                    _adopt(q, leader, before.next)
+                    _order_after(q, leader, before.next)
                     before.next = other.next
                 else:
                     before = other
@@ -277,7 +277,7 @@ def requeue(q: Quotient, pivot: Any, total: int, lowest: int) -> int:
 
 
 @inline
-def open_group(q: Quotient, group: int) -> None:
+def start_group(q: Quotient, group: int) -> None:
     variable = q.group_heads[group]
     while variable != NONE:
         if q.nodes[variable].weight:
@@ -286,7 +286,7 @@ def open_group(q: Quotient, group: int) -> None:
 
 
 @inline
-def emit(q: Quotient, variable: int, order: Indices, ordered: int) -> int:
+def append_to_order(q: Quotient, variable: int, order: Indices, ordered: int) -> int:
     while variable != NONE:
         order[ordered] = variable
         ordered += 1

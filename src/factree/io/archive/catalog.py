@@ -34,13 +34,9 @@ def name_of(item: Any) -> str:
 
 def space_name(space: Space) -> str | int:
     """A vector is known by its size."""
-    return (
-        space.size
-        if isinstance(space, Vec)
-        else space.name
-        if space.manifold is None
-        else name_of(space.manifold)
-    )
+    if isinstance(space, Vec):
+        return space.size
+    return space.name if space.manifold is None else name_of(space.manifold)
 
 
 class Catalog:
@@ -77,10 +73,6 @@ class Catalog:
     def space(self, name: str | int) -> Space:
         if shape := re.fullmatch(r"Mat\((\d+), (\d+)\)", str(name)):
             return Mat(*map(int, shape.groups()))
-        return (
-            Vec(name)
-            if isinstance(name, int)
-            else SCALAR
-            if name == SCALAR.name
-            else space_of(self.find(name))
-        )
+        if isinstance(name, int):
+            return Vec(name)
+        return SCALAR if name == SCALAR.name else space_of(self.find(name))

@@ -148,7 +148,7 @@ def read_points(folder: Path) -> Iterator[Points]:
 
 
 def _rig(cursor: _Cursor) -> Rig:
-    (label, count) = cursor.take("II")
+    label, count = cursor.take("II")
     sensors = []
     for index in range(count):
         kind, sensor = cursor.take("iI")

@@ -149,8 +149,8 @@ def feature_places(model: Model, folder: Path) -> tuple[NDArray[np.intp], NDArra
     )
     counts = np.array([len(image.features) for image in model.images], np.intp)
     if shares := [image.indices for image in model.images if image.indices is not None]:
-        held = np.concatenate(shares) + (np.arange(len(shares)) << 32).repeat(counts)
-        return rows, held.searchsorted(model.tracks[:, 1] + (rows << 32))
+        sorted_keys = np.concatenate(shares) + (np.arange(len(shares)) << 32).repeat(counts)
+        return rows, sorted_keys.searchsorted(model.tracks[:, 1] + (rows << 32))
     if (beyond := model.tracks[:, 1] >= counts[rows]).any():
         image, index = model.tracks[beyond.argmax()]
         raise missing_feature(folder, image, index, counts[rows[beyond.argmax()]])
@@ -166,7 +166,7 @@ def _observations(
 ) -> tuple[NDArray[Any], NDArray[Any], Floats]:
     """Sets the points. Returns each observation's image row, point id and pixel."""
     points = model.points
-    (rows, places) = feature_places(model, folder)
+    rows, places = feature_places(model, folder)
     features = all_features(model)
     _rows(points["id"], [], folder, "point", "")
     if not (is_finite := np.isfinite(points["place"]).all(axis=1)).all():
@@ -185,11 +185,13 @@ def _observations(
             f"{folder}: the track of point {ids[at]} names feature {model.tracks[at, 1]} of image "
             f"{model.tracks[at, 0]}, which is of point {seen['point'][at]} at {seen['pixel'][at]}."
         )
-    if (strays := int(processes.total(np.sum(features["point"] != NO_POINT) - len(ids)))) > 0:
+    if (untracked := int(processes.total(np.sum(features["point"] != NO_POINT) - len(ids)))) > 0:
         if processes.total(len(points)) == 0:
-            raise FormatError(f"{folder}: points3D is empty, but {strays:,} features name a point.")
+            raise FormatError(
+                f"{folder}: points3D is empty, but {untracked:,} features name a point."
+            )
         graph.notes.append(
-            f"{strays:,} features name a point but are in no track. Is points3D cut short?"
+            f"{untracked:,} features name a point but are in no track. Is points3D cut short?"
         )
     graph.notes += notes_on_underobserved(
         rows, len(model.images), point_rows, len(points), processes
@@ -250,15 +252,17 @@ def graph_of(
         own = np.flatnonzero(np.array([other == form for other in forms])[rows])
         if len(own) == 0:
             continue
+        camera_model, is_on_rig = form
         images, seen = (rows, point_ids) if len(own) == len(rows) else (rows[own], point_ids[own])
         poses = Keys(POSE, POSE[pose_ids].ids[images])
         cameras = camera_ids[images]
-        rest = Keys(families[form[0]], cameras), Keys(POINT, seen), pixels.take(own, axis=0)
-        if form[1]:
+        rest = Keys(families[camera_model], cameras), Keys(POINT, seen), pixels.take(own, axis=0)
+        if is_on_rig:
             handle = graph.add(rig_projection(poses, OFFSET[cameras], *rest, noise=noise))
         else:
             handle = graph.add(projection(poses, *rest, noise=noise))
-        entries[handle.group.key], is_left_out[own] = own, behind_camera(graph, handle)
+        entries[handle.group.key] = own
+        is_left_out[own] = behind_camera(graph, handle)
         if is_left_out[own].any():
             graph.remove(handle[is_left_out[own]])
     if behind := int(processes.total(is_left_out.sum())):

@@ -158,10 +158,8 @@ def _points(numbers: Numbers) -> Points:
     points["colour"] = numbers.integers(
         (firsts + np.arange(4, 7)).ravel(), 256, "a colour"
     ).reshape(-1, 3)
-    points["place"], points["error"] = (
-        numbers.values[firsts + np.arange(1, 4)],
-        numbers.values[starts + 7],
-    )
+    points["place"] = numbers.values[firsts + np.arange(1, 4)]
+    points["error"] = numbers.values[starts + 7]
     points["length"] = counts // 2
     tracks = numbers.integers(spans_of(starts + _POINT_WORDS, counts), 2**32, "a track's entry")
     return points, tracks.astype(np.uint32).reshape(-1, 2)

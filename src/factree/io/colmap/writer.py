@@ -72,11 +72,11 @@ def _with_values(source: Source, problem: Problem) -> Model:
     return model._replace(rigs=rigs, frames=frames)
 
 
-def _set_errors(points: Any, point_rows: Any, misses: Any) -> None:
+def _set_errors(points: Any, point_rows: Any, distances: Any) -> None:
     """A point's error is its mean distance from its pixels."""
-    point_rows = point_rows[np.isfinite(misses)]
-    misses = misses[np.isfinite(misses)]
-    counts, totals = (np.bincount(point_rows, terms, len(points)) for terms in (None, misses))
+    point_rows = point_rows[np.isfinite(distances)]
+    distances = distances[np.isfinite(distances)]
+    counts, totals = (np.bincount(point_rows, terms, len(points)) for terms in (None, distances))
     points["error"] = np.where(counts > 0, totals / np.maximum(counts, 1), points["error"])
 
 
@@ -93,14 +93,14 @@ def _entries_of(batch: Batch, source: Source, pixels: Floats) -> NDArray[np.intp
 def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
     """The model that was read, with the graph's values and less the observations removed."""
     is_kept = source.is_left_out.copy()
-    misses = np.full(len(source.is_left_out), np.nan)
+    distances = np.full(len(source.is_left_out), np.nan)
     places = feature_places(source.model, Path())[1]
     pixels = all_features(source.model).take(places)["pixel"]
     for batch in problem.batches:
         if (entries := _entries_of(batch, source, pixels)) is not None:
             is_kept[entries] = True
             errors = batch.evaluate(problem.values, "residual")
-            misses[entries] = np.sqrt(np.einsum("ij,ij->i", errors, errors))
+            distances[entries] = np.sqrt(np.einsum("ij,ij->i", errors, errors))
         elif batch.form.residual.kind in DEPTHS:
             raise FormatError(
                 "The observations of this graph are no longer those of the model it was read from. "
@@ -116,14 +116,14 @@ def updated_model(source: Source, problem: Problem, notes: list[str]) -> Model:
         notes.append("The points that were added, which no image sees, are not carried.")
     model = _with_values(source, problem)
     point_rows = np.arange(len(model.points)).repeat(model.points["length"].astype(np.intp))
-    _set_errors(model.points, point_rows, misses)
+    _set_errors(model.points, point_rows, distances)
     return model if is_kept.all() else _with_entries(model, is_kept, point_rows, places, notes)
 
 
 def _with_entries(
     model: Model, is_kept: NDArray[np.bool_], point_rows: Any, places: Any, notes: list[str]
 ) -> Model:
-    """With some entries of the tracks. As in COLMAP, a track that is cut below two goes whole."""
+    """Keep only some entries of the tracks. As in COLMAP, a track cut below two is dropped."""
     lengths = np.bincount(point_rows[is_kept], minlength=len(model.points))
     stays = (lengths > 1) | (lengths == model.points["length"])
     if not stays.all():
@@ -158,7 +158,8 @@ def _new_model(scene: Scene, problem: Problem, notes: list[str]) -> Model:
         for label, camera in zip(camera_ids.tolist(), scene.cameras, strict=True)
     ]
     features = np.empty(len(scene.pixels), files.FEATURE)
-    features["pixel"], features["point"] = scene.pixels, point_ids[scene.point_rows]
+    features["pixel"] = scene.pixels
+    features["point"] = point_ids[scene.point_rows]
     ends = np.bincount(scene.image_rows, minlength=len(image_ids)).cumsum()
     parts = np.split(features[np.argsort(scene.image_rows, kind="stable")], ends[:-1])
     entries = (

@@ -143,7 +143,7 @@ def _read_table(builder: NetBuilder, block: re.Match[str]) -> None:
             raise source.error(
                 offset, f"the row ({', '.join(labels)}) needs {len(parents)} labels."
             )
-        with source.blaming(offset):
+        with source.locating(offset):
             list(map(domain.state, parents, labels))
     if missing is not None:
         raise source.error(offset, f"{owner} lacks the row ({', '.join(missing)}).")

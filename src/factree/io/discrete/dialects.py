@@ -66,7 +66,7 @@ def agrum_markov_scopes(source: Source, scopes: list[list[int]]) -> list[list[in
     return ordered
 
 
-def _largest_miss(tables: list[Floats], shapes: list[list[int]], dialect: Dialect) -> float:
+def _largest_deviation(tables: list[Floats], shapes: list[list[int]], dialect: Dialect) -> float:
     """How far a row is from summing to 1. It stops at the first that is no distribution."""
     largest = 0.0
     for numbers, shape in zip(tables, shapes, strict=True):
@@ -78,13 +78,13 @@ def _largest_miss(tables: list[Floats], shapes: list[list[int]], dialect: Dialec
 
 
 def _standard_unless_it_matters(
-    source: Source, tables: list[Floats], shapes: list[list[int]], rival: Dialect, sign: str
+    source: Source, tables: list[Floats], shapes: list[list[int]], other: Dialect, sign: str
 ) -> Dialect:
     for numbers, shape in zip(tables, shapes, strict=True):
-        if (as_read(numbers, shape, rival).ravel() != numbers).any():
+        if (as_read(numbers, shape, other).ravel() != numbers).any():
             raise FormatError(
                 f"{source.path}: {sign}, so the order of its tables is in doubt. Pass "
-                f"dialect='standard' or dialect='{rival}' (--dialect)."
+                f"dialect='standard' or dialect='{other}' (--dialect)."
             )
     return "standard"
 
@@ -98,9 +98,9 @@ def of_bayes_file(source: Source, tables: list[Floats], shapes: list[list[int]])
     if 2 * len(marks) > len(tables):
         sign = "it has names in comments after its scopes, much as aGrUM writes"
         return _standard_unless_it_matters(source, tables, shapes, "agrum", sign)
-    if (as_pgmpy := _largest_miss(tables, shapes, "pgmpy")) > FILE_TOLERANCE:
+    if (as_pgmpy := _largest_deviation(tables, shapes, "pgmpy")) > FILE_TOLERANCE:
         return "standard"
-    as_standard = _largest_miss(tables, shapes, "standard")
+    as_standard = _largest_deviation(tables, shapes, "standard")
     if as_standard > max(2 * as_pgmpy, ROW_TOLERANCE):
         return "pgmpy"
     if as_pgmpy > max(2 * as_standard, ROW_TOLERANCE) or not _PGMPY_LAYOUT.fullmatch(text):

@@ -45,7 +45,7 @@ def _read_deterministic(
     size = table.shape[-1]
     builder.imply(node, len(results) * size)
     words = ["0"] * (len(results) * size)
-    with builder.source.blaming(node):
+    with builder.source.locating(node):
         for row, result in enumerate(results):
             words[row * size + builder.domain.state(child, result)] = "1"
     builder.fill(child, words)

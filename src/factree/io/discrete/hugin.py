@@ -67,7 +67,8 @@ def read(path: Path, options: Options) -> BayesNet:
     potentials = []
     end = 0
     if header := _CLASS.match(source.text):  # a net saved as one class, which holds the blocks
-        source.text, end = source.text.rstrip().removesuffix("}"), header.end()
+        source.text = source.text.rstrip().removesuffix("}")
+        end = header.end()
     while block := _BLOCK.match(source.text, end):
         head = _items(block[1])
         offset = block.start(1)

@@ -88,7 +88,7 @@ class Document(Source):
         for _ in range(_MOST_DEPTH):
             if not (level := list(itertools.chain.from_iterable(level))):
                 return
-        raise self.placed(level[0], LimitError(f"elements nest over {_MOST_DEPTH} deep."))
+        raise self.located(level[0], LimitError(f"elements nest over {_MOST_DEPTH} deep."))
 
     def _line_start(self, line: int) -> int:
         return len(self.text) - len(self.text.split("\n", line - 1)[-1])

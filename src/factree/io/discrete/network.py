@@ -13,9 +13,9 @@ from factree.discrete.conditionals import (
     ROW_TOLERANCE,
     effect_name,
     parent_sizes,
-    refusal,
     row_name,
     table_shape,
+    wrong_sum_message,
     wrong_sums,
 )
 from factree.discrete.domain import Domain, state_names
@@ -59,7 +59,7 @@ class NetBuilder:
         try:
             self.domain.add(name, state_names(name, states))
         except FactreeError as error:
-            raise self.source.placed(place, error) from None
+            raise self.source.located(place, error) from None
         self._places.append(place)
 
     def names(self, place: Place, words: list[str]) -> list[str]:
@@ -95,7 +95,7 @@ class NetBuilder:
         self._implied += entries
         if self._implied > MOST_IMPLIED:
             complaint = f"the file implies over {MOST_IMPLIED:,} entries that it does not list."
-            raise self.source.placed(place, LimitError(complaint))
+            raise self.source.located(place, LimitError(complaint))
 
     def open(
         self, place: Place, name: str, parent_names: Sequence[str], *, is_noisy: bool = False
@@ -108,7 +108,7 @@ class NetBuilder:
             else:
                 shape = table_shape(self.domain, name, size, parents)
         except FactreeError as error:
-            raise self.source.placed(place, error) from None
+            raise self.source.located(place, error) from None
         if child in self._tables:
             raise self.source.error(place, f"{name!r} has a second table.")
         self._tables[child] = _Table(place, parents, shape, is_noisy)
@@ -176,19 +176,19 @@ class NetBuilder:
         row_starts = starts_of(lengths)[:-1]
         with np.errstate(over="ignore"):
             sums = np.add.reduceat(values, row_starts)
-        misses = abs(sums - 1)
-        if misses.max() > ROW_TOLERANCE:
+        deviations = abs(sums - 1)
+        if deviations.max() > ROW_TOLERANCE:
             is_wrong = wrong_sums(sums, math.inf if any_sum else FILE_TOLERANCE)
-            row = int((is_wrong if is_wrong.any() else misses).argmax())
+            row = int((is_wrong if is_wrong.any() else deviations).argmax())
             child = int(starts.searchsorted(row_starts[row], "right")) - 1
             place, parents, _, is_noisy = self._tables[child]
             own_row = (row_starts[row] - starts[child]) // sizes[child]
             describe = effect_name if is_noisy else row_name
             worst = describe(self.domain, self.domain.names[child], parents, own_row)
             if is_wrong.any():
-                raise self.source.error(place, refusal(worst, sums[row]))
+                raise self.source.error(place, wrong_sum_message(worst, sums[row]))
             self.notes.append(
-                f"Rescaled {np.count_nonzero(misses > ROW_TOLERANCE):,} rows to sum to 1. "
+                f"Rescaled {np.count_nonzero(deviations > ROW_TOLERANCE):,} rows to sum to 1. "
                 f"The furthest, {worst}, summed to {sums[row]:.7g}."
             )
         values /= sums.repeat(lengths)

@@ -74,16 +74,16 @@ class Source:
         )
 
     @contextmanager
-    def blaming(self, place: Place) -> Iterator[None]:
+    def locating(self, place: Place) -> Iterator[None]:
         """Give a model's own complaint a place in the file."""
         try:
             yield
         except FactreeError as error:
-            raise self.placed(place, error) from None
+            raise self.located(place, error) from None
 
-    def placed(self, place: Place, error: FactreeError) -> FactreeError:
-        placed = self.error(place, str(error))
-        return LimitError(str(placed)) if isinstance(error, LimitError) else placed
+    def located(self, place: Place, error: FactreeError) -> FactreeError:
+        with_line = self.error(place, str(error))
+        return LimitError(str(with_line)) if isinstance(error, LimitError) else with_line
 
     def simplify(self, comments_and_quotes: re.Pattern[str]) -> None:
         """Blank the comments and make each quoted name a plain word, keeping the lines.

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 def ids_in_role(tables: list[Table], role: str) -> Ids:
-    """Those that plain edges give that role, with repeats."""
+    """The ids to which plain edges give that role, with repeats."""
     columns = (
         table.ids[:, column]
         for table in tables
@@ -140,7 +140,7 @@ class Builder:
             self.set_values(table, role)
 
     def carry_vertices(self, table: Table) -> None:
-        """So that they are written with their own tag, and the numbers after their values."""
+        """Keep the vertices' tags and the numbers after their values, to write them back."""
         extras = table.numbers[:, VERTICES[table.tag].encoding.width :].copy()
         self.carry(table._replace(ids=table.ids.copy(), numbers=extras))
 
@@ -180,7 +180,7 @@ class Builder:
         return holder.numbers[order[known[order].searchsorted(wanted)]]
 
     def arguments(self, table: Table, edge: Edge) -> list[Any]:
-        """Those of the edge's kind."""
+        """The arguments for the edge's factor function."""
         width = edge.encoding.width
         keys = [self.keys(table, k, *variable) for k, variable in enumerate(edge.variables)]
         measured = self.locating(table, lambda part: edge.encoding.read(part.numbers[:, :width]))

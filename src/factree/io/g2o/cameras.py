@@ -48,8 +48,8 @@ def is_bundle_adjustment(tables: list[Table]) -> bool:
     return all(table.tag in plain for table in tables)
 
 
-def _median_miss(builder: Builder, tables: list[Table], *, inverted: bool) -> float:
-    misses = []
+def _median_error(builder: Builder, tables: list[Table], *, inverted: bool) -> float:
+    errors = []
     for table in tables:
         some = table.take(np.arange(0, len(table.lines), 1 + len(table.lines) // _EDGES_COMPARED))
         arguments = builder.arguments(some, edge := EDGES[table.tag])
@@ -59,8 +59,8 @@ def _median_miss(builder: Builder, tables: list[Table], *, inverted: bool) -> fl
             continue
         values = [item.inverse() if inverted and isinstance(item, SE3) else item for item in values]
         with np.errstate(all="ignore"):
-            misses.append(abs(edge.kind.function(*values)).max(axis=1))
-    return float(np.median(np.nan_to_num(np.concatenate(misses), nan=1e100))) if misses else 0.0
+            errors.append(abs(edge.kind.function(*values)).max(axis=1))
+    return float(np.median(np.nan_to_num(np.concatenate(errors), nan=1e100))) if errors else 0.0
 
 
 def _inverted(table: Table) -> Table:
@@ -80,8 +80,8 @@ def choose_release(builder: Builder, dialect: str | None) -> None:
     inverts = dialect == "g2opy"
     if edges and dialect is None:
         if not is_old:
-            as_written = _median_miss(builder, edges, inverted=False)
-            inverts = not 2 * as_written < _median_miss(builder, edges, inverted=True)
+            as_written = _median_error(builder, edges, inverted=False)
+            inverts = not 2 * as_written < _median_error(builder, edges, inverted=True)
         meaning, other = (_G2OPY, "g2o") if inverts else ("camera to world, as in g2o", "g2opy")
         graph.notes.append(f"Read {VIEW_TAG} as {meaning}. The other dialect is {other}.")
     if edges and inverts:
@@ -160,7 +160,7 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
     if len(np.intersect1d(pose_ids, point_ids)):
         notes.append("g2o has one set of ids, so the poses count from 0 and the points follow.")
         ids = np.arange(len(pose_ids) + len(point_ids), dtype=np.uint64)
-        pose_ids, point_ids = ids[: len(pose_ids)], ids[len(pose_ids) :]
+        pose_ids, point_ids = np.split(ids, [len(pose_ids)])
     ends = [point_ids[scene.point_rows], pose_ids[scene.image_rows]]
     poses = pose_ids[:, np.newaxis], scene.poses.to_xyz_xyzw()
     if any("fx" in camera.names for camera in scene.cameras):

@@ -72,7 +72,7 @@ def position_3d(measured: Floats, information: Floats) -> Converted:
     )
 
 
-def _sighting(batch: Batch, problem: Problem) -> Converted:
+def _as_point_measurement(batch: Batch, problem: Problem) -> Converted:
     """A bearing and a range as a point in the pose's frame, by linearising them.
 
     That is done at the graph's values if those are near the measurement, so that a solution keeps
@@ -110,7 +110,7 @@ def converted(batch: Batch, problem: Problem, dialect: str = "g2o") -> Converted
     kind = batch.form.residual.kind
     data = _data(batch)
     if is_bearing_and_range(batch):
-        return _sighting(batch, problem)
+        return _as_point_measurement(batch, problem)
     if kind is hdl_graph_slam.horizontal_position:
         return position_3d(data[0], information_of(batch))
     kinds = kind, *_NEAREST_KINDS.get(kind, ())

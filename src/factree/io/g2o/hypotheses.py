@@ -22,7 +22,7 @@ def extended(syntax: Syntax) -> Syntax:
 
 
 def _fits(table: Table) -> NDArray[np.bool_]:
-    (target, is_doubtful, count) = table.numbers[:, :3].T
+    target, is_doubtful, count = table.numbers[:, :3].T
     width = table.numbers.shape[1]
     fits: NDArray[np.bool_] = (table.ids[:, 1] == 1) & (count == width // 3 - 1) & (count > 0)
     fits &= np.isin(is_doubtful, (0, 1)) & (target >= 0) & (target < 2**53) & (target % 1 == 0)
@@ -70,7 +70,7 @@ def translate(
         return tables, []
     translated = [table for table in tables if table.tag != TAG]
     for table in own:
-        # MH-iSAM2 never doubts odometry.
+        # MH-iSAM2 gives odometry no null hypothesis.
         has_null = (table.numbers[:, 1] == 1) & (table.numbers[:, 0] != table.ids[:, 0] + 1)
         translated += [
             _translated(table.take(has_null == choice), has_null=choice)

@@ -113,7 +113,8 @@ def _add_ranges(builder: Builder, table: Table) -> None:
 
 
 def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Graph:
-    tables, _, _, notes = read_tables(path, chunks, _GRAMMAR, options.skip_unknown)
+    contents = read_tables(path, chunks, _GRAMMAR, options.skip_unknown)
+    tables = contents.tables
     if not tables:
         raise FormatError(f"{path}: it holds no vertex or edge.")
     translated: list[Table] = []
@@ -133,7 +134,7 @@ def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Grap
             has_offset = EDGES[edges.tag].lookups
             translated += records.with_no_offset(edges, []) if has_offset else [edges]
     builder = Builder(path, merged(translated), "g2o", repair_information=False)
-    builder.graph.notes += notes
+    builder.graph.notes += contents.notes
     builder.add_variables()
     builder.add_factors()
     for table in (table for table in tables if table.tag == RANGE_TAG):

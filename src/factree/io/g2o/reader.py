@@ -42,7 +42,7 @@ _GRAMMAR = Grammar(
 
 
 def _require_whole_last_line(path: Path, tables: list[Table]) -> None:
-    """A short form of a record is a cut one if only the last line has it."""
+    """Refuse a last line that is shorter than the others with its tag: the file was truncated."""
     last = max(tables, key=lambda table: table.lines[-1])
     syntax = _SYNTAXES[last.tag]
     found = last.numbers.shape[1]

@@ -323,7 +323,7 @@ def is_not_definite(matrices: Floats) -> NDArray[np.bool_]:
 
 
 def with_no_offset(edges: Table, others: list[Table]) -> list[Table]:
-    """Edges that lack the id of a sensor offset, given that of a new one, and then that one."""
+    """Give edges that name no sensor offset a new identity one. Returns them and its record."""
     taken = {int(i) for table in others if table.tag in PARAMETER_WIDTHS for i in table.ids[:, 0]}
     label = np.array([[min(set(range(len(taken) + 1)) - taken)]], np.uint64)
     return [
@@ -373,7 +373,7 @@ class Source(NamedTuple):
         return (table for table in tables if table is not None and table.tag in tags)
 
     def lost_records(self) -> list[str]:
-        """What even a g2o file does not get back."""
+        """Notes on what is lost even if the graph is written as g2o."""
         lost = [f"The {tag} records are not carried." for tag in self.sensor_tags]
         return lost + ["The times are not carried."] * (self.format == "pyfg")
 

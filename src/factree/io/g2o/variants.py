@@ -80,7 +80,7 @@ def _point_list(path: Path, record: IrregularRecord) -> tuple[Ids, Floats]:
     """
     tag, line, text = record
     size = POINT_LISTS[tag]
-    (head, bars, tail) = text.partition(b"||")
+    head, bars, tail = text.partition(b"||")
     numbers = read_numbers(path, [head + b" " + tail], line)
     first_id = 0 if bars else 1
     id_count = len(head.split()) if bars else numbers.values[:1].clip(0, len(text)).sum()
@@ -109,7 +109,7 @@ def _point_list(path: Path, record: IrregularRecord) -> tuple[Ids, Floats]:
 def translate(
     path: Path, tables: list[Table], irregular: list[IrregularRecord]
 ) -> tuple[list[Table], list[str]]:
-    """The tables in the forms of `g2o_records`, and notes on what was assumed."""
+    """The tables in the forms of `records`, and notes on what was assumed."""
     translated = []
     notes = []
     for table in tables:

@@ -34,7 +34,7 @@ def _share_of_points(ranks: Ranks, points: Points) -> Points:
 def _shares_of_images(
     ranks: Ranks, folder: Path, images: Iterator[Image], tracks: NDArray[np.uint32]
 ) -> Iterator[Image]:
-    """With the features that this rank's tracks name. Ranks take turns at those that none names."""
+    """The images, with the features in this rank's tracks. Untracked ones go round-robin."""
     order = np.argsort(tracks[:, 0], kind="stable")
     labels = tracks[order, 0]
     indices = tracks[order, 1]
@@ -60,7 +60,7 @@ def read_colmap_part(ranks: Ranks, path: Path) -> Graph:
     files = binary if is_binary else text
     shares = [_share_of_points(ranks, p) for p in announced(ranks, files.read_points(folder))]
     counts = [len(some) for some, _ in shares]
-    (points, tracks) = joined_points(shares)
+    points, tracks = joined_points(shares)
     del shares
     ids = np.unique(points["id"])
     if (repeats := Namesakes(ranks, ids).reduce(np.add, np.ones(len(ids), int)) > 1).any():
@@ -71,7 +71,7 @@ def read_colmap_part(ranks: Ranks, path: Path) -> Graph:
 
 
 def _whole_images(ranks: Ranks, model: Model) -> Iterator[tuple[int, Image]]:
-    """Those whose turn it is for this rank, with their rows."""
+    """This rank's round-robin share of the images, with all their features and their rows."""
     rows = np.arange(len(model.images)).repeat([len(image.features) for image in model.images])
     shares = (image.indices for image in model.images if image.indices is not None)
     route = Route(ranks, rows % ranks.size)

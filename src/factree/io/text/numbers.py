@@ -14,10 +14,10 @@ ZERO, PLUS, MINUS, POINT, COMMA, EXPONENT, COMMENT, NEWLINE, SPACE = b"0+-.,e#\n
 LOWER_CASE = 0x20  # the bit that makes a letter lower case
 LONGEST_NUMBER = 400
 
-# What a number held, as bits of a mask. A comma may group thousands, as in 10,000.
+# What was found in a number, as bit flags. A comma may group thousands, as in 10,000.
 HAS_POINT = 1
 HAS_DECIMAL_COMMA = 2
-HAS_DOUBTFUL_COMMA = 4
+HAS_AMBIGUOUS_COMMA = 4
 IS_MALFORMED = 8
 
 _POWERS_OF_TEN = np.array([float(10**k) for k in range(23)])  # all exact
@@ -68,28 +68,28 @@ def _round_correctly(text: Bytes, start: int, end: int, exponent: int, scratch: 
 
 @inline
 def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
-    """The number that starts at `at`, where it ends, and a mask of what it held."""
+    """The number that starts at `at`, where it ends, and its flags."""
     sign = -1.0 if text[at] == MINUS else 1.0
     at += (text[at] == MINUS) | (text[at] == PLUS)
     start = at
     mantissa = 0.0
     exponent = 0
-    held = 0
+    flags = 0
     while _is_digit(text[at]):
         mantissa = mantissa * 10 + (text[at] - ZERO)
         at += 1
     digits = at - start
     if text[at] == POINT or text[at] == COMMA:
-        held = HAS_POINT if text[at] == POINT else HAS_DECIMAL_COMMA
+        flags = HAS_POINT if text[at] == POINT else HAS_DECIMAL_COMMA
         at += 1
         while _is_digit(text[at]):
             mantissa = mantissa * 10 + (text[at] - ZERO)
             at = at + 1
             exponent = exponent - 1
-        if held != HAS_POINT and exponent == -3 and 1 <= digits <= 3 and text[start] != ZERO:
-            held = HAS_DOUBTFUL_COMMA if ends_word(text[at]) else held
-        elif held != HAS_POINT and exponent == 0:  # a separator, as in "1, 2"
-            held = IS_MALFORMED
+        if flags != HAS_POINT and exponent == -3 and 1 <= digits <= 3 and text[start] != ZERO:
+            flags = HAS_AMBIGUOUS_COMMA if ends_word(text[at]) else flags
+        elif flags != HAS_POINT and exponent == 0:  # a separator, as in "1, 2"
+            flags = IS_MALFORMED
         digits -= exponent
     end = at
     if text[at] | LOWER_CASE == EXPONENT:
@@ -105,7 +105,7 @@ def read_number(text: Bytes, at: int, scratch: Bytes) -> tuple[float, int, int]:
         return 0.0, at, IS_MALFORMED
     # Exact digits and an exact power of ten round only once (Clinger, 1990).
     if mantissa >= 2.0**53 or abs(exponent) >= len(_POWERS_OF_TEN):
-        return sign * _round_correctly(text, start, end, exponent, scratch), at, held
+        return sign * _round_correctly(text, start, end, exponent, scratch), at, flags
     if exponent < 0:
-        return sign * mantissa / _POWERS_OF_TEN[-exponent], at, held
-    return sign * mantissa * _POWERS_OF_TEN[exponent], at, held
+        return sign * mantissa / _POWERS_OF_TEN[-exponent], at, flags
+    return sign * mantissa * _POWERS_OF_TEN[exponent], at, flags

@@ -34,8 +34,8 @@ def _scan(text: Bytes, values: Floats, ends: Indices, scratch: Bytes) -> tuple[i
             line = line + (text[at] == NEWLINE)
             at = at + 1
             continue
-        value, end, held = read_number(text, at, scratch)
-        if held > numbers.HAS_POINT or not abs(value) < np.inf:
+        value, end, flags = read_number(text, at, scratch)
+        if flags > numbers.HAS_POINT or not abs(value) < np.inf:
             return line, at
         values[count] = value
         count = count + 1

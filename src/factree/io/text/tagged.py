@@ -76,7 +76,7 @@ _LINE = np.dtype(
         ("tag", np.int32),  # NONE if it is unknown; one past the last if the line is blank
         ("first_value", np.int32),
         ("value_count", np.int32),
-        ("held", np.int32),  # what its numbers held, as `read_number` reports it
+        ("flags", np.int32),  # of its numbers, as `read_number` reports them
         ("malformed", np.int32),  # the first value that is, or NONE
     ]
 )
@@ -147,7 +147,7 @@ def _scan(
         line.start = at
         line.first_value = value
         line.malformed = NONE
-        held = 0
+        flags = 0
         at = _skip_blanks(text, at)
         line.tag = len(tags.starts) if ends_word(text[at]) else _find_tag(text, at, tags, likely)
         if 0 <= line.tag < len(tags.starts):
@@ -177,9 +177,9 @@ def _scan(
                 if found & numbers.IS_MALFORMED and line.malformed == NONE:
                     line.malformed = value - line.first_value
                 value = value + 1
-                held = held | found
+                flags = flags | found
         line.value_count = value - line.first_value
-        line.held = held
+        line.flags = flags
         while text[at] != NEWLINE:
             at += 1
         at += 1
@@ -244,8 +244,8 @@ class _Reader:
         self.ignored: Counter[str] = Counter()
         self.irregular: list[IrregularRecord] = []
         self.first_line = 1
-        self.held = 0
-        self.doubtful_line = 0
+        self.flags = 0
+        self.ambiguous_line = 0
         self.value_count = 0
 
     def error(self, line: Any, complaint: str) -> FormatError:
@@ -266,7 +266,7 @@ class _Reader:
         shapes = lines["tag"] * np.int64(ONLY_IDS) + lines["value_count"]
         is_wrong = lines["malformed"] != NONE
         for shape in sorted({shapes.item(0), *shapes[1:][shapes[1:] != shapes[:-1]].tolist()}):
-            (index, count) = divmod(shape, ONLY_IDS)
+            index, count = divmod(shape, ONLY_IDS)
             (rows,) = (shapes == shape).nonzero()
             if index == NONE:
                 places = zip(rows.tolist(), lines["start"][rows].tolist(), strict=True)
@@ -278,10 +278,10 @@ class _Reader:
             raise self.error(
                 self.first_line + row, self.complaint(lines[row], _words(text, lines["start"][row]))
             )
-        doubtful = lines["held"] & numbers.HAS_DOUBTFUL_COMMA != 0
-        if not self.doubtful_line and doubtful.any():
-            self.doubtful_line = self.first_line + int(doubtful.argmax())
-        self.held |= int(np.bitwise_or.reduce(lines["held"]))
+        is_ambiguous = lines["flags"] & numbers.HAS_AMBIGUOUS_COMMA != 0
+        if not self.ambiguous_line and is_ambiguous.any():
+            self.ambiguous_line = self.first_line + int(is_ambiguous.argmax())
+        self.flags |= int(np.bitwise_or.reduce(lines["flags"]))
         self.first_line += len(lines)
         self.value_count += int(lines["value_count"].sum())
         require_memory(_BYTES_PER_VALUE * self.value_count, f"{self.path}: reading it")
@@ -379,12 +379,12 @@ def read_tables(
     reader = _Reader(path, grammar, skip_unknown)
     for text in chunks:
         reader.read(text)
-    has_commas = reader.held & numbers.HAS_DECIMAL_COMMA
-    if reader.doubtful_line and (reader.held & numbers.HAS_POINT or not has_commas):
+    has_commas = reader.flags & numbers.HAS_DECIMAL_COMMA
+    if reader.ambiguous_line and (reader.flags & numbers.HAS_POINT or not has_commas):
         complaint = (
             "a comma here may be a decimal point or may group thousands. Write plain numbers."
         )
-        raise reader.error(reader.doubtful_line, complaint)
+        raise reader.error(reader.ambiguous_line, complaint)
     tables = []
     for (tag, _), parts in reader.parts.items():
         table = Table(tag, *map(np.concatenate, list(zip(*parts, strict=True))[1:]))
