@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
 from factree.core.graph import Graph, require_graph
+from factree.core.hypotheses import has_doubts
 from factree.core.problem import Problem
 from factree.errors import InvalidValueError, within_memory
 from factree.runtime import host
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from factree.core.ordering import OrderingLike
     from factree.incremental.smoother import Smoother
     from factree.nonlinear.minimizer import Iteration
-    from factree.runtime.arrays import Floats
+    from factree.robust.start import Solver
 
 
 @contextlib.contextmanager
@@ -94,7 +95,6 @@ def solve(
         raise InvalidValueError("checkpoint needs comm. For one process, that is MPI.COMM_SELF.")
     options = options._replace(
         threads=host.thread_count(threads),
-        agree=_agreed_values,
         earlier=require_graph(graph).analysis,
     )
     options.check()
@@ -107,9 +107,18 @@ def solve(
     elif device != "cpu":
         solution = _solve_on_device(graph, options, device)
     else:
-        solution = solve_batch(Problem.of(graph), options)
+        solution = _solve_all_hypotheses(Problem.of(graph), options, solve_batch)
     graph.analysis = solution.analysis
     return solution.with_verdict()
+
+
+def _solve_all_hypotheses(problem: Problem, options: "Options", solve: "Solver") -> "Solution":
+    """By one call of `solve`, or with mixtures or switches by several."""
+    if not has_doubts(problem):
+        return solve(problem, options)
+    from factree.robust.mixtures import solve_by_alternation
+
+    return solve_by_alternation(problem, options, solve)
 
 
 def _solve_on_ranks(
@@ -136,16 +145,12 @@ def _solve_on_device(graph: Graph, options: "Options", device: str) -> "Solution
         raise InvalidValueError(f"device must be cpu or cuda, not {device!r}.")
 
     from factree.backends.cuda.device import gpu
-    from factree.batch.backend import solve_placed
+    from factree.batch.backend import _solve_whole as solve_placed
 
     with gpu(options.linear_solver, options.ordering) as place:
-        return solve_placed(graph, options, place)
-
-
-def _agreed_values(problem: Problem, threads: int) -> "Floats":
-    from factree.robust.start import agreed_values
-
-    return agreed_values(problem, threads)
+        return _solve_all_hypotheses(
+            Problem.of(graph), options, lambda problem, own: solve_placed(problem, own, place)
+        )
 
 
 @within_memory("Reading this file")

@@ -14,8 +14,8 @@ from factree.factors.g2o import point_2d
 from factree.linear.columns import COLUMNS, solve_columns, zero_columns
 from factree.robust.candidates import Candidates
 from factree.robust.estimate import Estimate
+from factree.robust.policies import POLICIES
 from factree.robust.simulation import Simulation
-from factree.robust.solver import METHODS
 from tests.cli.test_command import run
 from tests.support.false_closures import KINDS, Spoiler, map_error, places
 from tests.support.oracles import data_file
@@ -74,7 +74,7 @@ def test_as_many_false_closures_as_true_ones_change_nothing(seed):
     assert solution.chi_square().degrees_of_freedom == clean.chi_square().degrees_of_freedom
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", POLICIES)
 def test_each_method_rejects_a_few_false_closures(method):
     graph, (odometry, true, false), truth = laps(false=6, sigmas=SIGMAS / 2)
     solution = ft.solve(graph, robust=method)

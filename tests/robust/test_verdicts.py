@@ -8,7 +8,7 @@ import pytest
 
 import factree as ft
 from factree.robust.candidates import chi_square_limit
-from factree.robust.solver import METHODS
+from factree.robust.policies import POLICIES
 from tests.cli.test_command import run
 from tests.robust.test_robust import COUNT, LAP, NOISE, SIGMAS, assert_as_if_clean, laps, x
 from tests.support.oracles import data_file
@@ -21,7 +21,7 @@ def decay(p: ft.Vec2, time: ft.Scalar, level: ft.Scalar):
     return p[0] * ft.exp(-p[1] * time) - level
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "rrr"])
+@pytest.mark.parametrize("method", [method for method in POLICIES if method != "rrr"])
 @pytest.mark.parametrize("false_count", [0, 40])
 @pytest.mark.parametrize("stated_sigma", [0.05, 0.01, 0.0005, 1e-7, 1.0])
 def test_each_method_finds_the_noise_of_a_curve(method, false_count, stated_sigma):

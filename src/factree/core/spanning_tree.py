@@ -1,4 +1,4 @@
-"""The fewest doubtful relative poses that join what the sure ones leave apart."""
+"""The fewest hypotheses of relative poses that join what the certain factors leave apart."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,59 +6,61 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.between_factors import links_of
-from factree.core.hypotheses import parts_of, sure_batches, with_batches
-from factree.core.mixture import Mixtures, is_mixture
+from factree.core.hypotheses import (
+    certain_batches,
+    factor_slices,
+    parts_of,
+    with_batches,
+    wrapped_hypotheses,
+)
 from factree.core.problem import Batch, Problem
-from factree.core.switch import without_switches
 from factree.runtime.arrays import Floats, Indices
 
 
-def _hypotheses(problem: Problem) -> Iterator[tuple[Batch, Floats]]:
-    """The plain factors in doubt, less null hypotheses, with keys that sort them: by their own
-    factor, and within it by how unlikely they are."""
+def _ranked_hypotheses(problem: Problem) -> Iterator[tuple[Batch, Floats]]:
+    """All but null ones, with keys that sort them by factor, and then the likelier first."""
     first = 0
-    for batch in problem.batches:
-        places = first + np.arange(batch.count)
-        first = first + batch.count
-        if is_mixture(batch):
-            mixtures = Mixtures(batch)
-            keys = places[:, np.newaxis] + mixtures.offsets / (1 + mixtures.offsets)
-            for k, component in enumerate(mixtures.components):
-                if len(rows := np.flatnonzero(~mixtures.is_null[:, k])):
-                    yield component.take(rows), keys[rows, k]
-        elif plain := without_switches(batch):
-            yield plain, places.astype(np.float64)
+    for hypotheses in wrapped_hypotheses(problem):
+        factors = first + np.arange(hypotheses.batch.count)
+        first += len(factors)
+        keys = factors[:, np.newaxis] + hypotheses.offsets / (1 + hypotheses.offsets)
+        for number, component in enumerate(hypotheses.components):
+            if len(rows := np.flatnonzero(~hypotheses.is_null[:, number])):
+                yield component.take(rows), keys[rows, number]
 
 
-def _spanning(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp]:
-    """Kruskal's choice of the edges a-b, taken in the given order."""
-    leaders = list(range(max(a.max(initial=0), b.max(initial=0)) + 1))
+def _kruskal(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp]:
+    """The edges a-b that close no cycle, when they are taken in the given order."""
+    parents = list(range(max(a.max(initial=0), b.max(initial=0)) + 1))
     chosen = []
 
-    def leader_of(part: int) -> int:
-        while leaders[part] != part:
-            leaders[part] = leaders[leaders[part]]
-            part = leaders[part]
-        return part
+    def root_of(vertex: int) -> int:
+        while parents[vertex] != vertex:
+            parents[vertex] = parents[parents[vertex]]
+            vertex = parents[vertex]
+        return vertex
 
     for edge, left, right in zip(order.tolist(), a[order].tolist(), b[order].tolist(), strict=True):
-        if (left := leader_of(left)) != (right := leader_of(right)):
-            leaders[right] = left
+        if (left := root_of(left)) != (right := root_of(right)):
+            parents[right] = left
             chosen.append(edge)
     return np.array(chosen, np.intp)
 
 
 class Backbone:
-    """Steps between close ids are trusted most, since they are odometry."""
+    """A spanning tree of the components that certain relative poses form.
+
+    Its edges are hypotheses. Those between close ids are preferred, as they are likely odometry.
+    """
 
     def __init__(self, problem: Problem) -> None:
-        hypotheses = list(_hypotheses(problem))
+        hypotheses = list(_ranked_hypotheses(problem))
         self._links = links = links_of(with_batches(problem, (batch for batch, _ in hypotheses)))
         linked = {link.run for link in links}
         self._problem = problem
         self._others = [batch for run, (batch, _) in enumerate(hypotheses) if run not in linked]
-        sure = links_of(with_batches(problem, sure_batches(problem)))
-        parts = parts_of(problem, (link.batch for link in sure))
+        certain = links_of(with_batches(problem, certain_batches(problem)))
+        parts = parts_of(problem, (link.batch for link in certain))
         empty = np.empty(0, np.int32)
         a = np.concatenate([empty, *(link.a for link in links)])
         b = np.concatenate([empty, *(link.b for link in links)])
@@ -68,34 +70,32 @@ class Backbone:
         self._ends = parts[a], parts[b]
         self._order = order[np.not_equal(*self._ends)[order]]
 
-    def chosen(self, shunned: Sequence[int] = ()) -> NDArray[np.intp]:
-        """The numbers of the bridges. Shunned ones are taken only where there is no other."""
-        is_shunned = np.isin(self._order, shunned)
-        return _spanning(*self._ends, self._order[np.argsort(is_shunned, kind="stable")])
+    def edges(self, avoided: Sequence[int] = ()) -> NDArray[np.intp]:
+        """The numbers of the tree's edges. Avoided ones are taken only where there is no other."""
+        is_avoided = np.isin(self._order, avoided)
+        return _kruskal(*self._ends, self._order[np.argsort(is_avoided, kind="stable")])
 
-    def replacements(self, bridge: int, count: int) -> list[tuple[int, ...]]:
-        """What to shun to have the bridge itself, then up to `count` others in its place."""
+    def replacements(self, edge: int, count: int) -> list[tuple[int, ...]]:
+        """What to avoid to have the edge itself, then up to `count` others in its place."""
         found: list[tuple[int, ...]] = [()]
         for _ in range(count):
-            shunned = (*found[-1], bridge)
-            others = np.setdiff1d(self.chosen(shunned), self.chosen(found[-1]))
-            if len(others) == 0 or others[0] in shunned:
+            avoided = (*found[-1], edge)
+            others = np.setdiff1d(self.edges(avoided), self.edges(found[-1]))
+            if len(others) == 0 or others[0] in avoided:
                 break
-            found.append(shunned)
-            bridge = int(others[0])
+            found.append(avoided)
+            edge = int(others[0])
         return found
 
-    def bridges(self, shunned: Sequence[int] = ()) -> list[Batch]:
-        chosen = np.sort(self.chosen(shunned))
-        first = 0
-        found = []
-        for link in self._links:
-            own = chosen[(chosen >= first) & (chosen < first + link.batch.count)]
-            found.append(link.batch.take(own - first))
-            first += link.batch.count
-        return found
+    def batches(self, avoided: Sequence[int] = ()) -> list[Batch]:
+        """The certain factors, and the tree's edges."""
+        edges = np.sort(self.edges(avoided))
+        candidates = with_batches(self._problem, (link.batch for link in self._links))
+        return certain_batches(self._problem) + [
+            batch.take(edges[(own.start <= edges) & (edges < own.stop)] - own.start)
+            for batch, own in zip(candidates.batches, factor_slices(candidates), strict=True)
+        ]
 
     def trusted(self) -> Problem:
-        """Plain factors to derive values from: the sure, the bridges, and those of other kinds."""
-        batches = [*sure_batches(self._problem), *self.bridges(), *self._others]
-        return with_batches(self._problem, batches)
+        """Plain factors to derive values from: `batches`, and the hypotheses of other kinds."""
+        return with_batches(self._problem, self.batches() + self._others)

@@ -7,13 +7,18 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.active_factors import is_on_switches
 from factree.core.between_factors import links_of
 from factree.core.group import Handle
-from factree.core.mixture import is_mixture, without_null
+from factree.core.hypotheses import (
+    Assignment,
+    active_factors,
+    certain_batches,
+    factor_slices,
+    hypotheses_of,
+    switch_priors,
+)
 from factree.core.odometry import ranks_by_id, steps_of
 from factree.core.problem import Batch, Problem
-from factree.core.switch import without_switches
 from factree.runtime.arrays import Floats, Mask
 
 SIGNIFICANCE = 1e-4
@@ -29,15 +34,15 @@ def chi_square_limit(freedom: NDArray[np.intp] | int, chance: float = SIGNIFICAN
 
 
 def _plain(batch: Batch) -> Batch:
-    """Without the ways in which a factor excuses itself, since they would hide that it is false."""
-    batch = without_null(batch) or without_switches(batch) or batch
-    if is_mixture(batch) or batch.form.loss is None:
-        return batch
-    return replace(batch, form=batch.form._replace(loss=None))
+    """Without its loss, switch or null hypothesis, which would hide that a factor is false."""
+    plain = hypotheses_of(batch).only() or batch
+    if plain.form.loss is None:
+        return plain
+    return replace(plain, form=plain.form._replace(loss=None))
 
 
 def _stray_steps(candidates: "Candidates") -> Iterator[NDArray[np.intp]]:
-    """Relative poses for steps that a far commoner kind of factor has too. They are no odometry."""
+    """Relative poses that repeat steps of a far commoner kind of factor, so are no odometry."""
     kinds = []
     for link in links_of(candidates.problem):
         own = candidates.slices[link.run]
@@ -56,8 +61,7 @@ class Candidates:
         self.whole = whole
         self.problem = replace(whole, batches=[_plain(batch) for batch in whole.batches])
         counts = [batch.count for batch in whole.batches]
-        ends = np.cumsum([0, *counts]).tolist()
-        self.slices = list(map(slice, ends, ends[1:]))
+        self.slices = factor_slices(whole)
         self.ranks = ranks_by_id(whole)
         self._sizes = np.array([b.form.residual.size for b in self.problem.batches], np.intp)
         self._counts = np.array(counts, np.intp)
@@ -67,6 +71,9 @@ class Candidates:
         self.odometry = np.zeros(len(self.sizes), np.bool_)
         """One factor of each kind between successive variables."""
         self.mask = np.ones(len(self.sizes), np.bool_)
+        """Which factors are candidates for rejection. The others are trusted."""
+        plain = certain_batches(self.problem)
+        priors = switch_priors(whole)
         for (batch, own), original in zip(self.batches(), whole.batches, strict=True):
             is_step, starts = steps_of(batch, self.ranks)
             steps = np.flatnonzero(is_step)
@@ -77,8 +84,7 @@ class Candidates:
             for handle in trusted or ():
                 if handle.group is original.group:
                     self.mask[own] &= ~np.isin(original.rows_in_group, handle.rows)
-            is_price = is_on_switches(whole, batch)
-            if is_price or is_mixture(batch) or not batch.form.residual.is_traced:
+            if original in priors or batch not in plain or not batch.form.residual.is_traced:
                 self.mask[own] = False
         for factors in _stray_steps(self):
             self.odometry[factors] = False
@@ -121,12 +127,12 @@ class Candidates:
         """Which factors are within their stated sigma. No such factor is ever rejected."""
         return self.stated_squares(values) < self.sizes
 
-    def outvoted(self, kept: Mask, *, by_all: bool = False) -> Mask:
+    def outvoted(self, inliers: Mask, *, by_all: bool = False) -> Mask:
         """The factors on a variable with only candidates, most or all of which are outliers."""
         votes = np.zeros(len(self.ranks))
-        outvoted = np.zeros(len(kept), np.bool_)
+        outvoted = np.zeros(len(inliers), np.bool_)
         weights = np.where(
-            self.mask & ~self.odometry, np.where(kept, np.inf if by_all else 1.0, -1.0), np.inf
+            self.mask & ~self.odometry, np.where(inliers, np.inf if by_all else 1.0, -1.0), np.inf
         )
         for batch, own in self.batches():
             for members in batch.members():
@@ -136,12 +142,5 @@ class Candidates:
         return outvoted
 
     def part(self, weights: Floats | Mask, of: Problem | None = None) -> Problem:
-        """The plain factors, or those of `whole`, that have any weight."""
-        problem = of or self.problem
-        batches = []
-        for batch, own in zip(problem.batches, self.slices, strict=True):
-            if weights.dtype != np.bool_:
-                batch = replace(batch, weights=batch.weights * weights[own, np.newaxis])
-            if len(rows := np.flatnonzero(weights[own])):
-                batches.append(batch if len(rows) == batch.count else batch.take(rows))
-        return replace(problem, batches=batches)
+        """The plain factors, or those of a problem like `whole`, that have any weight."""
+        return active_factors(of or self.problem, Assignment(weights))

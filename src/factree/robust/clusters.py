@@ -89,10 +89,13 @@ class Clusters:
         labels[members], sizes[members] = own, np.bincount(own)[own]
         return labels, sizes
 
-    def judge(
+    def test_slips(
         self, simulation: Simulation, values: Floats, in_fit: Mask
     ) -> tuple[Statistics, Indices]:
-        """For each factor, a verdict on a slip of its whole cluster, and the cluster's size."""
+        """For each factor, the statistics of a slip of its whole cluster, and the cluster's size.
+
+        A slip is one rigid error that all the closures of a cluster share.
+        """
         labels, sizes = self.among(in_fit)
         slips = Statistics(*np.zeros((2, len(in_fit))))
         starts = self._candidates.problem.first_numbers

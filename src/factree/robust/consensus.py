@@ -17,24 +17,25 @@ from factree.robust.estimate import Estimate
 from factree.robust.evidence import SAFE_RISK, Evidence
 from factree.runtime.arrays import Floats, Mask
 
-# The first is times the scatter.
-_FIRST_GATE = 1.5
-_LEAST_GATE = 1e-3
-# Times a gate.
+# A gate is the largest score that is admitted. It begins a little above the observed scatter, and
+# widens in steps toward the stated noise.
+_FIRST_GATE = 1.5  # times the scatter
+_LEAST_GATE = 1e-3  # exact data has no scatter
 _WIDENING = 3.0
-_EXPULSION = 4.0
-_HYSTERESIS = 1.5
-_SLIGHT_SCATTER = 2.0  # the most that it allows by itself, over the estimated variance
-# In a round.
+_SLIGHT_SCATTER = 2.0  # the widest gate; more scatter than this is for scale.py to find
+# An inlier is expelled only well beyond the gate, so that borderline ones do not come and go.
+_EXPULSION = 4.0  # times the gate
+_HYSTERESIS = 1.5  # times the widest gate, if that is less
+_MOST_EXPULSIONS = 3  # of one factor, which ensures an end
+# One fit admits only the least risky candidates, since it sharpens the predictions of the rest.
 _SHARE_ADMITTED = 0.4
 _RISK_STEP = 0.7
-_MOST_EXPULSIONS = 3
+# These bound the time that is spent on factors that contradict each other.
 _MOST_CONTESTED = 200
-_MOST_APPEALS = 3
-_MOST_APPEAL_ROUNDS = 30
-# Each false rival causes fill.
-_LARGEST_CLUSTER_APPEALED = 100
-_MOST_RIVAL_CLUSTERS = 30
+_MOST_RETRIALS = 3
+_MOST_RETRIAL_FITS = 30
+_LARGEST_CLUSTER_RETRIED = 100
+_MOST_RIVAL_CLUSTERS = 30  # each false one causes fill
 
 
 def _first_fit(candidates: Candidates, priors: Mask) -> Mask:
@@ -61,7 +62,7 @@ class _Consensus:
         self._first_scatter = self.evidence.scatter_outside()
         self._expulsions = np.zeros(len(self._candidates.mask), np.int8)
         self._risk_bound = 0.0  # on the risk of what is admitted
-        self._agreed = estimate.values  # before the last admission, so not bent by it
+        self._unbent = estimate.values  # the values before the last admission
 
     def _scatter(self) -> float:
         return self.evidence.scatter() or self._first_scatter
@@ -71,23 +72,29 @@ class _Consensus:
         return min(max(1.0, self._scatter()), _SLIGHT_SCATTER)
 
     def _gates(self, gate: float) -> Floats:
-        """The scatter of loop closures says nothing of another sensor's."""
+        """Each factor's gate. Only loop closures get a tighter one than their stated noise."""
         return np.where(self.evidence.is_closure, gate, max(gate, self._stated_gate()))
 
     def _expel(self, limits: Floats) -> bool:
-        """The worst go first, since they make their true neighbours look bad too."""
+        """Remove inliers beyond their limits, and return whether there were any.
+
+        Only the worst go at once, since they make their true neighbours look bad too.
+        """
         evidence = self.evidence
         own, slips = (np.where(s > limits, s, 0.0) for s in (evidence.scores, evidence.slips))
-        faults = np.where(evidence.in_fit, np.maximum(own, slips / evidence.cluster_sizes**0.5), 0)
-        if faults.max() == 0:
+        excesses = np.where(
+            evidence.in_fit, np.maximum(own, slips / evidence.cluster_sizes**0.5), 0
+        )
+        if excesses.max() == 0:
             return False
-        expelled = faults >= faults.max() / 3
+        expelled = excesses >= excesses.max() / 3
         self._expulsions += expelled
-        self._estimate.values = self._agreed
+        self._estimate.values = self._unbent
         evidence.fit(evidence.in_fit & ~expelled)
         return True
 
     def _admit(self, gates: Floats) -> bool:
+        """Add the least risky candidates within their gates, and return whether there were any."""
         evidence = self.evidence
         if not (waiting := evidence.matches(gates) & (self._expulsions < _MOST_EXPULSIONS)).any():
             return False
@@ -100,16 +107,16 @@ class _Consensus:
             new |= fresh & (risks <= min(share, self._risk_bound))
         # Two that contradicted each other were both expelled, and only the likelier may return.
         if len(contested := np.flatnonzero(waiting & ~fresh & ~new)):
-            odds = risks[contested] + 3 * evidence.scores[contested] / gates[contested]
-            likeliest = contested[odds.argsort(kind="stable")[:_MOST_CONTESTED]]
+            ranks = risks[contested] + 3 * evidence.scores[contested] / gates[contested]
+            likeliest = contested[ranks.argsort(kind="stable")[:_MOST_CONTESTED]]
             new[evidence.independent(likeliest)] = True
-        self._agreed = self._estimate.values
+        self._unbent = self._estimate.values
         evidence.fit(evidence.in_fit | new)
         return True
 
-    def _settle(self, fixed_gate: float | None = None, rounds: float = math.inf) -> float | None:
-        """Expel and admit until neither is due. Returns the last gate; None if rounds ran out."""
-        while (rounds := rounds - 1) >= 0:
+    def _settle(self, fixed_gate: float | None = None, fits: float = math.inf) -> float | None:
+        """Expel and admit until neither is due. Returns the last gate; None if fits ran out."""
+        while (fits := fits - 1) >= 0:
             widest = self._stated_gate()
             gate = fixed_gate or min(max(_FIRST_GATE * self._scatter(), _LEAST_GATE), widest)
             gates = self._gates(gate)
@@ -119,35 +126,32 @@ class _Consensus:
         return None
 
     def _likeliest(self, rivals: Mask) -> Mask:
+        """Those in the least risky clusters."""
         risks, labels = self.evidence.risks(rivals)
         ranked = labels[rivals][risks[rivals].argsort(kind="stable")]
         best = ranked[np.sort(np.unique(ranked, return_index=True)[1])[:_MOST_RIVAL_CLUSTERS]]
         return rivals & (np.isin(labels, best) | (labels < 0))
 
-    def _appeal(self, gate: float) -> bool:
-        """Give a hearing to candidates that are shut out only by factors that little else checks.
+    def _try_without_weak_inliers(self, gate: float) -> bool:
+        """Leave out the inliers that little else checks, and admit the candidates that then match.
 
-        One of those may be false, and have come first. The side with more checked clusters wins.
+        Such an inlier may be false, and have shut out true ones only because it came first. The
+        new set stands if it has more checked clusters. Returns whether it does.
         """
         evidence = self.evidence
         values = self._estimate.values
         before = evidence.in_fit
         count = evidence.checked_clusters()
-        weak = (
-            before & self._candidates.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_APPEALED)
-        )
+        weak = before & self._candidates.mask & (evidence.cluster_sizes <= _LARGEST_CLUSTER_RETRIED)
         weak &= evidence.is_weak | self._candidates.outvoted(before)
         if before.all() or not weak.any() or (weak == before).all():
             return False
         evidence.fit(before & ~weak)
         if (rivals := self._likeliest(evidence.matches(self._gates(gate)) & ~before)).any():
-            self._agreed = self._estimate.values
+            self._unbent = self._estimate.values
             self._expulsions[:] = 0
             evidence.fit(before | rivals)
-            if (
-                self._settle(gate, _MOST_APPEAL_ROUNDS)
-                and evidence.checked_clusters() > count + 0.5
-            ):
+            if self._settle(gate, _MOST_RETRIAL_FITS) and evidence.checked_clusters() > count + 0.5:
                 return True
         self._estimate.values = values
         evidence.fit(before)
@@ -156,8 +160,8 @@ class _Consensus:
     def grow(self) -> Mask:
         gate = self._settle()
         assert gate is not None
-        for _ in range(_MOST_APPEALS):
-            if not self._appeal(gate):
+        for _ in range(_MOST_RETRIALS):
+            if not self._try_without_weak_inliers(gate):
                 break
         observed = self.evidence.far_beyond_the_fit(self._stated_gate())
         while (widest := min(observed, self._stated_gate())) > 1.1 * gate:
@@ -184,11 +188,5 @@ def grow_consensus(estimate: Estimate) -> Mask:
     inliers = _Consensus(estimate, nearest).grow()
     if inliers[priors].all() or nearest[priors].all():
         return inliers
-    values = estimate.values
-    cost = estimate.truncated_cost()
-    estimate.values = start
-    rival = _Consensus(estimate, priors).grow()
-    if estimate.truncated_cost() < cost:
-        return rival
-    estimate.values = values
-    return inliers
+    rival = estimate.try_rival(start, lambda own: _Consensus(own, priors).grow())
+    return inliers if rival is None else rival

@@ -15,16 +15,16 @@ SLIGHT_MISS = 2.0
 FAR_MISS = 4.0
 
 
-def misses(estimate: Estimate, kept: Mask) -> Floats:
+def misses(estimate: Estimate, inliers: Mask) -> Floats:
     """Each kept closure's whitened square in the map without it, over its limit.
 
     It is infinite if that map says nothing of the closure, and may be 0 if it is under slight.
     """
     candidates = estimate.candidates
-    found = np.zeros(len(kept))
-    if not (estimate.is_trajectory and (closures := kept & candidates.is_closure).any()):
+    found = np.zeros(len(inliers))
+    if not (estimate.is_trajectory and (closures := inliers & candidates.is_closure).any()):
         return found
-    distances, log_variances = estimate.leave_one_out(kept)
+    distances, log_variances = estimate.leave_one_out(inliers)
     limits = candidates.limits() * estimate.scale
     is_bridge = closures & (log_variances < math.log(UNCHECKED))
     # With a residual r of covariance C, the miss is inverse(C) r. No eigenvalue of C is over 1, so
@@ -41,14 +41,14 @@ def misses(estimate: Estimate, kept: Mask) -> Floats:
     return found
 
 
-def uncorroborated(estimate: Estimate, kept: Mask) -> Mask:
+def uncorroborated(estimate: Estimate, inliers: Mask) -> Mask:
     """Closures that were kept only because the map without them is too vague to contradict them.
 
     One that has neighbours must be missed by far, since among thousands some are by chance.
     """
-    ratios = misses(estimate, kept)
+    ratios = misses(estimate, inliers)
     if not (missed := ratios > SLIGHT_MISS).any():
         return missed
-    _, cluster_sizes = Clusters(estimate.candidates).among(kept)
+    _, cluster_sizes = Clusters(estimate.candidates).among(inliers)
     found: Mask = (ratios > FAR_MISS) | (missed & (cluster_sizes == 1))
     return found

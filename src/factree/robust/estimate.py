@@ -1,5 +1,6 @@
-"""The values of a problem while a method tries one choice of its factors after another."""
+"""The values of a problem while a policy tries one choice of its factors after another."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
@@ -23,10 +24,10 @@ from factree.robust.simulation import Simulation, Statistics
 from factree.runtime.arrays import Floats, Mask
 from factree.symbolic.forest import grow_forest
 
-# A verdict needs the cost only to a small part of what one false factor adds.
-_TOLERANCE = 1e-3
-_MOST_ITERATIONS = 15
-_SMALL_PROBLEM = 1000  # unknowns
+TOLERANCE = 1e-3
+"""A test needs the cost only to a small part of what one false factor adds."""
+_MOST_ITERATIONS = 15  # a fit that needs more has false factors in it
+_SMALL_PROBLEM = 1000  # unknowns, up to which setting up a fit costs more than iterating it
 
 
 def _dead_reckoning(candidates: Candidates, guess: Floats) -> Floats:
@@ -58,6 +59,8 @@ def _aligned(candidates: Candidates, values: Floats) -> Floats:
 
 
 class Estimate:
+    """It starts from the guess, or from dead reckoning if closures may have bent that."""
+
     def __init__(self, candidates: Candidates, options: Options) -> None:
         whole = candidates.whole
         self.candidates = candidates
@@ -73,7 +76,7 @@ class Estimate:
         self.cost = 0.0
         self.scale = 1.0
         """The real variance of the weighted residuals, as far as that is known."""
-        self._judged: tuple[Mask, Floats, Statistics] | None = None
+        self._last: tuple[Mask, Floats, Statistics] | None = None
         self._analysis: Analysis | None = None
         self._memory: Floats | None = None
 
@@ -102,7 +105,7 @@ class Estimate:
         self.scale = float(scales[peers].min())
         trusted_weights = np.where(candidates.odometry, 1 / odometry_scale, 1.0)
         candidates.reweight(np.where(candidates.mask, self.scale / scales, trusted_weights))
-        self._judged = None
+        self._last = None
 
     def squares(self) -> Floats:
         """Each factor's whitened square, by its real noise."""
@@ -113,13 +116,24 @@ class Estimate:
         limits = np.where(self.candidates.mask, self.candidates.limits(), np.inf)
         return float(np.minimum(self.squares(), limits).sum())
 
+    def try_rival(self, start: Floats, policy: Callable[["Estimate"], Mask]) -> Mask | None:
+        """Its inliers, if from `start` it lowers the truncated cost. Otherwise nothing changes."""
+        values = self.values
+        cost = self.truncated_cost()
+        self.values = start
+        inliers = policy(self)
+        if self.truncated_cost() < cost:
+            return inliers
+        self.values = values
+        return None
+
     def leave_one_out(self, chosen: Mask) -> Statistics:
         """Fit the chosen factors, and find each candidate's distance from the fit of the others."""
-        last = self._judged
+        last = self._last
         if last is None or last[1] is not self.values or not np.array_equal(last[0], chosen):
             system = self.sparse_system(self.candidates.part(chosen))
             self.descend(system)
-            last = self._judged = chosen.copy(), self.values, self.simulation.run(system, chosen)
+            last = self._last = chosen.copy(), self.values, self.simulation.run(system, chosen)
         return last[2]
 
     def sparse_system(self, part: Problem) -> SparseSystem:
@@ -129,15 +143,15 @@ class Estimate:
         self._memory = system.cholesky.memory
         return system
 
-    def descend(self, system: WholeSystem, *, hurried: bool = False) -> None:
-        """If `hurried`, a large problem takes one step."""
-        one_step = hurried and system.unknown_count > _SMALL_PROBLEM
-        descent = Descent(LevenbergMarquardt, _TOLERANCE, 0.0, lambda i: one_step and i.accepted)
+    def descend(self, system: WholeSystem, *, is_rough: bool = False) -> None:
+        """If `is_rough`, a large problem takes one step."""
+        one_step = is_rough and system.unknown_count > _SMALL_PROBLEM
+        descent = Descent(LevenbergMarquardt, TOLERANCE, 0.0, lambda i: one_step and i.accepted)
         descent.run(system, _MOST_ITERATIONS)
         self.values = system.values
         self.cost = descent.cost
 
-    def fit(self, weights: Floats | Mask, *, hurried: bool = False) -> None:
+    def fit(self, weights: Floats | Mask, *, is_rough: bool = False) -> None:
         """Move the values toward the optimum of the factors so weighted."""
         part = self.candidates.part(weights)
         system: WholeSystem
@@ -147,4 +161,4 @@ class Estimate:
             _, system = schur_system(part, "auto", self.values, self.threads, Stopwatch(""))
         else:
             system = self.sparse_system(part)
-        self.descend(system, hurried=hurried)
+        self.descend(system, is_rough=is_rough)

@@ -1,4 +1,4 @@
-"""What one fit says of every candidate: how far off it is, and how much a match would mean."""
+"""What one fit says of every candidate: its distance, and how sharply it is predicted."""
 
 import math
 
@@ -11,16 +11,17 @@ from factree.robust.estimate import Estimate
 from factree.robust.simulation import UNCHECKED
 from factree.runtime.arrays import Floats, Indices, Mask
 
-# A risk is the logarithm of a prediction's variance, less that of the closures that support it.
-SAFE_RISK = 2.3
-_BLIND_RISK = 12.0
-_MOST_SUPPORT = 30
+# The risk of admitting a candidate is the logarithm of its prediction's variance, in units of its
+# own noise, less that of the count of closures in its cluster.
+SAFE_RISK = 2.3  # ten times the noise; a false factor hardly meets so sharp a prediction
+_BLIND_RISK = 12.0  # all vaguer predictions are equally worthless, so support ranks them
+_MOST_SUPPORT = 30  # a larger cluster is no likelier to be true
 
-_WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show
+_WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show in the fit
 _FEWEST_FOR_SCATTER = 5
-_CROWD = 20
-_OTHER_SENSOR = 0.05  # as a share of the fit
-_SAME_QUESTION = 0.85  # a canonical correlation
+_CROWD = 20  # so many lone matches, with as many near misses, are there by chance
+_OTHER_SENSOR = 0.05  # the share of the fit at which noisier closures are a population of their own
+_SAME_ERRORS = 0.85  # the canonical correlation at which two residuals test the same thing
 
 
 class Evidence:
@@ -38,7 +39,9 @@ class Evidence:
         estimate = self._estimate
         self.in_fit = chosen
         self._distances, self.log_variances = estimate.leave_one_out(chosen)
-        slips, self.cluster_sizes = self._clusters.judge(self._simulation, estimate.values, chosen)
+        slips, self.cluster_sizes = self._clusters.test_slips(
+            self._simulation, estimate.values, chosen
+        )
         self.scores = self._distances / self._limits
         self.slips = slips.distances / self._limits
         self.is_weak = (
@@ -77,12 +80,14 @@ class Evidence:
         return far if between.sum() < _OTHER_SENSOR * self._is_checked.sum() else math.inf
 
     def checked_clusters(self) -> float:
+        """The count of clusters and lone factors in the fit whose errors would show."""
         return float((1 / self.cluster_sizes[self.in_fit & ~self.is_weak]).sum())
 
     def matches(self, gates: Floats) -> Mask:
         """Those outside the fit and within the gate, less any crowd that is there by chance.
 
-        Such a crowd is of lone closures, from the spread at which as many just miss as match.
+        Lone closures are taken in the order of their predictions' variance. The crowd begins where
+        as many of them just miss the gate as meet it, as they would if they were spread at random.
         """
         near = ~self.in_fit & (self.scores < 2 * gates)
         is_lone = self.is_closure & (self._clusters.among(self.in_fit | near)[1] <= 2)
@@ -109,6 +114,6 @@ class Evidence:
         chosen = [0]
         for place in range(1, len(factors)):
             overlaps = np.linalg.norm(axes[chosen] @ axes[place].T, 2, axis=(1, 2))
-            if overlaps.max() < _SAME_QUESTION:
+            if overlaps.max() < _SAME_ERRORS:
                 chosen.append(place)
         return factors[chosen]

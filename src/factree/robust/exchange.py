@@ -33,15 +33,15 @@ def _toggling(chosen: Mask, closure: int, start: Floats) -> _Move:
 
 
 class _Search:
-    def __init__(self, estimate: Estimate, kept: Mask) -> None:
+    def __init__(self, estimate: Estimate, inliers: Mask) -> None:
         self._estimate = estimate
         self._candidates = estimate.candidates
         self._limits = self._candidates.limits() * estimate.scale
         self._fits_left = _MOST_WORK // len(self._limits)
         # Where noise is overstated, closures were rejected by a tighter limit than this one.
         closures = self._candidates.is_closure
-        ratios = estimate.leave_one_out(kept).distances / self._limits
-        worst_kept = ratios.max(where=closures & kept, initial=0)
+        ratios = estimate.leave_one_out(inliers).distances / self._limits
+        worst_kept = ratios.max(where=closures & inliers, initial=0)
         self._closures = closures & ~((worst_kept < ratios) & (ratios < 1))
 
     def _cost(self, chosen: Mask) -> float:
@@ -51,33 +51,33 @@ class _Search:
     def _ratios(self, chosen: Mask) -> Floats:
         return self._estimate.leave_one_out(chosen).distances / self._limits
 
-    def _moves(self, kept: Mask) -> Iterator[_Move]:
+    def _moves(self, inliers: Mask) -> Iterator[_Move]:
         """The likeliest first. There are none if every closure is corroborated."""
-        missed = misses(self._estimate, kept)
-        if not (doubted := missed > FAR_MISS).any():
+        missed = misses(self._estimate, inliers)
+        if not (unchecked := missed > FAR_MISS).any():
             return
-        ratios = self._ratios(kept)
+        ratios = self._ratios(inliers)
         bent = self._estimate.values
-        rivals = self._closures & ~kept & (self._ratios(kept & ~doubted) < 1)
-        if rivals.sum() > (most_rivals := _MOST_RIVALS_EACH * doubted.sum()):
+        rivals = self._closures & ~inliers & (self._ratios(inliers & ~unchecked) < 1)
+        if rivals.sum() > (most_rivals := _MOST_RIVALS_EACH * unchecked.sum()):
             return
-        toggled = self._closures & kept & (ratios > _DOUBTFUL_RATIO)
+        toggled = self._closures & inliers & (ratios > _DOUBTFUL_RATIO)
         if rivals.any():
-            yield _Move(kept & ~doubted, [], bent)
-            toggled |= doubted | rivals
+            yield _Move(inliers & ~unchecked, [], bent)
+            toggled |= unchecked | rivals
         ranked = np.argsort(ratios, kind="stable")
-        worst_kept_first = ranked[(toggled & kept)[ranked]][::-1]
-        for closure in (*worst_kept_first, *ranked[(toggled & ~kept)[ranked]]):
-            yield _toggling(kept, closure, bent)
+        worst_kept_first = ranked[(toggled & inliers)[ranked]][::-1]
+        for closure in (*worst_kept_first, *ranked[(toggled & ~inliers)[ranked]]):
+            yield _toggling(inliers, closure, bent)
         # Several false closures may bend the map together, so that none of them yields alone.
         self._estimate.values = bent
-        sure = kept & (missed <= SLIGHT_MISS)
-        ratios = self._ratios(sure)
-        relaxed = self._estimate.values
-        rivals = np.flatnonzero(self._closures & ~kept & (ratios < 1 / _DOUBTFUL_RATIO))
+        checked = inliers & (missed <= SLIGHT_MISS)
+        ratios = self._ratios(checked)
+        unbent = self._estimate.values
+        rivals = np.flatnonzero(self._closures & ~inliers & (ratios < 1 / _DOUBTFUL_RATIO))
         if len(rivals) <= most_rivals:
             for closure in rivals[ratios[rivals].argsort(kind="stable")]:
-                yield _toggling(sure, closure, relaxed)
+                yield _toggling(checked, closure, unbent)
 
     def _completed(self, move: _Move) -> Mask:
         chosen = move.chosen
@@ -98,12 +98,12 @@ class _Search:
                 break
         return chosen
 
-    def improvement(self, kept: Mask) -> Mask | None:
+    def improvement(self, inliers: Mask) -> Mask | None:
         """The first choice found that costs less. The values are then its own, or as they were."""
         estimate = self._estimate
-        cost = self._cost(kept)
+        cost = self._cost(inliers)
         values = estimate.values
-        for move in self._moves(kept):
+        for move in self._moves(inliers):
             estimate.values = move.start
             if self._fits_left <= 0:
                 break
@@ -113,10 +113,10 @@ class _Search:
         return None
 
 
-def exchange_closures(estimate: Estimate, kept: Mask) -> Mask:
+def exchange_closures(estimate: Estimate, inliers: Mask) -> Mask:
     """Which factors to keep, starting from those kept so far."""
-    if estimate.is_trajectory and not kept[estimate.candidates.is_closure].all():
-        search = _Search(estimate, kept)
-        while (better := search.improvement(kept)) is not None:
-            kept = better
-    return kept
+    if estimate.is_trajectory and not inliers[estimate.candidates.is_closure].all():
+        search = _Search(estimate, inliers)
+        while (better := search.improvement(inliers)) is not None:
+            inliers = better
+    return inliers

@@ -15,6 +15,11 @@ from factree.robust.candidates import Candidates, chi_square_limit
 from factree.robust.estimate import Estimate
 from factree.runtime.arrays import Floats, Mask
 
+FEWEST_FOR_A_MEDIAN = 10
+# Where other factors determine the map, fewer candidates than this may simply all be false.
+FEWEST_TO_DOUBT_NOISE = 30
+SAME_SCALE = 1.4  # a smaller ratio changes few verdicts
+
 _PLAUSIBLE_SCALE = 100  # noise is often understated by this much, so no further proof is asked
 _LEAST_AGREEMENT = 0.4  # of loop closures, some of which agree by chance at any scale
 _MOST_TURN = 0.1  # radians; closures that are noisier are guesses, and no measurements
