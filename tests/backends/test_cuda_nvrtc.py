@@ -52,14 +52,14 @@ def test_every_operation_and_odd_constant():
 def test_every_kernel_of_a_solve(monkeypatch):
     texts = set()
     with host_gpu.installed():
-        from factree.backends.cuda.system import CudaSystem
+        from factree.backends.cuda.system import CudaSolver
 
         stand_in = sys.modules["cupy"].RawKernel
         monkeypatch.setattr(stand_in, "compile", lambda kernel: texts.add(kernel._text))
         monkeypatch.setattr(stand_in, "__call__", lambda *_: None)
         for make in GRAPHS:
             problem = Problem.of(make())
-            system = CudaSystem("iterative-schur", problem, problem.values, Stopwatch("analyze"))
+            system = CudaSolver("iterative-schur", problem, problem.values, Stopwatch("analyze"))
             system.curvature(system.gradient())  # its kernels are made on first use
     assert len(texts) > 5 * len(GRAPHS)
     assert list(filter(None, map(complaints, texts))) == []

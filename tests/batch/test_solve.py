@@ -1,10 +1,16 @@
 """The solvers against SciPy and dense algebra, and what they do when things go wrong."""
 
+from typing import get_args
+
 import numpy as np
 import pytest
 from scipy.optimize import least_squares
 
 import factree as ft
+from factree import choices
+from factree.batch.solver_choice import LINEAR_SOLVERS
+from factree.nonlinear.state import HostState
+from factree.nonlinear.system import Conditioning, LinearSolver, Step
 from tests.support.oracles import GROUPS, UNIT, Loop, finite_differences
 
 METHODS = ["levenberg-marquardt", "gauss-newton", "dog-leg"]
@@ -254,3 +260,53 @@ def test_threads_change_no_bit_and_errors_fit_the_covariance(dimensions, linear_
     errors = solutions[0][poses].local(truth)[1:, :, None]
     covariances = solutions[0].covariance(poses)[1:]
     assert 0.2 < (errors.mT @ np.linalg.solve(covariances, errors)).mean() / truth.dim < 3
+
+
+def test_the_public_names_of_linear_solvers_are_those_of_the_table():
+    assert get_args(choices.LinearSolver) == ("auto", *LINEAR_SOLVERS)
+
+
+class Secant(LinearSolver):
+    """For one scalar unknown and one factor, by differences."""
+
+    name = "secant"
+
+    def __init__(self, request):
+        self.state = HostState(
+            request.problem, request.values, np.zeros(1, np.int32), 1, 1, request.clock
+        )
+
+    def linearize(self):
+        (batch,) = self.state.problem.batches
+        here, near = (batch.evaluate(self.state.trial + h, "whitened")[0] for h in (0, 1e-7))
+        self.residual, self.slope = here, (near - here) / 1e-7
+        return self.state.cost()
+
+    def gradient(self):
+        return self.slope * self.residual
+
+    def diagonal(self):
+        return self.slope**2
+
+    def curvature(self, vector):
+        return self.dot(self.diagonal() * vector, vector)
+
+    def dot(self, left, right):
+        return float(left @ right)
+
+    def solve(self, damping, forcing=0.0):
+        vector = -self.gradient() / (self.diagonal() + damping * self.scale())
+        decrease = -self.dot(self.gradient(), vector) - self.curvature(vector) / 2
+        return Step(vector, decrease, damping == 0)
+
+    def conditioning(self):
+        return Conditioning(False)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_linear_solver_is_added_by_one_line_of_the_table(method, monkeypatch):
+    monkeypatch.setitem(LINEAR_SOLVERS, "secant", Secant)
+    graph = one_variable(lambda x: np.arctan(x - 1), 30.0)
+    solution = ft.solve(graph, method=method, linear_solver="secant")
+    assert (solution.converged, solution.linear_solver) == (True, "secant")
+    assert solution[s[0]] == pytest.approx(1)

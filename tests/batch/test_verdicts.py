@@ -6,7 +6,7 @@ import pytest
 import factree as ft
 from tests.differential.batch_scenarios import KINDS, LINEAR_SOLVERS, decay, scenario_of
 from tests.support.oracles import UNIT, data_file
-from tests.support.scenes import POINT, POSE, displaced_survey
+from tests.support.scenes import CAMERA, POINT, POSE, displaced_survey, pinhole_scene
 
 sigma = ft.Noise.sigma
 
@@ -140,3 +140,33 @@ def test_precise_rotations_far_from_the_origin_are_not_taken_for_rounding():
     scenario = scenario_of("drive", 241)
     assert (scenario.traits["origin"], scenario.traits["spread of sigma"]) == (5e6, 5)
     assert scenario.judge("auto").grade == "right"
+
+
+@pytest.mark.parametrize("solver", LINEAR_SOLVERS)
+@pytest.mark.parametrize("has_factor", [False, True], ids=["no factor", "zero Jacobian"])
+def test_a_variable_that_nothing_measures_is_not_unique(solver, has_factor):
+    model = ft.Variables("model", ft.Vec2)
+    graph = ft.Graph()
+    graph.set(model[0:2], [1.0, 2.0])
+    graph.add(ft.prior(model[0], [3.0, 4.0], noise=UNIT))
+    if has_factor:
+        graph.add(ft.linear_factor({model[1]: np.zeros((1, 2))}, [1.0], noise=UNIT))
+    assert "not unique" in ft.solve(graph, linear_solver=solver).reason
+    graph.fix(model[1])
+    assert "not unique" not in ft.solve(graph, linear_solver=solver).reason
+
+
+@pytest.mark.parametrize("solver", ["auto", "cholesky"])
+@pytest.mark.parametrize("far", [(1e3, 0, 1e4), (1e5, 1e5, 1e6), (5e5, 0, 5e6)])
+def test_a_descent_that_ends_with_points_on_its_cameras_has_not_converged(far, solver):
+    """Control points far ahead shrink the model to a point, which can then go nowhere."""
+    graph, _, points = pinhole_scene(count=20)
+    graph.fix(CAMERA[0])
+    poses = graph[POSE[0:6]]
+    images = np.arange(6).repeat(4)
+    control = np.tile(points[:4], (6, 1))
+    pixels = graph[CAMERA[0]].project(poses[images].inverse() @ control)
+    graph.add(ft.position(POSE[0:6], poses.translation + far, noise=sigma(3.0)))
+    graph.add(ft.projection(POSE[images], CAMERA[0], control + far, pixels, noise=sigma(0.5)))
+    solution = ft.solve(graph, linear_solver=solver, initialize=False)
+    assert solution.converged == (solution.cost < 1e4)

@@ -5,6 +5,8 @@ import factree as ft
 from factree.batch.backend import solve_placed
 from factree.batch.options import Options
 from factree.batch.solver_choice import schur_system
+from factree.initialize import starts
+from factree.initialize.start import Start
 from tests.support.oracles import GROUPS, UNIT, data_file
 from tests.support.pose_file import PoseFile
 
@@ -166,11 +168,47 @@ def test_a_descent_elsewhere_gets_the_same_second_start():
     """A Schur system stands in for a GPU's. The first start alone ends 60% too high."""
 
     def place(problem, values, clock):
-        name, system = schur_system(problem, "sparse-schur", values, 1, clock)
-        system.linear_solver = name
-        return system
+        return schur_system(problem, "sparse-schur", values, 1, clock)[1]
 
     graph = ft.read(data_file("pose2/M3500c.g2o.gz"))
     solution = solve_placed(graph, Options(), place)
     assert solution.linear_solver == "sparse-schur"
     assert solution.cost == pytest.approx(ft.solve(graph).cost, rel=1e-3)
+
+
+def test_the_work_of_a_second_start_shows_in_the_history_and_the_callback():
+    graph = ft.read(data_file("pose2/M3500c.g2o.gz"))
+    seen = []
+    solution = ft.solve(graph, callback=seen.append)
+    assert solution.start == "growth"
+    assert seen == list(solution.history)
+    costs = [entry.cost for entry in seen]
+    assert costs == sorted(costs, reverse=True)
+    *reports, move = [entry for entry in seen if entry.predicted_decrease == 0]
+    assert not any(entry.accepted for entry in reports)
+    assert move.accepted
+    assert move.cost < 0.9 * reports[-1].cost
+
+    for entry in (reports[0], reports[-1], move):
+        stopped = ft.solve(graph, callback=lambda step, last=entry: step.number == last.number)
+        assert (stopped.converged, stopped.iterations) == (False, entry.number)
+        assert stopped.cost == entry.cost
+        limited = ft.solve(graph, max_iterations=entry.number)
+        assert limited.iterations <= entry.number
+        assert limited.cost == pytest.approx(limited.history[-1].cost, rel=1e-12)
+
+
+def test_a_start_is_added_by_one_entry_of_the_list(monkeypatch):
+    graph, _ = ring(ft.between, 100, 0)
+    best = ft.solve(graph)
+
+    class KnownStart(Start):
+        name = "known"
+
+        def instead_of_guess(self):
+            return best.values.copy()
+
+    monkeypatch.setattr(starts, "STARTS", [KnownStart, *starts.STARTS])
+    solution = ft.solve(graph)
+    assert solution.start == "known"
+    assert solution.cost <= best.cost

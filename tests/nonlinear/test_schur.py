@@ -5,13 +5,14 @@ import pytest
 
 import factree as ft
 from factree.autodiff.launch import Launch, Port
-from factree.batch.solver_choice import SCHUR_SOLVERS, schur_system
+from factree.batch.solver_choice import schur_system
 from factree.core.problem import Problem
-from factree.nonlinear.schur import steps as schur_steps
 from factree.nonlinear.schur import system as module
 from factree.nonlinear.timing import Stopwatch
 from tests.support.oracles import UNIT, data_file
 from tests.support.scenes import CAMERA, POINT, POSE, pinhole_scene
+
+SCHUR_SOLVERS = ("dense-schur", "sparse-schur", "iterative-schur", "conjugate-gradients")
 
 
 def mixed_graph(seed):
@@ -73,14 +74,14 @@ def dense_system(system):
     """H and g in the system's numbering, from each factor's Jacobian."""
     size = system.unknown_count
     total = np.zeros((size + 2, size + 2))  # the last but one collects what is fixed
-    for batch in system.problem.batches:
+    for batch in system.state.problem.batches:
         dims = batch.form.residual.dims
         height = batch.form.residual.size
         rows = np.empty((batch.count, height * (sum(dims) + 1)))
         ports = [*batch.ports(system.values), Port(rows), Port(np.empty((batch.count, 1)))]
         Launch().add(batch.kernel("jacobian"), ports, batch.count).run()
         for firsts, row in zip(
-            system.first_unknown[np.column_stack(batch.members())], rows, strict=True
+            system.state.first_unknown[np.column_stack(batch.members())], rows, strict=True
         ):
             own = [
                 size if f < 0 else f + k
@@ -94,18 +95,16 @@ def dense_system(system):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize("name", SCHUR_SOLVERS)
-def test_a_step_is_that_of_the_dense_normal_equations(name, seed, monkeypatch):
-    monkeypatch.setattr(schur_steps, "_FORCING", 1e-18)
-    monkeypatch.setattr(schur_steps, "_PLAIN_FORCING", 1e-18)
+def test_a_step_is_that_of_the_dense_normal_equations(name, seed):
     problem = Problem.of(mixed_graph(seed))
     _, system = schur_system(problem, name, problem.values, 2, Stopwatch(""))
-    assert system.linearize() == pytest.approx(system.cost(), rel=1e-12)
+    assert system.linearize() == pytest.approx(system.state.cost(), rel=1e-12)
     (hessian, gradient) = dense_system(system)
-    free = ~system.held
+    free = ~system.state.held
     expected = np.zeros(len(gradient))
     damped = hessian + 1e-3 * np.diag(np.diag(hessian))
     expected[free] = -np.linalg.solve(damped[np.ix_(free, free)], gradient[free])
-    step = system.solve(1e-3)
+    step = system.solve(1e-3, forcing=1e-18)
     curvature = expected @ hessian @ expected
     np.testing.assert_allclose(step.vector, expected, atol=1e-6 * abs(expected).max())
     assert step.decrease == pytest.approx(-gradient @ expected - curvature / 2, rel=1e-8)

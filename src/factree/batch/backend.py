@@ -1,67 +1,71 @@
-"""A batch solve that descends elsewhere, as on a GPU. Its starts are still found here."""
+"""A batch solve that descends on a device, such as a GPU. Its starts are still found here."""
 
 import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from factree.batch.options import Options
-from factree.batch.search import Beginning, Search, SparseSearch, begin
+from factree.batch.search import Search, Setup, SparseSearch
 from factree.batch.solution import Solution
 from factree.batch.solver import run, solve_batch
-from factree.batch.solver_choice import uses_schur
+from factree.batch.solver_choice import sparse_solver
 from factree.core.graph import Graph
 from factree.core.problem import Problem
-from factree.initialize.chordal import TRANSLATION_SIZES
-from factree.initialize.starts import guess_is_close
+from factree.initialize.starts import guess_is_close, pose_chains
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.minimizer import Descent, Outcome
-from factree.nonlinear.system import PlacedSystem, WholeSystem
+from factree.nonlinear.point_detection import has_many_points
+from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
-Place: TypeAlias = Callable[[Problem, Floats, Stopwatch], PlacedSystem]
-"""Makes the system for a descent from some values."""
+MakeSolver: TypeAlias = Callable[[Problem, Floats, Stopwatch], LinearSolver]
 
 
-class _PlacedSearch(Search):
-    def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
-        problem, _, guess, clock = beginning
-        self._place = place
-        pieces = Pieces(problem)
-        system = place(problem, guess, clock)
-        super().__init__(system.linear_solver, system, pieces, options)
+class _DeviceSearch(Search):
+    def __init__(self, setup: Setup, options: Options, make_solver: MakeSolver) -> None:
+        self._make_solver = make_solver
+        pieces = Pieces(setup.problem)
+        super().__init__(make_solver(setup.problem, setup.guess, setup.clock), pieces, options)
 
-    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
-        return self._place(problem, values, self.system.clock)
+    def solver_for(self, problem: Problem, values: Floats) -> LinearSolver:
+        return self._make_solver(problem, values, self.solver.state.clock)
 
 
-class _PlacedPoseSearch(SparseSearch):
-    def __init__(self, beginning: Beginning, options: Options, place: Place) -> None:
-        super().__init__(beginning, options._replace(linear_solver="auto"))
-        self._place = place
-        self.options = options
+class _DeviceSearchWithStarts(SparseSearch):
+    def __init__(self, setup: Setup, options: Options, make_solver: MakeSolver) -> None:
+        self._make_solver = make_solver
+        sparse = sparse_solver(setup.request(options)._replace(name="auto"))
+        super().__init__(sparse, setup.chains, options)
 
-    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
-        return self._place(problem, values, self.system.clock)
+    def solver_for(self, problem: Problem, values: Floats) -> LinearSolver:
+        return self._make_solver(problem, values, self.solver.state.clock)
 
-    def _run(self, descent: Descent, max_iterations: int) -> Outcome:
-        self.system = sparse = self.sparse  # frees the last one's memory first
-        self.system = placed = self._place(sparse.problem, sparse.values.copy(), sparse.clock)
-        self.linear_solver, outcome = placed.linear_solver, descent.run(placed, max_iterations)
-        sparse.restart(placed.values)
+    def _run(self, descent: Descent, limit: int) -> Outcome:
+        self.solver = sparse = self.sparse  # frees the last one's memory first
+        self.solver = self.solver_for(sparse.problem, sparse.values.copy())
+        outcome = descent.run(self.solver, limit)
+        sparse.restart(self.solver.values)
+        return outcome
+
+    def descend(self, descent: Descent, limit: int) -> Outcome:
+        outcome = super().descend(descent, limit)
+        if descent.was_stopped:  # perhaps at the move to another start
+            self.solver.restart(self.sparse.values)
         return outcome
 
 
-def solve_placed(graph: Graph, options: Options, place: Place) -> Solution:
-    return solve_batch(Problem.of(graph), options, functools.partial(_solve_whole, place=place))
+def solve_placed(graph: Graph, options: Options, make_solver: MakeSolver) -> Solution:
+    """`make_solver` makes a linear solver on the device, for a descent from some values."""
+    solve = functools.partial(_solve_whole, make_solver=make_solver)
+    return solve_batch(Problem.of(graph), options, solve)
 
 
-def _solve_whole(problem: Problem, options: Options, place: Place) -> Solution:
-    _, chains, guess, _ = beginning = begin(problem, options, Stopwatch("initialize"))
-    has_poses = any(chain.space.manifold in TRANSLATION_SIZES for chain in chains)
-    if has_poses and not (
-        uses_schur(problem, options.linear_solver, "auto", chains, guess)
-        and guess_is_close(chains, guess)
-    ):
-        return run(_PlacedPoseSearch(beginning, options, place), beginning, options)
-    return run(_PlacedSearch(beginning, options, place), beginning, options)
+def _solve_whole(problem: Problem, options: Options, make_solver: MakeSolver) -> Solution:
+    setup = Setup.of(problem, options, Stopwatch("initialize"))
+    avoids_factorization = options.linear_solver != "auto" or has_many_points(problem)
+    needs_starts = bool(pose_chains(setup.chains)) and not (
+        avoids_factorization and guess_is_close(setup.chains, setup.guess)
+    )
+    search = _DeviceSearchWithStarts if needs_starts else _DeviceSearch
+    return run(search(setup, options, make_solver), setup, options)

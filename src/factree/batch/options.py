@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from numbers import Integral, Real
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
-from factree.choices import LinearSolver
+from factree.batch.solver_choice import LINEAR_SOLVERS
 from factree.core.ordering import OrderingLike
 from factree.core.problem import Problem
 from factree.errors import InvalidValueError
@@ -13,8 +13,6 @@ from factree.nonlinear.minimizer import Iteration
 from factree.nonlinear.sparse_system import Analysis
 from factree.nonlinear.strategies import METHODS
 from factree.runtime.arrays import Floats
-
-_LINEAR_SOLVERS = get_args(LinearSolver)
 
 
 class Options(NamedTuple):
@@ -34,18 +32,19 @@ class Options(NamedTuple):
     """That of the graph's last solve, which serves again if only numbers have changed."""
 
     def check(self) -> None:
-        method, linear_solver, _, _, limit, tolerance, callback, *_ = self
-        if method not in METHODS:
-            raise InvalidValueError(f"method must be one of {', '.join(METHODS)}, not {method!r}.")
-        if linear_solver not in _LINEAR_SOLVERS:
-            names = ", ".join(_LINEAR_SOLVERS)
-            raise InvalidValueError(f"linear_solver must be one of {names}, not {linear_solver!r}.")
+        for option, names in (("method", [*METHODS]), ("linear_solver", ["auto", *LINEAR_SOLVERS])):
+            if (name := getattr(self, option)) not in names:
+                raise InvalidValueError(
+                    f"{option} must be one of {', '.join(names)}, not {name!r}."
+                )
+        limit = self.max_iterations
         if limit is not None and not (isinstance(limit, Integral) and limit >= 0):
             raise InvalidValueError(f"max_iterations must be a count, not {limit!r}.")
+        tolerance = self.tolerance
         if tolerance is not None and not (isinstance(tolerance, Real) and 0 <= tolerance < 1):
             raise InvalidValueError(f"tolerance must be at least 0 and below 1, not {tolerance!r}.")
-        if callback is not None and not callable(callback):
-            raise InvalidValueError(f"callback must be a function, not {callback!r}.")
+        if self.callback is not None and not callable(self.callback):
+            raise InvalidValueError(f"callback must be a function, not {self.callback!r}.")
 
     def tolerance_for(self, unknown_count: float) -> float:
         """For a connected piece. A small one is solved further than suffices, down to rounding,

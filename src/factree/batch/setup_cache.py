@@ -1,6 +1,6 @@
 """Setting up a tiny problem takes several times as long as solving it, so set-ups are kept.
 
-One is built on a twin of the problem, whose numbers can be overwritten, and serves every later
+One is built on a copy of the problem, whose numbers can be overwritten, and serves every later
 problem that differs only in its numbers.
 """
 
@@ -46,7 +46,7 @@ def pattern_of(problem: Problem, options: Options) -> Hashable:
     return tuple(parts)
 
 
-def twin_of(problem: Problem) -> Problem:
+def detached_copy(problem: Problem) -> Problem:
     """A copy that keeps no graph alive."""
     families = {f: replace(f, table=copy.copy(f.table)) for f in problem.families.values()}
     batches = [
@@ -62,15 +62,15 @@ def twin_of(problem: Problem) -> Problem:
     return Problem(named, batches, problem.values.copy(), problem.flags)
 
 
-def refill(twin: Problem, problem: Problem) -> None:
-    """Give a twin the numbers of a problem of its pattern."""
-    twin.values[...] = problem.values
-    for mine, theirs in zip(twin.batches, problem.batches, strict=True):
+def refill(detached: Problem, problem: Problem) -> None:
+    """Give a detached copy the numbers of a problem of its pattern."""
+    detached.values[...] = problem.values
+    for mine, theirs in zip(detached.batches, problem.batches, strict=True):
         for target, column in zip(mine.columns, theirs.columns, strict=True):
             target[...] = column
 
 
-class Shelf(Generic[T]):
+class SetupCache(Generic[T]):
     """A few at most. What is taken is gone until it is put back, so threads never share."""
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
 """A batch solve in three parts: find a guess, set up a search from it, and run that."""
 
+import functools
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from factree.batch import setup_cache
 from factree.batch.local_origin import solve_near_cameras
 from factree.batch.options import Options
-from factree.batch.search import Beginning, Search, SparseSearch, begin, choose_search
+from factree.batch.search import Search, Setup, SparseSearch, choose_search
 from factree.batch.solution import Solution
 from factree.batch.verdict import criterion_for, find_optimum
 from factree.core.hypotheses import has_doubts
@@ -17,14 +18,20 @@ from factree.errors import Interrupted
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Descent, Outcome
 from factree.nonlinear.point_detection import has_many_points
-from factree.nonlinear.strategies import METHODS
+from factree.nonlinear.sparse_system import require_determined
+from factree.nonlinear.strategies import METHODS, GaussNewton
 from factree.nonlinear.timing import Stopwatch
 
 
-def run(search: Search, beginning: Beginning, options: Options) -> Solution:
-    problem, _, guess, clock = beginning
-    criterion = criterion_for(search.pieces, options)
-    descent = Descent(METHODS[options.method], criterion, clock.began, options.callback)
+def run(search: Search, setup: Setup, options: Options) -> Solution:
+    problem = setup.problem
+    clock = setup.clock
+    method = METHODS[options.method]
+    if method is GaussNewton:
+        diagnose = functools.partial(require_determined, threads=options.threads)
+        method = functools.partial(GaussNewton, if_singular=diagnose)
+    descent = Descent(method, criterion_for(search.pieces, options), clock.began, options.callback)
+    descent.limit_counts_starts = options.max_iterations is not None
 
     def solution(outcome: Outcome, cost: float) -> Solution:
         clock.start("")
@@ -38,45 +45,45 @@ def run(search: Search, beginning: Beginning, options: Options) -> Solution:
             problem=problem,
             threads=options.threads,
             analysis=search.analysis,
-            values=search.system.values,
-            guess=guess,
-            linear_solver=search.linear_solver,
+            values=search.solver.values,
+            guess=setup.guess,
+            linear_solver=search.solver.name,
         )
 
     try:
         with np.errstate(all="ignore"):  # a step that overflows simply fails
             outcome = find_optimum(search, descent, options)
     except KeyboardInterrupt:
-        # Helper threads may still be writing to the system's arrays, so cost the values afresh.
-        cost = Evaluator(problem, search.system.values, 1).cost()
+        # Helper threads may still be writing to the solver's arrays, so cost the values afresh.
+        cost = Evaluator(problem, search.solver.values, 1).cost()
         raise Interrupted(solution(Outcome(False, "it was interrupted"), cost)) from None
     return solution(outcome, descent.cost)
 
 
-_shelf: setup_cache.Shelf[SparseSearch] = setup_cache.Shelf()
+_cache: setup_cache.SetupCache[SparseSearch] = setup_cache.SetupCache()
 
 
 def _solve_tiny(
     problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
 ) -> Solution:
-    search: Search | None = _shelf.take(pattern)
+    search: Search | None = _cache.take(pattern)
     if isinstance(search, SparseSearch):
         clock.start("analyze")
         setup_cache.refill(search.sparse.problem, problem)
         is_complete = all(map(HAS_VALUE.__and__, problem.flags.tobytes()))
-        guess = problem.values if is_complete else begin(problem, options, clock).guess
+        guess = problem.values if is_complete else Setup.of(problem, options, clock).guess
         clock.start("compile")
         search.sparse.begin_anew(guess, clock)
         search.starts.begin_anew()
     else:
-        beginning = begin(twin := setup_cache.twin_of(problem), options, clock)
-        if has_many_points(twin):  # then the choice of solver depends on the numbers
+        setup = Setup.of(detached := setup_cache.detached_copy(problem), options, clock)
+        if has_many_points(detached):  # then the choice of solver depends on the numbers
             pattern = None
-        search = choose_search(beginning, options)
-        guess = beginning.guess.copy()
-    solution = run(search, Beginning(problem, [], guess, clock), options)
+        search = choose_search(setup, options)
+        guess = setup.guess.copy()
+    solution = run(search, Setup(problem, [], guess, clock), options)
     if pattern and isinstance(search, SparseSearch) and search.is_as_set_up:
-        _shelf.put(pattern, search)
+        _cache.put(pattern, search)
     return solution
 
 
@@ -88,8 +95,8 @@ def _solve_in_place(problem: Problem, options: Options) -> Solution:
     clock = Stopwatch("initialize")
     if pattern := setup_cache.pattern_of(problem, options):
         return _solve_tiny(problem, pattern, options, clock)
-    beginning = begin(problem, options, clock)
-    return run(choose_search(beginning, options), beginning, options)
+    setup = Setup.of(problem, options, clock)
+    return run(choose_search(setup, options), setup, options)
 
 
 def solve_batch(

@@ -14,9 +14,16 @@ from factree.linear.schur.processes import ALONE
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.convergence import Criterion
 from factree.nonlinear.evaluator import Evaluator
-from factree.nonlinear.minimizer import EXHAUSTED, Descent, Outcome, out_of_iterations
+from factree.nonlinear.minimizer import (
+    BLOCKED,
+    CONVERGED,
+    EXHAUSTED,
+    Descent,
+    Outcome,
+    out_of_iterations,
+)
 from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
-from factree.nonlinear.system import WholeSystem
+from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
@@ -33,14 +40,14 @@ def criterion_for(pieces: Pieces, options: Options) -> Criterion:
     return Criterion.of(options.tolerance_for(counts.unknowns), counts, options.tolerance)
 
 
-def _descend_aside(
-    search: Search, descent: Descent, system: WholeSystem, criterion: Criterion, limit: int
+def _descend_on(
+    descent: Descent, solver: LinearSolver, criterion: Criterion, limit: int
 ) -> Outcome:
-    """On another system, and perhaps a part of the cost, with the one history and callback."""
-    side = descent.aside(criterion, left_out=descent.cost - system.cost())
-    outcome = side.run(system, limit)
-    descent.cost = side.cost + side.left_out
-    descent.was_stopped = side.was_stopped
+    """With another solver, perhaps for a part of the cost, but the same history and callback."""
+    other = descent.for_subproblem(criterion, left_out=descent.cost - solver.state.cost())
+    outcome = other.run(solver, limit)
+    descent.cost = other.cost + other.left_out
+    descent.was_stopped = other.was_stopped
     return outcome
 
 
@@ -50,24 +57,26 @@ def _without_held_gauge(search: Search, descent: Descent, outcome: Outcome, limi
     values = search.values()
     if (gauge := HeldGauge.of(search.pieces, values)) is None:
         return outcome
-    system = search.system_for(gauge.released(), values)
-    released = _descend_aside(search, descent, system, descent.criterion, limit)
-    if (restored := gauge.restored(search.take_over(system))) is None:
+    solver = search.solver_for(gauge.released(), values)
+    released = _descend_on(descent, solver, descent.criterion, limit)
+    if (restored := gauge.restored(search.take_over(solver))) is None:
         released = Outcome(False, "the coordinate that holds the scale has the wrong sign")
     else:
-        search.system.restart(restored)
-    descent.cost = search.system.cost()
+        search.solver.restart(restored)
+    descent.cost = search.solver.state.cost()
     return released
 
 
 def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np.bool_]:
     """The pieces whose own undamped steps are not negligible."""
     pieces = search.pieces
-    system = search.system
-    system.linearize()
-    step = system.refine(system.solve(0.0), descent.criterion.most(descent.cost))
-    decreases = -pieces.sum_variables(system.sum_by_variable(system.gradient() * step.vector)) / 2
-    evaluator = Evaluator(pieces.problem, system.values, options.threads)
+    solver = search.solver
+    solver.linearize()
+    step = solver.refine(solver.solve(0.0), descent.criterion.most(descent.cost))
+    decreases = (
+        -pieces.sum_variables(solver.state.sum_by_variable(solver.gradient() * step.vector)) / 2
+    )
+    evaluator = Evaluator(pieces.problem, solver.values, options.threads)
     evaluator.cost()
     costs = evaluator.costs
     tolerances = [options.tolerance_for(count) for count in pieces.counts.unknowns.tolist()]
@@ -77,8 +86,10 @@ def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np
         pieces.sum_factors(costs),
         lambda least: pieces.sum_factors(costs >= np.append(least, 0.0)[pieces.of_factors]),
     )
-    rounding = pieces.sum_variables(system.sum_by_variable(system.rounding_costs()))
-    if system.conditioning().doubtful_count is None:  # its step is as exact as the whole needed
+    rounding = pieces.sum_variables(
+        solver.state.sum_by_variable(solver.state.rounding_costs(solver.diagonal()))
+    )
+    if solver.conditioning().doubtful_count is None:  # its step is as exact as the whole needed
         is_settled &= criterion.tolerance >= descent.criterion.tolerance
         rounding = np.where(pieces.sum_factors(costs) <= rounding, np.inf, 0.0)
     return np.asarray(~(is_settled | (decreases <= rounding)))
@@ -96,7 +107,7 @@ def _settle_pieces(search: Search, descent: Descent, outcome: Outcome, options: 
         if earlier is not None:
             chosen &= earlier
             if (chosen == earlier).all():
-                evaluator = Evaluator(pieces.problem, search.system.values, options.threads)
+                evaluator = Evaluator(pieces.problem, search.solver.values, options.threads)
                 evaluator.cost()
                 costs = pieces.sum_factors(evaluator.costs)
                 chosen &= costs < np.sort(costs[chosen])[np.count_nonzero(chosen) // 2]
@@ -104,14 +115,14 @@ def _settle_pieces(search: Search, descent: Descent, outcome: Outcome, options: 
             break
         largest = pieces.counts.unknowns[chosen].max()
         limit = options.iterations_for(largest)
-        if len(descent.history) >= limit:
+        if descent.iterations_left(limit) <= 0:
             return out_of_iterations(limit)
         counts = pieces.counts.total(chosen)
         criterion = Criterion.of(options.tolerance_for(largest), counts, options.tolerance)
-        system = search.system_for(pieces.subproblem(chosen), search.values())
-        outcome = _descend_aside(search, descent, system, criterion, limit)
-        search.system.restart(search.take_over(system))
-        descent.cost = search.system.cost()
+        solver = search.solver_for(pieces.subproblem(chosen), search.values())
+        outcome = _descend_on(descent, solver, criterion, limit)
+        search.solver.restart(search.take_over(solver))
+        descent.cost = search.solver.state.cost()
         if not outcome.converged:
             break
         earlier = chosen
@@ -128,27 +139,30 @@ def _check_by_qr(
 ) -> tuple[Outcome, bool]:
     """Normal equations cannot tell a free direction from one that is lost in their rounding."""
     problem = search.pieces.problem
-    clock = search.system.clock
-    system = _by_qr(problem, search, clock)
+    clock = search.solver.state.clock
+    solver = _by_qr(problem, search, clock)
     criterion = descent.criterion
     check = Descent(descent.method, criterion.sufficient())
-    check.run(system, _CHECK_ITERATIONS)
+    if check.run(solver, _CHECK_ITERATIONS) == BLOCKED and outcome != CONVERGED:
+        return BLOCKED, True
     gain = descent.cost - check.cost
-    if gain > max(10 * check.criterion.most(descent.cost), system.rounding_cost()):
+    if gain > max(
+        10 * check.criterion.most(descent.cost), solver.rounding_cost(), descent.zero_cost
+    ):
         if search.options.linear_solver != "auto":
-            lost = f"{search.linear_solver} loses part of this problem in rounding"
+            lost = f"{search.solver.name} loses part of this problem in rounding"
             return Outcome(False, f'{lost}, and linear_solver="qr" does not'), True
-        system.restart(search.values())
-        outcome = _descend_aside(search, descent, system, criterion, limit)
-        search.system.restart(system.values)
-    return outcome, not system.conditioning().has_free_direction
+        solver.restart(search.values())
+        outcome = _descend_on(descent, solver, criterion, limit)
+        search.solver.restart(solver.values)
+    return outcome, not solver.conditioning().has_free_direction
 
 
 def _examine(
     search: Search, descent: Descent, outcome: Outcome, limit: int
 ) -> tuple[Outcome, bool]:
     """The outcome, and whether the optimum is unique."""
-    has_free_direction, doubtful_count, has_weak_points = search.system.conditioning()
+    has_free_direction, doubtful_count, has_weak_points = search.solver.conditioning()
     if doubtful_count == 0 and not has_weak_points:
         return outcome, not has_free_direction
     from factree.batch.gauge import free_motion_count
@@ -164,18 +178,18 @@ def _examine(
 
 
 def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
-    """Leaves the values in the search's system, and their cost in the descent."""
+    """Leaves the values in the search's solver, and their cost in the descent."""
     pieces = search.pieces
     limit = options.iterations_for(pieces.totals.unknowns)
     outcome = search.descend(descent, limit)
     is_in_doubt = outcome == EXHAUSTED or not outcome.converged
-    if is_in_doubt and len(descent.history) < limit and not descent.was_stopped:
+    if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
         outcome = _without_held_gauge(search, descent, outcome, limit)
-    if pieces.count > 1 and (outcome.converged or len(descent.history) == limit > 0):
+    if pieces.count > 1 and (outcome.converged or descent.iterations_left(limit) == 0 < limit):
         outcome = _settle_pieces(search, descent, outcome, options)
     if not outcome.converged:
         return outcome
     outcome, is_unique = _examine(search, descent, outcome, limit)
-    if is_unique or not outcome.converged:
+    if (is_unique and not pieces.has_unused_variable()) or not outcome.converged:
         return outcome
     return Outcome(True, f"{outcome.reason}; {NOT_UNIQUE}")

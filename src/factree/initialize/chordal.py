@@ -1,4 +1,4 @@
-"""A start for a pose graph from two linear problems: rotations, then translations.
+"""The chordal start of a pose graph, from two linear problems: rotations, then translations.
 
 Rotations are relaxed to arbitrary matrices and projected back (Martinec and Pajdla, 2007). Both
 problems are weighted by the factors' own information, and reuse the main problem's cliques.
@@ -6,7 +6,7 @@ problems are weighted by the factors' own information, and reuse the main proble
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,11 @@ from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Space
 from factree.geometry.spatial import SE3
 from factree.initialize.guesses import Chains
+from factree.initialize.start import Start, StartContext
 from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.records import record_shapes, run_records
+from factree.nonlinear.chi_square import redundancy
+from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_system import SparseSystem
 from factree.runtime.arrays import NONE, Floats
 
@@ -148,7 +151,7 @@ def _update_kernel(space: Space, rotations: bool) -> Compiled:
 
 
 @functools.cache
-def _turn_kernel(space: Space) -> Compiled:
+def _angle_kernel(space: Space) -> Compiled:
     """Ports: a, b, the measurement, and the square of the angle that it is off by."""
     tape = Tape()
     a, b, measured = (_rotation(space.wrap(tape.inputs(port, space.size))) for port in range(3))
@@ -156,8 +159,8 @@ def _turn_kernel(space: Space) -> Compiled:
     return compile_program(Program(3, [[dot(error, error)]], frozenset({0, 1})))
 
 
-class Turns:
-    """Call it for the largest angle between a measured rotation and the one that `values` give."""
+class RotationError:
+    """The angles between measured rotations and those that the array `values` gives."""
 
     def __init__(self, link: Link, values: Floats) -> None:
         batch = link.batch
@@ -165,21 +168,23 @@ class Turns:
         self._squares = np.empty(batch.count)
         ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
         ports += Port(batch.columns[link.slot]), Port(self._squares)
-        self._launch = Launch().add(_turn_kernel(link.space), ports, batch.count)
+        self._launch = Launch().add(_angle_kernel(link.space), ports, batch.count)
 
-    def __call__(self) -> float:
+    def largest(self) -> float:
         self._launch.run()
         return math.sqrt(self._squares[self._squares.argmax()])
 
 
-class Relaxation:
-    """Call it to overwrite the trial values of the chain's poses, except those of its anchors."""
+class _ChordalProblem:
+    """The two linear problems of one group of poses."""
 
-    def __init__(self, system: SparseSystem, chain: Chains) -> None:
+    def __init__(self, solver: SparseSystem, chain: Chains) -> None:
         anchors = chain.anchors()
-        values = system.trial
-        problem = system.problem
-        (structure, threads, cliques, *_) = system.analysis
+        values = solver.state.trial
+        problem = solver.problem
+        structure = solver.analysis.structure
+        threads = solver.threads
+        cliques = solver.analysis.cliques
         group: Any = chain.space.manifold
         size = group.point_size
         sides = 1 if dimension(chain.space) == 2 else 3
@@ -190,7 +195,7 @@ class Relaxation:
             runs[link.run] = link.batch.count, (size, size)
         sizes = is_linked[structure.numbers != NONE] * np.int32(size)
         symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
-        cholesky = Cholesky(symbolic, system.cholesky.memory)
+        cholesky = Cholesky(symbolic, solver.cholesky.memory)
         first_unknown = symbolic.layout.first_unknown.take(structure.numbers)
         is_unknown = is_linked & (first_unknown != NONE)
         held = first_unknown[anchors & is_unknown]
@@ -222,7 +227,8 @@ class Relaxation:
                     updating.add(_update_kernel(chain.space, rotations), ports, rows)
             self._stages.append((recording, solutions, updating))
 
-    def __call__(self) -> None:
+    def solve(self) -> None:
+        """Overwrite the trial values of the poses, except those of the anchors."""
         self._weighing.run()
         for recording, solutions, updating in self._stages:
             recording.run(self._threads)
@@ -230,3 +236,36 @@ class Relaxation:
             for side, solution in enumerate(solutions, -len(solutions)):  # the last ones
                 solution[...] = self._cholesky.solve(side)
             updating.run(self._threads)
+
+
+class ChordalStart(Start):
+    name = "relaxation"
+
+    def __init__(self, context: StartContext) -> None:
+        super().__init__(context)
+        self._kept: list[_ChordalProblem] = []
+
+    def instead_of_guess(self) -> Floats | None:
+        return None if self.context.guess_is_close else self._values()
+
+    def instead_of_result(self, descent: Descent, report: Callable[[], bool]) -> Floats | None:
+        """A guess can be close to a wrong minimum, for example if another solver left it there.
+
+        This start is cheap, so any cost above the expected one gets it, significant or not.
+        """
+        context = self.context
+        if not (context.chains and context.guess_is_close):
+            return None
+        is_high = 2 * descent.cost > max(redundancy(context.solver.problem), 1)
+        return self._values() if is_high else None
+
+    def _values(self) -> Floats:
+        context = self.context
+        problems = self._kept or [_ChordalProblem(context.solver, c) for c in context.chains]
+        if context.is_reused:
+            self._kept = problems
+        for problem in problems:
+            problem.solve()
+        values = context.solver.state.trial.copy()
+        context.solver.state.revert()
+        return context.with_landmarks(values)

@@ -4,6 +4,8 @@ Each new layer begins from neighbours that are already right, so a loop closes w
 still small. Layers go by distance in the graph, which makes fewer and shorter loops than time does.
 """
 
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +14,16 @@ from factree.core.between_factors import links_of
 from factree.core.hypotheses import with_batches
 from factree.core.problem import Family, Problem
 from factree.core.table import FIXED, HAS_VALUE
-from factree.initialize.guesses import NO_ROOTS, Chains, apply_guesses, chains_of, complete
+from factree.errors import MissingValueError, NumericalError
+from factree.initialize.guesses import (
+    NO_ROOTS,
+    Chains,
+    apply_guesses,
+    chains_of,
+    complete,
+    reckoned_family,
+)
+from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
@@ -26,9 +37,15 @@ _FEWEST_STAGES = 8
 _MOST_FACTOR_VISITS = 10_000_000
 _STAGE_ITERATIONS = 4
 _STAGE_TOLERANCE = 1e-2
+_REPORTS = 8  # for all the stages, so that they leave most of a caller's max_iterations
+# Dead reckoning drifts fast until biases are known, so its stretches begin short and grow slowly.
 _FIRST_STRETCH = 4
 _STRETCH_GROWTH = 1.15
 _STRETCH_ITERATIONS = 100
+
+
+class _Stopped(Exception):
+    """By the callback, or for want of iterations."""
 
 
 def _factor_stages(problem: Problem, pose_stages: Indices) -> list[Indices]:
@@ -54,39 +71,48 @@ def _part_up_to(problem: Problem, stages: list[Indices], stage: int) -> Problem:
 def _improved(whole: SparseSystem, part: Problem, values: Floats, iterations: int) -> Floats:
     """The stages borrow the memory of the whole problem's factorisation."""
     analysis = analyze_problem(part, whole.analysis.threads)
-    system = SparseSystem(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
-    Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(system, iterations)
-    return system.values
+    solver = SparseSystem(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
+    Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(solver, iterations)
+    return solver.values
 
 
-def grow(whole: SparseSystem, chain: Chains, start: Floats) -> Floats:
-    """Values for the whole problem."""
+def _stages(count: int, report: Callable[[], bool]) -> Iterator[int]:
+    """The numbers of the stages, until a report says to stop."""
+    for stage in range(count):
+        yield stage
+        if (stage + 1) % math.ceil(count / _REPORTS) == 0 and report():
+            raise _Stopped
+
+
+def _by_layers(
+    whole: SparseSystem, chain: Chains, start: Floats, report: Callable[[], bool]
+) -> Floats:
+    """Values for the whole problem, from layers of poses."""
     problem = whole.problem
     values = start.copy()
     anchors = chain.anchors()
     forest = grow_forest(chain.a, chain.b, anchors.copy(), NO_ROOTS)
     visits = _MOST_FACTOR_VISITS // sum(batch.count for batch in problem.batches)
-    thickness = -(
-        -int(forest.depths.max(initial=1)) // min(_MOST_STAGES, max(visits, _FEWEST_STAGES))
-    )
+    stage_count = min(_MOST_STAGES, max(visits, _FEWEST_STAGES))
+    thickness = math.ceil(forest.depths.max(initial=1) / stage_count)
     layers = np.maximum(forest.depths - 1, 0) // thickness
     pose_stages = np.full(len(anchors), -1, np.int32)
     pose_stages[chain.a] = pose_stages[chain.b] = 0
     pose_stages[forest.variables] = layers
     stages = _factor_stages(problem, pose_stages)
-    placed = anchors | (pose_stages >= 0)
+    is_known = anchors | (pose_stages >= 0)
     # The roots stay fixed, since the priors that anchor them may join only later.
     flags = problem.flags | (anchors & ~problem.pinned()) * np.uint8(FIXED)
-    for stage in range(int(layers.max(initial=0)) + 1):
+    for stage in _stages(int(layers.max(initial=0)) + 1, report):
         chain.follow(Forest(*(column[layers == stage] for column in forest)), values)
         part = _part_up_to(replace(problem, flags=flags), stages, stage)
-        apply_guesses(part, values, placed)
-        placed |= part.structure.numbers != NONE
+        apply_guesses(part, values, is_known)
+        is_known |= part.structure.numbers != NONE
         values = _improved(whole, part, values, _STAGE_ITERATIONS)
     return values
 
 
-def reckon(whole: SparseSystem, leader: Family) -> Floats:
+def _by_stretches(whole: SparseSystem, leader: Family, report: Callable[[], bool]) -> Floats:
     """Values for a graph that follows from dead reckoning, by ever longer stretches of a family.
 
     What a stretch teaches of biases and the like keeps the reckoning of the next one close.
@@ -99,10 +125,39 @@ def reckon(whole: SparseSystem, leader: Family) -> Floats:
     stages = _factor_stages(problem, variable_stages)
     values = problem.values
     flags = problem.flags.copy()
-    for stage in np.unique(variable_stages[leader.variables]).tolist():
-        part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, stage)
+    used = np.unique(variable_stages[leader.variables]).tolist()
+    for k in _stages(len(used), report):
+        part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, used[k])
         if part.batches:
             values = complete(part, chains_of(part, links_of(part)))
             values = _improved(whole, part, values, _STRETCH_ITERATIONS)
             flags[part.structure.numbers != NONE] |= HAS_VALUE
     return values
+
+
+class IncrementalStart(Start):
+    """Its values are descended from before they compete, since they are no minimum yet."""
+
+    name = "growth"
+
+    def instead_of_result(self, descent: Descent, report: Callable[[], bool]) -> Floats | None:
+        context = self.context
+        whole = context.solver
+        is_hard = len(descent.history) > EASY_ITERATIONS
+        if not is_hard and (context.guess_is_close or not context.has_large_rotation_error()):
+            return None
+        leader = None if context.chains else reckoned_family(whole.problem)
+        if not context.chains and not leader:
+            return None
+        whole.forget_factor()
+        try:
+            values = _by_stretches(whole, leader, report) if leader else whole.values
+            for chain in context.chains:
+                values = _by_layers(whole, chain, values, report)
+            memory = whole.cholesky.memory
+            rival = SparseSystem(whole.problem, whole.analysis, values, Stopwatch(""), memory)
+            trial = Descent(descent.method, descent.criterion, callback=lambda _: report())
+            trial.run(rival, TRIAL_ITERATIONS)
+        except (NumericalError, MissingValueError, _Stopped):  # such a start simply loses
+            return None
+        return rival.values

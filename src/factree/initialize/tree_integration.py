@@ -1,11 +1,12 @@
 """A start for a very long trajectory: one Gauss-Newton step, applied to its relative poses.
 
 Small corrections add up, over a hundred thousand poses, to turns of the far end that no linear
-step can follow, and over that distance the relaxed rotations decay to zero. The step is still right
+step can follow, and over that distance the chordal rotations decay to zero. The step is still right
 about each pose relative to its neighbour, so it is integrated along a spanning forest instead.
 """
 
 import functools
+import math
 
 import numpy as np
 
@@ -17,13 +18,14 @@ from factree.autodiff.scalars import stack
 from factree.core.residual import dot, flatten
 from factree.geometry.spaces import Space
 from factree.initialize.guesses import NO_ROOTS, Chains
+from factree.initialize.start import Start
 from factree.nonlinear.sparse_system import SparseSystem
 from factree.runtime.arrays import NONE, Floats
 from factree.symbolic.forest import grow_forest
 
 
 @functools.cache
-def _swing_kernel(space: Space) -> Compiled:
+def _integration_kernel(space: Space) -> Compiled:
     """Ports: the parent and child before, their steps, the parent after, the child after."""
     tape = Tape()
     dim = space.dim
@@ -40,10 +42,10 @@ def _swing_kernel(space: Space) -> Compiled:
     )
 
 
-def swing(system: SparseSystem, step: Floats, chain: Chains, after: Floats) -> None:
-    """Set the chain's poses in `after`, a copy of the system's values. Its anchors stay."""
-    before = system.values
-    first_unknown = system.first_unknown
+def _integrate(solver: SparseSystem, step: Floats, chain: Chains, after: Floats) -> None:
+    """Set the chain's poses in `after`, a copy of the solver's values. Its anchors stay."""
+    before = solver.values
+    first_unknown = solver.first_unknown
     forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
     padded = np.concatenate([step, np.zeros(chain.space.dim)])
     unknowns = np.where(first_unknown == NONE, np.int32(len(step)), first_unknown)
@@ -53,4 +55,17 @@ def swing(system: SparseSystem, step: Floats, chain: Chains, after: Floats) -> N
     ports = [Port(before, parents), Port(before, children)]
     ports += Port(padded, unknowns[forest.parents]), Port(padded, unknowns[forest.variables])
     ports += Port(after, parents), Port(after, children)
-    Launch().add(_swing_kernel(chain.space), ports, len(children)).run()
+    Launch().add(_integration_kernel(chain.space), ports, len(children)).run()
+
+
+class TreeIntegrationStart(Start):
+    def instead_of_guess(self) -> Floats | None:
+        solver = self.context.solver
+        if self.context.guess_is_close or not math.isfinite(solver.linearize()):
+            return None
+        step = solver.solve(0.0).vector
+        solver.state.clock.start("initialize")
+        values = solver.values.copy()
+        for chain in self.context.chains:
+            _integrate(solver, step, chain, values)
+        return self.context.with_landmarks(values)

@@ -130,6 +130,10 @@ class Pieces:
         factors = sum(batch.count for batch in problem.batches)
         return Counts(*map(self.processes.total, (unknowns, problem.residual_count, factors)))
 
+    def has_unused_variable(self) -> bool:
+        """Whether a variable that is not fixed is in no factor."""
+        return bool(((self.of_variables == NONE) & (self.problem.flags & FIXED == 0)).any())
+
     def subproblem(self, chosen: NDArray[np.bool_]) -> Problem:
         """The factors of some pieces."""
         is_chosen = np.append(chosen, False)

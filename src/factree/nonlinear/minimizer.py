@@ -1,4 +1,4 @@
-"""The iteration that every way of solving shares."""
+"""The trust-region minimiser. It joins a `State`, a `LinearSolver` and a `Strategy`."""
 
 import copy
 import math
@@ -7,19 +7,23 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from factree.nonlinear.convergence import Criterion
-from factree.nonlinear.strategies import Method
-from factree.nonlinear.system import Step, System
+from factree.nonlinear.strategies import Strategy
+from factree.nonlinear.system import LinearSolver, Step
 
 _MOST_FAILURES_IN_A_ROW = 60
 _MOST_STEPS_UPHILL = 4
 _PATIENCE = 50  # iterations that may go by with no gain that matters
-_CLOSE_PREDICTION = 0.01
+_CLOSE_PREDICTION = 0.01  # a step whose decrease is predicted so well needs no other test
+# A decrease under this part of the noise's cost moves the optimum by less than its uncertainty.
+_INSIGNIFICANT = 0.01
+_SHORT_STEP = 0.01  # promises at most this part of what the undamped step did
 _COST_ROUNDING = 2e-15  # the part of a cost that is lost in adding it up
+_ZERO_COST = 1e-26  # of the first cost, or of 1: residuals of 1e-13 count as an exact fit
 _LEAST_CURVATURE = 0.01  # that the cost is taken to have, as a part of the model's
 
 
 class Iteration(NamedTuple):
-    """One step that was tried."""
+    """One step that was tried, or with no predicted decrease, work on a second start."""
 
     number: int
     cost: float  # of the accepted values after it
@@ -36,11 +40,18 @@ class Outcome(NamedTuple):
 CONVERGED = Outcome(True, "no step can lower the cost by more than the tolerance")
 EXHAUSTED = Outcome(True, "no step that was tried, long or short, gains more than the tolerance")
 _ROUNDED = Outcome(True, "what is left to gain is rounding error")
-_BLOCKED = Outcome(False, "every step that would lower the cost makes a residual NaN")
+STOPPED = Outcome(False, "the callback stopped it")
+BLOCKED = Outcome(False, "every step that would lower the cost makes a residual NaN")
 
 
 def out_of_iterations(limit: int) -> Outcome:
     return Outcome(False, f"it reached max_iterations={limit}")
+
+
+def _is_rounding(solver: LinearSolver, decrease: float, *, met_nan: bool) -> bool:
+    """Next to a pole, rounding could cost anything. So where NaN shows that one may be near, only
+    a step of less than a standard deviation is taken for rounding."""
+    return (not met_nan or decrease < 0.5) and decrease <= solver.rounding_cost()
 
 
 class _Progress:
@@ -50,33 +61,39 @@ class _Progress:
         self.costs: list[float] = []
         self.failures = 0  # in a row
         self.met_nan = False  # in the last step that failed
+        self.met_barrier = False  # whether even a short step gave NaN since the last undamped one
+        self.steps_since_full = 0
         self.last_promise = math.inf  # of the last undamped step
         self.cost_at_full_failure = math.inf  # if that step failed
         self.understatement = 1.0
         """What is left to gain, over what a step promises. Under a loss the model is more curved
         than the cost, and so its steps stop short."""
 
-    def note(self, step: Step, cost: float, gain: float | None, was_finite: bool) -> None:
-        """`gain` is the actual decrease over the predicted one, or None if the step failed."""
+    def note(self, step: Step, cost: float, gain_ratio: float | None, was_finite: bool) -> None:
+        """`gain_ratio` is the actual decrease over the predicted one, or None after a failure."""
         self.costs.append(cost)
+        self.steps_since_full += 1
         if step.is_full:
+            self.steps_since_full = 0
+            self.met_barrier = False
             self.last_promise = step.decrease
-            self.cost_at_full_failure = cost if gain is None else math.inf
-        if gain is None:
+            self.cost_at_full_failure = cost if gain_ratio is None else math.inf
+        if gain_ratio is None:
             self.failures += 1
             self.met_nan = not was_finite
+            self.met_barrier |= self.met_nan and step.decrease <= _SHORT_STEP * self.last_promise
             self.understatement = 1.0
         else:
             self.failures = 0
-            self.understatement = 1 / min(max(2 - gain, _LEAST_CURVATURE), 1.0)
+            self.understatement = 1 / min(max(2 - gain_ratio, _LEAST_CURVATURE), 1.0)
 
 
 class Descent:
-    """Minimises the cost from a system's accepted values. `run` may be called for each start."""
+    """Minimises the cost from a state's accepted values. `run` may be called for each start."""
 
     def __init__(
         self,
-        method: Callable[[System], Method],
+        method: Callable[[LinearSolver], Strategy],
         criterion: Criterion | float,
         began: float = 0.0,
         callback: Callable[[Iteration], object] | None = None,
@@ -87,124 +104,167 @@ class Descent:
         self._callback = callback
         self.history: list[Iteration] = []
         self.cost = math.nan
+        self.zero_cost = 0.0
         self.left_out = 0.0
-        """The cost of factors that are not in the system, which the history includes."""
+        """The cost of factors that are not in the problem, which the history includes."""
         self.was_stopped = False
-        self._last_number = 0
+        self.damping = 0.0
+        """That of the last step. A checkpoint keeps it, and gives it back as `first_damping`."""
+        self.first_damping: float | None = None
+        self.limit_counts_starts = True
+        """Whether the entries that starts add to the history count toward the limit."""
+        self._uncounted = 0
+        self._limit = 0
         self._began = began
 
-    def aside(self, criterion: Criterion, left_out: float) -> "Descent":
-        """One for another system, which goes on with this one's history and callback."""
-        side = copy.copy(self)
-        side.criterion = criterion
-        side.left_out = left_out
-        return side
+    def for_subproblem(self, criterion: Criterion, left_out: float) -> "Descent":
+        """One for another problem, which goes on with this one's history and callback."""
+        other = copy.copy(self)
+        other.criterion = criterion
+        other.left_out = left_out
+        return other
 
-    def _record(self, step: Step, accepted: bool) -> None:
+    def iterations_left(self, limit: int) -> int:
+        return limit + self._uncounted - len(self.history)
+
+    def _record(self, predicted_decrease: float, *, accepted: bool) -> None:
+        """Add an entry to the history, and show it to the callback."""
         seconds = time.perf_counter() - self._began
         cost = self.cost + self.left_out
-        iteration = Iteration(len(self.history) + 1, cost, step.decrease, accepted, seconds)
+        iteration = Iteration(len(self.history) + 1, cost, predicted_decrease, accepted, seconds)
         self.history.append(iteration)
         self.was_stopped = self._callback is not None and bool(self._callback(iteration))
 
-    def _press_on(self, system: System, method: Method, step: Step, cost: float) -> float:
+    def record_start(self, *, accepted: bool) -> None:
+        """Add an entry for work on another start, or if `accepted`, for the move to that."""
+        self._uncounted += not self.limit_counts_starts
+        self._record(0.0, accepted=accepted)
+
+    def _watchdog(self, solver: LinearSolver, strategy: Strategy, step: Step, cost: float) -> float:
         """Step on from trial values that cost too much, while the model expects to recover.
 
         A step along a curved valley climbs its wall, and the next one drops to a lower point of
         its floor. Turning a long trajectory is such a valley; damping would crawl along it.
+        This is the watchdog technique of Chamberlain, Powell, Lemaréchal and Pedersen (1982).
         """
         for _ in range(_MOST_STEPS_UPHILL):
-            if not self.cost <= cost < math.inf or len(self.history) + 1 >= self._last_number:
+            if not self.cost <= cost < math.inf or self.iterations_left(self._limit) <= 1:
                 break
-            following = method.follow(step)
+            following = strategy.follow(step)
             if following is None or not cost - following.decrease < self.cost:
                 break
-            self._record(step, False)
+            self._record(step.decrease, accepted=False)
             if self.was_stopped:
                 break
-            system.retract(following.vector)
-            cost = system.linearize()
+            solver.state.retract(following.vector)
+            cost = solver.linearize()
         return cost
 
-    def _try(self, system: System, method: Method, step: Step, may_press_on: bool) -> float:
+    def _try(
+        self, solver: LinearSolver, strategy: Strategy, step: Step, may_go_uphill: bool
+    ) -> float:
         """Move the trial values. Returns their cost, or the present one if they are not trusted."""
-        system.retract(step.vector)
-        cost = system.linearize()  # most steps succeed, so linearise at once
+        solver.state.retract(step.vector)
+        cost = solver.linearize()  # most steps succeed, so linearise at once
         if abs(self.cost - cost - step.decrease) <= _CLOSE_PREDICTION * step.decrease:
             return cost
-        # A leap that the model did not foresee often lands where a parameter no longer matters.
-        if system.is_leap(step.vector):
+        if solver.state.risks_evaporation(solver.diagonals):
             return max(cost, self.cost)
-        return self._press_on(system, method, step, cost) if may_press_on else cost
+        return self._watchdog(solver, strategy, step, cost) if may_go_uphill else cost
 
-    def _is_small(self, system: System, decrease: float) -> bool:
-        return bool(self.criterion.is_negligible(decrease, self.cost, system.count_costs_over))
+    def _is_small(self, solver: LinearSolver, decrease: float) -> bool:
+        return bool(
+            self.criterion.is_negligible(decrease, self.cost, solver.state.count_costs_over)
+        )
 
-    def _propose(self, system: System, method: Method, understatement: float) -> tuple[Step, bool]:
+    def _propose(
+        self, solver: LinearSolver, strategy: Strategy, understatement: float
+    ) -> tuple[Step, bool]:
         """The next step, and whether it is negligible. No inexact solve may make it look so."""
-        step = method.propose()
-        is_small = self._is_small(system, understatement * step.decrease)
+        self.damping = strategy.damping
+        step = strategy.propose()
+        is_small = self._is_small(solver, understatement * step.decrease)
         if is_small and step.is_full:
-            refined = system.refine(step, self.criterion.most(self.cost))
+            refined = solver.refine(step, self.criterion.most(self.cost))
             if refined is not step:
-                return refined, self._is_small(system, understatement * refined.decrease)
+                return refined, self._is_small(solver, understatement * refined.decrease)
         return step, is_small
 
-    def _is_exhausted(self, system: System, progress: _Progress, is_small: bool) -> bool:
+    def _has_stagnated(self, solver: LinearSolver, progress: _Progress) -> bool:
+        if len(progress.costs) <= _PATIENCE:
+            return False
+        gain = progress.costs[-_PATIENCE] - self.cost
+        count_over = solver.state.count_costs_over
+        return bool(self.criterion.sufficient().is_negligible(gain, self.cost, count_over))
+
+    def _is_exhausted(self, solver: LinearSolver, progress: _Progress, is_small: bool) -> bool:
         """Where the model is singular, the undamped step is never negligible. But it fails, and
         shorter and shorter ones, down to a negligible one, gain a negligible amount in all."""
-        if len(progress.costs) > _PATIENCE:
-            gain = progress.costs[-_PATIENCE] - self.cost
-            if self.criterion.sufficient().is_negligible(gain, self.cost, system.count_costs_over):
-                return True
+        has_tried_all = progress.steps_since_full < _PATIENCE and progress.failures == 0
+        if has_tried_all and self._has_stagnated(solver, progress):
+            return True
         gain = progress.cost_at_full_failure - self.cost
-        return is_small and (gain <= _COST_ROUNDING * self.cost or self._is_small(system, gain))
+        return is_small and (gain <= _COST_ROUNDING * self.cost or self._is_small(solver, gain))
 
-    def _is_blocked(self, system: System, progress: _Progress) -> bool:
-        """Whether NaN ended the steps while the unknowns, each moved alone, could still gain."""
+    def _is_blocked(self, solver: LinearSolver, progress: _Progress) -> bool:
+        """Whether NaN ended the steps while there was still something to gain.
+
+        Either the undamped step shows that, or the unknowns do, each moved alone. The second test
+        is blind next to a pole, as of a point on a camera, where H's diagonal is huge.
+        """
+        if progress.met_barrier and not _is_rounding(solver, progress.last_promise, met_nan=True):
+            loose = self.criterion._replace(tolerance=_INSIGNIFICANT)
+            count_over = solver.state.count_costs_over
+            if not loose.is_negligible(progress.last_promise, self.cost, count_over):
+                return True
         if not progress.met_nan:
             return False
-        gradient = system.gradient()
-        gain = system.dot(gradient / system.scale(), gradient) / 2
-        return not gain <= max(self.criterion.sufficient().most(self.cost), system.rounding_cost())
+        gradient = solver.gradient()
+        gain = solver.dot(gradient / solver.scale(), gradient) / 2
+        return not gain <= max(self.criterion.sufficient().most(self.cost), solver.rounding_cost())
 
-    def _settle(self, system: System, step: Step, cost: float, *, is_trusted: bool) -> bool:
-        """Accept or revert the trial values, and say which."""
+    def _accept_or_revert(
+        self, solver: LinearSolver, step: Step, cost: float, *, is_trusted: bool
+    ) -> bool:
+        """Returns whether the trial values were accepted."""
         accepted = cost < self.cost or (is_trusted and cost <= self.cost * (1 + _COST_ROUNDING))
         if accepted:
-            system.accept()
+            solver.state.accept()
             self.cost = min(cost, self.cost)
         else:
-            system.revert()
+            solver.state.revert()
         if not self.was_stopped:
-            self._record(step, accepted)
+            self._record(step.decrease, accepted=accepted)
         return accepted
 
-    def _confirmation(self, system: System) -> Step | None:
+    def _confirmation(self, solver: LinearSolver) -> Step | None:
         """Close to the minimum H hardly changes, so its last factor can find a negligible step."""
-        step = system.solve_again(self.criterion.most(self.cost))
-        return step if step and self._is_small(system, step.decrease) else None
+        step = solver.solve_again(self.criterion.most(self.cost))
+        return step if step and self._is_small(solver, step.decrease) else None
 
-    def run(self, system: System, last_number: int) -> Outcome:
-        """Iterate until the history has `last_number` entries at the most.
+    def run(self, solver: LinearSolver, limit: int) -> Outcome:
+        """Iterate until the history has `limit` entries at the most.
 
         A step that damping made small shows nothing. It has converged when the undamped step is
         negligible, or when steps of every length are exhausted.
         """
-        method = self.method(system)
-        self.cost = system.linearize()
+        strategy = self.method(solver)
+        if self.first_damping is not None:
+            strategy.damping = self.first_damping
+            self.first_damping = None
+        self.cost = solver.linearize()
         if not math.isfinite(self.cost):
-            raise system.explain_failure()
-        self._last_number = last_number
-        zero_cost = 1e-26 * min(1.0, self.cost)
+            raise solver.explain_failure()
+        self._limit = limit
+        self.zero_cost = _ZERO_COST * min(1.0, self.cost)
         progress = _Progress()
         confirmation: Step | None = None
-        while len(self.history) < last_number:
+        while self.iterations_left(limit) > 0:
             if confirmation:
                 step = confirmation
                 is_small = True
             else:
-                step, is_small = self._propose(system, method, progress.understatement)
+                step, is_small = self._propose(solver, strategy, progress.understatement)
             before = self.cost
             # The cost cannot show whether such a step helps. It is taken on the model's word,
             # for as long as the undamped steps keep shrinking.
@@ -213,37 +273,43 @@ class Descent:
 
             is_converged = is_small and step.is_full
             is_small = is_small or is_unresolved
-            if is_converged or self._is_exhausted(system, progress, is_small):
-                if not is_converged and self._is_blocked(system, progress):
-                    return _BLOCKED
-                system.retract(step.vector)
-                self._settle(system, step, system.cost(), is_trusted=is_trusted)
+            if is_converged or self._is_exhausted(solver, progress, is_small):
+                if not is_converged and self._is_blocked(solver, progress):
+                    return BLOCKED
+                solver.state.retract(step.vector)
+                self._accept_or_revert(solver, step, solver.state.cost(), is_trusted=is_trusted)
                 return CONVERGED if is_converged else EXHAUSTED
 
-            cost = self._try(system, method, step, not is_small)
-            accepted = self._settle(system, step, cost, is_trusted=is_trusted)
+            cost = self._try(solver, strategy, step, not is_small)
+            accepted = self._accept_or_revert(solver, step, cost, is_trusted=is_trusted)
             if not accepted:
-                system.linearize()
-            if self.cost <= zero_cost or (
+                solver.linearize()
+            if self.cost <= self.zero_cost or (
                 not accepted
                 and step.is_full
-                and (is_unresolved or step.decrease <= system.rounding_cost())
+                and (
+                    is_unresolved
+                    or _is_rounding(solver, step.decrease, met_nan=not math.isfinite(cost))
+                )
             ):
                 return _ROUNDED
             if self.was_stopped:
-                return Outcome(False, "the callback stopped it")
+                return STOPPED
 
-            gain = 1.0 if is_unresolved else (before - cost) / step.decrease
-            progress.note(step, self.cost, gain if accepted else None, math.isfinite(cost))
+            ratio = 1.0 if is_unresolved else (before - cost) / step.decrease
+            progress.note(step, self.cost, ratio if accepted else None, math.isfinite(cost))
             if progress.failures > _MOST_FAILURES_IN_A_ROW:
                 return Outcome(False, "no step lowers the cost, however short")
             if accepted:
-                method.succeeded(step, gain)
+                strategy.succeeded(step, ratio)
             else:
-                method.failed(step)
+                strategy.failed(step)
             confirmation = None
-            if is_small and not step.is_full:
-                method.loosen()
-            elif accepted and step.is_full and abs(gain - 1) < 0.2 and before < 2 * self.cost:
-                confirmation = self._confirmation(system)
-        return out_of_iterations(last_number)
+            is_overdue = progress.steps_since_full >= _PATIENCE
+            if (is_small and not step.is_full) or (
+                is_overdue and self._has_stagnated(solver, progress)
+            ):
+                strategy.loosen()
+            elif accepted and step.is_full and abs(ratio - 1) < 0.2 and before < 2 * self.cost:
+                confirmation = self._confirmation(solver)
+        return out_of_iterations(limit)

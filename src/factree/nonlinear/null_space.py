@@ -50,7 +50,7 @@ def factorize_carefully(system: "SparseSystem") -> None:
     diagonal = system.cholesky.diagonal()
     floors = diagonal * system.cholesky.LEAST_PIVOT
     for family in system.problem.families.values():
-        unknowns, _ = system.unknowns_of(family)
+        unknowns, _ = system.state.unknowns_of(family)
         least = ROUNDED_COLUMN * diagonal[unknowns].max(axis=1, keepdims=True)
         floors[unknowns] = np.maximum(floors[unknowns], least)
     system.factorize_with(floors)

@@ -1,4 +1,4 @@
-"""The linearised problem, solved by a sparse Cholesky or QR factorisation."""
+"""The linear solvers that factorise the whole of H, by sparse Cholesky or QR."""
 
 from typing import NamedTuple
 
@@ -7,11 +7,13 @@ from numpy.typing import NDArray
 
 from factree.core.ordering import OrderingLike, resolve
 from factree.core.problem import Problem, Structure
+from factree.errors import NumericalError
+from factree.linear import vectors
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Pivots, Symbolic, analyze
 from factree.nonlinear.evaluator import shapes_of
-from factree.nonlinear.state import MovingValues
-from factree.nonlinear.system import Conditioning, Step
+from factree.nonlinear.state import HostState
+from factree.nonlinear.system import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats
 from factree.symbolic.tree import CliqueTree
@@ -59,12 +61,14 @@ def analyze_problem(
     return Analysis(structure, threads, cliques, symbolic, method if groups is None else None)
 
 
-class SparseSystem(MovingValues):
-    """A `System`. An unknown that the factors leave free keeps its value.
+class SparseSystem(LinearSolver):
+    """An unknown that the factors leave free keeps its value.
 
     With `linear_solver` "auto" it goes over from Cholesky to QR when a pivot is in doubt: at once
     if the problem is small, and otherwise before it would trust that pivot to declare convergence.
     """
+
+    state: HostState
 
     def __init__(
         self,
@@ -75,11 +79,15 @@ class SparseSystem(MovingValues):
         memory: Floats | None = None,
         linear_solver: str = "cholesky",
     ) -> None:
-        first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
-        super().__init__(problem, values, first_unknown, analysis.threads, clock)
+        self.name = "qr" if linear_solver == "qr" else "cholesky"
+        self.problem = problem
+        self.threads = analysis.threads
+        self.first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
+        count = int(problem.structure.sizes.sum())
+        self.state = HostState(problem, values, self.first_unknown, count, self.threads, clock)
         self.analysis = analysis
         self._may_switch = linear_solver == "auto"
-        self._held = np.flatnonzero(self.held)
+        self._held = np.flatnonzero(self.state.held)
         self._cost = 0.0
         self.pivots = _NO_PIVOTS
         self._diagonal = np.empty(0)
@@ -88,12 +96,12 @@ class SparseSystem(MovingValues):
             self.use_qr(memory)
         else:
             self.cholesky = Cholesky(analysis.symbolic, memory)
-            self.evaluator.write_to(self.cholesky.records)
+            self.state.evaluator.write_to(self.cholesky.records)
 
     def begin_anew(self, values: Floats, clock: Stopwatch) -> None:
         """Forget the last solve, whose solution keeps the array of accepted values."""
-        self.values = np.empty(len(values))
-        self.clock = clock
+        self.state.accepted = np.empty(len(values))
+        self.state.clock = clock
         self.pivots = _NO_PIVOTS
         self._diagonal = _NO_PIVOTS.reciprocals
         self.restart(values)
@@ -112,16 +120,18 @@ class SparseSystem(MovingValues):
 
         shapes = shapes_of(self.problem, jacobians=True)
         self.cholesky = QR(self.analysis.symbolic._replace(shapes=shapes), memory)
-        self.evaluator.write_to(self.cholesky.records)
-        self._may_switch, self._diagonal = False, np.empty(0)
+        self.state.evaluator.write_to(self.cholesky.records)
+        self._may_switch = False
+        self._diagonal = np.empty(0)
 
     @property
     def uses_qr(self) -> bool:
         return type(self.cholesky) is not Cholesky
 
     def linearize(self) -> float:
-        self.clock.start("evaluate")
-        self._diagonal_is_current, self._cost = False, self.evaluator.linearize()
+        self.state.clock.start("evaluate")
+        self._diagonal_is_current = False
+        self._cost = self.state.evaluator.linearize()
         return self._cost
 
     def diagonal(self) -> Floats:
@@ -135,7 +145,7 @@ class SparseSystem(MovingValues):
 
     def factorize(self, damping: float) -> float:
         """Returns g' (H + damping D)^-1 g."""
-        self.clock.start("factorize")
+        self.state.clock.start("factorize")
         if len(self._diagonal) == 0:
             self.diagonal()
         shifts = self.cholesky.pivoting.shifts
@@ -152,13 +162,21 @@ class SparseSystem(MovingValues):
     def factorize_with(self, floors: Floats) -> None:
         """Undamped, with these least pivots."""
         self.cholesky.pivoting.floors[:] = floors
-        self.cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
+        self.cholesky.pivoting.shifts[:] = np.where(self.state.held, np.inf, 0.0)
         self.cholesky.factorize()
         self.pivots = self.cholesky.pivots()
 
+    def owners(self) -> NDArray[np.intp]:
+        """The variable of each unknown."""
+        owners = np.empty(self.unknown_count, np.intp)
+        for family in self.problem.families.values():
+            unknowns, rows = self.state.unknowns_of(family)
+            owners[unknowns] = rows[:, np.newaxis] + family.variables.start
+        return owners
+
     def free_unknowns(self) -> NDArray[np.intp]:
         """Those that the last factorisation had to hold: one for each free direction."""
-        return np.flatnonzero((self.pivots.reciprocals == 0) & ~self.held)
+        return np.flatnonzero((self.pivots.reciprocals == 0) & ~self.state.held)
 
     def is_determined(self) -> bool:
         """Whether the last factorisation, if there was one, held only what the graph holds."""
@@ -171,28 +189,25 @@ class SparseSystem(MovingValues):
     def _should_switch(self) -> bool:
         return self._may_switch and self._is_in_doubt()
 
-    def solve(self, damping: float) -> Step:
+    def solve(self, damping: float, forcing: float = TIGHTEST_FORCING) -> Step:
         square = self.factorize(damping)
         is_due = self.unknown_count < _SMALL_PROBLEM or square < 1e-4 * self._cost
         if is_due and self._should_switch():
             self.use_qr(self.cholesky.memory)
             self.linearize()
             square = self.factorize(damping)
-        self.clock.start("substitute")
+        self.state.clock.start("substitute")
         vector = self.cholesky.solve()
         self._was_undamped = damping == 0
         if damping:
             square += damping * self.dot(vector * self.scale(), vector)
         return Step(vector, square / 2, damping == 0)
 
-    def refine(self, step: Step, negligible: float) -> Step:
-        return step
-
-    def solve_again(self, worthwhile: float) -> Step | None:
-        self.clock.start("substitute")
+    def solve_again(self, most_decrease: float) -> Step | None:
+        self.state.clock.start("substitute")
         reduced = self.cholesky.replace_gradient(self.gradient())
         decrease = self.dot(reduced, reduced) / 2
-        if not decrease <= worthwhile or self._should_switch():
+        if not decrease <= most_decrease or self._should_switch():
             return None
         return Step(self.cholesky.solve(), decrease, True)
 
@@ -221,8 +236,14 @@ class SparseSystem(MovingValues):
     def curvature(self, vector: Floats) -> float:
         return self.cholesky.curvature(vector)
 
-    def require_determined(self) -> None:
-        if not self.is_determined():
-            from factree.marginals.diagnosis import require_determined
+    def dot(self, left: Floats, right: Floats) -> float:
+        return vectors.dot(left, right, self.threads)
 
-            require_determined(self.problem, self.trial, self.threads)
+    def _blame(self, trial: Floats) -> NumericalError:
+        return self.state.evaluator.explain_failure()
+
+
+def require_determined(solver: LinearSolver, threads: int) -> None:
+    from factree.marginals import diagnosis
+
+    diagnosis.require_determined(solver.state.problem, solver.values, threads)

@@ -1,216 +1,265 @@
-"""The part of a `System` that does not depend on how its steps are found."""
+"""The values that a minimiser moves, and their cost. Ceres calls this part the evaluator."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.problem import Family, Problem
-from factree.errors import NumericalError
-from factree.factors.projection import DEPTHS, bal_projection, depths
 from factree.geometry.planar import SE2
 from factree.geometry.spatial import SE3, Sim3
 from factree.linear import vectors
 from factree.linear.schur.processes import ALONE, Processes
 from factree.nonlinear.evaluator import Evaluator, stepper
 from factree.nonlinear.point_detection import has_many_points
-from factree.nonlinear.system import CAUTIOUS, Pace
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import kernel
 from factree.runtime.spans import spans
 
 EPSILON = float(np.finfo(np.float64).eps)
-_MOST_LEAPS = 0.1  # the part of a family's unknowns that may leap in an ordinary step
+_TRANSLATION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
+# In any ordinary step a few unknowns cross zero, and H's diagonal drifts.
+_ORDINARY_SHARE = 0.1
 _STEADY_RATIO = 0.3
-_POSITION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
+
+
+class Costs(Protocol):
+    """Of the trial values."""
+
+    @property
+    def costs(self) -> Floats:
+        """Each factor's part of the last `cost`."""
+
+    def cost(self) -> float: ...
 
 
 @kernel
-def _count_leaps(firsts: Indices, size: int, vector: Floats, numbers: Floats) -> tuple[int, int]:
-    """The unknowns that change by more than their own size, and all of them."""
-    firsts, vector, numbers = spans((firsts, vector, numbers))
-    leaps = count = 0
+def _count_long_steps(firsts: Indices, size: int, step: Floats, numbers: Floats) -> tuple[int, int]:
+    firsts, step, numbers = spans((firsts, step, numbers))
+    long_count = count = 0
     for row in range(len(firsts)):
         for k in range(size if firsts[row] != NONE else 0):
-            leaps += abs(vector[firsts[row] + k]) > abs(numbers[row * size + k])
+            long_count += abs(step[firsts[row] + k]) > abs(numbers[row * size + k])
             count += 1
-    return leaps, count
+    return long_count, count
 
 
-def count_unsteady(before: Floats, after: Floats) -> tuple[int, int]:
-    """The entries of H's diagonal that do not stay about the same, and all. Also on a GPU."""
-    is_steady = (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
-    return int((~is_steady).sum()), before.size
+def _set_scale(scale: Floats, diagonal: Floats) -> None:
+    scale[:] = diagonal
+    scale[diagonal <= 0] = 1.0
 
 
-def are_many(counts: dict[str, tuple[int, int]], processes: Processes = ALONE) -> bool:
-    """Whether, for some family, the first count is more than a small part of the second."""
-    excess: defaultdict[str, float] = defaultdict(float)
-    for own in processes.gather(counts):
-        for name, (some, count) in own.items():
-            excess[name] += some - _MOST_LEAPS * count
-    return max(excess.values(), default=0) > 0
+class State(ABC):
+    """Accepted values and trial values, with the unknowns numbered as a linear solver chose.
 
+    A subclass says where the arrays are kept, and sets `evaluator` and `held`.
+    """
 
-def rounding_costs(family: Family, rows: Floats, diagonal: Floats) -> Floats:
-    """For the unknowns of some of a family's variables. Also on a GPU."""
-    costs: Floats = 100 * EPSILON**2 * diagonal
-    if family.space.manifold is None:
-        return costs * rows * rows
-    # A pose far from the origin has a coarse position, but its rotation is as fine as ever.
-    lengths = slice(_POSITION_SIZES.get(family.space.manifold))
-    costs[:, lengths] *= abs(rows).max(axis=1, keepdims=True).clip(1.0, None) ** 2
-    return costs
-
-
-def with_depth_advice(error: NumericalError, problem: Problem, values: Floats) -> NumericalError:
-    """The error, with a word on the points that are behind their cameras if there are any."""
-    tested = (DEPTHS.keys() - {bal_projection}).__contains__
-    batches = (batch for batch in problem.batches if tested(batch.form.residual.kind))
-    if behind := sum(np.count_nonzero(depths(batch, values) <= 0) for batch in batches):
-        return NumericalError(
-            f"{error} In {behind:,} observations the point is not in front of the camera, and "
-            "so has no pixel. ft.behind_camera finds them, for graph.remove."
-        )
-    return error
-
-
-class MovingValues:
-    """Accepted and trial values, for a numbering of the unknowns that a subclass chooses."""
-
-    processes: Processes = ALONE
+    xp: Any = np
+    """The module of the arrays: NumPy or CuPy."""
+    evaluator: Costs
+    held: NDArray[np.bool_]
+    """The unknowns that must not move, such as the fixed components of a variable."""
 
     def __init__(
         self,
         problem: Problem,
         values: Floats,
         first_unknown: Indices,
-        threads: int,
+        unknown_count: int,
         clock: Stopwatch,
-        unknown_count: int | None = None,
+        processes: Processes = ALONE,
     ) -> None:
         """`first_unknown` is by variable of the problem, and NONE for those that do not move."""
         self.problem = problem
         self.first_unknown = first_unknown
-        self.threads = threads
+        self.unknown_count = unknown_count
         self.clock = clock
-        self.unknown_count = unknown_count or int(problem.structure.sizes.sum())
-        self.values, self.trial, self._before_step = (
-            vectors.copy(np.empty(len(values)), values, threads) for _ in range(3)
-        )
-        self.pace = CAUTIOUS if self.processes.total(has_many_points(problem)) else Pace()
-        self.is_on_trial = False
-        self.evaluator = Evaluator(problem, self.trial, threads)
-        self._step, self._scale = np.zeros((2, self.unknown_count))
-        self._stepper = stepper(problem, first_unknown, self._before_step, self._step, self.trial)
-        self.held = np.zeros(self.unknown_count, np.bool_)
-        for family in problem.families.values():
-            if family.held is not None:
-                unknowns, rows = self.unknowns_of(family)
-                self.held[unknowns] = family.held[rows]
+        self.processes = processes
+        self.has_many_points = processes.total(has_many_points(problem)) > 0
+        self.accepted: Floats = self.xp.empty(len(values))
+        self.trial: Floats = self.xp.empty(len(values))
+        self._step: Floats = self.xp.zeros(unknown_count)
+        self._scale: Floats = self.xp.ones(unknown_count)
+        self.restart(values)
+
+    @abstractmethod
+    def to_host(self, array: Floats) -> Floats: ...
+
+    @abstractmethod
+    def _copy(self, target: Floats, source: Floats) -> None: ...
+
+    @abstractmethod
+    def _elementwise(self, function: Callable[..., None], *arrays: Floats) -> None: ...
+
+    @abstractmethod
+    def _apply_step(self) -> None:
+        """Move the trial values by `_step`."""
+
+    @abstractmethod
+    def _count_long_steps(self, family: Family) -> tuple[int, int]:
+        """A family's unknowns whose `_step` is larger than their accepted value, and all."""
+
+    def restart(self, values: Floats) -> None:
+        """Make these the accepted and the trial values."""
+        self._copy(self.accepted, self.xp.asarray(values))
+        self._largest_diagonal: Floats | float = 0.0
+        self._scale_is_current = False
+        self.revert()
+
+    def retract(self, step: Floats) -> None:
+        """Move the trial values by a step."""
+        self.clock.start("evaluate")
+        self._is_on_trial = True
+        self._copy(self._step, step)
+        self._apply_step()
+
+    def accept(self) -> None:
+        self._is_on_trial = self._scale_is_current = False
+        self._copy(self.accepted, self.trial)
+
+    def revert(self) -> None:
+        self._is_on_trial = False
+        self._copy(self.trial, self.accepted)
+
+    def cost(self) -> float:
+        """At the trial values."""
+        self.clock.start("evaluate")
+        return self.processes.total(self.evaluator.cost())
+
+    def count_costs_over(self, least: float) -> float:
+        """How many factors cost at least so much at the trial values."""
+        self.evaluator.cost()
+        return self.processes.total(int((self.evaluator.costs >= least).sum()))
 
     def unknowns_of(self, family: Family) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """A row of unknowns for each of a family's variables that move, and those variables."""
         firsts = self.first_unknown[family.variables]
         rows = np.flatnonzero(firsts != NONE)
-        return firsts[rows, np.newaxis] + np.arange(family.space.dim), rows
+        unknowns = self.xp.asarray(firsts[rows, np.newaxis]) + self.xp.arange(family.space.dim)
+        return unknowns, self.xp.asarray(rows)
 
-    def owners(self) -> NDArray[np.intp]:
-        """The variable of each unknown, or NONE where only other processes have it."""
-        owners = np.full(self.unknown_count, NONE, np.intp)
+    def sum_by_variable(self, vector: Floats) -> Floats:
+        """For each variable of the problem, the sum of its entries of a vector of unknowns."""
+        sums = self.xp.zeros(len(self.problem.flags))
         for family in self.problem.families.values():
             unknowns, rows = self.unknowns_of(family)
-            owners[unknowns] = rows[:, np.newaxis] + family.variables.start
-        return owners
+            sums[family.variables][rows] = vector[unknowns].sum(axis=1)
+        return self.to_host(sums)
 
-    def diagonal(self) -> Floats:
-        """Of H at the last linearisation."""
-        raise NotImplementedError
+    def scale(self, find_diagonal: Callable[[], Floats]) -> Floats:
+        """The metric of the trust region, which stays as it is while a step is on trial.
 
-    def scale(self) -> Floats:
-        if not self.is_on_trial:
-            np.maximum(self._scale, self.diagonal(), out=self._scale)
-        return np.where(self._scale > 0, self._scale, 1.0)
+        It is the largest that H's diagonal has been (Moré, 1978). With many points it is the
+        present diagonal, since a point that recedes would be damped ever more, and would crawl.
+        """
+        if not (self._is_on_trial or self._scale_is_current):
+            self._scale_is_current = True
+            diagonal = find_diagonal()
+            if not self.has_many_points:
+                diagonal = self.xp.maximum(diagonal, self._largest_diagonal)
+                self._largest_diagonal = diagonal
+            self._elementwise(_set_scale, self._scale, diagonal)
+        return self._scale
 
-    def restart(self, values: Floats) -> None:
-        self.values[:] = self.trial[:] = values
-        self._scale[:] = 0
-        self.is_on_trial = False
+    def rounding_costs(self, diagonal: Floats) -> Floats:
+        """For each unknown, the cost that rounding the values to doubles can cause."""
+        costs: Floats = self.xp.zeros(self.unknown_count)
+        for family in self.problem.families.values():
+            unknowns, rows = self.unknowns_of(family)
+            sizes = abs(family.rows_in(self.accepted)[rows])
+            own = 100 * EPSILON**2 * diagonal[unknowns]
+            if family.space.manifold is None:
+                own *= sizes * sizes
+            else:  # far from the origin a position is coarse, but a rotation is as fine as ever
+                translation = slice(_TRANSLATION_SIZES.get(family.space.manifold))
+                own[:, translation] *= sizes.max(axis=1, keepdims=True).clip(1.0, None) ** 2
+            costs[unknowns] = own
+        return costs
+
+    @functools.cached_property
+    def _vector_families(self) -> dict[str, Family]:
+        return {name: f for name, f in self.problem.families.items() if f.space.manifold is None}
+
+    def _is_common(self, count: Callable[[Family], tuple[int, int]]) -> bool:
+        """Whether, for some family of vectors, one count is over an ordinary share of another."""
+        own = {name: count(family) for name, family in self._vector_families.items()}
+        excess: defaultdict[str, float] = defaultdict(float)
+        for of_process in self.processes.gather(own):
+            for name, (part, whole) in of_process.items():
+                excess[name] += part - _ORDINARY_SHARE * whole
+        return max(excess.values(), default=0) > 0
+
+    def risks_evaporation(self, find_diagonals: Callable[[], tuple[Floats, Floats]]) -> bool:
+        """Whether the step on trial changes parameters by more than their own size, and with that
+        how much they matter, as H's diagonals before and after it show.
+
+        Such a step often lands on a plateau, where a parameter no longer has any effect. That is
+        the parameter evaporation of Transtrum, Machta and Sethna (2011).
+        """
+        if not self._is_common(self._count_long_steps):
+            return False
+        before, after = find_diagonals()
+        is_steady = (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
+
+        def count_unsteady(family: Family) -> tuple[int, int]:
+            unknowns, _ = self.unknowns_of(family)
+            return int((~is_steady[unknowns]).sum()), unknowns.size
+
+        return self._is_common(count_unsteady)
+
+
+class HostState(State):
+    """In this process's memory."""
+
+    evaluator: Evaluator
+
+    def __init__(
+        self,
+        problem: Problem,
+        values: Floats,
+        first_unknown: Indices,
+        unknown_count: int,
+        threads: int,
+        clock: Stopwatch,
+        processes: Processes = ALONE,
+    ) -> None:
+        self.threads = threads
+        super().__init__(problem, values, first_unknown, unknown_count, clock, processes)
+        self.evaluator = Evaluator(problem, self.trial, threads)
+        self._before_step = np.empty(len(values))
+        self._stepper = stepper(problem, first_unknown, self._before_step, self._step, self.trial)
+        self.held = np.zeros(unknown_count, np.bool_)
+        for family in problem.families.values():
+            if family.held is not None:
+                unknowns, rows = self.unknowns_of(family)
+                self.held[unknowns] = family.held[rows]
+
+    def to_host(self, array: Floats) -> Floats:
+        return array
+
+    def _copy(self, target: Floats, source: Floats) -> None:
+        vectors.copy(target, source, self.threads)
+
+    def _elementwise(self, function: Callable[..., None], *arrays: Floats) -> None:
+        vectors.in_slices(function, *arrays, threads=self.threads)
+
+    def _apply_step(self) -> None:
+        self._copy(self._before_step, self.trial)
+        self._stepper.run(self.threads)
+
+    def _count_long_steps(self, family: Family) -> tuple[int, int]:
+        firsts = self.first_unknown[family.variables]
+        rows = family.rows_in(self.accepted)
+        return _count_long_steps(firsts, family.space.dim, self._step, rows)
 
     def cost_at(self, values: Floats) -> float:
         self.trial[:] = values
         cost = self.evaluator.cost()
         self.revert()
         return cost
-
-    def cost(self) -> float:
-        self.clock.start("evaluate")
-        return self.processes.total(self.evaluator.cost())
-
-    def count_costs_over(self, least: float) -> float:
-        self.evaluator.cost()
-        return self.processes.total(int(np.count_nonzero(self.evaluator.costs >= least)))
-
-    def explain_failure(self) -> NumericalError:
-        return with_depth_advice(self._failure(), self.problem, self.trial)
-
-    def _failure(self) -> NumericalError:
-        return self.evaluator.explain_failure()
-
-    def dot(self, left: Floats, right: Floats) -> float:
-        return vectors.dot(left, right, self.threads)
-
-    @functools.cached_property
-    def _plain_families(self) -> dict[str, Family]:
-        return {name: f for name, f in self.problem.families.items() if f.space.manifold is None}
-
-    def diagonals(self) -> tuple[Floats, Floats]:
-        """Of H where the step on trial began, and at the last linearisation."""
-        raise NotImplementedError
-
-    def is_leap(self, vector: Floats) -> bool:
-        leaps = {
-            name: _count_leaps(
-                self.first_unknown[f.variables], f.space.dim, vector, f.rows_in(self.values)
-            )
-            for name, f in self._plain_families.items()
-        }
-        if not are_many(leaps, self.processes):
-            return False
-        before, after = self.diagonals()
-        unknowns = {name: self.unknowns_of(f)[0] for name, f in self._plain_families.items()}
-        changes = {name: count_unsteady(before[own], after[own]) for name, own in unknowns.items()}
-        return are_many(changes, self.processes)
-
-    def rounding_costs(self) -> Floats:
-        costs = np.zeros(self.unknown_count)
-        diagonal = self.diagonal()
-        for family in self.problem.families.values():
-            unknowns, rows = self.unknowns_of(family)
-            own = family.rows_in(self.values)[rows]
-            costs[unknowns] = rounding_costs(family, own, diagonal[unknowns])
-        return costs
-
-    def rounding_cost(self) -> float:
-        return self.processes.total(float(self.rounding_costs().sum()))
-
-    def sum_by_variable(self, vector: Floats) -> Floats:
-        sums = np.bincount(self.owners() + 1, vector, len(self.problem.flags) + 1)
-        return np.asarray(sums[1:], np.float64)
-
-    def retract(self, vector: Floats) -> None:
-        self.clock.start("evaluate")
-        self.is_on_trial = True
-        vectors.copy(self._step, vector, self.threads)
-        vectors.copy(self._before_step, self.trial, self.threads)
-        self._stepper.run(self.threads)
-
-    def accept(self) -> None:
-        self.is_on_trial = False
-        vectors.copy(self.values, self.trial, self.threads)
-
-    def revert(self) -> None:
-        self.is_on_trial = False
-        vectors.copy(self.trial, self.values, self.threads)

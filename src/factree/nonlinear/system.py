@@ -1,116 +1,114 @@
-"""What the trust-region loop needs from a way of solving the linearised problem."""
+"""The interface of a linear solver, which minimises the quadratic model g'x + x'Hx / 2."""
 
-from typing import NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from factree.errors import NumericalError
-from factree.nonlinear.timing import Stopwatch
+from factree.factors.advice import failure_advice
+from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.state import State
 from factree.runtime.arrays import Floats
+
+TIGHTEST_FORCING = 1e-4
 
 
 class Step(NamedTuple):
     vector: Floats
-    decrease: float  # of the cost, as the linear model predicts it
+    decrease: float  # of the cost, as the model predicts it
     is_full: bool  # whether it goes all the way to the model's minimum
 
 
-class Pace(NamedTuple):
-    """How boldly Levenberg-Marquardt goes. The defaults suit trajectories and curve fits."""
-
-    first_damping: float = 0.0
-    easing: float = 0.1  # the most that a good step multiplies the damping down by
-
-
-CAUTIOUS = Pace(first_damping=1e-4, easing=1 / 3)
-"""For many points: bold steps throw distant ones across their cameras, into other minima."""
-
-
 class Conditioning(NamedTuple):
-    """What a linear solver sees of the undamped system's rank."""
+    """What a linear solver sees of the rank of H."""
 
     has_free_direction: bool
-    doubtful_count: int | None = 0  # of pivots that may be rounding error; None if it has none
-    has_weak_points: bool = False  # which are always damped
+    doubtful_count: int | None = 0  # of pivots that may be rounding error; None without pivots
+    has_weak_points: bool = False  # whose blocks are so ill-conditioned that they are regularised
 
 
-class System(Protocol):
-    """It holds accepted values and trial values. H and g belong to the last `linearize`."""
+class LinearSolver(ABC):
+    """H and g of a `State`, and the steps that they give. How far to step is not its concern.
 
-    pace: Pace
+    It linearises too, because the factors' kernels write straight into its own form of H.
+    """
 
-    def cost(self) -> float:
-        """At the trial values."""
+    name: str
+    """As in `Solution.linear_solver`."""
+    state: State
+    regularization = 0.0
+    """The damping that it needs against its own rounding. A step with no more is a full one."""
 
+    @abstractmethod
     def linearize(self) -> float:
-        """At the trial values. Returns the cost, or NaN if a derivative is not finite."""
+        """Find H and g at the trial values. Returns the cost, or NaN if they are not finite."""
 
-    def count_costs_over(self, least: float) -> float:
-        """How many factors cost at least so much at the trial values."""
-
-    def explain_failure(self) -> NumericalError:
-        """Which factor made the last cost NaN or infinite."""
-
-    def solve(self, damping: float) -> Step:
-        """Minimise the model plus damping * x' diag(scale) x / 2."""
-
-    def refine(self, step: Step, negligible: float) -> Step:
-        """The last solve's step, made so exact that it misses no more than `negligible`."""
-
-    def solve_again(self, worthwhile: float) -> Step | None:
-        """The step for this g with the last solve's H, unless it promises over `worthwhile`."""
-
-    def scale(self) -> Floats:
-        """H's diagonal at the accepted values, or the largest that it has been at any."""
-
+    @abstractmethod
     def gradient(self) -> Floats: ...
 
+    @abstractmethod
+    def diagonal(self) -> Floats: ...
+
+    @abstractmethod
     def curvature(self, vector: Floats) -> float:
         """vector' H vector"""
 
+    @abstractmethod
     def dot(self, left: Floats, right: Floats) -> float: ...
 
-    def is_leap(self, vector: Floats) -> bool:
-        """Whether the step just taken changed plain numbers by more than their own size, and
-        with that how much they matter. A velocity that leaves zero does only the first."""
+    @abstractmethod
+    def solve(self, damping: float, forcing: float = TIGHTEST_FORCING) -> Step:
+        """Minimise the model plus damping * x' diag(scale) x / 2.
 
-    def rounding_cost(self) -> float:
-        """The cost that rounding the values to doubles can cause."""
+        An iterative solver may stop early, and the sooner the larger the forcing term is.
+        """
 
-    def require_determined(self) -> None:
-        """Raise UnderconstrainedError if the last solve had to hold an unknown."""
+    @abstractmethod
+    def conditioning(self) -> Conditioning:
+        """At the accepted values, or a negligible step from them."""
 
-    def retract(self, vector: Floats) -> None:
-        """Move the trial values by a step."""
+    def refine(self, step: Step, negligible: float) -> Step:
+        """The last solve's step, made so exact that it misses no more than `negligible`."""
+        return step
 
-    def accept(self) -> None: ...
+    def solve_again(self, most_decrease: float) -> Step | None:
+        """The step for this g with the last solve's H, if that is cheap and promises no more."""
+        return None
 
-    def revert(self) -> None:
-        """Set the trial values to the accepted ones."""
+    def is_determined(self) -> bool:
+        """Whether the last solve found a step for every unknown. One that regularises does."""
+        return True
 
-
-class WholeSystem(System, Protocol):
-    """What a solve needs besides its iterations."""
-
-    unknown_count: int
-    clock: Stopwatch
+    def diagonals(self) -> tuple[Floats, Floats]:
+        """Of H before the step on trial, and after it."""
+        after = self.diagonal()
+        return self.scale(), self.state.xp.where(after > 0, after, 1.0)
 
     @property
     def values(self) -> Floats:
         """The accepted ones, in this process's memory."""
+        return self.state.to_host(self.state.accepted)
+
+    @property
+    def unknown_count(self) -> int:
+        return self.state.unknown_count
 
     def restart(self, values: Floats) -> None:
-        """Make these the accepted and the trial values."""
+        self.state.restart(values)
 
-    def conditioning(self) -> Conditioning:
-        """At the accepted values, or a negligible step from them."""
+    def scale(self) -> Floats:
+        return self.state.scale(self.diagonal)
 
-    def rounding_costs(self) -> Floats:
-        """Each unknown's part of `rounding_cost`."""
+    def rounding_cost(self) -> float:
+        """The cost that rounding the values to doubles can cause."""
+        return self.state.processes.total(float(self.state.rounding_costs(self.diagonal()).sum()))
 
-    def sum_by_variable(self, vector: Floats) -> Floats:
-        """For each variable of the problem, in this process's memory, the sum of its entries."""
+    def explain_failure(self) -> NumericalError:
+        """Name the factor that made the last linearisation NaN or infinite."""
+        trial = self.state.to_host(self.state.trial)
+        return NumericalError(f"{self._blame(trial)}{failure_advice(self.state.problem, trial)}")
+
+    def _blame(self, trial: Floats) -> NumericalError:
+        return Evaluator(self.state.problem, trial, 1).blame()
 
 
-class PlacedSystem(WholeSystem, Protocol):
-    """One that keeps its numbers elsewhere, as on a GPU, and chooses its own solver."""
-
-    linear_solver: str
+WholeSystem = LinearSolver

@@ -2,8 +2,7 @@
 
 from factree.backends.cuda.resources import free_bytes, require_dense_algebra
 from factree.core.problem import Family, Problem
-
-_LARGEST_POINT = 4
+from factree.nonlinear.point_detection import point_families
 
 # Forming S should take only milliseconds. Without points, conjugate gradients need so many
 # iterations that a large dense matrix is still preferred.
@@ -18,13 +17,11 @@ def _used_families(problem: Problem) -> list[Family]:
 
 
 def point_family(problem: Problem) -> Family | None:
-    """The family to eliminate first: most of the variables, small, and never two in a factor."""
-    if not (families := _used_families(problem)):
-        return None
-    commonest = max(families, key=lambda family: family.count)
-    is_apart = all(batch.families.count(commonest) <= 1 for batch in problem.batches)
-    is_most = 2 * commonest.count >= sum(family.count for family in families)
-    return commonest if is_apart and is_most and commonest.space.dim <= _LARGEST_POINT else None
+    """The one to eliminate first. The GPU's kernels take at most one point in a factor."""
+    for family in point_families(problem):
+        if all(batch.families.count(family) <= 1 for batch in problem.batches):
+            return family
+    return None
 
 
 def _dense_bytes(problem: Problem, kept: int, eliminated: int) -> int:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 
 from factree.backends.cuda.resources import require_gpu
 from factree.errors import InvalidValueError, LimitError
-from factree.nonlinear.system import PlacedSystem
+from factree.nonlinear.system import LinearSolver
 
 LINEAR_SOLVERS = ("auto", "dense-schur", "iterative-schur", "conjugate-gradients")
 
 
 @contextlib.contextmanager
-def gpu(linear_solver: str, ordering: object) -> Iterator[Callable[..., PlacedSystem]]:
-    """Gives the `place` of `solve_placed`, for a solve within the block."""
+def gpu(linear_solver: str, ordering: object) -> Iterator[Callable[..., LinearSolver]]:
+    """Gives what makes linear solvers on the GPU, for a solve within the block."""
     if linear_solver not in LINEAR_SOLVERS:
         raise InvalidValueError(
             f"On a GPU, linear_solver must be one of {', '.join(LINEAR_SOLVERS)}, "
@@ -25,10 +25,10 @@ def gpu(linear_solver: str, ordering: object) -> Iterator[Callable[..., PlacedSy
 
     import cupy
 
-    from factree.backends.cuda.system import CudaSystem
+    from factree.backends.cuda.system import CudaSolver
 
     try:
-        yield functools.partial(CudaSystem, linear_solver)
+        yield functools.partial(CudaSolver, linear_solver)
     except cupy.cuda.memory.OutOfMemoryError as error:
         advice = 'linear_solver="iterative-schur" or ' if linear_solver == "dense-schur" else ""
         raise LimitError(

@@ -104,13 +104,13 @@ class DeviceEvaluator:
                 kernel, [*ports, factors.jacobian_port, Port(costs)], factors.count
             )
 
+    @property
+    def costs(self) -> Array:
+        return self._costs[:, 0]
+
     def cost(self) -> float:
         self._evaluator.run()
         return float(self._costs.sum())
-
-    def count_costs_over(self, least: float) -> int:
-        self._evaluator.run()
-        return int((self._costs >= least).sum())
 
     def linearize(self) -> float:
         """Fills the factors' Jacobians, and returns the cost."""

@@ -3,6 +3,7 @@
 import numpy as np
 
 from factree.backends.mpi.part import Part, ids_of
+from factree.core.table import FIXED
 from factree.linear.schur.processes import Processes
 from factree.nonlinear.components import Pieces, connect
 from factree.runtime.arrays import NONE
@@ -15,6 +16,7 @@ class SharedPieces(Pieces):
         super().__init__(part.problem)
         self.processes = processes
         self.is_owner = part.is_owner
+        self._users = part.users
         counts = processes.gather(self.count)
         is_here = self.of_variables != NONE
         own = self.of_variables + np.int32(sum(counts[: part.ranks.rank]))
@@ -29,3 +31,7 @@ class SharedPieces(Pieces):
             runs.append([(0, pieces), (0, pieces[firsts[namesakes]])])
         joined, self.count = connect(np.zeros(sum(counts), np.uint8), runs)
         self.of_variables[is_here] = joined[own[is_here]]
+
+    def has_unused_variable(self) -> bool:
+        is_unused = (self._users == 0) & (self.problem.flags & FIXED == 0)
+        return self.processes.total(bool(is_unused.any())) > 0

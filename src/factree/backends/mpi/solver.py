@@ -13,9 +13,9 @@ from factree.backends.mpi.machines import threads_for
 from factree.backends.mpi.part import Part
 from factree.backends.mpi.pieces import SharedPieces
 from factree.backends.mpi.ranks import Ranks
-from factree.backends.mpi.system import SharedSystem
+from factree.backends.mpi.system import SharedSolver
 from factree.batch.options import Options
-from factree.batch.search import Beginning, Search
+from factree.batch.search import Search, Setup
 from factree.batch.solution import Solution
 from factree.batch.solver import run
 from factree.core.graph import Graph
@@ -27,7 +27,7 @@ from factree.initialize.guesses import complete
 from factree.nonlinear.chi_square import exceeds_noise
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Descent, Iteration, Outcome
-from factree.nonlinear.system import WholeSystem
+from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime import host
 from factree.runtime.arrays import Floats
@@ -80,23 +80,23 @@ class _SharedSearch(Search):
     """One descent, which goes on from a checkpoint if there is one and keeps it up to date."""
 
     def __init__(
-        self, part: Part, beginning: Beginning, options: Options, checkpoint: Checkpoint | None
+        self, part: Part, setup: Setup, options: Options, checkpoint: Checkpoint | None
     ) -> None:
         self._part = part
         self._checkpoint = checkpoint
         self._callback = options.callback
-        self._earlier = checkpoint and checkpoint.load(part, beginning.guess)
-        values = self._earlier.values if self._earlier else beginning.guess
-        self.shared = SharedSystem(
-            part, options.linear_solver, values, options.threads, beginning.clock
+        self._earlier = checkpoint and checkpoint.load(part, setup.guess)
+        values = self._earlier.values if self._earlier else setup.guess
+        self.shared = SharedSolver(
+            part, options.linear_solver, values, options.threads, setup.clock
         )
-        pieces = SharedPieces(part, self.shared.processes)
+        pieces = SharedPieces(part, self.shared.state.processes)
         if self._earlier:
             options = options._replace(initialize=False)
-        super().__init__(self.shared.linear_solver, self.shared, pieces, options)
+        super().__init__(self.shared, pieces, options)
         self.start = "checkpoint" if self._earlier else "guess"
-        self._is_aside = False  # then the history is ahead of the values
-        self._history = list[Iteration]()
+        self._is_on_subproblem = False  # then the history is ahead of the values
+        self._descent: Descent | None = None
         self._saved_count = 0
         self._due = -math.inf
 
@@ -104,35 +104,40 @@ class _SharedSearch(Search):
         return self._whole_values(self.shared)
 
     @staticmethod
-    def _whole_values(system: SharedSystem) -> Floats:
-        values = system.values.copy()
-        system.part.share_values(values)
+    def _whole_values(solver: SharedSolver) -> Floats:
+        values = solver.values.copy()
+        solver.part.share_values(values)
         return values
 
-    def system_for(self, problem: Problem, values: Floats) -> WholeSystem:
-        self._is_aside = True
+    def solver_for(self, problem: Problem, values: Floats) -> LinearSolver:
+        self._is_on_subproblem = True
         options = self.options
         flags = problem.flags | (self._part.users > 0) * np.uint8(HAS_VALUE)
         part = Part(self._part.ranks, replace(problem, values=values, flags=flags))
-        return SharedSystem(part, options.linear_solver, values, options.threads, self.shared.clock)
+        return SharedSolver(
+            part, options.linear_solver, values, options.threads, self.shared.state.clock
+        )
 
-    def take_over(self, system: WholeSystem) -> Floats:
-        self._is_aside = False
-        return self._whole_values(cast(SharedSystem, system))
+    def take_over(self, solver: LinearSolver) -> Floats:
+        self._is_on_subproblem = False
+        return self._whole_values(cast(SharedSolver, solver))
 
-    def descend(self, descent: Descent, max_iterations: int) -> Outcome:
+    def descend(self, descent: Descent, limit: int) -> Outcome:
         if self._earlier:
             _, history, damping = self._earlier
-            if not math.isclose(self.shared.cost(), history[-1].cost, rel_tol=1e-6, abs_tol=1e-9):
+            if not math.isclose(
+                self.shared.state.cost(), history[-1].cost, rel_tol=1e-6, abs_tol=1e-9
+            ):
                 raise FormatError(
                     f"{self._checkpoint}: its values no longer have the cost that they had, so a "
                     "factor's function has changed, or the file has. Remove it, or name another "
                     "checkpoint."
                 )
             descent.history += history
-            self.shared.pace = self.shared.pace._replace(first_damping=damping)
-        self._history, self._saved_count = descent.history, len(descent.history)
-        return super().descend(descent, max_iterations)
+            descent.first_damping = damping
+        self._descent = descent
+        self._saved_count = len(descent.history)
+        return super().descend(descent, limit)
 
     def after_iteration(self, iteration: Iteration) -> bool:
         """Whether any rank's callback stops the solve."""
@@ -144,10 +149,13 @@ class _SharedSearch(Search):
         return ranks.total(stops) > 0
 
     def save(self) -> None:
-        if self._checkpoint and len(self._history) > self._saved_count and not self._is_aside:
-            progress = Progress(self.shared.values, self._history, self.shared.last_damping)
+        descent = self._descent
+        if self._checkpoint is None or descent is None or self._is_on_subproblem:
+            return
+        if len(descent.history) > self._saved_count:
+            progress = Progress(self.shared.values, descent.history, descent.damping)
             self._checkpoint.save(self._part, progress)
-            self._saved_count = len(self._history)
+            self._saved_count = len(descent.history)
             self._due = time.monotonic() + self._checkpoint.seconds
 
 
@@ -194,11 +202,11 @@ def solve_on_ranks(
     _warn_of_split_points(part)
     guess = complete(part.problem, [] if options.initialize else None)
     clock.start("analyze")
-    beginning = Beginning(part.problem, [], guess, clock)
-    search = _SharedSearch(part, beginning, options, checkpoint)
+    setup = Setup(part.problem, [], guess, clock)
+    search = _SharedSearch(part, setup, options, checkpoint)
     options = options._replace(callback=search.after_iteration)
     try:
-        solution = run(search, beginning, options)
+        solution = run(search, setup, options)
     except Interrupted as interrupted:
         if not ranks.have_failed:
             raise KeyboardInterrupt from None  # here alone, by a signal handler of the user's

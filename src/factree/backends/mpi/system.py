@@ -1,4 +1,4 @@
-"""The Schur system of one rank. Whatever steers the trust-region loop is summed over all."""
+"""The Schur solver of one rank. Whatever steers the trust-region loop is summed over all."""
 
 import math
 
@@ -10,13 +10,12 @@ from factree.errors import NumericalError
 from factree.linear import records
 from factree.nonlinear.schur.cost_model import eliminate
 from factree.nonlinear.schur.partition import Partition
-from factree.nonlinear.schur.system import SchurSystem
-from factree.nonlinear.system import Step
+from factree.nonlinear.schur.system import HostSchurSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
 
-class SharedSystem(SchurSystem):
+class SharedSolver(HostSchurSolver):
     """Its vectors hold all the kept unknowns, alike on every rank, and then this rank's points."""
 
     def __init__(
@@ -25,12 +24,10 @@ class SharedSystem(SchurSystem):
         partition = SharedPartition(part, threads)
         self._ranks = part.ranks
         self.part = part
-        self.linear_solver, elimination = eliminate(partition, linear_solver, threads)
-        clock.start("compile")
-        super().__init__(elimination, values, threads, clock)
+        name, elimination = eliminate(partition, linear_solver, threads)
+        super().__init__(name, elimination, values, threads, clock)
         self._places = partition.places
         self._own_cost = 0.0
-        self.last_damping = 0.0
 
     def _records_to_fill(self, partition: Partition) -> records.Records:
         shapes = partition.shapes
@@ -48,10 +45,6 @@ class SharedSystem(SchurSystem):
         worst = costs.index(max(costs))
         message = str(super().explain_failure()) if worst == self._ranks.rank else ""
         return NumericalError(f"On rank {worst}: {self._ranks.from_rank(worst, message)}")
-
-    def solve(self, damping: float) -> Step:
-        self.last_damping = damping
-        return super().solve(damping)
 
     def dot(self, left: Floats, right: Floats) -> float:
         first = self._kept if self._ranks.rank else 0

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 
 from factree.autodiff import expr
@@ -9,21 +10,18 @@ from factree.autodiff.expr import Tape, Term
 from factree.autodiff.program import Program
 from factree.core.residual import dot
 from factree.linear.conjugate_gradients import ConjugateGradients
-from factree.nonlinear.system import Conditioning, Step
+from factree.nonlinear.system import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
 from factree.runtime.arrays import Floats
 
-# Parts of H's diagonal. The least damping hides the rounding of S, and so settles a free gauge.
-_LEAST_DAMPING = 1e-14
-_LEAST_SINGLE_DAMPING = 1e-8
+# Regularisation, as parts of H's diagonal. It hides the rounding of S, and so settles a free gauge.
+_DOUBLE_REGULARIZATION = 1e-14
+_SINGLE_REGULARIZATION = 1e-8
 # S loses the digits by which a point's block is ill-conditioned, so only such a point gets more.
-_WEAK_POINT_DAMPING = 1e-9
+_WEAK_POINT_REGULARIZATION = 1e-9
 _SINGULAR_POINT = 1e-14  # a determinant that is rounding error
 
-# For conjugate gradients. Without points they are cheap and stall for long, so they go further.
-_FORCING = 0.1
-_TIGHTEST_FORCING = 1e-4
-_PLAIN_FORCING = 1e-6
-_SLIGHT_DAMPING = 1e-9
+# Conjugate gradients on H itself stall for long, so slow progress is no sign that they are done.
+_LOOSEST_FORCING_WITHOUT_POINTS = 1e-6
 
 
 def _factorize(
@@ -69,8 +67,8 @@ def inverse_program(size: int) -> Program:
         )
     ]
     determinant = functools.reduce(expr.mul, ratios)
-    is_weak = expr.apply("lt", determinant, _WEAK_POINT_DAMPING)
-    boost = expr.where(is_weak, 1 + _WEAK_POINT_DAMPING, 1.0)
+    is_weak = expr.apply("lt", determinant, _WEAK_POINT_REGULARIZATION)
+    boost = expr.where(is_weak, 1 + _WEAK_POINT_REGULARIZATION, 1.0)
     damped = [entry * boost + shift for entry, shift in zip(diagonal, shifts, strict=True)]
     rows, _, reciprocals = _factorize(damped, lower)
     inverse_rows: list[list[Term]] = []  # L^-1
@@ -87,57 +85,49 @@ def inverse_program(size: int) -> Program:
     return Program(3, [[entry(i, j) for i in range(size) for j in range(size)], [determinant]])
 
 
-class SchurSteps:
-    """The steps of a `System`, from the two halves of a solve that a subclass supplies."""
+class SchurSolver(LinearSolver):
+    """Eliminates the points, solves the reduced system S, and substitutes back.
 
-    def __init__(self, *, has_points: bool, is_single: bool = False) -> None:
-        self._has_points = has_points
-        self._least_damping = _LEAST_SINGLE_DAMPING if is_single else _LEAST_DAMPING
-        self._full_forcing = _FORCING / 2
-        self._forcing = _FORCING
+    It always regularises a little, so what the factors leave free stays near its value.
+    """
+
+    def __init__(self, name: str, *, has_points: bool, is_single: bool = False) -> None:
+        self.name = name
+        self._loosest_forcing = math.inf if has_points else _LOOSEST_FORCING_WITHOUT_POINTS
+        self.regularization = _SINGLE_REGULARIZATION if is_single else _DOUBLE_REGULARIZATION
+        self._forcing = TIGHTEST_FORCING
         self._conditioning: Conditioning | None = None
         self._iteration: ConjugateGradients | None = None
 
-    def linearize(self) -> float:
-        raise NotImplementedError
-
+    @abstractmethod
     def solve_reduced(self, damping: float) -> Floats | ConjugateGradients:
         """The step of the kept variables, or the iteration that will find it."""
-        raise NotImplementedError
 
+    @abstractmethod
     def substitute_back(self, reduced: Floats) -> tuple[Floats, float]:
         """The whole step and the model's decrease, given the kept variables' step.
 
         The decrease holds for a truncated solve too, whose residual is orthogonal to its step.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def count_points_under(self, determinant: float) -> float:
         """Of their blocks at the last solve, as `inverse_program` gives it."""
-        raise NotImplementedError
 
     def count_doubtful_pivots(self) -> int | None:
         """Of S at the last solve; None if the solver shows none."""
         return None
 
-    def _next_forcing(self, damping: float) -> float:
-        """Each undamped step is more exact than the last, or a long chain would crawl."""
-        if not self._has_points:
-            return _PLAIN_FORCING
-        if damping > self._least_damping:
-            return _FORCING if damping > _SLIGHT_DAMPING else _FORCING / 8
-        self._full_forcing = max(self._full_forcing / 4, _TIGHTEST_FORCING)
-        return self._full_forcing
-
     def _whole_step(self, reduced: Floats, is_full: bool) -> Step:
         vector, decrease = self.substitute_back(reduced)
         return Step(vector, max(decrease, 0.0) if math.isfinite(decrease) else math.inf, is_full)
 
-    def solve(self, damping: float) -> Step:
-        is_full = damping <= self._least_damping
-        reduced = self.solve_reduced(max(damping, self._least_damping))
+    def solve(self, damping: float, forcing: float = TIGHTEST_FORCING) -> Step:
+        is_full = damping <= self.regularization
+        reduced = self.solve_reduced(max(damping, self.regularization))
         if isinstance(reduced, ConjugateGradients):
-            self._iteration, self._forcing = reduced, self._next_forcing(damping)
+            self._iteration = reduced
+            self._forcing = min(forcing, self._loosest_forcing)
             reduced = reduced.run(self._forcing)
         if is_full:
             self._conditioning = self._find_conditioning()
@@ -149,9 +139,11 @@ class SchurSteps:
         return self._whole_step(self._iteration.refine(negligible, self._forcing), step.is_full)
 
     def _find_conditioning(self) -> Conditioning:
-        has_weak_points = self.count_points_under(_WEAK_POINT_DAMPING) > 0
+        has_weak_points = self.count_points_under(_WEAK_POINT_REGULARIZATION) > 0
         has_free_point = has_weak_points and self.count_points_under(_SINGULAR_POINT) > 0
-        return Conditioning(has_free_point, self.count_doubtful_pivots(), has_weak_points)
+        is_unmeasured = (self.diagonal() == 0) & ~self.state.held  # which leaves no small pivot
+        has_free = self.state.processes.total(bool(is_unmeasured.any())) > 0 or has_free_point
+        return Conditioning(has_free, self.count_doubtful_pivots(), has_weak_points)
 
     def conditioning(self) -> Conditioning:
         """That of the last undamped solve: a descent that converges has made one near its end."""
@@ -160,10 +152,3 @@ class SchurSteps:
             self.solve(0.0)
         assert self._conditioning is not None
         return self._conditioning
-
-    def require_determined(self) -> None:
-        """The least damping determines every unknown."""
-
-    def solve_again(self, worthwhile: float) -> Step | None:
-        """The last solve's W is gone, and S cannot be used without it."""
-        return None

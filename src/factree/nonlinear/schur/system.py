@@ -1,4 +1,4 @@
-"""The linearised problem, solved by eliminating the points first."""
+"""The linear solvers that eliminate the points first, on the CPU."""
 
 import functools
 from dataclasses import replace
@@ -19,8 +19,8 @@ from factree.nonlinear.schur.reduced_system import (
     IterativeReduction,
     Reduction,
 )
-from factree.nonlinear.schur.steps import SchurSteps, inverse_program
-from factree.nonlinear.state import MovingValues
+from factree.nonlinear.schur.steps import SchurSolver, inverse_program
+from factree.nonlinear.state import HostState
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime import host
 from factree.runtime.arrays import Floats
@@ -35,36 +35,33 @@ def _inverse_kernel(size: int) -> Compiled:
     return compile_program(inverse_program(size))
 
 
-def _set_scale(scale: Floats, diagonal: Floats) -> None:
-    scale[:] = diagonal
-    scale[diagonal <= 0] = 1.0
+class HostSchurSolver(SchurSolver):
+    """Its unknowns are the kept variables', then the points'."""
 
-
-class SchurSystem(MovingValues, SchurSteps):
-    """A `System` whose unknowns are the kept variables', then the points'.
-
-    It always damps a little, so what the factors leave free stays near its value.
-    """
+    state: HostState
 
     def __init__(
-        self, elimination: Elimination, values: Floats, threads: int, clock: Stopwatch
+        self, name: str, elimination: Elimination, values: Floats, threads: int, clock: Stopwatch
     ) -> None:
+        clock.start("compile")
         partition, tracks, targets, symbolic = elimination
         problem = partition.problem
         size = partition.point_size
         count = partition.point_count
         coupling_count = size * int(tracks.columns[-1]) + host.LANES  # rows are read whole
-        self.processes = processes = partition.processes
+        processes = partition.processes
         is_single = symbolic is None and processes.total(coupling_count) > _MOST_DOUBLE_COUPLINGS
         needed = coupling_count * (4 if is_single else 8) + 8 * partition.shapes.total_size
         host.require_memory(needed, "Solving this graph", processes.memory_bytes())
         firsts = tracks.first_unknown if symbolic is None else symbolic.layout.first_unknown
         firsts = partition.first_unknowns(firsts[:-1])
         self._kept = kept = int(tracks.first_unknown[-1])
-        super().__init__(problem, values, firsts, threads, clock, kept + size * count)
-        SchurSteps.__init__(self, has_points=partition.has_points, is_single=is_single)
-        self.held[:kept] = processes.add_up(self.held[:kept].astype(np.float64))
-        self._held = np.flatnonzero(self.held)
+        super().__init__(name, has_points=partition.has_points, is_single=is_single)
+        unknown_count = kept + size * count
+        self.state = HostState(problem, values, firsts, unknown_count, threads, clock, processes)
+        held = self.state.held
+        held[:kept] = processes.add_up(held[:kept].astype(np.float64))
+        self._held = np.flatnonzero(held)
         self._gradient, self._diagonal, self._shifts = np.zeros((3, self.unknown_count))
         gradient, diagonal, shifts = (
             vector[kept:].reshape(count, size)
@@ -87,11 +84,11 @@ class SchurSystem(MovingValues, SchurSteps):
             else FactoredReduction(self._complement, symbolic)
         )
         self._accumulator = Accumulator(
-            partition, targets, points, self._blocks, self.trial, threads
+            partition, targets, points, self._blocks, self.state.trial, threads
         )
         self._others = partition.others
         self._other_evaluator = Evaluator(
-            replace(problem, batches=self._others), self.trial, threads
+            replace(problem, batches=self._others), self.state.trial, threads
         )
         self._own_records = self._records_to_fill(partition)
         self._other_evaluator.write_to(self._own_records)
@@ -104,7 +101,7 @@ class SchurSystem(MovingValues, SchurSteps):
         return cost + (self._other_evaluator.linearize() if self._others else 0.0)
 
     def linearize(self) -> float:
-        self.clock.start("evaluate")
+        self.state.clock.start("evaluate")
         own = self._reduction.records
         cost = self._fill_records()
         records.sum_rows(own, False, self._gradient[: self._kept], 0)
@@ -112,38 +109,34 @@ class SchurSystem(MovingValues, SchurSteps):
         self._gradient[self._held] = 0
         return cost
 
-    def _failure(self) -> NumericalError:
-        suspects = replace(self.problem, batches=self._others + self._accumulator.costliest())
-        return Evaluator(suspects, self.trial, 1).blame()
+    def _blame(self, trial: Floats) -> NumericalError:
+        candidates = replace(
+            self.state.problem, batches=self._others + self._accumulator.costliest()
+        )
+        return Evaluator(candidates, trial, 1).blame()
 
     def diagonal(self) -> Floats:
         return self._diagonal
 
-    def diagonals(self) -> tuple[Floats, Floats]:
-        return self._scale, np.where(self._diagonal > 0, self._diagonal, 1.0)
-
-    def scale(self) -> Floats:
-        """Not the largest seen: a point that recedes would be damped ever more, and would crawl."""
-        if not self.is_on_trial:
-            vectors.in_slices(_set_scale, self._scale, self._diagonal, threads=self.threads)
-        return self._scale
+    def dot(self, left: Floats, right: Floats) -> float:
+        return vectors.dot(left, right, self.state.threads)
 
     def gradient(self) -> Floats:
         return self._gradient.copy()
 
     def solve_reduced(self, damping: float) -> Floats | ConjugateGradients:
-        self.clock.start("factorize")
+        self.state.clock.start("factorize")
         kept = self._kept
         shifts = self._shifts
         gradient = self._gradient
         damp = functools.partial(np.multiply, damping)
-        vectors.in_slices(damp, self.scale(), shifts, threads=self.threads)
+        vectors.in_slices(damp, self.scale(), shifts, threads=self.state.threads)
         shifts[self._held] = np.inf
-        self._inverter.run(self.threads)
+        self._inverter.run(self.state.threads)
         if not kept:
             return np.empty(0)
         self._reduction.prepare(shifts[:kept], self._diagonal[:kept])
-        self.clock.start("substitute")
+        self.state.clock.start("substitute")
         reduced = gradient[:kept] + self._complement.spread(gradient=gradient[kept:])
         return self._reduction.solve(reduced)
 
@@ -155,12 +148,12 @@ class SchurSystem(MovingValues, SchurSteps):
         self._complement.substitute_back(reduced, gradient[kept:], vector[kept:])
         self._shifts[self._held] = 0
         pull = np.empty(self.unknown_count)
-        vectors.in_slices(np.multiply, self._shifts, vector, pull, threads=self.threads)
+        vectors.in_slices(np.multiply, self._shifts, vector, pull, threads=self.state.threads)
         return vector, (self.dot(pull, vector) - self.dot(gradient, vector)) / 2
 
     def curvature(self, vector: Floats) -> float:
         total = records.curvature(self._reduction.records, vector[: self._kept])
-        return total + self.processes.total(self._curvature_of_points(vector))
+        return total + self.state.processes.total(self._curvature_of_points(vector))
 
     def _curvature_of_points(self, vector: Floats) -> float:
         kept = self._kept
@@ -174,7 +167,7 @@ class SchurSystem(MovingValues, SchurSteps):
         return total + float((blocks.diagonal * steps * steps).sum())
 
     def count_points_under(self, determinant: float) -> float:
-        return self.processes.total(int(np.count_nonzero(self._determinants < determinant)))
+        return self.state.processes.total(int(np.count_nonzero(self._determinants < determinant)))
 
     def count_doubtful_pivots(self) -> int | None:
         if not self._kept:
