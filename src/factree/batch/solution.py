@@ -243,14 +243,13 @@ class Solution:
     @within_memory("The chi-square check")
     def chi_square(self) -> ChiSquare:
         """Whether the residuals are as large as the noise models say that they should be."""
-        from factree.marginals.diagnosis import free_direction_count
+        from factree.marginals.rank import RankAnalysis
 
         self._require_whole("The chi-square check")
         problem, _ = measurements(self.problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
-        return chi_square(
-            problem, self.values, free_direction_count(problem, self.values, analysis)
-        )
+        free = RankAnalysis(problem, self.values, analysis).free_unknowns()
+        return chi_square(problem, self.values, len(free))
 
     def _for_each(
         self, handle: Handle, measure: Callable[[Batch], Any], dtype: type, *shape: int

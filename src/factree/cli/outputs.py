@@ -43,7 +43,7 @@ class Outputs(NamedTuple):
             graph.notes.append(f"So that covariances exist, the frame is held by {held}.")
 
     def write(self, graph: Graph, solution: Solution) -> None:
-        """Only the picture, unless the solve converged."""
+        """Write the files, but only the picture if the solve did not converge."""
         if solution.converged:
             self._write_results(graph, solution)
         if self.plot:
@@ -52,7 +52,7 @@ class Outputs(NamedTuple):
             write_overview(self.plot, solution)
 
     def _covariances(self, graph: Graph, solution: Solution) -> list[tuple[Keys, Floats]]:
-        """Of what is determined. If no free variable is, the refusal says why."""
+        """The covariances of the determined variables. If there are none, an error says why."""
         families = list(map(graph.keys, graph.variables))
         known = [keys[solution.is_determined(keys)] for keys in families]
         if all(graph.is_fixed(keys).all() for keys in known):

@@ -22,8 +22,8 @@ from factree.io.mpi.formats import choose_common_format
 
 
 @contextlib.contextmanager
-def _speaking_once() -> Iterator[Ranks]:
-    """A failure on any rank becomes the first one's message."""
+def _errors_on_first_rank() -> Iterator[Ranks]:
+    """Only the first rank prints an error, on whichever rank it was raised."""
     ranks = Ranks.world()
     if ranks.rank:
         logging.getLogger("factree").setLevel(logging.ERROR)
@@ -55,7 +55,7 @@ def solve_on_ranks(
     **options: Any,
 ) -> None:
     """`refused` are the options given that need the whole graph; `options` are `ft.solve`'s."""
-    with _speaking_once() as ranks:
+    with _errors_on_first_rank() as ranks:
         is_first = ranks.rank == 0
         checkpoint = options["checkpoint"]
         if refused:

@@ -71,7 +71,7 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
     else:
         has_all_values = (Problem.of(graph).flags & HAS_VALUE).all()
         solution = ft.solve(graph, max_iterations=0, initialize=not has_all_values)
-    holding, off_count = measurements(solution.problem, solution.values)
+    active, off_count = measurements(solution.problem, solution.values)
     return {
         "variables": variables,
         "factors": factors,
@@ -86,7 +86,7 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
         "turned_off": off_count,
         "worst_factors": [
             {"factor": batch.describe(row), "chi_square": square}
-            for square, batch, row in worst_factors(holding.batches, solution.values, worst)
+            for square, batch, row in worst_factors(active.batches, solution.values, worst)
         ],
         "findings": [
             {

@@ -15,9 +15,8 @@ from factree.geometry.spatial import SE3
 
 Vector = NDArray[Any]
 
-# Radians; the first has no azimuth.
-_VERTICAL = 1e-12
-_NEARLY_VERTICAL = 1e-4
+_VERTICAL = 1e-12  # radians from the z axis, within which a normal has no azimuth
+_NEARLY_VERTICAL = 1e-4  # radians, within which `plane_tilt` changes to fixed axes
 
 
 def _aligned(vector: Any, reference: Any) -> Any:
@@ -42,7 +41,7 @@ def quaternion_prior(pose: SE3, measured: SO3) -> Any:
     return (_aligned(pose.rotation.components, target) - stack(target))[:3]
 
 
-def _compass(normal: Unit3) -> tuple[Vector, Vector]:
+def _east_and_north(normal: Unit3) -> tuple[Vector, Vector]:
     """The directions in which its azimuth and its elevation grow."""
     x, y, z = normal.components
     is_vertical = x * x + y * y < _VERTICAL**2
@@ -62,7 +61,7 @@ def _angles(normal: Unit3, east: Vector, north: Vector, measured: Unit3) -> tupl
 def plane_angles(pose: SE3, plane: Plane, measured: Plane) -> Any:
     """g2o's difference of planes: an azimuth, an elevation and a distance."""
     seen = pose.inverse() @ plane
-    angles = _angles(seen.normal, *_compass(seen.normal), measured.normal)
+    angles = _angles(seen.normal, *_east_and_north(seen.normal), measured.normal)
     return *angles, measured.offset - seen.offset
 
 
@@ -82,11 +81,11 @@ def plane_tilt(pose: SE3, plane: Plane, measured: Plane) -> Any:
         azimuth, elevation = _angles(normal, east, north, measured.normal)
         return (azimuth * east + elevation * north) @ basis
 
-    spinning = tilt(*_compass(normal))
-    steady = tilt(basis[:, 1], basis[:, 0])
+    on_g2o_axes = tilt(*_east_and_north(normal))
+    on_fixed_axes = tilt(basis[:, 1], basis[:, 0])
     x, y, _ = normal.components
     share = 1 / (1 + ((x * x + y * y) / _NEARLY_VERTICAL**2) ** 2)
-    return spinning + share * (steady - spinning), measured.offset - seen.offset
+    return on_g2o_axes + share * (on_fixed_axes - on_g2o_axes), measured.offset - seen.offset
 
 
 @factor(guess={"plane": lambda pose, offset, measured: pose @ offset @ measured})

@@ -14,16 +14,16 @@ from factree.geometry.rotation import SO3, rotate
 from factree.geometry.spaces import Vec, Vec3
 from factree.geometry.spatial import SE3
 
-# The numbers of a motion. Saved files hold them, so their places must never change.
+# The numbers of a motion. Saved files hold them, so their order must never change.
 POSITION = slice(0, 3)
 ROTATION = slice(3, 7)
 VELOCITY = slice(7, 10)
 DURATION = 10
 BIAS = slice(11, 17)
 # Derivatives by the bias, by rows. The rotation's are by the gyroscope's bias only.
-POSITION_SLOPES = slice(17, 35)
-ROTATION_SLOPES = slice(35, 44)
-VELOCITY_SLOPES = slice(44, 62)
+POSITION_JACOBIAN = slice(17, 35)
+ROTATION_JACOBIAN = slice(35, 44)
+VELOCITY_JACOBIAN = slice(44, 62)
 MOTION_SIZE = 62
 
 Bias = Vec(6)
@@ -45,13 +45,15 @@ def _corrected(motion: Sequence[Any], bias: Any) -> tuple[list[Any], SO3, list[A
         return list(motion[POSITION]), SO3.of(motion[ROTATION]), list(motion[VELOCITY])
     change = [new - old for new, old in zip(unstack(bias), motion[BIAS], strict=True)]
     return (
-        _sum(motion[POSITION], _times(motion[POSITION_SLOPES], change)),
-        SO3.of(motion[ROTATION]) @ SO3._exp(*_times(motion[ROTATION_SLOPES], change[3:])),
-        _sum(motion[VELOCITY], _times(motion[VELOCITY_SLOPES], change)),
+        _sum(motion[POSITION], _times(motion[POSITION_JACOBIAN], change)),
+        SO3.of(motion[ROTATION]) @ SO3._exp(*_times(motion[ROTATION_JACOBIAN], change[3:])),
+        _sum(motion[VELOCITY], _times(motion[VELOCITY_JACOBIAN], change)),
     )
 
 
-def _falling(pose: SE3, velocity: Any, duration: Any, gravity: Any) -> tuple[list[Any], list[Any]]:
+def _free_fall(
+    pose: SE3, velocity: Any, duration: Any, gravity: Any
+) -> tuple[list[Any], list[Any]]:
     """The position and velocity that free fall would lead to."""
     axes = list(zip(pose.components[:3], unstack(velocity), unstack(gravity), strict=True))
     return (
@@ -64,12 +66,12 @@ def predict(pose: SE3, velocity: Any, bias: Any, motion: Any, gravity: Any) -> t
     """The state at which `inertial` vanishes."""
     numbers = unstack(motion)
     attitude = pose.rotation
-    shift, turn, gain = _corrected(numbers, bias)
-    place, speed = _falling(pose, velocity, numbers[DURATION], gravity)
-    place = _sum(place, rotate(attitude.components, shift))
+    delta_position, delta_rotation, delta_velocity = _corrected(numbers, bias)
+    end_position, end_velocity = _free_fall(pose, velocity, numbers[DURATION], gravity)
+    end_position = _sum(end_position, rotate(attitude.components, delta_position))
     return (
-        SE3.of((*place, *(attitude @ turn).normalized().components)),
-        stack(_sum(speed, rotate(attitude.components, gain))),
+        SE3.of((*end_position, *(attitude @ delta_rotation).normalized().components)),
+        stack(_sum(end_velocity, rotate(attitude.components, delta_velocity))),
     )
 
 
@@ -83,7 +85,7 @@ def _guess_velocity(pose: SE3, next_pose: SE3, _: Any, bias: Any, motion: Any, g
         "velocity": _guess_velocity,
         "next_pose": lambda pose, velocity, _, *data: predict(pose, velocity, *data)[0],
         "next_velocity": lambda pose, velocity, _, *data: predict(pose, velocity, *data)[1],
-        "bias": lambda *others: others[-2][BIAS],
+        "bias": lambda _pose, _velocity, _next_pose, _next_velocity, motion, _gravity: motion[BIAS],
     }
 )
 def inertial(
@@ -97,11 +99,11 @@ def inertial(
 ) -> Any:
     """The states' motion relative to free fall, less the measured one."""
     numbers = unstack(motion)
-    back = pose.rotation.inverse()
-    shift, turn, gain = _corrected(numbers, bias)
-    place, speed = _falling(pose, velocity, numbers[DURATION], gravity)
+    to_body = pose.rotation.inverse()
+    delta_position, delta_rotation, delta_velocity = _corrected(numbers, bias)
+    end_position, end_velocity = _free_fall(pose, velocity, numbers[DURATION], gravity)
     return (
-        back @ (next_pose.translation - stack(place)) - stack(shift),
-        turn.local(back @ next_pose.rotation),
-        back @ (next_velocity - stack(speed)) - stack(gain),
+        to_body @ (next_pose.translation - stack(end_position)) - stack(delta_position),
+        delta_rotation.local(to_body @ next_pose.rotation),
+        to_body @ (next_velocity - stack(end_velocity)) - stack(delta_velocity),
     )

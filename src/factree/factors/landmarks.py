@@ -56,13 +56,15 @@ def bearing_3d(pose: SE3, target: Place, measured: Unit3) -> Vector:
 
 
 @factor(
-    guess={"target": lambda pose, angle, reach: pose @ (reach * stack([cos(angle), sin(angle)]))}
+    guess={
+        "target": lambda pose, angle, distance: pose @ (distance * stack([cos(angle), sin(angle)]))
+    }
 )
 def bearing_range_2d(pose: SE2, target: Place, bearing: float, distance: float) -> Any:
     return bearing_2d.function(pose, target, bearing), range.function(pose, target, distance)
 
 
-@factor(guess={"target": lambda pose, direction, reach: pose @ (reach * direction.vector)})
+@factor(guess={"target": lambda pose, direction, distance: pose @ (distance * direction.vector)})
 def bearing_range_3d(pose: SE3, target: Place, bearing: Unit3, distance: float) -> Any:
     return bearing_3d.function(pose, target, bearing), range.function(pose, target, distance)
 

@@ -7,7 +7,7 @@ import numpy as np
 from factree.core.factor import FactorKind
 from factree.core.problem import Batch
 from factree.factors.arguments import named_arguments
-from factree.factors.inertial import DURATION, ROTATION, ROTATION_SLOPES, VELOCITY, inertial
+from factree.factors.inertial import DURATION, ROTATION, ROTATION_JACOBIAN, VELOCITY, inertial
 from factree.geometry.rotation import SO3
 from factree.runtime.arrays import Floats
 
@@ -16,17 +16,17 @@ _MOST_LOOKED_AT = 1000
 
 
 def _turn_rates(motions: Floats) -> Floats:
-    """An angle wraps, but the slopes by the bias still shrink as sin(angle / 2) / (angle / 2)."""
+    """Mean angular rates. The bias Jacobian shrinks as sinc(angle / 2), which reveals a wrap."""
     durations = motions[:, DURATION]
     angles = np.linalg.norm(SO3.of(tuple(motions[:, ROTATION].T)).log(), axis=1)
-    slopes = np.linalg.svd(motions[:, ROTATION_SLOPES].reshape(-1, 3, 3), compute_uv=False)
+    slopes = np.linalg.svd(motions[:, ROTATION_JACOBIAN].reshape(-1, 3, 3), compute_uv=False)
     has_wrapped = slopes[:, -1] < durations * 2 / np.pi
     rates: Floats = np.where(has_wrapped, 2 * np.pi - angles, angles) / durations
     return np.where(has_wrapped, np.maximum(rates, 1 / np.maximum(slopes[:, -1], 1e-9)), rates)
 
 
-def _of_an_imu(batch: Batch, guess: Floats) -> Iterator[str]:
-    """Over time a body's accelerations cancel, and its accelerometer feels only the ground."""
+def _imu_mistakes(batch: Batch, guess: Floats) -> Iterator[str]:
+    """Wrong units and signs. Accelerations cancel over time, so the usual reading is gravity."""
     batch = batch.take(np.arange(min(batch.count, _MOST_LOOKED_AT)))
     given = named_arguments(batch, guess)
     motions = given["motion"]
@@ -56,5 +56,5 @@ def _of_an_imu(batch: Batch, guess: Floats) -> Iterator[str]:
         )
 
 
-MISTAKES: dict[FactorKind, Callable[[Batch, Floats], Iterator[str]]] = {inertial: _of_an_imu}
+MISTAKES: dict[FactorKind, Callable[[Batch, Floats], Iterator[str]]] = {inertial: _imu_mistakes}
 """For a batch and the starting values, each gives a sentence on what its data suggest."""

@@ -1,4 +1,4 @@
-"""The door through which users' numbers come in."""
+"""Converts users' numbers to arrays, and checks their shapes."""
 
 import itertools
 from numbers import Real
@@ -16,7 +16,7 @@ _SEQUENCES = list, tuple
 
 
 def require_unmasked(value: Any, what: str, ndim: int = 0) -> None:
-    """NumPy drops masks in converting. `ndim` is that of nested lists, whose rows may have some."""
+    """Refuse masked entries, since NumPy would drop the mask. `ndim` is the depth of a list."""
     if type(value) is np.ndarray:
         return
     if isinstance(value, np.ndarray) and np.ma.is_masked(value):

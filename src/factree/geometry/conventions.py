@@ -17,18 +17,19 @@ Convention: TypeAlias = Literal[
 
 class _Tangent(NamedTuple):
     on_world_axes: tuple[type, ...] = ()  # for these types; otherwise on the body's
-    turn_scale: float = 1.0  # in space: a quaternion holds half the angle
-    turn_is_first: bool = False  # in space
+    rotation_scale: float = 1.0  # in space: a quaternion holds half the angle
+    rotation_is_first: bool = False  # in space
 
 
 _TANGENTS = {
     "factree": _Tangent(),
-    "ros": _Tangent((SE2, SE3)),
-    "gtsam": _Tangent(turn_is_first=True),
-    "g2o-vertex": _Tangent((SE2,), 0.5),
-    "g2o-edge": _Tangent((), 0.5),
-    "ceres-parameter": _Tangent((SE2, SE3), 0.5),
-    "ceres-edge": _Tangent((SE2, SE3), -1.0),  # it takes the estimate's turn from the measured one
+    "ros": _Tangent(on_world_axes=(SE2, SE3)),
+    "gtsam": _Tangent(rotation_is_first=True),
+    "g2o-vertex": _Tangent(on_world_axes=(SE2,), rotation_scale=0.5),
+    "g2o-edge": _Tangent(rotation_scale=0.5),
+    "ceres-parameter": _Tangent(on_world_axes=(SE2, SE3), rotation_scale=0.5),
+    # Its error is the measured rotation less the estimated one, so the sign is reversed.
+    "ceres-edge": _Tangent(on_world_axes=(SE2, SE3), rotation_scale=-1.0),
 }
 
 
@@ -42,8 +43,8 @@ def _from_ours(pose: SE2 | SE3, convention: str) -> NDArray[Any]:
     axes = pose.rotation.to_matrix() if isinstance(pose, tangent.on_world_axes) else np.eye(size)
     change = np.zeros((*pose.shape, pose.dim, pose.dim))
     change[..., :size, :size] = axes
-    change[..., size:, size:] = 1 if size == 2 else tangent.turn_scale * axes
-    return np.roll(change, 3, axis=-2) if tangent.turn_is_first else change
+    change[..., size:, size:] = 1 if size == 2 else tangent.rotation_scale * axes
+    return np.roll(change, 3, axis=-2) if tangent.rotation_is_first else change
 
 
 def _converted(

@@ -48,7 +48,7 @@ class Space:
         return rows if isinstance(self, Vec) else self.wrap(unstack(rows))
 
     def single_row(self, value: Any) -> tuple[float, ...] | None:
-        """A quick `to_rows` for one sound value in its usual form, as its numbers; else None."""
+        """A fast path of `to_rows`: the numbers of one valid value, or None for anything else."""
         if type(value) is self.manifold:
             numbers: Any = value.components
             total = sum(numbers) if isinstance(numbers[0], float) else None
@@ -157,7 +157,7 @@ else:
     Vec3 = Vec(3)
 
 
-# Identical ones are much quicker to compare.
+# Cached, since spaces that are the same object are much quicker to compare.
 _one_space: Callable[..., Space] = functools.lru_cache(256)(Space)
 
 

@@ -152,29 +152,31 @@ class SE3(_SpatialPose):
         return x + dx, y + dy, z + dz
 
 
-def _similarity_integral(growth: Any, square: Any) -> tuple[Any, Any, Any]:
-    """(exp(M) - I) / M for M = growth I + W, as the coefficients of I, W and W^2.
+def _similarity_integral(log_scale: Any, square: Any) -> tuple[Any, Any, Any]:
+    """(exp(M) - I) / M for M = log_scale I + W, as the coefficients of I, W and W^2.
 
     W is the cross product with a vector whose squared length is `square`, so W^3 = -square W.
     """
     reciprocals = [1 / math.factorial(k + 1) for k in range(12)]
-    flat = abs(growth) < 0.1
-    constant = where(flat, polynomial(growth, reciprocals), expm1(growth) / where(flat, 1, growth))
+    flat = abs(log_scale) < 0.1
+    constant = where(
+        flat, polynomial(log_scale, reciprocals), expm1(log_scale) / where(flat, 1, log_scale)
+    )
 
     a, b, c = reciprocals[-1], 0.0, 0.0
     for reciprocal in reciprocals[-2::-1]:
-        a, b, c = a * growth + reciprocal, a + b * growth - c * square, b + c * growth
+        a, b, c = a * log_scale + reciprocal, a + b * log_scale - c * square, b + c * log_scale
 
-    size = growth * growth + square
+    size = log_scale * log_scale + square
     near = size < 0.01
     size = where(near, 1.0, size)
-    scale = exp(growth)
+    scale = exp(log_scale)
     sine = scale * series.sinc(square) - constant
     cosine = scale * series.cosine_remainder(square)
     return (
         constant,
-        where(near, b, (growth * sine + square * cosine) / size),
-        where(near, c, (growth * cosine - sine) / size),
+        where(near, b, (log_scale * sine + square * cosine) / size),
+        where(near, c, (log_scale * cosine - sine) / size),
     )
 
 
@@ -224,20 +226,20 @@ class Sim3(_SpatialPose):
     @classmethod
     def _exp(cls, *tangent: Any) -> Self:
         axis = tangent[3:6]
-        growth = tangent[6]
-        integral = _similarity_integral(growth, dot(axis, axis))
+        log_scale = tangent[6]
+        integral = _similarity_integral(log_scale, dot(axis, axis))
         translation = skew_polynomial(integral, axis, tangent[:3])
-        return cls.of((*translation, *SO3._exp(*axis).components, exp(growth)))
+        return cls.of((*translation, *SO3._exp(*axis).components, exp(log_scale)))
 
     def _log(self) -> Sequence[Any]:
         axis = self.rotation._log()
-        growth = log(self.scale)
+        log_scale = log(self.scale)
         square = dot(axis, axis)
-        a, b, c = _similarity_integral(growth, square)
+        a, b, c = _similarity_integral(log_scale, square)
         real = a - square * c
         size = real * real + square * b * b
         inverse = 1 / a, -b / size, (b * b - c * real) / (a * size)
-        return [*skew_polynomial(inverse, axis, self.components[:3]), *axis, growth]
+        return [*skew_polynomial(inverse, axis, self.components[:3]), *axis, log_scale]
 
     def _compose(self, other: Self) -> Self:
         mine = self.components

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from factree.autodiff.launch import Port, argument_table
 from factree.factors.inertial import MOTION_SIZE
 from factree.imu import recursion
+from factree.imu.recursion import BIAS_START, STEP_LENGTH
 from factree.runtime.arrays import Floats
 from factree.runtime.kernel import inline, kernel
 from factree.runtime.native import call_rows
@@ -17,9 +18,6 @@ RESULT_SIZE = MOTION_SIZE + 45  # with the triangle of its noise
 NO_GAP = -1
 
 _BEGIN, _STEP, _FINISH = range(3)
-# Places in a reading.
-_BIAS = 6
-_LENGTH = 12
 
 
 class Samples(NamedTuple):
@@ -60,7 +58,7 @@ class Integrator:
 
 @inline
 def _sample_before(seconds: Floats, time: float, may_equal: bool) -> int:
-    """The last one before a time, kept to those that have a successor."""
+    """The index of the last sample before a time, but never that of the final sample."""
     low = 0
     high = len(seconds) - 2
     while low < high:
@@ -114,14 +112,14 @@ def _integrate(
             if times[sample + 1] - times[sample] > max_gap:
                 return sample
         for k in range(6):
-            reading[_BIAS + k] = biases[(6 * interval + k) % len(biases)]
+            reading[BIAS_START + k] = biases[(6 * interval + k) % len(biases)]
         _interpolate(samples, last, end, reading)
         _call(calls, _BEGIN, 0)
         for done in range(last - first + 1):
             sample = last - done
             begin = start if sample == first else times[sample]
             _interpolate(samples, sample, (begin + end) / 2, reading)
-            reading[_LENGTH] = end - begin
+            reading[STEP_LENGTH] = end - begin
             end = begin
             _call(calls, _STEP, done & 1)
         _interpolate(samples, first, start, reading)

@@ -94,9 +94,9 @@ class Preintegration:
         """Shape (..., 9, 6)."""
         slopes = np.zeros((*self.shape, 9, 6))
         for block, place in (
-            (slopes[..., :3, :], layout.POSITION_SLOPES),
-            (slopes[..., 3:6, 3:], layout.ROTATION_SLOPES),
-            (slopes[..., 6:, :], layout.VELOCITY_SLOPES),
+            (slopes[..., :3, :], layout.POSITION_JACOBIAN),
+            (slopes[..., 3:6, 3:], layout.ROTATION_JACOBIAN),
+            (slopes[..., 6:, :], layout.VELOCITY_JACOBIAN),
         ):
             block[...] = self._part(place).reshape(block.shape)
         return slopes

@@ -1,8 +1,9 @@
 """The arithmetic of preintegration, traced into three programs: begin, step and finish.
 
-An interval is integrated from its end to its start, in the body's axes at the end. A small turn at
-some instant turns all that is gained after it, and going backward that is just the running sum. So
-the covariance and the derivatives by the bias are plain integrals, and no matrix is propagated.
+An interval is integrated from its end to its start, in the body's axes at the end. An attitude
+error at some instant rotates all the later increments of position and velocity, and going backward
+those are just the running sums. So the covariance and the Jacobians by the bias are plain
+integrals, and no matrix is propagated.
 """
 
 import functools
@@ -21,26 +22,40 @@ from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
 
 SENSOR_SIZE = 9  # the mounting, then the accelerometer's and the gyroscope's noise density
-READING_SIZE = 13  # the accelerometer, the gyroscope, the bias, then the length of the step
+# A reading is the accelerometer, the gyroscope, the bias, then the length of the step.
+BIAS_START = 6
+STEP_LENGTH = 12
+READING_SIZE = 13
 
 
 class _Sums(NamedTuple):
-    """From the instant reached to the end. R takes the sensor's axes to those of the sums."""
+    """Sums from the current instant to the end. R takes the sensor's axes to the body's there."""
 
     elapsed: Any
     attitude: Any  # R, as a quaternion
-    shift: Any  # P
-    gain: Any  # V
+    position: Any  # P
+    velocity: Any  # V
     # Integrals over time of:
     rotation: Any  # R
     timed_rotation: Any  # R times the time to the end
-    shift_turn: Any  # [P]x R
-    gain_turn: Any  # [V]x R
-    lever: Any  # (P, V)
-    spread: Any  # the lower triangle of (P, V) (P, V)'
+    position_cross: Any  # [P]x R
+    velocity_cross: Any  # [V]x R
+    first_moment: Any  # (P, V)
+    second_moment: Any  # the lower triangle of (P, V) (P, V)'
 
 
-_SHAPES = _Sums((), (4,), (3,), (3,), (3, 3), (3, 3), (3, 3), (3, 3), (6,), (21,))
+_SHAPES = _Sums(
+    elapsed=(),
+    attitude=(4,),
+    position=(3,),
+    velocity=(3,),
+    rotation=(3, 3),
+    timed_rotation=(3, 3),
+    position_cross=(3, 3),
+    velocity_cross=(3, 3),
+    first_moment=(6,),
+    second_moment=(21,),
+)
 _ENDS = np.cumsum([np.prod(shape, dtype=int) for shape in _SHAPES])
 SUMS_SIZE = int(_ENDS[-1])
 _LOWER = np.tril_indices(6)
@@ -54,12 +69,12 @@ class _Inputs:
         *mounting, self.accelerometer_density, self.gyroscope_density = tape.inputs(0, SENSOR_SIZE)
         self.mounting = SE3.of(mounting)
         reading = stack(tape.inputs(1, READING_SIZE))
-        self.bias = reading[6:12]
-        self.step = reading[12]
+        self.bias = reading[BIAS_START:STEP_LENGTH]
+        self.step = reading[STEP_LENGTH]
         self.force = reading[:3] - self.bias[:3]
         self.rate = reading[3:6] - self.bias[3:]
 
-    def swing(self) -> Any:
+    def arm_velocity(self) -> Any:
         """The sensor's velocity relative to the body's origin, in the body's axes."""
         return np.cross(self.mounting.rotation @ self.rate, self.mounting.translation)
 
@@ -75,11 +90,11 @@ def _skew(vector: Any) -> Any:
 
 
 def _begin(given: _Inputs) -> _Sums:
-    """From the reading at the end. The lever arm enters here, and so into every derivative."""
+    """The first sums, from the reading at the end. The lever arm enters them all from here."""
     return _Sums(*map(np.zeros, _SHAPES))._replace(
         attitude=given.mounting.rotation.params,
-        shift=-given.mounting.translation,
-        gain=-given.swing(),
+        position=-given.mounting.translation,
+        velocity=-given.arm_velocity(),
     )
 
 
@@ -91,30 +106,30 @@ def _step(given: _Inputs) -> _Sums:
     middle = SO3.of(sums.attitude) @ half_turn
     rotation = middle.to_matrix() * step
     time_left = sums.elapsed + step / 2
-    gained = rotation @ given.force
-    shift = sums.shift + gained * ((sums.elapsed + step / 4) / 2)
-    gain = sums.gain + gained * 0.5
-    lever = np.concatenate([shift, gain])
+    increment = rotation @ given.force
+    position = sums.position + increment * ((sums.elapsed + step / 4) / 2)
+    velocity = sums.velocity + increment * 0.5
+    state = np.concatenate([position, velocity])
     return _Sums(
-        sums.elapsed + step,
-        (middle @ half_turn).params,
-        sums.shift + gained * time_left,
-        sums.gain + gained,
-        sums.rotation + rotation,
-        sums.timed_rotation + rotation * time_left,
-        sums.shift_turn + _skew(shift) @ rotation,
-        sums.gain_turn + _skew(gain) @ rotation,
-        sums.lever + lever * step,
-        sums.spread + (lever * step)[_LOWER[0]] * lever[_LOWER[1]],
+        elapsed=sums.elapsed + step,
+        attitude=(middle @ half_turn).params,
+        position=sums.position + increment * time_left,
+        velocity=sums.velocity + increment,
+        rotation=sums.rotation + rotation,
+        timed_rotation=sums.timed_rotation + rotation * time_left,
+        position_cross=sums.position_cross + _skew(position) @ rotation,
+        velocity_cross=sums.velocity_cross + _skew(velocity) @ rotation,
+        first_moment=sums.first_moment + state * step,
+        second_moment=sums.second_moment + (state * step)[_LOWER[0]] * state[_LOWER[1]],
     )
 
 
 def _covariance(given: _Inputs, sums: _Sums, turn: Any) -> Any:
-    """Of white noise in continuous time, so that even part of one step has full rank."""
+    """Noise is white in continuous time, so that even a part of one step has full rank."""
     duration = sums.elapsed
     identity = np.eye(3)
-    spread = np.empty((6, 6), object)
-    spread[_LOWER] = spread.T[_LOWER] = sums.spread
+    second_moment = np.empty((6, 6), object)
+    second_moment[_LOWER] = second_moment.T[_LOWER] = sums.second_moment
     gyroscope = given.gyroscope_density**2
     accelerometer = given.accelerometer_density**2
 
@@ -122,15 +137,16 @@ def _covariance(given: _Inputs, sums: _Sums, turn: Any) -> Any:
         diagonal = gyroscope * moment.trace() + accelerometer * direct
         return identity * diagonal - turn @ (moment.T * gyroscope) @ turn.T
 
-    position = block(spread[:3, :3], duration**3 / 3)
-    mixed = block(spread[:3, 3:], duration**2 / 2)
-    velocity = block(spread[3:, 3:], duration)
-    shifted, gained = (turn @ _skew(sums.lever[k : k + 3] * -gyroscope) for k in (0, 3))
+    position = block(second_moment[:3, :3], duration**3 / 3)
+    mixed = block(second_moment[:3, 3:], duration**2 / 2)
+    velocity = block(second_moment[3:, 3:], duration)
+    position_rotation = turn @ _skew(sums.first_moment[:3] * -gyroscope)
+    velocity_rotation = turn @ _skew(sums.first_moment[3:] * -gyroscope)
     return np.block(
         [
-            [position, shifted, mixed],
-            [shifted.T, identity * (gyroscope * duration), gained.T],
-            [mixed.T, gained, velocity],
+            [position, position_rotation, mixed],
+            [position_rotation.T, identity * (gyroscope * duration), velocity_rotation.T],
+            [mixed.T, velocity_rotation, velocity],
         ]
     )
 
@@ -154,20 +170,24 @@ def _finish(given: _Inputs) -> list[Any]:
     """From the reading at the start: a motion of `factors/inertial.py`, then its noise."""
     sums = given.sums()
     mounting = given.mounting
-    swing = given.swing()
+    arm_velocity = given.arm_velocity()
     rotation = (mounting.rotation @ SO3.of(sums.attitude).inverse()).normalized()
     turn = rotation.to_matrix()
     duration = sums.elapsed
-    swing_slopes = _skew(mounting.translation) @ mounting.rotation.to_matrix()
+    arm_jacobian = _skew(mounting.translation) @ mounting.rotation.to_matrix()
     return [
-        turn @ sums.shift + mounting.translation + swing * duration,
+        turn @ sums.position + mounting.translation + arm_velocity * duration,
         rotation.params,
-        turn @ sums.gain + swing,
+        turn @ sums.velocity + arm_velocity,
         duration,
         given.bias,
-        np.hstack([-turn @ sums.timed_rotation, turn @ sums.shift_turn + swing_slopes * duration]),
+        np.hstack(
+            [-turn @ sums.timed_rotation, turn @ sums.position_cross + arm_jacobian * duration]
+        ),
         -sums.rotation,
-        np.hstack([-turn @ sums.rotation, turn @ (sums.gain_turn - swing_slopes) + swing_slopes]),
+        np.hstack(
+            [-turn @ sums.rotation, turn @ (sums.velocity_cross - arm_jacobian) + arm_jacobian]
+        ),
         _information_root(_covariance(given, sums, turn).tolist()),
     ]
 

@@ -11,17 +11,16 @@ from factree.imu.integrator import Samples
 from factree.runtime.arrays import Floats
 
 # Vibration cancels in an integral and motion does not, so rest is judged by integrals.
-# M/s, rad.
-_MOST_SPEED = 0.2
-_MOST_TURN = 0.02
-_GRAVITY_TOLERANCE = 0.1
+_MOST_SPEED = 0.2  # m/s
+_MOST_TURN = 0.02  # rad
+_GRAVITY_TOLERANCE = 0.1  # as a part of gravity; a wrong unit is far more
 
 
 class Rest(NamedTuple):
     rotation: SO3
-    """Of the body in the world, with a yaw of zero."""
+    """The body's attitude in the world, with a yaw of zero."""
     bias: Floats
-    """Of the accelerometer's, only the part along gravity: the rest looks like a tilt."""
+    """The accelerometer's has only its part along gravity, since the rest looks like a tilt."""
 
 
 def _level(up: Floats) -> SO3:
@@ -33,11 +32,11 @@ def _level(up: Floats) -> SO3:
 def _steady_mean(seconds: Floats, readings: Floats, most: float, change: str) -> Floats:
     mean: Floats = readings.mean(axis=0)
     steps = (readings[1:] - mean) * np.diff(seconds)[:, np.newaxis]
-    strays = np.linalg.norm(steps.cumsum(axis=0), axis=1)
-    if strays.max() > most:
+    drifts = np.linalg.norm(steps.cumsum(axis=0), axis=1)
+    if drifts.max() > most:
         raise InvalidValueError(
-            f"The sensor was not at rest: by sample {strays.argmax() + 1} it has "
-            f"{change.format(strays.max())}, and {most} is allowed. Choose a quieter period."
+            f"The sensor was not at rest: by sample {drifts.argmax() + 1} it has "
+            f"{change.format(drifts.max())}, and {most} is allowed. Choose a quieter period."
         )
     return mean
 

@@ -52,7 +52,8 @@ class ImuStream:
         self._seconds = array("d")
         self._accelerometer = array("d")
         self._gyroscope = array("d")
-        self._dropped = self._first = 0  # samples deleted, and samples no longer needed
+        self._dropped = 0  # samples deleted from the buffers
+        self._first = 0  # the first one in them that is still needed
         self._gap_limit: float | None = None
 
     def __repr__(self) -> str:
@@ -61,7 +62,7 @@ class ImuStream:
 
     def push(self, times: ArrayLike, *, accelerometer: ArrayLike, gyroscope: ArrayLike) -> None:
         """Add one sample, or arrays of them. Errors count samples from the first one pushed."""
-        # One sound sample is taken as plain floats, since NumPy needs ten times as long.
+        # One valid sample is taken as plain floats, since NumPy needs ten times as long.
         stamp: Any = times if type(times) is float else _number(times)
         if stamp is None or hasattr(accelerometer, "mask") or hasattr(gyroscope, "mask"):
             self._push_arrays(times, accelerometer, gyroscope)
@@ -69,8 +70,8 @@ class ImuStream:
         force: Any = accelerometer.tolist() if type(accelerometer) is np.ndarray else accelerometer
         rate: Any = gyroscope.tolist() if type(gyroscope) is np.ndarray else gyroscope
         try:
-            (ax, ay, az) = force
-            (gx, gy, gz) = rate
+            ax, ay, az = force
+            gx, gy, gz = rate
             if stamp > self._last and math.isfinite(stamp + ax + ay + az + gx + gy + gz):
                 packed = _pack(ax, ay, az), _pack(gx, gy, gz)
                 self._seconds.append(self._clock.second(stamp))
@@ -147,7 +148,7 @@ class ImuStream:
             self._first = count
             return
         del self._seconds[:count], self._accelerometer[: 3 * count], self._gyroscope[: 3 * count]
-        self._dropped = self._dropped + count
+        self._dropped += count
         self._first = 0
 
     def take(self, until: float, *, bias: ArrayLike | None = None) -> Preintegration:

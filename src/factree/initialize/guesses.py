@@ -49,7 +49,7 @@ def _chain_kernel(space: Space) -> Compiled:
 
 
 class Chains:
-    """All the links between variables of one type, as one list of edges."""
+    """All the between factors on variables of one type, as one list of edges."""
 
     def __init__(self, problem: Problem, links: Sequence[Link]) -> None:
         self.problem = problem
@@ -92,7 +92,7 @@ class Chains:
         return anchors
 
     def root_order(self) -> Indices:
-        """Who starts a part of the graph that nothing anchors: fixed variables, then low ids."""
+        """The preferred roots for a piece that nothing anchors: fixed variables, then low ids."""
         families = [f for f in self.problem.families.values() if f.space == self.space]
         by_id = [
             np.argsort(f.table.ids[: f.count], kind="stable") + f.variables.start for f in families
@@ -108,17 +108,17 @@ def chains_of(problem: Problem, links: Sequence[Link]) -> list[Chains]:
 
 
 class _Rule(NamedTuple):
-    """A compiled guess. Places count the factor's variables."""
+    """A compiled guess. Its `argument` and `needs` count only the factor's variables."""
 
     code: Compiled
-    place: int
-    needs: list[int]  # the places that it reads
+    argument: int
+    needs: list[int]  # the arguments that it reads
 
 
-def _rule(residual: Residual, place: int) -> _Rule | None:
+def _rule(residual: Residual, argument: int) -> _Rule | None:
     slots = residual.variable_slots
     tape = Tape()
-    slot = slots[place]
+    slot = slots[argument]
     name = residual.names[slot]
     others = [
         space.wrap(tape.inputs(port, space.size))
@@ -128,23 +128,23 @@ def _rule(residual: Residual, place: int) -> _Rule | None:
     what = f"the guess of `{name}` in {residual.name}"
     guess = call_traced(residual.kind.guesses[name], others, what)
     if residual.spaces[slot].manifold and not isinstance(guess, Manifold):
-        return None  # a rule that places a point says nothing of a pose's rotation
+        return None  # a rule that gives a point says nothing of a pose's rotation
     ports = len(residual.spaces)
     stored = _stored(guess, residual.spaces[slot], what)
     program = Program(ports, [stored], frozenset({*slots, ports}))
     read = {node.place[0] for node in program.nodes if node.op == "input"}
-    return _Rule(compile_program(program), place, [k for k, s in enumerate(slots) if s in read])
+    return _Rule(compile_program(program), argument, [k for k, s in enumerate(slots) if s in read])
 
 
 def _rules(batch: Batch, known: Mask) -> Iterator[_Rule]:
-    """Those that have a variable left to place."""
+    """The batch's rules for which some variable still has no value."""
     residual = batch.form.residual
-    for place, slot in enumerate(residual.variable_slots):
-        family, rows = batch.variables[place]
+    for argument, slot in enumerate(residual.variable_slots):
+        family, rows = batch.variables[argument]
         if (
             residual.names[slot] in residual.kind.guesses
             and not known[family.variables][rows].all()
-            and (rule := residual.derived(_rule, place))
+            and (rule := residual.derived(_rule, argument))
         ):
             yield rule
 
@@ -152,16 +152,16 @@ def _rules(batch: Batch, known: Mask) -> Iterator[_Rule]:
 def _ports(batch: Batch, rule: _Rule, values: Floats) -> list[Port]:
     residual = batch.form.residual
     ports = batch.ports(values)[: len(residual.spaces)]
-    return [*ports, ports[residual.variable_slots[rule.place]]]
+    return [*ports, ports[residual.variable_slots[rule.argument]]]
 
 
 def _apply_guesses(batch: Batch, values: Floats, known: Mask, *, last_resort: bool) -> None:
     for rule in _rules(batch, known):
         if not (last_resort or rule.needs or len(batch.variables) == 1):
             continue  # it ignores the factor's other variables, so a neighbour may know better
-        family, rows = batch.variables[rule.place]
+        family, rows = batch.variables[rule.argument]
         usable = ~known[family.variables][rows]
-        for other, other_rows in (batch.variables[place] for place in rule.needs):
+        for other, other_rows in (batch.variables[argument] for argument in rule.needs):
             usable &= known[other.variables][other_rows]
         candidates = np.flatnonzero(usable)
         targets, firsts = np.unique(rows[candidates], return_index=True)
@@ -171,28 +171,28 @@ def _apply_guesses(batch: Batch, values: Floats, known: Mask, *, last_resort: bo
             known[family.variables][targets] = True
 
 
-def _feeds_itself(batch: Batch, rule: _Rule) -> bool:
-    family = batch.variables[rule.place][0]
-    return any(batch.variables[place][0] is family for place in rule.needs)
+def _is_recursive(batch: Batch, rule: _Rule) -> bool:
+    family = batch.variables[rule.argument][0]
+    return any(batch.variables[argument][0] is family for argument in rule.needs)
 
 
 def reckoned_family(problem: Problem) -> Family | None:
-    """One whose missing values come from a guess that feeds itself, as in dead reckoning."""
+    """A family whose missing values are guessed from each other, as in dead reckoning."""
     found = (
-        batch.variables[rule.place][0]
+        batch.variables[rule.argument][0]
         for batch in problem.batches
         if batch.form.residual.kind.guesses and len(batch.variables) > 1
         for rule in _rules(batch, problem.flags & HAS_VALUE != 0)
-        if _feeds_itself(batch, rule)
+        if _is_recursive(batch, rule)
     )
     return next(found, None)
 
 
 def _propagate_guesses(problem: Problem, batch: Batch, values: Floats, known: Mask) -> None:
-    """Follow guesses that feed themselves along the trajectory, in one pass."""
-    places = range(len(batch.variables))
+    """Follow recursive guesses along the trajectory, in one pass."""
+    arguments = range(len(batch.variables))
     rules = list(_rules(batch, known))
-    chained = [rule for rule in rules if _feeds_itself(batch, rule)]
+    chained = [rule for rule in rules if _is_recursive(batch, rule)]
     if not chained:
         return
     from factree.initialize.propagation import sweep
@@ -204,12 +204,12 @@ def _propagate_guesses(problem: Problem, batch: Batch, values: Floats, known: Ma
         (
             rule.code.address,
             table.ctypes.data,
-            rule.place,
-            *np.isin(places, rule.needs),
+            rule.argument,
+            *np.isin(arguments, rule.needs),
         )
         for rule, table in zip(rules, tables, strict=True)
     ]
-    ranks = ranks_by_id(problem)[batch.members()[chained[0].place]]
+    ranks = ranks_by_id(problem)[batch.members()[chained[0].argument]]
     order = np.argsort(ranks, kind="stable").astype(np.int32)
     sweep(np.array(calls, np.int64), np.column_stack(batch.members()), order, known.view(np.uint8))
 
@@ -246,7 +246,8 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
             unset_anchors[forest.variables[forest.parents == NONE]] = False
         for batch in problem.batches:
             _propagate_guesses(problem, batch, values, known)
-        count, before = np.count_nonzero(known), count
+        before = count
+        count = np.count_nonzero(known)
         if count == before and may_root:
             break
         may_root = count == before

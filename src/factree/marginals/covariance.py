@@ -1,7 +1,7 @@
 """Covariances at a solution: of each variable, of several jointly, and of relative poses."""
 
 from functools import cached_property
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,9 +48,36 @@ def require_joint_fits(size: int) -> None:
         )
 
 
+class _Variables(NamedTuple):
+    family: Family
+    firsts: Indices  # each one's first unknown, or NONE if it is fixed
+    values: Floats
+
+    @property
+    def unknowns(self) -> Indices:
+        return _unknowns(self.firsts, self.family.space.dim)
+
+
+def _relative_jacobians(a: _Variables, b: _Variables, frame: Frame) -> Floats | None:
+    """Of b as seen from a, by the steps of b and then of a. None if the types have no such view."""
+    group = a.family.space.manifold
+    space = b.family.space
+    if group is None and a.family.space == space:
+        return np.tile(np.hstack([np.eye(space.dim), -np.eye(space.dim)]), (len(a.firsts), 1, 1))
+    if group is None or not issubclass(group, LieGroup):
+        return None
+    if space not in (a.family.space, Vec(getattr(group, "point_size", 0))):
+        return None
+    seen, jacobians = coordinate_slopes(b.family, b.values, (a.family, a.values))
+    return _inverse(world_to_body(space, seen)) @ jacobians if _is_world(frame) else jacobians
+
+
 class Marginals:
-    """Where directions are free, one unknown of each is held. That changes the covariance of
-    nothing that those directions leave as it is, and anything else is refused."""
+    """Covariances from the inverse of the information matrix, by Cholesky or else by QR.
+
+    If the matrix is singular, one unknown is held for each null vector. A quantity that no null
+    vector changes then has its true covariance, and any other is refused.
+    """
 
     def __init__(self, problem: Problem, analysis: Analysis, values: Floats, use_qr: bool) -> None:
         self._problem = problem
@@ -72,7 +99,7 @@ class Marginals:
         return system
 
     def _invert(self) -> bool:
-        """Returns whether the result is sure to be precise."""
+        """Compute the selected inverse, and return whether its error bound is small."""
         system = self._factorized()
         if not (system.uses_qr or system.is_determined()):
             return False
@@ -92,7 +119,7 @@ class Marginals:
         return findings_among_factors(self._problem, self._values, self._analysis.threads)
 
     def _refusal(self, variables: Indices) -> UnderconstrainedError:
-        """With the findings that concern these variables."""
+        """An error with the findings that concern these variables."""
         findings = [
             finding
             for finding in self._findings
@@ -113,8 +140,7 @@ class Marginals:
     def _paths(self) -> PathSolver:
         return PathSolver(self._factorized().cholesky)  # the inverse overwrote the first factor
 
-    def _locate(self, keys: Keys) -> tuple[Family, Indices, Floats]:
-        """The family, and each variable's first unknown and value."""
+    def _locate(self, keys: Keys) -> _Variables:
         family, rows = self._problem.locate(keys, "solution")
         firsts = self._first_unknown[family.variables][rows]
         unused = (firsts == NONE) & (self._problem.flags[family.variables][rows] & FIXED == 0)
@@ -122,17 +148,22 @@ class Marginals:
             raise UnderconstrainedError(
                 f"{family.keys(rows[unused])} is in no factor. Add a measurement of it, or fix it."
             )
-        return family, firsts, family.rows_in(self._values)[rows]
+        return _Variables(family, firsts, family.rows_in(self._values)[rows])
 
     def _blocks(self, firsts: Indices, dim: int) -> Floats:
-        """The selected inverse subtracts large variances to get small ones, even after QR, and
-        paths do not. They are slower, so a sample shows whether they are needed."""
+        """The diagonal blocks that begin at these unknowns.
+
+        The selected inverse subtracts large variances to get small ones, even after QR. Solving
+        along paths of the elimination tree does not, but is slower, so a sample decides.
+        """
         blocks = self._inverse.blocks(firsts, dim)
         if self._is_precise or not len(firsts):
             return blocks
 
         def by_paths(chosen: Indices) -> Floats:
-            return np.array([self._combined(own, np.eye(dim)) for own in _unknowns(chosen, dim)])
+            return np.array(
+                [self._covariance_of(own, np.eye(dim)) for own in _unknowns(chosen, dim)]
+            )
 
         sample = slice(None, None, -(1 + len(firsts) // _SAMPLED_VARIABLES))
         right = by_paths(firsts[sample]).diagonal(0, 1, 2)
@@ -147,7 +178,8 @@ class Marginals:
             blocks = changes @ blocks @ changes.mT
         return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
 
-    def _combined(self, unknowns: Indices, combinations: Floats) -> Floats:
+    def _covariance_of(self, unknowns: Indices, combinations: Floats) -> Floats:
+        """Of linear combinations, given as rows, of some unknowns. NONE stands for a constant."""
         return self._paths.covariance(unknowns[unknowns != NONE], combinations[:, unknowns != NONE])
 
     def joint(self, selection: list[Keys], frame: Frame) -> Floats:
@@ -160,39 +192,31 @@ class Marginals:
         for keys in selection:
             family, firsts, values = self._locate(keys)
             self._require_determined(keys)
-            places = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
-            unknowns[places] = _unknowns(firsts, family.space.dim)
-            first = first + places.size
+            rows = first + np.arange(len(firsts) * family.space.dim).reshape(-1, family.space.dim)
+            unknowns[rows] = _unknowns(firsts, family.space.dim)
+            first += rows.size
             if (changes := to_frame(family, values, frame)) is not None:
-                combinations[places[..., np.newaxis], places[:, np.newaxis]] = changes
-        return self._combined(unknowns, combinations)
+                combinations[rows[..., np.newaxis], rows[:, np.newaxis]] = changes
+        return self._covariance_of(unknowns, combinations)
 
     def relative(self, a: Keys, b: Keys, frame: Frame) -> Floats:
         try:
             a, b = map(Keys, (a.family, b.family), np.broadcast_arrays(a.ids, b.ids))
         except ValueError:
             raise ShapeError(f"{a} and {b} have different shapes.") from None
-        (first, a_firsts, a_values) = self._locate(a)
-        (second, b_firsts, b_values) = self._locate(b)
-        group = first.space.manifold
-        space = second.space
-        is_group = group is not None and issubclass(group, LieGroup)
-        if group is None and first.space == space:
-            slopes = np.tile(
-                np.hstack([np.eye(space.dim), -np.eye(space.dim)]), (len(a_firsts), 1, 1)
+        origins = self._locate(a)
+        targets = self._locate(b)
+        space = targets.family.space
+        if (jacobians := _relative_jacobians(origins, targets, frame)) is None:
+            raise VariableTypeError(
+                f"{b} ({space}) cannot be seen from {a} ({origins.family.space})."
             )
-        elif is_group and (space == first.space or space == Vec(getattr(group, "point_size", 0))):
-            seen, slopes = coordinate_slopes(second, b_values, (first, a_values))
-            if _is_world(frame):
-                slopes = _inverse(world_to_body(space, seen)) @ slopes
-        else:
-            raise VariableTypeError(f"{b} ({space}) cannot be seen from {a} ({first.space}).")
-        unknowns = np.hstack([_unknowns(b_firsts, space.dim), _unknowns(a_firsts, first.space.dim)])
-        blocks = np.array(list(map(self._combined, unknowns, slopes)))
+        unknowns = np.hstack([targets.unknowns, origins.unknowns])
+        blocks = np.array(list(map(self._covariance_of, unknowns, jacobians)))
         if len(self._free.vectors) and len(blocks):
             steps = np.where(unknowns == NONE, 0.0, self._free.vectors[:, unknowns])
-            changes = (slopes @ steps[..., np.newaxis])[..., 0]
-            rounding = (abs(slopes) @ abs(steps)[..., np.newaxis])[..., 0] * _CANCELLATION
+            changes = (jacobians @ steps[..., np.newaxis])[..., 0]
+            rounding = (abs(jacobians) @ abs(steps)[..., np.newaxis])[..., 0] * _CANCELLATION
             changes[abs(changes) < rounding] = 0
             is_moved = self._free.move(changes, blocks.diagonal(axis1=1, axis2=2)).any(axis=1)
             if is_moved.any():
@@ -224,7 +248,7 @@ class _Chart(Protocol):
 
 
 def to_frame(family: _Chart, values: Floats, frame: Frame) -> Floats | None:
-    """What takes the solver's steps to the frame asked for; None if they are in it."""
+    """The matrices that take the solver's steps to a frame, or None if they are in it."""
     if _is_world(frame) == family.shifts or family.space.manifold is None:
         return None
     changes = world_to_body(family.space, values)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,18 +11,16 @@ from factree.core.problem import Family, Problem
 from factree.core.table import FIXED
 from factree.core.variables import Keys
 from factree.errors import UnderconstrainedError
-from factree.linear.records import run_records
-from factree.marginals.gauge_motions import KINDS, FreeMotions, column_blocks
+from factree.marginals.gauge_motions import FreeMotions
+from factree.marginals.rank import RankAnalysis
 from factree.nonlinear.components import Pieces
-from factree.nonlinear.null_space import ROUNDED_COLUMN, factorize_carefully, free_direction
-from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
-from factree.nonlinear.timing import Stopwatch
-from factree.runtime.arrays import NONE, Floats, Mask
+from factree.nonlinear.sparse_system import analyze_problem
+from factree.runtime.arrays import Floats, Mask
 
 Cause: TypeAlias = Literal["gauge freedom", "disconnected piece", "under-observed", "bad scaling"]
 
 _MOST_FINDINGS_SHOWN = 5
-_MOST_DIRECTIONS_TRACED = 40
+_NOTICEABLE = 1e-6  # of the largest entry of a null vector, each weighted by its column's length
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Finding:
     variables: list[Keys]
     """One entry for each family."""
     count: int
-    """Of independent free directions."""
+    """The number of independent free directions."""
     description: str
     cure: str
     _directions: Callable[[Keys], Floats] = field(repr=False, compare=False)
@@ -54,127 +52,97 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
-class _Examination:
-    def __init__(self, problem: Problem, values: Floats, analysis: Analysis) -> None:
-        self.problem = problem
-        self.values = values
-        self.system = system = SparseSystem(problem, analysis, values, Stopwatch(""), None, "qr")
-        if not np.isfinite(system.linearize()):
-            raise system.explain_failure()
-        self.owner = system.owners()
-        self.moves = system.first_unknown != NONE
-        self.parts = Pieces(problem).of_variables
-        records = system.cholesky.records
-        self.jacobians = [
-            run_records(records.shapes, records.values, run).reshape(
-                batch.count, batch.form.residual.size, -1
-            )[..., :-1]
-            for run, batch in enumerate(problem.batches)
-        ]
+def _only(family: Family, steps: Floats) -> Callable[[Family], Floats]:
+    return lambda own: steps if own is family else np.zeros((len(steps), own.count, own.space.dim))
 
-    def finding(
+
+class _Diagnosis:
+    """Divides the null space among its causes, and puts each into words."""
+
+    def __init__(self, problem: Problem, values: Floats, threads: int) -> None:
+        self._problem = problem
+        self._values = values
+        self._rank = RankAnalysis(problem, values, analyze_problem(problem, threads))
+        self._owners = self._rank.system.owners()  # the variable of each unknown
+        self._pieces = Pieces(problem).of_variables
+        self._single_counts = np.zeros(len(problem.flags), np.intp)  # directions free on their own
+
+    def _finding(
         self,
         cause: Cause,
         chosen: Mask,
+        *,
         count: int,
         what: str,
         cure: str,
         steps: Callable[[Family], Floats],
     ) -> Finding:
         """`steps(family)` has shape (directions, the family's variables, dim)."""
-        problem = self.problem
+        problem = self._problem
 
         def directions(keys: Keys) -> Floats:
             family, rows = problem.locate(keys)
             own = steps(family)[:, rows] * chosen[family.variables][rows, np.newaxis]
             return own.reshape(len(own), *keys.ids.shape, family.space.dim)
 
-        families = [f for f in problem.families.values() if chosen[f.variables].any()]
-        keys = [family.keys(chosen[family.variables]) for family in families]
-        return Finding(
-            cause, keys, count, f"{problem.name_variables(chosen)} {what}", cure, directions
-        )
+        keys = [family.keys(chosen[family.variables]) for family in self._families_in(chosen)]
+        description = f"{problem.name_variables(chosen)} {what}"
+        return Finding(cause, keys, count, description, cure, directions)
 
-    def null_vectors(self, unknowns: NDArray[np.intp]) -> Floats:
-        """For each unknown that had to be held, the free direction that moves no other such."""
-        vectors = []
-        for unknown in unknowns[:_MOST_DIRECTIONS_TRACED].tolist():
-            unit = np.zeros(self.system.unknown_count)
-            unit[unknown] = 1
-            vectors.append(free_direction(self.system, unit))
-        return np.array(vectors)
+    def _families_in(self, chosen: Mask) -> list[Family]:
+        return [f for f in self._problem.families.values() if chosen[f.variables].any()]
 
-    def traced(self, cause: Cause, vectors: Floats, count: int, what: str, cure: str) -> Finding:
-        sizes = abs(vectors) * np.sqrt(self.system.cholesky.diagonal() + 1e-300)
-        chosen = np.zeros(len(self.moves), np.bool_)
-        chosen[self.owner[(sizes > 1e-6 * sizes.max(axis=1, keepdims=True)).any(axis=0)]] = True
-        firsts = self.system.first_unknown
+    def _within(self, family: Family, is_chosen: Mask) -> Mask:
+        """A mask of all variables, from one of a family's."""
+        chosen = np.zeros(len(self._problem.flags), np.bool_)
+        chosen[family.variables] = is_chosen
+        return chosen
+
+    def _from_null_vectors(
+        self, cause: Cause, vectors: Floats, *, count: int, what: str, cure: str
+    ) -> Finding:
+        """A finding on the variables that these vectors move."""
+        system = self._rank.system
+        sizes = abs(vectors) * np.sqrt(system.cholesky.diagonal() + 1e-300)
+        is_moved = (sizes > _NOTICEABLE * sizes.max(axis=1, keepdims=True)).any(axis=0)
+        chosen = np.zeros(len(self._problem.flags), np.bool_)
+        chosen[self._owners[is_moved]] = True
+        firsts = system.first_unknown
 
         def steps(family: Family) -> Floats:
-            return vectors.take(
-                firsts[family.variables, np.newaxis] + np.arange(family.space.dim), 1, mode="clip"
-            )
+            unknowns = firsts[family.variables, np.newaxis] + np.arange(family.space.dim)
+            return vectors.take(unknowns, axis=1, mode="clip")
 
-        return self.finding(cause, chosen, count, what, cure, steps)
+        return self._finding(cause, chosen, count=count, what=what, cure=cure, steps=steps)
 
-    def level_rows(self) -> None:
-        """Give every measurement the same weight, so that only the geometry decides the rank."""
-        for jacobian in self.jacobians:
-            lengths = np.linalg.norm(jacobian, axis=2, keepdims=True)
-            is_real = lengths > 1e-13 * lengths.max(axis=1, keepdims=True)
-            jacobian *= is_real / np.where(is_real, lengths, 1.0)
-
-    def own_freedom(self, family: Family) -> tuple[NDArray[Any], Floats]:
-        """How many directions each variable has that no factor sees even with the others held."""
-        dim = family.space.dim
-        blocks = np.zeros((family.count, dim, dim))
-        for batch, jacobian in zip(self.problem.batches, self.jacobians, strict=True):
-            for own, rows, part in column_blocks(batch, jacobian):
-                if own is family:
-                    np.add.at(blocks, rows, part.mT @ part)
-        diagonal = blocks.diagonal(axis1=1, axis2=2)
-        is_seen = diagonal > ROUNDED_COLUMN * diagonal.max(axis=1, keepdims=True)
-        scale = np.where(is_seen, 1 / np.sqrt(np.where(is_seen, diagonal, 1.0)), 1.0)
-        held = np.zeros((family.count, dim), np.bool_) if family.held is None else family.held
-        weights = (scale * (is_seen & ~held))[..., np.newaxis]
-        sizes, axes = np.linalg.eigh(
-            blocks * weights * weights.mT + held[..., np.newaxis] * np.eye(dim)
-        )
-        is_free = (sizes < 1e-14) & self.moves[family.variables, np.newaxis]
-        steps = scale[..., np.newaxis] * axes
-        steps *= is_free[:, np.newaxis] / np.linalg.norm(steps, axis=1, keepdims=True)
-        counts = is_free.sum(axis=1)
-        return counts, steps[..., : counts.max(initial=0)].transpose(2, 0, 1)
-
-    def under_observed(self, explained: NDArray[Any]) -> Iterator[Finding]:
-        for family in self.problem.families.values():
-            counts, steps = self.own_freedom(family)
-            if counts.any():
-                explained[family.variables] = counts
-                chosen = np.zeros(len(self.moves), np.bool_)
+    def _single_variables(self) -> Iterator[Finding]:
+        for family in self._problem.families.values():
+            counts, steps = self._rank.single_variable_null_spaces(family)
+            self._single_counts[family.variables] = counts
+            if count := int(counts.sum()):
                 first = int(counts.nonzero()[0][0])
-                chosen[family.variables] = counts > 0
                 along = f"along {(steps[0, first].round(3) + 0.0).tolist()}"
                 if np.count_nonzero(counts) > 1:
                     along = f"as {family.keys(first)} can {along}"
-                missing = _counted(int(counts.sum()), "direction")
-                what = f"can move alone, {along}: the factors leave {missing} unmeasured."
-                cure = "Add measurements from elsewhere or a prior, or fix those components."
-                yield self.finding(
-                    "under-observed", chosen, int(counts.sum()), what, cure, _only(family, steps)
+                missing = _counted(count, "direction")
+                yield self._finding(
+                    "under-observed",
+                    self._within(family, counts > 0),
+                    count=count,
+                    what=f"can move alone, {along}: the factors leave {missing} unmeasured.",
+                    cure="Add measurements from elsewhere or a prior, or fix those components.",
+                    steps=_only(family, steps),
                 )
 
-    def floating(self, part: int, motions: FreeMotions, most: int) -> Finding | None:
-        counts, combinations = motions.of(part)
+    def _gauge_freedom(self, piece: int, motions: FreeMotions, most: int) -> Finding | None:
+        counts, combinations = motions.of(piece)
         if not counts:
             return None
-        chosen = self.parts == part
-        families = [f for f in self.problem.families.values() if chosen[f.variables].any()]
-        family = max(families, key=lambda candidate: candidate.space.dim)
+        chosen = self._pieces == piece
+        family = max(self._families_in(chosen), key=lambda candidate: candidate.space.dim)
         anchor = family.keys(chosen[family.variables])[0]
         kinds = ", ".join(_counted(count, kind) for kind, count in counts.items())
-        is_adrift = len(counts) == len(KINDS) or "translation" in counts
-        if is_adrift:
+        if is_adrift := "translation" in counts:
             why = "no prior or fixed variable anchors them"
             cure = f"Call graph.fix({anchor}) or add a prior."
         else:
@@ -183,115 +151,105 @@ class _Examination:
         if "scale" in counts:
             cure += " For cameras and points, ft.fix_gauge(graph) holds the scale too."
         cause: Cause = "gauge freedom"
-        if self.parts.max() > 0 and "translation" in counts:
+        if is_adrift and self._pieces.max() > 0:
             cause = "disconnected piece"
             why = f"no factor joins them to the rest, and {why}"
             cure = f"Add a factor that joins them, call graph.fix({anchor}), or add a prior."
-        count = min(combinations.shape[1], most)
-        finding = self.finding(
+        finding = self._finding(
             cause,
             chosen,
-            count,
-            f"can move together ({kinds}): {why}.",
-            cure,
-            lambda own: (motions.steps[own] @ combinations).transpose(2, 0, 1),
+            count=min(combinations.shape[1], most),
+            what=f"can move together ({kinds}): {why}.",
+            cure=cure,
+            steps=lambda own: (motions.steps[own] @ combinations).transpose(2, 0, 1),
         )
         return replace(finding, is_adrift=is_adrift)
 
+    def _joint_freedom(self, free: NDArray[np.intp], count: int) -> Finding:
+        """What neither single variables nor the gauge explain, of one piece's free unknowns."""
+        is_single = self._single_counts[self._owners] > 0
+        vectors = self._rank.null_vectors(free[np.argsort(is_single[free], kind="stable")])
+        # The sparsest vectors name the fewest variables, which makes the clearest message.
+        is_nonzero = abs(vectors) > 1e-9
+        is_joint = is_nonzero[:, ~is_single].any(axis=1)
+        sizes = np.where(is_joint, is_nonzero.sum(axis=1), np.inf)
+        return self._from_null_vectors(
+            "under-observed",
+            vectors[np.argsort(sizes)[:count]],
+            count=count,
+            what=f"can move together in {_counted(count, 'direction')} that no factor measures.",
+            cure="Add measurements that tie them to the rest or a prior, or fix some of them.",
+        )
+
+    def _bad_scaling(self, vectors: Floats, count: int) -> Finding:
+        return self._from_null_vectors(
+            "bad scaling",
+            vectors,
+            count=count,
+            what=(
+                f"can move in {_counted(count, 'direction')} whose measurements are over 1e11 "
+                "times weaker than others on them, and so are lost in rounding."
+            ),
+            cure="Check the units of the noise, and use graph.fix in place of a tiny sigma.",
+        )
+
     def findings(self, *, joint_only: bool = False) -> Iterator[Finding]:
-        system = self.system
-        factorize_carefully(system)
-        free_as_weighted = system.free_unknowns()
+        """The geometry explains the directions that stay free once all weights are equal."""
+        rank = self._rank
+        free_as_weighted = rank.free_unknowns()
         if len(free_as_weighted) == 0:
             return
-        weighted_vectors = self.null_vectors(free_as_weighted)
-        self.level_rows()
-        factorize_carefully(system)
-        free = system.free_unknowns()
-        own_counts = np.zeros(len(self.moves), np.intp)
-        alone = list(self.under_observed(own_counts))
-        yield from () if joint_only else alone
-        left = np.bincount(self.parts[self.owner[free]], minlength=self.parts.max() + 1)
-        np.subtract.at(left, self.parts[self.moves], own_counts[self.moves])
-        motions = FreeMotions(self.problem, self.values, self.jacobians, self.parts)
-        for part in np.flatnonzero(left > 0).tolist():
-            if floating := self.floating(part, motions, int(left[part])):
-                left[part] -= floating.count
-                yield floating
-            if left[part] > 0:
-                owners = self.owner[free]
-                here = free[self.parts[owners] == part]
-                vectors = self.null_vectors(
-                    here[np.argsort(own_counts[self.owner[here]] > 0, kind="stable")]
-                )
-                is_shared = (
-                    abs(vectors[:, own_counts[self.owner] == 0]).max(axis=1, initial=0) > 1e-9
-                )
-                reach = np.where(is_shared, (abs(vectors) > 1e-9).sum(axis=1), np.inf)
-                missing = _counted(int(left[part]), "direction")
-                what = f"can move together in {missing} that no factor measures."
-                cure = "Add measurements that tie them to the rest or a prior, or fix some of them."
-                yield self.traced(
-                    "under-observed",
-                    vectors[np.argsort(reach)[: left[part]]],
-                    int(left[part]),
-                    what,
-                    cure,
-                )
-        if (lost := len(free_as_weighted) - len(free)) > 0:
-            is_new = ~np.isin(free_as_weighted[: len(weighted_vectors)], free)
-            what = (
-                f"can move in {_counted(lost, 'direction')} whose measurements are over 1e11 times "
-                "weaker than others on them, and so are lost in rounding."
-            )
-            cure = "Check the units of the noise, and use graph.fix in place of a tiny sigma."
-            yield self.traced(
-                "bad scaling",
-                weighted_vectors[is_new if is_new.any() else slice(None)],
-                lost,
-                what,
-                cure,
-            )
+        weighted_vectors = rank.null_vectors(free_as_weighted)
+        rank.normalize_rows()
+        free = rank.free_unknowns()
+        singles = list(self._single_variables())
+        if not joint_only:
+            yield from singles
+        free_pieces = self._pieces[self._owners[free]]
+        unexplained = np.bincount(free_pieces, minlength=self._pieces.max() + 1)
+        estimated = rank.is_estimated
+        np.subtract.at(unexplained, self._pieces[estimated], self._single_counts[estimated])
+        motions = FreeMotions(self._problem, self._values, rank.jacobians, self._pieces)
+        for piece in np.flatnonzero(unexplained > 0).tolist():
+            count = int(unexplained[piece])
+            if gauge := self._gauge_freedom(piece, motions, count):
+                count -= gauge.count
+                yield gauge
+            if count > 0:
+                yield self._joint_freedom(free[free_pieces == piece], count)
+        if (count := len(free_as_weighted) - len(free)) > 0:
+            is_lost = ~np.isin(free_as_weighted[: len(weighted_vectors)], free)
+            vectors = weighted_vectors[is_lost] if is_lost.any() else weighted_vectors
+            yield self._bad_scaling(vectors, count)
 
-    def unused(self) -> Iterator[Finding]:
-        problem = self.problem
-        for family in problem.families.values():
-            chosen = np.zeros(len(self.moves), np.bool_)
+    def unused_variables(self) -> Iterator[Finding]:
+        is_unused = ~self._rank.is_estimated & (self._problem.flags & FIXED == 0)
+        for family in self._families_in(is_unused):
+            chosen = self._within(family, is_unused[family.variables])
             dim = family.space.dim
-            chosen[family.variables] = (~self.moves & (problem.flags & FIXED == 0))[
-                family.variables
-            ]
-            if count := int(chosen.sum()):
-                steps = np.broadcast_to(np.eye(dim)[:, np.newaxis], (dim, family.count, dim))
-                what = "is in no factor."
-                cure = "Add a measurement of it, or fix it."
-                yield self.finding(
-                    "under-observed", chosen, count * dim, what, cure, _only(family, steps)
-                )
-
-
-def _only(family: Family, steps: Floats) -> Callable[[Family], Floats]:
-    return lambda own: steps if own is family else np.zeros((len(steps), own.count, own.space.dim))
-
-
-def free_direction_count(problem: Problem, values: Floats, analysis: Analysis) -> int:
-    system = _Examination(problem, values, analysis).system
-    factorize_carefully(system)
-    return len(system.free_unknowns())
+            steps = np.broadcast_to(np.eye(dim)[:, np.newaxis], (dim, family.count, dim))
+            yield self._finding(
+                "under-observed",
+                chosen,
+                count=int(chosen.sum()) * dim,
+                what="is in no factor.",
+                cure="Add a measurement of it, or fix it.",
+                steps=_only(family, steps),
+            )
 
 
 def diagnose(
     problem: Problem, values: Floats, threads: int, *, joint_only: bool = False
 ) -> list[Finding]:
-    """`joint_only` leaves out what variables can do alone."""
-    examination = _Examination(problem, values, analyze_problem(problem, threads))
-    findings = list(examination.findings(joint_only=joint_only))
-    return findings if joint_only else [*findings, *examination.unused()]
+    """`joint_only` leaves out the directions in which a variable can move on its own."""
+    diagnosis = _Diagnosis(problem, values, threads)
+    findings = list(diagnosis.findings(joint_only=joint_only))
+    return findings if joint_only else [*findings, *diagnosis.unused_variables()]
 
 
 def findings_among_factors(problem: Problem, values: Floats, threads: int) -> list[Finding]:
-    """On the variables that have a factor."""
-    return list(_Examination(problem, values, analyze_problem(problem, threads)).findings())
+    """The findings on the variables that have a factor."""
+    return list(_Diagnosis(problem, values, threads).findings())
 
 
 def require_determined(problem: Problem, values: Floats, threads: int) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.charts import world_to_body
-from factree.core.problem import Batch, Family, Problem
+from factree.core.problem import Family, Problem
 from factree.initialize.gauge import Gauge
 from factree.initialize.similarity import (
     GENERATOR_COUNT,
@@ -16,6 +16,7 @@ from factree.initialize.similarity import (
     Layout,
     Role,
 )
+from factree.marginals.rank import ZERO_EIGENVALUE, column_blocks
 from factree.runtime.arrays import NONE, Floats
 
 KINDS = {"translation": TRANSLATION.stop, "rotation": ROTATION.stop, "scale": GENERATOR_COUNT}
@@ -35,14 +36,6 @@ def _layouts(problem: Problem, values: Floats) -> Iterator[tuple[Family, Layout,
             yield family, _ON_A_LINE, Role.POSITION
 
 
-def column_blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDArray[Any], Floats]]:
-    """Each variable slot's family, rows and columns of the Jacobian."""
-    first = 0
-    for family, rows in batch.variables:
-        yield family, rows, jacobian[..., first : first + family.space.dim]
-        first += family.space.dim
-
-
 def _add_by_piece(totals: Floats, pieces: NDArray[Any], matrices: Floats) -> None:
     np.add.at(totals, pieces, matrices.mT @ matrices)
 
@@ -57,7 +50,7 @@ def _free_combinations(cost: Floats, separate_cost: Floats) -> Floats:
     sizes, axes = np.linalg.eigh(separate_cost * np.outer(scale, scale))
     basis = scale[:, np.newaxis] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
     costs, combinations = np.linalg.eigh(basis.T @ cost @ basis)
-    free: Floats = basis @ combinations[:, costs < 1e-14]
+    free: Floats = basis @ combinations[:, costs < ZERO_EIGENVALUE]
     return free
 
 

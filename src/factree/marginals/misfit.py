@@ -21,6 +21,10 @@ class _Kind(NamedTuple):
     squares: Floats
     closes_loops: bool
 
+    def excess(self, redundancy: float) -> float:
+        """How far the sum of its squares is above the expected one."""
+        return float(self.squares.sum() - self.squares.size * self.size * redundancy)
+
 
 def _name(batch: Batch) -> str:
     origin = batch.group.key.origin
@@ -44,18 +48,19 @@ def _kinds(problem: Problem, values: Floats) -> Iterator[_Kind]:
 
 
 def _describe(kind: _Kind, redundancy: float) -> tuple[str, bool]:
-    """The finding, and whether it is of a few factors. `redundancy` is the part of its noise that
-    a fit leaves in a residual.
+    """A sentence on how a kind misfits, and whether a few outliers explain that.
 
-    A fit spreads gross errors over their neighbours, so they are told from the median factor.
+    `redundancy` is the share of its noise that a fit leaves in a residual. A fit also spreads gross
+    errors over their neighbours, so outliers are measured against the median factor.
     """
-    name, size, squares, _ = kind
+    name = kind.name
+    size = kind.size
+    squares = kind.squares
     count = len(squares)
     median = np.partition(squares, (count - 1) // 2)[(count - 1) // 2]
     variance = max(median / upper_quantile(size, 0.0), 1.0)
     stands_out = squares > variance * upper_quantile(size, 4.0)
-    excess = squares.sum() - count * size * redundancy
-    if 2 * squares[stands_out].sum() > excess:
+    if 2 * squares[stands_out].sum() > kind.excess(redundancy):
         some = np.count_nonzero(stands_out)
         verb = "stands" if some == 1 else "stand"
         return f"{some:,} of the {count:,} {name} factors {verb} out from the rest", True
@@ -77,13 +82,11 @@ def _mistakes(problem: Problem, guess: Floats) -> Iterator[str]:
 def explain_misfit(
     problem: Problem, values: Floats, guess: Floats, freedom: float, for_outliers: str
 ) -> str:
-    """For residuals that are too large. `for_outliers` is the advice where a few factors are."""
+    """Explain residuals that are too large. `for_outliers` is the advice if only a few are."""
     redundancy = min(freedom / problem.residual_count, 1.0)
-    kinds = list(_kinds(problem, values))
-    excesses = [kind.squares.sum() - len(kind.squares) * kind.size * redundancy for kind in kinds]
-    (largest, worst), *others = sorted(zip(excesses, kinds, strict=True), key=lambda pair: -pair[0])
-    named = [worst, *(kind for excess, kind in others if excess >= _LEAST_SHARE * largest)]
-    named = named[:_MOST_NAMED]
+    worst, *others = sorted(_kinds(problem, values), key=lambda kind: -kind.excess(redundancy))
+    least = _LEAST_SHARE * worst.excess(redundancy)
+    named = [worst, *(kind for kind in others if kind.excess(redundancy) >= least)][:_MOST_NAMED]
     findings, are_few = zip(*(_describe(kind, redundancy) for kind in named), strict=True)
     if mistakes := dict.fromkeys(_mistakes(problem, guess)):
         advice = "; ".join(mistakes)

@@ -59,10 +59,10 @@ def arrange(parents: Arcs, names: Sequence[str], sizes: Floats) -> Arrangement:
     depth = np.array(row_of)
     count = len(parents)
     widths = np.append(sizes[:, 0], np.full(len(depth) - count, _BEND_WIDTH))
-    links = np.array([pair for chain in chains for pair in itertools.pairwise(chain)], np.intp)
-    links = links.reshape(-1, 2)
+    segments = np.array([pair for chain in chains for pair in itertools.pairwise(chain)], np.intp)
+    segments = segments.reshape(-1, 2)
     rows = [np.flatnonzero(depth == row) for row in range(depth.max() + 1)]
-    below = [links[depth[links[:, 0]] == row] for row in range(len(rows))]
+    below = [segments[depth[segments[:, 0]] == row] for row in range(len(rows))]
     x = np.zeros(len(depth))
 
     def settle(row: int, pulls: NDArray[np.intp]) -> None:

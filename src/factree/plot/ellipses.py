@@ -21,7 +21,7 @@ _ANGLES = np.linspace(0, 2 * math.pi, 49)
 
 
 def _slopes(family: Family, rows: Floats) -> Floats:
-    """Of the position by a step. Differences serve every type, and suffice for a picture."""
+    """The position's Jacobian by a step, from finite differences, which suit every type."""
 
     def moved(step: Floats) -> Floats:
         if family.space.manifold is None:

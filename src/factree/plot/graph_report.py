@@ -192,7 +192,7 @@ def _sentence(text: str) -> str:
 
 
 def _banner(solution: Solution, examination: _Examination) -> Html:
-    """What is wrong comes first. Without an examination, the solve's own reason tells."""
+    """The headline: any fault that was found, or the solve's own reason if none was sought."""
     after = f"after {solution.iterations} iterations"
     if not solution.converged:
         return page.banner(_sentence(f"Did not converge {after}: {solution.reason}"), False)

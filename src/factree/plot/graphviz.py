@@ -155,8 +155,8 @@ def dot(
         raise VariableTypeError("paths= takes what a discrete Bayes net's `paths` returned.")
     if isinstance(item, Model):
         variables = _discrete_variables(item, given, posterior, {p.blocked_by for p in paths})
-        links = _arcs(item, paths) if isinstance(item, discrete.BayesNet) else _tables(item)
-        statements = itertools.chain(variables, links)
+        edges = _arcs(item, paths) if isinstance(item, discrete.BayesNet) else _tables(item)
+        statements = itertools.chain(variables, edges)
     elif given != () or posterior is not None:
         raise VariableTypeError("given= and posterior= are for discrete models.")
     elif isinstance(item, BayesTree):

@@ -54,8 +54,8 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
     problem = subject.problem
     is_placed = places.is_placed
     is_pose = places.mask("pose", "camera")
-    viewing = projections(problem)
-    pairs = lines_of([batch for batch in problem.batches if batch not in viewing], is_placed)
+    observations = projections(problem)
+    pairs = lines_of([batch for batch in problem.batches if batch not in observations], is_placed)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
     ranks = ranks_by_id(problem)
     joins_poses = is_pose[pairs].all(axis=1)
@@ -77,7 +77,7 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
         own[family.variables] = is_placed[family.variables]
         label = f"{family.table.family.name} ({np.count_nonzero(own):,})"
         if role == "point":
-            yield Layer("points", label, GREY if viewing else AMBER, _dots(own))
+            yield Layer("points", label, GREY if observations else AMBER, _dots(own))
             continue
         colour = _PATH_COLOURS[path_count % len(_PATH_COLOURS)]
         path = steps[own[steps[:, 0]]]
@@ -88,7 +88,7 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
 
 
 def layers_of(subject: Subject, places: Places) -> list[Layer]:
-    """From the bottom up."""
+    """The layers of a map, in the order in which to draw them."""
     return [layer for layer in _layers(subject, places) if len(layer.pairs)]
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from factree.core.problem import Family, Problem, Selection
 from factree.core.table import HAS_VALUE
 from factree.errors import VariableTypeError
-from factree.factors.projection import projections, rig_projection
+from factree.factors.projection import POINT_SLOT, projections, rig_projection
 from factree.geometry.cameras import bal_pose
 from factree.geometry.spaces import Vec
 from factree.runtime.arrays import Floats
@@ -51,13 +51,15 @@ def _roles(problem: Problem) -> dict[Family, Role]:
     factors that span two poses. Where there are no poses, a chain of vectors is the path."""
     families = [family for family in problem.families.values() if family.count]
     roles: dict[Family, Role] = {family: "pose" for family in families if _is_pose(family)}
-    viewing = projections(problem)
-    for batch in viewing:
+    observations = projections(problem)
+    for batch in observations:
         if batch.form.residual.kind is rig_projection and batch.families[1] in roles:
             roles.pop(batch.families[1])
-    for batch in viewing:
-        roles |= {batch.families[0]: "camera"} if batch.families[0] else {}
-        roles |= {batch.families[-2]: "point"} if batch.families[-2] else {}
+    for batch in observations:
+        if cameras := batch.families[0]:
+            roles[cameras] = "camera"
+        if points := batch.families[POINT_SLOT]:
+            roles[points] = "point"
     poses = {family for family, role in roles.items() if role != "point"}
     for family in filter(_is_vector, families):
         own = _scopes(problem, family)

@@ -15,10 +15,9 @@ from factree.simulate.counts import require_count
 
 MOST_SAMPLES = 20_000_000
 
-# M, rad/s.
-_RADIUS = 5.0
-_PACE = 0.4
-_INSTANT = 1e-3  # seconds, for central differences
+_RADIUS = 5.0  # m
+_ANGULAR_RATE = 0.4  # rad/s
+_DIFFERENCE = 1e-3  # seconds, for central differences
 
 
 class SimulatedImu(NamedTuple):
@@ -34,12 +33,12 @@ class SimulatedImu(NamedTuple):
 
 def _flight(times: Floats) -> SE3:
     """A circle, with enough sway about every axis that the biases can be told from a tilt."""
-    angle = _PACE * times
+    angle = _ANGULAR_RATE * times
     radius = _RADIUS + 0.5 * np.sin(1.1 * times)
-    place = radius * np.cos(angle), radius * np.sin(angle), 0.5 * np.sin(0.9 * times)
+    position = radius * np.cos(angle), radius * np.sin(angle), 0.5 * np.sin(0.9 * times)
     sway = 0.3 * np.sin(1.3 * times), 0.2 * np.sin(0.7 * times), angle + 0.3 * np.sin(times)
     return SE3.from_parts(
-        translation=np.stack(place, -1), rotation=SO3.from_rpy(np.stack(sway, -1))
+        translation=np.stack(position, -1), rotation=SO3.from_rpy(np.stack(sway, -1))
     )
 
 
@@ -65,12 +64,14 @@ def simulate_imu(
     if duration * rate > MOST_SAMPLES:
         raise LimitError(f"That is {duration * rate:,.0f} samples; the most is {MOST_SAMPLES:,}.")
     times = np.arange(round(duration * rate) + 1) / rate
-    before, poses, after = (_flight(times + shift) for shift in (-_INSTANT, 0, _INSTANT))
-    velocities = (after.translation - before.translation) / (2 * _INSTANT)
+    before, poses, after = (_flight(times + shift) for shift in (-_DIFFERENCE, 0, _DIFFERENCE))
+    velocities = (after.translation - before.translation) / (2 * _DIFFERENCE)
     before, sensor, after = (pose @ imu.mounting for pose in (before, poses, after))
-    bend = (after.translation - 2 * sensor.translation + before.translation) / _INSTANT**2
-    force = sensor.rotation.inverse() @ (bend - imu.gravity)
-    readings = np.hstack([force, before.rotation.local(after.rotation) / (2 * _INSTANT)])
+    acceleration = (
+        after.translation - 2 * sensor.translation + before.translation
+    ) / _DIFFERENCE**2
+    force = sensor.rotation.inverse() @ (acceleration - imu.gravity)
+    readings = np.hstack([force, before.rotation.local(after.rotation) / (2 * _DIFFERENCE)])
     biases = checked_biases(bias, 1).repeat(len(times), axis=0)
     if noisy:
         random = np.random.default_rng(seed)

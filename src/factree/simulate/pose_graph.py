@@ -92,10 +92,8 @@ def simulate_pose_graph(
     rng = np.random.default_rng(seed)
     positions, headings = _drive(poses, dimensions, rng)
     earlier, later = _revisits(positions, poses if window is None else window)
-    a, b = (
-        np.concatenate([np.arange(poses - 1), earlier]),
-        np.concatenate([np.arange(1, poses), later]),
-    )
+    a = np.concatenate([np.arange(poses - 1), earlier])
+    b = np.concatenate([np.arange(1, poses), later])
 
     truth: Any
     if dimensions == 2:
