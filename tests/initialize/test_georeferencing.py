@@ -79,6 +79,14 @@ def horizontal_fixes_and_one_point(graph):
     graph.add(ft.prior(POINT[0], POINTS[0] + UTM, noise=sigma(0.1)))
 
 
+def linear_factors_and_gravity(graph):
+    for point in (0, 1):
+        graph.add(
+            ft.linear_factor({POINT[point]: np.eye(3)}, POINTS[point] + UTM, noise=sigma(0.1))
+        )
+    graph.add(gravity(POSE[0:9], POSES.rotation.inverse() @ UP, noise=sigma(0.01)))
+
+
 def in_frame(scale, rotation, shift):
     poses = ft.SE3.from_parts(
         translation=scale * (rotation @ POSES.translation) + shift,
@@ -104,6 +112,7 @@ def frames(count):
         fixed_control_points,
         two_fixes_and_gravity,
         horizontal_fixes_and_one_point,
+        linear_factors_and_gravity,
     ],
 )
 def test_every_frame_leads_to_the_same_optimum(add_absolute_factors):

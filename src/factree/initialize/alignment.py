@@ -162,7 +162,7 @@ class Alignment:
                 if (wins := (moved_costs < costs) | np.isinf(costs)).any():
                     best = self._merged(best, moved, wins)
                     costs = np.minimum(costs, moved_costs)
-        if not (is_complete or self._is_close(best)):
+        if not (is_complete or self._is_close(best)) and gauge.symmetries.any():
             motion, wins = best_similarities(gauge, pieces, anchors, best)
             if wins.any():
                 moved = gauge.moved(best, motion, pieces.of_variables)

@@ -75,6 +75,7 @@ class Gauge:
         self._values = values
         self._processes = processes
         self._roles: dict[str, Role] = {}
+        self._tested: dict[tuple[Batch, tuple[Role, ...]], bool] = {}
         # The batch that joins the most families constrains their roles best, so it goes first.
         for batch in sorted(problem.batches, key=lambda batch: -len(set(batch.families) - {None})):
             self._find_positions(batch)
@@ -164,8 +165,12 @@ class Gauge:
         return np.nan_to_num(ratios, nan=np.inf, posinf=np.inf)
 
     def _is_relative(self, batch: Batch) -> bool:
-        count = sum(self.role(family) is Role.POSITION for family, _ in batch.variables)
-        return count == 0 or (count > 1 and self._changes(batch, _TRANSLATION)[0] < _UNCHANGED)
+        roles = tuple(self.role(family) for family, _ in batch.variables)
+        if (count := roles.count(Role.POSITION)) < 2:
+            return count == 0
+        if (batch, roles) not in self._tested:
+            self._tested[batch, roles] = self._changes(batch, _TRANSLATION)[0] < _UNCHANGED
+        return self._tested[batch, roles]
 
     def _find_positions(self, batch: Batch) -> None:
         """Try the roles of the families that are new in a batch, until the batch is relative."""

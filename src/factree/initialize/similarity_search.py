@@ -72,7 +72,8 @@ class _Objective:
             owners = anchors.pieces[:size]
             columns = evaluate_at(batch, moved).reshape(len(_TRIALS), size, -1)
             columns[:-1] = (columns[:-1] - columns[-1]) / _DIFFERENCE
-            columns *= np.sqrt(stride * evaluate_at(batch, moved, "weight")[-size:])
+            weights = evaluate_at(batch, moved, "weight") if batch.form.loss else batch.weights
+            columns *= np.sqrt(stride * weights[-size:])
             blocks = np.where(np.isfinite(columns).all(axis=0), columns, 0.0).transpose(1, 2, 0)
             np.add.at(products, owners, blocks.mT @ blocks)
             np.add.at(costs, owners, stride * evaluate_at(batch, moved, "cost")[-size:, 0])
