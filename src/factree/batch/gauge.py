@@ -1,4 +1,4 @@
-"""What holds a map's frame and scale, and how to solve without that and then restore it."""
+"""Counts the gauge freedom, and lets a solve release a fixed gauge and restore it afterward."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +9,7 @@ import numpy as np
 from factree.core.problem import Family, Problem
 from factree.core.table import FIXED
 from factree.geometry.cameras import bal_pose
-from factree.geometry.rotation import SO3
+from factree.geometry.spatial import SE3
 from factree.initialize.camera_gauge import is_unanchored
 from factree.initialize.gauge import Gauge
 from factree.initialize.similarity import GENERATOR_COUNT, SCALE, Layout, Role, Similarity
@@ -25,7 +25,11 @@ class _Pinned(NamedTuple):
     id: int
     layout: Layout
     components: tuple[int, ...]
-    row: Floats
+    numbers: Floats
+
+    @property
+    def pose(self) -> SE3:
+        return bal_pose(self.numbers) if self.layout.is_bal else SE3(self.numbers[: SE3.size])
 
 
 def _pinned_variables(gauge: Gauge, pieces: Pieces, values: Floats, most: int) -> list[_Pinned]:
@@ -39,7 +43,8 @@ def _pinned_variables(gauge: Gauge, pieces: Pieces, values: Floats, most: int) -
         is_used = np.zeros(family.count, np.bool_)
         for batch in problem.batches:
             for own, rows in batch.variables:
-                is_used[rows if own is family else []] = True
+                if own is family:
+                    is_used[rows] = True
         for row in np.flatnonzero(is_used & pinned[family.variables])[: most + 1].tolist():
             layout = gauge.layouts[family]
             components = tuple(range(family.space.dim))
@@ -48,11 +53,12 @@ def _pinned_variables(gauge: Gauge, pieces: Pieces, values: Floats, most: int) -
                 components = tuple(np.flatnonzero(held).tolist())
             own_id = int(family.table.ids[row])
             numbers = family.rows_in(values)[row].copy()
-            found += [_Pinned(name, own_id, layout, components, numbers)] * bool(components)
+            if components:
+                found.append(_Pinned(name, own_id, layout, components, numbers))
     distinct = {
-        (hold.family, hold.id): hold for some in pieces.processes.gather(found) for hold in some
+        (pin.family, pin.id): pin for some in pieces.processes.gather(found) for pin in some
     }
-    return sorted(distinct.values(), key=lambda hold: -len(hold.components))
+    return sorted(distinct.values(), key=lambda pin: -len(pin.components))
 
 
 def free_motion_count(pieces: Pieces, get_values: Callable[[], Floats]) -> int:
@@ -67,15 +73,8 @@ def free_motion_count(pieces: Pieces, get_values: Callable[[], Floats]) -> int:
     gauge = Gauge(pieces.problem, values, pieces.processes)
     symmetries = int(gauge.symmetries.sum())
     measured = sum(batch.count * batch.form.residual.size for batch in gauge.absolute)
-    held = sum(
-        len(hold.components) for hold in _pinned_variables(gauge, pieces, values, symmetries)
-    )
+    held = sum(len(pin.components) for pin in _pinned_variables(gauge, pieces, values, symmetries))
     return max(symmetries - int(pieces.processes.total(measured)) - held, 0)
-
-
-def _pose(hold: _Pinned) -> tuple[Floats, SO3]:
-    row = bal_pose(hold.row).params if hold.layout.is_bal else hold.row
-    return row[:3], SO3.of(tuple(row[3:7]))
 
 
 class HeldGauge:
@@ -85,37 +84,37 @@ class HeldGauge:
     curved valley in which damped steps make little progress.
     """
 
-    def __init__(self, gauge: Gauge, pieces: Pieces, holds: list[_Pinned]) -> None:
+    def __init__(self, gauge: Gauge, pieces: Pieces, pins: list[_Pinned]) -> None:
         self._gauge = gauge
         self._pieces = pieces
-        self._pinned = holds
+        self._pinned = pins
 
     @classmethod
     def of(cls, pieces: Pieces, values: Floats) -> "HeldGauge | None":
         if pieces.count != 1 or not pieces.processes.total(int(pieces.problem.pinned().any())):
             return None
         gauge = Gauge(pieces.problem, values, pieces.processes)
-        holds = _pinned_variables(gauge, pieces, values, 2)
+        pins = _pinned_variables(gauge, pieces, values, 2)
         symmetries = gauge.symmetries
-        counts = [len(hold.components) for hold in holds]
+        counts = [len(pin.components) for pin in pins]
         if pieces.processes.total(len(gauge.absolute)) or not symmetries[:SCALE].all():
             return None
-        if counts not in ([6], [6, 1]) or holds[0].components != tuple(range(6)):
+        if counts not in ([6], [6, 1]) or pins[0].components != tuple(range(6)):
             return None
-        if len(holds) == 2:
-            scale_holder = holds[1]
+        if len(pins) == 2:
+            scale_holder = pins[1]
             axis = scale_holder.components[0] - 3 * scale_holder.layout.is_bal
             if not (symmetries[SCALE] and scale_holder.layout.has_position and 0 <= axis < 3):
                 return None
-        return cls(gauge, pieces, holds)
+        return cls(gauge, pieces, pins)
 
     def _own(self, problem: Problem) -> list[tuple[_Pinned, Family, int]]:
-        """The holds of which this process has a copy, with its family and row."""
+        """The pinned variables that this process has, each with its family and row."""
         return [
-            (hold, family, row)
-            for hold in self._pinned
-            if (family := problem.families.get(hold.family))
-            for row in np.flatnonzero(family.table.ids[: family.count] == hold.id).tolist()
+            (pin, family, row)
+            for pin in self._pinned
+            if (family := problem.families.get(pin.family))
+            for row in np.flatnonzero(family.table.ids[: family.count] == pin.id).tolist()
         ]
 
     def released(self) -> Problem:
@@ -125,9 +124,9 @@ class HeldGauge:
             for family in problem.families.values()
         }
         flags = problem.flags.copy()
-        for hold, family, row in self._own(problem):
+        for pin, family, row in self._own(problem):
             if (held := families[family].held) is not None:
-                held[row, hold.components] = False
+                held[row, pin.components] = False
             flags[family.variables][row] &= ~np.uint8(FIXED)
         batches = [
             replace(batch, families=tuple(f and families[f] for f in batch.families))
@@ -143,9 +142,9 @@ class HeldGauge:
         own = self._own(self._pieces.problem)
         anchor, *scale_holders = self._pinned
         drifted, *drifted_scale_holders = _pinned_variables(gauge, pieces, values, 2)
-        target, wanted = _pose(anchor)
-        centre, found = _pose(drifted)
-        turn = (wanted @ found.inverse()).params
+        target = anchor.pose.translation
+        centre = drifted.pose.translation
+        turn = (anchor.pose.rotation @ drifted.pose.rotation.inverse()).params
 
         def motion(scale: float) -> Similarity:
             return Similarity(*(np.array([part]) for part in (turn, scale, centre, target)))
@@ -154,18 +153,18 @@ class HeldGauge:
         for scale_holder, now in zip(scale_holders, drifted_scale_holders, strict=True):
             (axis,) = scale_holder.components  # a number that is affine in the scale
             at_zero, at_one = (
-                now.layout.moved(now.row[np.newaxis], Role.POSITION, motion(size))[0, axis]
+                now.layout.moved(now.numbers[np.newaxis], Role.POSITION, motion(size))[0, axis]
                 for size in (0.0, 1.0)
             )
-            scale = (scale_holder.row[axis] - at_zero) / (at_one - at_zero)
+            scale = (scale_holder.numbers[axis] - at_zero) / (at_one - at_zero)
         if not 0 < scale < np.inf:
             return None
         has_factor = pieces.of_variables != NONE
         for _, family, row in own:
             has_factor[family.variables][row] = True
         restored = gauge.moved(values, motion(scale), np.where(has_factor, 0, NONE))
-        for hold, family, row in own:  # exactly, without the motion's rounding
-            pose = slice(6 if hold.layout.is_bal else 7)
-            numbers = pose if hold is anchor else hold.components[0]
-            family.rows_in(restored)[row, numbers] = hold.row[numbers]
+        for pin, family, row in own:  # exactly, without the motion's rounding
+            pose = slice(SE3.dim if pin.layout.is_bal else SE3.size)
+            numbers = pose if pin is anchor else pin.components[0]
+            family.rows_in(restored)[row, numbers] = pin.numbers[numbers]
         return restored

@@ -8,6 +8,9 @@ from factree.runtime.kernel import kernel
 from factree.runtime.native import call_rows
 from factree.runtime.spans import spans
 
+# The columns of a rule. From _NEEDS on, one for each of a factor's variables says if it is read.
+_CODE, _TABLE, _ARGUMENT, _NEEDS = range(4)
+
 
 @kernel
 def sweep(
@@ -15,19 +18,18 @@ def sweep(
 ) -> None:
     """Apply each rule that can be applied to each factor, in the given order.
 
-    A rule is a row: its code, its table, the place of its variable, then for each place whether it
-    reads that. `members` has a row for each factor, with the variable in each place.
+    `rules` has a row for each rule, and `members` a row of variables for each factor.
     """
     rules, members, order, known = spans((rules, members, order, known))
-    places = len(members) // len(order)
+    arity = len(members) // len(order)
     for position in range(len(order)):
         row = order[position]
-        for rule in range(0, len(rules), 3 + places):
-            target = members[row * places + rules[rule + 2]]
+        for rule in range(0, len(rules), _NEEDS + arity):
+            target = members[row * arity + rules[rule + _ARGUMENT]]
             is_usable = known[target] == 0
-            for place in range(places):
-                if rules[rule + 3 + place] and known[members[row * places + place]] == 0:
+            for argument in range(arity):
+                if rules[rule + _NEEDS + argument] and known[members[row * arity + argument]] == 0:
                     is_usable = False
             if is_usable:
-                call_rows(rules[rule], rules[rule + 1], row, row + 1)
+                call_rows(rules[rule + _CODE], rules[rule + _TABLE], row, row + 1)
                 known[target] = 1
