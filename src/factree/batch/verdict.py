@@ -1,4 +1,4 @@
-"""What stands between the end of a descent and the verdict "converged".
+"""The checks that a descent must pass before a solve says "converged".
 
 A descent judges a problem as a whole, and only as far as its linear solver can see. Each check
 here looks for one way in which that misleads, and descends further where it does.
@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from factree.batch.options import Options
 from factree.batch.search import Search
-from factree.core.problem import Problem
 from factree.linear.schur.processes import ALONE
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.convergence import Criterion
@@ -24,23 +23,22 @@ from factree.nonlinear.minimizer import (
 )
 from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
 from factree.nonlinear.system import LinearSolver
-from factree.nonlinear.timing import Stopwatch
 
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
 
-# Residuals up to which QR checks a solve: if its pivots give cause, and if it has none to show.
-_MOST_CHECKED_FOR_CAUSE = 200_000
-_MOST_CHECKED_BLIND = 10_000
+# QR checks a solve up to so many residuals: if pivots are in doubt, and if there are none to see.
+_MOST_CHECKED_IN_DOUBT = 200_000
+_MOST_CHECKED_WITHOUT_PIVOTS = 10_000
 _CHECK_ITERATIONS = 20
 
 
 def criterion_for(pieces: Pieces, options: Options) -> Criterion:
-    """Of all the pieces as one."""
+    """The test of convergence for the whole problem."""
     counts = pieces.totals
     return Criterion.of(options.tolerance_for(counts.unknowns), counts, options.tolerance)
 
 
-def _descend_on(
+def _continue_with(
     descent: Descent, solver: LinearSolver, criterion: Criterion, limit: int
 ) -> Outcome:
     """With another solver, perhaps for a part of the cost, but the same history and callback."""
@@ -51,14 +49,17 @@ def _descend_on(
     return outcome
 
 
-def _without_held_gauge(search: Search, descent: Descent, outcome: Outcome, limit: int) -> Outcome:
+def _retry_with_free_gauge(
+    search: Search, descent: Descent, outcome: Outcome, limit: int
+) -> Outcome:
+    """A gauge that is held in one coordinate can stall a descent that a free one would not."""
     from factree.batch.gauge import HeldGauge
 
     values = search.values()
     if (gauge := HeldGauge.of(search.pieces, values)) is None:
         return outcome
     solver = search.solver_for(gauge.released(), values)
-    released = _descend_on(descent, solver, descent.criterion, limit)
+    released = _continue_with(descent, solver, descent.criterion, limit)
     if (restored := gauge.restored(search.take_over(solver))) is None:
         released = Outcome(False, "the coordinate that holds the scale has the wrong sign")
     else:
@@ -67,7 +68,7 @@ def _without_held_gauge(search: Search, descent: Descent, outcome: Outcome, limi
     return released
 
 
-def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np.bool_]:
+def _unconverged_pieces(search: Search, descent: Descent, options: Options) -> NDArray[np.bool_]:
     """The pieces whose own undamped steps are not negligible."""
     pieces = search.pieces
     solver = search.solver
@@ -81,7 +82,7 @@ def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np
     costs = evaluator.costs
     tolerances = [options.tolerance_for(count) for count in pieces.counts.unknowns.tolist()]
     criterion = Criterion.of(np.array(tolerances), pieces.counts, options.tolerance)
-    is_settled = criterion.is_negligible(
+    is_converged = criterion.is_negligible(
         decreases,
         pieces.sum_factors(costs),
         lambda least: pieces.sum_factors(costs >= np.append(least, 0.0)[pieces.of_factors]),
@@ -90,20 +91,22 @@ def _unsettled(search: Search, descent: Descent, options: Options) -> NDArray[np
         solver.state.sum_by_variable(solver.state.rounding_costs(solver.diagonal()))
     )
     if solver.conditioning().doubtful_count is None:  # its step is as exact as the whole needed
-        is_settled &= criterion.tolerance >= descent.criterion.tolerance
+        is_converged &= criterion.tolerance >= descent.criterion.tolerance
         rounding = np.where(pieces.sum_factors(costs) <= rounding, np.inf, 0.0)
-    return np.asarray(~(is_settled | (decreases <= rounding)))
+    return np.asarray(~(is_converged | (decreases <= rounding)))
 
 
-def _settle_pieces(search: Search, descent: Descent, outcome: Outcome, options: Options) -> Outcome:
+def _converge_pieces(
+    search: Search, descent: Descent, outcome: Outcome, options: Options
+) -> Outcome:
     """A large or costly piece hides what the others have left to gain, so those go on without it.
 
-    Where a descent settles none of its pieces, the costlier half have at least had its verdict.
+    If a descent finishes none of its pieces, its verdict is taken to hold for the costlier half.
     """
     pieces = search.pieces
     earlier = None
     while not descent.was_stopped:
-        chosen = _unsettled(search, descent, options)
+        chosen = _unconverged_pieces(search, descent, options)
         if earlier is not None:
             chosen &= earlier
             if (chosen == earlier).all():
@@ -120,7 +123,7 @@ def _settle_pieces(search: Search, descent: Descent, outcome: Outcome, options: 
         counts = pieces.counts.total(chosen)
         criterion = Criterion.of(options.tolerance_for(largest), counts, options.tolerance)
         solver = search.solver_for(pieces.subproblem(chosen), search.values())
-        outcome = _descend_on(descent, solver, criterion, limit)
+        outcome = _continue_with(descent, solver, criterion, limit)
         search.solver.restart(search.take_over(solver))
         descent.cost = search.solver.state.cost()
         if not outcome.converged:
@@ -129,18 +132,13 @@ def _settle_pieces(search: Search, descent: Descent, outcome: Outcome, options: 
     return outcome
 
 
-def _by_qr(problem: Problem, search: Search, clock: Stopwatch) -> SparseSystem:
-    analysis = analyze_problem(problem, search.options.threads, search.analysis)
-    return SparseSystem(problem, analysis, search.values(), clock, None, "qr")
-
-
 def _check_by_qr(
     search: Search, descent: Descent, outcome: Outcome, limit: int
 ) -> tuple[Outcome, bool]:
     """Normal equations cannot tell a free direction from one that is lost in their rounding."""
     problem = search.pieces.problem
-    clock = search.solver.state.clock
-    solver = _by_qr(problem, search, clock)
+    analysis = analyze_problem(problem, search.options.threads, search.analysis)
+    solver = SparseSystem(problem, analysis, search.values(), search.solver.state.clock, None, "qr")
     criterion = descent.criterion
     check = Descent(descent.method, criterion.sufficient())
     if check.run(solver, _CHECK_ITERATIONS) == BLOCKED and outcome != CONVERGED:
@@ -153,12 +151,12 @@ def _check_by_qr(
             lost = f"{search.solver.name} loses part of this problem in rounding"
             return Outcome(False, f'{lost}, and linear_solver="qr" does not'), True
         solver.restart(search.values())
-        outcome = _descend_on(descent, solver, criterion, limit)
+        outcome = _continue_with(descent, solver, criterion, limit)
         search.solver.restart(solver.values)
     return outcome, not solver.conditioning().has_free_direction
 
 
-def _examine(
+def _check_rank(
     search: Search, descent: Descent, outcome: Outcome, limit: int
 ) -> tuple[Outcome, bool]:
     """The outcome, and whether the optimum is unique."""
@@ -169,12 +167,13 @@ def _examine(
 
     pieces = search.pieces
     motion_count = free_motion_count(pieces, search.values)
-    has_cause = (doubtful_count or 0) > motion_count
-    is_blind = doubtful_count is None or has_weak_points
-    most = _MOST_CHECKED_FOR_CAUSE if has_cause else _MOST_CHECKED_BLIND if is_blind else 0
+    is_in_doubt = (doubtful_count or 0) > motion_count
+    lacks_pivots = doubtful_count is None or has_weak_points
+    most = _MOST_CHECKED_WITHOUT_PIVOTS if lacks_pivots else 0
+    most = _MOST_CHECKED_IN_DOUBT if is_in_doubt else most
     if pieces.processes is ALONE and 0 < pieces.totals.residuals <= most:
         return _check_by_qr(search, descent, outcome, limit)
-    return outcome, not (has_free_direction or motion_count or has_cause)
+    return outcome, not (has_free_direction or motion_count or is_in_doubt)
 
 
 def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
@@ -184,12 +183,12 @@ def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
     outcome = search.descend(descent, limit)
     is_in_doubt = outcome == EXHAUSTED or not outcome.converged
     if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
-        outcome = _without_held_gauge(search, descent, outcome, limit)
+        outcome = _retry_with_free_gauge(search, descent, outcome, limit)
     if pieces.count > 1 and (outcome.converged or descent.iterations_left(limit) == 0 < limit):
-        outcome = _settle_pieces(search, descent, outcome, options)
+        outcome = _converge_pieces(search, descent, outcome, options)
     if not outcome.converged:
         return outcome
-    outcome, is_unique = _examine(search, descent, outcome, limit)
+    outcome, is_unique = _check_rank(search, descent, outcome, limit)
     if (is_unique and not pieces.has_unused_variable()) or not outcome.converged:
         return outcome
     return Outcome(True, f"{outcome.reason}; {NOT_UNIQUE}")

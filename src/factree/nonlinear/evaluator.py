@@ -83,10 +83,10 @@ class Evaluator:
         width = sum(batch.form.residual.dims) + 1
         chunk = min(batch.count, max(_JACOBIAN_CHUNK // (height * width), 8))
         firsts = range(0, batch.count, chunk)
-        for seat in range(min(self._threads, len(firsts))):
+        for thread in range(min(self._threads, len(firsts))):
             jacobians = np.empty((chunk, height * width))
             turns: list[Callable[[], None]] = []
-            for first in firsts[seat :: self._threads]:
+            for first in firsts[thread :: self._threads]:
                 rows = slice(first, first + chunk)
                 own = [*(_view_of(p, rows) for p in ports), Port(jacobians), Port(costs[rows])]
                 launch = Launch().add(batch.kernel("jacobian"), own, len(costs[rows]))

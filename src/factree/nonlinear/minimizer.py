@@ -65,7 +65,7 @@ class _Progress:
         self.steps_since_full = 0
         self.last_promise = math.inf  # of the last undamped step
         self.cost_at_full_failure = math.inf  # if that step failed
-        self.understatement = 1.0
+        self.underestimate = 1.0
         """What is left to gain, over what a step promises. Under a loss the model is more curved
         than the cost, and so its steps stop short."""
 
@@ -82,10 +82,10 @@ class _Progress:
             self.failures += 1
             self.met_nan = not was_finite
             self.met_barrier |= self.met_nan and step.decrease <= _SHORT_STEP * self.last_promise
-            self.understatement = 1.0
+            self.underestimate = 1.0
         else:
             self.failures = 0
-            self.understatement = 1 / min(max(2 - gain_ratio, _LEAST_CURVATURE), 1.0)
+            self.underestimate = 1 / min(max(2 - gain_ratio, _LEAST_CURVATURE), 1.0)
 
 
 class Descent:
@@ -105,6 +105,7 @@ class Descent:
         self.history: list[Iteration] = []
         self.cost = math.nan
         self.zero_cost = 0.0
+        """A cost up to this counts as an exact fit."""
         self.left_out = 0.0
         """The cost of factors that are not in the problem, which the history includes."""
         self.was_stopped = False
@@ -178,16 +179,16 @@ class Descent:
         )
 
     def _propose(
-        self, solver: LinearSolver, strategy: Strategy, understatement: float
+        self, solver: LinearSolver, strategy: Strategy, underestimate: float
     ) -> tuple[Step, bool]:
         """The next step, and whether it is negligible. No inexact solve may make it look so."""
         self.damping = strategy.damping
         step = strategy.propose()
-        is_small = self._is_small(solver, understatement * step.decrease)
+        is_small = self._is_small(solver, underestimate * step.decrease)
         if is_small and step.is_full:
             refined = solver.refine(step, self.criterion.most(self.cost))
             if refined is not step:
-                return refined, self._is_small(solver, understatement * refined.decrease)
+                return refined, self._is_small(solver, underestimate * refined.decrease)
         return step, is_small
 
     def _has_stagnated(self, solver: LinearSolver, progress: _Progress) -> bool:
@@ -264,7 +265,7 @@ class Descent:
                 step = confirmation
                 is_small = True
             else:
-                step, is_small = self._propose(solver, strategy, progress.understatement)
+                step, is_small = self._propose(solver, strategy, progress.underestimate)
             before = self.cost
             # The cost cannot show whether such a step helps. It is taken on the model's word,
             # for as long as the undamped steps keep shrinking.

@@ -17,7 +17,7 @@ ROUNDED_COLUMN = 1e-27
 """Of a variable's largest diagonal entry: a derivative that is only rounding."""
 
 # Of H with a unit diagonal: a pivot that may hide a free direction, and an eigenvalue that is one.
-_SUSPECT_PIVOT = 1e-12
+_SMALL_PIVOT = 1e-12
 _ROUNDED_EIGENVALUE = 1e-28
 _MOST_SEARCHES = 20
 _MARGIN = 30.0  # over the bound on rounding error
@@ -32,7 +32,7 @@ def hidden_free_unknowns(system: "SparseSystem") -> NDArray[np.intp]:
     """
     factor = system.cholesky
     diagonal = system.cholesky.diagonal()
-    if not (system.pivots.reciprocals**2 * diagonal * _SUSPECT_PIVOT > 1).any():
+    if not (system.pivots.reciprocals**2 * diagonal * _SMALL_PIVOT > 1).any():
         return np.empty(0, np.intp)
     pull = np.sqrt(diagonal) * np.random.default_rng(0).normal(size=len(diagonal))
     factor.replace_gradient(-pull)

@@ -87,7 +87,8 @@ class Complement:
         self._move_points.run()
 
     def reduced_gradient(self) -> Array:
-        self._x[: self.layout.kept_size], self._total[:] = 0.0, self.gradient
+        self._x[: self.layout.kept_size] = 0.0
+        self._total[:] = self.gradient
         self._move_points.run()
         self._spread.run()
         return self._total[: self.layout.kept_size].copy()

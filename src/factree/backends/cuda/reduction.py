@@ -68,7 +68,7 @@ class DenseReduction:
 
     def _form(self) -> Array:
         complement = self._complement
-        (size, width) = self._rows.shape
+        size, width = self._rows.shape
         self._rows.fill(0)
         for factors in complement.layout.factors:
             unknowns = complement.layout.unknowns(factors)

@@ -72,7 +72,8 @@ def _find_copies(ranks: Ranks, family: Family | None, kinds: list[Kind]) -> _Cop
     rows = np.empty(0, np.intp)
     if any(earlier[1] >= later[0] for earlier, later in itertools.pairwise(ranges)):
         rows = np.flatnonzero(Namesakes(ranks, ids).reduce(np.add, np.ones(len(ids), int)) > 1)
-    variable, number = (family.variables.start, family.numbers.start) if family else (0, 0)
+    variable = family.variables.start if family else 0
+    number = family.numbers.start if family else 0
     numbers = number + size * rows[:, np.newaxis] + np.arange(size)
     return _Copies(variable + rows, numbers, Namesakes(ranks, ids[rows]))
 
@@ -125,7 +126,7 @@ class Part:
     def _reconcile(self, name: str, copies: _Copies) -> None:
         """The ranks that set or fix a variable must agree, and the others follow them."""
         problem = self.problem
-        (variables, numbers, namesakes) = copies
+        variables, numbers, namesakes = copies
         family = problem.families.get(name)
         size = numbers.shape[1]
         flags = problem.flags[variables]

@@ -124,7 +124,7 @@ class _SharedSearch(Search):
 
     def descend(self, descent: Descent, limit: int) -> Outcome:
         if self._earlier:
-            _, history, damping = self._earlier
+            history = self._earlier.history
             if not math.isclose(
                 self.shared.state.cost(), history[-1].cost, rel_tol=1e-6, abs_tol=1e-9
             ):
@@ -134,7 +134,7 @@ class _SharedSearch(Search):
                     "checkpoint."
                 )
             descent.history += history
-            descent.first_damping = damping
+            descent.first_damping = self._earlier.damping
         self._descent = descent
         self._saved_count = len(descent.history)
         return super().descend(descent, limit)
@@ -216,11 +216,11 @@ def solve_on_ranks(
         solution = _as_part(part, replace(solution, cost=ranks.total(solution.cost)))
         raise Interrupted(solution) from None
     search.save()
-    unknown_count, residual_count, _ = search.pieces.totals
-    freedom = int(residual_count - unknown_count)
+    totals = search.pieces.totals
+    freedom = int(totals.residuals - totals.unknowns)
     solution = _as_part(part, solution)
     if ranks.total(has_doubts(part.problem)) or not exceeds_noise(
         part.problem, solution.cost, freedom
     ):
         return solution
-    return solution.with_misfit(_explain_misfit(part, solution, freedom / residual_count))
+    return solution.with_misfit(_explain_misfit(part, solution, freedom / totals.residuals))

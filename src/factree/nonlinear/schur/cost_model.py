@@ -31,16 +31,19 @@ _SAMPLE_STRIDE = 16
 
 
 def points_of(problem: Problem, shared: Indices | None = None) -> NDArray[np.bool_]:
-    """A factor that is too wide to unroll has none. Nor are the problem's `shared` variables."""
+    """The variables to eliminate: of the commonest size, and no two in one factor.
+
+    The `shared` variables are kept, and so are those of a factor that is too wide to unroll.
+    """
     factors, sizes, numbers = problem.structure
-    barred = np.zeros(len(sizes) + 1, np.bool_)
+    is_kept = np.zeros(len(sizes) + 1, np.bool_)
     if shared is not None:
-        barred[numbers[shared]] = True
+        is_kept[numbers[shared]] = True
     for batch in problem.batches:
         for members in batch.members() if batch.form.is_wide else ():
-            barred[numbers[members]] = True
-    size = commonest_size(sizes[~barred[:NONE]])
-    chosen: NDArray[np.bool_] = (sizes == size) & ~barred[:NONE]
+            is_kept[numbers[members]] = True
+    size = commonest_size(sizes[~is_kept[:NONE]])
+    chosen: NDArray[np.bool_] = (sizes == size) & ~is_kept[:NONE]
     if any(batch.form.residual.dims.count(size) > 1 for batch in problem.batches):
         thin_out(factors, chosen)
     return chosen
