@@ -10,13 +10,13 @@ STEP_SIGMAS = np.array([0.05, 0.05, 0.003])
 FIX_COUNT = 300
 
 
-def drive(seed, odometry_times=1.0):
+def drive(seed, odometry_times=1.0, count=FIX_COUNT):
     """Odometry that states so many times its noise. Returns the graph, true fixes and the path."""
     rng = np.random.default_rng(seed)
-    headings = 2 + rng.normal(0, 0.05, FIX_COUNT).cumsum()
+    headings = 2 + rng.normal(0, 0.05, count).cumsum()
     places = 5 * np.c_[np.cos(headings), np.sin(headings)].cumsum(axis=0) + [7e5, 9e6]
     truth = ft.SE2.from_xytheta(np.c_[places, headings])
-    a = np.arange(FIX_COUNT - 1)
+    a = np.arange(count - 1)
     noise = ft.Noise.sigma(odometry_times * STEP_SIGMAS)
     graph = ft.Graph()
     graph.add(ft.between(x[a], x[a + 1], measure(truth, a, a + 1, rng, STEP_SIGMAS), noise=noise))
@@ -24,7 +24,7 @@ def drive(seed, odometry_times=1.0):
 
 
 def add_fixes(graph, fixes, times=1.0):
-    return graph.add(ft.position(x[0:FIX_COUNT], fixes, noise=ft.Noise.sigma(1.5 * times)))
+    return graph.add(ft.position(x[0 : len(fixes)], fixes, noise=ft.Noise.sigma(1.5 * times)))
 
 
 @pytest.mark.parametrize("count", [1, 5, 42])
@@ -43,6 +43,17 @@ def test_a_burst_of_false_fixes_is_rejected_whole(odometry_times, fix_times, fir
     fixes[first : first + 42] += [150, 80]
     handle = add_fixes(graph, fixes, fix_times)
     assert_as_if_clean(graph, ft.solve(graph, robust=True), handle[first : first + 42])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 3])
+def test_bursts_are_rejected_where_dead_reckoning_drifts_further_than_they_jump(seed):
+    rng = np.random.default_rng(seed)
+    graph, fixes, _ = drive(rng, odometry_times=10, count=5000)
+    false = np.unique(rng.choice(4950, 5)[:, np.newaxis] + np.arange(40))
+    fixes[false] += [150, 80]
+    handle = add_fixes(graph, fixes)
+    assert_as_if_clean(graph, ft.solve(graph, robust=True), handle[false])
 
 
 @pytest.mark.parametrize("is_anchored", [False, True])

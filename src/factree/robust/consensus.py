@@ -30,6 +30,7 @@ _MOST_EXPULSIONS = 3  # of one factor, which ensures an end
 # One fit admits only the least risky candidates, since it sharpens the predictions of the rest.
 _SHARE_ADMITTED = 0.4
 _RISK_STEP = 0.7
+_RUN_CHANCE = 0.1  # generous, since a needless second consensus costs only time
 # These bound the time that is spent on factors that contradict each other.
 _MOST_CONTESTED = 200
 _MOST_RETRIALS = 3
@@ -170,23 +171,44 @@ class _Consensus:
         return self.evidence.in_fit | self._candidates.are_met(self._estimate.values)
 
 
+def _near_long_runs(is_outlier: Mask) -> Mask:
+    """The surroundings of where more outliers follow each other than would at random."""
+    is_near = np.zeros_like(is_outlier)
+    share = is_outlier.mean()
+    if 2 * share > 1:
+        return ~is_near
+    firsts, ends = np.flatnonzero(np.diff(is_outlier, prepend=False, append=False)).reshape(-1, 2).T
+    is_long = len(is_outlier) * share ** (ends - firsts) < _RUN_CHANCE
+    for first, end in zip(firsts[is_long], ends[is_long], strict=True):
+        is_near[max(2 * first - end, 0) : 2 * end - first] = True
+    return is_near
+
+
 def grow_consensus(estimate: Estimate) -> Mask:
     """The inliers.
 
-    Priors such as GNSS fixes hold the map in place, so some must be in the first fit. False ones
-    would bend it for good, so it takes the half that the start meets best. A start that has drifted
-    ranks them badly, so if any is then rejected, a consensus from all of them is tried too.
+    Priors such as GNSS fixes hold the map in place, so the first fit has them all. False ones can
+    bend a stretch of it for good, which shows as a run of outliers. Then a second consensus grows
+    from the half of the priors that the start meets best, less those near such runs.
     """
+    candidates = estimate.candidates
     start = estimate.values
-    squares = estimate.squares()
-    priors = np.zeros(len(squares), np.bool_)
-    nearest = priors.copy()
-    for batch, own in estimate.candidates.batches():
-        if len(batch.variables) == 1:
-            priors[own] = True
-            nearest[own] = squares[own] <= np.median(squares[own])
-    inliers = _Consensus(estimate, nearest).grow()
-    if inliers[priors].all() or nearest[priors].all():
+    sensors = [
+        own.start + candidates.ranks[batch.members()[0]].argsort()
+        for batch, own in candidates.batches()
+        if len(batch.variables) == 1
+    ]
+    priors = np.zeros(len(candidates.mask), np.bool_)
+    for factors in sensors:
+        priors[factors] = True
+    inliers = _Consensus(estimate, priors).grow()
+    may_be_bent = [_near_long_runs(~inliers[factors]) for factors in sensors]
+    if not any(map(np.any, may_be_bent)):
         return inliers
+    squares = candidates.squares(start)
+    for factors, is_near_run in zip(sensors, may_be_bent, strict=True):
+        is_close = squares[factors] <= np.median(squares[factors])
+        is_safe = is_close & ~is_near_run
+        priors[factors] = is_safe if 2 * is_safe.sum() > is_close.sum() else is_close
     rival = estimate.try_rival(start, lambda own: _Consensus(own, priors).grow())
     return inliers if rival is None else rival
