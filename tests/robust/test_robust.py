@@ -3,12 +3,14 @@
 import json
 import pickle
 import re
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import factree as ft
 from factree.batch.options import Options
+from factree.choices import Robust
 from factree.core.problem import Problem
 from factree.factors.g2o import point_2d
 from factree.linear.columns import COLUMNS, solve_columns, zero_columns
@@ -273,6 +275,10 @@ def test_a_plain_solve_says_when_it_fails_the_chi_square_check():
         assert ("robust=True" in solution.reason) == fails == ((scale, false) != (1, 0))
         assert "more iterations" not in solution.reason
     assert "more iterations" in ft.solve(laps(false=2)[0], max_iterations=0).reason
+
+
+def test_every_policy_can_be_asked_for_by_name():
+    assert set(get_args(Robust)) == set(POLICIES)
 
 
 def test_bad_options_are_refused():

@@ -29,11 +29,10 @@ _HYSTERESIS = 1.5  # times the widest gate, if that is less
 _MOST_EXPULSIONS = 3  # of one factor, which ensures an end
 # One fit admits only the least risky candidates, since it sharpens the predictions of the rest.
 _SHARE_ADMITTED = 0.4
-_RISK_STEP = 0.7
+_RISK_STEP = 0.7  # a doubling of the variance; after a leap, false clusters enter a sparse map
 _RUN_CHANCE = 0.1  # generous, since a needless second consensus costs only time
 # These bound the time that is spent on factors that contradict each other.
 _MOST_CONTESTED = 200
-_MOST_RETRIALS = 3
 _MOST_RETRIAL_FITS = 30
 _LARGEST_CLUSTER_RETRIED = 100
 _MOST_RIVAL_CLUSTERS = 30  # each false one causes fill
@@ -161,9 +160,8 @@ class _Consensus:
     def grow(self) -> Mask:
         gate = self._settle()
         assert gate is not None
-        for _ in range(_MOST_RETRIALS):
-            if not self._try_without_weak_inliers(gate):
-                break
+        while self._try_without_weak_inliers(gate):
+            pass
         observed = self.evidence.far_beyond_the_fit(self._stated_gate())
         while (widest := min(observed, self._stated_gate())) > 1.1 * gate:
             np.minimum(self._expulsions, 1, out=self._expulsions)
