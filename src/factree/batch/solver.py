@@ -18,9 +18,15 @@ from factree.errors import Interrupted
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Descent, Outcome
 from factree.nonlinear.point_detection import has_many_points
-from factree.nonlinear.sparse_system import require_determined
 from factree.nonlinear.strategies import METHODS, GaussNewton
+from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
+
+
+def _require_determined(solver: LinearSolver, threads: int) -> None:
+    from factree.marginals.diagnosis import require_determined
+
+    require_determined(solver.state.problem, solver.values, threads)
 
 
 def run(search: Search, setup: Setup, options: Options) -> Solution:
@@ -28,7 +34,7 @@ def run(search: Search, setup: Setup, options: Options) -> Solution:
     clock = setup.clock
     method = METHODS[options.method]
     if method is GaussNewton:
-        diagnose = functools.partial(require_determined, threads=options.threads)
+        diagnose = functools.partial(_require_determined, threads=options.threads)
         method = functools.partial(GaussNewton, if_singular=diagnose)
     descent = Descent(method, criterion_for(search.pieces, options), clock.began, options.callback)
     descent.limit_counts_starts = options.max_iterations is not None

@@ -241,9 +241,3 @@ class SparseSystem(LinearSolver):
 
     def _blame(self, trial: Floats) -> NumericalError:
         return self.state.evaluator.explain_failure()
-
-
-def require_determined(solver: LinearSolver, threads: int) -> None:
-    from factree.marginals import diagnosis
-
-    diagnosis.require_determined(solver.state.problem, solver.values, threads)
