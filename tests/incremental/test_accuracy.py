@@ -5,7 +5,9 @@ import pytest
 from scipy.optimize import least_squares
 
 import factree as ft
+from examples import visual_inertial
 from tests.differential.live_runs import KINDS, draw
+from tests.support.consistency import Flight, fly_with_lag
 from tests.support.driving import close, s, x
 
 sigma = ft.Noise.sigma
@@ -128,3 +130,122 @@ def test_poses_with_no_attitude_prior_wait_for_the_third_fix(lag):
         truth = truth @ step
     assert determined == [False] * 2 + [True] * 6
     close(error, 0, 0.005)
+
+
+@ft.factor
+def scaled_step(a: ft.SE2, b: ft.SE2, measured: ft.Vec3, scale: ft.Scalar):
+    step = a.inverse() @ b
+    return np.array([step.x * scale, step.y, step.angle]) - measured
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_an_unknown_wheel_scale_waits_and_then_follows_the_fixes(seed):
+    rng = np.random.default_rng(seed)
+    sigmas = np.array([0.03, 0.02, 0.005])
+    truth = ft.SE2.from_xytheta([0, 0, 2])
+    smoother = ft.Smoother()
+    smoother.set(x[0], truth)
+    smoother.set(s[0], 1.0)
+    smoother.add(ft.prior(x[0], truth, noise=sigma(0.05)))
+    for k in range(1, 60):
+        truth = truth @ ft.SE2.from_xytheta([0.5, 0, 0.03])
+        measured = rng.normal([0.55, 0, 0.03], sigmas)
+        smoother.set(x[k], smoother[x[k - 1]] @ ft.SE2.from_xytheta(measured))
+        smoother.add(scaled_step(x[k - 1], x[k], measured, s[0], noise=sigma(sigmas)))
+        if k % 3 == 0:
+            smoother.add(ft.position(x[k], rng.normal(truth.translation, 3), noise=sigma(3.0)))
+        smoother.update()
+        if k < 3:
+            assert not smoother.is_determined(s[0])
+            close(smoother[s[0]], 1)
+    assert abs(smoother[s[0]] - 1.1) < 4 * smoother.covariance(s[0]).item() ** 0.5 < 0.5
+
+
+@pytest.mark.parametrize("seed", [0, 5, 13])
+def test_bearings_alone_survive_a_short_lag(seed):
+    rng = np.random.default_rng(seed)
+    mark = ft.Variables("mark", ft.Vec2)[0:4]
+    places = rng.uniform([-25, -10], [25, 40], (4, 2))
+    sigmas = np.array([0.03, 0.02, 0.005])
+    step = ft.SE2.from_xytheta([0.5, 0, 0.03])
+    truth = ft.SE2.identity()
+    smoother = ft.Smoother(lag_steps=1)
+    smoother.set(x[0], truth)
+    smoother.fix(x[0])
+    smoother.set(mark, rng.normal(places, 2), permanent=True)
+    for k in range(1, 150):
+        truth = truth @ step
+        measured = step.retract(rng.normal(0, sigmas))
+        smoother.set(x[k], smoother[x[k - 1]] @ measured)
+        smoother.add(ft.between(x[k - 1], x[k], measured, noise=sigma(sigmas)))
+        seen = truth.inverse() @ places
+        bearings = rng.normal(np.arctan2(seen[:, 1], seen[:, 0]), 0.01)
+        smoother.add(ft.bearing(x[k], mark, bearings, noise=sigma(0.01)))
+        smoother.update()
+    close(smoother[mark], places, 2)
+    assert len(smoother.keys(x)) == 1
+
+
+@pytest.mark.parametrize("lag", [None, 10])
+def test_a_shared_lever_arm_is_not_biased(lag):
+    rng = np.random.default_rng(1)
+    arm = ft.Variables("arm", ft.Vec2)[0]
+    sigmas = np.array([0.03, 0.02, 0.005])
+    truth = ft.SE2.identity()
+    smoother = ft.Smoother(lag_steps=lag)
+    graph = ft.Graph()
+    smoother.set(arm, [0, 0], permanent=True)
+    graph.set(arm, [1, 0.5])
+    for each in (smoother, graph):
+        each.set(x[0], truth)
+        each.fix(x[0])
+    for k in range(1, 1500):
+        step = ft.SE2.from_xytheta([0.5, 0, 0.03 + 0.04 * np.sin(k / 9)])
+        truth = truth @ step
+        measured = step.retract(rng.normal(0, sigmas))
+        fix = rng.normal(truth @ np.array([1, 0.5]), 0.1)
+        smoother.set(x[k], smoother[x[k - 1]] @ measured)
+        graph.set(x[k], truth)
+        for each in (smoother, graph):
+            each.add(ft.between(x[k - 1], x[k], measured, noise=sigma(sigmas)))
+            each.add(ft.position_fix(x[k], fix, arm, noise=sigma(0.1)))
+        smoother.update()
+    solution = ft.solve(graph, linear_solver="qr")
+    close((smoother[arm] - solution[arm]) / solution.covariance(arm).diagonal() ** 0.5, 0, 0.5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_distant_stereo_points_invent_no_attitude(seed):
+    rng = np.random.default_rng(seed)
+    pose = ft.Variables("pose", ft.SE3)
+    point = ft.Variables("point", ft.Vec3)
+    camera = ft.StereoCamera([400, 400, 320, 240, 0.12])
+    step = ft.SE3.exp([0, 0, 0.3, 0.005, 0.01, 0])
+    truth = ft.SE3.identity()
+    places = np.empty((0, 3))
+    smoother = ft.Smoother(lag_steps=3)
+    smoother.add(ft.prior(pose[0], truth, noise=sigma(0.01)))
+    for k in range(100):
+        smoother.set(pose[k], smoother[pose[k - 1]] @ step if k else truth)
+        rays = rng.uniform([-0.5, -0.5, 1], [0.5, 0.5, 1], (3 if k else 15, 3))
+        places = np.vstack([places, truth @ (rays * 10 ** rng.uniform(0.7, 2.2, (len(rays), 1)))])
+        seen = np.arange(len(places))[-15:]
+        pixels = rng.normal(camera.project(truth.inverse() @ places[seen]), 0.5)
+        new = slice(-len(rays), None)
+        smoother.set(point[seen[new]], smoother[pose[k]] @ camera.unproject(pixels[new]))
+        smoother.keep(point[seen])
+        smoother.add(ft.stereo_projection(pose[k], camera, point[seen], pixels, noise=sigma(0.5)))
+        smoother.update()
+        truth = truth @ step
+    assert smoother.covariance(pose[99]).diagonal()[3:].min() > 0.01**2
+
+
+@pytest.mark.parametrize("seed", [1, 3, 6])
+def test_an_inertial_run_finds_gravity_before_anything_leaves(seed):
+    flight = Flight(30.0, seed, "fixes")
+    rng = np.random.default_rng(seed)
+    flight.fixes = rng.normal(flight.fixes, 1.0)
+    flight.fix_sigma = 1.0
+    start = ft.position(visual_inertial.x[0], flight.guess[0].translation, noise=sigma(1.0))
+    flight.priors = [start, flight.priors[-1]]  # and that on the bias
+    assert fly_with_lag(flight, 3) < 45  # of 15 on average

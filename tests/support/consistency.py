@@ -20,6 +20,7 @@ class Flight:
 
     def __init__(self, seconds, seed, aid):
         self.aid = aid
+        self.fix_sigma = FIX_SIGMA
         random = np.random.default_rng([seed, 1])
         error = random.normal(0, START_SIGMAS)
         run = ft.simulate_imu(IMU, seconds, bias=error[9:], seed=seed)
@@ -49,7 +50,9 @@ class Flight:
             noise = ft.Noise.sigma(WHEEL_SIGMA)
             yield ft.body_velocity(x[i + 1], v[i + 1], self.speeds[i], noise=noise)
         elif self.aid == "fixes" or not 0.1 <= i / len(self.motions) % 0.5 < 0.1 + OUTAGE:
-            yield ft.position_fix(x[i + 1], self.fixes[i], ANTENNA, noise=ft.Noise.sigma(FIX_SIGMA))
+            yield ft.position_fix(
+                x[i + 1], self.fixes[i], ANTENNA, noise=ft.Noise.sigma(self.fix_sigma)
+            )
 
 
 def gnss_batch(seconds, seed):
@@ -61,8 +64,11 @@ def gnss_batch(seconds, seed):
 
 
 def fixed_lag(seconds, seed, aid):
-    flight = Flight(seconds, seed, aid)
-    smoother = ft.Smoother(lag_steps=10)
+    return fly_with_lag(Flight(seconds, seed, aid), 10)
+
+
+def fly_with_lag(flight, lag):
+    smoother = ft.Smoother(lag_steps=lag)
     state = flight.guess
     new = flight.priors
     for k in range(len(flight.motions) + 1):

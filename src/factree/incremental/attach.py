@@ -1,22 +1,13 @@
-"""The second half of a pass: make new cliques, hang the orphans on them, and substitute back."""
-
-import math
-from typing import Any
+"""The second half of a pass: make new cliques, and hang the orphans on them."""
 
 from factree.incremental import arena, layout
 from factree.incremental.elimination import count_in_totals, eliminate
 from factree.incremental.layout import Tree, Work, children, factors_at, frontals, separator
-from factree.incremental.model_check import Tolerances, list_unverified
 from factree.incremental.priors import prior_from
-from factree.linear import front as dense
-from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, subroutine
-from factree.runtime.spans import tail, wide, window
+from factree.runtime.spans import wide
 from factree.symbolic.tree import CliqueTree
-
-# Tolerances shrink once the residuals show the noise to be overstated this many times.
-_OVERSTATED = 10.0
-_LEAST_NOISE_SCALE = 1e-6
 
 
 @inline
@@ -137,88 +128,3 @@ def make_cliques(tree: Tree, work: Work, found: CliqueTree) -> bool:
             work.top[state.top] = made[number]
             state.top += 1
     return True
-
-
-@inline
-def _noise_scale(tree: Tree, root: Any) -> float:
-    """A root's update is the least sum of squares of its whole tree."""
-    if root.redundancy <= 0:
-        return 1.0
-    update = tree.reals[layout.front_at(root).update]
-    squares = update * update if root.is_root_form else max(update, 0.0)
-    return min(max(_OVERSTATED * math.sqrt(squares / root.redundancy), _LEAST_NOISE_SCALE), 1.0)
-
-
-@inline
-def _take_step(
-    tree: Tree, work: Work, index: int, solved: Floats, diagonal: Floats, least: float
-) -> None:
-    """It counts as changed past `least` standard deviations."""
-    state = tree.state[0]
-    variable = tree.variables[index]
-    layout.remember(tree, work.journal, variable)
-    work.visited_variables[state.visited_variables] = index
-    state.visited_variables += 1
-    is_waiting = layout.is_waiting(tree, variable)
-    step = window(tree.numbers, layout.step_at(variable), variable.dim)
-    propagated = tail(tree.numbers, layout.propagated_at(variable))
-    applied = tail(tree.numbers, layout.applied_at(variable))
-    previous = tail(tree.numbers, layout.previous_at(variable))
-    information = tail(tree.numbers, layout.information_at(variable))
-    change = 0.0
-    for k in range(len(step)):
-        step[k] = solved[k]
-        previous[k] = applied[k]
-        applied[k] = 0.0 if is_waiting else solved[k]
-        information[k] = diagonal[k]
-        change += (solved[k] - propagated[k]) ** 2 * diagonal[k]
-    if not math.isfinite(change):
-        state.status = layout.STEP_NOT_FINITE
-        state.culprit = index
-    if change > least**2 or least == 0:
-        variable.changed = state.now
-        for k in range(len(step)):
-            propagated[k] = solved[k]
-
-
-@inline
-def _must_visit(tree: Tree, child: Any) -> bool:
-    now = tree.state[0].now
-    if layout.is_prior(child):
-        return False
-    if child.born == now:
-        return True
-    given = separator(tree, child)
-    for k in range(len(given)):  # noqa: SIM110
-        if tree.variables[given[k]].changed == now:
-            return True
-    return False
-
-
-@subroutine
-def substitute_back(tree: Tree, work: Work, tolerances: Tolerances) -> None:
-    """From the roots in `top`, down to where the steps stop changing."""
-    state = tree.state[0]
-    state.noise_scale = 1.0
-    for k in range(state.top):
-        state.noise_scale = min(state.noise_scale, _noise_scale(tree, tree.cliques[work.top[k]]))
-    least = tolerances.propagate * (state.noise_scale if tolerances.is_thorough else 1.0)
-    while state.top:
-        state.top -= 1
-        work.visited[state.visited] = work.top[state.top]
-        state.visited += 1
-        clique = tree.cliques[work.top[state.top]]
-        front = layout.front_at(clique)
-        dense.substitute_back(tree.reals, front, tree.ints, clique.rows, tree.numbers, work.front)
-        own = frontals(tree, clique)
-        diagonal = tail(tree.reals, layout.diagonal_at(clique))
-        row = 0
-        for k in range(len(own)):
-            _take_step(tree, work, own[k], tail(work.front, row), tail(diagonal, row), least)
-            row += tree.variables[own[k]].dim
-        list_unverified(tree, work, clique, tolerances)
-        below = children(tree, clique)
-        for k in range(len(below)):
-            if _must_visit(tree, tree.cliques[below[k]]):
-                work.top[state.top] = below[k]
-                state.top += 1

@@ -1,13 +1,16 @@
 """Carries out an update: all of it, or none."""
 
 import copy
+import functools
+import secrets
 
 import numpy as np
 
 from factree.incremental import queries, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
-from factree.incremental.marginalization import learn_gauge
+from factree.incremental.layout import FIXED
+from factree.incremental.marginalization import is_too_early, learn_gauge
 from factree.incremental.passes import Memory, Passes, events_for
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
@@ -21,6 +24,8 @@ _LEAST_FILL = 50_000
 # An empty update relinearises steps of over this many standard deviations, or this much of a
 # given threshold.
 _REFINE_TO = 1e-3, 0.01
+_FACTORS_PER_STRICTNESS = 50
+_MOST_STRICTNESS = 100
 _GROWTH_FOR_CHOLESKY = MOST_GROWTH[0] / 1000
 _LEAST_UPDATES_IN_ROOT_FORM = 50
 
@@ -28,6 +33,7 @@ _LEAST_UPDATES_IN_ROOT_FORM = 50
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.lineage = secrets.token_hex(8)  # which saved copies share, and so accept its handles
         self.store = Store()
         self.memory = Memory(is_root_form=settings.linear_solver == "qr")
         self.slot_of_serial: dict[int, int] = {}
@@ -35,7 +41,9 @@ class Engine:
         self.departed: dict[str, IdRuns] = {}  # by family
         lag = settings.lag_seconds if settings.lag_steps is None else settings.lag_steps - 1
         self.window = None if lag is None else Window(lag)
-        self._tolerances = tolerances_for(settings, is_refining=False)
+        self._tolerances = functools.cache(
+            lambda strictness: tolerances_for(settings, is_refining=False, strictness=strictness)
+        )
         self._examined_groups = -1
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
@@ -81,6 +89,17 @@ class Engine:
         homes = self.store.variables["clique"][list(self.order)]
         return bool(self.store.cliques["growth"][homes].max(initial=0) < _GROWTH_FOR_CHOLESKY)
 
+    def _strictness(self) -> float:
+        """Small errors of one sign add up on a variable that many factors share, as a calibration
+        does, faster than its standard deviation shrinks."""
+        most_shared = 0
+        for name, family in self.store.families.items():
+            if family.slots and name not in self.departed:
+                holds = self.store.blocks[next(iter(family.slots.values()))] + family.holds
+                if self.store.numbers[holds] != FIXED:
+                    most_shared = max(most_shared, self.memory.serial // len(family.slots))
+        return float(min(max(most_shared // _FACTORS_PER_STRICTNESS, 1), _MOST_STRICTNESS))
+
     def _prepare(
         self, staging: Staging, memory: Memory, any_leaves: bool
     ) -> tuple[Passes, int, bool]:
@@ -94,7 +113,7 @@ class Engine:
             memory.is_root_form = False
         if reorders or memory.is_root_form != self.memory.is_root_form:
             staging.events += events_for(TOUCH, self.order)
-        tolerances = self._tolerances
+        tolerances = self._tolerances(memory.strictness)
         if is_empty:
             staging.events += events_for(RELINEARIZE, self._unsettled())
             tolerances = tolerances_for(settings, is_refining=True)
@@ -103,6 +122,7 @@ class Engine:
         is_time = memory.updates_since_due >= settings.relinearize_every
         if is_time or is_empty or reorders or settings.relinearize_threshold == 0:
             memory.updates_since_due = 0
+            memory.strictness = self._strictness()
             relinearize |= DUE | LARGE_PRIORS
         elif any_leaves and settings.relinearize_threshold is None:
             relinearize |= DUE  # before its errors are kept for good
@@ -121,6 +141,8 @@ class Engine:
             if (expired or requested) and self._examined_groups != len(store.groups):
                 store.gauge = copy.deepcopy(gauge)
                 learn_gauge(store, [*self.slot_of_serial.values(), *staging.added.values()])
+            if expired and not self.departed and is_too_early(store, expired, staging.created):
+                expired = []
             passes, relinearize, reorders = self._prepare(
                 staging, memory, bool(expired or requested)
             )

@@ -20,13 +20,15 @@ from factree.runtime.spans import spans, tail, wide, window
 
 _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly to move it alone
 _MOST_ITERATIONS = 12
-# Times the distance of its guess. Rays that diverge would send a point where it has no digits left.
-_MOST_RECESSION = 1e4
+# Times the distance of its guess. Without parallax, noise alone would draw a point into its camera,
+# or send it where it has no digits left.
+_NEAREST = 0.03
+_FARTHEST = 1e4
 _LEAST_DAMPING = 1e-12
 _MOST_DAMPING = 1e8
 
 RATED = np.dtype(
-    [("error", np.float64)]
+    [("error", np.float64), ("worst_error", np.float64)]
     + [(name, np.int32) for name in ("factor", "landmark", "leaving", "factor_count")]
 )
 
@@ -145,6 +147,14 @@ def _move_to(tree: Tree, work: Work, own: _Own, step: Floats) -> float:
     return cost if math.isfinite(cost) else math.inf
 
 
+@subroutine
+def _distance(first: Floats, second: Floats) -> float:
+    square = 0.0
+    for k in range(len(first)):
+        square += (first[k] - second[k]) ** 2
+    return math.sqrt(square)
+
+
 class _Scratch(NamedTuple):
     hessian: Floats
     prior_hessian: Floats
@@ -156,7 +166,7 @@ class _Scratch(NamedTuple):
     trial: Floats
     chosen: Floats
     best: Floats
-    reach: Floats  # how far from its guess the variable may go
+    reach: Floats  # the distance of its guess from its observer, or 0; and that one's place
     spare: Floats
 
 
@@ -165,7 +175,7 @@ def _prepare(tree: Tree, work: Work, own: _Own) -> _Scratch:
     variable = tree.variables[own.variable]
     dim = wide(variable.dim)
     square = dim * dim
-    small.fill(window(work.dense, 0, 3 * square + 9 * dim), 0.0)
+    small.fill(window(work.dense, 0, 3 * square + 9 * dim + 1), 0.0)
     vectors = tail(work.dense, 3 * square)
     scratch = _Scratch(
         window(work.dense, 0, square),
@@ -178,10 +188,9 @@ def _prepare(tree: Tree, work: Work, own: _Own) -> _Scratch:
         window(vectors, 4 * dim, dim),
         window(vectors, 5 * dim, dim),
         window(vectors, 6 * dim, dim),
-        window(vectors, 7 * dim, 1),
-        window(vectors, 8 * dim, dim),
+        window(vectors, 8 * dim, dim + 1),
+        window(vectors, 7 * dim, dim),
     )
-    scratch.reach[0] = math.inf
     small.assign(scratch.full, tail(tree.numbers, applied_at(variable)))
     for k in range(len(own.priors)):
         prior = tree.cliques[own.priors[k]]
@@ -196,12 +205,11 @@ def _cost_at(tree: Tree, work: Work, own: _Own, scratch: _Scratch, step: Floats)
     """With the priors'. It leaves their gradient there in `spare`."""
     dim = len(step)
     cost = _move_to(tree, work, own, step)
-    variable = tree.variables[own.variable]
-    strayed = _distance(
-        tree, layout.estimate_at(variable), layout.guess_at(variable), variable.size
-    )
-    if strayed > scratch.reach[0]:
-        return math.inf
+    if scratch.reach[0]:
+        estimate = tail(tree.numbers, layout.estimate_at(tree.variables[own.variable]))
+        ratio = _distance(tail(scratch.reach, 1), estimate) / scratch.reach[0]
+        if not _NEAREST < ratio < _FARTHEST:
+            return math.inf
     for i in range(dim):
         pull = 0.0
         for j in range(dim):
@@ -292,14 +300,6 @@ def _descend(tree: Tree, work: Work, own: _Own, scratch: _Scratch, tolerance: fl
     return _cost_at(tree, work, own, scratch, scratch.current)
 
 
-@subroutine
-def _distance(tree: Tree, first: int, second: int, size: int) -> float:
-    square = 0.0
-    for k in range(size):
-        square += (tree.numbers[first + k] - tree.numbers[second + k]) ** 2
-    return math.sqrt(square)
-
-
 # Where it was before its step; moved as its observer was; on the same ray at the distance of its
 # guess, which brings it back from infinity; and on its observer's other side.
 _IN_PLACE, _CARRIED, _NEARER, _MIRRORED = range(4)
@@ -312,7 +312,7 @@ def _choose_start(tree: Tree, point: Any, observer: Any, start: int, scratch: _S
     place = layout.estimate_at(observer)
     ratio = -1.0
     if start == _NEARER:
-        ratio = scratch.reach[0] / _MOST_RECESSION / _distance(tree, estimate, place, point.dim)
+        ratio = scratch.reach[0] / _distance(tail(scratch.reach, 1), tail(tree.numbers, estimate))
     for k in range(point.dim):
         if tree.numbers[holds_at(point) + k] == layout.FIXED:
             continue
@@ -336,9 +336,9 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
     last = _IN_PLACE
     if observer != NONE:
         last = _CARRIED if layout.is_waiting(tree, variable) else _MIRRORED
-        place = layout.estimate_at(tree.variables[observer])
-        distance = _distance(tree, layout.guess_at(variable), place, variable.dim)
-        scratch.reach[0] = _MOST_RECESSION * distance if distance else math.inf
+        place = tail(scratch.reach, 1)
+        small.assign(place, tail(tree.numbers, layout.estimate_at(tree.variables[observer])))
+        scratch.reach[0] = _distance(place, tail(tree.numbers, layout.guess_at(variable)))
     small.assign(scratch.best, scratch.full)
     least = _cost_at(tree, work, own, scratch, scratch.full) + tolerance
     for start in range(last + 1):
@@ -375,11 +375,13 @@ def refine_landmarks(tree: Tree, work: Work, tolerance: float) -> None:
 
 
 @subroutine
-def _error_within_uncertainty(tree: Tree, work: Work, slot: int, index: int) -> float:
+def _rate(tree: Tree, work: Work, entry: Any) -> None:
     """The linear model's error, a standard deviation along the worst axis of a variable.
 
-    Of the two sides the better counts, since a depth has a long way to go only outward.
+    `error` is on the better side, outward for a distant point, and `worst_error` on either.
     """
+    slot = wide(entry.factor)
+    index = wide(entry.landmark)
     variable = tree.variables[index]
     dim = wide(variable.dim)
     own = _find_own(tree, work, index)
@@ -394,20 +396,24 @@ def _error_within_uncertainty(tree: Tree, work: Work, slot: int, index: int) -> 
     small.solve(scratch.hessian, dim, scratch.damped, dim)
     own.factors[0] = slot
     alone = _Own(index, window(own.factors, 0, 1), own.priors)
-    worst = 0.0
+    entry.error = entry.worst_error = 0.0
     for axis in range(dim):
         hold = tree.numbers[holds_at(variable) + axis]
-        least = 0.0 if hold == layout.FIXED else math.inf
+        if hold == layout.FIXED:
+            continue
+        least = math.inf
         for sign in (-1.0, 1.0):
+            found = math.inf
             for k in range(dim):
                 scratch.trial[k] = scratch.full[k] + sign * scratch.damped[k * dim + axis]
             if _move_to(tree, work, alone, scratch.trial) < math.inf:
                 error, change = model_errors(tree, tree.factors[slot])
                 is_unbounded = hold == layout.UNMEASURED and _jacobians_differ(tree, slot)
-                least = min(least, math.inf if is_unbounded else error * (change > 0))
-        worst = max(worst, least)
+                found = math.inf if is_unbounded else math.sqrt(error) * (change > 0)
+            least = min(least, found)
+            entry.worst_error = max(entry.worst_error, found)
+        entry.error = max(entry.error, least)
     _move_to(tree, work, alone, scratch.full)
-    return math.sqrt(worst)
 
 
 @inline
@@ -448,6 +454,5 @@ def rate_leaving_factors(tree: Tree, work: Work, leaving: Indices, rated: Any) -
                 rated[count].factor_count = len(factors)
                 count += 1
         for at in range(first, count):
-            entry = rated[at]
-            entry.error = _error_within_uncertainty(tree, work, entry.factor, entry.landmark)
+            _rate(tree, work, rated[at])
     return count

@@ -25,10 +25,11 @@ def _record(*, int64: str, int32: str = "", float64: str = "") -> np.dtype[Any]:
     return np.dtype([(name, kind) for names, kind in kinds for name in names.split()], align=True)
 
 
-# A field in the past tense holds the number of the last pass in which that happened.
+# A field in the past tense holds the number of the last pass in which that happened. Those that
+# back-substitution reads lie together.
 VARIABLE = _record(
-    int64="changed journaled moved pinned touched relinearized observed created left placed "
-    "rank_tested in_prior refined unverified mark",
+    int64="moved pinned touched relinearized created left placed rank_tested in_prior refined mark "
+    "changed journaled observed unverified",
     int32="block family size dim clique local row",
 )
 FACTOR = _record(int64="serial removed linearized", int32="group row clique")
@@ -180,11 +181,16 @@ def copy(numbers: Floats, source: int, target: int, count: int) -> None:
 @inline
 def remember(tree: Tree, journal: Floats, variable: Any) -> None:
     """Put a variable's numbers in the journal before an update first changes them."""
+    remember_block(tree, journal, variable, variable)
+
+
+@inline
+def remember_block(tree: Tree, journal: Floats, variable: Any, shape: Any) -> None:
     state = tree.state[0]
     if variable.journaled < state.first_pass:
         variable.journaled = state.now
-        start = variable.block + IS_WAITING
-        count = guess_at(variable) - start
+        start = shape.block + IS_WAITING
+        count = guess_at(shape) - start
         entry = window(journal, state.journal, count + 2)
         numbers = window(tree.numbers, start, count)
         for k in range(count):

@@ -1,11 +1,13 @@
 """Chooses which variables may leave now, and finds the gauge that their priors must respect."""
 
 import functools
+from collections.abc import Container
 from typing import NamedTuple
 
 import numpy as np
 
-from factree.incremental import snapshot
+from factree.geometry.spatial import SE3
+from factree.incremental import snapshot, uncertainty
 from factree.incremental.landmarks import RATED, rate_leaving_factors
 from factree.incremental.store import Store
 from factree.incremental.symmetry import Gauge
@@ -15,6 +17,11 @@ from factree.runtime.arrays import NONE
 # its variable outstays the lag if it may. Past the second, the factor is not used.
 _ERROR_WORTH_WAITING = 0.1
 _ERROR_TOO_LARGE = 1.0
+# An inertial run marginalises nothing while its attitude is less certain than this, in radians,
+# until so many variables are overdue.
+_MOST_TILT = 0.1
+_MOST_HEADING = 0.3
+_MOST_OVERDUE_AT_START = 600
 _MOST_OVERDUE_VARIABLES = 100
 _MOST_OVERDUE_FACTORS = 500
 
@@ -43,6 +50,23 @@ def learn_gauge(store: Store, factors: list[int]) -> None:
         group.is_examined = len(rows) > 0
 
 
+def is_too_early(store: Store, expired: list[int], created: Container[int]) -> bool:
+    """Whether an inertial run has yet to find its attitude. A prior made now would stay wrong."""
+    gauge = store.gauge
+    if gauge is None or len(gauge.axes) != 1 or len(expired) > _MOST_OVERDUE_AT_START:
+        return False
+    families = list(store.families.values())
+    for slot in reversed(expired):
+        family = families[store.variables["family"][slot]]
+        if family.space.manifold is SE3 and slot not in created:
+            if not uncertainty.is_determined(store, [slot])[0]:
+                return True
+            turns = uncertainty.joint_in_frame(store, [(family, [slot])], "world")[3:, 3:]
+            heading = gauge.axes[0] @ turns @ gauge.axes[0]
+            return bool(turns.trace() - heading > _MOST_TILT**2 or heading > _MOST_HEADING**2)
+    return False
+
+
 def plan_departure(store: Store, expired: list[int], requested: list[int]) -> Departure:
     """`expired` has the oldest first. Those that the user asked for do not wait."""
     leaving = expired + requested
@@ -54,7 +78,9 @@ def plan_departure(store: Store, expired: list[int], requested: list[int]) -> De
     listed = listed[store.variables["clique"][listed] != NONE]
     rated = np.empty(len(store.factors) * min(arity, len(listed)), RATED)
     rated = rated[: rate_leaving_factors(tree, work, listed, rated)]
-    rated = rated[rated["error"] > _ERROR_WORTH_WAITING]
+    rated = rated[
+        (rated["error"] > _ERROR_WORTH_WAITING) | (rated["worst_error"] > _ERROR_TOO_LARGE)
+    ]
     if not len(rated):
         return Departure(leaving, [], [])
     factor_counts = dict(

@@ -15,9 +15,6 @@ from factree.runtime.spans import tail, window
 WILD_CHANGE = 0.5  # of a Jacobian: past it, the linear model no longer says where to go
 IMPROBABLE_COST = 4.5  # of one factor: three standard deviations
 _CHART_ANGLE = 0.1  # radians
-# A step is checked again once it changes by this share of itself, and by so many sigmas.
-_UNCHECKED_GROWTH = 0.5
-_UNCHECKED_STEP = 0.5
 _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
@@ -33,6 +30,7 @@ class Tolerances(NamedTuple):
     misfit_error: float
     change: float
     misfit_change: float
+    unchecked_step: float
     # If not negative, these on a step's components decide what is due, and when to iterate.
     component: float
     repeat: float
@@ -47,57 +45,6 @@ def mark_due(tree: Tree, work: Work, index: int) -> None:
         tree.numbers[variable.block + IS_DUE] = 1.0
         tree.due[tree.state[0].due] = index
         tree.state[0].due += 1
-
-
-@inline
-def _has_outgrown_its_check(tree: Tree, variable: Any, tolerances: Tolerances) -> bool:
-    """A model's error grows with the square of the step, so one check serves for similar steps.
-
-    Any one component of a vector may be the nonlinear one, but a pose's go together.
-    """
-    step = window(tree.numbers, layout.step_at(variable), variable.dim)
-    verified = tail(tree.numbers, layout.verified_at(variable))
-    information = tail(tree.numbers, information_at(variable))
-    family = tree.families[variable.family]
-    total = turn = 0.0
-    worst = -math.inf
-    for k in range(len(step)):
-        square = (step[k] - verified[k]) ** 2
-        excess = (square - (_UNCHECKED_GROWTH * verified[k]) ** 2) * information[k]
-        total += excess
-        worst = max(worst, excess)
-        turn += square if k >= family.translation_size else 0.0
-    if family.is_group:
-        return total > _UNCHECKED_STEP**2 or turn > (tolerances.change / 2) ** 2
-    return worst > tolerances.propagate**2
-
-
-@inline
-def list_unverified(tree: Tree, work: Work, clique: Any, tolerances: Tolerances) -> None:
-    """Add to `checked` those of a clique's factors that need it. Its parents have been visited."""
-    state = tree.state[0]
-    now = state.now
-    own = window(tree.ints, clique.lists, clique.frontal_count + clique.separator_count)
-    for k in range(clique.frontal_count):
-        variable = tree.variables[own[k]]
-        is_new = tolerances.is_thorough or variable.observed == now
-        if is_new or _has_outgrown_its_check(tree, variable, tolerances):
-            variable.unverified = now
-            layout.copy(
-                tree.numbers, layout.step_at(variable), layout.verified_at(variable), variable.dim
-            )
-    takes_any = False
-    for k in range(len(own)):
-        takes_any |= tree.variables[own[k]].unverified == now
-    factors = layout.factors_at(tree, clique)
-    for k in range(len(factors) if takes_any else 0):
-        is_taken = False
-        variables = members(tree, tree.factors[factors[k]])
-        for slot in range(len(variables)):
-            is_taken |= tree.variables[variables[slot]].unverified == now
-        if is_taken:
-            work.checked[state.checked] = factors[k]
-            state.checked += 1
 
 
 @subroutine
@@ -231,16 +178,16 @@ def _has_member(tree: Tree, factor: Any, is_refined: bool) -> bool:
 
 
 @inline
-def _may_have_other_minimum(tree: Tree, factor: Any, cost: float) -> bool:
-    """Whether a factor does not fit, and has a landmark with news."""
+def _needs_refinement(tree: Tree, factor: Any, cost: float, is_misfit: bool) -> bool:
+    """Whether it has a landmark that may be drifting off, or that has news and does not fit."""
     state = tree.state[0]
     found = False
     is_improbable = cost > IMPROBABLE_COST + layout.height_of(tree, factor) - 1
-    for slot in range(len(members(tree, factor)) if is_improbable else 0):
+    for slot in range(len(members(tree, factor)) if is_improbable or is_misfit else 0):
         variable = tree.variables[members(tree, factor)[slot]]
-        has_news = variable.observed >= state.first_pass and variable.refined != state.now
-        is_vector = tree.families[variable.family].is_vector != 0
-        found |= has_news and is_vector and not layout.is_waiting(tree, variable)
+        is_landmark = tree.families[variable.family].is_vector != 0
+        is_landmark &= variable.refined != state.now and not layout.is_waiting(tree, variable)
+        found |= is_landmark and (is_misfit or variable.observed >= state.first_pass)
     return found
 
 
@@ -263,12 +210,9 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
     is_wild = change == math.inf or (
         change > WILD_CHANGE**2 and not _has_member(tree, factor, True)
     )
-    if (
-        marks == ALL_BUT_WILD
-        and not is_wild
-        and change > 0
-        and _may_have_other_minimum(tree, factor, cost)
-    ):
+    is_misfit = change > tolerances.misfit_change**2
+    is_first_look = marks == ALL_BUT_WILD and not is_wild and change > 0
+    if is_first_look and _needs_refinement(tree, factor, cost, is_misfit):
         work.gathered[state.wild_misfits] = index
         state.wild_misfits += 1
         state.misfits += 1
@@ -277,7 +221,7 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
     if is_wild:
         work.gathered[state.wild_misfits] = index
         state.wild_misfits += 1
-    state.misfits += error > tolerances.misfit_error**2 or change > tolerances.misfit_change**2
+    state.misfits += error > tolerances.misfit_error**2 or is_misfit
     if marks > is_wild and change != math.inf and tolerances.component < 0:
         _mark_movers(tree, work, factor)
 

@@ -1,7 +1,7 @@
 """Runs the passes of one update, and starts again when one shows that it must be done otherwise."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,9 +34,9 @@ _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
 # The floor under QR's pivots, while there are free directions, is searched for in these steps.
-_FIRST_LEAST_PIVOT = 1e-26
-_LEAST_PIVOT_RATIO = 1e3
-_MOST_SEARCHES = 5
+_HIGHEST_LEAST_PIVOT = 1e-10
+_LEAST_PIVOT_RATIO = 1e4
+_MOST_SEARCHES = 6
 
 NO_DEPARTURE = Departure([], [], [])
 
@@ -54,6 +54,7 @@ class Memory:
     free_directions: int = 0  # of groups that wait
     least_pivot: float = 0.0  # of its diagonal entry; QR holds an unknown with less
     noise_scale: float = 1.0
+    strictness: float = 1.0  # see `tolerances_for`
 
     def copy(self) -> "Memory":
         """Several times quicker than `dataclasses.replace`."""
@@ -77,6 +78,8 @@ class Passes:
     has_iterated = False
     departure = NO_DEPARTURE
     _has_retested = False
+    _has_tried_rescue = False
+    _withdraw_rescue: Callable[[], None] | None = None
     _searches = 0
 
     def __init__(
@@ -87,6 +90,7 @@ class Passes:
         self._settings = settings
         self._memory = memory
         self._tolerances = tolerances
+        self._is_monotone = settings.method == "dog-leg"
         self._kept_current: list[int] = []  # variables that move to their estimates in every pass
         self._free_directions: dict[int, int] = {}  # as diagnosed, by the number of the pass
 
@@ -95,9 +99,13 @@ class Passes:
         free_directions = self._memory.free_directions
         while True:
             try:
-                return self._attempt(relinearize, expired, requested)
+                iterations = self._attempt(relinearize, expired, requested)
             except _StartAgain:
                 self._memory.free_directions = free_directions
+            else:
+                if self._withdraw_rescue:
+                    self._withdraw_rescue()
+                return iterations
 
     def _attempt(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
         staging = self._staging
@@ -127,11 +135,31 @@ class Passes:
                 visited = self._store.views()[1].visited_variables[: counters[AT.visited_variables]]
                 events = events_for(RELINEARIZE, visited.tolist())
             relinearize = FREE_MOVES | DUE
+        if self._control and self._control.net_rise:  # the watchdog of Chamberlain et al. (1982)
+            self._is_monotone = self.is_settled = True
+            raise self._start_again()
+        if not self.is_settled and self._control and self._control.has_shortened:
+            self._try_rescue()
         iterations = self._count
         if leave_last:
             events = self._departure_events(expired, requested)
             self._step(events, FREE_MOVES | DUE if requested else 0, can_repeat=False)
         return iterations
+
+    def _try_rescue(self) -> None:
+        """Start again from the batch minimiser's values, once, if the work was about as much."""
+        visited = self._store.counters[AT.visited_variables]
+        total = sum(len(family.slots) for family in self._store.families.values())
+        if self._has_tried_rescue or total > visited * self._count:
+            return
+        from factree.incremental.rescue import better_values
+
+        self._has_tried_rescue = True
+        if values := better_values(self._store):
+            again = self._start_again()
+            self._withdraw_rescue = self._staging.place_tentatively(values)
+            self.is_settled = True
+            raise again
 
     def _departure_events(self, expired: list[int], requested: list[int]) -> list[int]:
         self.departure = departure = plan_departure(self._store, expired, requested)
@@ -174,12 +202,10 @@ class Passes:
                 f"The step of {snapshot.key_of(store, counters[AT.culprit])} overflows. "
                 "Check the new factors' units and noise."
             )
-        if not counters[AT.misfits]:
+        if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
-        is_monotone = self._settings.method == "dog-leg"
-        self._control = self._control or StepControl(
-            store, self._tolerances, is_monotone=is_monotone
-        )
+        if self._control is None:
+            self._control = StepControl(store, self._tolerances, is_monotone=self._is_monotone)
         return self._control.settle(can_repeat=can_repeat)
 
     def _start_again(self) -> _StartAgain:
@@ -188,6 +214,11 @@ class Passes:
         return _StartAgain()
 
     def _recover(self, status: int) -> None:
+        if status == layout.NOT_FINITE and self._withdraw_rescue:
+            again = self._start_again()
+            self._withdraw_rescue()
+            self._withdraw_rescue = None
+            raise again
         if status == layout.NOT_FINITE:
             raise self._cure_factors_not_finite()
         again = self._start_again()
@@ -256,10 +287,14 @@ class Passes:
             count = observability.count_free_directions(store, may_refuse=is_first)
             self._free_directions[self._count] = count
         memory.free_directions = self._free_directions.get(self._count, memory.free_directions)
-        if held < memory.free_directions:
-            least_pivot = max(memory.least_pivot * _LEAST_PIVOT_RATIO, _FIRST_LEAST_PIVOT)
+        if not memory.free_directions:
+            least_pivot = 0.0
+        elif not memory.least_pivot:  # a floor of zero would believe a pivot that is only rounding
+            least_pivot = _HIGHEST_LEAST_PIVOT
         elif held > memory.free_directions:
-            least_pivot = memory.least_pivot / _LEAST_PIVOT_RATIO if memory.free_directions else 0.0
+            least_pivot = memory.least_pivot / _LEAST_PIVOT_RATIO
+        elif held < memory.free_directions:
+            least_pivot = min(memory.least_pivot * _LEAST_PIVOT_RATIO, _HIGHEST_LEAST_PIVOT)
         else:
             return
         if least_pivot != memory.least_pivot and self._searches < _MOST_SEARCHES:

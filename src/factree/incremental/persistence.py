@@ -13,12 +13,13 @@ from factree.core import table
 from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.core.rebuild import factors_from
-from factree.errors import FormatError, InvalidValueError
+from factree.errors import FormatError
 from factree.incremental import queries, snapshot, symmetry
+from factree.incremental.engine import Engine
 from factree.incremental.layout import FIXED, IS_DUE, IS_WAITING, MALFORMED, OK, UNMEASURED
 from factree.incremental.passes import Memory
 from factree.incremental.planting import plant
-from factree.incremental.smoother import Smoother
+from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging
 from factree.incremental.store import AT, Store
 from factree.incremental.window import IdRuns
@@ -71,11 +72,8 @@ def _tree_arrays(store: Store, cliques: Indices, places: list[Indices]) -> Array
     }
 
 
-def freeze(smoother: Smoother) -> tuple[Graph, Arrays, dict[str, Any]]:
+def freeze(engine: Engine) -> tuple[Graph, Arrays, dict[str, Any]]:
     """Variables are named by their place in the graph's families, and factors in its kinds."""
-    if not smoother.changes.is_empty():
-        raise InvalidValueError("The smoother has changes that wait. Call update() first.")
-    engine = smoother.engine
     store = engine.store
     order = list(engine.order)
     graph, variables, factors = snapshot.points_graph(
@@ -99,7 +97,7 @@ def freeze(smoother: Smoother) -> tuple[Graph, Arrays, dict[str, Any]]:
     numbers = {
         "settings": dataclasses.asdict(engine.settings),
         "state": dataclasses.asdict(engine.memory),
-        "lineage": smoother.lineage,
+        "lineage": engine.lineage,
         "newest": engine.window.newest if engine.window else 0.0,
         "families": [
             [name, live.shifts] for name, live in store.families.items() if name in graph.tables
@@ -116,10 +114,9 @@ def _require(holds: Any) -> None:
 
 
 def _stage_graph(
-    smoother: Smoother, problem: Problem, arrays: Arrays, numbers: dict[str, Any]
+    engine: Engine, problem: Problem, arrays: Arrays, numbers: dict[str, Any]
 ) -> tuple[Indices, Indices]:
     """Returns the slots of the problem's variables and of its factors."""
-    engine = smoother.engine
     store = engine.store
     order = arrays["creation_order"]
     _require(np.array_equal(np.sort(order), np.arange(len(problem.flags))))
@@ -156,9 +153,9 @@ def _stage_graph(
     return slots, np.array(list(staging.added.values()), np.int32)
 
 
-def _plant_tree(smoother: Smoother, arrays: Arrays, variables: Indices, factors: Indices) -> None:
-    store = smoother.engine.store
-    memory = smoother.engine.memory
+def _plant_tree(engine: Engine, arrays: Arrays, variables: Indices, factors: Indices) -> None:
+    store = engine.store
+    memory = engine.memory
     sizes = arrays["clique_sizes"].astype(np.int32)
     lists = arrays["clique_lists"]
     _require(sizes.shape[1:] == (4,) and (sizes >= 0).all() and sizes.sum() == len(lists))
@@ -220,9 +217,9 @@ def _from_version_1(numbers: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _complete_version_1(smoother: Smoother, variables: Indices) -> Indices:
+def _complete_version_1(engine: Engine, variables: Indices) -> Indices:
     """Its estimates were always a whole step away. Returns the variables that wait."""
-    store = smoother.engine.store
+    store = engine.store
     places = _places(store, variables)
     is_waiting = store.numbers[places["is_waiting"]] != 0
     dims = store.variables["dim"][variables]
@@ -232,18 +229,17 @@ def _complete_version_1(smoother: Smoother, variables: Indices) -> Indices:
     return variables.compress(is_waiting)
 
 
-def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Smoother:
+def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     is_version_1 = "state" not in numbers
     numbers = _from_version_1(numbers) if is_version_1 else numbers
-    smoother = Smoother(**numbers["settings"])
-    smoother.lineage = numbers["lineage"]
-    engine = smoother.engine
+    engine = Engine(Settings(**numbers["settings"]))
+    engine.lineage = numbers["lineage"]
     store = engine.store
     engine.memory = Memory(
         **{name: type(usual)(numbers["state"][name]) for name, usual in vars(Memory()).items()}
     )
     engine.departed = {name: IdRuns(map(int, runs)) for name, runs in numbers["departed"].items()}
-    variables, factors = _stage_graph(smoother, Problem.of(graph), arrays, numbers)
+    variables, factors = _stage_graph(engine, Problem.of(graph), arrays, numbers)
     if numbers["gauge"]:
         _restore_gauge(store, numbers["gauge"])
     places = _places(store, variables)
@@ -255,12 +251,12 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Smoother:
             else np.isfinite(arrays[name])
         )
         store.numbers[places[name]] = arrays[name]
-    _plant_tree(smoother, arrays, variables, factors)
+    _plant_tree(engine, arrays, variables, factors)
     due = variables[arrays["due"]]
     _require(len(np.unique(due)) == len(due))
     if is_version_1:
-        due = np.union1d(due, _complete_version_1(smoother, variables))
+        due = np.union1d(due, _complete_version_1(engine, variables))
     store.numbers[store.variables["block"][due] + IS_DUE] = 1.0
     store.due[: len(due)] = due
     store.counters[AT.due] = len(due)
-    return smoother
+    return engine

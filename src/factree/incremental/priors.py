@@ -22,6 +22,7 @@ from factree.runtime.native import call_on_row
 from factree.runtime.spans import tail, wide, window
 
 _MOST_FITS = 20
+_STRAY = 1e3  # times the others' squared motion
 _SQUARE = GENERATORS * GENERATORS
 
 
@@ -187,15 +188,21 @@ def _reset_frame(frame: Floats) -> None:
 
 @inline
 def _centre_frame(tree: Tree, prior: Any, frame: Floats) -> None:
-    """Turn about the first place in the prior, so that a far origin costs no digits."""
+    """Turn about the best known place in the prior. About a far one, turns look like shifts."""
     origins = origins_of(tree, prior)
+    diagonal = tail(tree.reals, layout.diagonal_at(prior))
+    most = -1.0
     for k in range(prior.separator_count):
         variable = tree.variables[separator(tree, prior)[k]]
         family = tree.families[variable.family]
-        if family.role == POINT and family.translation_size:
+        information = 0.0
+        for component in range(family.translation_size):
+            information += diagonal[component]
+        if family.role == POINT and family.translation_size and information > most:
+            most = information
             small.assign(window(frame, CENTRE, family.translation_size), tail(origins, 1))
-            return
         origins = tail(origins, 1 + variable.size)
+        diagonal = tail(diagonal, variable.dim)
 
 
 @subroutine
@@ -231,6 +238,32 @@ def _times_blocks(
         small.multiply(spare, blocks, own, (dim, dim, columns), 1)
         small.assign(own, spare)
         blocks = tail(blocks, dim * dim)
+
+
+@subroutine
+def _discount_strays(tree: Tree, prior: Any, scratch: _Restatement) -> None:
+    """Shrink the metric of each point that moved far more than the others, as a distant one can."""
+    weighted, rest = _cut(scratch.spare, len(scratch.remainder))
+    small.assign(weighted, scratch.remainder)
+    _times_blocks(tree, prior, scratch.metric, weighted, 1, rest)
+    count = reciprocals = 0.0  # for the harmonic mean of the squared motions, which ignores strays
+    for is_shrinking in range(2):
+        row = block = 0
+        for k in range(prior.separator_count):
+            variable = tree.variables[separator(tree, prior)[k]]
+            family = tree.families[variable.family]
+            dim = wide(variable.dim)
+            if family.role == POINT and not family.is_group:
+                square = 1 + small.inner(window(weighted, row, dim), tail(scratch.remainder, row))
+                if is_shrinking:
+                    share = min(_STRAY * count / reciprocals / square, 1.0)
+                    for at in range(block, block + dim * dim):
+                        scratch.metric[at] *= share * share
+                else:
+                    count += 1
+                    reciprocals += 1 / square
+            row += dim
+            block += dim * dim
 
 
 @subroutine
@@ -272,19 +305,19 @@ def _fit_gauge_motion(tree: Tree, prior: Any, scratch: _Restatement) -> bool:
     _evaluate_charts(tree, prior, scratch, 1)
     small.assign(scratch.origin_motions, scratch.motions)
     _fill_metric(tree, prior, scratch)
+    _evaluate_charts(tree, prior, scratch, 0)
+    _discount_strays(tree, prior, scratch)
     extent = _choose_basis(tree, prior, scratch)
     coordinates, rest = _cut(scratch.spare, GENERATORS)
     motion, rest = _cut(rest, GENERATORS)
     moved, rest = _cut(rest, len(scratch.frame))
     for _ in range(_MOST_FITS):
-        _evaluate_charts(tree, prior, scratch, 0)
         small.multiply(coordinates, scratch.remainder, scratch.fit, (1, count, GENERATORS), 0)
         if small.inner(coordinates, coordinates) < 1e-12 * extent:  # within a microradian
             break
         small.multiply(motion, scratch.basis, coordinates, (GENERATORS, GENERATORS, 1), 0)
         call_on_row(tree.state[0].gauge_code, scratch.frame, motion, motion, moved)
         small.assign(scratch.frame, moved)
-    else:
         _evaluate_charts(tree, prior, scratch, 0)
     weighted, rest = _cut(scratch.spare, count)
     small.assign(weighted, scratch.remainder)
@@ -389,13 +422,12 @@ def restated(tree: Tree, work: Work, old: Any) -> int:
     _load_source(tree, prior, scratch.matrix, scratch.spare)
     _reset_frame(scratch.frame)
     _centre_frame(tree, prior, scratch.frame)
-    has_gauge = has_gauge and _fit_gauge_motion(tree, prior, scratch)
-    if has_gauge:
-        _prepare_gauge_terms(scratch)
-    else:
+    if not (has_gauge and _fit_gauge_motion(tree, prior, scratch)):
         _reset_frame(scratch.frame)
         _centre_frame(tree, prior, scratch.frame)
         _evaluate_charts(tree, prior, scratch, 0)
+    if has_gauge:
+        _prepare_gauge_terms(scratch)
     _transform_rows(tree, prior, scratch, wide(has_gauge))
     if not prior.is_root_form:
         small.transpose(scratch.matrix, size)

@@ -1,7 +1,6 @@
 """The smoother that users drive."""
 
 import math
-import secrets
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -89,15 +88,22 @@ class Smoother:
             )
         )
         self.changes = Changes()
-        self.lineage = secrets.token_hex(8)
 
     def __repr__(self) -> str:
         return f"<Smoother of {self.variable_count:,} variables and {self.factor_count:,} factors>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        from factree.incremental.persistence import freeze, thaw
+    def __getstate__(self) -> tuple[Graph, dict[str, NDArray[Any]], dict[str, Any]]:
+        from factree.incremental.persistence import freeze
 
-        return thaw, freeze(self)
+        if not self.changes.is_empty():
+            raise InvalidValueError("The smoother has changes that wait. Call update() first.")
+        return freeze(self.engine)
+
+    def __setstate__(self, state: tuple[Graph, dict[str, NDArray[Any]], dict[str, Any]]) -> None:
+        from factree.incremental.persistence import thaw
+
+        self.engine = thaw(*state)
+        self.changes = Changes()
 
     def _stamps(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> list[float]:
         settings = self.engine.settings
@@ -208,14 +214,14 @@ class Smoother:
             serials = np.arange(first, first + len(factors))
             memory.serial += len(serials)
             self.changes.additions.append((factors, serials))
-            return LiveHandle(name, self.lineage, serials.reshape(factors.shape))
+            return LiveHandle(name, self.engine.lineage, serials.reshape(factors.shape))
         memory.serial += 1
         single = factors if type(factors) is SingleFactor else factors.singles()[0]
         self.changes.additions.append((single, first))
-        return LiveHandle(name, self.lineage, first)
+        return LiveHandle(name, self.engine.lineage, first)
 
     def _serials(self, handle: LiveHandle) -> NDArray[np.int64]:
-        if not isinstance(handle, LiveHandle) or handle.lineage != self.lineage:
+        if not isinstance(handle, LiveHandle) or handle.lineage != self.engine.lineage:
             raise HandleError("Expected a handle that this smoother's `add` returned.")
         return np.ravel(handle.serials)
 
@@ -364,7 +370,11 @@ class Smoother:
             (g.form.residual.name, np.sort(live["serial"][live["group"] == g.number]))
             for g in store.groups.values()
         )
-        return [LiveHandle(name, self.lineage, serials) for name, serials in found if len(serials)]
+        return [
+            LiveHandle(name, self.engine.lineage, serials)
+            for name, serials in found
+            if len(serials)
+        ]
 
     def is_determined(self, keys: Keys) -> Any:
         """False for each variable that waits, alone or with others, for more measurements."""

@@ -82,6 +82,22 @@ class Staging:
         self.placed.append(slot)
         self.events += SET, slot
 
+    def place_tentatively(self, values: list[tuple[LiveFamily, int, Floats]]) -> Callable[[], None]:
+        """Returns what takes that out of the changes again, and restores the guesses."""
+        event_count = len(self.events)
+        placed_count = len(self.placed)
+        undoing_count = len(self._undoing)
+        for change in values:
+            self.place(*change)
+
+        def withdraw() -> None:
+            del self.events[event_count : event_count + 2 * len(values)]
+            del self.placed[placed_count:]
+            while len(self._undoing) > undoing_count:
+                self._undoing.pop()()
+
+        return withdraw
+
     def set_values(self, values: dict[tuple[Variables, int], Any]) -> None:
         store = self.store
         moved = []

@@ -13,6 +13,7 @@ _ERROR = 0.1
 _MISFIT_ERROR = 0.3
 _CHANGE = 0.05
 _MISFIT_CHANGE = 0.15
+_UNCHECKED_STEP = 3.0  # standard deviations that a pose or point may move without a check
 _REFINED = 0.01  # times those, in an empty update
 _REPEAT_FROM = 5  # times a given threshold: a new factor's variable moved too far for one step
 _LEAST_STEP = 1e-11
@@ -20,19 +21,23 @@ _LEAST_STEP = 1e-11
 _LEAST_GAIN = 0.005  # the cost of a tenth of a standard deviation
 # Turning a trajectory is a curved valley: the cost rises first, and the next step repays that.
 _MOST_RISES = 3
+_HIGHEST_RISE = 1e12  # past it, rounding would hide whether it was repaid
 _MOST_IDLE_PASSES = 2
-_DAMPING_RATIO = 8.0
+_DAMPING_RATIO = 16.0
+_LEAST_DAMPING = 1e-24
 _MOST_DAMPING = 1e12
 
 
-def tolerances_for(settings: Settings, *, is_refining: bool) -> Tolerances:
+def tolerances_for(settings: Settings, *, is_refining: bool, strictness: float = 1.0) -> Tolerances:
+    """`strictness` divides those that decide what is due."""
     scale = _REFINED if is_refining else 1.0
     threshold = settings.relinearize_threshold
     return Tolerances(
         propagate=scale * settings.propagate_threshold,
-        error=scale * _ERROR,
+        error=scale * _ERROR / strictness,
         misfit_error=scale * _MISFIT_ERROR,
-        change=scale * _CHANGE,
+        change=scale * _CHANGE / strictness,
+        unchecked_step=_UNCHECKED_STEP / strictness,
         misfit_change=scale * _MISFIT_CHANGE,
         component=-1.0 if threshold is None else float(threshold),
         repeat=max(_REPEAT_FROM * (threshold or 0.0), _LEAST_STEP),
@@ -41,7 +46,10 @@ def tolerances_for(settings: Settings, *, is_refining: bool) -> Tolerances:
 
 
 class StepControl:
-    """For one update."""
+    """For one attempt at an update."""
+
+    has_shortened = False
+    net_rise = 0.0  # of the cost, by steps uphill that later ones have not yet repaid
 
     def __init__(self, store: Store, tolerances: Tolerances, *, is_monotone: bool) -> None:
         self._store = store
@@ -61,6 +69,7 @@ class StepControl:
     def _shorten(self, before: float, least_gain: float, tolerances: Tolerances) -> float:
         """Raise the damping until the step goes downhill, and while it helps. Returns the gain."""
         tree, work = self._store.views()
+        self.has_shortened = True
 
         def gain_at(damping: float) -> float:
             shortening.damp_steps(tree, work, damping)
@@ -71,7 +80,7 @@ class StepControl:
 
         best_gain = -math.inf
         best_damping = math.inf
-        damping = 1 / shortening.greatest_weakness(tree, work)
+        damping = max(1 / shortening.greatest_weakness(tree, work), _LEAST_DAMPING)
         while damping < _MOST_DAMPING:
             gain = gain_at(damping)
             if best_gain >= 0 and gain < best_gain + least_gain:
@@ -86,13 +95,12 @@ class StepControl:
         """Returns whether another pass is needed."""
         counters = self._store.counters
         tolerances = self._tolerances
-        least_gain = (
-            _LEAST_GAIN * (self._store.measures[AT.noise_scale] * tolerances.error / _ERROR) ** 2
-        )
+        least_gain = _LEAST_GAIN * self._store.measures[AT.noise_scale] ** 2
+        least_gain *= (tolerances.misfit_error / _MISFIT_ERROR) ** 2
         cost = self._refined_cost(self._assess(shortening.AS_LEFT), least_gain, tolerances)
         is_automatic = tolerances.component < 0
         repeats = bool(counters[AT.misfits] if is_automatic else counters[AT.is_unsettled])
-        if not counters[AT.misfits]:
+        if not (counters[AT.misfits] or self.net_rise):
             return repeats
         is_wild = counters[AT.wild_misfits] > 0
         before = self._assess(shortening.BEFORE)
@@ -102,11 +110,14 @@ class StepControl:
             # Whatever threshold was given, the factors that spoil the step must be renewed.
             tolerances = tolerances._replace(component=-1.0)
             self._assess(shortening.ANEW, tolerances)
-            if self._rises_left and can_repeat and not is_wild:
+            if self._rises_left and can_repeat and not is_wild and -gain < _HIGHEST_RISE:
                 self._rises_left -= 1
+                self.net_rise -= gain
                 return True
             gain = self._shorten(before, least_gain, tolerances)
             repeats = True
+        if self.net_rise:
+            self.net_rise = self.net_rise - gain if self.net_rise > gain + least_gain else 0.0
         if gain < least_gain and tolerances.component < 0:
             self._idle_passes_left -= 1
         return repeats and self._idle_passes_left >= 0

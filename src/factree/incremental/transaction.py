@@ -5,6 +5,7 @@ from factree.incremental.elimination import take_pieces
 from factree.incremental.layout import OK, Tree, Work
 from factree.incremental.model_check import Tolerances
 from factree.incremental.ordering import find_cliques
+from factree.incremental.substitution import substitute_back
 from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import direct, inline, kernel
@@ -67,7 +68,7 @@ def _run_pass(
     if state.status == OK and attach.make_cliques(tree, work, found):
         if any_leaves:
             _drop_leaving_from_due(tree)
-        attach.substitute_back(tree, work, tolerances)
+        substitute_back(tree, work, tolerances)
         model_check.check_steps(tree, work, tolerances, model_check.ALL_BUT_WILD)
 
 

@@ -97,7 +97,6 @@ def save(path: Path, item: object) -> None:
         kind = "solution"
         graph, arrays, numbers = _solution_parts(item)
     else:
-        from factree.incremental.persistence import freeze
         from factree.incremental.smoother import Smoother
 
         if not isinstance(item, Smoother):
@@ -105,7 +104,7 @@ def save(path: Path, item: object) -> None:
                 f"Only a graph, solution or smoother is saved, not {type(item).__name__}."
             )
         kind = "smoother"
-        graph, arrays, numbers = freeze(item)
+        graph, arrays, numbers = item.__getstate__()
     header = {"kind": kind, "graph": describe_graph(graph, arrays), f"{kind}_numbers": numbers}
     SAVED_FILE.write(path, header, arrays.items())
 
@@ -120,6 +119,8 @@ def load(path: Path, own: Iterable[Any]) -> Any:
             return graph
         if header["kind"] == "solution":
             return _solution_from(graph, arrays, header["solution_numbers"])
-        from factree.incremental.persistence import thaw
+        from factree.incremental.smoother import Smoother
 
-        return thaw(graph, arrays, header["smoother_numbers"])
+        smoother = Smoother()
+        smoother.__setstate__((graph, arrays, header["smoother_numbers"]))
+        return smoother
