@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
 from factree.core.graph import Graph, require_graph
-from factree.core.hypotheses import has_doubts
+from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Problem
 from factree.errors import InvalidValueError, within_memory
 from factree.runtime import host
@@ -105,7 +105,7 @@ def solve(
             graph, options, robust if isinstance(robust, str) else None, trusted
         )
     elif device != "cpu":
-        solution = _solve_on_device(graph, options, device)
+        solution = _solve_on_gpu(graph, options, device)
     else:
         solution = _solve_all_hypotheses(Problem.of(graph), options, solve_batch)
     graph.analysis = solution.analysis
@@ -114,7 +114,7 @@ def solve(
 
 def _solve_all_hypotheses(problem: Problem, options: "Options", solve: "Solver") -> "Solution":
     """By one call of `solve`, or with mixtures or switches by several."""
-    if not has_doubts(problem):
+    if not has_hypotheses(problem):
         return solve(problem, options)
     from factree.robust.mixtures import solve_by_alternation
 
@@ -140,16 +140,18 @@ def _solve_on_ranks(
         return solve_on_ranks(ranks, require_graph(graph), options, threads, file)
 
 
-def _solve_on_device(graph: Graph, options: "Options", device: str) -> "Solution":
+def _solve_on_gpu(graph: Graph, options: "Options", device: str) -> "Solution":
     if device not in get_args(Device):
         raise InvalidValueError(f"device must be cpu or cuda, not {device!r}.")
 
     from factree.backends.cuda.device import gpu
-    from factree.batch.backend import _solve_whole as solve_placed
+    from factree.batch.backend import solve_on_device
 
-    with gpu(options.linear_solver, options.ordering) as place:
+    with gpu(options.linear_solver, options.ordering) as make_solver:
         return _solve_all_hypotheses(
-            Problem.of(graph), options, lambda problem, own: solve_placed(problem, own, place)
+            Problem.of(graph),
+            options,
+            lambda problem, own: solve_on_device(problem, own, make_solver),
         )
 
 

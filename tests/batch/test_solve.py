@@ -9,8 +9,8 @@ from scipy.optimize import least_squares
 import factree as ft
 from factree import choices
 from factree.batch.solver_choice import LINEAR_SOLVERS
+from factree.nonlinear.linear_solver import Conditioning, LinearSolver, Step
 from factree.nonlinear.state import HostState
-from factree.nonlinear.system import Conditioning, LinearSolver, Step
 from tests.support.oracles import GROUPS, UNIT, Loop, finite_differences
 
 METHODS = ["levenberg-marquardt", "gauss-newton", "dog-leg"]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import factree as ft
-from factree.core.odometry import ranks_by_id
+from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Problem
 
 x = ft.Variables("x", ft.SE2)
@@ -54,7 +54,7 @@ def test_chains_and_rings_are_ordered_along_their_odometry_and_the_rest_by_id():
     graph = ft.Graph()
     graph.set(x[0:9], ft.SE2.identity())
     graph.add(ft.odometry(x[[8, 3, 5, 7, 1]], x[[0, 8, 1, 5, 7]], ft.SE2.identity(), noise=NOISE))
-    assert ranks_by_id(Problem.of(graph)).argsort().tolist() == [1, 5, 7, 2, 3, 8, 0, 4, 6]
+    assert trajectory_ranks(Problem.of(graph)).argsort().tolist() == [1, 5, 7, 2, 3, 8, 0, 4, 6]
 
 
 def test_odometry_is_saved_and_written_like_between(tmp_path):

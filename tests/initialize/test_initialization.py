@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 
 import factree as ft
-from factree.batch.backend import solve_placed
+from factree.batch.backend import solve_on_device
 from factree.batch.options import Options
 from factree.batch.solver_choice import schur_system
+from factree.core.problem import Problem
 from factree.initialize import starts
 from factree.initialize.start import Start
 from tests.support.oracles import GROUPS, UNIT, data_file
@@ -167,11 +168,11 @@ def test_a_trajectory_too_long_for_the_relaxation(dimensions, count, sigma):
 def test_a_descent_elsewhere_gets_the_same_second_start():
     """A Schur system stands in for a GPU's. The first start alone ends 60% too high."""
 
-    def place(problem, values, clock):
+    def make_solver(problem, values, clock):
         return schur_system(problem, "sparse-schur", values, 1, clock)[1]
 
     graph = ft.read(data_file("pose2/M3500c.g2o.gz"))
-    solution = solve_placed(graph, Options(), place)
+    solution = solve_on_device(Problem.of(graph), Options(), make_solver)
     assert solution.linear_solver == "sparse-schur"
     assert solution.cost == pytest.approx(ft.solve(graph).cost, rel=1e-3)
 

@@ -299,7 +299,7 @@ def test_bad_options_are_refused():
 def simulated(graph, in_fit):
     candidates = Candidates(Problem.of(graph), None)
     estimate = Estimate(candidates, Options())
-    system = estimate.sparse_system(candidates.part(in_fit))
+    system = estimate.sparse_solver(candidates.part(in_fit))
     estimate.descend(system)
     return system, Simulation(candidates).run(system, in_fit)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import factree as ft
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.noise import root_matrices
 from factree.core.problem import Problem
 from factree.core.rebuild import factors_from
@@ -43,7 +43,7 @@ class Spoiler:
         self.places = places(self.solution, self.graph)
         self.keys = self.graph.keys("pose")
         self.poses = self.solution[self.keys]
-        (link,) = links_of(Problem.of(self.graph))
+        (link,) = between_factors_of(Problem.of(self.graph))
         ids = link.batch.families[0].table.ids
         a, b = (self.keys.ids.searchsorted(ids[ends]) for ends in (link.a, link.b))
         self._closures = factors_from(link.batch).take(np.flatnonzero(abs(a - b) > 1))

@@ -7,7 +7,7 @@ from scipy.linalg import expm
 import factree as ft
 from factree.core.problem import Problem
 from factree.linear.records import run_records
-from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
+from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
 from factree.nonlinear.timing import Stopwatch
 from tests.support.places import DATA
 
@@ -88,7 +88,7 @@ def compiled_record(kind, values, variable_count, noise=UNIT, loss=None):
         graph.set(keys[-1], value)
     graph.add(kind(*keys, *values[variable_count:], noise=noise, loss=loss))
     problem = Problem.of(graph)
-    system = SparseSystem(problem, analyze_problem(problem, 1), problem.values, Stopwatch(""))
+    system = SparseSolver(problem, analyze_problem(problem, 1), problem.values, Stopwatch(""))
     cost = system.linearize()
     records = system.cholesky.records
     size = sum(key.family.space.dim for key in keys) + 1

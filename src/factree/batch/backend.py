@@ -1,21 +1,19 @@
 """A batch solve that descends on a device, such as a GPU. Its starts are still found here."""
 
-import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
 from factree.batch.options import Options
 from factree.batch.search import Search, Setup, SparseSearch
 from factree.batch.solution import Solution
-from factree.batch.solver import run, solve_batch
+from factree.batch.solver import run
 from factree.batch.solver_choice import sparse_solver
-from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.initialize.starts import guess_is_close, pose_chains
 from factree.nonlinear.components import Pieces
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent, Outcome
 from factree.nonlinear.point_detection import has_many_points
-from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
@@ -55,13 +53,8 @@ class _DeviceSearchWithStarts(SparseSearch):
         return outcome
 
 
-def solve_placed(graph: Graph, options: Options, make_solver: MakeSolver) -> Solution:
+def solve_on_device(problem: Problem, options: Options, make_solver: MakeSolver) -> Solution:
     """`make_solver` makes a linear solver on the device, for a descent from some values."""
-    solve = functools.partial(_solve_whole, make_solver=make_solver)
-    return solve_batch(Problem.of(graph), options, solve)
-
-
-def _solve_whole(problem: Problem, options: Options, make_solver: MakeSolver) -> Solution:
     setup = Setup.of(problem, options, Stopwatch("initialize"))
     avoids_factorization = options.linear_solver != "auto" or has_many_points(problem)
     needs_starts = bool(pose_chains(setup.chains)) and not (

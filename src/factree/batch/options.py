@@ -6,13 +6,11 @@ from typing import NamedTuple
 
 from factree.batch.solver_choice import LINEAR_SOLVERS
 from factree.core.ordering import OrderingLike
-from factree.core.problem import Problem
 from factree.errors import InvalidValueError
 from factree.nonlinear.convergence import SUFFICIENT_TOLERANCE
 from factree.nonlinear.minimizer import Iteration
-from factree.nonlinear.sparse_system import Analysis
+from factree.nonlinear.sparse_solver import Analysis
 from factree.nonlinear.strategies import METHODS
-from factree.runtime.arrays import Floats
 
 
 class Options(NamedTuple):
@@ -26,8 +24,6 @@ class Options(NamedTuple):
     tolerance: float | None = None
     callback: Callable[[Iteration], object] | None = None
     threads: int = 1
-    agree: Callable[[Problem, int], Floats] = lambda problem, _threads: problem.values
-    """Finds the values on which most mixtures and switchable factors agree."""
     earlier: Analysis | None = None
     """That of the graph's last solve, which serves again if only numbers have changed."""
 

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 from factree.batch.options import Options
 from factree.batch.solver_choice import Request, choose_solver
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.problem import Problem
 from factree.initialize.alignment import Alignment
 from factree.initialize.guesses import Chains, chains_of, complete
 from factree.initialize.starts import Starts
 from factree.nonlinear.components import Pieces
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent, Outcome
-from factree.nonlinear.sparse_system import Analysis, SparseSystem
-from factree.nonlinear.system import LinearSolver
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
@@ -25,7 +25,7 @@ class Setup(NamedTuple):
 
     @classmethod
     def of(cls, problem: Problem, options: Options, clock: Stopwatch) -> "Setup":
-        chains = chains_of(problem, links_of(problem)) if options.initialize else None
+        chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
         guess = complete(problem, chains)
         clock.start("analyze")
         return cls(problem, chains or [], guess, clock)
@@ -81,7 +81,7 @@ class Search:
 class SparseSearch(Search):
     """Descents on the whole graph's factorisation, from as many starts as it takes."""
 
-    def __init__(self, solver: SparseSystem, chains: list[Chains], options: Options) -> None:
+    def __init__(self, solver: SparseSolver, chains: list[Chains], options: Options) -> None:
         pieces = Pieces(solver.problem)
         super().__init__(solver, pieces, options._replace(callback=None, earlier=None))
         self.sparse = solver
@@ -106,6 +106,6 @@ class SparseSearch(Search):
 
 def choose_search(setup: Setup, options: Options) -> Search:
     solver = choose_solver(setup.request(options), setup.chains)
-    if isinstance(solver, SparseSystem):
+    if isinstance(solver, SparseSolver):
         return SparseSearch(solver, setup.chains, options)
     return Search(solver, Pieces(setup.problem), options)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.batch.active_factors import measurements
+from factree.batch.measurements import measurements
 from factree.core.graph import Graph, read_values, require_graph
 from factree.core.group import Handle, require_handle
 from factree.core.hypotheses import decided
@@ -31,7 +31,7 @@ from factree.nonlinear.chi_square import (
 )
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Iteration
-from factree.nonlinear.sparse_system import Analysis, analyze_problem
+from factree.nonlinear.sparse_solver import Analysis, analyze_problem
 from factree.runtime.arrays import Floats, Mask
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """A batch solve in three parts: find a guess, set up a search from it, and run that."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import numpy as np
 
@@ -11,15 +11,14 @@ from factree.batch.options import Options
 from factree.batch.search import Search, Setup, SparseSearch, choose_search
 from factree.batch.solution import Solution
 from factree.batch.verdict import criterion_for, find_optimum
-from factree.core.hypotheses import has_doubts
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import Interrupted
 from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent, Outcome
 from factree.nonlinear.point_detection import has_many_points
 from factree.nonlinear.strategies import METHODS, GaussNewton
-from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 
 
@@ -93,7 +92,8 @@ def _solve_tiny(
     return solution
 
 
-def _solve_whole(problem: Problem, options: Options) -> Solution:
+def solve_batch(problem: Problem, options: Options) -> Solution:
+    """Mixtures and switchable factors are solved as ordinary ones; `robust` alternates."""
     return solve_near_cameras(problem, options, _solve_in_place)
 
 
@@ -103,16 +103,3 @@ def _solve_in_place(problem: Problem, options: Options) -> Solution:
         return _solve_tiny(problem, pattern, options, clock)
     setup = Setup.of(problem, options, clock)
     return run(choose_search(setup, options), setup, options)
-
-
-def solve_batch(
-    problem: Problem,
-    options: Options,
-    solve: Callable[[Problem, Options], Solution] = _solve_whole,
-) -> Solution:
-    """By one call of `solve`, or with mixtures or switches by several."""
-    if not has_doubts(problem):
-        return solve(problem, options)
-    from factree.batch.alternation import solve_in_rounds
-
-    return solve_in_rounds(problem, options, solve)

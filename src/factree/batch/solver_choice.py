@@ -8,9 +8,9 @@ from factree.core.problem import Problem
 from factree.errors import InvalidValueError
 from factree.initialize.guesses import Chains
 from factree.initialize.starts import guess_is_close
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.point_detection import has_many_points as has_many_points
-from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
-from factree.nonlinear.system import LinearSolver
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver, analyze_problem
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
@@ -34,11 +34,11 @@ class Request(NamedTuple):
         return not (isinstance(self.ordering, str) and self.ordering == "auto")
 
 
-def sparse_solver(request: Request) -> SparseSystem:
+def sparse_solver(request: Request) -> SparseSolver:
     problem = request.problem
     analysis = analyze_problem(problem, request.threads, request.earlier, request.ordering)
     request.clock.start("compile")
-    return SparseSystem(problem, analysis, request.values, request.clock, None, request.name)
+    return SparseSolver(problem, analysis, request.values, request.clock, None, request.name)
 
 
 def schur_solver(request: Request) -> LinearSolver:

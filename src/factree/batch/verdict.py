@@ -13,6 +13,7 @@ from factree.linear.schur.processes import ALONE
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.convergence import Criterion
 from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import (
     BLOCKED,
     CONVERGED,
@@ -21,8 +22,7 @@ from factree.nonlinear.minimizer import (
     Outcome,
     out_of_iterations,
 )
-from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
-from factree.nonlinear.system import LinearSolver
+from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
 
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
 
@@ -138,7 +138,7 @@ def _check_by_qr(
     """Normal equations cannot tell a free direction from one that is lost in their rounding."""
     problem = search.pieces.problem
     analysis = analyze_problem(problem, search.options.threads, search.analysis)
-    solver = SparseSystem(problem, analysis, search.values(), search.solver.state.clock, None, "qr")
+    solver = SparseSolver(problem, analysis, search.values(), search.solver.state.clock, None, "qr")
     criterion = descent.criterion
     check = Descent(descent.method, criterion.sufficient())
     if check.run(solver, _CHECK_ITERATIONS) == BLOCKED and outcome != CONVERGED:

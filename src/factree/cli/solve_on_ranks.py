@@ -17,7 +17,7 @@ from factree.cli import summary
 from factree.cli.options import NOT_CONVERGED, check_apart, check_output, check_place
 from factree.core.graph import Graph
 from factree.errors import FactreeError
-from factree.io.bal import POINT
+from factree.io.bundle import POINT
 from factree.io.mpi.formats import choose_common_format
 
 

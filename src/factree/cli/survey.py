@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 
 import factree as ft
-from factree.batch.active_factors import measurements
+from factree.batch.measurements import measurements
 from factree.core.graph import counts
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE

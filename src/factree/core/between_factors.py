@@ -50,10 +50,10 @@ def _measurement_slot(residual: Residual) -> int | None:
     return slot if is_complete and _vanishes_when_consistent(residual, slot, group) else None
 
 
-class Link(NamedTuple):
+class BetweenFactors(NamedTuple):
     """A batch whose factors say that b is near a @ measured, or a + measured."""
 
-    run: int  # its place among the problem's batches
+    batch_index: int  # in `Problem.batches`
     batch: Batch
     space: Space
     slot: int  # of the measurement
@@ -61,11 +61,11 @@ class Link(NamedTuple):
     b: Indices
 
 
-def links_of(problem: Problem) -> list[Link]:
-    links = []
-    for run, batch in enumerate(problem.batches):
+def between_factors_of(problem: Problem) -> list[BetweenFactors]:
+    found = []
+    for index, batch in enumerate(problem.batches):
         slot = batch.form.residual.derived(_measurement_slot)
         if slot is not None:
             a, b = batch.members()
-            links.append(Link(run, batch, batch.variables[0][0].space, slot, a, b))
-    return links
+            found.append(BetweenFactors(index, batch, batch.variables[0][0].space, slot, a, b))
+    return found

@@ -37,7 +37,7 @@ MOST_DENSE_UNKNOWNS = 20_000
 # A factor's shape, as its code reads it: these four numbers, then four for each variable.
 _ARITY, _HEIGHT, _WIDTH, _SCRATCH = range(4)
 _DIM, _ORIGIN, _CODE, _FRAME_DIM = range(4)
-_COST, _RESIDUAL, _JACOBIAN = range(3)
+_COST, _WEIGHT, _RESIDUAL, _JACOBIAN = range(4)
 
 
 def coordinates_program(space: Space, shift: bool, frame: tuple[Space, bool] | None) -> Program:
@@ -83,7 +83,9 @@ def coordinate_slopes(
         origins = getattr(seen, "params", seen)
         width = width + frame[0].space.dim
     rows = np.empty((len(values), space.dim * (width + 1)))
-    code = coordinates_kernel(space, family.shifts, frame and (frame[0].space, frame[0].shifts))
+    code = coordinates_kernel(
+        space, family.in_world_axes, frame and (frame[0].space, frame[0].in_world_axes)
+    )
     arrays = values, origins, values if frame is None else frame[1], rows
     Launch().add(code, [Port(np.ascontiguousarray(array)) for array in arrays], len(values)).run()
     return origins, rows.reshape(len(values), space.dim, width + 1)[..., :-1]
@@ -137,6 +139,9 @@ def _evaluate(address: int, begin: int, end: int, mode: int) -> None:
         matrix = doubles_at(_address(table, arity + 2, row), height * width)
         weight = doubles_at(_address(table, arity + 3, row), 1)[0]
         out = doubles_at(_address(table, arity + 4, row), height * width)
+        if mode == _WEIGHT:  # it has no loss
+            out[0] = weight
+            continue
         for at in range(height * width if mode == _JACOBIAN else 0):
             out[at] = 0.0
         first = 0
@@ -182,6 +187,11 @@ def _costs(table: int, begin: int, end: int) -> None:
 
 
 @addressable
+def _weights(table: int, begin: int, end: int) -> None:
+    _evaluate(table, begin, end, _WEIGHT)
+
+
+@addressable
 def _residuals(table: int, begin: int, end: int) -> None:
     _evaluate(table, begin, end, _RESIDUAL)
 
@@ -215,7 +225,13 @@ class DenseResidual(Residual):
     def compile(
         self, diagonal_noise: bool, loss: Any, output: Output, shifts: tuple[bool, ...]
     ) -> Compiled:
-        code = {"cost": _costs, "jacobian": _jacobians}.get(output, _residuals)
+        code = {
+            "cost": _costs,
+            "weight": _weights,
+            "residual": _residuals,
+            "whitened": _residuals,
+            "jacobian": _jacobians,
+        }[output]
         return Compiled(code(), 0)
 
     def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.factor import Factors, SingleFactor, require_factors
+from factree.core.file_source import FileSource
 from factree.core.group import FactorGroup, GroupKey, Handle, require_handle
 from factree.core.table import FIXED, HAS_VALUE, VariableTable
 from factree.core.variables import Keys, Variables, require_keys
@@ -40,7 +41,7 @@ class Graph:
         self.groups: dict[GroupKey, FactorGroup] = {}
         self.notes: list[str] = []
         """What a reader chose or assumed."""
-        self.source: Any = None  # what a writer needs of the file that was read
+        self.source: FileSource | None = None
         self.analysis: Any = None  # kept by the solver for the next solve
 
     @property

@@ -100,7 +100,7 @@ def hypotheses_of(batch: Batch) -> Hypotheses:
     return Hypotheses(batch) if plain is None else _Switched(batch, plain)
 
 
-def has_doubts(problem: Problem) -> bool:
+def has_hypotheses(problem: Problem) -> bool:
     """Whether it has mixtures or switchable factors."""
     return any(map(is_wrapped, problem.batches))
 

@@ -37,7 +37,7 @@ def _along_chains(by_id: Indices, earlier: Indices, later: Indices) -> Indices:
     return np.lexsort([depths, np.argsort(by_id)[starts][chains]]).astype(np.int32)
 
 
-def ranks_by_id(problem: Problem) -> Indices:
+def trajectory_ranks(problem: Problem) -> Indices:
     """Each variable's position along its trajectory. Different families are far apart."""
     declared = [b for b in plain_batches(problem.batches) if b.form.residual.kind.is_odometry]
     ranks = np.empty(len(problem.flags), np.int32)

@@ -43,7 +43,7 @@ class Family:
         return count
 
     @property
-    def shifts(self) -> bool:
+    def in_world_axes(self) -> bool:
         """Whether steps are along the world's axes, as holding single components needs."""
         return self.held is not None and self.space.has_world_axes
 
@@ -86,12 +86,12 @@ class Batch:
             Port(column) if family is None else Port(family.rows_in(values), next(variables)[1])
             for family, column in zip((*self.families, None, None), self.columns, strict=False)
         ]
-        shifts = tuple(family.shifts for family, _ in self.variables)
+        shifts = tuple(family.in_world_axes for family, _ in self.variables)
         return self.form.residual.input_ports([*ports, Port(self.weights)], shifts)
 
     def kernel(self, output: Output) -> Compiled:
         moving = output in ("jacobian", "hessian")
-        return self.form.kernel(output, tuple(f.shifts for f, _ in self.variables if moving))
+        return self.form.kernel(output, tuple(f.in_world_axes for f, _ in self.variables if moving))
 
     def evaluate(self, values: Floats, output: Output) -> Floats:
         """A row for each factor: its cost, its loss's weight, or its (whitened) residual."""

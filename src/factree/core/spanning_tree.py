@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.hypotheses import (
     certain_batches,
     factor_slices,
@@ -13,6 +13,7 @@ from factree.core.hypotheses import (
     with_batches,
     wrapped_hypotheses,
 )
+from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Batch, Problem
 from factree.runtime.arrays import Floats, Indices
 
@@ -47,26 +48,29 @@ def _kruskal(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp
     return np.array(chosen, np.intp)
 
 
-class Backbone:
+class SpanningTree:
     """A spanning tree of the components that certain relative poses form.
 
-    Its edges are hypotheses. Those between close ids are preferred, as they are likely odometry.
+    Its edges are hypotheses. Those between poses that are close along the trajectory are
+    preferred, as they are likely odometry.
     """
 
     def __init__(self, problem: Problem) -> None:
         hypotheses = list(_ranked_hypotheses(problem))
-        self._links = links = links_of(with_batches(problem, (batch for batch, _ in hypotheses)))
-        linked = {link.run for link in links}
+        self._links = links = between_factors_of(
+            with_batches(problem, (batch for batch, _ in hypotheses))
+        )
+        linked = {link.batch_index for link in links}
         self._problem = problem
-        self._others = [batch for run, (batch, _) in enumerate(hypotheses) if run not in linked]
-        certain = links_of(with_batches(problem, certain_batches(problem)))
+        self._others = [batch for k, (batch, _) in enumerate(hypotheses) if k not in linked]
+        certain = between_factors_of(with_batches(problem, certain_batches(problem)))
         parts = parts_of(problem, (link.batch for link in certain))
         empty = np.empty(0, np.int32)
         a = np.concatenate([empty, *(link.a for link in links)])
         b = np.concatenate([empty, *(link.b for link in links)])
-        keys = np.concatenate([empty, *(hypotheses[link.run][1] for link in links)])
-        ids = np.concatenate([f.table.ids[: f.count] for f in problem.families.values()])
-        order = np.lexsort([keys, np.maximum(ids[a], ids[b]) - np.minimum(ids[a], ids[b])])
+        keys = np.concatenate([empty, *(hypotheses[link.batch_index][1] for link in links)])
+        ranks = trajectory_ranks(problem)
+        order = np.lexsort([keys, abs(ranks[a] - ranks[b])])
         self._ends = parts[a], parts[b]
         self._order = order[np.not_equal(*self._ends)[order]]
 

@@ -100,7 +100,7 @@ class VariableIndex:
         family, rows = self.problem.locate(keys)
         return (
             world_to_body(family.space, family.rows_in(self.problem.values)[rows])
-            if family.shifts
+            if family.in_world_axes
             else None
         )
 

@@ -76,7 +76,7 @@ def _priors(
     if not is_relative.all():
         blocks = [
             part @ np.linalg.inv(coordinate_slopes(family, value, None)[1])
-            if family.shifts
+            if family.in_world_axes
             else part
             for family, value, part in zip(families, values, parts, strict=False)
         ]

@@ -43,7 +43,11 @@ def learn_gauge(store: Store, factors: list[int]) -> None:
         if len(rows) and group.form.residual.is_traced:
             row = int(rows[0])
             variables = [
-                (f.family, f.shifts, snapshot.block_columns(store, [slot], 0, f.space.size)[0])
+                (
+                    f.family,
+                    f.in_world_axes,
+                    snapshot.block_columns(store, [slot], 0, f.space.size)[0],
+                )
                 for f, slot in zip(group.families, group.members[row].tolist(), strict=True)
             ]
             gauge.examine(variables, functools.partial(group.jacobians_at, row))

@@ -100,7 +100,9 @@ def freeze(engine: Engine) -> tuple[Graph, Arrays, dict[str, Any]]:
         "lineage": engine.lineage,
         "newest": engine.window.newest if engine.window else 0.0,
         "families": [
-            [name, live.shifts] for name, live in store.families.items() if name in graph.tables
+            [name, live.in_world_axes]
+            for name, live in store.families.items()
+            if name in graph.tables
         ],
         "departed": {name: list(runs.bounds) for name, runs in engine.departed.items()},
         "gauge": gauge and {**vars(gauge), "axes": gauge.axes.tolist()},
@@ -120,8 +122,8 @@ def _stage_graph(
     store = engine.store
     order = arrays["creation_order"]
     _require(np.array_equal(np.sort(order), np.arange(len(problem.flags))))
-    for name, shifts in numbers["families"]:
-        store.family_for(problem.families[name].table.family).shifts = bool(shifts)
+    for name, in_world_axes in numbers["families"]:
+        store.family_for(problem.families[name].table.family).in_world_axes = bool(in_world_axes)
     staging = Staging(store, {})
     starts = problem.first_numbers if problem.families else order
     staging.set_values(

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.factor import Factors
 from factree.core.graph import Graph
 from factree.core.hypotheses import plain_batches, with_batches
@@ -38,7 +38,7 @@ class Moment(NamedTuple):
 def _odometry(problem: Problem, time: list[int]) -> dict[int, tuple[int, Any]]:
     """For each pose, the latest earlier one that it is measured from, and the motion from there."""
     found: dict[int, tuple[int, Any]] = {}
-    for link in links_of(with_batches(problem, plain_batches(problem.batches))):
+    for link in between_factors_of(with_batches(problem, plain_batches(problem.batches))):
         rows = np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, link.space.size))
         for a, b, row in zip(link.a.tolist(), link.b.tolist(), rows, strict=True):
             earlier, later = (a, b) if time[a] < time[b] else (b, a)

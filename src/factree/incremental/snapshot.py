@@ -143,7 +143,7 @@ def _add_priors(graph: Graph, store: Store, priors: Indices, slots: Indices) -> 
         first = 0
         for slot, dim in zip(given.tolist(), sizes, strict=True):
             family = families[store.variables["family"][slot]]
-            if family.shifts and not problem.families[family.family.name].shifts:
+            if family.in_world_axes and not problem.families[family.family.name].in_world_axes:
                 rows[:, first : first + dim] @= _body_to_world(store, family, slot)
             first += dim
         blocks = Blocks(number[given][np.newaxis], sizes, rows[np.newaxis])
@@ -170,7 +170,7 @@ def _plain_prior(store: Store, index: int) -> Factors:
     for slot in given:
         family = families[store.variables["family"][slot]]
         origins.append(block_columns(store, [slot], 0, family.space.size)[0])
-        if family.shifts:
+        if family.in_world_axes:
             rows[:, first : first + family.space.dim] @= _body_to_world(store, family, slot)
         first += family.space.dim
     return dense_factors([key_of(store, slot) for slot in given], np.concatenate(origins), rows)

@@ -121,18 +121,18 @@ class Staging:
             self.place(family, slot, value)
         self._undoing.append(lambda: self._restore_body_axes(family))
         self.store.invalidate()
-        family.shifts = True
+        family.in_world_axes = True
 
     def _restore_body_axes(self, family: LiveFamily) -> None:
         self.store.invalidate()
-        family.shifts = False
+        family.in_world_axes = False
         self._needs_linearizing = True
 
     def hold(self, holds: list[Hold]) -> None:
         for keys, components, is_held in holds:
             family = self.store.family_for(keys.family)
             slots = self.slots_of(keys)
-            if components is not None and family.space.has_world_axes and not family.shifts:
+            if components is not None and family.space.has_world_axes and not family.in_world_axes:
                 self._use_world_axes(family)
             for slot in slots:
                 start = self.store.blocks[slot] + family.holds

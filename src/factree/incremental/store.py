@@ -74,7 +74,7 @@ class LiveFamily:
         self.space = space = family.space
         self.slots: dict[int, int] = {}  # by id
         self.free: list[int] = []
-        self.shifts = False  # as `Family.shifts`
+        self.in_world_axes = False  # as in `Family`
         shape = SimpleNamespace(block=0, size=space.size, dim=space.dim)
 
         def offset(place: Any) -> int:
@@ -122,8 +122,8 @@ class LiveGroup:
         self.members_row = _packing(f"{len(families)}i")
 
     @property
-    def shifts(self) -> tuple[bool, ...]:
-        return tuple(family.shifts for family in self.families)
+    def in_world_axes(self) -> tuple[bool, ...]:
+        return tuple(family.in_world_axes for family in self.families)
 
     def grow(self, least: int) -> None:
         old = len(self.data)
@@ -144,7 +144,7 @@ class LiveGroup:
         ports = dict(zip(self.data_slots, map(Port, data), strict=True))
         ports.update(zip(self.form.residual.variable_slots, variables, strict=True))
         ordered = [*map(ports.__getitem__, sorted(ports)), Port(np.ones((1, 1)))]
-        return self.form.residual.input_ports(ordered, self.shifts)
+        return self.form.residual.input_ports(ordered, self.in_world_axes)
 
     def ports(self, numbers: Floats, *, at_estimates: bool) -> list[Port]:
         variables = [
@@ -161,7 +161,7 @@ class LiveGroup:
         ports = self._input_ports([*data, np.full((1, 1), _UNLIMITED_SCALE)], variables)
         jacobians = np.empty((count, self.jacobians.shape[1]))
         ports += Port(jacobians), Port(np.empty((count, 1)))
-        Launch().add(self.form.kernel("jacobian", self.shifts), ports, count).run()
+        Launch().add(self.form.kernel("jacobian", self.in_world_axes), ports, count).run()
         return jacobians.reshape(count, self.form.residual.size, -1)[..., :-1]
 
 
@@ -372,18 +372,26 @@ class Store:
         role = self.gauge.roles.get(family.family.name, symmetry.STAYS) if self.gauge else 0
         chart_code = 0
         if self.gauge and family.has_local and (space.manifold or role != symmetry.STAYS):
-            chart_code = symmetry.chart_kernel(space, role, family.shifts).address
+            chart_code = symmetry.chart_kernel(space, role, family.in_world_axes).address
         ports = [Port(self.numbers[at:]) for at in (0, family.applied, family.estimate)]
-        call = self._call(_estimate_kernel(space, family.shifts), ports, len(self.variables))
+        call = self._call(_estimate_kernel(space, family.in_world_axes), ports, len(self.variables))
         is_group = issubclass(space.manifold or object, LieGroup)
         lengths = symmetry.translation_size(space)
-        return *call, chart_code, role, lengths, space.manifold is None, is_group, family.shifts
+        return (
+            *call,
+            chart_code,
+            role,
+            lengths,
+            space.manifold is None,
+            is_group,
+            family.in_world_axes,
+        )
 
     def _describe_group(self, group: LiveGroup, *, at_estimates: bool) -> tuple[int, ...]:
         jacobians = np.empty_like(group.jacobians) if at_estimates else group.jacobians
         costs = np.empty((len(jacobians), 1))
         ports = group.ports(self.numbers, at_estimates=at_estimates)
-        code = group.form.kernel("jacobian", group.shifts)
+        code = group.form.kernel("jacobian", group.in_world_axes)
         call = self._call(code, [*ports, Port(jacobians), Port(costs)], len(jacobians))
         return *call, group.members.ctypes.data, jacobians.ctypes.data, costs.ctypes.data
 

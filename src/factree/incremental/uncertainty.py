@@ -70,7 +70,7 @@ def joint_in_frame(
     for family, slots in members:
         dim = family.space.dim
         # Poses that moved together since they were linearised took their own axes with them.
-        at = 0 if family.shifts else family.estimate
+        at = 0 if family.in_world_axes else family.estimate
         values = snapshot.block_columns(store, slots, at, family.space.size)
         changes = to_frame(family, values, frame)
         for index, change in enumerate(() if changes is None else changes):
@@ -106,7 +106,7 @@ def squared_distances(
         singles = [
             (families[store.variables["family"][slot]], [slot]) for slot in distinct.tolist()
         ]
-        has_axes = any(family.shifts for family, _ in members)
+        has_axes = any(family.in_world_axes for family, _ in members)
         covariance = (
             joint_in_frame(store, singles, "body") if has_axes else joint(store, distinct.tolist())
         )

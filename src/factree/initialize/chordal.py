@@ -16,7 +16,7 @@ from factree.autodiff.expr import Tape, Term
 from factree.autodiff.launch import Compiled, Launch, Port, compile_program
 from factree.autodiff.program import Program
 from factree.autodiff.scalars import atan2, sqrt
-from factree.core.between_factors import Link
+from factree.core.between_factors import BetweenFactors
 from factree.core.residual import Residual, square_rows, whiten
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import dot
@@ -30,7 +30,7 @@ from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.records import record_shapes, run_records
 from factree.nonlinear.chi_square import redundancy
 from factree.nonlinear.minimizer import Descent
-from factree.nonlinear.sparse_system import SparseSystem
+from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import NONE, Floats
 
 # The size of the translation, for each group that can be relaxed.
@@ -104,7 +104,9 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
     return compile_program(Program(8, [square_rows(rows)], frozenset(range(4))))
 
 
-def _record_ports(link: Link, values: Floats, anchor_flags: Floats, weighing: Launch) -> list[Port]:
+def _record_ports(
+    link: BetweenFactors, values: Floats, anchor_flags: Floats, weighing: Launch
+) -> list[Port]:
     """A robust loss keeps the weight that it gives at `values` when `weighing` runs, so that a
     false loop closure which it rejects does not bend the start."""
     batch = link.batch
@@ -162,7 +164,7 @@ def _angle_kernel(space: Space) -> Compiled:
 class RotationError:
     """The angles between measured rotations and those that the array `values` gives."""
 
-    def __init__(self, link: Link, values: Floats) -> None:
+    def __init__(self, link: BetweenFactors, values: Floats) -> None:
         batch = link.batch
         self.link = link
         self._squares = np.empty(batch.count)
@@ -178,7 +180,7 @@ class RotationError:
 class _ChordalProblem:
     """The two linear problems of one group of poses."""
 
-    def __init__(self, solver: SparseSystem, chain: Chains) -> None:
+    def __init__(self, solver: SparseSolver, chain: Chains) -> None:
         anchors = chain.anchors()
         values = solver.state.trial
         problem = solver.problem
@@ -192,7 +194,7 @@ class _ChordalProblem:
         is_linked[chain.a] = is_linked[chain.b] = True
         runs: list[tuple[int, tuple[int, ...]]] = [(batch.count, ()) for batch in problem.batches]
         for link in chain.links:
-            runs[link.run] = link.batch.count, (size, size)
+            runs[link.batch_index] = link.batch.count, (size, size)
         sizes = is_linked[structure.numbers != NONE] * np.int32(size)
         symbolic = analyze(cliques, structure.factors, sizes, record_shapes(runs, sides), threads)
         cholesky = Cholesky(symbolic, solver.cholesky.memory)
@@ -216,7 +218,7 @@ class _ChordalProblem:
             for link, ports in zip(chain.links, inputs, strict=True):
                 residual, is_diagonal, _ = link.batch.form
                 code = _record_kernel(chain.space, residual.size, is_diagonal, rotations)
-                own = Port(run_records(symbolic.shapes, cholesky.records.values, link.run))
+                own = Port(run_records(symbolic.shapes, cholesky.records.values, link.batch_index))
                 recording.add(code, [*ports, own], link.batch.count)
             for family in problem.families.values():
                 if family.space == chain.space:

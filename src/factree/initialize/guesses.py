@@ -10,12 +10,12 @@ import numpy as np
 from factree.autodiff.expr import Tape, Term, where
 from factree.autodiff.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.autodiff.program import Program
-from factree.core.between_factors import Link, links_of
-from factree.core.hypotheses import has_doubts
-from factree.core.odometry import ranks_by_id
+from factree.core.between_factors import BetweenFactors, between_factors_of
+from factree.core.hypotheses import has_hypotheses
+from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Batch, Family, Problem
 from factree.core.residual import Residual, call_traced, flatten
-from factree.core.spanning_tree import Backbone
+from factree.core.spanning_tree import SpanningTree
 from factree.core.table import FIXED, HAS_VALUE
 from factree.errors import MissingValueError, VariableTypeError
 from factree.factors.motion import follow, reverse
@@ -51,7 +51,7 @@ def _chain_kernel(space: Space) -> Compiled:
 class Chains:
     """All the between factors on variables of one type, as one list of edges."""
 
-    def __init__(self, problem: Problem, links: Sequence[Link]) -> None:
+    def __init__(self, problem: Problem, links: Sequence[BetweenFactors]) -> None:
         self.problem = problem
         self.links = links
         self.space = links[0].space
@@ -102,7 +102,7 @@ class Chains:
         return np.concatenate([order[is_fixed], order[~is_fixed]])
 
 
-def chains_of(problem: Problem, links: Sequence[Link]) -> list[Chains]:
+def chains_of(problem: Problem, links: Sequence[BetweenFactors]) -> list[Chains]:
     spaces = dict.fromkeys(link.space for link in links)
     return [Chains(problem, [link for link in links if link.space == s]) for s in spaces]
 
@@ -209,7 +209,7 @@ def _propagate_guesses(problem: Problem, batch: Batch, values: Floats, known: Ma
         )
         for rule, table in zip(rules, tables, strict=True)
     ]
-    ranks = ranks_by_id(problem)[batch.members()[chained[0].argument]]
+    ranks = trajectory_ranks(problem)[batch.members()[chained[0].argument]]
     order = np.argsort(ranks, kind="stable").astype(np.int32)
     sweep(np.array(calls, np.int64), np.column_stack(batch.members()), order, known.view(np.uint8))
 
@@ -266,9 +266,11 @@ def complete(problem: Problem, chains: Sequence[Chains] | None) -> Floats:
 
 def completed(problem: Problem) -> Problem:
     """The problem with a value for every variable that takes part in it."""
-    if not has_doubts(problem):
-        return with_values(problem, complete(problem, chains_of(problem, links_of(problem))))
-    trusted = completed(Backbone(problem).trusted())
+    if not has_hypotheses(problem):
+        return with_values(
+            problem, complete(problem, chains_of(problem, between_factors_of(problem)))
+        )
+    trusted = completed(SpanningTree(problem).trusted())
     return with_values(problem, complete(replace(trusted, batches=problem.batches), []))
 
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.hypotheses import with_batches
+from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Family, Problem
 from factree.core.table import FIXED, HAS_VALUE
 from factree.errors import MissingValueError, NumericalError
@@ -25,7 +26,7 @@ from factree.initialize.guesses import (
 )
 from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start
 from factree.nonlinear.minimizer import Descent
-from factree.nonlinear.sparse_system import SparseSystem, analyze_problem
+from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats, Indices
@@ -68,10 +69,10 @@ def _part_up_to(problem: Problem, stages: list[Indices], stage: int) -> Problem:
     return with_batches(problem, parts)
 
 
-def _improved(whole: SparseSystem, part: Problem, values: Floats, iterations: int) -> Floats:
+def _improved(whole: SparseSolver, part: Problem, values: Floats, iterations: int) -> Floats:
     """The stages borrow the memory of the whole problem's factorisation."""
     analysis = analyze_problem(part, whole.analysis.threads)
-    solver = SparseSystem(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
+    solver = SparseSolver(part, analysis, values, Stopwatch(""), whole.cholesky.memory)
     Descent(LevenbergMarquardt, _STAGE_TOLERANCE).run(solver, iterations)
     return solver.values
 
@@ -85,7 +86,7 @@ def _stages(count: int, report: Callable[[], bool]) -> Iterator[int]:
 
 
 def _by_layers(
-    whole: SparseSystem, chain: Chains, start: Floats, report: Callable[[], bool]
+    whole: SparseSolver, chain: Chains, start: Floats, report: Callable[[], bool]
 ) -> Floats:
     """Values for the whole problem, from layers of poses."""
     problem = whole.problem
@@ -112,13 +113,14 @@ def _by_layers(
     return values
 
 
-def _by_stretches(whole: SparseSystem, leader: Family, report: Callable[[], bool]) -> Floats:
+def _by_stretches(whole: SparseSolver, leader: Family, report: Callable[[], bool]) -> Floats:
     """Values for a graph that follows from dead reckoning, by ever longer stretches of a family.
 
     What a stretch teaches of biases and the like keeps the reckoning of the next one close.
     """
     problem = whole.problem
-    ranks = np.argsort(np.argsort(leader.table.ids[: leader.count], kind="stable"))
+    ranks = trajectory_ranks(problem)[leader.variables]
+    ranks -= ranks.min()
     stretches = np.log(np.maximum(ranks / _FIRST_STRETCH, 1)) / np.log(_STRETCH_GROWTH)
     variable_stages = np.full(len(problem.flags), -1, np.int32)
     variable_stages[leader.variables] = np.ceil(stretches)
@@ -129,7 +131,7 @@ def _by_stretches(whole: SparseSystem, leader: Family, report: Callable[[], bool
     for k in _stages(len(used), report):
         part = _part_up_to(replace(problem, values=values, flags=flags.copy()), stages, used[k])
         if part.batches:
-            values = complete(part, chains_of(part, links_of(part)))
+            values = complete(part, chains_of(part, between_factors_of(part)))
             values = _improved(whole, part, values, _STRETCH_ITERATIONS)
             flags[part.structure.numbers != NONE] |= HAS_VALUE
     return values
@@ -155,7 +157,7 @@ class IncrementalStart(Start):
             for chain in context.chains:
                 values = _by_layers(whole, chain, values, report)
             memory = whole.cholesky.memory
-            rival = SparseSystem(whole.problem, whole.analysis, values, Stopwatch(""), memory)
+            rival = SparseSolver(whole.problem, whole.analysis, values, Stopwatch(""), memory)
             trial = Descent(descent.method, descent.criterion, callback=lambda _: report())
             trial.run(rival, TRIAL_ITERATIONS)
         except (NumericalError, MissingValueError, _Stopped):  # such a start simply loses

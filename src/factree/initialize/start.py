@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from factree.initialize.guesses import Chains, apply_guesses
 from factree.nonlinear.minimizer import Descent
-from factree.nonlinear.sparse_system import SparseSystem
+from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import Floats, Mask
 
 EASY_ITERATIONS = 15  # a descent that takes more has probably crawled toward a wrong minimum
@@ -17,7 +17,7 @@ TRIAL_ITERATIONS = 50  # by when the cost shows which minimum a descent is headi
 class StartContext:
     """What the starts know of the problem. A start may overwrite the solver's factor."""
 
-    solver: SparseSystem
+    solver: SparseSolver
     chains: list[Chains]
     """The poses that relative measurements join, by group."""
     has_large_rotation_error: Callable[[], bool]

@@ -14,7 +14,7 @@ from factree.initialize.incremental import IncrementalStart
 from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start, StartContext
 from factree.initialize.tree_integration import TreeIntegrationStart
 from factree.nonlinear.minimizer import STOPPED, Descent, Outcome
-from factree.nonlinear.sparse_system import SparseSystem
+from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import Floats
 
 STARTS: list[type[Start]] = [ChordalStart, TreeIntegrationStart, IncrementalStart]
@@ -56,7 +56,7 @@ class Starts:
     """`name` says which start gave the values that the solver holds."""
 
     def __init__(
-        self, solver: SparseSystem, chains: Sequence[Chains], align: Alignment | None
+        self, solver: SparseSolver, chains: Sequence[Chains], align: Alignment | None
     ) -> None:
         self.name = "guess"
         self._solver = solver

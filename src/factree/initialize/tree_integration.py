@@ -19,7 +19,7 @@ from factree.core.residual import dot, flatten
 from factree.geometry.spaces import Space
 from factree.initialize.guesses import NO_ROOTS, Chains
 from factree.initialize.start import Start
-from factree.nonlinear.sparse_system import SparseSystem
+from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import NONE, Floats
 from factree.symbolic.forest import grow_forest
 
@@ -42,7 +42,7 @@ def _integration_kernel(space: Space) -> Compiled:
     )
 
 
-def _integrate(solver: SparseSystem, step: Floats, chain: Chains, after: Floats) -> None:
+def _integrate(solver: SparseSolver, step: Floats, chain: Chains, after: Floats) -> None:
     """Set the chain's poses in `after`, a copy of the solver's values. Its anchors stay."""
     before = solver.values
     first_unknown = solver.first_unknown

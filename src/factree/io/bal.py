@@ -16,7 +16,6 @@ from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.core.variables import MOST_VARIABLES
 from factree.errors import FormatError
-from factree.io.bundle import POINT as POINT
 from factree.io.bundle import Bundle
 from factree.io.options import ReadOptions
 from factree.io.streams import replacing

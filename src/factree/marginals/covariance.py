@@ -24,7 +24,7 @@ from factree.linear.inverse import SelectedInverse
 from factree.linear.paths import PathSolver
 from factree.marginals.diagnosis import Finding, findings_among_factors, refusal
 from factree.nonlinear.null_space import FreeDirections, factorize_carefully
-from factree.nonlinear.sparse_system import Analysis, SparseSystem
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver
 from factree.nonlinear.state import EPSILON
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats, Indices
@@ -89,8 +89,8 @@ class Marginals:
             self._solver = "qr"
             self._is_precise = self._invert()
 
-    def _factorized(self) -> SparseSystem:
-        system = SparseSystem(
+    def _factorized(self) -> SparseSolver:
+        system = SparseSolver(
             self._problem, self._analysis, self._values, Stopwatch(""), None, self._solver
         )
         if not np.isfinite(system.linearize()):
@@ -244,12 +244,12 @@ class _Chart(Protocol):
     @property
     def space(self) -> Space: ...
     @property
-    def shifts(self) -> bool: ...
+    def in_world_axes(self) -> bool: ...
 
 
 def to_frame(family: _Chart, values: Floats, frame: Frame) -> Floats | None:
     """The matrices that take the solver's steps to a frame, or None if they are in it."""
-    if _is_world(frame) == family.shifts or family.space.manifold is None:
+    if _is_world(frame) == family.in_world_axes or family.space.manifold is None:
         return None
     changes = world_to_body(family.space, values)
-    return changes if family.shifts else _inverse(changes)
+    return changes if family.in_world_axes else _inverse(changes)

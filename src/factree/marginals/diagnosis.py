@@ -14,7 +14,7 @@ from factree.errors import UnderconstrainedError
 from factree.marginals.gauge_motions import FreeMotions
 from factree.marginals.rank import RankAnalysis
 from factree.nonlinear.components import Pieces
-from factree.nonlinear.sparse_system import analyze_problem
+from factree.nonlinear.sparse_solver import analyze_problem
 from factree.runtime.arrays import Floats, Mask
 
 Cause: TypeAlias = Literal["gauge freedom", "disconnected piece", "under-observed", "bad scaling"]

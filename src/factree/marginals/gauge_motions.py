@@ -77,7 +77,7 @@ class FreeMotions:
             steps = layout.generators(rows, role, centres[own[own != NONE]])
             if family.held is not None:
                 steps[family.held[own != NONE]] = 0
-            if not family.shifts:
+            if not family.in_world_axes:
                 steps = world_to_body(family.space, rows) @ steps
             self.steps[family][own != NONE] = steps
         for family in problem.families.values():

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from factree.core.problem import Batch, Family, Problem
 from factree.linear.records import run_records
 from factree.nonlinear.null_space import ROUNDED_COLUMN, factorize_carefully, free_direction
-from factree.nonlinear.sparse_system import Analysis, SparseSystem
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats
 
@@ -30,7 +30,7 @@ def column_blocks(batch: Batch, jacobian: Floats) -> Iterator[tuple[Family, NDAr
 class RankAnalysis:
     def __init__(self, problem: Problem, values: Floats, analysis: Analysis) -> None:
         self.problem = problem
-        self.system = system = SparseSystem(problem, analysis, values, Stopwatch(""), None, "qr")
+        self.system = system = SparseSolver(problem, analysis, values, Stopwatch(""), None, "qr")
         if not np.isfinite(system.linearize()):
             raise system.explain_failure()
         self.is_estimated = system.first_unknown != NONE

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from factree.core.hypotheses import has_doubts
+from factree.core.hypotheses import has_hypotheses
 from factree.core.noise import root_matrices
 from factree.core.problem import Batch, Problem
 from factree.runtime.arrays import NONE, Floats
@@ -69,7 +69,7 @@ def upper_quantile(freedom: float, deviations: float) -> float:
 
 def exceeds_noise(problem: Problem, cost: float, freedom: int | None = None) -> bool:
     """Whether the check would say "too large", from the cost alone."""
-    if 2 * cost <= _DEVIATIONS**2 or has_doubts(problem):  # whose cost is no sum of squares
+    if 2 * cost <= _DEVIATIONS**2 or has_hypotheses(problem):  # whose cost is no sum of squares
         return False
     if (freedom := redundancy(problem) if freedom is None else freedom) <= 0:
         return False

@@ -152,5 +152,5 @@ def stepper(
         rows = (unknowns != NONE).nonzero()[0].astype(np.int32)
         if len(rows):
             ports = Port(family.rows_in(start)), Port(step, unknowns), Port(family.rows_in(moved))
-            launch.add(_step_kernel(family.space, family.shifts), ports, rows)
+            launch.add(_step_kernel(family.space, family.in_world_axes), ports, rows)
     return launch

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from factree.nonlinear.convergence import Criterion
+from factree.nonlinear.linear_solver import LinearSolver, Step
 from factree.nonlinear.strategies import Strategy
-from factree.nonlinear.system import LinearSolver, Step
 
 _MOST_FAILURES_IN_A_ROW = 60
 _MOST_STEPS_UPHILL = 4

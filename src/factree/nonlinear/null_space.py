@@ -11,7 +11,7 @@ from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
     from factree.linear.qr import QR
-    from factree.nonlinear.sparse_system import SparseSystem
+    from factree.nonlinear.sparse_solver import SparseSolver
 
 ROUNDED_COLUMN = 1e-27
 """Of a variable's largest diagonal entry: a derivative that is only rounding."""
@@ -24,7 +24,7 @@ _MARGIN = 30.0  # over the bound on rounding error
 _DRAWS = 2
 
 
-def hidden_free_unknowns(system: "SparseSystem") -> NDArray[np.intp]:
+def hidden_free_unknowns(system: "SparseSolver") -> NDArray[np.intp]:
     """For each piece that has a free direction with no tiny pivot, the unknown that it moves most.
 
     Without column pivoting, a direction that hardly moves its last unknown leaves a pivot far
@@ -45,7 +45,7 @@ def hidden_free_unknowns(system: "SparseSystem") -> NDArray[np.intp]:
     return largest[is_free]
 
 
-def factorize_carefully(system: "SparseSystem") -> None:
+def factorize_carefully(system: "SparseSolver") -> None:
     """Factorise the records as they are, so that one unknown is held for each free direction."""
     diagonal = system.cholesky.diagonal()
     floors = diagonal * system.cholesky.LEAST_PIVOT
@@ -61,7 +61,7 @@ def factorize_carefully(system: "SparseSystem") -> None:
         system.factorize_with(floors)
 
 
-def free_direction(system: "SparseSystem", held_steps: Floats) -> Floats:
+def free_direction(system: "SparseSolver", held_steps: Floats) -> Floats:
     """The one that moves the unknowns that QR had to hold by the given steps."""
     factor = cast("QR", system.cholesky)
     vector = held_steps
@@ -74,7 +74,7 @@ def free_direction(system: "SparseSystem", held_steps: Floats) -> Floats:
 class FreeDirections:
     """Random ones, which move whatever any does."""
 
-    def __init__(self, system: "SparseSystem") -> None:
+    def __init__(self, system: "SparseSolver") -> None:
         free = system.free_unknowns()
         diagonal = system.cholesky.diagonal()
         rng = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from factree.nonlinear.system import TIGHTEST_FORCING, LinearSolver, Step
+from factree.nonlinear.linear_solver import TIGHTEST_FORCING, LinearSolver, Step
 from factree.runtime.arrays import Floats
 
 _LEAST_DAMPING = 1e-16  # that a failure adds

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from factree.batch.active_factors import measurements
+from factree.batch.measurements import measurements
 from factree.batch.solution import Solution, require_solution
 from factree.core.group import Handle, as_handles
 from factree.core.hypotheses import with_batches

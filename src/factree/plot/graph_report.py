@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from factree.batch.active_factors import measurements
+from factree.batch.measurements import measurements
 from factree.batch.solution import Solution
 from factree.batch.verdict import NOT_UNIQUE
 from factree.core.graph import Graph, counts

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.odometry import ranks_by_id
+from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Batch
 from factree.factors.projection import projections
 from factree.plot.places import Places
@@ -57,7 +57,7 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
     observations = projections(problem)
     pairs = lines_of([batch for batch in problem.batches if batch not in observations], is_placed)
     pairs = pairs[pairs[:, 0] != pairs[:, 1]]
-    ranks = ranks_by_id(problem)
+    ranks = trajectory_ranks(problem)
     joins_poses = is_pose[pairs].all(axis=1)
     is_step = joins_poses & (abs(np.diff(ranks[pairs])[:, 0]) == 1)
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
-from factree.batch.active_factors import unwrapped
+from factree.batch.measurements import unwrapped
 from factree.batch.solution import Solution
 from factree.core.graph import Graph
 from factree.core.group import Handle, as_handles

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.group import Handle
 from factree.core.hypotheses import (
     Assignment,
@@ -17,7 +17,7 @@ from factree.core.hypotheses import (
     hypotheses_of,
     switch_priors,
 )
-from factree.core.odometry import ranks_by_id, steps_of
+from factree.core.odometry import steps_of, trajectory_ranks
 from factree.core.problem import Batch, Problem
 from factree.runtime.arrays import Floats, Mask
 
@@ -44,8 +44,8 @@ def _plain(batch: Batch) -> Batch:
 def _stray_steps(candidates: "Candidates") -> Iterator[NDArray[np.intp]]:
     """Relative poses that repeat steps of a far commoner kind of factor, so are no odometry."""
     kinds = []
-    for link in links_of(candidates.problem):
-        own = candidates.slices[link.run]
+    for link in between_factors_of(candidates.problem):
+        own = candidates.slices[link.batch_index]
         rows = np.flatnonzero(candidates.odometry[own])
         ranks = candidates.ranks[link.a[rows]], candidates.ranks[link.b[rows]]
         kinds.append((rows + own.start, np.minimum(*ranks)))
@@ -62,7 +62,7 @@ class Candidates:
         self.problem = replace(whole, batches=[_plain(batch) for batch in whole.batches])
         counts = [batch.count for batch in whole.batches]
         self.slices = factor_slices(whole)
-        self.ranks = ranks_by_id(whole)
+        self.ranks = trajectory_ranks(whole)
         self._sizes = np.array([b.form.residual.size for b in self.problem.batches], np.intp)
         self._counts = np.array(counts, np.intp)
         self.sizes = self._sizes.repeat(self._counts)
@@ -91,8 +91,8 @@ class Candidates:
             self.mask[factors] |= trusted is None
         self.is_closure = np.zeros(len(self.sizes), np.bool_)
         """A candidate relative pose between variables that do not follow each other."""
-        for link in links_of(self.problem):
-            own = self.slices[link.run]
+        for link in between_factors_of(self.problem):
+            own = self.slices[link.batch_index]
             gaps = abs(self.ranks[link.a] - self.ranks[link.b])
             self.is_closure[own] = self.mask[own] & (gaps > 1)
 

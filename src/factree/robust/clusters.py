@@ -13,7 +13,7 @@ from factree.autodiff.derivatives import gradients_at_zero
 from factree.autodiff.expr import Tape
 from factree.autodiff.launch import Compiled, Launch, Port, compile_program
 from factree.autodiff.program import Program
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.residual import flatten
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space
@@ -52,7 +52,10 @@ class Clusters:
     def __init__(self, candidates: Candidates, reach: int | None = None) -> None:
         self._candidates = candidates
         ranks = candidates.ranks.astype(np.int64)
-        self._links = [(link, candidates.slices[link.run]) for link in links_of(candidates.problem)]
+        self._links = [
+            (link, candidates.slices[link.batch_index])
+            for link in between_factors_of(candidates.problem)
+        ]
         self.is_closure = candidates.is_closure
         self._later = np.zeros(len(candidates.mask), np.int32)
         ends = np.zeros(len(candidates.mask), np.int64)
@@ -121,11 +124,11 @@ class Clusters:
                 Launch().add(
                     _rigid_motion_kernel(space), [*ports, Port(motions)], len(factors)
                 ).run()
-                both = simulation.jacobians(link.run, factors)
+                both = simulation.jacobians(link.batch_index, factors)
                 is_b = (later == link.b[factors])[:, np.newaxis, np.newaxis]
                 slopes = np.where(is_b, both[..., dim:], both[..., :dim])
                 weights = slopes @ motions.reshape(-1, dim, dim)
-                simulation.add_residuals(link.run, factors, weights, sums, target)
+                simulation.add_residuals(link.batch_index, factors, weights, sums, target)
                 np.add.at(information, target, weights.mT @ weights)
             distances, log_variances = simulation.judge(sums)
             log_variances -= np.linalg.slogdet(information)[1] / dim

@@ -8,16 +8,16 @@ import numpy as np
 
 from factree.batch.options import Options
 from factree.batch.solver_choice import has_many_points, schur_system
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.loss import Cauchy
 from factree.core.problem import Problem
 from factree.initialize.alignment import Alignment
 from factree.initialize.guesses import NO_ROOTS, apply_guesses, chains_of, complete, completed
 from factree.nonlinear.components import Pieces
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent
-from factree.nonlinear.sparse_system import Analysis, SparseSystem, analyze_problem
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
-from factree.nonlinear.system import WholeSystem
 from factree.nonlinear.timing import Stopwatch
 from factree.robust.candidates import Candidates
 from factree.robust.simulation import Simulation, Statistics
@@ -35,7 +35,7 @@ def _dead_reckoning(candidates: Candidates, guess: Floats) -> Floats:
     values = guess.copy()
     odometry = candidates.part(candidates.odometry)
     placed = odometry.pinned()
-    for chain in chains_of(odometry, links_of(odometry)):
+    for chain in chains_of(odometry, between_factors_of(odometry)):
         forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
         chain.follow(forest, values)
         placed[chain.a] = placed[chain.b] = True
@@ -67,8 +67,10 @@ class Estimate:
         self.threads = options.threads
         self.guess = completed(whole).values if options.initialize else complete(whole, None)
         self.values = self.guess
-        links = links_of(candidates.problem)
-        closes_loops = any(candidates.mask[candidates.slices[link.run]].any() for link in links)
+        links = between_factors_of(candidates.problem)
+        closes_loops = any(
+            candidates.mask[candidates.slices[link.batch_index]].any() for link in links
+        )
         if options.initialize and closes_loops and candidates.odometry.any():
             self.values = _dead_reckoning(candidates, self.guess)
         if options.initialize:
@@ -131,19 +133,19 @@ class Estimate:
         """Fit the chosen factors, and find each candidate's distance from the fit of the others."""
         last = self._last
         if last is None or last[1] is not self.values or not np.array_equal(last[0], chosen):
-            system = self.sparse_system(self.candidates.part(chosen))
+            system = self.sparse_solver(self.candidates.part(chosen))
             self.descend(system)
             last = self._last = chosen.copy(), self.values, self.simulation.run(system, chosen)
         return last[2]
 
-    def sparse_system(self, part: Problem) -> SparseSystem:
+    def sparse_solver(self, part: Problem) -> SparseSolver:
         """It takes over the storage of the last one."""
         self._analysis = analyze_problem(part, self.threads, self._analysis)
-        system = SparseSystem(part, self._analysis, self.values, Stopwatch(""), self._memory)
+        system = SparseSolver(part, self._analysis, self.values, Stopwatch(""), self._memory)
         self._memory = system.cholesky.memory
         return system
 
-    def descend(self, system: WholeSystem, *, is_rough: bool = False) -> None:
+    def descend(self, system: LinearSolver, *, is_rough: bool = False) -> None:
         """If `is_rough`, a large problem takes one step."""
         one_step = is_rough and system.unknown_count > _SMALL_PROBLEM
         descent = Descent(LevenbergMarquardt, TOLERANCE, 0.0, lambda i: one_step and i.accepted)
@@ -154,11 +156,11 @@ class Estimate:
     def fit(self, weights: Floats | Mask, *, is_rough: bool = False) -> None:
         """Move the values toward the optimum of the factors so weighted."""
         part = self.candidates.part(weights)
-        system: WholeSystem
+        system: LinearSolver
         if len(part.structure.sizes) == 0:
             return
         if has_many_points(part):
             _, system = schur_system(part, "auto", self.values, self.threads, Stopwatch(""))
         else:
-            system = self.sparse_system(part)
+            system = self.sparse_solver(part)
         self.descend(system, is_rough=is_rough)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.between_factors import links_of
+from factree.core.between_factors import between_factors_of
 from factree.core.problem import Batch
 from factree.initialize.chordal import TRANSLATION_SIZES
 from factree.robust.candidates import Candidates, chi_square_limit
@@ -64,12 +64,14 @@ def absorbed_count(candidates: Candidates, sensor: Sensor, inliers: Mask) -> int
 def _turn_information(estimate: Estimate, sensor: Sensor) -> float:
     """The usual whitened square that a turn of a closure's end by a radian would give."""
     squares = []
-    for link in links_of(estimate.candidates.problem):
-        own = estimate.candidates.slices[link.run]
+    for link in between_factors_of(estimate.candidates.problem):
+        own = estimate.candidates.slices[link.batch_index]
         first_turn = TRANSLATION_SIZES.get(link.space.manifold)
         factors = sensor.factors[(own.start <= sensor.factors) & (sensor.factors < own.stop)]
         if first_turn is not None and len(factors):
-            slopes = estimate.simulation.jacobians(link.run, (factors - own.start).astype(np.int32))
+            slopes = estimate.simulation.jacobians(
+                link.batch_index, (factors - own.start).astype(np.int32)
+            )
             weighted = np.square(slopes[..., link.space.dim + first_turn :]).sum(1).max(1)
             squares.append(weighted / estimate.candidates.weights[factors])
     return float(np.median(np.concatenate(squares))) if squares else math.inf

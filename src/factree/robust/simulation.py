@@ -21,7 +21,7 @@ from factree.core.problem import Batch
 from factree.linear import tiles
 from factree.linear.columns import COLUMNS, add_multiple, row_product, solve_columns, zero_columns
 from factree.linear.front import TILE_SIZE
-from factree.nonlinear.sparse_system import SparseSystem
+from factree.nonlinear.sparse_solver import SparseSolver
 from factree.robust.candidates import Candidates
 from factree.runtime.arrays import NONE, Floats, Indices, Mask
 from factree.runtime.kernel import inline, kernel, subroutine
@@ -184,7 +184,7 @@ class Simulation:
         self._work = zero_columns(tallest)
         self._root = np.empty(max(tallest, self._spare) * (max(tallest, self._spare) + 1))
 
-    def _linearize(self, batch: Batch, rows: _Rows, system: SparseSystem) -> None:
+    def _linearize(self, batch: Batch, rows: _Rows, system: SparseSolver) -> None:
         outputs = Port(rows.jacobians), Port(np.empty((batch.count, 1)))
         ports = [*batch.ports(system.values), *outputs]
         Launch().add(batch.kernel("jacobian"), ports, batch.count).run(system.threads)
@@ -199,7 +199,7 @@ class Simulation:
             own[~can_move[members]] = last
             first += dim
 
-    def run(self, system: SparseSystem, in_fit: Mask) -> Statistics:
+    def run(self, system: SparseSolver, in_fit: Mask) -> Statistics:
         """`system` holds the factors that are in the fit. Only candidates get a verdict."""
         count = system.unknown_count
         x = self._x

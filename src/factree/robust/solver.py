@@ -11,7 +11,7 @@ from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
 from factree.core.graph import Graph
 from factree.core.group import Handle, as_handles
-from factree.core.hypotheses import has_doubts
+from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Problem
 from factree.errors import Interrupted
 from factree.initialize.guesses import with_values
@@ -45,7 +45,7 @@ def _mostly_rejected(candidates: Candidates, inliers: Mask) -> str:
 
 
 def _solve(problem: Problem, options: Options) -> Solution:
-    if has_doubts(problem):
+    if has_hypotheses(problem):
         return solve_by_alternation(problem, options, solve_batch)
     return solve_batch(problem, options)
 
@@ -91,7 +91,7 @@ def solve_robustly(
     values = estimate.values
     while True:
         cleaned = candidates.part(inliers, with_values(candidates.whole, values))
-        if has_doubts(cleaned):  # its own search for a start would only repeat this one
+        if has_hypotheses(cleaned):  # its own search for a start would only repeat this one
             options = options._replace(initialize=False)
         seconds = time.perf_counter() - began
         try:

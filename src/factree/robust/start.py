@@ -15,9 +15,9 @@ from factree.batch.options import Options
 from factree.batch.solution import Solution
 from factree.core.group import Handle
 from factree.core.hypotheses import certain_batches, with_batches, wrapped_hypotheses
-from factree.core.odometry import ranks_by_id, steps_of
+from factree.core.odometry import steps_of, trajectory_ranks
 from factree.core.problem import Batch, Problem
-from factree.core.spanning_tree import Backbone
+from factree.core.spanning_tree import SpanningTree
 from factree.core.table import FIXED
 from factree.nonlinear.evaluator import Evaluator
 from factree.robust.candidates import Candidates
@@ -33,7 +33,7 @@ _MOST_TREES = 16  # each takes a solve
 
 def _rival_hypotheses(problem: Problem) -> Iterator[Batch]:
     """All but null ones. A consensus grows from odometry, so a step gives only its winner."""
-    ranks = ranks_by_id(problem)
+    ranks = trajectory_ranks(problem)
     for hypotheses in wrapped_hypotheses(problem):
         winners = hypotheses.costs(problem.values).argmin(axis=1)
         for number, component in enumerate(hypotheses.components):
@@ -88,7 +88,7 @@ class Starts:
 
     def _from_best_tree(self) -> Floats:
         """A false edge would hold two parts of the map askew for good, so others are tried too."""
-        tree = Backbone(self._problem)
+        tree = SpanningTree(self._problem)
         tries = max(1, *(len(own.components) - 1 for own in self._hypotheses))
         edges = tree.edges().tolist()
         best = self._from_tree(tree.batches())

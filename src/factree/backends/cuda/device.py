@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from factree.backends.cuda.resources import require_gpu
 from factree.errors import InvalidValueError, LimitError
-from factree.nonlinear.system import LinearSolver
+from factree.nonlinear.linear_solver import LinearSolver
 
 LINEAR_SOLVERS = ("auto", "dense-schur", "iterative-schur", "conjugate-gradients")
 

@@ -31,7 +31,7 @@ class _DenseFactors:
         leader = factors.families[0]
         for slot, (family, rows) in enumerate(zip(factors.families, factors.rows, strict=True)):
             space = family.space
-            frame = (leader.space, leader.shifts) if is_relative and slot else None
+            frame = (leader.space, leader.in_world_axes) if is_relative and slot else None
             slopes = cupy.empty(
                 (space.dim, space.dim + (frame[0].dim if frame else 0) + 1, len(rows))
             )
@@ -40,7 +40,7 @@ class _DenseFactors:
                 Port(leader.rows_in(values), factors.rows[0]),
                 Port(slopes.reshape(-1, len(rows)).T),
             )
-            kernel = kernel_of(indexed_coordinates_program, space, family.shifts, frame)
+            kernel = kernel_of(indexed_coordinates_program, space, family.in_world_axes, frame)
             self._find_slopes.add(kernel, ports, factors.count)
             self._slopes.append(slopes)
             first += space.size
@@ -96,7 +96,7 @@ class DeviceEvaluator:
                 self._linearizer.call(dense.linearize)
                 continue
             ports = _input_ports(factors, host_values, values)
-            shifts = tuple(family.shifts for family in factors.families)
+            shifts = tuple(family.in_world_axes for family in factors.families)
             kernel = kernel_of(factor_program, form, "cost", shifts)
             self._evaluator.add(kernel, [*ports, Port(costs)], factors.count)
             kernel = kernel_of(factor_program, form, "jacobian", shifts)

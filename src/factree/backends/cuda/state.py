@@ -33,7 +33,7 @@ class DeviceState(State):
             trial = family.rows_in(self.trial)
             step = layout.rows_in(self._step, family)
             arrays = trial, step, moves.astype(np.float64)[:, np.newaxis], trial
-            kernel = kernel_of(step_program, family.space, family.shifts)
+            kernel = kernel_of(step_program, family.space, family.in_world_axes)
             self._stepper.add(kernel, [Port(array) for array in arrays], family.count)
 
     def to_host(self, array: Array) -> Floats:

@@ -19,15 +19,15 @@ from factree.batch.search import Search, Setup
 from factree.batch.solution import Solution
 from factree.batch.solver import run
 from factree.core.graph import Graph
-from factree.core.hypotheses import has_doubts
+from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FormatError, Interrupted, InvalidValueError, RankError
 from factree.initialize.guesses import complete
 from factree.nonlinear.chi_square import exceeds_noise
 from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent, Iteration, Outcome
-from factree.nonlinear.system import LinearSolver
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime import host
 from factree.runtime.arrays import Floats
@@ -219,7 +219,7 @@ def solve_on_ranks(
     totals = search.pieces.totals
     freedom = int(totals.residuals - totals.unknowns)
     solution = _as_part(part, solution)
-    if ranks.total(has_doubts(part.problem)) or not exceeds_noise(
+    if ranks.total(has_hypotheses(part.problem)) or not exceeds_noise(
         part.problem, solution.cost, freedom
     ):
         return solution

@@ -71,7 +71,7 @@ def _compile(
 
 def _code(part: Observations) -> Compiled:
     (residual, *form) = part.batch.form
-    shifts = tuple(f.shifts for f, _ in part.batch.variables)
+    shifts = tuple(f.in_world_axes for f, _ in part.batch.variables)
     return residual.derived(_compile, *form, shifts, part.point_slot, part.kept_slots)
 
 

@@ -13,7 +13,7 @@ from factree.linear.schur.complement import Complement
 from factree.linear.schur.panels import PanelLoader
 from factree.linear.schur.tracks import Tracks
 from factree.nonlinear.schur.partition import Partition
-from factree.nonlinear.sparse_system import count_doubtful
+from factree.nonlinear.sparse_solver import count_doubtful
 from factree.nonlinear.state import EPSILON
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.graph import Lists, indices

@@ -10,7 +10,7 @@ from factree.autodiff.expr import Tape, Term
 from factree.autodiff.program import Program
 from factree.core.residual import dot
 from factree.linear.conjugate_gradients import ConjugateGradients
-from factree.nonlinear.system import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
+from factree.nonlinear.linear_solver import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
 from factree.runtime.arrays import Floats
 
 # Regularisation, as parts of H's diagonal. It hides the rounding of S, and so settles a free gauge.

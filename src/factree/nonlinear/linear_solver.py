@@ -109,6 +109,3 @@ class LinearSolver(ABC):
 
     def _blame(self, trial: Floats) -> NumericalError:
         return Evaluator(self.state.problem, trial, 1).blame()
-
-
-WholeSystem = LinearSolver

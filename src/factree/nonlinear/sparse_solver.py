@@ -12,8 +12,8 @@ from factree.linear import vectors
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, Pivots, Symbolic, analyze
 from factree.nonlinear.evaluator import shapes_of
+from factree.nonlinear.linear_solver import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
 from factree.nonlinear.state import HostState
-from factree.nonlinear.system import TIGHTEST_FORCING, Conditioning, LinearSolver, Step
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats
 from factree.symbolic.tree import CliqueTree
@@ -61,7 +61,7 @@ def analyze_problem(
     return Analysis(structure, threads, cliques, symbolic, method if groups is None else None)
 
 
-class SparseSystem(LinearSolver):
+class SparseSolver(LinearSolver):
     """An unknown that the factors leave free keeps its value.
 
     With `linear_solver` "auto" it goes over from Cholesky to QR when a pivot is in doubt: at once

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from factree.core.hypotheses import has_doubts, hypotheses_of, switch_priors, with_batches
+from factree.core.hypotheses import has_hypotheses, hypotheses_of, switch_priors, with_batches
 from factree.core.problem import Batch, Problem
 from factree.runtime.arrays import Floats, Mask
 
@@ -39,7 +39,7 @@ def measurements(problem: Problem, values: Floats) -> tuple[Problem, int]:
 
     What a null hypothesis or a switch's prior adds to the cost is no residual, so it is left out.
     """
-    if not has_doubts(problem):
+    if not has_hypotheses(problem):
         return problem, 0
     priors = switch_priors(problem)
     parts = [part for b in problem.batches if b not in priors for part in unwrapped(b, values)]
