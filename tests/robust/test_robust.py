@@ -316,7 +316,10 @@ def test_simulated_distances_are_what_a_factor_costs():
     errors = ft.solve(graph, max_iterations=0)
     graph.remove(outside)
     rest = ft.solve(graph)
-    seen = (errors.problem.batches[0].columns[2][outside.rows], rest[a].inverse() @ rest[b])
+    seen = (
+        errors.problem.batches[0].columns.arguments[2][outside.rows],
+        rest[a].inverse() @ rest[b],
+    )
     gaps = (ft.SE2(seen[0]).inverse() @ seen[1]).log()[..., np.newaxis]
     exact = gaps.mT @ np.linalg.solve(rest.relative_covariance(a, b) + np.diag(SIGMAS**2), gaps)
     np.testing.assert_allclose(verdicts.distances[outside.rows], exact.ravel(), rtol=0.35)

@@ -70,7 +70,7 @@ class Spoiler:
                 @ poses[b]
             )
         factors = self._closures.take(rng.integers(0, self.true_count, a.size))
-        factors.columns[:3] = (
+        factors.columns.arguments[:3] = (
             self.keys.ids[a].reshape(-1, 1),
             self.keys.ids[b].reshape(-1, 1),
             measured.params.reshape(a.size, -1).copy(),
@@ -81,8 +81,8 @@ class Spoiler:
         """Squared Mahalanobis distances from the clean graph, by its exact covariances."""
         group = type(self.poses)
         function = factors.form.residual.kind.function
-        a, b = (self.keys.family[column[:, 0]] for column in factors.columns[:2])
-        measured = factors.form.residual.spaces[2].from_rows(factors.columns[2])
+        a, b = (self.keys.family[column[:, 0]] for column in factors.columns.arguments[:2])
+        measured = factors.form.residual.spaces[2].from_rows(factors.columns.arguments[2])
         seen = self.solution[a].inverse() @ self.solution[b]
 
         def residual(step):
@@ -94,7 +94,7 @@ class Spoiler:
             [(residual(s) - residual(-s)) / 2e-6 for s in 1e-6 * np.eye(group.dim)], 2
         )
         roots = root_matrices(
-            factors.columns[3], group.dim, is_diagonal=factors.form.diagonal_noise
+            factors.columns.noise, group.dim, is_diagonal=factors.form.diagonal_noise
         )
         slopes = roots @ slopes
         error = roots @ error[..., np.newaxis]

@@ -162,7 +162,7 @@ def test_the_reason_has_the_chi_square_remark_of_one_process(false_count):
     graph = ft.simulate_bundle(5, 100).graph
     (batch,) = Problem.of(graph).batches
     moved = factors_from(batch.take(np.arange(false_count)))
-    moved.columns[len(moved.families) - 1] += 40
+    moved.columns.arguments[-1] += 40
     graph.add(moved)
     for solution in ft.solve(graph), ft.solve(part_of(graph, WORLD, idle=1), comm=WORLD):
         assert ("fail the chi-square check" in solution.reason) == bool(false_count)

@@ -98,12 +98,12 @@ class _LocalFrame:
         if batch not in self._gauge.absolute:
             return batch
         layouts = tuple(family and self._layouts.get(family) for family in batch.families)
-        count = len(batch.families)
+        arguments = [*batch.columns.arguments, self._origin[np.newaxis]]
         return replace(
             batch,
             form=batch.form._replace(residual=_in_local_frame(batch.form.residual, layouts)),
             families=(*batch.families, None),
-            columns=[*batch.columns[:count], self._origin[np.newaxis], *batch.columns[count:]],
+            columns=replace(batch.columns, arguments=arguments),
         )
 
 

@@ -14,7 +14,7 @@ _HALF_OFF = 0.5**2  # the share of its information that a switch at one half lea
 
 def _named_as(batch: Batch, plain: Batch) -> Batch:
     """The plain factors in a batch, under its name and with the lines of its file."""
-    columns = [*plain.columns, *batch.columns[len(batch.families) + 2 :]]
+    columns = replace(plain.columns, line=batch.columns.line, kept=batch.columns.kept)
     return replace(plain, group=batch.group, columns=columns)
 
 

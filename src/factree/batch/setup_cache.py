@@ -52,9 +52,9 @@ def detached_copy(problem: Problem) -> Problem:
     batches = [
         replace(
             batch,
-            group=FactorGroup(batch.group.key, [], 0),
+            columns=(columns := batch.columns.map(lambda column: column.copy())),
+            group=FactorGroup(batch.group.key, columns, 0),
             families=tuple(family and families[family] for family in batch.families),
-            columns=[column.copy() for column in batch.columns],
         )
         for batch in problem.batches
     ]

@@ -16,6 +16,7 @@ from factree.autodiff.derivatives import gradients
 from factree.autodiff.expr import Tape
 from factree.autodiff.launch import Compiled, Launch, Port, compile_program
 from factree.autodiff.program import Program
+from factree.core.columns import Columns
 from factree.core.factor import FactorKind, Factors, flatten_columns
 from factree.core.noise import Noise, root_matrices
 from factree.core.residual import Form, Output, Residual, Signature, flatten, step_slopes
@@ -269,7 +270,9 @@ def dense_factors(
     columns += origins, matrices.reshape(*matrices.shape[:-2], -1), np.ones(1), np.ones(1)
     labels = [*keys, "the origins", "the coefficients", "", ""]
     form = Form(dense_residual(spaces, height, is_relative), True, None)
-    return Factors(form, (*families, None, None), *flatten_columns(columns, labels))
+    shape, columns = flatten_columns(columns, labels)
+    arguments = (*families, None, None)  # the origins and the coefficients are data
+    return Factors(form, arguments, shape, Columns.from_stored(columns, len(arguments)))
 
 
 def linear_factor(

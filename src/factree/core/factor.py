@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from factree.core.ambiguity import refuse_ambiguous_arrays
 from factree.core.annotations import Parameter, argument_spaces, read_parameters
+from factree.core.columns import Columns
 from factree.core.loss import Loss
 from factree.core.noise import Noise
 from factree.core.residual import CONSTANTS, Form, Residual, Signature
@@ -44,14 +45,14 @@ class Origin(NamedTuple):
 class Factors:
     """Factors of one kind, checked and ready for `Graph.add`.
 
-    Each column has a row for every factor, or one row that they share: the ids or the data of each
-    argument, the noise, the loss's scale, and with an origin, the line and the record's numbers.
+    Each column has a row for every factor, or one row that they share. An argument's column has
+    ids or data. Only factors with an origin have a line and kept fields.
     """
 
     form: Form
     families: tuple[Variables | None, ...]
     shape: tuple[int, ...]
-    columns: list[NDArray[Any]] = field(repr=False)
+    columns: Columns[NDArray[Any]] = field(repr=False)
     origin: Origin | None = None
 
     def __len__(self) -> int:
@@ -60,21 +61,21 @@ class Factors:
     def take(self, rows: NDArray[np.intp] | int) -> "Factors":
         """Some of them, by their places in the flattened batch."""
         chosen = np.atleast_1d(rows)
-        columns = [c if len(c) == 1 and len(chosen) else c[chosen] for c in self.columns]
+        columns = self.columns.map(lambda c: c if len(c) == 1 and len(chosen) else c[chosen])
         return Factors(self.form, self.families, np.shape(rows), columns, self.origin)
 
     def singles(self) -> list["SingleFactor"]:
         """Each one alone, without its origin."""
         layout = Layout(self)
         count = len(self)
-        slots = range(len(self.families) + 2)
-        columns = [np.broadcast_to(c, (count, c.shape[1])) for c in self.columns]
+        columns = self.columns.map(lambda c: np.broadcast_to(c, (count, c.shape[1])))
         members = [
             list(map(family.__getitem__, column[:, 0].tolist()))
-            for family, column in zip(self.families, columns, strict=False)
+            for family, column in zip(self.families, columns.arguments, strict=True)
             if family
         ]
-        data = [columns[slot] for slot in slots if slot not in self.form.residual.variable_slots]
+        variable_slots = self.form.residual.variable_slots
+        data = [column for slot, column in enumerate(columns.inputs) if slot not in variable_slots]
         rows = zip(zip(*members, strict=True), np.hstack(data).tolist(), strict=True)
         return [_single(layout, own, tuple(numbers)) for own, numbers in rows]
 
@@ -96,7 +97,7 @@ class Layout:
     def __init__(self, factors: Factors) -> None:
         self.form, self.families = form, families = factors.form, factors.families
         self.key: Any = form, families, None  # of their group
-        self.widths = [column.shape[1] for column in factors.columns[: len(families) + 2]]
+        self.widths = factors.columns.map(lambda column: column.shape[1])
         pairs = zip(form.residual.spaces, families, strict=True)
         self.data_spaces = [space for space, family in pairs if family is None]
 
@@ -114,15 +115,19 @@ class SingleFactor(Factors):
         return Factors(*arguments, **named) if arguments or named else _new(cls)
 
     @functools.cached_property
-    def columns(self) -> list[NDArray[Any]]:  # type: ignore[override]
+    def columns(self) -> Columns[NDArray[Any]]:  # type: ignore[override]
         labels = (keys.label for keys in self.members)
         numbers = iter(self.numbers)
-        return [
-            np.array([[next(labels)]], np.uint64)
-            if family
-            else np.fromiter(numbers, np.float64, width)[np.newaxis]
-            for family, width in zip((*self.families, None, None), self.layout.widths, strict=True)
+        widths = self.layout.widths
+
+        def data(width: int) -> NDArray[Any]:
+            return np.fromiter(numbers, np.float64, width)[np.newaxis]
+
+        arguments = [
+            np.array([[next(labels)]], np.uint64) if family else data(width)
+            for family, width in zip(self.families, widths.arguments, strict=True)
         ]
+        return Columns(arguments, data(widths.noise), data(widths.loss_scale))
 
 
 def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...]) -> SingleFactor:
@@ -198,7 +203,7 @@ class FactorKind:
         if earlier is not None and (loss is None or not loss.scale.ndim):
             layout, (_, constants, captured) = earlier
             if len(root) == 1:
-                root *= layout.widths[-2]
+                root *= layout.widths.noise
             numbers = constants + root + (_NO_SCALE if loss is None else (loss.scale.item(),))
             while data and (row := layout.data_spaces[len(data) - 1].single_row(data[-1])):
                 numbers = row + numbers
@@ -261,13 +266,12 @@ class FactorKind:
             families += (None,)
             labels.append(CONSTANTS)
             columns.append(np.array(constants))
-        columns += [self._noise_column(noise, residual.size), np.ones(1)]
-        if loss is not None:
-            columns[-1] = loss.scale[..., np.newaxis]
+        scale = np.ones(1) if loss is None else loss.scale[..., np.newaxis]
+        columns += [self._noise_column(noise, residual.size), scale]
         shape, columns = flatten_columns(columns, [*labels, "the noise", "the loss's scale"])
         _require_finite(columns, families, labels)
         form = Form(residual, noise.is_diagonal, None if loss is None else type(loss))
-        return Factors(form, families, shape, columns), trace
+        return Factors(form, families, shape, Columns.from_stored(columns, len(families))), trace
 
     def _bind(self, arguments: Any, named: dict[str, Any]) -> tuple[Any, list[Parameter]]:
         try:

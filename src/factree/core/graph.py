@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.columns import Columns
 from factree.core.factor import Factors, SingleFactor, require_factors
 from factree.core.file_source import FileSource
 from factree.core.group import FactorGroup, GroupKey, Handle, require_handle
@@ -84,7 +85,7 @@ class Graph:
         """The variables of some factors: one `Keys` for each argument that is a variable."""
         group = self.group_of(handle)
         found = []
-        for family, column in zip(group.key.families, group.columns, strict=False):
+        for family, column in zip(group.key.families, group.columns.arguments, strict=True):
             if family is not None:
                 rows = np.broadcast_to(column.view(group.count)[:, 0], group.count)[handle.rows]
                 found.append(Keys(family, np.asarray(self.tables[family.name].ids[rows])))
@@ -172,12 +173,13 @@ class Graph:
             raise ShapeError(f"{len(factors):,} factors cannot replace {handle.rows.size:,}.")
         group.replace(handle.rows.ravel(), self._resolve(factors))
 
-    def _resolve(self, factors: Factors) -> list[NDArray[Any]]:
-        columns = list(factors.columns)
-        for slot, family in enumerate(factors.families):
-            if family is not None:
-                columns[slot] = self.table_for(family).include(columns[slot][:, 0])[:, np.newaxis]
-        return columns
+    def _resolve(self, factors: Factors) -> Columns[NDArray[Any]]:
+        rows = [
+            self.table_for(family).include(ids[:, 0])[:, np.newaxis]
+            for family, ids in zip(factors.families, factors.columns.arguments, strict=True)
+            if family is not None
+        ]
+        return factors.columns.with_arguments(factors.form.residual.variable_slots, rows)
 
     def _check_families(self, families: Iterable[Variables | None]) -> None:
         seen: dict[str, Variables] = {}

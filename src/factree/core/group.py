@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.columns import Columns
 from factree.core.factor import Origin
 from factree.core.residual import Form
 from factree.core.table import grown
@@ -58,19 +59,23 @@ class Column:
 class FactorGroup:
     """Its columns are those of `Factors`, with each id replaced by its variable's row."""
 
-    def __init__(self, key: GroupKey, columns: list[NDArray[Any]], count: int) -> None:
+    def __init__(self, key: GroupKey, columns: Columns[NDArray[Any]], count: int) -> None:
         self.key = key
         self.count = count
         self.removed: NDArray[np.bool_] | None = None
-        self._columns = [Column(rows) for rows in columns]
+        self._columns = columns.map(Column)
         self._waiting: list[tuple[float, ...]] = []  # NumPy is slow to write single rows
 
     @property
-    def columns(self) -> list[Column]:
+    def columns(self) -> Columns[Column]:
         if self._waiting:
             with _settling:
                 self._settle()
         return self._columns
+
+    def arrays(self) -> Columns[NDArray[Any]]:
+        """Views of the rows so far, which later changes leave alone."""
+        return self.columns.map(lambda column: column.view(self.count))
 
     def _settle(self) -> None:
         """Move the waiting factors into the columns. If it is interrupted, it can start again."""
@@ -90,7 +95,7 @@ class FactorGroup:
             column.extend(self.count - added, rows, added)
         self._waiting = []
 
-    def extend(self, columns: list[NDArray[Any]], added: int) -> None:
+    def extend(self, columns: Columns[NDArray[Any]], added: int) -> None:
         for column, rows in zip(self.columns, columns, strict=True):
             column.extend(self.count, rows, added)
         self.count += added
@@ -102,9 +107,10 @@ class FactorGroup:
         self._waiting += (numbers,)
         self.count += 1
 
-    def replace(self, where: NDArray[np.intp], columns: list[NDArray[Any]]) -> None:
+    def replace(self, where: NDArray[np.intp], columns: Columns[NDArray[Any]]) -> None:
         pairs = zip(self.columns, columns, strict=True)
-        self._columns = [column.replaced(self.count, where, rows) for column, rows in pairs]
+        replaced = (column.replaced(self.count, where, rows) for column, rows in pairs)
+        self._columns = Columns.from_stored(replaced, len(columns.arguments))
 
     def is_removed(self) -> NDArray[np.bool_]:
         """A writable mask over the factors."""

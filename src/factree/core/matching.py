@@ -16,8 +16,9 @@ def _ids(batch: Batch) -> list[NDArray[np.uint64]]:
 
 def _contents(batch: Batch) -> list[bytes]:
     """Each factor's ids, data and noise."""
-    columns = zip((*batch.families, None), batch.columns, strict=False)
-    data = [np.broadcast_to(c, (batch.count, c.shape[1])) for family, c in columns if not family]
+    columns = batch.columns.map(lambda c: np.broadcast_to(c, (batch.count, c.shape[1])))
+    arguments = zip(batch.families, columns.arguments, strict=True)
+    data = [*(column for family, column in arguments if not family), columns.noise]
     rows = np.column_stack([*_ids(batch), *(column.view(np.uint64) for column in data)])
     return [row.tobytes() for row in rows]
 

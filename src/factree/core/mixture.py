@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.autodiff import expr
 from factree.autodiff.expr import Term
+from factree.core.columns import Columns
 from factree.core.factor import Factors, flatten_columns
 from factree.core.noise import root_matrices
 from factree.core.problem import Batch
@@ -116,8 +117,7 @@ def _log_peaks(component: Component, root: Floats) -> Floats:
 
 def weakened(factors: Factors, scale: Any) -> Factors:
     """The factors with their information times `scale`, a number or a column."""
-    columns = list(factors.columns)
-    columns[len(factors.families)] = columns[len(factors.families)] * np.sqrt(scale)
+    columns = replace(factors.columns, noise=factors.columns.noise * np.sqrt(scale))
     return replace(factors, columns=columns)
 
 
@@ -141,7 +141,7 @@ def _share_arguments(parts: Sequence[Factors]) -> tuple[list[Component], list[An
 
     for part in parts:
         residual = part.form.residual
-        own = list(zip(part.families, part.columns, strict=False))
+        own = list(zip(part.families, part.columns.arguments, strict=True))
         twins = (
             other.slots
             for other in components
@@ -197,15 +197,15 @@ def mixture_of(parts: Sequence[Factors], weights: Floats) -> Factors:
         [*(f"component {k}" for k in range(len(parts))), "the weights"],
     )
     parts = [part.broadcast_to(shape) for part in parts]
-    components, families, columns = _share_arguments(parts)
-    roots = [part.columns[len(part.families)] for part in parts]
+    components, families, arguments = _share_arguments(parts)
+    roots = [part.columns.noise for part in parts]
     peaks = np.log(weights) + np.column_stack(
         np.broadcast_arrays(*map(_log_peaks, components, roots))
     )
     residual = mixture_kind(tuple(components)).residual
-    columns += [*roots, weights, peaks.max(axis=1, keepdims=True) - peaks]
+    arguments += [*roots, weights, peaks.max(axis=1, keepdims=True) - peaks]
     families += [None] * (len(parts) + 2)
-    columns += [np.ones((1, residual.size)), np.ones((1, 1))]
+    columns = Columns(arguments, noise=np.ones((1, residual.size)), loss_scale=np.ones((1, 1)))
     return Factors(Form(residual, True, None), tuple(families), shape, columns)
 
 
@@ -218,13 +218,13 @@ class Mixtures:
             raise HandleError(f"{kind.name} factors are no mixtures.")
         self.batch = batch
         self.kind = kind
+        *roots, weights, offsets = batch.columns.arguments[kind.first_root :]
         self.components = [
-            inner_batch(batch, Form(residual, is_diagonal, None), slots, kind.first_root + k)
+            inner_batch(batch, Form(residual, is_diagonal, None), slots, roots[k])
             for k, (residual, is_diagonal, slots) in enumerate(kind.components)
         ]
         self.weights, self.offsets = (
-            np.broadcast_to(batch.columns[len(batch.families) - k], (batch.count, len(self)))
-            for k in (2, 1)
+            np.broadcast_to(column, (batch.count, len(self))) for column in (weights, offsets)
         )
 
     def __len__(self) -> int:
@@ -235,7 +235,7 @@ class Mixtures:
         """Each one's information, as a share of the most that a component of its kind has."""
         totals = np.empty(self.offsets.shape)
         for k, part in enumerate(self.components):
-            totals[:, k] = np.square(part.columns[-2]).sum(axis=1)
+            totals[:, k] = np.square(part.columns.noise).sum(axis=1)
         residuals = self.kind.wrapped
         most = [totals[:, [other is own for other in residuals]].max(axis=1) for own in residuals]
         totals /= np.maximum(np.column_stack(most), 1e-300)

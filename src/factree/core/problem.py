@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.autodiff.launch import Compiled, Launch, Port
+from factree.core.columns import Columns
 from factree.core.graph import Graph
 from factree.core.group import FactorGroup
 from factree.core.residual import Form, Output
@@ -61,7 +62,7 @@ class Batch:
     group: FactorGroup
     form: Form
     families: tuple[Family | None, ...]
-    columns: list[NDArray[Any]]
+    columns: Columns[NDArray[Any]]
     count: int
     group_rows: NDArray[np.intp] | None = None  # None if it is the group's first `count`
     weights: Floats = field(default_factory=lambda: _UNIT_WEIGHT)
@@ -71,7 +72,7 @@ class Batch:
         """For each variable argument, its family and its row there in each factor."""
         return [
             (family, column[:, 0] if len(column) == self.count else column.repeat(self.count))
-            for family, column in zip(self.families, self.columns, strict=False)
+            for family, column in zip(self.families, self.columns.arguments, strict=True)
             if family is not None
         ]
 
@@ -84,10 +85,11 @@ class Batch:
         variables = iter(self.variables)
         ports = [
             Port(column) if family is None else Port(family.rows_in(values), next(variables)[1])
-            for family, column in zip((*self.families, None, None), self.columns, strict=False)
+            for family, column in zip(self.families, self.columns.arguments, strict=True)
         ]
+        ports += Port(self.columns.noise), Port(self.columns.loss_scale), Port(self.weights)
         shifts = tuple(family.in_world_axes for family, _ in self.variables)
-        return self.form.residual.input_ports([*ports, Port(self.weights)], shifts)
+        return self.form.residual.input_ports(ports, shifts)
 
     def kernel(self, output: Output) -> Compiled:
         moving = output in ("jacobian", "hessian")
@@ -111,16 +113,21 @@ class Batch:
 
         return replace(
             self,
-            columns=[some(column) for column in self.columns],
+            columns=self.columns.map(some),
             count=len(rows),
             group_rows=rows if self.group_rows is None else self.group_rows[rows],
             weights=some(self.weights),
         )
 
+    @property
+    def lines(self) -> NDArray[np.int64]:
+        """Of the file that the factors were read from, or zeros if there is none."""
+        line = self.columns.line
+        return np.zeros(self.count, np.int64) if line is None else line[:, 0]
+
     def line(self, row: int) -> int | None:
         """Of the file that a factor was read from."""
-        is_read = self.group.key.origin is not None
-        return int(self.columns[len(self.families) + 2][row, 0]) if is_read else None
+        return None if self.columns.line is None else int(self.columns.line[row, 0])
 
     def describe(self, row: int) -> str:
         """One factor, named for an error message."""
@@ -186,8 +193,7 @@ class Problem:
             used = tuple(
                 None if family is None else families[family.name] for family in key.families
             )
-            columns = [column.view(group.count) for column in group.columns]
-            batch = Batch(group, key.form, used, columns, group.count)
+            batch = Batch(group, key.form, used, group.arrays(), group.count)
             batches.append(
                 batch if group.removed is None or with_removed else batch.take(group.live_rows())
             )

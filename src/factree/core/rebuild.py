@@ -1,6 +1,5 @@
 """Makes a graph from part of a problem."""
 
-import itertools
 from collections.abc import Iterable
 
 import numpy as np
@@ -26,10 +25,13 @@ def add_variables(graph: Graph, problem: Problem, chosen: NDArray[np.bool_]) -> 
 
 
 def factors_from(batch: Batch) -> Factors:
-    columns = [
-        column.copy() if family is None else family.table.ids[column]
-        for family, column in itertools.zip_longest(batch.families, batch.columns)
+    ids = [
+        family.table.ids[rows]
+        for family, rows in zip(batch.families, batch.columns.arguments, strict=True)
+        if family is not None
     ]
+    columns = batch.columns.map(lambda column: column.copy())
+    columns = columns.with_arguments(batch.form.residual.variable_slots, ids)
     form, families, origin = batch.group.key
     return Factors(form, families, (batch.count,), columns, origin)
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from factree.autodiff.expr import Term, mul
+from factree.core.columns import Columns
 from factree.core.factor import Factors, flatten_columns
 from factree.core.problem import Batch
 from factree.core.residual import Residual
@@ -41,7 +42,6 @@ def switchable(factors: Factors, switches: Keys) -> Factors:
     require_plain(factors, "switchable")
     if not isinstance(switches, Keys) or switches.family.space != SCALAR:
         raise VariableTypeError(f"Switches must be variables of type Scalar, not {switches!r:.60}.")
-    count = len(factors.families)
     shape, (_, ids) = flatten_columns(
         [np.empty((*factors.shape, 1), np.bool_), switches.ids[..., np.newaxis]],
         ["the factors", "the switches"],
@@ -51,7 +51,7 @@ def switchable(factors: Factors, switches: Keys) -> Factors:
         factors.form._replace(residual=switch_kind(factors.form.residual).residual),
         (*factors.families, switches.family),
         shape,
-        [*columns[:count], ids, *columns[count : count + 2]],
+        Columns([*columns.arguments, ids], columns.noise, columns.loss_scale),
     )
 
 
@@ -66,4 +66,4 @@ def without_switches(batch: Batch) -> Batch | None:
     if not isinstance(kind, SwitchKind):
         return None
     form = batch.form._replace(residual=kind.wrapped[0])
-    return inner_batch(batch, form, range(count - 1), count)
+    return inner_batch(batch, form, range(count - 1), batch.columns.noise)

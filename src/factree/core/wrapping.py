@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from factree.core.annotations import Parameter
+from factree.core.columns import Columns
 from factree.core.factor import FactorKind, Factors, require_factors
 from factree.core.group import FactorGroup, GroupKey
 from factree.core.problem import Batch
 from factree.core.residual import Form, Residual
 from factree.errors import VariableTypeError
 from factree.geometry.spaces import Space
+from factree.runtime.arrays import Floats
 
 
 class WrappingKind(FactorKind):
@@ -47,13 +49,15 @@ def require_plain(given: object, maker: str) -> Factors:
     return factors
 
 
-def inner_batch(batch: Batch, form: Form, slots: Sequence[int], noise_slot: int) -> Batch:
+def inner_batch(batch: Batch, form: Form, slots: Sequence[int], noise: Floats) -> Batch:
     """Plain factors from some of a batch's columns, row for row. They belong to no graph."""
     families = tuple(batch.families[slot] for slot in slots)
     key = GroupKey(form, tuple(f.table.family if f else None for f in families), None)
-    columns = [batch.columns[slot] for slot in (*slots, noise_slot, len(batch.families) + 1)]
+    columns = Columns(
+        [batch.columns.arguments[slot] for slot in slots], noise, batch.columns.loss_scale
+    )
     return replace(
-        batch, group=FactorGroup(key, [], 0), form=form, families=families, columns=columns
+        batch, group=FactorGroup(key, columns, 0), form=form, families=families, columns=columns
     )
 
 

@@ -39,7 +39,9 @@ def _odometry(problem: Problem, time: list[int]) -> dict[int, tuple[int, Any]]:
     """For each pose, the latest earlier one that it is measured from, and the motion from there."""
     found: dict[int, tuple[int, Any]] = {}
     for link in between_factors_of(with_batches(problem, plain_batches(problem.batches))):
-        rows = np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, link.space.size))
+        rows = np.broadcast_to(
+            link.batch.columns.arguments[link.slot], (link.batch.count, link.space.size)
+        )
         for a, b, row in zip(link.a.tolist(), link.b.tolist(), rows, strict=True):
             earlier, later = (a, b) if time[a] < time[b] else (b, a)
             latest = time[found[later][0]] if later in found else NONE
@@ -111,7 +113,7 @@ def moments(graph: Graph) -> list[Moment]:
                     script[moment].landmarks.append(arrival(landmark))
                     continue
                 if rule is not None and own == [pose, landmark]:
-                    pairs = zip(residual.spaces[2:], batch.columns[2:], strict=False)
+                    pairs = zip(residual.spaces[2:], batch.columns.arguments[2:], strict=True)
                     seen = rule(
                         values[pose], *(space.from_rows(c[row % len(c)]) for space, c in pairs)
                     )

@@ -188,7 +188,7 @@ class Smoother:
             for keys in factors.members:
                 self._refuse_departed(keys.family, (keys.label,))
             return
-        for family, column in zip(factors.families, factors.columns, strict=False):
+        for family, column in zip(factors.families, factors.columns.arguments, strict=True):
             if family is not None and len(factors):
                 self._refuse_departed(family, column[:, 0].tolist())
 
@@ -427,7 +427,9 @@ class Smoother:
         require_factors(candidates, "Smoother.mahalanobis")
         members = [
             self._locate(Keys(family, np.broadcast_to(column[:, 0], len(candidates))))
-            for family, column in zip(candidates.families, candidates.columns, strict=False)
+            for family, column in zip(
+                candidates.families, candidates.columns.arguments, strict=True
+            )
             if family
         ]
         return uncertainty.squared_distances(self.engine.store, candidates, members).reshape(

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from factree.autodiff.launch import Launch, Port
 from factree.core.charts import world_to_body
+from factree.core.columns import Columns
 from factree.core.dense_factor import dense_factors
 from factree.core.factor import Factors
 from factree.core.graph import Graph
@@ -101,12 +102,10 @@ def add_variables(
 
 def factors_of(store: Store, group: LiveGroup, slots: NDArray[Any]) -> Factors:
     rows = store.factors["row"][slots]
-    columns = dict(zip(group.data_slots, (column[rows] for column in group.columns()), strict=True))
-    for slot, members in zip(
-        group.form.residual.variable_slots, group.members[rows].T, strict=True
-    ):
-        columns[slot] = store.labels[members, 1][:, np.newaxis]
-    return Factors(group.form, group.arguments, (len(rows),), [columns[k] for k in sorted(columns)])
+    ids = (store.labels[members, 1][:, np.newaxis] for members in group.members[rows].T)
+    columns: Columns[NDArray[Any]] = group.columns().map(lambda column: column[rows])
+    columns = columns.with_arguments(group.form.residual.variable_slots, ids)
+    return Factors(group.form, group.arguments, (len(rows),), columns)
 
 
 def points_graph(

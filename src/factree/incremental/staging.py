@@ -169,7 +169,7 @@ class Staging:
         if len(serials) == 0:
             return
         found = [
-            self.slots_of(Keys(f.family, columns[k]))
+            self.slots_of(Keys(f.family, columns.arguments[k]))
             for k, f in zip(variable_slots, group.families, strict=True)
         ]
         slots, rows = store.take_factors(group, len(serials))
@@ -186,8 +186,9 @@ class Staging:
             self.observed += members
             group.members[rows, place] = members
             group.blocks[place, rows] = store.variables["block"][members]
-        for column, k in zip(group.columns(), group.data_slots, strict=True):
-            column[rows] = columns[k]
+        for slot, (column, given) in enumerate(zip(group.columns(), columns.inputs, strict=True)):
+            if slot not in variable_slots:
+                column[rows] = given
 
     def undo(self) -> None:
         """Take back what was staged."""

@@ -5,6 +5,7 @@ must agree are replaced in one assignment.
 """
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import numpy as np
 from factree.autodiff.expr import Tape
 from factree.autodiff.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.autodiff.program import Program
+from factree.core.columns import Columns
 from factree.core.factor import Factors
 from factree.core.residual import Form, trace_step
 from factree.core.table import grown
@@ -109,16 +111,18 @@ class LiveGroup:
         self.number = number
         self.is_examined = False  # for its symmetries
         residual = factors.form.residual
-        self.data_slots = [
-            k for k in range(len(factors.families) + 2) if k not in residual.variable_slots
+        widths = [
+            0 if slot in residual.variable_slots else column.shape[1]
+            for slot, column in enumerate(factors.columns.inputs)
         ]
-        self.widths = [factors.columns[slot].shape[1] for slot in self.data_slots]
-        self.data = np.zeros((0, sum(self.widths)))
+        bounds = itertools.pairwise(itertools.accumulate(widths, initial=0))
+        self._slices = Columns.from_stored(itertools.starmap(slice, bounds), len(self.arguments))
+        self.data = np.zeros((0, sum(widths)))
         self.jacobians = np.zeros((0, residual.size * (sum(residual.dims) + 1)))
         self.members = np.zeros((0, len(families)), np.int32)
         self.blocks = np.zeros((len(families), 0), np.int32)
         self.free: list[int] = []
-        self.data_row = _packing(f"{sum(self.widths)}d")
+        self.data_row = _packing(f"{sum(widths)}d")
         self.members_row = _packing(f"{len(families)}i")
 
     @property
@@ -137,14 +141,13 @@ class LiveGroup:
         vars(self).update(larger)
         self.free[:0] = range(capacity - 1, old - 1, -1)
 
-    def columns(self) -> list[Floats]:
-        return np.hsplit(self.data, np.cumsum(self.widths)[:-1])
+    def columns(self) -> Columns[Floats]:
+        """Views of `data`. Those of the variables are empty."""
+        return self._slices.map(lambda own: self.data[:, own])
 
-    def _input_ports(self, data: list[Floats], variables: list[Port]) -> list[Port]:
-        ports = dict(zip(self.data_slots, map(Port, data), strict=True))
-        ports.update(zip(self.form.residual.variable_slots, variables, strict=True))
-        ordered = [*map(ports.__getitem__, sorted(ports)), Port(np.ones((1, 1)))]
-        return self.form.residual.input_ports(ordered, self.in_world_axes)
+    def _input_ports(self, data: Columns[Floats], variables: list[Port]) -> list[Port]:
+        ports = data.map(Port).with_arguments(self.form.residual.variable_slots, variables)
+        return self.form.residual.input_ports([*ports, Port(np.ones((1, 1)))], self.in_world_axes)
 
     def ports(self, numbers: Floats, *, at_estimates: bool) -> list[Port]:
         variables = [
@@ -156,9 +159,10 @@ class LiveGroup:
     def jacobians_at(self, row: int, values: list[Floats]) -> Floats:
         """Of one factor, with no loss, at several values of its variables."""
         count = len(values[0])
-        data = [column[row : row + 1] for column in self.columns()[:-1]]
+        data = self.columns().map(lambda column: column[row : row + 1])
+        data.loss_scale = np.full((1, 1), _UNLIMITED_SCALE)
         variables = [Port(own, np.arange(count, dtype=np.int32)) for own in values]
-        ports = self._input_ports([*data, np.full((1, 1), _UNLIMITED_SCALE)], variables)
+        ports = self._input_ports(data, variables)
         jacobians = np.empty((count, self.jacobians.shape[1]))
         ports += Port(jacobians), Port(np.empty((count, 1)))
         Launch().add(self.form.kernel("jacobian", self.in_world_axes), ports, count).run()

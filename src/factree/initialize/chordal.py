@@ -169,7 +169,7 @@ class RotationError:
         self.link = link
         self._squares = np.empty(batch.count)
         ports = [Port(family.rows_in(values), rows) for family, rows in batch.variables]
-        ports += Port(batch.columns[link.slot]), Port(self._squares)
+        ports += Port(batch.columns.arguments[link.slot]), Port(self._squares)
         self._launch = Launch().add(_angle_kernel(link.space), ports, batch.count)
 
     def largest(self) -> float:

@@ -47,13 +47,14 @@ def evaluate_at(batch: Batch, arguments: list[Floats], output: Output = "whitene
     own = iter(arguments)
     first = 0
     families = list(batch.families)
-    columns = list(batch.columns)
     for slot, family in enumerate(batch.families):
         if family is not None:
             end = first + next(own).size
             families[slot] = replace(family, numbers=slice(first, end))
-            columns[slot] = np.arange(batch.count, dtype=np.int32)[:, np.newaxis]
             first = end
+    own_rows = np.arange(batch.count, dtype=np.int32)[:, np.newaxis]
+    slots = batch.form.residual.variable_slots
+    columns = batch.columns.with_arguments(slots, [own_rows] * len(slots))
     values = np.concatenate([rows.ravel() for rows in arguments])
     return replace(batch, families=tuple(families), columns=columns).evaluate(values, output)
 

@@ -61,7 +61,9 @@ class Chains:
     @functools.cached_property
     def measured(self) -> Floats:
         columns = [
-            np.broadcast_to(link.batch.columns[link.slot], (link.batch.count, self.space.size))
+            np.broadcast_to(
+                link.batch.columns.arguments[link.slot], (link.batch.count, self.space.size)
+            )
             for link in self.links
         ]
         return np.ascontiguousarray(columns[0]) if len(columns) == 1 else np.concatenate(columns)

@@ -1,5 +1,6 @@
 """A problem in BAL's camera model, as BAL and Bundler files hold it."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,7 @@ class Bundle(NamedTuple):
         if read_from:
             path, lines = read_from
             factors.origin = Origin(str(path), bal_projection.name)
-            factors.columns.append(lines[:, np.newaxis])
+            factors.columns = replace(factors.columns, line=lines[:, np.newaxis])
         graph.add(factors)
         graph.notes += notes_on_underobserved(
             self.camera_rows, len(cameras), self.point_rows, len(self.points), processes

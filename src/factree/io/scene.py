@@ -61,7 +61,7 @@ def checked_projections(problem: Problem, name: str) -> tuple[list[Batch], Famil
 
 
 def pixels_of(batches: list[Batch]) -> Floats:
-    columns = (np.broadcast_to(b.columns[len(b.families) - 1], (b.count, 2)) for b in batches)
+    columns = (np.broadcast_to(b.columns.arguments[-1], (b.count, 2)) for b in batches)
     return np.concatenate(list(columns))
 
 

@@ -46,7 +46,7 @@ def worst_factors(batches: Sequence[Batch], values: Floats, count: int) -> list[
 def measurement_count(batch: Batch) -> int:
     """A singular information matrix measures fewer numbers than the residual has."""
     size = batch.form.residual.size
-    noise = batch.columns[len(batch.families)]
+    noise = batch.columns.noise
     if not batch.form.residual.is_traced:
         return batch.count * size
     if batch.form.diagonal_noise:

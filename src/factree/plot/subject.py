@@ -79,9 +79,8 @@ def batches_of(problem: Problem, handles: Sequence[Handle]) -> list[Batch]:
     for group in dict.fromkeys(handle.group for handle in handles if handle.rows.size):
         rows = np.unique(np.concatenate([h.rows.ravel() for h in handles if h.group is group]))
         key = group.key
-        columns = [column.view(group.count) for column in group.columns]
         families = tuple(problem.families.get(own.name) if own else None for own in key.families)
-        batch = Batch(group, key.form, families, columns, group.count).take(rows)
+        batch = Batch(group, key.form, families, group.arrays(), group.count).take(rows)
         if [own and own.table.family for own in families] != list(key.families) or any(
             own.max() >= family.count for family, own in batch.variables
         ):

@@ -80,9 +80,8 @@ def _turn_information(estimate: Estimate, sensor: Sensor) -> float:
 def _shuffled(batch: Batch) -> Batch:
     """Each factor with the variables of another."""
     others = batch.take(np.random.default_rng(0).permutation(batch.count))
-    columns = list(batch.columns)
-    for slot in batch.form.residual.variable_slots:
-        columns[slot] = others.columns[slot]
+    slots = batch.form.residual.variable_slots
+    columns = batch.columns.with_arguments(slots, (others.columns.arguments[k] for k in slots))
     return replace(batch, columns=columns)
 
 

@@ -18,7 +18,7 @@ class _DenseFactors:
         self._factors = factors
         self._costs = costs
         batch = factors.batch
-        origins, matrices = map(factors.upload, batch.columns[len(factors.families) :][:2])
+        origins, matrices = map(factors.upload, batch.columns.arguments[len(factors.families) :])
         self._weights = factors.upload(batch.weights)[:, 0]
         self._matrices = matrices.reshape(len(matrices), factors.shape.height, -1).transpose(
             1, 2, 0

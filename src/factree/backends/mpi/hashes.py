@@ -35,6 +35,6 @@ def factor_hashes(batch: Batch) -> Ids:
     label = " ".join([batch.form.residual.name, loss.__name__ if loss else "", *names])
     columns = (
         column if family is None else family.table.ids[column]
-        for family, column in zip(families, batch.columns, strict=False)
+        for family, column in zip(families, batch.columns.inputs, strict=True)
     )
     return row_hashes(label, columns, batch.count)

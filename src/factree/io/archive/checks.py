@@ -39,9 +39,9 @@ def _are_numbers(items: Any) -> bool:
 
 def check_records(batch: Batch) -> None:
     """The lines and numbers that factors from a g2o file keep, to be written back."""
-    if (origin := batch.group.key.origin) is None:
+    if (origin := batch.group.key.origin) is None or (lines := batch.columns.line) is None:
         return
-    (lines, *kept) = batch.columns[len(batch.families) + 2 :]
+    kept = batch.columns.kept
     what = f"its {origin.tag} text"
     syntax = (records.SYNTAXES | {records.RANGE_TAG: Syntax(2, (2,))})[origin.tag]
     require(isinstance(origin.path, str) and _is_array(lines, np.int64, batch.count, 1), what)

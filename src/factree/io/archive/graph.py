@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.autodiff.derivatives import substitute
+from factree.core.columns import Columns
 from factree.core.dense_factor import DenseResidual, dense_residual
 from factree.core.factor import MOST_FACTORS, Factors, Origin
 from factree.core.graph import Graph
@@ -37,7 +38,7 @@ def _sample_inputs(problem: Problem, batch: Batch) -> Floats:
     rows = np.linspace(0, batch.count - 1, _SAMPLES).astype(np.intp)
     parts = []
     for slot, (space, family, column) in enumerate(
-        zip(batch.form.residual.spaces, batch.families, batch.columns, strict=False)
+        zip(batch.form.residual.spaces, batch.families, batch.columns.arguments, strict=True)
     ):
         numbers = column[rows % len(column)]
         if family is not None:
@@ -128,7 +129,7 @@ def _describe_factors(
     )
     entry = {
         "count": batch.count,
-        "columns": len(factors.columns),
+        "columns": len(list(factors.columns)),
         "families": [family and family.name for family in factors.families],
         "origin": factors.origin,
         "size": residual.size,
@@ -207,6 +208,10 @@ def _restore_form(
     )
 
 
+def _damaged(residual: Residual) -> FormatError:
+    return FormatError(f"Its {residual.name} factors are damaged.")
+
+
 def _require_shapes(factors: Factors) -> None:
     """Compiled code reads these columns with no checks of its own."""
     residual = factors.form.residual
@@ -223,12 +228,10 @@ def _require_shapes(factors: Factors) -> None:
         (np.float64, 1),
     ]
     slots = [slot for slot, family in enumerate(factors.families) if family]
-    fits = (
-        slots == residual.variable_slots
-        and len(factors.families) == len(residual.spaces)
-        and len(factors.columns) >= len(wanted)
-    )
-    for slot, (column, (kind, width)) in enumerate(zip(factors.columns, wanted, strict=False)):
+    fits = slots == residual.variable_slots and len(factors.families) == len(residual.spaces)
+    for slot, (column, (kind, width)) in enumerate(
+        zip(factors.columns.inputs, wanted, strict=False)
+    ):
         family = factors.families[slot] if slot in slots else None
         fits &= column.dtype == (np.uint64 if family else kind) and column.shape[1:] == (
             1 if family else width,
@@ -236,14 +239,14 @@ def _require_shapes(factors: Factors) -> None:
         fits &= (family is None or family.space == residual.spaces[slot]) and bool(
             np.isfinite(column).all()
         )
-    kept = factors.columns[len(wanted) :]  # a line of the file, then what is written back to one
-    fits &= bool(kept) == bool(factors.origin) and all(c.ndim == 2 and c.size for c in kept)
+    fits &= (factors.columns.line is not None) == bool(factors.origin)
+    fits &= all(column.ndim == 2 and column.size for column in factors.columns)
     if not (
         fits
         and 0 < len(factors) <= MOST_FACTORS
         and all(len(c) in (1, len(factors)) for c in factors.columns)
     ):
-        raise FormatError(f"Its {residual.name} factors are damaged.")
+        raise _damaged(residual)
 
 
 def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog) -> Graph:
@@ -268,11 +271,15 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
             np.ascontiguousarray(arrays[f"{prefix}.column{k}"]) for k in range(entry["columns"])
         ]
         form = _restore_form(entry, families, prefix, arrays, catalog)
+        try:
+            named = Columns.from_stored(columns, len(families))
+        except ValueError:  # there are too few
+            raise _damaged(form.residual) from None
         factors = Factors(
             form,
             families,
             (int(entry["count"]),),
-            columns,
+            named,
             entry["origin"] and Origin(*entry["origin"]),
         )
         _require_shapes(factors)

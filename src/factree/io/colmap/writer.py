@@ -86,7 +86,7 @@ def _entries_of(batch: Batch, source: Source, pixels: Floats) -> NDArray[np.intp
     if entries is None or len(entries) != batch.group.count:
         return None
     entries = entries[batch.rows_in_group]
-    pairs = zip(batch.columns[len(batch.families) - 1].T, pixels.T, strict=True)
+    pairs = zip(batch.columns.arguments[-1].T, pixels.T, strict=True)
     return entries if all((mine == read[entries]).all() for mine, read in pairs) else None
 
 

@@ -1,6 +1,7 @@
 """Makes the variables and factors of a graph from tables of g2o's records."""
 
 from collections.abc import Callable, Container
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -276,7 +277,7 @@ class Builder:
 
     def add(self, table: Table, factors: Factors, kept: list[NDArray[Any]]) -> Handle:
         factors.origin = Origin(str(self.path), table.tag)
-        factors.columns += [table.lines[:, np.newaxis], *kept]
+        factors.columns = replace(factors.columns, line=table.lines[:, np.newaxis], kept=kept)
         return self.graph.add(factors)
 
     def fix(self, table: Table) -> None:

@@ -51,11 +51,11 @@ def _has_variables(batch: Batch, edge: Edge) -> bool:
 
 
 def _data(batch: Batch) -> list[Floats]:
-    return batch.columns[len(batch.variables) : len(batch.families)]
+    return batch.columns.arguments[len(batch.variables) :]
 
 
 def information_of(batch: Batch) -> Floats:
-    noise = batch.columns[len(batch.families)]
+    noise = batch.columns.noise
     size = batch.form.residual.size
     roots = root_matrices(noise, size, is_diagonal=batch.form.diagonal_noise)
     return roots.mT @ roots

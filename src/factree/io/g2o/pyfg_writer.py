@@ -58,8 +58,7 @@ class _Writer(NamedTuple):
         if is_singular.any():
             singular = batch.describe(int(is_singular.argmax()))
             raise FormatError(f"PyFactorGraph holds covariances, and the {singular} has none.")
-        is_read = batch.group.key.origin is not None
-        lines = batch.columns[len(batch.families) + 2][:, 0] if is_read else np.zeros(batch.count)
+        lines = batch.lines
         numbers = (
             np.broadcast_to(part, (batch.count, part.shape[1]))
             for part in (measured, _rounded(records.to_triangles(covariances)))
@@ -74,7 +73,7 @@ class _Writer(NamedTuple):
         if batch.form.loss is not None:
             raise FormatError(f"PyFactorGraph cannot hold the loss of the {batch.describe(0)}.")
         if residual.kind is landmarks.range and residual.variable_slots == [0, 1]:
-            return RANGE_TAG, batch.columns[2], conversion.information_of(batch)
+            return RANGE_TAG, batch.columns.arguments[2], conversion.information_of(batch)
         edges = conversion.converted(batch, self.problem)
         tags = {own: tag for tag, own in EDGE_TAGS.items()}
         if (

@@ -220,9 +220,9 @@ class _Writer:
             tags, numbers = zip(*map(self.converted, mixtures.components), strict=True)
             tag = _wrapping_tag(batch, records.MIXTURES, set(tags))
         else:
-            places, *kept = batch.columns[len(batch.families) + 2 :]
+            kept = batch.columns.kept
             tag = origin.tag
-            lines = places[:, 0]
+            lines = batch.lines
             numbers = tuple(zip(kept[::2], kept[1::2], strict=True))
         columns: list[NDArray[Any] | str] = [*self.ends(mixtures.components[0]), str(len(mixtures))]
         for k, (component, own) in enumerate(zip(mixtures.components, numbers, strict=True)):
@@ -255,9 +255,8 @@ class _Writer:
             if plain is not None:
                 tag = _wrapping_tag(batch, records.SWITCHABLES, {tag})
             return _Records(tag, batch.count, [*self.ends(batch), *columns])
-        lines, *kept = batch.columns[len(batch.families) + 2 :]
-        tag, columns = self.as_read(batch, origin.tag, kept)
-        return _Records(tag, batch.count, [*self.ends(batch), *columns], lines[:, 0])
+        tag, columns = self.as_read(batch, origin.tag, list(batch.columns.kept))
+        return _Records(tag, batch.count, [*self.ends(batch), *columns], batch.lines)
 
 
 def _in_file_order(parts: list[_Records]) -> Iterator[list[bytes]]:

@@ -135,7 +135,7 @@ def _observations(ranks: Ranks, batches: list[Batch], numberings: list[_Numberin
         pixels = scene.pixels_of(batches)
     if ranks.total(any(batch.group.key.origin is None for batch in batches)):
         return [indices, pixels]
-    lines = np.concatenate([np.empty(0, np.int64), *(b.columns[-1][:, 0] for b in batches)])
+    lines = np.concatenate([np.empty(0, np.int64), *(b.lines for b in batches)])
     route = route_in_order(ranks, lines)
     order = np.argsort(route.send(lines), kind="stable")
     return [route.send(column).take(order, axis=0) for column in (indices, pixels)]
