@@ -12,6 +12,7 @@ from factree.autodiff.launch import Compiled, Launch, Port
 from factree.core.columns import Columns
 from factree.core.graph import Graph
 from factree.core.group import FactorGroup
+from factree.core.noise import root_matrices
 from factree.core.residual import Form, Output
 from factree.core.table import FIXED, VariableTable
 from factree.core.variables import Keys, Variables, require_keys
@@ -102,6 +103,12 @@ class Batch:
         )
         Launch().add(self.kernel(output), [*self.ports(values), Port(result)], self.count).run()
         return result
+
+    def information(self) -> Floats:
+        """The noise as information matrices: one for each factor, or one that they share."""
+        size = self.form.residual.size
+        roots = root_matrices(self.columns.noise, size, is_diagonal=self.form.diagonal_noise)
+        return roots.mT @ roots
 
     def members(self) -> list[Indices]:
         """For each variable argument, each factor's variable in the problem's numbering."""

@@ -13,7 +13,6 @@ from factree.factors.projection import bal_projection, projection, projections, 
 from factree.geometry.cameras import MODELS, Camera, RadialCamera, bal_motion, bal_pose
 from factree.geometry.spatial import SE3
 from factree.io.bundle import Bundle
-from factree.io.g2o.conversion import information_of
 from factree.runtime.arrays import Floats
 
 IDS_LOST = "The ids are not carried: cameras and points are numbered from 0."
@@ -73,7 +72,7 @@ def weights_lost(problem: Problem) -> list[str]:
     """What BAL, Bundler and COLMAP cannot hold of the noise and the losses."""
     batches = projections(problem)
     findings = {
-        "The noise models": any((information_of(b) != np.eye(2)).any() for b in batches),
+        "The noise models": any((b.information() != np.eye(2)).any() for b in batches),
         "The robust losses": any(batch.form.loss for batch in batches),
     }
     return [f"{what} are not carried." for what, is_lost in findings.items() if is_lost]

@@ -20,7 +20,6 @@ from factree.geometry.spatial import SE3
 from factree.initialize.cheirality import behind_camera
 from factree.io.g2o import records
 from factree.io.g2o.builder import Builder
-from factree.io.g2o.conversion import information_of
 from factree.io.g2o.limits import foreign_records, ids_past_int
 from factree.io.g2o.records import (
     CAMERA_EDGE_TAG,
@@ -182,7 +181,7 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
         ends.append(scene.camera_ids[scene.camera_rows[scene.image_rows]])
     information = np.concatenate(
         [
-            np.broadcast_to(records.to_triangles(information_of(b)), (b.count, 3))
+            np.broadcast_to(records.to_triangles(b.information()), (b.count, 3))
             for b in problem.batches
         ]
     )

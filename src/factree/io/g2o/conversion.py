@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from factree.core.noise import root_matrices
 from factree.core.problem import Batch, Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FormatError
@@ -54,13 +53,6 @@ def _data(batch: Batch) -> list[Floats]:
     return batch.columns.arguments[len(batch.variables) :]
 
 
-def information_of(batch: Batch) -> Floats:
-    noise = batch.columns.noise
-    size = batch.form.residual.size
-    roots = root_matrices(noise, size, is_diagonal=batch.form.diagonal_noise)
-    return roots.mT @ roots
-
-
 def position_3d(measured: Floats, information: Floats) -> Converted:
     """g2o's prior on a pose's position. One in the plane gives the height no weight."""
     missing = 3 - measured.shape[1]
@@ -86,7 +78,7 @@ def _as_point_measurement(batch: Batch, problem: Problem) -> Converted:
     error = np.column_stack(
         [wrap_angle(np.arctan2(y, x) - measured[:, 0]), np.hypot(x, y) - measured[:, 1]]
     )
-    information = information_of(batch)
+    information = batch.information()
     is_near = abs(error[:, 1]) < _NEAR * measured[:, 1]
     is_near |= error[:, 1] ** 2 * information[:, 1, 1] < _NEAR_SIGMAS**2
     is_near &= (abs(error[:, 0]) < _NEAR) & (np.hypot(x, y) > 0)
@@ -112,13 +104,13 @@ def converted(batch: Batch, problem: Problem, dialect: str = "g2o") -> Converted
     if is_bearing_and_range(batch):
         return _as_point_measurement(batch, problem)
     if kind is hdl_graph_slam.horizontal_position:
-        return position_3d(data[0], information_of(batch))
+        return position_3d(data[0], batch.information())
     kinds = kind, *_NEAREST_KINDS.get(kind, ())
     matches = (t for t, e in _TARGETS.items() if e.kind in kinds and _has_variables(batch, e))
     if (tag := next(matches, None)) is None:
         return None
     edge = EDGES[tag]
-    information = information_of(batch)
+    information = batch.information()
     if edge.encoding is records.SIM3_LOG:
         information = information[:, records.SIM3_ORDER][..., records.SIM3_ORDER]
     means_logarithm = dialect == "gtsam" and kind is motion.between

@@ -13,8 +13,8 @@ from factree.core.graph import Graph
 from factree.core.noise import Noise
 from factree.errors import FormatError
 from factree.factors import landmarks
-from factree.io.anchors import anchor
 from factree.io.g2o import records
+from factree.io.g2o.anchors import anchor
 from factree.io.g2o.builder import Builder
 from factree.io.g2o.records import EDGE_TIMES, EDGES, POINT, POSE, POSE_TIMES, RANGE_TAG, VERTICES
 from factree.io.options import ReadOptions

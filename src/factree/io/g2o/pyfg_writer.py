@@ -73,7 +73,7 @@ class _Writer(NamedTuple):
         if batch.form.loss is not None:
             raise FormatError(f"PyFactorGraph cannot hold the loss of the {batch.describe(0)}.")
         if residual.kind is landmarks.range and residual.variable_slots == [0, 1]:
-            return RANGE_TAG, batch.columns.arguments[2], conversion.information_of(batch)
+            return RANGE_TAG, batch.columns.arguments[2], batch.information()
         edges = conversion.converted(batch, self.problem)
         tags = {own: tag for tag, own in EDGE_TAGS.items()}
         if (

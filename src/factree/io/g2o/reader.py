@@ -7,8 +7,8 @@ from typing import get_args
 from factree.choices import Dialect
 from factree.core.graph import Graph
 from factree.errors import FormatError, InvalidValueError
-from factree.io.anchors import anchor
 from factree.io.g2o import hypotheses, legacy, records, variants
+from factree.io.g2o.anchors import anchor
 from factree.io.g2o.builder import Builder
 from factree.io.g2o.records import EDGES, VERTICES
 from factree.io.options import ReadOptions
