@@ -139,7 +139,7 @@ def applied_at(variable: Any) -> int:
 
 @inline
 def verified_at(variable: Any) -> int:
-    """The step at which its factors were last compared with their linear models."""
+    """The applied step at which its factors were last compared with their linear models."""
     return wide(variable.block + variable.size + 3 * variable.dim)
 
 

@@ -236,5 +236,8 @@ def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> N
     layout.linearize(tree, tree.trial_groups, window(work.checked, 0, state.checked))
     for k in range(state.visited_variables if marks else 0):
         _check_variable(tree, work, work.visited_variables[k], tolerances)
+    for k in range(state.visited_variables if marks == ALL else 0):  # their steps were changed
+        variable = tree.variables[work.visited_variables[k]]
+        layout.copy(tree.numbers, applied_at(variable), layout.verified_at(variable), variable.dim)
     for k in range(state.checked):
         _check_factor(tree, work, work.checked[k], tolerances, marks)

@@ -198,10 +198,7 @@ class Passes:
         else:
             self._memory.free_directions = 0
         if status == layout.STEP_NOT_FINITE:
-            raise NumericalError(
-                f"The step of {snapshot.key_of(store, counters[AT.culprit])} overflows. "
-                "Check the new factors' units and noise."
-            )
+            raise self._cure_overflow(counters[AT.culprit])
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
         if self._control is None:
@@ -224,6 +221,20 @@ class Passes:
         again = self._start_again()
         self._store.make_room(status)
         raise again
+
+    def _cure_overflow(self, slot: int) -> Exception:
+        """A landmark that has receded until nothing measures it starts again from its guess."""
+        store = self._store
+        family = list(store.families.values())[store.variables["family"][slot]]
+        if family.space.manifold or slot in self._staging.placed or slot in self._staging.created:
+            return NumericalError(
+                f"The step of {snapshot.key_of(store, slot)} overflows. "
+                "Check the new factors' units and noise."
+            )
+        again = self._start_again()
+        guess = snapshot.block_columns(store, [slot], family.guess, family.space.size)[0]
+        self._staging.place(family, slot, guess)
+        return again
 
     def _cure_factors_not_finite(self) -> Exception:
         """They may be finite at the estimates, or at the values that their landmarks started at."""

@@ -44,7 +44,7 @@ def _has_outgrown_its_check(tree: Tree, shape: _Shape, family: Any, tolerances: 
     point's depth is judged by the precision of its bearing, since it has next to none itself. The
     last bit of a point's step can take it through a camera, so its growth is not relied on.
     """
-    step = tail(tree.numbers, layout.step_at(shape))
+    step = tail(tree.numbers, layout.applied_at(shape))
     verified = tail(tree.numbers, layout.verified_at(shape))
     information = tail(tree.numbers, layout.information_at(shape))
     total = turn = longest = strongest = worst = 0.0
@@ -94,7 +94,7 @@ def _take_step(
     is_new = tolerances.is_thorough or variable.observed == now
     if is_new or _has_outgrown_its_check(tree, shape, family, tolerances):
         variable.unverified = now
-        layout.copy(numbers, layout.step_at(shape), layout.verified_at(shape), shape.dim)
+        layout.copy(numbers, layout.applied_at(shape), layout.verified_at(shape), shape.dim)
     return change
 
 
