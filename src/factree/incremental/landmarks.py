@@ -22,7 +22,7 @@ _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly t
 _MOST_ITERATIONS = 12
 # Times the distance of its guess. Without parallax, noise alone would draw a point into its camera,
 # or send it where it has no digits left.
-_NEAREST = 0.03
+_NEAREST = 0.01
 _FARTHEST = 1e4
 _LEAST_DAMPING = 1e-12
 _MOST_DAMPING = 1e8
@@ -166,7 +166,8 @@ class _Scratch(NamedTuple):
     trial: Floats
     chosen: Floats
     best: Floats
-    reach: Floats  # the distance of its guess from its observer, or 0; and that one's place
+    observer: Floats  # its place
+    limits: Floats  # the least and the most distance from there; zeros if it has no observer
     spare: Floats
 
 
@@ -175,7 +176,7 @@ def _prepare(tree: Tree, work: Work, own: _Own) -> _Scratch:
     variable = tree.variables[own.variable]
     dim = wide(variable.dim)
     square = dim * dim
-    small.fill(window(work.dense, 0, 3 * square + 9 * dim + 1), 0.0)
+    small.fill(window(work.dense, 0, 3 * square + 9 * dim + 2), 0.0)
     vectors = tail(work.dense, 3 * square)
     scratch = _Scratch(
         window(work.dense, 0, square),
@@ -188,7 +189,8 @@ def _prepare(tree: Tree, work: Work, own: _Own) -> _Scratch:
         window(vectors, 4 * dim, dim),
         window(vectors, 5 * dim, dim),
         window(vectors, 6 * dim, dim),
-        window(vectors, 8 * dim, dim + 1),
+        window(vectors, 8 * dim, dim),
+        window(vectors, 9 * dim, 2),
         window(vectors, 7 * dim, dim),
     )
     small.assign(scratch.full, tail(tree.numbers, applied_at(variable)))
@@ -205,10 +207,9 @@ def _cost_at(tree: Tree, work: Work, own: _Own, scratch: _Scratch, step: Floats)
     """With the priors'. It leaves their gradient there in `spare`."""
     dim = len(step)
     cost = _move_to(tree, work, own, step)
-    if scratch.reach[0]:
+    if scratch.limits[1]:
         estimate = tail(tree.numbers, layout.estimate_at(tree.variables[own.variable]))
-        ratio = _distance(tail(scratch.reach, 1), estimate) / scratch.reach[0]
-        if not _NEAREST < ratio < _FARTHEST:
+        if not scratch.limits[0] <= _distance(scratch.observer, estimate) < scratch.limits[1]:
             return math.inf
     for i in range(dim):
         pull = 0.0
@@ -312,7 +313,8 @@ def _choose_start(tree: Tree, point: Any, observer: Any, start: int, scratch: _S
     place = layout.estimate_at(observer)
     ratio = -1.0
     if start == _NEARER:
-        ratio = scratch.reach[0] / _distance(tail(scratch.reach, 1), tail(tree.numbers, estimate))
+        distance = _distance(scratch.observer, tail(tree.numbers, estimate))
+        ratio = scratch.limits[1] / _FARTHEST / distance
     for k in range(point.dim):
         if tree.numbers[holds_at(point) + k] == layout.FIXED:
             continue
@@ -336,9 +338,13 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
     last = _IN_PLACE
     if observer != NONE:
         last = _CARRIED if layout.is_waiting(tree, variable) else _MIRRORED
-        place = tail(scratch.reach, 1)
-        small.assign(place, tail(tree.numbers, layout.estimate_at(tree.variables[observer])))
-        scratch.reach[0] = _distance(place, tail(tree.numbers, layout.guess_at(variable)))
+        small.assign(
+            scratch.observer, tail(tree.numbers, layout.estimate_at(tree.variables[observer]))
+        )
+        guessed = _distance(scratch.observer, tail(tree.numbers, layout.guess_at(variable)))
+        has_depth = layout.height_of(tree, factor) >= variable.dim
+        scratch.limits[0] = 0.0 if has_depth else _NEAREST * guessed
+        scratch.limits[1] = _FARTHEST * guessed
     small.assign(scratch.best, scratch.full)
     least = _cost_at(tree, work, own, scratch, scratch.full) + tolerance
     for start in range(last + 1):
@@ -407,7 +413,7 @@ def _rate(tree: Tree, work: Work, entry: Any) -> None:
             for k in range(dim):
                 scratch.trial[k] = scratch.full[k] + sign * scratch.damped[k * dim + axis]
             if _move_to(tree, work, alone, scratch.trial) < math.inf:
-                error, change = model_errors(tree, tree.factors[slot])
+                error, change = model_errors(tree, work, tree.factors[slot])
                 is_unbounded = hold == layout.UNMEASURED and _jacobians_differ(tree, slot)
                 found = math.inf if is_unbounded else math.sqrt(error) * (change > 0)
             least = min(least, found)

@@ -114,6 +114,7 @@ class Work(NamedTuple):
     counting: Indices  # 0, 1, 2, ...
     front: Floats
     square: Floats
+    misses: Floats
     dense: Floats
     pile: NDArray[np.int64]
     task_queue: TaskQueue

@@ -48,7 +48,7 @@ def mark_due(tree: Tree, work: Work, index: int) -> None:
 
 
 @subroutine
-def model_errors(tree: Tree, factor: Any) -> tuple[float, float]:
+def model_errors(tree: Tree, work: Work, factor: Any) -> tuple[float, float]:
     """The squared error of the predicted residual, and the squared change of the Jacobian.
 
     A long step can be exact by luck, as a translation is, and still leave wrong lever arms. So the
@@ -60,30 +60,32 @@ def model_errors(tree: Tree, factor: Any) -> tuple[float, float]:
     own = members(tree, factor)
     height = layout.height_of(tree, factor)
     width = layout.width_of(tree, factor)
-    error = travel = 0.0
+    misses = window(work.misses, 0, height)
+    travel = 0.0
     for line in range(height):
-        at = line * width
-        miss = new[at + width - 1] - old[at + width - 1]
-        travel += miss * miss
-        for slot in range(len(own)):
-            variable = tree.variables[own[slot]]
-            for k in range(variable.dim):
-                miss -= old[at + k] * tree.numbers[applied_at(variable) + k]
-            at += variable.dim
-        error += miss * miss
-    change = size = 0.0
+        misses[line] = new[(line + 1) * width - 1] - old[(line + 1) * width - 1]
+        travel += misses[line] ** 2
+    error = change = size = 0.0
     column = 0
     for slot in range(len(own)):
         variable = tree.variables[own[slot]]
-        for k in range(variable.dim):
-            information = tree.numbers[information_at(variable) + k]
-            counts = information > 0 and not tree.numbers[layout.holds_at(variable) + k]
-            weight = 1 / information if counts else 0.0
+        applied = window(tree.numbers, applied_at(variable), variable.dim)
+        holds = tail(tree.numbers, layout.holds_at(variable))
+        information = tail(tree.numbers, information_at(variable))
+        for k in range(len(applied)):
+            step = applied[k]
+            own_change = own_size = 0.0
             for line in range(height):
-                at = line * width + column + k
-                change += weight * (new[at] - old[at]) ** 2
-                size += weight * old[at] ** 2
-        column += variable.dim
+                entry = old[line * width + column]
+                misses[line] -= entry * step
+                own_change += (new[line * width + column] - entry) ** 2
+                own_size += entry**2
+            weight = 1 / information[k] if information[k] > 0 and not holds[k] else 0.0
+            change += weight * own_change
+            size += weight * own_size
+            column += 1
+    for line in range(height):
+        error += misses[line] ** 2
     change = change / size if size else 0.0
     share = max(change / 4 if tree.state[0].gauge_code else 0.0, _ERROR_PER_TRAVEL**2)
     return max(error, share * travel if change else 0.0), change
@@ -202,7 +204,7 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
     else:
         # A variable that waits will absorb its factors' residuals, so theirs is no real cost.
         state.checked_cost += 0.0 if _has_member(tree, factor, False) else cost
-        error, change = model_errors(tree, factor)
+        error, change = model_errors(tree, work, factor)
         if error > (tolerances.error * state.noise_scale) ** 2:
             for slot in range(len(members(tree, factor))):
                 error -= _motion_in(tree, factor, slot, 1)

@@ -466,7 +466,8 @@ class Store:
             counting=np.arange(tallest, dtype=np.int32),
             front=np.empty(room_for(tallest) + 4 * tallest if self.needs_qr_room else 4 * tallest),
             square=np.empty(record_size(widest)),
-            dense=np.empty(max(self._dense_size, largest_dim * (3 * largest_dim + 10))),
+            misses=np.empty(max((g.form.residual.size for g in self.groups.values()), default=0)),
+            dense=np.empty(max(self._dense_size, largest_dim * (3 * largest_dim + 11))),
             pile=np.zeros(2, np.int64),
             task_queue=new_task_queue(),
         )

@@ -16,6 +16,7 @@ _OVERSTATED = 10.0
 _LEAST_NOISE_SCALE = 1e-6
 # A step is checked again once it changes by this share of itself.
 _UNCHECKED_GROWTH = 0.5
+_MOST_UNCHECKED_STEP = 15.0  # standard deviations
 
 
 class _Shape(NamedTuple):
@@ -47,17 +48,21 @@ def _has_outgrown_its_check(tree: Tree, shape: _Shape, family: Any, tolerances: 
     step = tail(tree.numbers, layout.applied_at(shape))
     verified = tail(tree.numbers, layout.verified_at(shape))
     information = tail(tree.numbers, layout.information_at(shape))
-    total = turn = longest = strongest = worst = 0.0
+    total = turn = stiffness = longest = strongest = worst = 0.0
     for k in range(shape.dim):
         square = (step[k] - verified[k]) ** 2
         excess = square - (_UNCHECKED_GROWTH * verified[k]) ** 2
         total += excess * information[k]
-        turn += square if k >= family.translation_size else 0.0
+        if k >= family.translation_size:
+            turn += square
+            stiffness += information[k]
         longest = max(longest, square)
         strongest = max(strongest, information[k])
         worst = max(worst, excess * information[k])
     if family.is_group:
-        return total > tolerances.unchecked_step**2 or turn > (tolerances.change / 2) ** 2
+        least_turn = (tolerances.change / 2) ** 2
+        as_much = min(stiffness * least_turn, _MOST_UNCHECKED_STEP**2)  # as that turn disturbs
+        return turn > least_turn or total > max(tolerances.unchecked_step**2, as_much)
     if family.translation_size == shape.dim > 1:
         return longest * strongest > tolerances.unchecked_step**2
     return worst > tolerances.propagate**2
