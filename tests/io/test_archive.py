@@ -204,6 +204,18 @@ def test_what_a_file_of_format_1_kept_of_its_source_is_written_again(name, cost,
         assert ft.solve(each, max_iterations=1).initial_cost == pytest.approx(cost)
 
 
+def test_files_of_format_2_keep_opening(tmp_path):
+    """They were written when the format came, and are never written again."""
+    resumed = drive(ft.load(KEPT / "smoother-2.ft"), 20, 30)
+    whole = drive(ft.Smoother(lag_steps=7), 0, 30)
+    np.testing.assert_allclose(resumed[x[29]].params, whole[x[29]].params, atol=1e-3)
+    with pytest.raises(ft.UnknownVariableError, match="left the window"):
+        resumed.keep(x[0])
+    model = ft.load(KEPT / "source-colmap-2.ft")
+    assert ft.write(tmp_path / "model", model) == []
+    assert ft.solve(model, max_iterations=1).initial_cost == pytest.approx(1313.24337)
+
+
 def test_files_of_every_format_version_keep_opening():
     """They were written by the release that brought each version, and are never written again."""
     expected = ft.solve(varied_graph())
