@@ -16,6 +16,9 @@ _REFINEMENTS = 3
 def replay(
     file: Annotated[Path, typer.Argument(help="A pose graph file, plain or compressed.")],
     lag: Annotated[int | None, typer.Option(min=1, help="Keep only this many poses.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write the graph with the last estimates.")
+    ] = None,
     as_json: AsJson = False,
     method: Annotated[
         Literal["gauss-newton", "dog-leg"], typer.Option(help="How steps are taken.")
@@ -32,7 +35,12 @@ def replay(
 
     from factree.cli.summary import labelled
     from factree.incremental.replay import Replay, moments
+    from factree.io.formats import check_name
 
+    if output is not None:
+        if lag is not None:
+            raise typer.BadParameter("--output needs every pose, and --lag keeps only the last.")
+        check_name(output)
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
     )
@@ -49,6 +57,10 @@ def replay(
     cost = smoother.cost
     for _ in range(_REFINEMENTS):
         smoother.update()
+    if output is not None:
+        for family in smoother.variables.values():
+            graph.set(smoother.keys(family), smoother[smoother.keys(family)])
+        factree.write(output, graph)
     latency = dict(
         zip(
             ("p50", "p90", "p99", "max"),

@@ -131,7 +131,7 @@ def as_text(
         ("variables", ", ".join(families)),
         ("factors", ", ".join(f"{count:,} {name}" for name, count in factors.items()) or "none"),
         *(("note", note) for note in graph.notes),
-        ("start", _STARTS[solution.start]),
+        ("start", _STARTS.get(solution.start, solution.start)),
         ("solver", solution.linear_solver + ranks),
     ]
     if behind is not None:

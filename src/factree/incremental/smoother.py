@@ -1,14 +1,20 @@
 """The smoother that users drive."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from factree.core.factor import Factors, SingleFactor, require_factors
 from factree.core.graph import Graph, checked_components, checked_values
+from factree.core.mixture import Mixtures
+from factree.core.problem import Batch, Problem
+from factree.core.rebuild import factors_from
+from factree.core.residual import Output
+from factree.core.table import FIXED, HAS_VALUE
 from factree.core.variables import Keys, Variables, require_keys
 from factree.errors import (
     HandleError,
@@ -135,16 +141,25 @@ class Smoother:
         return stamps
 
     def set(
-        self, keys: Keys, values: Any, *, time: ArrayLike | None = None, permanent: bool = False
+        self,
+        keys: Keys,
+        values: Any = None,
+        *,
+        time: ArrayLike | None = None,
+        permanent: bool = False,
     ) -> None:
         """Give new variables their first guess, or move old ones.
 
+        With no values, new variables take theirs from the factors that come in the same update.
         In a fixed-lag smoother, `time` stamps them in seconds, and `permanent` keeps them for good.
         """
         family = require_keys(keys).family
         changes = self.changes
         is_stamped = self.engine.window is not None
         is_given = time is not None or permanent
+        if values is None:
+            self._declare(keys, time, permanent)
+            return
         if (label := keys.label) is not None and (row := family.space.single_row(values)):
             live = self._family(family)
             if is_stamped and (is_given or live is None or label not in live.slots):
@@ -159,6 +174,12 @@ class Smoother:
         for place, label in enumerate(labels):
             changes.values[family, label] = rows[place % len(rows)]
 
+    def _declare(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> None:
+        new = [label for label in keys.labels() if keys.family[label] not in self]
+        if self.engine.window is not None and (new or time is not None or permanent):
+            self._stamp(keys, time, permanent)
+        self.changes.valueless.update({(keys.family, label): None for label in new})
+
     def _stamp(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> None:
         variables = [(keys.family, label) for label in keys.labels()]
         self.changes.stamps.update(zip(variables, self._stamps(keys, time, permanent), strict=True))
@@ -170,10 +191,7 @@ class Smoother:
             live = self.engine.store.families.get(family.name)
             slots = live.slots if live else ()
             for label in labels:
-                if (
-                    not (label in slots or (family, label) in self.changes.values)
-                    and label in departed
-                ):
+                if label not in slots and label in departed and family[label] not in self:
                     raise UnknownVariableError(
                         f"{family[label]} has left the window, or was marginalised. "
                         "To start it anew, `set` it first."
@@ -198,11 +216,49 @@ class Smoother:
         if self.engine.window is not None:
             self._stamp(keys, time, permanent)
 
-    def add(self, factors: Factors) -> LiveHandle:
+    def _add_graph(self, graph: Graph, time: float | None, permanent: bool) -> list[LiveHandle]:
+        from factree.initialize.guesses import completed
+
+        problem = completed(Problem.of(graph))
+        for family in problem.families.values():
+            keys = Keys(family.table.family, family.table.ids[: family.count])
+            flags = problem.flags[family.variables]
+            is_new = np.array([key not in self for key in keys], np.bool_) & (
+                flags & HAS_VALUE != 0
+            )
+            values = family.space.from_rows(family.rows_in(problem.values)[is_new])
+            self.set(keys[is_new], values, time=time, permanent=permanent)
+            self.fix(keys[flags & FIXED != 0])
+            for component, is_held in enumerate(() if family.held is None else family.held.T):
+                self.fix(keys[is_held], [component])
+        return [self.add(replace(factors_from(batch), origin=None)) for batch in problem.batches]
+
+    @overload
+    def add(self, factors: Factors) -> LiveHandle: ...
+
+    @overload
+    def add(
+        self, factors: Graph, *, time: float | None = None, permanent: bool = False
+    ) -> list[LiveHandle]: ...
+
+    def add(
+        self, factors: Factors | Graph, *, time: float | None = None, permanent: bool = False
+    ) -> Any:
         """Add factors. Their variables must be set by the time of the update.
 
         A factor on a variable that has left is refused at once, and the other changes stand.
+        A whole graph brings its new variables, stamped as `set` does, and what it has fixed. It
+        gives a handle for each of its `factors`.
         """
+        if isinstance(factors, Graph):
+            before = self.changes.copy()
+            try:
+                return self._add_graph(factors, time, permanent)
+            except BaseException:
+                self.changes = before
+                raise
+        if time is not None or permanent:
+            raise InvalidValueError("Factors have no time. Stamp their variables with `set`.")
         if type(factors) is not SingleFactor:
             require_factors(factors, "Smoother.add")
         if self.engine.departed:
@@ -289,7 +345,13 @@ class Smoother:
         With no changes, it refines the estimate.
         """
         changes = self.changes
-        self.changes = Changes()
+        try:
+            if changes.valueless:
+                from factree.incremental.guessing import derive_values
+
+                derive_values(changes, self.__getitem__)
+        finally:
+            self.changes = Changes()
         return self.engine.update(changes)
 
     def _family(self, family: Variables) -> LiveFamily | None:
@@ -330,11 +392,13 @@ class Smoother:
     def __contains__(self, keys: Keys) -> bool:
         """Whether the variables are in the smoother, or have been set since the last update."""
         live = self._family(require_keys(keys).family)
-        waiting = self.changes.values
+        changes = self.changes
         slots = live.slots if live else ()
-        if keys.label is not None:
-            return keys.label in slots or (keys.family, keys.label) in waiting
-        return all(k in slots or (keys.family, k) in waiting for k in keys.labels())
+        for label in keys.labels() if keys.label is None else (keys.label,):
+            name = keys.family, label
+            if not (label in slots or name in changes.values or name in changes.valueless):
+                return False
+        return True
 
     @property
     def variables(self) -> Mapping[str, Variables]:
@@ -388,15 +452,31 @@ class Smoother:
         """At the estimates, with that of the marginalised factors. It visits the whole graph."""
         return snapshot.cost(self.engine.store)
 
-    def winners(self, handle: LiveHandle) -> Any:
-        """For each max-mixture, the number of its likeliest component at the estimates."""
+    def _evaluate(self, handle: LiveHandle, evaluate: Callable[[Batch, Floats], Any]) -> Any:
         slots = [self.engine.slot_of_serial.get(k, -1) for k in self._serials(handle).tolist()]
         if -1 in slots:
             raise HandleError(
                 f"Some of these {handle.name} factors are not in the smoother: they were removed "
                 "or marginalised, or have not been through an update."
             )
-        return snapshot.winners(self.engine.store, slots).reshape(np.shape(handle.serials))[()]
+        rows = snapshot.evaluate_at_estimates(self.engine.store, slots, evaluate)
+        return rows.reshape(*np.shape(handle.serials), rows.shape[1])
+
+    def residuals(self, handle: LiveHandle, *, whitened: bool = False) -> Any:
+        """A row for each factor: what its function returns, or that in standard deviations."""
+        output: Output = "whitened" if whitened else "residual"
+        return self._evaluate(handle, lambda batch, values: batch.evaluate(values, output))
+
+    def costs(self, handle: LiveHandle) -> Any:
+        """Each factor's part of `cost`."""
+        return self._evaluate(handle, lambda batch, values: batch.evaluate(values, "cost"))[..., 0]
+
+    def winners(self, handle: LiveHandle) -> Any:
+        """For each max-mixture, the number of its likeliest component at the estimates."""
+        found = self._evaluate(
+            handle, lambda batch, values: Mixtures(batch).winners(values)[:, None]
+        )
+        return found[..., 0].astype(np.intp)[()]
 
     def graph(self) -> Graph:
         """The variables at their estimates, the factors, and priors for what was marginalised."""

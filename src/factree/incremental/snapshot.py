@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,11 @@ from factree.core.columns import Columns
 from factree.core.dense_factor import dense_factors
 from factree.core.factor import Factors
 from factree.core.graph import Graph
-from factree.core.mixture import Mixtures
 from factree.core.noise import information_roots
-from factree.core.problem import Problem
+from factree.core.problem import Batch, Problem
 from factree.core.table import HAS_VALUE
 from factree.core.variables import Keys
+from factree.errors import ShapeError
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.marginalization import as_factors
 from factree.incremental import queries
@@ -221,15 +222,21 @@ def _move_to_estimates(graph: Graph, store: Store, slots: Indices) -> None:
             graph.tables[family.family.name].values[: len(own)] = estimates(store, family, own)
 
 
-def winners(store: Store, factors: list[int]) -> NDArray[np.intp]:
-    """The likeliest component of each of these mixtures, at the estimates."""
-    found = np.empty(len(factors), np.intp)
+def evaluate_at_estimates(
+    store: Store, factors: list[int], evaluate: Callable[[Batch, Floats], NDArray[Any]]
+) -> NDArray[Any]:
+    """What a function of a batch and its problem's values gives for each of these factors."""
     listed = np.array(factors, np.int32)
+    parts = []
+    places = []
     for group in store.groups.values():
         if (is_own := store.factors["group"][listed] == group.number).any():
             members = np.unique(group.members[store.factors["row"][listed[is_own]]])
             graph, slots, _ = points_graph(store, members.tolist(), listed[is_own].tolist())
             _move_to_estimates(graph, store, slots)
             problem = Problem.of(graph)
-            found[is_own] = Mixtures(problem.batches[0]).winners(problem.values)
-    return found
+            parts.append(evaluate(problem.batches[0], problem.values))
+            places.append(np.flatnonzero(is_own))
+    if len({part.shape[1:] for part in parts}) > 1:
+        raise ShapeError("These factors were replaced by kinds whose residuals differ in length.")
+    return np.concatenate(parts)[np.concatenate(places).argsort()] if parts else np.empty((0, 1))

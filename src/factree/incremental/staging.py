@@ -27,11 +27,17 @@ class Hold(NamedTuple):
 class Changes:
     def __init__(self) -> None:
         self.values: dict[tuple[Variables, int], Any] = {}
+        self.valueless: dict[tuple[Variables, int], None] = {}  # to take theirs from factors
         self.stamps: dict[tuple[Variables, int], float] = {}
         self.additions: list[tuple[Any, Any]] = []  # factors and serials, or a single and its own
         self.removals: dict[int, None] = {}  # serials, in order
         self.holds: list[Hold] = []
         self.leaving: list[Keys] = []
+
+    def copy(self) -> "Changes":
+        copied = Changes()
+        vars(copied).update({name: part.copy() for name, part in vars(self).items()})
+        return copied
 
     def is_empty(self) -> bool:
         return not any(vars(self).values())

@@ -1,0 +1,77 @@
+"""A smoother that takes whole graphs, derives its own guesses, and reports its residuals."""
+
+import numpy as np
+import pytest
+
+import factree as ft
+from tests.cli.test_command import EXAMPLE, run
+from tests.support.driving import ODOMETRY, STEP, close, drive, x
+
+
+@pytest.mark.parametrize("lag", [None, 3])
+def test_poses_take_their_values_from_odometry(lag):
+    smoother = drive(ft.Smoother(lag_steps=lag), 0, 1)
+    for k in range(1, 20, 2):
+        smoother.set(x[k : k + 2])
+        smoother.add(ft.between(x[k + 1], x[k], STEP.inverse(), noise=ODOMETRY))
+        smoother.add(ft.between(x[k - 1], x[k], STEP, noise=ODOMETRY))
+        assert smoother.update().iterations == 1
+    close(smoother[x[20]].local(ft.SE2.exp(20 * STEP.log())), 0)
+
+
+def test_a_variable_that_no_factor_reaches_fails_the_update():
+    smoother = drive(ft.Smoother(), 0, 3)
+    smoother.set(x[9])
+    with pytest.raises(ft.MissingValueError, match=r"x\[9\]"):
+        smoother.update()
+    assert x[9] not in smoother
+
+
+@pytest.mark.parametrize("unit", [1e-2, 1, 100])
+def test_monocular_points_are_triangulated_as_views_arrive(unit):
+    pose = ft.Variables("pose", ft.SE3)
+    point = ft.Variables("point", ft.Vec3)[0:8]
+    camera = ft.PinholeCamera([500, 500, 320, 240])
+    places = np.random.default_rng(0).uniform([-4, -3, 5], [4, 3, 30], (8, 3)) * unit
+    smoother = ft.Smoother()
+    smoother.set(point)
+    for k in range(3):
+        truth = ft.SE3.exp([0.5 * k * unit, 0, 0, 0, 0.02 * k, 0])
+        smoother.set(pose[k], truth)
+        smoother.fix(pose[k])
+        pixels = camera.project(truth.inverse() @ places)
+        smoother.add(ft.projection(pose[k], camera, point, pixels, noise=ft.Noise.sigma(0.5)))
+        smoother.update()
+        assert smoother.is_determined(point).tolist() == [k > 0] * 8
+    close(smoother[point] / unit, places / unit, 0.05)
+
+
+def test_a_stored_map_goes_on_as_its_batch_solve():
+    graph = ft.read(EXAMPLE)
+    solution = ft.solve(graph)
+    poses = graph.keys("pose")
+    graph.set(poses, solution[poses])
+    smoother = ft.Smoother()
+    handles = smoother.add(graph)
+    smoother.update()
+    close(smoother.covariance(poses[-1]), solution.covariance(poses[-1]), 1e-5)
+    for live, stored in zip(handles, graph.factors, strict=True):
+        close(smoother.costs(live[::-1]), solution.costs(stored[::-1]), 1e-2)
+        close(smoother.residuals(live[0]), solution.residuals(stored[0]), 1e-3)
+
+
+def test_a_graph_that_is_refused_leaves_nothing_waiting():
+    smoother = ft.Smoother(lag_seconds=1.0)
+    graph = drive(ft.Smoother(), 0, 3).graph()
+    with pytest.raises(ft.InvalidValueError, match="time="):
+        smoother.add(graph)
+    assert x[0] not in smoother
+    smoother.add(graph, permanent=True)
+    smoother.update()
+    assert smoother.keys(x) == x[0:3]
+
+
+def test_the_command_writes_the_last_estimates(tmp_path):
+    assert run("replay", EXAMPLE, "-o", tmp_path / "live.g2o").returncode == 0
+    written = ft.solve(ft.read(tmp_path / "live.g2o"))
+    assert written.initial_cost == pytest.approx(ft.solve(ft.read(EXAMPLE)).cost, rel=1e-3)
