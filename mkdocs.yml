@@ -30,6 +30,7 @@ nav:
       - how-to/cameras.md
       - how-to/uncertainty.md
       - how-to/diagnose.md
+      - how-to/gradients.md
       - how-to/pictures.md
       - how-to/files.md
       - how-to/gpu.md
@@ -47,6 +48,7 @@ nav:
       - reference/robust.md
       - reference/smoother.md
       - reference/linear.md
+      - reference/gradients.md
       - reference/gpu.md
       - reference/mpi.md
       - reference/discrete.md

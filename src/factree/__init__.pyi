@@ -127,6 +127,7 @@ from .inspection import marginalize as marginalize
 from .inspection import ordering_cost as ordering_cost
 from .inspection import thin as thin
 from .marginals.diagnosis import Finding as Finding
+from .marginals.gradient import Gradient as Gradient
 from .nonlinear.chi_square import ChiSquare as ChiSquare
 from .nonlinear.minimizer import Iteration as Iteration
 from .simulate.bundle import simulate_bundle as simulate_bundle

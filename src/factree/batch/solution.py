@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from factree.batch.measurements import measurements
 from factree.core.graph import Graph, read_values, require_graph
@@ -18,7 +18,13 @@ from factree.core.problem import Batch, Problem
 from factree.core.residual import Output
 from factree.core.table import HAS_VALUE
 from factree.core.variables import Keys, require_keys
-from factree.errors import HandleError, InvalidValueError, VariableTypeError, within_memory
+from factree.errors import (
+    HandleError,
+    InvalidValueError,
+    NumericalError,
+    VariableTypeError,
+    within_memory,
+)
 from factree.initialize.guesses import with_values
 from factree.marginals.misfit import explain_misfit
 from factree.markup import notebook_table
@@ -36,6 +42,7 @@ from factree.runtime.arrays import Floats, Mask
 
 if TYPE_CHECKING:
     from factree.marginals.covariance import Frame, Marginals
+    from factree.marginals.gradient import Gradient
 
 
 class _Located(NamedTuple):
@@ -250,6 +257,22 @@ class Solution:
         analysis = analyze_problem(problem, self.threads, self.analysis)
         free = RankAnalysis(problem, self.values, analysis).free_unknowns()
         return chi_square(problem, self.values, len(free))
+
+    @within_memory("The gradient")
+    def gradient(self, slopes: Mapping[Keys, ArrayLike]) -> "Gradient":
+        """The derivatives of a loss by the factors' data and noise, and by fixed variables.
+
+        `slopes` has the loss's derivatives along the tangents of the variables that it depends on.
+        """
+        from factree.marginals.gradient import Gradient
+
+        self._require_whole("A gradient")
+        if not self.converged:
+            raise NumericalError(f"A gradient needs a converged solution, but {self.reason}.")
+        analysis = analyze_problem(self.problem, self.threads, self.analysis)
+        return Gradient(
+            self.problem, analysis, self.values, slopes, self._for_each, self.is_rejected
+        )
 
     def _for_each(
         self, handle: Handle, measure: Callable[[Batch], Any], dtype: type, *shape: int

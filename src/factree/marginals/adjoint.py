@@ -1,0 +1,147 @@
+"""The adjoint of a minimum: the solution a of H a = -slopes, with the cost's true Hessian H."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from factree.core.problem import Problem
+from factree.errors import NumericalError, UnderconstrainedError
+from factree.linear.records import run_records
+from factree.marginals.rank import RankAnalysis
+from factree.marginals.second_derivatives import write_newton_records
+from factree.nonlinear.components import Pieces
+from factree.nonlinear.null_space import FreeDirections
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver
+from factree.nonlinear.state import EPSILON
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import Floats, Mask
+
+_MOST_NEWTON_STEPS = 12
+_NEGLIGIBLE_DECREASE = 1e-15  # of the cost
+_STALLED_DECREASE = 1e-9  # of the cost: below it, Newton's method stalls only on rounding
+_CANCELLATION = 1e-6  # what is left of slopes that cancel, even in single precision
+_FLAT_CURVATURE = 1e-8  # of H with a unit diagonal
+_MOST_ROUNDING_ERROR = 1e-3  # a bound on the adjoint's, relatively
+
+ByFamily = dict[str, Floats]
+"""For each family, a row for each variable, along the axes of the solver's steps."""
+
+
+class Adjoint(NamedTuple):
+    values: Floats  # the minimum, to rounding
+    steps: ByFamily
+
+
+class _NewtonSystem:
+    """It holds one unknown for each direction that the factors leave free."""
+
+    def __init__(self, problem: Problem, analysis: Analysis, values: Floats) -> None:
+        self.system = system = SparseSolver(problem, analysis, values, Stopwatch(""))
+        self.held = system.state.held.copy()
+        self.free: FreeDirections | None = None
+        # Short of the exact minimum, a gauge shows in J' J but not in the true Hessian.
+        if any(system.conditioning()):
+            rank = RankAnalysis(problem, values, analysis)
+            if len(unknowns := rank.free_unknowns()):
+                self.held[unknowns] = True
+                self.free = FreeDirections(rank.system)
+        self.scale = system.cholesky.diagonal()
+
+    def _factorize(self) -> float:
+        """Returns the decrease that Newton's step promises."""
+        system = self.system
+        cholesky = system.cholesky
+        for run, batch in enumerate(system.problem.batches):
+            records = run_records(cholesky.records.shapes, cholesky.records.values, run)
+            write_newton_records(batch, system.state.trial, records, system.threads)
+        cholesky.pivoting.floors[:] = cholesky.LEAST_PIVOT * self.scale
+        cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
+        cholesky.factorize()
+        pivots = cholesky.pivots()
+        if (has_failed := (pivots.reciprocals == 0) & ~self.held).any():
+            raise NumericalError(
+                "The gradient does not exist: the solution is no strict minimum, since the cost "
+                f"does not curve upward at {self._name(has_failed)}."
+            )
+        return pivots.square / 2
+
+    def _name(self, is_chosen: Mask) -> str:
+        problem = self.system.problem
+        owners = self.system.owners()[is_chosen]
+        return problem.name_variables(np.bincount(owners, minlength=len(problem.flags)) > 0)
+
+    def converge(self) -> None:
+        """Leaves H factorised at the minimum, from which the solver stops a little short."""
+        state = self.system.state
+        cost = state.cost()
+        rounding = state.rounding_costs(self.scale).sum()
+        last = np.inf
+        for _ in range(_MOST_NEWTON_STEPS):
+            decrease = self._factorize()
+            has_stalled = last / 4 < decrease <= _STALLED_DECREASE * cost
+            if has_stalled or decrease <= _NEGLIGIBLE_DECREASE * cost + rounding:
+                return
+            last = decrease
+            state.retract(self.system.cholesky.solve())
+            state.accept()
+        raise NumericalError(
+            "The gradient does not exist: Newton's method finds no smooth minimum at the solution. "
+            "It may lie on a kink of a residual, or the solve's tolerance may be too loose."
+        )
+
+    def solve(self, slopes: Floats) -> Floats:
+        cholesky = self.system.cholesky
+        cholesky.replace_gradient(np.where(self.held, 0.0, slopes))
+        adjoint = cholesky.solve()
+        if self.free is not None:
+            self._require_ignored(self.free, slopes, adjoint)
+        if EPSILON * self.scale @ (adjoint * adjoint) > -_MOST_ROUNDING_ERROR * (slopes @ adjoint):
+            raise NumericalError(
+                "The gradient would be lost to rounding: the Hessian is too ill-conditioned. Fix "
+                "variables in the place of very strong factors, or anchor weakly held ones."
+            )
+        return adjoint
+
+    def _require_ignored(self, free: FreeDirections, slopes: Floats, adjoint: Floats) -> None:
+        """Holding unknowns is right only if neither the loss nor the cost feels it."""
+        pieces = Pieces(self.system.problem).of_variables[self.system.owners()]
+        products = free.vectors * slopes
+        changes = np.array([np.bincount(pieces, row) for row in products], np.float64)
+        sizes = np.array([np.bincount(pieces, abs(row)) for row in products])
+        changes[abs(changes) < _CANCELLATION * sizes] = 0
+        is_moved = free.move(changes, np.bincount(pieces, slopes * adjoint).astype(np.float64))
+        if is_moved.any():
+            raise UnderconstrainedError(
+                "The gradient does not exist: the loss changes along a direction of "
+                f"{self._name(is_moved[pieces] & (slopes != 0))} that the factors leave free. Fix "
+                "a variable or add a prior; ft.diagnose says what is free."
+            )
+        for vector in free.vectors:
+            curvature = self.system.cholesky.curvature(vector)
+            if (
+                abs(curvature)
+                > _FLAT_CURVATURE * (self.scale @ vector**2) + EPSILON * vector @ vector
+            ):
+                raise NumericalError(
+                    "The gradient cannot be found: the Jacobian loses rank at this solution, at "
+                    f"{self._name(self.held & ~self.system.state.held)}. Add a weak prior there."
+                )
+
+
+def solve_adjoint(
+    problem: Problem, analysis: Analysis, values: Floats, slopes: ByFamily
+) -> Adjoint:
+    steps = {name: np.zeros_like(rows) for name, rows in slopes.items()}
+    if not len(problem.structure.sizes):
+        return Adjoint(values, steps)
+    newton = _NewtonSystem(problem, analysis, values)
+    newton.converge()
+    state = newton.system.state
+    places = {name: state.unknowns_of(family) for name, family in problem.families.items()}
+    vector = np.zeros(state.unknown_count)
+    for name, (unknowns, rows) in places.items():
+        vector[unknowns] = slopes[name][rows]
+    adjoint = newton.solve(vector)
+    for name, (unknowns, rows) in places.items():
+        steps[name][rows] = adjoint[unknowns]
+    return Adjoint(state.accepted, steps)

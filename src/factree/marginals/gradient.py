@@ -1,0 +1,189 @@
+"""The gradient of a loss on a solution, by the implicit function theorem.
+
+The cost's gradient g(x, p) is zero at the solution x for any parameters p. With the adjoint
+a = -H^-1 dL/dx, the loss's derivative is therefore dL/dp = a' dg/dp, a sum over the factors.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from factree.core.charts import world_to_body
+from factree.core.group import Handle, require_handle
+from factree.core.mixture import is_mixture
+from factree.core.noise import root_matrices
+from factree.core.problem import Batch, Problem
+from factree.core.table import FIXED
+from factree.core.variables import Keys
+from factree.errors import InvalidValueError, ShapeError, UnderconstrainedError, VariableTypeError
+from factree.geometry import checks
+from factree.geometry.rotation import SO3
+from factree.geometry.spaces import SCALAR, Mat, Space, Vec
+from factree.geometry.spatial import SE3, Sim3
+from factree.marginals.adjoint import ByFamily, solve_adjoint
+from factree.marginals.rank import column_blocks
+from factree.marginals.second_derivatives import mixed_derivatives, require_finite
+from factree.nonlinear.sparse_solver import Analysis
+from factree.runtime.arrays import NONE, Floats
+
+_ROTATION_AXES: dict[Any, slice] = {SO3: slice(0, 3), SE3: slice(3, 6), Sim3: slice(3, 6)}
+
+
+def _tangent_shape(space: Space) -> tuple[int, ...]:
+    if isinstance(space, Mat):
+        return space.shape
+    return () if space == SCALAR else (space.dim,)
+
+
+def _require_differentiable(problem: Problem) -> None:
+    for batch in problem.batches:
+        if is_mixture(batch) or not batch.form.residual.is_traced:
+            kind = "a mixture" if is_mixture(batch) else "not traced"
+            raise VariableTypeError(
+                f"A gradient needs second derivatives of every factor, and {batch.describe(0)} is "
+                f"{kind}. Write it as a plain, traced @ft.factor."
+            )
+    for family in problem.families.values():
+        axes = _ROTATION_AXES.get(family.space.manifold)
+        if axes and family.held is not None:
+            is_free = problem.flags[family.variables] & FIXED == 0
+            if (is_open := is_free & (family.held[:, axes].sum(axis=1) == 1)).any():
+                raise InvalidValueError(
+                    f"The gradient does not exist: {family.keys(is_open)} is fixed about just one "
+                    "axis, so where it ends depends on the solver's path. Use a prior instead."
+                )
+
+
+def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayLike]) -> ByFamily:
+    if not isinstance(given, Mapping):
+        raise VariableTypeError(
+            f"gradient takes a dict from variables to slopes, not {type(given).__name__}."
+        )
+    slopes = {name: np.zeros((f.count, f.space.dim)) for name, f in problem.families.items()}
+    for keys, numbers in given.items():
+        family, rows = problem.locate(keys, "solution")
+        what = f"The slope of {keys}"
+        own = checks.as_array(numbers, what)
+        if own.shape != (shape := keys.ids.shape + _tangent_shape(family.space)):
+            raise ShapeError(f"{what} must have shape {shape}, not {own.shape}.")
+        checks.require(np.isfinite(own), what, "is NaN or infinite")
+        own = own.reshape(-1, family.space.dim)
+        is_unused = (problem.structure.numbers[family.variables][rows] == NONE) & own.any(axis=1)
+        is_unused &= problem.flags[family.variables][rows] & FIXED == 0
+        if is_unused.any():
+            raise UnderconstrainedError(
+                f"The gradient does not exist: {family.keys(rows[is_unused])} is in no factor."
+            )
+        if family.in_world_axes:
+            changes = world_to_body(family.space, family.rows_in(values)[rows])
+            own = np.einsum("nij,ni->nj", changes, own)
+        np.add.at(slopes[keys.family.name], rows, own)
+    return slopes
+
+
+class Gradient:
+    """The derivatives of a loss on a solution. `Solution.gradient` makes it.
+
+    Each factor has its own row, so sum the rows of factors that share a number.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        analysis: Analysis,
+        values: Floats,
+        slopes: Mapping[Keys, ArrayLike],
+        for_each: Callable[..., Floats],
+        is_rejected: Callable[[Handle], Any],
+    ) -> None:
+        """`for_each` applies a function of a batch to a handle's factors."""
+        _require_differentiable(problem)
+        self._problem = problem
+        self._for_each = for_each
+        self._is_rejected = is_rejected
+        self._slopes = _solver_slopes(problem, values, slopes)
+        self._adjoint = solve_adjoint(problem, analysis, values, self._slopes)
+
+    def __repr__(self) -> str:
+        return "<Gradient of a loss on a solution>"
+
+    def _mixed(self, batch: Batch, port: int | None, width: int) -> Floats:
+        values, steps = self._adjoint
+        own = np.hstack([steps[family.table.family.name][rows] for family, rows in batch.variables])
+        derivatives = mixed_derivatives(batch, values, own, port, width)
+        require_finite(batch, derivatives)
+        return derivatives
+
+    def _by_port(self, handle: Handle, port: int, width: int) -> Floats:
+        """A row for each factor, flattened. That of a rejected factor is zero."""
+        flat = Handle(handle.group, handle.rows.ravel())
+        is_kept = ~self._is_rejected(flat)
+        rows = np.zeros((len(flat), width))
+        rows[is_kept] = self._for_each(
+            flat[is_kept], lambda batch: self._mixed(batch, port, width), np.float64, width
+        )
+        return rows
+
+    def data(self, handle: Handle, name: str) -> Floats:
+        """By the factors' argument of this name; for a pose or other manifold, by its tangent."""
+        residual = require_handle(handle).group.key.form.residual
+        signature = residual.signature
+        names = [n for slot, n in enumerate(signature.names) if not signature.is_variable[slot]]
+        if name not in names:
+            raise InvalidValueError(
+                f"{handle.name} has no data {name!r}; it has {', '.join(names) or 'none'}."
+            )
+        slot = signature.names.index(name)
+        space = signature.spaces[slot]
+        if type(space) not in (Space, Vec, Mat):
+            raise VariableTypeError(
+                f"There is no gradient by `{name}` of {handle.name}, which is a {space}."
+            )
+        rows = self._by_port(handle, slot, space.dim)
+        return rows.reshape(handle.rows.shape + _tangent_shape(space))[()]
+
+    def sqrt_information(self, handle: Handle) -> Floats:
+        """By 1 / sigma of each component, or for full noise by the upper triangular root."""
+        form = require_handle(handle).group.key.form
+        size = form.residual.size
+        port = len(form.residual.spaces)
+        if form.diagonal_noise:
+            return self._by_port(handle, port, size).reshape(*handle.rows.shape, size)
+        rows = self._by_port(handle, port, size * (size + 1) // 2)
+        return root_matrices(rows, size, is_diagonal=False).reshape(*handle.rows.shape, size, size)
+
+    def loss_scale(self, handle: Handle) -> Floats:
+        """By the scale of each factor's robust loss."""
+        form = require_handle(handle).group.key.form
+        if form.loss is None:
+            raise InvalidValueError(f"These {handle.name} factors have no robust loss.")
+        rows = self._by_port(handle, len(form.residual.spaces) + 1, 1)
+        return rows.reshape(handle.rows.shape)[()]
+
+    @cached_property
+    def _by_variables(self) -> ByFamily:
+        totals = {name: slopes.copy() for name, slopes in self._slopes.items()}
+        is_pinned = self._problem.pinned()
+        for whole in self._problem.batches:
+            batch = whole.take(np.flatnonzero(is_pinned[np.array(whole.members())].any(axis=0)))
+            if batch.count:
+                products = self._mixed(batch, None, sum(batch.form.residual.dims))
+                for family, rows, columns in column_blocks(batch, products):
+                    np.add.at(totals[family.table.family.name], rows, columns)
+        return totals
+
+    def fixed(self, keys: Keys) -> Floats:
+        """By the tangent of variables that are fixed, in whole or in part."""
+        family, rows = self._problem.locate(keys, "solution")
+        if (is_free := ~self._problem.pinned()[family.variables][rows]).any():
+            raise InvalidValueError(
+                f"{family.keys(rows[is_free])} is not fixed, so its value is only a guess."
+            )
+        slopes = self._by_variables[keys.family.name][rows]
+        if family.in_world_axes:
+            changes = world_to_body(family.space, family.rows_in(self._adjoint.values)[rows])
+            slopes = np.linalg.solve(changes.mT, slopes[..., np.newaxis]).astype(np.float64)
+        return slopes.reshape(keys.ids.shape + _tangent_shape(family.space))[()]
