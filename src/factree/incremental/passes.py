@@ -33,6 +33,7 @@ _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes
 _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
+_GROSS_COST = 50.0  # for each factor: ten standard deviations
 # The floor under QR's pivots, while there are free directions, is searched for in these steps.
 _HIGHEST_LEAST_PIVOT = 1e-10
 _LEAST_PIVOT_RATIO = 1e4
@@ -138,8 +139,10 @@ class Passes:
         if self._control and self._control.net_rise:  # the watchdog of Chamberlain et al. (1982)
             self._is_monotone = self.is_settled = True
             raise self._start_again()
-        if not self.is_settled and self._control and self._control.has_shortened:
-            self._try_rescue()
+        if self._control and self._control.has_shortened:
+            is_misfit = self._store.measures[AT.checked_cost] > _GROSS_COST * counters[AT.checked]
+            if is_misfit or not self.is_settled:
+                self._try_rescue()
         iterations = self._count
         if leave_last:
             events = self._departure_events(expired, requested)

@@ -21,7 +21,7 @@ _LEAST_GAIN = 0.5  # the cost of one standard deviation
 
 
 def _has_points_seen_in_part(store: Store) -> bool:
-    """A batch solve lets such a point run into its camera, or off to infinity."""
+    """For a slight gain, a batch solve lets such a point run into its camera or to infinity."""
     return any(
         len(group.families) > 1 and group.form.residual.size < family.space.dim
         for group in store.groups.values()
@@ -32,8 +32,6 @@ def _has_points_seen_in_part(store: Store) -> bool:
 
 def better_values(store: Store) -> list[tuple[LiveFamily, int, Floats]]:
     """For each variable in the tree that does not wait; none if the estimates are about as good."""
-    if _has_points_seen_in_part(store):
-        return []
     problem = Problem.of(snapshot.graph_at_estimates(store))
     linear_solver = "qr" if store.counters[AT.is_root_form] else "cholesky"
     options = Options(
@@ -43,7 +41,8 @@ def better_values(store: Store) -> list[tuple[LiveFamily, int, Floats]]:
         solution = solve_batch(problem, options)
     except NumericalError:
         return []
-    if not solution.cost < solution.initial_cost - _LEAST_GAIN:
+    least_gain = solution.cost if _has_points_seen_in_part(store) else _LEAST_GAIN
+    if not solution.cost < solution.initial_cost - least_gain:
         return []
     found = []
     for family in store.families.values():
