@@ -42,6 +42,19 @@ class TracedArray(np.ndarray[Any, np.dtype[np.object_]]):
     def __getitem__(self, index: Any) -> Any:
         return traced(super().__getitem__(index))
 
+    # NumPy's own versions of these methods bypass its dispatch.
+    def argmax(self, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal(np.argmax)
+
+    def argmin(self, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal(np.argmin)
+
+    def round(self, *args: Any, **kwargs: Any) -> Any:
+        return np.round(self, *args, **kwargs)
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        self[...] = np.sort(self, *args, **kwargs)
+
 
 def traced(value: Any) -> Any:
     """An object array as a `TracedArray`, or as its element if it has no axes."""
@@ -63,35 +76,75 @@ def _plain(value: Any) -> Any:
     return np.asarray(value, object) if isinstance(value, TracedScalar | TracedArray) else value
 
 
+_NO_INDEX = "An index cannot be traced: choose the value itself with np.max, np.min or ft.where."
+_NO_MASK = "The size of its result would depend on the values. Keep every entry, and use ft.where."
+_NO_DECOMPOSITION = (
+    "Use np.linalg.solve, inv, cholesky or det, or decompose data before you pass it in."
+)
+_CURES = {
+    **dict.fromkeys(["argmax", "argmin", "argsort", "digitize", "searchsorted"], _NO_INDEX),
+    **dict.fromkeys(["argwhere", "compress", "extract", "nonzero", "unique"], _NO_MASK),
+    **dict.fromkeys(["eig", "eigh", "eigvals", "eigvalsh", "qr", "svd"], _NO_DECOMPOSITION),
+    **dict.fromkeys(["lstsq", "pinv"], "Solve the normal equations with np.linalg.solve."),
+    **dict.fromkeys(["divmod", "modf"], "Use // and %."),
+    "piecewise": "Use np.select or ft.where.",
+}
+
+
+def _refusal(function: Any) -> TraceError:
+    name = function.__name__
+    module = getattr(function, "__module__", None)
+    prefix = f"{module.replace('numpy', 'np', 1)}." if module else ""
+    cure = _CURES.get(name, "Write out its formula, with ft.where for any choice between values.")
+    return TraceError(f"{prefix}{name} cannot be traced. {cure}")
+
+
 def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, Any]) -> Any:
-    (target,) = options.pop("out", (None,))
-    if ufunc is np.matmul:
-        result = np.matmul(*_plain(inputs))
+    target, *_ = options.pop("out", (None,))
+    if ufunc.signature and method == "__call__":  # matrix products need only + and *
+        result = ufunc(*_plain(inputs), **options)
     elif ufunc.__name__ in UFUNCS:
-        elementwise = np.frompyfunc(UFUNCS[ufunc.__name__], ufunc.nin, 1)
+        # An identity of None lets it reduce several axes at once.
+        elementwise = np.frompyfunc(UFUNCS[ufunc.__name__], ufunc.nin, 1, identity=None)
         options.pop("dtype", None)
-        if method == "reduce" and options.get("axis", 0) is None:
-            inputs = [inputs[0].ravel()]
-            options = {**options, "axis": 0}
-        result = getattr(elementwise, method)(*_plain(inputs), **options)
+        if method == "reduce" and ufunc.identity is not None:
+            options.setdefault("initial", ufunc.identity)
+        if method == "__call__" and "where" in options:
+            if target is None:
+                raise TraceError(f"np.{ufunc.__name__} needs out= with where=. Use ft.where.")
+            mask = options.pop("where")
+            result = np.where(mask, traced(elementwise(*_plain(inputs), **options)), target)
+        else:
+            result = getattr(elementwise, method)(*_plain(inputs), **options)
     else:
-        raise TraceError(f"np.{ufunc.__name__} cannot be traced.")
+        raise _refusal(ufunc)
     if target is None:
         return traced(result)
     target[...] = result
     return target
 
 
-_NEED_LAPACK = {"cholesky", "det", "eig", "eigh", "inv", "lstsq", "pinv", "qr", "solve", "svd"}
-
-
 def apply_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function in FUNCTIONS:
-        return traced(FUNCTIONS[function](*_plain(args), **kwargs))
+        own = FUNCTIONS[function]
+        try:
+            return traced(own(*_plain(args), **kwargs))
+        except TraceError:
+            raise
+        except TypeError as error:
+            raise TraceError(
+                f"np.{function.__name__} cannot be traced with these arguments: {error}."
+            ) from error
     # NumPy's own implementation, which reaches traced values through the ufuncs above.
     args = [
         np.asarray(a, object).view(TracedArray) if isinstance(a, TracedScalar) else a for a in args
     ]
-    if function.__module__ == "numpy.linalg" and function.__name__ in _NEED_LAPACK:
-        raise TraceError(f"np.linalg.{function.__name__} cannot be traced. Write out its formula.")
-    return traced(function._implementation(*args, **kwargs))
+    try:
+        result = function._implementation(*args, **kwargs)
+    except (TraceError, TypeError, AttributeError, NotImplementedError) as error:
+        raise _refusal(function) from error
+    except ValueError as error:
+        if isinstance(error.__cause__, TraceError):  # NumPy wraps what a conversion raises
+            raise _refusal(function) from error
+        raise
+    return type(result)(map(traced, result)) if type(result) in (list, tuple) else traced(result)
