@@ -23,6 +23,8 @@ nav:
   - How-to guides:
       - how-to/coming-from.md
       - how-to/factors.md
+      - how-to/matrices.md
+      - how-to/time.md
       - how-to/outliers.md
       - how-to/mixtures.md
       - how-to/smoother.md

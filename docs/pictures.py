@@ -100,6 +100,30 @@ def draw_calibration(path, *, pixels, calibration, lens, **_):
     figure.savefig(path, dpi=80)
 
 
+def draw_clock(path, *, trajectory, gyro_stamps, gyro, solution, mounting, offset, **_):
+    figure, axes = plt.subplots(1, 2, figsize=(8.5, 2.8), layout="constrained", sharey=True)
+    samples = {
+        "as recorded": (gyro_stamps, gyro),
+        "calibrated": (gyro_stamps + solution[offset], solution[mounting] @ gyro),
+    }
+    for ax, (title, (times, rates)) in zip(axes, samples.items(), strict=True):
+        ax.plot(times, trajectory.velocity(times)[:, 2], color=GREY, label="spline")
+        ax.plot(times[::4], rates[::4, 2], ".", color=BLUE, markersize=3, label="gyroscope")
+        ax.set(title=title, xlabel="time, s", xlim=(0.3, 2.3))
+    axes[0].set_ylabel("turn rate about z, rad/s")
+    axes[1].legend()
+    figure.savefig(path, dpi=80)
+
+
+def draw_alignment(path, *, points, targets, pose, **_):
+    figure, axes = plt.subplots(1, 2, figsize=(8.5, 2.8), layout="constrained", sharey=True)
+    for ax, title, moved in zip(axes, ("before", "after"), (points, pose @ points), strict=True):
+        for cloud, color in ((targets, GREY), (moved, BLUE)):
+            ax.plot(*cloud[abs(cloud[:, 1]) < 0.3, ::2].T, ".", color=color, markersize=3)
+        ax.set(title=title, xlabel="x", ylabel="z")
+    figure.savefig(path, dpi=80)
+
+
 def render_dot(path, *, text, **_):
     subprocess.run(["dot", "-Tpng", "-Gdpi=80", "-o", path], input=text, text=True, check=True)
 
@@ -110,9 +134,11 @@ def draw_garden(path, *, net, posterior, **_):
 
 DRAWERS = {
     "calibration.png": draw_calibration,
+    "clock.png": draw_clock,
     "fit.png": draw_fit,
     "flight.png": draw_flight,
     "garden.png": draw_garden,
+    "gicp.png": draw_alignment,
     "paths.png": render_dot,
 }
 

@@ -54,7 +54,7 @@ INTERNAL = {
     "Vec": "has_world_axes",
 }
 # Users make these, and their subclasses, by calling them. Other classes come from functions.
-CALLED = "Camera FactorGraph Graph Imu Loss Ordering Smoother Variables Vec"
+CALLED = "Camera FactorGraph Graph Imu Loss Ordering Smoother Spline Variables Vec"
 
 
 def signature(function):

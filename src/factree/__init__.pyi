@@ -97,6 +97,8 @@ from .geometry.cameras import ThinPrismFisheyeCamera as ThinPrismFisheyeCamera
 from .geometry.conventions import convert_covariance as convert_covariance
 from .geometry.conventions import convert_information as convert_information
 from .geometry.direction import Unit3 as Unit3
+from .geometry.interpolation import Spline as Spline
+from .geometry.interpolation import interpolate as interpolate
 from .geometry.manifold import LieGroup as LieGroup
 from .geometry.manifold import Manifold as Manifold
 from .geometry.planar import SE2 as SE2

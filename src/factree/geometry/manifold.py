@@ -144,6 +144,13 @@ class LieGroup(Manifold):
         side = math.isqrt(flat.shape[-1])
         return flat.reshape(*flat.shape[:-1], side, side)
 
+    def adjoint(self) -> NDArray[Any]:
+        """The matrix, (..., dim, dim), for which `a @ exp(d)` is `exp(a.adjoint() @ d) @ a`."""
+        flat = evaluate(_formulas(type(self)).adjoint, self.components)
+        if flat.shape[:-1] != self.shape:  # it does not depend on every component
+            flat = np.broadcast_to(flat, (*self.shape, self.dim**2)).copy()
+        return flat.reshape(*self.shape, self.dim, self.dim)
+
     def inverse(self) -> Self:
         raise NotImplementedError
 
@@ -189,6 +196,15 @@ class LieGroup(Manifold):
     def _act(self, *point: Any) -> Sequence[Any]:
         raise NotImplementedError
 
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        """The adjoint times a tangent vector."""
+        raise NotImplementedError
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        """The Lie bracket of two tangent vectors."""
+        raise NotImplementedError
+
     def rows(self) -> Sequence[Sequence[Any]]:
         """Those of `to_matrix`, as scalars."""
         raise NotImplementedError
@@ -202,17 +218,24 @@ class _Formulas(NamedTuple):
     compose: Formula
     act: Formula
     matrix: Formula
+    adjoint: Formula
 
 
 def _list_formulas(group: Any) -> _Formulas:
     size = group.size
     of = group.of
+
+    def adjoint(*parts: Any) -> list[Any]:
+        columns = [of(parts)._adjoint(*axis) for axis in np.eye(group.dim).tolist()]
+        return [entry for row in zip(*columns, strict=True) for entry in row]
+
     return _Formulas(
         lambda *tangent: group._exp(*tangent).components,
         lambda *parts: of(parts)._log(),
         lambda *parts: of(parts[:size])._compose(of(parts[size:])).components,
         lambda *parts: of(parts[:size])._act(*parts[size:]),
         lambda *parts: [entry for row in of(parts).rows() for entry in row],
+        adjoint,
     )
 
 

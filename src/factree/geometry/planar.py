@@ -80,6 +80,13 @@ class SO2(LieGroup):
     def _act(self, *point: Any) -> Sequence[Any]:
         return _rotate(self.components[0], *point)
 
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        return tangent
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        return [0.0]
+
 
 class SE2(LieGroup):
     """A pose in the plane. Stored: x, y, angle. Tangent: translation, then rotation."""
@@ -178,3 +185,13 @@ class SE2(LieGroup):
         x, y, angle = self.components
         across, up = _rotate(angle, *point)
         return x + across, y + up
+
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        x, y, angle = self.components
+        forward, left, turn = tangent
+        across, up = _rotate(angle, forward, left)
+        return across + turn * y, up - turn * x, turn
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        return b[2] * a[1] - a[2] * b[1], a[2] * b[0] - b[2] * a[0], 0.0

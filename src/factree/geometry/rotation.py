@@ -218,6 +218,13 @@ class SO3(LieGroup):
     def _act(self, *point: Any) -> Sequence[Any]:
         return rotate(self.components, point)
 
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        return self._act(*tangent)
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        return cross(a, b)
+
 
 def _quaternion_or_nan(*entries: Any) -> list[Any]:
     rows = [entries[:3], entries[3:6], entries[6:]]

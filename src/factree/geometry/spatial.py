@@ -10,7 +10,7 @@ from factree.autodiff.bulk import bulk_shape, evaluate
 from factree.autodiff.scalars import exp, expm1, log, polynomial, sqrt, stack, unstack, where
 from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
-from factree.geometry.matrices import dot
+from factree.geometry.matrices import cross, dot
 from factree.geometry.rotation import (
     SO3,
     quaternion_product,
@@ -34,6 +34,21 @@ def _inverse_pose(*parts: Any) -> tuple[Any, ...]:
     x, y, z, qx, qy, qz, qw = parts
     back = (-qx, -qy, -qz, qw)
     return *rotate(back, (-x, -y, -z)), *back
+
+
+def _similarity_adjoint(parts: Sequence[Any], tangent: Sequence[Any]) -> list[Any]:
+    translation = parts[:3]
+    linear = rotate(parts[3:7], tangent[:3])
+    angular = rotate(parts[3:7], tangent[3:6])
+    weights = parts[7], 1.0, -tangent[6]
+    terms = zip(linear, cross(translation, angular), translation, strict=True)
+    return [*(dot(weights, row) for row in terms), *angular, tangent[6]]
+
+
+def _similarity_bracket(a: Sequence[Any], b: Sequence[Any]) -> list[Any]:
+    weights = 1.0, -1.0, a[6], -b[6]
+    terms = zip(cross(a[3:6], b[:3]), cross(b[3:6], a[:3]), b[:3], a[:3], strict=True)
+    return [*(dot(weights, row) for row in terms), *cross(a[3:6], b[3:6]), 0.0]
 
 
 class _SpatialPose(LieGroup):
@@ -151,6 +166,13 @@ class SE3(_SpatialPose):
         dx, dy, dz = rotate(turn, point)
         return x + dx, y + dy, z + dz
 
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        return _similarity_adjoint((*self.components, 1.0), (*tangent, 0.0))[:6]
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        return _similarity_bracket((*a, 0.0), (*b, 0.0))[:6]
+
 
 def _similarity_integral(log_scale: Any, square: Any) -> tuple[Any, Any, Any]:
     """(exp(M) - I) / M for M = log_scale I + W, as the coefficients of I, W and W^2.
@@ -251,3 +273,10 @@ class Sim3(_SpatialPose):
         x, y, z, *turn, scale = self.components
         dx, dy, dz = rotate(turn, point)
         return x + scale * dx, y + scale * dy, z + scale * dz
+
+    def _adjoint(self, *tangent: Any) -> Sequence[Any]:
+        return _similarity_adjoint(self.components, tangent)
+
+    @classmethod
+    def _bracket(cls, a: Sequence[Any], b: Sequence[Any]) -> Sequence[Any]:
+        return _similarity_bracket(a, b)
