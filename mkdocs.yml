@@ -32,6 +32,7 @@ nav:
       - how-to/cameras.md
       - how-to/uncertainty.md
       - how-to/diagnose.md
+      - how-to/certify.md
       - how-to/gradients.md
       - how-to/pictures.md
       - how-to/files.md
@@ -51,6 +52,7 @@ nav:
       - reference/smoother.md
       - reference/linear.md
       - reference/gradients.md
+      - reference/certificate.md
       - reference/gpu.md
       - reference/mpi.md
       - reference/discrete.md

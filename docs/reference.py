@@ -22,6 +22,7 @@ SECTIONS = {
         "initialize",
         "marginals",
         "robust",
+        "certificate",
     ),
     "Built-in factors": ("factors",),
     "Geometry": ("geometry", "autodiff"),

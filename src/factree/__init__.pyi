@@ -14,6 +14,8 @@ from .autodiff.scalars import sin as sin
 from .autodiff.scalars import sqrt as sqrt
 from .autodiff.scalars import where as where
 from .batch.solution import Solution as Solution
+from .certificate.certify import Certificate as Certificate
+from .certificate.certify import certify as certify
 from .core.dense_factor import linear_factor as linear_factor
 from .core.factor import FactorKind as FactorKind
 from .core.factor import Factors as Factors

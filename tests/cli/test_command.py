@@ -120,6 +120,7 @@ def test_inspect_finds_the_false_edge_and_the_loose_part(tmp_path):
         f"in.g2o:{len(lines) - 2}: EDGE_SE2 on pose[10], pose[12]"
         in report["worst_factors"][0]["factor"]
     )
+    assert 0 < report["certificate"]["lower_bound"] <= report["certificate"]["objective"]
     assert report["chi_square"]["verdict"] == "too large"
     assert report["chi_square"]["degrees_of_freedom"] == 3 * (642 - 499)
     assert report["orderings"]["amd"]["entries"] < report["orderings"]["natural"]["entries"]

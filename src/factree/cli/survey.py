@@ -64,6 +64,16 @@ def _orderings(graph: ft.Graph) -> dict[str, dict[str, int] | None]:
     return costs
 
 
+def _certificate(graph: ft.Graph, solution: ft.Solution) -> dict[str, Any] | None:
+    """None for a graph that `ft.certify` does not take."""
+    try:
+        proof = ft.certify(graph, solution, staircase=False)
+    except (ft.VariableTypeError, ft.InvalidValueError, ft.NoiseError):
+        return None
+    names = "objective", "lower_bound", "is_global", "verdict"
+    return {name: getattr(proof, name) for name in names}
+
+
 def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
     variables, factors = counts(graph)
     if solve:
@@ -84,6 +94,7 @@ def survey(graph: ft.Graph, worst: int, solve: bool) -> dict[str, Any]:
         "chi_square": (fit := solution.chi_square())._asdict(),
         "advice": solution.advice_on(fit) if solve else "",
         "turned_off": off_count,
+        "certificate": _certificate(graph, solution) if solve else None,
         "worst_factors": [
             {"factor": batch.describe(row), "chi_square": square}
             for square, batch, row in worst_factors(active.batches, solution.values, worst)
@@ -150,6 +161,8 @@ def as_text(report: dict[str, Any]) -> str:
     lines += (
         f"  {entry['chi_square']:>12.5g}  {entry['factor']}" for entry in report["worst_factors"]
     )
+    if proof := report["certificate"]:
+        lines += "", f"under the chordal objective, {proof['verdict']}"
     lines += "", "diagnosis:" if report["findings"] else "diagnosis: every variable is determined"
     lines += (
         f"  {found['cause']}: {found['description']} {found['cure']}"

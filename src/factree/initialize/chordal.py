@@ -51,7 +51,7 @@ def _relaxed(pose: Any) -> list[Sequence[Any]]:
     return [column[:1] for column in columns] if len(columns) == 2 else list(columns)
 
 
-def _slope_at_identity(residual: Residual) -> Floats:
+def slope_at_identity(residual: Residual) -> Floats:
     """The residual's Jacobian by b where all poses are the identity, as one row of numbers.
 
     It turns the factor's noise into weights on rotation and translation. As data, it lets all
@@ -121,7 +121,7 @@ def _record_ports(
         *(Port(anchor_flags, ends) for ends in (link.a, link.b)),
         ports[link.slot],
         ports[len(batch.families)],
-        Port(batch.form.residual.derived(_slope_at_identity)),
+        Port(batch.form.residual.derived(slope_at_identity)),
         Port(weights),
     ]
 

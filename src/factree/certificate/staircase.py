@@ -1,0 +1,90 @@
+"""The Riemannian staircase (Boumal, 2015) on one connected pose graph.
+
+Where the dual matrix has a negative eigenvalue, its eigenvector leads downhill in one more
+dimension. A lifted minimum that passes the test solves the semidefinite relaxation.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from factree.certificate.dual import Dual
+from factree.certificate.lifted import minimize
+from factree.certificate.objective import Edges
+from factree.runtime.arrays import Floats
+
+RELATIVE_GAP = 1e-5
+_ROUNDING_GAP = 1e-14  # of the sum of the weights, for a graph with no noise
+_MOST_EXTRA_RANKS = 6
+_STEP_LENGTHS = 2.0 ** np.arange(2, -12, -1)
+
+
+class Proof(NamedTuple):
+    objective: float  # of the local minimum below the start
+    best_objective: float
+    best: Floats
+    lower_bound: float
+    allowed_gap: float
+    has_solved_relaxation: bool
+
+
+def _orthonormalized(blocks: Floats, size: int) -> Floats:
+    """With the nearest orthonormal rows; at the lowest rank, with the nearest rotations."""
+    left, _, right = np.linalg.svd(blocks[:, :size], full_matrices=False)
+    if blocks.shape[2] == size:
+        left[..., -1] *= np.sign(np.linalg.det(left @ right))[:, np.newaxis]
+    return np.concatenate([left @ right, blocks[:, size:]], axis=1)
+
+
+def _rounded(blocks: Floats, size: int) -> Floats:
+    """Ordinary poses, from the subspace that holds most of the lifted rotations."""
+    rows = blocks[:, :size].reshape(-1, blocks.shape[2])
+    projected = blocks @ np.linalg.eigh(rows.T @ rows).eigenvectors[:, -size:]
+    if np.sign(np.linalg.det(projected[:, :size])).sum() < 0:
+        projected[..., 0] *= -1
+    return _orthonormalized(projected, size)
+
+
+def _escaped(edges: Edges, blocks: Floats, direction: Floats) -> Floats:
+    """The lowest of some steps along a direction, into a new dimension."""
+    steps = (np.dstack([blocks, length * direction]) for length in _STEP_LENGTHS)
+    return min((_orthonormalized(step, edges.dimension) for step in steps), key=edges.objective)
+
+
+def prove(edges: Edges, start: Floats, threads: int, *, may_climb: bool) -> Proof:
+    """The first pose of `start` must lie at the origin."""
+    size = edges.dimension
+    dual = Dual(edges, len(start), threads)
+    best = blocks = minimize(edges, start, threads)
+    objective = best_objective = edges.objective(best)
+    lower_bound = 0.0
+
+    def allowed_gap(value: float) -> float:
+        return RELATIVE_GAP * value + _ROUNDING_GAP * dual.total_weight
+
+    def passes(point: Floats, value: float) -> bool:
+        """Half of the gap is for the shift, and half for a point that is not quite stationary."""
+        nonlocal lower_bound
+        dual.set_multipliers(point)
+        if dual.proves(gap := allowed_gap(value) / 2):
+            lower_bound = max(lower_bound, dual.trace - gap)
+        return value - lower_bound <= allowed_gap(value)
+
+    is_solved = passes(best, objective)
+    while not is_solved:
+        gap = dual.least_gap(allowed_gap(best_objective) / 2)
+        lower_bound = max(lower_bound, dual.trace - gap)
+        if not may_climb or math.isinf(gap) or blocks.shape[2] == size + _MOST_EXTRA_RANKS:
+            break
+        blocks = minimize(edges, _escaped(edges, blocks, dual.least_eigenvector()), threads)
+        rounded = minimize(edges, _rounded(blocks, size), threads)
+        if (value := edges.objective(rounded)) < best_objective:
+            best = rounded
+            best_objective = value
+            is_solved = passes(best, value)
+        is_solved = is_solved or passes(blocks, edges.objective(blocks))
+    lower_bound = min(lower_bound, best_objective)
+    return Proof(
+        objective, best_objective, best, lower_bound, allowed_gap(best_objective), is_solved
+    )
