@@ -130,6 +130,7 @@ from .inspection import linearize as linearize
 from .inspection import marginalize as marginalize
 from .inspection import ordering_cost as ordering_cost
 from .inspection import thin as thin
+from .io.open3d import from_open3d as from_open3d
 from .marginals.diagnosis import Finding as Finding
 from .marginals.gradient import Gradient as Gradient
 from .nonlinear.chi_square import ChiSquare as ChiSquare

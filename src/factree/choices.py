@@ -19,7 +19,16 @@ Robust = Literal["consensus", "gnc-tls", "gnc-gm", "switchable", "max-mixture", 
 Device = Literal["cpu", "cuda"]
 Dialect = Literal["g2o", "gtsam", "toro", "isam", "covariance", "g2opy"]
 Format = Literal[
-    "g2o", "pyfg", "bal", "bundler", "colmap", "colmap-text", "colmap-binary", "tum", "kitti"
+    "g2o",
+    "pyfg",
+    "open3d",
+    "bal",
+    "bundler",
+    "colmap",
+    "colmap-text",
+    "colmap-binary",
+    "tum",
+    "kitti",
 ]
 DiscreteFormat = Literal["bif", "xmlbif", "hugin", "genie", "uai", "alist"]
 TimeUnit = Literal["s", "ms", "us", "ns"]

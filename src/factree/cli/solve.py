@@ -22,7 +22,9 @@ from factree.cli.options import (
 def solve(
     file: Annotated[
         Path,
-        typer.Argument(help="A COLMAP folder, or a g2o, TORO, iSAM, .pyfg, BAL or Bundler file."),
+        typer.Argument(
+            help="A COLMAP folder, or a g2o, TORO, iSAM, .pyfg, Open3D, BAL or Bundler file."
+        ),
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the solved graph here.")

@@ -20,7 +20,7 @@ from factree.errors import FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS, bal_projection
 from factree.io.discrete.formats import BY_SUFFIX as DISCRETE_SUFFIXES
 from factree.io.options import ReadOptions
-from factree.io.streams import plain_suffix, text_chunks
+from factree.io.streams import LONGEST_LINE, MOST_CHARACTERS, plain_suffix, text_chunks
 
 _COLMAP_FILE = re.compile(r"(cameras|images|points3D|rigs|frames)\.(bin|txt)")
 _FIRST_NUMBERS = re.compile(rb"(?:[ \t]*+(?:#[^\n]*+)?\n)*+[ \t]*+([-+]?\d[^#\n]*)")
@@ -51,6 +51,10 @@ def _is_pyfg(suffix: str, head: bytes) -> bool:
     return bool(_NAMED_VERTEX.search(head, 0, len(head) if suffix == ".pyfg" else _SEARCHED_BYTES))
 
 
+def _is_json(suffix: str, head: bytes) -> bool:
+    return suffix == ".json" or bool(re.match(rb"\s*\{", head))
+
+
 class FileFormat(NamedTuple):
     """Functions are named as "module:function" within `factree.io`, and imported when needed."""
 
@@ -71,6 +75,7 @@ FORMATS = {
     "pyfg": FileFormat(
         "PyFactorGraph", ".pyfg", "g2o.pyfg_writer:write_pyfg", "g2o.pyfg:read_pyfg", _is_pyfg
     ),
+    "open3d": FileFormat("Open3D", ".json", "open3d:write_open3d", "open3d:read_open3d", _is_json),
     "colmap": FileFormat("COLMAP", reader="colmap.reader:read_colmap"),  # written as one of:
     "colmap-text": FileFormat("COLMAP", writer="colmap.writer:write_text"),
     "colmap-binary": FileFormat("COLMAP", writer="colmap.writer:write_binary"),
@@ -78,7 +83,7 @@ FORMATS = {
     "kitti": FileFormat("KITTI", ".kitti", "trajectory:write_kitti"),
 }
 # Unless a format is entered for one of these, a graph under that name would be mistaken for it.
-_FOREIGN_SUFFIXES = {".graph", ".toro", ".isam", ".json", ".csv", ".npz", ".zip", ".zst", ".ply"}
+_FOREIGN_SUFFIXES = {".graph", ".toro", ".isam", ".csv", ".npz", ".zip", ".zst", ".ply"}
 _FOREIGN_SUFFIXES |= {".nvm", *DISCRETE_SUFFIXES}
 
 
@@ -98,7 +103,8 @@ def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
         raise FormatError(f"{path}: ft.save wrote it. Open it with ft.load.")
     if path.is_dir() or (_COLMAP_FILE.fullmatch(path.name) and path.exists()):
         return "colmap", iter(())
-    rest = text_chunks(path, readers=readers)
+    # JSON may be one line.
+    rest = text_chunks(path, MOST_CHARACTERS if suffix == ".json" else LONGEST_LINE, readers)
     head = next(rest, b"\n")
     found = (name for name, entry in FORMATS.items() if entry.detect and entry.detect(suffix, head))
     return next(found, "g2o"), itertools.chain([head], rest)

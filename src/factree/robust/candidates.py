@@ -19,6 +19,7 @@ from factree.core.hypotheses import (
 )
 from factree.core.odometry import steps_of, trajectory_ranks
 from factree.core.problem import Batch, Problem
+from factree.factors.uncertain import is_uncertain
 from factree.runtime.arrays import Floats, Mask
 
 SIGNIFICANCE = 1e-4
@@ -79,7 +80,8 @@ class Candidates:
             steps = np.flatnonzero(is_step)
             _, firsts, repeats = np.unique(starts[steps], return_index=True, return_counts=True)
             self.odometry[own][steps[firsts]] = True
-            if trusted is None:  # of two claims about one step, either may be a false closure
+            if trusted is None and not is_uncertain(original):
+                # Of two claims about one step, either may be a false closure.
                 self.mask[own][steps[firsts[repeats == 1]]] = False
             for handle in trusted or ():
                 if handle.group is original.group:

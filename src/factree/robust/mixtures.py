@@ -3,6 +3,7 @@
 Each fit is an ordinary solve of the active factors, so hypotheses that have lost cause no fill.
 """
 
+import functools
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -12,12 +13,15 @@ import numpy as np
 from factree.batch.options import Options
 from factree.batch.solution import Solution
 from factree.core import hypotheses
+from factree.core.group import Handle
 from factree.core.problem import Problem
 from factree.errors import Interrupted
+from factree.factors.uncertain import is_uncertain
 from factree.initialize.guesses import complete, completed, with_values
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.minimizer import Iteration, Outcome, out_of_iterations
 from factree.robust.alternation import alternate
+from factree.robust.rejection import solve_by_rejection
 from factree.robust.start import Solver, Starts
 
 # While the assignment still changes, a more exact fit would be wasted.
@@ -127,7 +131,17 @@ class _Solve:
 
 
 def solve_by_alternation(problem: Problem, options: Options, solve: Solver) -> Solution:
-    """`solve` makes each fit."""
+    """`solve` makes each fit. Uncertain edges are judged first, with all other factors trusted."""
+    if not any(map(is_uncertain, problem.batches)):
+        return solve_without_rejection(problem, options, solve)
+    trusted = [Handle(b.group, b.rows_in_group) for b in problem.batches if not is_uncertain(b)]
+    fit = functools.partial(solve_without_rejection, solve=solve)
+    return solve_by_rejection(problem, options, None, trusted, fit)
+
+
+def solve_without_rejection(problem: Problem, options: Options, solve: Solver) -> Solution:
+    if not hypotheses.has_hypotheses(problem):
+        return solve(problem, options)
     state = _Solve(problem, options, solve)
     try:
         return state.solution(state.run())

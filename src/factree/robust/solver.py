@@ -1,28 +1,16 @@
-"""A solve that first decides which factors are false, and then fits the rest."""
+"""The solve that `robust=` asks for."""
 
-import time
+import functools
 from collections.abc import Sequence
-from dataclasses import replace
-
-import numpy as np
 
 from factree.batch.options import Options
 from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
 from factree.core.graph import Graph
 from factree.core.group import Handle, as_handles
-from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Problem
-from factree.errors import Interrupted
-from factree.initialize.guesses import with_values
-from factree.robust.candidates import Candidates
-from factree.robust.corroboration import uncorroborated
-from factree.robust.estimate import Estimate
-from factree.robust.mixtures import solve_by_alternation
-from factree.robust.policies import POLICIES, apply_default_policy
-from factree.robust.scale import at_estimated_scales
-from factree.robust.sensors import sensors_of
-from factree.runtime.arrays import Mask
+from factree.robust.mixtures import solve_without_rejection
+from factree.robust.rejection import solve_by_rejection
 
 
 def _handles(graph: Graph, trusted: Handle | Sequence[Handle] | None) -> list[Handle] | None:
@@ -33,73 +21,9 @@ def _handles(graph: Graph, trusted: Handle | Sequence[Handle] | None) -> list[Ha
     return handles
 
 
-def _mostly_rejected(candidates: Candidates, inliers: Mask) -> str:
-    """A remark for the reason, since what is left may pass the chi-square check all the same."""
-    remarks = []
-    for sensor in sensors_of(candidates):
-        count = len(sensor.factors)
-        if 2 * (rejected := np.count_nonzero(~inliers[sensor.factors])) > count > 1:
-            remarks.append(f"; {rejected:,} of the {count:,} {sensor.name} were rejected")
-    advice = ": if they are not false, some noise is stated far too low" if remarks else ""
-    return "".join(remarks) + advice
-
-
-def _solve(problem: Problem, options: Options) -> Solution:
-    if has_hypotheses(problem):
-        return solve_by_alternation(problem, options, solve_batch)
-    return solve_batch(problem, options)
-
-
 def solve_robustly(
     graph: Graph, options: Options, asked: str | None, trusted: Handle | Sequence[Handle] | None
 ) -> Solution:
     """`asked` names a policy, or is None for the default."""
-    method = asked or "consensus"
-    began = time.perf_counter()
-    candidates = Candidates(Problem.of(graph), _handles(graph, trusted))
-    if not candidates.mask.any():
-        return replace(_solve(candidates.whole, options), robust=method)
-    estimate = Estimate(candidates, options)
-
-    def run(estimate: Estimate) -> Mask:
-        nonlocal method
-        if asked:
-            inliers = POLICIES[asked].find_inliers(estimate)
-        else:
-            method, inliers = apply_default_policy(estimate)
-        return POLICIES[method].refine(estimate, inliers | ~candidates.mask)
-
-    with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
-        inliers = at_estimated_scales(estimate, run)
-        unchecked = uncorroborated(estimate, inliers)
-
-    def as_callers(solution: Solution) -> Solution:
-        """As a solution of the whole job, from the caller's guess."""
-        return replace(
-            solution,
-            reason=solution.reason + _mostly_rejected(candidates, inliers),
-            history=[step._replace(seconds=step.seconds + seconds) for step in solution.history],
-            times={"reject": seconds, **solution.times},
-            start="rejection" if solution.start == "guess" else solution.start,
-            problem=replace(cleaned, values=estimate.guess),
-            guess=estimate.guess,
-            robust=method,
-            rejected_batches=tuple(candidates.part(~inliers, candidates.whole).batches),
-            uncorroborated_batches=tuple(candidates.part(unchecked, candidates.whole).batches),
-        )
-
-    values = estimate.values
-    while True:
-        cleaned = candidates.part(inliers, with_values(candidates.whole, values))
-        if has_hypotheses(cleaned):  # its own search for a start would only repeat this one
-            options = options._replace(initialize=False)
-        seconds = time.perf_counter() - began
-        try:
-            solution = _solve(cleaned, options)
-        except Interrupted as interrupt:
-            raise Interrupted(as_callers(interrupt.solution)) from None
-        values = solution.values
-        # This solve has the stated noise and better starts, so it may meet what was rejected.
-        if not solution.converged or not (is_met := candidates.are_met(values) & ~inliers).any():
-            return as_callers(solution)
-        inliers = inliers | is_met
+    fit = functools.partial(solve_without_rejection, solve=solve_batch)
+    return solve_by_rejection(Problem.of(graph), options, asked, _handles(graph, trusted), fit)

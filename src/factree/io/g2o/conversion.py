@@ -7,7 +7,7 @@ import numpy as np
 from factree.core.problem import Batch, Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FormatError
-from factree.factors import g2o, hdl_graph_slam, landmarks, motion
+from factree.factors import g2o, hdl_graph_slam, landmarks, motion, uncertain
 from factree.geometry.planar import SE2, wrap_angle
 from factree.io.g2o import records
 from factree.io.g2o.records import EDGES, Edge
@@ -17,6 +17,7 @@ from factree.runtime.arrays import Floats
 _NEAREST_KINDS = {
     motion.between: (g2o.edge_se2, g2o.edge_se3),
     motion.odometry: (g2o.edge_se2, g2o.edge_se3),
+    uncertain.uncertain_edge: (g2o.edge_se3,),
     motion.prior: (g2o.prior_se2, g2o.prior_se3),
     landmarks.position: (motion.prior,),
 }
