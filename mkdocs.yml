@@ -23,6 +23,8 @@ nav:
   - How-to guides:
       - how-to/coming-from.md
       - how-to/factors.md
+      - how-to/grids.md
+      - how-to/outside-code.md
       - how-to/matrices.md
       - how-to/time.md
       - how-to/outliers.md

@@ -124,6 +124,33 @@ def draw_alignment(path, *, points, targets, pose, **_):
     figure.savefig(path, dpi=80)
 
 
+def draw_grids(path, *, image, pixels, patch, guess, aligned, distance, scan, smoother, x, **_):
+    figure, (*errors, room) = plt.subplots(1, 3, figsize=(9, 2.7), layout="constrained")
+    for ax, title, motion in zip(errors, ("before", "after"), (guess, aligned), strict=True):
+        error = (image(motion @ pixels) - patch).reshape(pixels[-1] + 1)
+        ax.imshow(error, cmap="RdBu", vmin=-60, vmax=60)
+        ax.set(title=f"error of intensity, {title}", xticks=[], yticks=[])
+    room.imshow(distance.T, cmap="Greys", origin="lower", extent=(-5, 5, -4, 4), vmax=6)
+    room.plot(*scan.T, ".", color="#d95f02", markersize=2)
+    room.plot(*(smoother[x[0]] @ scan).T, ".", color=BLUE, markersize=2)
+    room.set(title="scan before (orange) and after", xlim=(-4, 4.5), ylim=(-3.1, 3.1))
+    figure.savefig(path, dpi=80)
+
+
+def draw_populations(path, *, prey, times, starts, counted, graph, fit, rates, **_):
+    figure, axes = plt.subplots(1, 2, figsize=(8.5, 2.8), layout="constrained", sharey=True)
+    fine = np.linspace(0, 12, 200)
+    guessed, fitted = (prey(np.tile(own[rates], (2, 1)), starts, fine) for own in (graph, fit))
+    for k, ax in enumerate(axes):
+        ax.plot(times, counted[k], ".", color="black", label="counted")
+        ax.plot(fine, guessed[k], "--", color=GREY, label="guess")
+        ax.plot(fine, fitted[k], color=BLUE, label="fit")
+        ax.set(xlabel="time")
+    axes[0].set_ylabel("prey")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right upper")
+    figure.savefig(path, dpi=80)
+
+
 def render_dot(path, *, text, **_):
     subprocess.run(["dot", "-Tpng", "-Gdpi=80", "-o", path], input=text, text=True, check=True)
 
@@ -139,7 +166,9 @@ DRAWERS = {
     "flight.png": draw_flight,
     "garden.png": draw_garden,
     "gicp.png": draw_alignment,
+    "grids.png": draw_grids,
     "paths.png": render_dot,
+    "populations.png": draw_populations,
 }
 
 

@@ -39,9 +39,10 @@ SECTIONS = {
 INTERNAL = {
     "": "check engine from_components from_plain from_rows normalized of problem rows shift",
     "Camera": "distort",
-    "FactorKind": "guesses is_odometry parameters relative_pose residual_for",
+    "FactorKind": "guesses is_odometry parameters relative_pose residual_for kernels untraced",
     "Factors": "broadcast_to columns families form origin singles",
     "Graph": "analysis group_of groups source table_for tables",
+    "Grid": "components description",
     "Handle": "group",
     "Keys": "label labels",
     "LinearGraph": "runs",
@@ -55,7 +56,7 @@ INTERNAL = {
     "Vec": "has_world_axes",
 }
 # Users make these, and their subclasses, by calling them. Other classes come from functions.
-CALLED = "Camera FactorGraph Graph Imu Loss Ordering Smoother Spline Variables Vec"
+CALLED = "Camera FactorGraph Graph Grid Imu Loss Ordering Smoother Spline Variables Vec"
 
 
 def signature(function):

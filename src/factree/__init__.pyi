@@ -21,7 +21,9 @@ from .core.factor import FactorKind as FactorKind
 from .core.factor import Factors as Factors
 from .core.factor import factor as factor
 from .core.graph import Graph as Graph
+from .core.grid import Grid as Grid
 from .core.group import Handle as Handle
+from .core.jacobian_check import check_jacobians as check_jacobians
 from .core.loss import DCS as DCS
 from .core.loss import Cauchy as Cauchy
 from .core.loss import GemanMcClure as GemanMcClure

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from factree.autodiff.expr import (
     CONDITIONS,
+    LOADS,
     Expr,
     Term,
     add,
@@ -47,6 +48,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Term, ...]]] = {
     "abs": lambda _, a: (where(apply("lt", a, 0.0), -1.0, 1.0),),
     "rint": lambda *_: (0.0,),
     "floor": lambda *_: (0.0,),
+    **dict.fromkeys(LOADS, lambda *_: (0.0,)),
     "copysign": lambda *_: (0.0, 0.0),  # its first operand is always constant
     "sin": lambda _, a: (cos(a),),
     "cos": lambda _, a: (neg(sin(a)),),

@@ -23,6 +23,9 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "and": np.logical_and, "or": np.logical_or, "not": np.logical_not, "where": np.where,
     "fma": lambda a, b, c: a * b + c, "copysign": np.copysign,
 }  # fmt: skip
+# The number at an address, by NumPy's name for its type. Only compiled code reads memory.
+LOADS = {f"load_{name}": np.dtype(name) for name in ("float64", "float32", "uint8", "uint16")}
+MEANINGS |= dict.fromkeys(LOADS, lambda _: math.nan)
 CONDITIONS = frozenset({"lt", "le", "eq", "and", "or", "not"})
 
 MOST_NODES = 2_000_000

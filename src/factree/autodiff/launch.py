@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from factree.autodiff import llvm
 from factree.autodiff.program import Program
+from factree.errors import VariableTypeError
 from factree.runtime import host, native, thread_pool
 from factree.runtime.numba_internals import address_of_array
 
@@ -25,9 +26,29 @@ def _emitter_version() -> str:
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
 
-class Compiled(NamedTuple):
-    address: int
-    work: int  # vector operations for one group of LANES rows
+class Compiled:
+    """Code of the form that `autodiff/llvm.py` describes."""
+
+    def __init__(self, address: int, work: int) -> None:
+        self._address = address
+        self.work = work  # vector operations for one group of LANES rows
+
+    @property
+    def address(self) -> int:
+        return self._address
+
+
+class InPython(Compiled):
+    """A Python function of the same three arguments."""
+
+    def __init__(self, function: Callable[[int, int, int], None], name: str) -> None:
+        super().__init__(0, 0)
+        self.function = function
+        self._name = name
+
+    @property
+    def address(self) -> int:
+        raise VariableTypeError(f"{self._name} has traced=False, which only ft.solve takes.")
 
 
 def compile_program(program: Program) -> Compiled:
@@ -66,6 +87,7 @@ class Launch:
 
     def __init__(self) -> None:
         self._calls: list[tuple[int, int, int, int]] = []
+        self._python_calls: list[Callable[[], None]] = []
         self._owners: list[Any] = []
         self._table: NDArray[np.int64] | None = None
         self._work = 0
@@ -75,10 +97,14 @@ class Launch:
         count, listed = (rows, None) if isinstance(rows, int) else (len(rows), rows)
         arguments = np.array(argument_table(ports, listed), np.int64)
         self._owners.append((arguments, ports, rows))
+        address = address_of_array(arguments)
+        if isinstance(code, InPython):  # called directly, so that its exceptions are the caller's
+            if count:
+                self._python_calls.append(functools.partial(code.function, address, 0, count))
+            return self
         groups = -(-count // host.LANES)
         tasks = max(1, min(groups * code.work // _WORK_PER_TASK, _MOST_TASKS))
         step = max(1, -(-groups // tasks)) * host.LANES
-        address = address_of_array(arguments)
         self._calls += [
             (code.address, address, begin, min(begin + step, count))
             for begin in range(0, count, step)
@@ -88,6 +114,8 @@ class Launch:
         return self
 
     def run(self, threads: int = 1) -> None:
+        for call in self._python_calls:
+            call()
         if self._table is None:
             self._table = np.array(self._calls, np.int64).reshape(-1, 4)
         if threads == 1 or self._work < 4 * _WORK_PER_TASK:

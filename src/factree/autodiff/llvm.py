@@ -10,7 +10,7 @@ import struct
 
 from factree.autodiff import trigonometry
 from factree.autodiff.exponential import exponential
-from factree.autodiff.expr import CONDITIONS, Expr, Term, rewrite, walk
+from factree.autodiff.expr import CONDITIONS, LOADS, Expr, Term, rewrite, walk
 from factree.autodiff.program import Program
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -151,6 +151,25 @@ class _Writer:
         shifted = self.put(f"shl {words} {bits}, <{', '.join(['i64 52'] * self.lanes)}>")
         return self.put(f"bitcast {words} {shifted} to {self.doubles}")
 
+    def load(self, op: str, addresses: str) -> str:
+        """Adding 2^52 leaves an address in the lowest bits."""
+        dtype = LOADS[op]
+        kind = {"float64": "double", "float32": "float"}.get(dtype.name, f"i{8 * dtype.itemsize}")
+        vector = f"<{self.lanes} x {kind}>"
+        words = f"<{self.lanes} x i64>"
+        biased = self.put(f"fadd {self.doubles} {addresses}, {self.operand(2.0**52)}")
+        bits = self.put(f"bitcast {self.doubles} {biased} to {words}")
+        bits = self.put(f"and {words} {bits}, <{', '.join([f'i64 {2**52 - 1}'] * self.lanes)}>")
+        loaded = "poison"
+        for lane in range(self.lanes):
+            word = self.put(f"extractelement {words} {bits}, i32 {lane}")
+            value = self.put(f"load {kind}, ptr {self.put(f'inttoptr i64 {word} to ptr')}")
+            loaded = self.put(f"insertelement {vector} {loaded}, {kind} {value}, i32 {lane}")
+        if kind == "double":
+            return loaded
+        widen = "fpext" if kind == "float" else "uitofp"
+        return self.put(f"{widen} {vector} {loaded} to {self.doubles}")
+
     def compute(self, node: Expr) -> str:
         op = node.op
         doubles = self.doubles
@@ -174,6 +193,8 @@ class _Writer:
             )
         if op == "two_to":
             return self.two_to(args[0])
+        if op in LOADS:
+            return self.load(op, args[0])
         if op in _INTRINSICS:
             return self.call(doubles, f"llvm.{_INTRINSICS[op]}.v{self.lanes}f64", args)
         return self.call_in_each_lane(op, args)  # the C library has it under the same name

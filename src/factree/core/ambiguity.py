@@ -22,6 +22,8 @@ _TALLEST_TRIED = 16
 
 def _residual_length(kind: "FactorKind", signature: Signature) -> int | None:
     """None if the function fails, or returns a matrix, as one for vectors does by broadcasting."""
+    if kind.untraced:
+        return None
     try:
         result = result_on(Tape(), kind, signature)
     except Exception:

@@ -8,13 +8,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from factree.core.grid import Grid, GridSpace
 from factree.core.variables import Keys, Variables
 from factree.errors import ShapeError, VariableTypeError
 from factree.geometry.checks import as_array
 from factree.geometry.manifold import Manifold
 from factree.geometry.spaces import Mat, Space, Vec, space_of
 
-_OF_ANY_SIZE: dict[Any, str] = {Vec: "a vector", Mat: "a matrix", np.ndarray: "an array"}
+_OF_ANY_SIZE: dict[Any, str] = {
+    Vec: "a vector",
+    Mat: "a matrix",
+    np.ndarray: "an array",
+    GridSpace: "an ft.Grid",
+}
 
 
 class Parameter(NamedTuple):
@@ -45,6 +51,8 @@ def _accepted(annotation: Any) -> tuple[Any, ...]:
         return tuple(kind for member in typing.get_args(annotation) for kind in _accepted(member))
     if np.ndarray in (annotation, origin):
         return (np.ndarray,)
+    if annotation is Grid:
+        return (GridSpace,)
     if annotation in (Vec, Mat):
         return (annotation,)
     if isinstance(annotation, type) and issubclass(annotation, Manifold):
@@ -77,6 +85,8 @@ def own_space(argument: Any) -> Space | None:
     """The type that an argument carries with it. Bare numbers have none."""
     if isinstance(argument, Keys):
         return argument.family.space
+    if isinstance(argument, Grid):
+        return GridSpace(argument)
     if isinstance(argument, list | tuple) and argument:
         argument = argument[0]
     return space_of(type(argument)) if isinstance(argument, Manifold) else None
@@ -85,6 +95,8 @@ def own_space(argument: Any) -> Space | None:
 def _space_of_numbers(parameter: Parameter, argument: Any, what: str) -> Space:
     if isinstance(argument, Variables):
         raise VariableTypeError(f"{what} is a whole family. Index it: {argument.name}[ids].")
+    if parameter.accepts == (GridSpace,):
+        raise VariableTypeError(f"{what} must be one ft.Grid, not {type(argument).__name__}.")
     if parameter.accepts == (Mat,):
         if len(shape := as_array(argument, what).shape) < 2:
             raise ShapeError(f"{what} must be a matrix, not of shape {shape}.")

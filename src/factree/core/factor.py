@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import sys
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, overload
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.autodiff.launch import Compiled
 from factree.core.ambiguity import refuse_ambiguous_arrays
 from factree.core.annotations import Parameter, argument_spaces, read_parameters
 from factree.core.columns import Columns
@@ -18,6 +20,7 @@ from factree.core.loss import Loss
 from factree.core.noise import Noise
 from factree.core.residual import CONSTANTS, Form, Residual, Signature
 from factree.core.tracing import Trace, Tracer
+from factree.core.untraced import Untraced
 from factree.core.variables import Keys, Variables
 from factree.errors import (
     InvalidValueError,
@@ -159,6 +162,7 @@ class FactorKind:
         guesses: Mapping[str, Callable[..., Any]],
         *,
         is_odometry: bool = False,
+        untraced: Untraced | None = None,
     ) -> None:
         functools.update_wrapper(self, function)
         self.function = function
@@ -166,12 +170,16 @@ class FactorKind:
         self.relative_pose = relative_pose
         self.guesses = guesses
         self.is_odometry = is_odometry
+        self.untraced = untraced
         self.parameters = parameters
         self._signature = inspect.signature(function)
         self._is_variadic = any(
             p.kind is p.VAR_POSITIONAL for p in self._signature.parameters.values()
         )
         self._tracers: dict[Signature, Tracer] = {}
+        # These hold their grids, which must go when their factors do.
+        self._grid_tracers = weakref.WeakValueDictionary[Signature, Tracer]()
+        self.kernels: dict[tuple[Any, ...], Compiled] = {}
         self._layouts: dict[tuple[Any, ...], tuple[Layout, Trace]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
@@ -216,9 +224,8 @@ class FactorKind:
         return factors
 
     def _tracer(self, signature: Signature) -> Tracer:
-        if signature not in self._tracers:
-            self._tracers.setdefault(signature, Tracer(self, signature))
-        return self._tracers[signature]
+        tracers = self._grid_tracers if signature.has_grids else self._tracers
+        return tracers.get(signature) or tracers.setdefault(signature, Tracer(self, signature))
 
     def residual_for(
         self, names: list[str], spaces: tuple[Space, ...], is_variable: tuple[bool, ...]
@@ -261,7 +268,11 @@ class FactorKind:
         is_variable = tuple(family is not None for family in families)
         signature = Signature(tuple(p.name for p in parameters), spaces, is_variable)
         refuse_ambiguous_arrays(self, signature, parameters, columns)
-        residual, constants, _ = trace = self._tracer(signature).current()
+        if self.untraced:
+            trace = self.untraced.trace(self, signature, columns, noise)
+        else:
+            trace = self._tracer(signature).current()
+        residual, constants, _ = trace
         if constants:
             families += (None,)
             labels.append(CONSTANTS)
@@ -353,6 +364,8 @@ def factor(
     relative_pose: str | None = None,
     guess: Mapping[str, Callable[..., Any]] | None = None,
     odometry: bool = False,
+    traced: bool = True,
+    jacobian: Callable[..., Any] | None = None,
 ) -> Callable[[Callable[..., Any]], FactorKind]: ...
 
 
@@ -363,6 +376,8 @@ def factor(
     relative_pose: str | None = None,
     guess: Mapping[str, Callable[..., Any]] | None = None,
     odometry: bool = False,
+    traced: bool = True,
+    jacobian: Callable[..., Any] | None = None,
 ) -> Any:
     """Make a kind of factor from a function that returns a residual.
 
@@ -374,10 +389,26 @@ def factor(
     starting value for a variable that has none.
     `odometry=True` declares that its variables of one family follow each other on a trajectory, in
     the order of the parameters. Without it, only variables with successive ids are taken to.
+
+    With `traced=False` the function may call anything. It gets arrays with a row for each factor,
+    and returns a row for each. Its derivatives are finite differences, unless `jacobian` gives them
+    from the same arguments: for each variable, an array of shape (factors, residual, tangent).
     """
+    if traced and jacobian is not None:
+        raise VariableTypeError("jacobian= needs traced=False: traced factors have exact ones.")
+    if not traced and relative_pose is not None:
+        raise VariableTypeError("relative_pose= needs a traced function.")
 
     def decorate(function: Callable[..., Any], depth: int = 1) -> FactorKind:
         parameters = read_parameters(function, dict(sys._getframe(depth).f_locals))
-        return FactorKind(function, parameters, relative_pose, guess or {}, is_odometry=odometry)
+        untraced = None if traced else Untraced(function, jacobian)
+        return FactorKind(
+            function,
+            parameters,
+            relative_pose,
+            guess or {},
+            is_odometry=odometry,
+            untraced=untraced,
+        )
 
     return decorate if function is None else decorate(function, 2)

@@ -16,6 +16,7 @@ from factree.autodiff.derivatives import Gradient, gradients, gradients_at_zero,
 from factree.autodiff.expr import Expr, Tape, Term
 from factree.autodiff.launch import Compiled, Port, compile_program
 from factree.autodiff.program import Program, first_output
+from factree.core.grid import GridSpace, TracedGrid
 from factree.errors import TraceError
 from factree.geometry.manifold import Manifold
 from factree.geometry.spaces import Space, Vec
@@ -109,12 +110,37 @@ def whiten(
     return whitened
 
 
+def cost_and_weight(
+    tape: Tape, square: Term, port: int, loss: "type[Loss] | None"
+) -> tuple[Term, Term]:
+    """Of a whitened square. `port` has the loss's scale, and the next one the factor's weight.
+
+    The weight returned is what the loss leaves of the factor's information.
+    """
+    rho = square
+    slope: Term = 1.0
+    if loss is not None:
+        stand_in = tape.input(-2, 0)
+        name = loss.__name__
+        (rho,) = flatten(call_traced(loss.rho, (stand_in, tape.input(port, 0)), name), name)
+        (gradient,) = gradients([rho], {stand_in.index: {0: 1.0}})
+        rho, slope = substitute([rho, gradient.get(0, 0.0)], {stand_in.index: square})
+        is_negative = expr.apply("lt", slope, 0.0)  # by rounding, where it is flat
+        slope = expr.where(is_negative, 0.0, slope)
+    weight = tape.input(port + 1, 0)
+    return expr.mul(0.5, expr.mul(weight, rho)), expr.mul(weight, slope)
+
+
 class Signature(NamedTuple):
     """One choice of types and of variables for a factor's function."""
 
     names: tuple[str, ...]
     spaces: tuple[Space, ...]
     is_variable: tuple[bool, ...]
+
+    @property
+    def has_grids(self) -> bool:
+        return any(isinstance(space, GridSpace) for space in self.spaces)
 
 
 class Residual:
@@ -124,7 +150,9 @@ class Residual:
     the numbers in the trace. Those given are a sample of it.
     """
 
-    is_traced = True
+    is_traced = True  # False for linear factors, which have ports of their own
+    calls_python = False  # True for those declared with traced=False
+    tracer: object = None  # which lasts as long as its traces are in use
 
     def __init__(
         self,
@@ -157,7 +185,10 @@ class Residual:
 
     def called_on(self, arguments: Sequence[Any]) -> list[Term]:
         """Its terms inside another trace."""
-        given = [flatten(a.components if isinstance(a, Manifold) else a, "") for a in arguments]
+        given = [
+            flatten(a.components if isinstance(a, Manifold | TracedGrid) else a, "")
+            for a in arguments
+        ]
         pairs = zip(itertools.chain(*self.inputs), itertools.chain(*given), strict=True)
         return substitute(self.terms, {node.index: term for node, term in pairs})
 
@@ -176,13 +207,24 @@ class Residual:
         output: Output,
         shifts: tuple[bool, ...],
     ) -> Compiled:
-        outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
-        return compile_program(
-            Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
+        # Residuals that differ only in their grids share their code.
+        spaces = tuple(
+            space.name if isinstance(space, GridSpace) else space for space in self.spaces
         )
+        key = self.listing, spaces, self.signature.is_variable, diagonal_noise, loss, output, shifts
+        if key not in self.kind.kernels:
+            outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
+            self.kind.kernels[key] = compile_program(
+                Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
+            )
+        return self.kind.kernels[key]
 
     def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:
         """What its kernels read, given the arguments, noise, loss's scale and weight."""
+        ports = list(ports)
+        for slot, space in enumerate(self.spaces):
+            if isinstance(space, GridSpace):
+                ports[slot] = Port(space.grid.description)
         return ports
 
     def fresh(self) -> "Residual":
@@ -223,7 +265,8 @@ class Form(NamedTuple):
         """Whether its records come from the Jacobian by a loop."""
         width = sum(self.residual.dims) + 1
         products = self.residual.size * width * (width + 1) // 2
-        return products > _MOST_UNROLLED_PRODUCTS or not self.residual.is_traced
+        is_generated = self.residual.is_traced and not self.residual.calls_python
+        return products > _MOST_UNROLLED_PRODUCTS or not is_generated
 
     def _whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:
         residual = self.residual
@@ -233,24 +276,9 @@ class Form(NamedTuple):
         return [entry for (entry,) in self._whiten([[term] for term in self.residual.terms])]
 
     def _cost_and_weight(self) -> tuple[Term, Term]:
-        """The weight is what the loss leaves of the factor's information at these values."""
         whitened = self._whitened()
-        tape = self.residual.tape
         port = len(self.residual.spaces) + 1
-        rho = square = dot(whitened, whitened)
-        slope: Term = 1.0
-        if self.loss is not None:
-            stand_in = tape.input(-2, 0)
-            name = self.loss.__name__
-            (rho,) = flatten(
-                call_traced(self.loss.rho, (stand_in, tape.input(port, 0)), name), name
-            )
-            (gradient,) = gradients([rho], {stand_in.index: {0: 1.0}})
-            rho, slope = substitute([rho, gradient.get(0, 0.0)], {stand_in.index: square})
-            is_negative = expr.apply("lt", slope, 0.0)  # by rounding, where it is flat
-            slope = expr.where(is_negative, 0.0, slope)
-        weight = tape.input(port + 1, 0)
-        return expr.mul(0.5, expr.mul(weight, rho)), expr.mul(weight, slope)
+        return cost_and_weight(self.residual.tape, dot(whitened, whitened), port, self.loss)
 
     def outputs(self, output: Output, shifts: Sequence[bool]) -> list[list[Term]]:
         terms = self.residual.terms

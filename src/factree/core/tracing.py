@@ -7,7 +7,7 @@ from factree.autodiff.captured import Captured
 from factree.autodiff.expr import ParametricTape, Tape
 from factree.autodiff.program import Program
 from factree.core.residual import Residual, Signature, call_traced, flatten
-from factree.errors import FormatError, LimitError, TraceError
+from factree.errors import FormatError, LimitError, TraceError, VariableTypeError
 from factree.geometry.spaces import MOST_COMPONENTS
 
 if TYPE_CHECKING:
@@ -30,15 +30,19 @@ def result_on(tape: Tape, kind: "FactorKind", signature: Signature) -> Any:
     return call_traced(kind.function, arguments, kind.name)
 
 
+def require_few_unknowns(kind: "FactorKind", signature: Signature) -> None:
+    pairs = zip(signature.spaces, signature.is_variable, strict=True)
+    if sum(space.dim for space, is_variable in pairs if is_variable) > 2 * MOST_COMPONENTS:
+        raise LimitError(f"{kind.name} has over {2 * MOST_COMPONENTS:,} unknowns in one factor.")
+
+
 class Tracer:
     """The traces of a function for one signature. Equal ones are one `Residual`."""
 
     def __init__(self, kind: "FactorKind", signature: Signature) -> None:
-        pairs = zip(signature.spaces, signature.is_variable, strict=True)
-        if sum(space.dim for space, is_variable in pairs if is_variable) > 2 * MOST_COMPONENTS:
-            raise LimitError(
-                f"{kind.name} has over {2 * MOST_COMPONENTS:,} unknowns in one factor."
-            )
+        require_few_unknowns(kind, signature)
+        if signature.has_grids and kind.relative_pose:
+            raise VariableTypeError(f"{kind.name} takes a grid, so it cannot have relative_pose=.")
         self._kind = kind
         self._signature = signature
         self._residuals: dict[tuple[str, int], Residual] = {}
@@ -69,6 +73,7 @@ class Tracer:
     def residual(self, listing: str, constants: tuple[float, ...]) -> Residual:
         if (key := (listing, len(constants))) not in self._residuals:
             made = Residual(self._kind, self._signature, listing, constants)
+            made.tracer = self
             self._residuals.setdefault(key, made)
         return self._residuals[key]
 

@@ -5,7 +5,6 @@ import numpy as np
 
 from factree.backends.cuda.launch import Array, Port
 from factree.backends.cuda.programs import Shape
-from factree.core.dense_factor import DenseResidual
 from factree.core.problem import Batch, Family, Problem
 from factree.core.table import FIXED
 from factree.errors import DeviceError
@@ -16,8 +15,10 @@ _LARGEST_VARIABLE = 24  # the inverse of its block is unrolled
 
 def _require_supported(batch: Batch) -> None:
     residual = batch.form.residual
-    if not residual.is_traced and not isinstance(residual, DenseResidual):
+    if residual.calls_python:
         fault = "is not a traced function"
+    elif residual.signature.has_grids:
+        fault = "takes an ft.Grid"
     elif max(residual.dims) > _LARGEST_VARIABLE:
         fault = f"has a variable of over {_LARGEST_VARIABLE} components"
     else:

@@ -121,6 +121,9 @@ def _describe_factors(
 ) -> dict[str, Any]:
     factors = factors_from(batch)
     residual = batch.form.residual
+    if residual.calls_python or residual.signature.has_grids:
+        why = "has traced=False" if residual.calls_python else "takes an ft.Grid"
+        raise FormatError(f"{residual.name} {why}, so its factors cannot be saved.")
     arrays |= {f"{prefix}.column{k}": column for k, column in enumerate(factors.columns)}
     arrays[f"{prefix}.removed"] = (
         batch.group.is_removed().nonzero()[0]

@@ -1,0 +1,149 @@
+"""Central differences, with steps that adapt to the scale of each function and direction.
+
+The size of a number says little about its scale: 5e6 may be a pressure, or a map coordinate. So the
+first step is a guess, and the second difference judges it. That grows with the step by curvature,
+and stays as the step shrinks by noise.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.runtime.arrays import Floats, Mask
+
+Places: TypeAlias = NDArray[np.intp]
+# The values of some functions, each after a step along one direction, with a row for each.
+Moved: TypeAlias = Callable[[Places, Places, Floats], Floats]
+
+_EPSILON = np.finfo(np.float64).eps
+_RELATIVE_STEP = 2.0**-17  # about the cube root of epsilon, which suits a scale of one
+_LEAST_RELATIVE_STEP = 2.0**-32
+_RATIO = 32.0  # between the steps that are tried
+_MOST_TRIES = 8
+_TOLERANCE = 1e-4  # of the second difference over the first; curvature costs only its square
+_ROUNDING_MARGIN = 100  # since rounding, unlike curvature, spoils a slope in full
+_ROUGH = 0.1  # of the same, past which a step may span whole features of the function
+_FAINT = 1e-7  # standard deviations; the rounding of a large measurement may hide in such a change
+
+
+class Differences(NamedTuple):
+    values: Floats  # (functions, components)
+    slopes: Floats  # (functions, components, directions)
+    uncertainties: Floats  # (functions, directions), of the weighted slopes
+
+
+class _Estimates(NamedTuple):
+    """With a row for each pair of a function and a direction."""
+
+    steps: Floats
+    slopes: Floats
+    change: Floats  # the weighted first difference
+    bend: Floats  # the weighted second difference
+    rounding: Floats  # of the weighted values, which a second difference can miss by luck
+
+    @property
+    def doubt(self) -> Floats:
+        """One where nothing changes, and infinite where nothing is finite."""
+        error = self.bend + _ROUNDING_MARGIN * self.rounding
+        ratio = np.where(self.change > 0, error / self.change, 1.0)
+        return np.where(np.isfinite(self.change), ratio, np.inf)
+
+    def take(self, places: Places | Mask) -> "_Estimates":
+        return _Estimates(*(column[places] for column in self))
+
+    def put(self, places: Places, others: "_Estimates") -> None:
+        for column, other in zip(self, others, strict=True):
+            column[places] = other
+
+
+def _estimates(steps: Floats, centre: Floats, sides: Floats, weights: Floats) -> _Estimates:
+    """At the edge of a function's domain, the difference is one-sided."""
+    forward = sides[: len(steps)] - centre
+    backward = centre - sides[len(steps) :]
+    has_forward, has_backward = (np.isfinite(d).all(1, keepdims=True) for d in (forward, backward))
+    change = np.where(
+        has_backward, np.where(has_forward, (forward + backward) / 2, backward), forward
+    )
+    bend = np.where(has_forward & has_backward, abs(forward - backward), abs(change))
+    rounding = _EPSILON * abs(centre) * (change != 0)
+    sizes = ((weights * part).max(axis=1) for part in (abs(change), bend, rounding))
+    return _Estimates(steps, change / steps[:, np.newaxis], *sizes)
+
+
+def _first_steps(sizes: Floats) -> Floats:
+    """Powers of two, which add to a number without rounding."""
+    scales = np.where(sizes > _EPSILON**2, np.minimum(sizes, np.sqrt(sizes)), 1.0)
+    steps = np.maximum(_RELATIVE_STEP * scales, _LEAST_RELATIVE_STEP * sizes)
+    rounded: Floats = np.exp2(np.rint(np.log2(steps)))
+    return rounded
+
+
+def _shrink(best: _Estimates, estimate: Callable[[Places, Floats], _Estimates]) -> None:
+    def is_curved(own: _Estimates) -> Mask:
+        return (own.doubt > _TOLERANCE) & ~(own.bend <= _TOLERANCE * _FAINT)
+
+    places = np.flatnonzero(is_curved(best))
+    steps = best.steps[places]
+    for _ in range(_MOST_TRIES):
+        if not len(places):
+            return
+        trial = estimate(places, steps / _RATIO)
+        doubt = best.doubt[places]
+        is_better = (trial.doubt < doubt) & (trial.change > 0)
+        best.put(places[is_better], trial.take(is_better))
+        goes_on = is_curved(trial) & (is_better | (doubt > _ROUGH))
+        places = places[goes_on]
+        steps = trial.steps[goes_on]
+
+
+def _grow(
+    best: _Estimates, estimate: Callable[[Places, Floats], _Estimates], usual: Floats, may: Mask
+) -> None:
+    """`usual` is the step for a scale of one, or of the number's own size if that is larger."""
+    for _ in range(_MOST_TRIES):
+        is_faint = (best.change < _FAINT) & (best.steps < usual)
+        is_noisy = (best.doubt > _TOLERANCE) & (best.change > 0)
+        if not len(places := np.flatnonzero(may & (is_faint | is_noisy))):
+            return
+        old = best.take(places)
+        trial = estimate(places, np.where(old.change > 0, old.steps * _RATIO, usual[places]))
+        may[places] = is_better = trial.doubt < np.maximum(old.doubt, _TOLERANCE)
+        best.put(places[is_better], trial.take(is_better))
+
+
+def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
+    """Of many functions at once. Unless a step must be tried again, `moved` is called once.
+
+    `sizes` are those of the numbers that each function's directions move. `weights` are one over
+    the standard deviations of each function's components.
+    """
+    count, width = sizes.shape
+    functions, directions = np.divmod(np.arange(sizes.size), width)
+
+    def estimate(places: Places, steps: Floats) -> _Estimates:
+        own = functions[places]
+        sides = moved(np.tile(own, 2), np.tile(directions[places], 2), np.append(steps, -steps))
+        found = _estimates(steps, values[own], sides, weights[own])
+        return found._replace(rounding=found.rounding + inherited[own])
+
+    inherited = np.zeros(count)  # from the rounding of each function's arguments
+    first = _first_steps(sizes.ravel())
+    found = moved(
+        np.concatenate([np.arange(count), functions, functions]),
+        np.concatenate([np.zeros(count, np.intp), directions, directions]),
+        np.concatenate([np.zeros(count), first, -first]),
+    )
+    values = found[:count]
+    with np.errstate(all="ignore"):
+        best = _estimates(first.copy(), values[functions], found[count:], weights[functions])
+        if np.isfinite(values).all():
+            _shrink(best, estimate)
+            slopes = np.nan_to_num(best.change / best.steps).reshape(count, width)
+            inherited += _EPSILON * (slopes * sizes).sum(axis=1)
+            best.rounding[:] += inherited[functions]
+            usual = _RELATIVE_STEP * np.maximum(sizes.ravel(), 1.0)
+            _grow(best, estimate, usual, best.steps == first)
+        uncertainties = ((best.bend + best.rounding) / best.steps).reshape(count, width)
+    return Differences(values, best.slopes.reshape(count, width, -1).mT, uncertainties)
