@@ -38,6 +38,7 @@ nav:
       - how-to/gradients.md
       - how-to/pictures.md
       - how-to/files.md
+      - how-to/maps.md
       - how-to/gpu.md
       - how-to/mpi.md
       - how-to/discrete.md
@@ -60,6 +61,7 @@ nav:
       - reference/discrete.md
       - reference/discrete-files.md
       - reference/formats.md
+      - reference/maps.md
       - reference/plots.md
       - reference/command.md
       - reference/errors.md

@@ -30,6 +30,7 @@ SECTIONS = {
     "The smoother": ("incremental",),
     "Linear graphs and marginalisation": ("inspection", "gaussian", "symbolic"),
     "Discrete models": ("discrete", "io.discrete"),
+    "Dense maps and trajectory errors": ("mapping",),
     "Pictures": ("plot",),
     "Files and simulation": ("io", "simulate"),
     "Errors": ("errors",),

@@ -133,6 +133,12 @@ from .inspection import marginalize as marginalize
 from .inspection import ordering_cost as ordering_cost
 from .inspection import thin as thin
 from .io.open3d import from_open3d as from_open3d
+from .io.trajectory import Trajectory as Trajectory
+from .io.trajectory_reader import read_trajectory as read_trajectory
+from .mapping.comparison import Comparison as Comparison
+from .mapping.comparison import PoseErrors as PoseErrors
+from .mapping.comparison import compare_trajectories as compare_trajectories
+from .mapping.deformation import deform as deform
 from .marginals.diagnosis import Finding as Finding
 from .marginals.gradient import Gradient as Gradient
 from .nonlinear.chi_square import ChiSquare as ChiSquare

@@ -31,7 +31,7 @@ _NAMED_VERTEX = re.compile(  # after a time, except for a landmark
 _SEARCHED_BYTES = 1 << 14  # for a named vertex, so that large g2o files are not slowed down
 
 
-def _header_length(head: bytes) -> int:
+def first_line_length(head: bytes) -> int:
     """The count of words on the first line that is no comment, or 0 unless a number starts it."""
     numbers = _FIRST_NUMBERS.match(head)
     return len(numbers[1].split()) if numbers else 0
@@ -39,12 +39,12 @@ def _header_length(head: bytes) -> int:
 
 def _is_bundler(suffix: str, head: bytes) -> bool:
     if re.match(rb"\s*# Bundle file v", head):
-        return suffix == ".bal" or 1 <= _header_length(head) <= 3
-    return suffix != ".bal" and _header_length(head) == 2
+        return suffix == ".bal" or 1 <= first_line_length(head) <= 3
+    return suffix != ".bal" and first_line_length(head) == 2
 
 
 def _is_bal(suffix: str, head: bytes) -> bool:
-    return (suffix == ".bal" or 1 <= _header_length(head) <= 3) and not _is_bundler(suffix, head)
+    return (suffix == ".bal" or 1 <= first_line_length(head) <= 3) and not _is_bundler(suffix, head)
 
 
 def _is_pyfg(suffix: str, head: bytes) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,10 +20,19 @@ from factree.imu.stamps import rising_stamps, ticks_per_second
 from factree.io.streams import plain_suffix, replacing
 from factree.io.text.plain import lines_of, rows_as_text
 
+LATEST_SECOND = 1e11  # Unix time passes that in the year 5138
+
 _LINES_AT_ONCE = 1 << 15
 
 
-def _in_space(poses: Any) -> SE3:
+class Trajectory(NamedTuple):
+    """Poses in order, with their times in seconds if those are known."""
+
+    poses: SE3
+    times: NDArray[np.float64] | None = None
+
+
+def in_space(poses: Any) -> SE3:
     if isinstance(poses, list | tuple) and poses and isinstance(poses[0], SE2 | SE3 | Sim3):
         poses = type(poses[0]).stack(poses)
     if not isinstance(poses, SE2 | SE3 | Sim3):
@@ -74,14 +83,14 @@ def write_poses(path: Path, values: Any, times: Any, format: str | None, unit: s
         raise FormatError(
             f'{path}: end the name in .tum or .kitti, or pass format="tum" or "kitti".'
         )
-    poses = _in_space(values)
+    poses = in_space(values)
     per_second = ticks_per_second(unit)
     stamps = np.arange(len(poses)) if times is None else rising_stamps(times, "pose")
     if len(stamps) != len(poses):
         raise ShapeError(f"There are {len(poses):,} poses, but {len(stamps):,} times.")
     if times is not None and format == "kitti":
         raise FormatError(f"{path}: KITTI's format has no place for times. Leave them out.")
-    if stamps[-1] > 1e11 * per_second:  # Unix time in seconds passes that in the year 5138
+    if stamps[-1] > LATEST_SECOND * per_second:
         raise InvalidValueError(
             f"The time of pose {len(stamps) - 1}, {stamps[-1]}, is too large to be in {unit}. For "
             'nanoseconds, pass time_unit="ns".'
@@ -89,7 +98,7 @@ def write_poses(path: Path, values: Any, times: Any, format: str | None, unit: s
     _write(path, poses, stamps, 1 if times is None else per_second, format)
 
 
-def _poses_of(problem: Problem) -> tuple[NDArray[Any], Any]:
+def poses_of(problem: Problem) -> tuple[NDArray[Any], Any]:
     """The ids and values of a graph's one trajectory."""
     found = {
         family.table.family.name: family
@@ -116,9 +125,9 @@ def _poses_of(problem: Problem) -> tuple[NDArray[Any], Any]:
 
 def _write_graph(path: Path, problem: Problem, _: FileSource | None, format: str) -> list[str]:
     """By ascending id, with the ids as times. Returns what was not carried."""
-    ids, values = _poses_of(problem)
+    ids, values = poses_of(problem)
     order = np.argsort(ids, kind="stable")
-    _write(path, _in_space(values[order]), ids[order], 1, format)
+    _write(path, in_space(values[order]), ids[order], 1, format)
     notes = [f"Only the {len(ids):,} poses are carried, by ascending id."]
     if isinstance(values, Sim3):
         notes.append("Their scales are not carried.")

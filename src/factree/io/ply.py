@@ -1,0 +1,149 @@
+"""Point clouds and meshes in PLY files, of which only positions and normals are interpreted."""
+
+import contextlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from factree.errors import FormatError, MissingPackageError
+from factree.io.streams import replacing
+from factree.runtime.arrays import Floats
+
+try:
+    import plyfile
+except ImportError:
+    raise MissingPackageError(
+        "PLY files need plyfile, which is factree's extra `mapping`: pip install plyfile"
+    ) from None
+
+_POSITION = ("x", "y", "z")
+_NORMALS = (("nx", "ny", "nz"), ("normal_x", "normal_y", "normal_z"))  # the second is PCL's
+_FACE_LISTS = ("vertex_indices", "vertex_index")
+_HEADER_BYTES = 1 << 20
+_MOST_GROWTH = 16  # of the coordinates, beyond which their type would lose too many digits
+
+
+def _read(path: Path) -> Any:
+    with path.open("rb") as file:
+        header = file.read(_HEADER_BYTES).partition(b"end_header")[0]
+    counts = re.findall(rb"element\s+\S+\s+(\d{1,100})", header)
+    if sum(map(int, counts)) > path.stat().st_size:
+        raise FormatError(f"{path}: it is too short for its header's counts. Is it cut short?")
+    try:
+        with contextlib.suppress(plyfile.PlyElementParseError):  # triangles are read much faster
+            triangles = {"face": dict.fromkeys(_FACE_LISTS, 3)}
+            return plyfile.PlyData.read(path, known_list_len=triangles)
+        return plyfile.PlyData.read(path)
+    except (plyfile.PlyParseError, ValueError, OverflowError) as error:
+        raise FormatError(f"{path}: it is no PLY file, or is damaged ({error}).") from None
+
+
+class Ply:
+    """A file's elements, in memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = _read(path)
+        # Copies, so that no memory map keeps the file from being replaced.
+        self._tables = {element.name: np.array(element.data) for element in self._file}
+        for element in self._file:
+            element.data = self._tables[element.name]
+        if not {*_POSITION} <= {*self._vertex_properties()}:
+            raise FormatError(f"{path}: it has no vertices with x, y and z.")
+        properties = {*self._vertex_properties()}
+        self._normal = next((names for names in _NORMALS if {*names} <= properties), None)
+
+    def _vertex_properties(self) -> list[str]:
+        """Those that are numbers, and not lists."""
+        if "vertex" not in self._tables:
+            return []
+        dtype = self._tables["vertex"].dtype
+        return [name for name in dtype.names or () if dtype[name].kind in "iuf"]
+
+    def column(self, name: str) -> NDArray[Any]:
+        if name not in (names := self._vertex_properties()):
+            raise FormatError(f"{self.path}: its vertices have no {name}, only {', '.join(names)}.")
+        return self._tables["vertex"][name]
+
+    def _vectors(self, names: Sequence[str]) -> Floats:
+        return np.stack(list(map(self.column, names)), axis=1, dtype=np.float64)
+
+    @property
+    def points(self) -> Floats:
+        return self._vectors(_POSITION)
+
+    @property
+    def normals(self) -> Floats | None:
+        return self._vectors(self._normal) if self._normal else None
+
+    def _widen(self, names: Sequence[str]) -> None:
+        """Make some properties of the vertices doubles."""
+        table = self._tables["vertex"]
+        fields = table.dtype.names or ()
+        self._tables["vertex"] = table.astype(
+            [(name, "f8" if name in names else table.dtype[name]) for name in fields]
+        )
+        for name in names:
+            self._file["vertex"].ply_property(name).val_dtype = "f8"
+
+    def _store(self, names: Sequence[str], vectors: Floats, *, must_widen: bool = False) -> None:
+        if must_widen or any(self.column(name).dtype.kind != "f" for name in names):
+            self._widen(names)
+        for name, column in zip(names, vectors.T, strict=True):
+            self._tables["vertex"][name] = column
+
+    def move(self, points: Floats, normals: Floats | None) -> None:
+        old_size, new_size = (
+            abs(own).max(initial=0, where=np.isfinite(own)) for own in (self.points, points)
+        )
+        self._store(_POSITION, points, must_widen=new_size > _MOST_GROWTH * old_size)
+        if self._normal and normals is not None:
+            self._store(self._normal, normals)
+
+    def _layout(self) -> dict[str, list[str]]:
+        return {element.name: [p.name for p in element.properties] for element in self._file}
+
+    def extend(self, others: Sequence["Ply"]) -> None:
+        """Append the vertices and faces of files that have the same properties."""
+        parts = [self, *others]
+        for part in parts:
+            filled = {name for name, table in part._tables.items() if len(table)}
+            if extra := sorted(filled - {"vertex", "face"}):
+                raise FormatError(
+                    f"{part.path}: only vertices and faces are merged, not {', '.join(extra)}."
+                )
+            if part._layout() != self._layout():
+                raise FormatError(f"{part.path}: its properties differ from those of {self.path}.")
+        starts = np.cumsum([0, *(len(part._tables["vertex"]) for part in parts[:-1])])
+        vertices = np.concatenate([part._tables["vertex"] for part in parts])
+        for name in self._vertex_properties():  # whose types may have been promoted
+            self._file["vertex"].ply_property(name).val_dtype = vertices.dtype[name].str[1:]
+        self._tables["vertex"] = vertices
+        if "face" in self._tables:
+            faces = [part._faces_from(start) for part, start in zip(parts, starts, strict=True)]
+            self._tables["face"] = np.concatenate(faces)
+
+    def _faces_from(self, start: int) -> NDArray[Any]:
+        """The faces, if the vertices counted from `start`."""
+        table = self._tables["face"]
+        fields = table.dtype.names or ()
+        faces = np.empty(
+            len(table), [(n, "O" if n in _FACE_LISTS else table.dtype[n]) for n in fields]
+        )
+        for name in fields:
+            if name in _FACE_LISTS:
+                self._file["face"].ply_property(name).val_dtype = "i4"
+                faces[name] = np.fromiter((own + np.int64(start) for own in table[name]), object)
+            else:
+                faces[name] = table[name]
+        return faces
+
+    def write(self, path: Path) -> None:
+        for element in self._file:
+            element.data = self._tables[element.name]
+        with replacing(path) as stream:
+            self._file.write(stream)

@@ -1,0 +1,1 @@
+"""What follows from a solved trajectory: the dense map, and the errors."""
