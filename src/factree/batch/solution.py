@@ -21,7 +21,6 @@ from factree.core.variables import Keys, require_keys
 from factree.errors import (
     HandleError,
     InvalidValueError,
-    NumericalError,
     VariableTypeError,
     within_memory,
 )
@@ -267,12 +266,7 @@ class Solution:
         from factree.marginals.gradient import Gradient
 
         self._require_whole("A gradient")
-        if not self.converged:
-            raise NumericalError(f"A gradient needs a converged solution, but {self.reason}.")
-        analysis = analyze_problem(self.problem, self.threads, self.analysis)
-        return Gradient(
-            self.problem, analysis, self.values, slopes, self._for_each, self.is_rejected
-        )
+        return Gradient(self, slopes, self._for_each)
 
     def _for_each(
         self, handle: Handle, measure: Callable[[Batch], Any], dtype: type, *shape: int

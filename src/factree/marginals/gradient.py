@@ -6,7 +6,7 @@ a = -H^-1 dL/dx, the loss's derivative is therefore dL/dp = a' dg/dp, a sum over
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,7 +18,13 @@ from factree.core.noise import root_matrices
 from factree.core.problem import Batch, Problem
 from factree.core.table import FIXED
 from factree.core.variables import Keys
-from factree.errors import InvalidValueError, ShapeError, UnderconstrainedError, VariableTypeError
+from factree.errors import (
+    InvalidValueError,
+    NumericalError,
+    ShapeError,
+    UnderconstrainedError,
+    VariableTypeError,
+)
 from factree.geometry import checks
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import SCALAR, Mat, Space, Vec
@@ -26,8 +32,11 @@ from factree.geometry.spatial import SE3, Sim3
 from factree.marginals.adjoint import ByFamily, solve_adjoint
 from factree.marginals.rank import column_blocks
 from factree.marginals.second_derivatives import mixed_derivatives, require_finite
-from factree.nonlinear.sparse_solver import Analysis
+from factree.nonlinear.sparse_solver import analyze_problem
 from factree.runtime.arrays import NONE, Floats
+
+if TYPE_CHECKING:
+    from factree.batch.solution import Solution
 
 _ROTATION_AXES: dict[Any, slice] = {SO3: slice(0, 3), SE3: slice(3, 6), Sim3: slice(3, 6)}
 
@@ -92,20 +101,22 @@ class Gradient:
 
     def __init__(
         self,
-        problem: Problem,
-        analysis: Analysis,
-        values: Floats,
+        solution: "Solution",
         slopes: Mapping[Keys, ArrayLike],
         for_each: Callable[..., Floats],
-        is_rejected: Callable[[Handle], Any],
     ) -> None:
         """`for_each` applies a function of a batch to a handle's factors."""
+        if getattr(solution, "constraints", None):
+            raise InvalidValueError("A gradient takes no graph with constraints or bounds.")
+        if not solution.converged:
+            raise NumericalError(f"A gradient needs a converged solution, but {solution.reason}.")
+        self._problem = problem = solution.problem
         _require_differentiable(problem)
-        self._problem = problem
         self._for_each = for_each
-        self._is_rejected = is_rejected
-        self._slopes = _solver_slopes(problem, values, slopes)
-        self._adjoint = solve_adjoint(problem, analysis, values, self._slopes)
+        self._is_rejected = solution.is_rejected
+        self._slopes = _solver_slopes(problem, solution.values, slopes)
+        analysis = analyze_problem(problem, solution.threads, solution.analysis)
+        self._adjoint = solve_adjoint(problem, analysis, solution.values, self._slopes)
 
     def __repr__(self) -> str:
         return "<Gradient of a loss on a solution>"
