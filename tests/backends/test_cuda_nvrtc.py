@@ -24,6 +24,7 @@ GRAPHS = [
     gpu_graphs.with_a_mixture,
     gpu_graphs.with_a_wide_factor,
     gpu_graphs.with_dense_factors,
+    gpu_graphs.with_grids,
     gpu_graphs.with_switches,
 ]
 

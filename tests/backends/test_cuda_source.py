@@ -12,7 +12,7 @@ from factree.autodiff.launch import Launch, Port
 from factree.backends.cuda import programs
 from factree.core.problem import Problem
 from tests.support import host_gpu
-from tests.support.gpu_graphs import mapped_loop, solve_on_both, with_dense_factors
+from tests.support.gpu_graphs import mapped_loop, solve_on_both, with_dense_factors, with_grids
 from tests.support.oracles import UNIT
 from tests.support.scenes import displaced_survey, pinhole_scene
 
@@ -87,6 +87,16 @@ def test_a_product_adds_up_over_the_factors(run_on_host):
 def test_solves_end_as_on_the_cpu(stand_in, make, linear_solver):
     on_cpu, on_gpu = solve_on_both(make(), linear_solver=linear_solver)
     assert on_gpu.iterations <= on_cpu.iterations + 10
+
+
+def test_grids_and_tables_give_the_optimum_of_the_cpu(stand_in):
+    solve_on_both(with_grids())
+
+
+def test_untraced_factors_are_refused(stand_in, graph):
+    graph.add(ft.factor(traced=False)(lambda v: v)(graph.variables["v"][0], noise=UNIT))
+    with pytest.raises(ft.DeviceError, match="is not a traced function"):
+        ft.solve(graph, device="cuda")
 
 
 @pytest.fixture

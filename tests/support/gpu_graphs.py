@@ -150,3 +150,20 @@ def inertial_run(count=12):
     graph.add(motions.bias_walk(b[i], b[j]))
     graph.add(ft.position(x[j], rng.normal(0, 0.1, (count - 1, 3)), noise=noise))
     return graph
+
+
+@ft.factor
+def _looked_up(point: ft.Vec2, first: ft.Grid, second: ft.Grid, level: ft.Scalar):
+    return first(point) - level, np.interp(second(point), [0, 50, 120], [-1, 0.5, 2])
+
+
+def with_grids():
+    rows, columns = np.indices((9, 12))
+    first = ft.Grid((rows + 0.1 * columns**2).astype(np.float32))
+    second = ft.Grid((10 * columns + rows).astype(np.uint8), order=1)
+    points = ft.Variables("point", ft.Vec2)[0:40]
+    graph = ft.Graph()
+    graph.set(points, [4.0, 4.0])
+    graph.add(_looked_up(points, first, second, np.linspace(3, 7, 40), noise=ft.Noise.sigma(0.1)))
+    graph.add(ft.prior(points, [4.0, 3.5], noise=ft.Noise.sigma(1.0)))
+    return graph

@@ -48,6 +48,7 @@ _PARTIALS: dict[str, Callable[..., tuple[Term, ...]]] = {
     "abs": lambda _, a: (where(apply("lt", a, 0.0), -1.0, 1.0),),
     "rint": lambda *_: (0.0,),
     "floor": lambda *_: (0.0,),
+    "entry": lambda _, *operands: (0.0,) * len(operands),
     **dict.fromkeys(LOADS, lambda *_: (0.0,)),
     "copysign": lambda *_: (0.0, 0.0),  # its first operand is always constant
     "sin": lambda _, a: (cos(a),),

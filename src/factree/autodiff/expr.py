@@ -26,6 +26,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
 # The number at an address, by NumPy's name for its type. Only compiled code reads memory.
 LOADS = {f"load_{name}": np.dtype(name) for name in ("float64", "float32", "uint8", "uint16")}
 MEANINGS |= dict.fromkeys(LOADS, lambda _: math.nan)
+MEANINGS["entry"] = lambda index, *table: table[int(index)]  # of a table of constants
 CONDITIONS = frozenset({"lt", "le", "eq", "and", "or", "not"})
 
 MOST_NODES = 2_000_000
@@ -82,7 +83,8 @@ class ParametricTape(Tape):
         return self.input(self.port, len(self.constants) - 1)
 
     def node(self, op: str, operands: tuple[Term, ...]) -> "Expr":
-        return super().node(op, operands if op == "input" else tuple(map(self.operand, operands)))
+        is_literal = op in ("input", "entry")
+        return super().node(op, operands if is_literal else tuple(map(self.operand, operands)))
 
 
 def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], Term]:

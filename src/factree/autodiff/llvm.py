@@ -7,6 +7,9 @@ instructions. Lanes past the end repeat the last row, so that nothing needs a ma
 """
 
 import struct
+from typing import Any
+
+import numpy as np
 
 from factree.autodiff import trigonometry
 from factree.autodiff.exponential import exponential
@@ -25,6 +28,10 @@ def _expand(node: Expr, operands: list[Term]) -> Term:
     return exponential(operands[0]) if node.op == "exp" else trigonometry.expand(node, operands)
 
 
+def _double(number: Term) -> str:
+    return f"double 0x{struct.pack('>d', number).hex()}"
+
+
 class _Writer:
     def __init__(self, program: Program, lanes: int) -> None:
         self.program = program
@@ -38,6 +45,7 @@ class _Writer:
         self.row_pointers: dict[int, list[str]] = {}
         self.columns: dict[tuple[int, int], list[str]] = {}
         self.widths: dict[int, int] = {}
+        self.tables: dict[tuple[Term, ...], str] = {}
 
     def put(self, instruction: str) -> str:
         name = f"%v{len(self.lines)}"
@@ -128,7 +136,7 @@ class _Writer:
     def operand(self, term: Term, *, flag: bool = False) -> str:
         if isinstance(term, Expr):
             return self.values[term.index]
-        element = f"i1 {int(term)}" if flag else f"double 0x{struct.pack('>d', term).hex()}"
+        element = f"i1 {int(term)}" if flag else _double(term)
         return f"<{', '.join([element] * self.lanes)}>"
 
     def call(self, kind: str, function: str, args: list[str]) -> str:
@@ -151,19 +159,34 @@ class _Writer:
         shifted = self.put(f"shl {words} {bits}, <{', '.join(['i64 52'] * self.lanes)}>")
         return self.put(f"bitcast {words} {shifted} to {self.doubles}")
 
-    def load(self, op: str, addresses: str) -> str:
-        """Adding 2^52 leaves an address in the lowest bits."""
-        dtype = LOADS[op]
-        kind = {"float64": "double", "float32": "float"}.get(dtype.name, f"i{8 * dtype.itemsize}")
-        vector = f"<{self.lanes} x {kind}>"
+    def integers(self, doubles: str) -> list[str]:
+        """For each lane. Adding 2^52 leaves a whole number in the lowest bits."""
         words = f"<{self.lanes} x i64>"
-        biased = self.put(f"fadd {self.doubles} {addresses}, {self.operand(2.0**52)}")
+        biased = self.put(f"fadd {self.doubles} {doubles}, {self.operand(2.0**52)}")
         bits = self.put(f"bitcast {self.doubles} {biased} to {words}")
         bits = self.put(f"and {words} {bits}, <{', '.join([f'i64 {2**52 - 1}'] * self.lanes)}>")
+        return [self.put(f"extractelement {words} {bits}, i32 {k}") for k in range(self.lanes)]
+
+    def entry(self, index: Term, *table: Term) -> str:
+        """The index is bounded, since a saved file can supply the constants that it comes from."""
+        if table not in self.tables:
+            self.tables[table] = name = f"@table{len(self.tables)}"
+            numbers = ", ".join(map(_double, table))
+            self.declarations.add(f"{name} = private constant [{len(table)} x double] [{numbers}]")
+        places = []
+        for word in self.integers(self.operand(index)):
+            bounded = self.put(f"call i64 @llvm.smin.i64(i64 {word}, i64 {len(table) - 1})")
+            places.append(
+                self.put(f"getelementptr double, ptr {self.tables[table]}, i64 {bounded}")
+            )
+        return self.gather(places, np.dtype(np.float64))
+
+    def gather(self, places: list[str], dtype: np.dtype[Any]) -> str:
+        kind = {"float64": "double", "float32": "float"}.get(dtype.name, f"i{8 * dtype.itemsize}")
+        vector = f"<{self.lanes} x {kind}>"
         loaded = "poison"
-        for lane in range(self.lanes):
-            word = self.put(f"extractelement {words} {bits}, i32 {lane}")
-            value = self.put(f"load {kind}, ptr {self.put(f'inttoptr i64 {word} to ptr')}")
+        for lane, place in enumerate(places):
+            value = self.put(f"load {kind}, ptr {place}")
             loaded = self.put(f"insertelement {vector} {loaded}, {kind} {value}, i32 {lane}")
         if kind == "double":
             return loaded
@@ -175,6 +198,8 @@ class _Writer:
         doubles = self.doubles
         if op == "input":
             return self.read(*node.place)
+        if op == "entry":
+            return self.entry(*node.operands)
         logical = op in CONDITIONS and op not in _COMPARISONS
         args = [self.operand(operand, flag=logical) for operand in node.operands]
         if op in _ARITHMETIC:
@@ -194,7 +219,8 @@ class _Writer:
         if op == "two_to":
             return self.two_to(args[0])
         if op in LOADS:
-            return self.load(op, args[0])
+            places = [self.put(f"inttoptr i64 {word} to ptr") for word in self.integers(args[0])]
+            return self.gather(places, LOADS[op])
         if op in _INTRINSICS:
             return self.call(doubles, f"llvm.{_INTRINSICS[op]}.v{self.lanes}f64", args)
         return self.call_in_each_lane(op, args)  # the C library has it under the same name

@@ -8,6 +8,7 @@ from factree.backends.cuda.launch import Array, Launch, Port, kernel_of
 from factree.backends.cuda.layout import Factors, Layout
 from factree.backends.cuda.programs import factor_program, indexed_coordinates_program
 from factree.core.dense_factor import DenseResidual
+from factree.core.grid import Grid, GridSpace
 from factree.runtime.arrays import Floats
 
 
@@ -66,7 +67,10 @@ class _DenseFactors:
         jacobians *= cupy.sqrt(self._weights)
 
 
-def _input_ports(factors: Factors, host_values: Floats, values: Array) -> list[Port]:
+def _input_ports(
+    factors: Factors, host_values: Floats, values: Array, samples: dict[Grid, Array]
+) -> list[Port]:
+    """`samples` holds the grids that are on the GPU, and must last as long as the ports."""
     variables = zip(factors.families, factors.rows, strict=True)
     ports = []
     for array, index in factors.batch.ports(host_values):
@@ -75,6 +79,13 @@ def _input_ports(factors: Factors, host_values: Floats, values: Array) -> list[P
         else:
             family, rows = next(variables)
             ports.append(Port(family.rows_in(values), rows))
+    for slot, space in enumerate(factors.batch.form.residual.spaces):
+        if isinstance(space, GridSpace):
+            if space.grid not in samples:
+                samples[space.grid] = cupy.asarray(space.grid.values)
+            description = space.grid.description.copy()
+            description[0, 0] = samples[space.grid].data.ptr
+            ports[slot] = Port(factors.upload(description))
     return ports
 
 
@@ -83,6 +94,7 @@ class DeviceEvaluator:
 
     def __init__(self, layout: Layout, host_values: Floats, values: Array) -> None:
         self._costs = cupy.empty((sum(factors.count for factors in layout.factors), 1))
+        self._samples: dict[Grid, Array] = {}
         self._evaluator = Launch()
         self._linearizer = Launch()
         first = 0
@@ -95,7 +107,7 @@ class DeviceEvaluator:
                 self._evaluator.call(dense.evaluate)
                 self._linearizer.call(dense.linearize)
                 continue
-            ports = _input_ports(factors, host_values, values)
+            ports = _input_ports(factors, host_values, values, self._samples)
             shifts = tuple(family.in_world_axes for family in factors.families)
             kernel = kernel_of(factor_program, form, "cost", shifts)
             self._evaluator.add(kernel, [*ports, Port(costs)], factors.count)

@@ -17,8 +17,6 @@ def _require_supported(batch: Batch) -> None:
     residual = batch.form.residual
     if residual.calls_python:
         fault = "is not a traced function"
-    elif residual.signature.has_grids:
-        fault = "takes an ft.Grid"
     elif max(residual.dims) > _LARGEST_VARIABLE:
         fault = f"has a variable of over {_LARGEST_VARIABLE} components"
     else:

@@ -17,6 +17,9 @@ _FORMATS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}", "neg": "-{}",
     "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}",
     "and": "{} && {}", "or": "{} || {}", "not": "!{}", "where": "{} ? {} : {}", "abs": "fabs({})",
+    "load_float64": "*(const double*)(long long){}", "load_float32": "*(const float*)(long long){}",
+    "load_uint8": "*(const unsigned char*)(long long){}",
+    "load_uint16": "*(const unsigned short*)(long long){}",
 }  # fmt: skip
 
 _PRELUDE = """\
@@ -58,13 +61,18 @@ def _place(port: int, column: int) -> str:
 
 def _definition(node: Expr) -> str:
     operands = [_operand(operand) for operand in node.operands]
+    table = ""
     if node.op == "input":
         value = _place(*node.place)
+    elif node.op == "entry":
+        index, *entries = operands
+        table = f"static const double t{node.index}[] = {{{', '.join(entries)}}}; "
+        value = f"t{node.index}[(int)fmin(fmax({index}, 0.0), {len(entries) - 1}.0)]"
     elif node.op in _FORMATS:
         value = _FORMATS[node.op].format(*operands)
     else:  # CUDA's library has it under the same name
         value = f"{node.op}({', '.join(operands)})"
-    return f"const {'bool' if node.op in CONDITIONS else 'double'} v{node.index} = {value};"
+    return f"{table}const {'bool' if node.op in CONDITIONS else 'double'} v{node.index} = {value};"
 
 
 def _opening(program: Program, port: int) -> list[str]:
