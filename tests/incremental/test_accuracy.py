@@ -249,3 +249,41 @@ def test_an_inertial_run_finds_gravity_before_anything_leaves(seed):
     start = ft.position(visual_inertial.x[0], flight.guess[0].translation, noise=sigma(1.0))
     flight.priors = [start, flight.priors[-1]]  # and that on the bias
     assert fly_with_lag(flight, 3) < 45  # of 15 on average
+
+
+def test_a_loose_fix_moves_a_tight_inertial_window_all_the_way():
+    """Each of its many factors is then off by little, but all in one sense."""
+    imu = ft.Imu(
+        accelerometer_noise_density=1.3e-4,
+        gyroscope_noise_density=2.6e-5,
+        accelerometer_random_walk=1e-5,
+        gyroscope_random_walk=1e-6,
+        gravity=[0, 0, -9.81],
+    )
+    pose, velocity, bias = visual_inertial.x, visual_inertial.v, visual_inertial.b
+    run = ft.simulate_imu(imu, 20.0)
+    readings = {"accelerometer": run.accelerometer, "gyroscope": run.gyroscope}
+    motions = imu.preintegrate(run.times, **readings, keyframes=run.times[::5])
+    rng = np.random.default_rng(0)
+    smoother = ft.Smoother(lag_steps=80)
+    state = run.poses[0].retract([3, -3, 3, 0, 0, 0]), run.velocities[0], np.zeros(6)
+    sigmas = [6] * 3 + [0.02] * 3, 0.1, [0.02] * 3 + [0.001] * 3
+    for family, value, own in zip((pose, velocity, bias), state, sigmas, strict=True):
+        smoother.set(family[0], value)
+        smoother.add(ft.prior(family[0], value, noise=sigma(own)))
+    for k in range(1, len(motions) + 1):
+        before = [family[k - 1] for family in (pose, velocity, bias)]
+        estimates = [smoother[key] for key in before]
+        state = *motions[k - 1].predict(*estimates), estimates[2]
+        for family, value in zip((pose, velocity, bias), state, strict=True):
+            smoother.set(family[k], value)
+        smoother.add(motions[k - 1].factors(*before[:2], pose[k], velocity[k], before[2]))
+        smoother.add(motions[k - 1].bias_walk(before[2], bias[k]))
+        if k % 40 == 0:
+            fix = rng.normal(run.poses[5 * k].translation, 3)
+            smoother.add(ft.position(pose[k], fix, noise=sigma(3.0)))
+        smoother.update()
+        if k % 200 == 0:
+            solution = ft.solve(smoother.graph(), linear_solver="qr", initialize=False)
+            error = solution[pose[k]].local(smoother[pose[k]])
+            close(error / smoother.covariance(pose[k]).diagonal() ** 0.5, 0, 0.5)

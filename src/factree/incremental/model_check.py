@@ -15,6 +15,7 @@ from factree.runtime.spans import tail, window
 WILD_CHANGE = 0.5  # of a Jacobian: past it, the linear model no longer says where to go
 IMPROBABLE_COST = 4.5  # of one factor: three standard deviations
 _CHART_ANGLE = 0.1  # radians
+_ERRORS_TOGETHER = 2.5  # times what one factor may be off by
 _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
@@ -224,6 +225,8 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
         work.gathered[state.wild_misfits] = index
         state.wild_misfits += 1
     state.misfits += error > tolerances.misfit_error**2 or is_misfit
+    if error > tolerances.error**2 and error != math.inf:
+        state.due_error += error
     if marks > is_wild and change != math.inf and tolerances.component < 0:
         _mark_movers(tree, work, factor)
 
@@ -233,7 +236,7 @@ def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> N
     """Move the estimates by the applied steps. Afterwards `gathered` lists the wild misfits."""
     state = tree.state[0]
     state.misfits = state.wild_misfits = state.is_unsettled = 0
-    state.checked_cost = 0.0
+    state.checked_cost = state.due_error = 0.0
     layout.update_estimates(tree, window(work.visited_variables, 0, state.visited_variables))
     layout.linearize(tree, tree.trial_groups, window(work.checked, 0, state.checked))
     for k in range(state.visited_variables if marks else 0):
@@ -243,3 +246,5 @@ def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> N
         layout.copy(tree.numbers, applied_at(variable), layout.verified_at(variable), variable.dim)
     for k in range(state.checked):
         _check_factor(tree, work, work.checked[k], tolerances, marks)
+    # Errors of one sign along a chain add up, and their norm bounds the estimate's.
+    state.misfits += state.due_error > (_ERRORS_TOGETHER * tolerances.misfit_error) ** 2
