@@ -261,7 +261,7 @@ def test_a_loose_fix_moves_a_tight_inertial_window_all_the_way():
         gravity=[0, 0, -9.81],
     )
     pose, velocity, bias = visual_inertial.x, visual_inertial.v, visual_inertial.b
-    run = ft.simulate_imu(imu, 20.0)
+    run = ft.simulate_imu(imu, 10.0)
     readings = {"accelerometer": run.accelerometer, "gyroscope": run.gyroscope}
     motions = imu.preintegrate(run.times, **readings, keyframes=run.times[::5])
     rng = np.random.default_rng(0)
@@ -283,7 +283,7 @@ def test_a_loose_fix_moves_a_tight_inertial_window_all_the_way():
             fix = rng.normal(run.poses[5 * k].translation, 3)
             smoother.add(ft.position(pose[k], fix, noise=sigma(3.0)))
         smoother.update()
-        if k % 200 == 0:
+        if k % 40 == 0:
             solution = ft.solve(smoother.graph(), linear_solver="qr", initialize=False)
             error = solution[pose[k]].local(smoother[pose[k]])
             close(error / smoother.covariance(pose[k]).diagonal() ** 0.5, 0, 0.5)

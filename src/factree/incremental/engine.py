@@ -3,6 +3,7 @@
 import copy
 import functools
 import secrets
+from collections import defaultdict
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Engine:
         self.memory = Memory(is_root_form=settings.linear_solver == "qr")
         self.slot_of_serial: dict[int, int] = {}
         self.order: dict[int, Name] = {}  # the variables by slot, in order of creation
-        self.departed: dict[str, IdRuns] = {}  # by family
+        self.departed: dict[str, IdRuns] = defaultdict(IdRuns)  # by family
         lag = settings.lag_seconds if settings.lag_steps is None else settings.lag_steps - 1
         self.window = None if lag is None else Window(lag)
         self._tolerances = functools.cache(
@@ -230,8 +231,6 @@ class Engine:
         for slot in gone:
             if name := self.order.get(slot):
                 family, label = name
-                if family.family.name not in self.departed:
-                    self.departed[family.family.name] = IdRuns()
                 self.departed[family.family.name].add(label)
                 family.slots.pop(label, None)
                 del self.order[slot]

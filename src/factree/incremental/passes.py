@@ -1,7 +1,7 @@
 """Runs the passes of one update, and starts again when one shows that it must be done otherwise."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,7 +65,10 @@ class Memory:
 
 
 def events_for(kind: int, slots: Iterable[int]) -> list[int]:
-    return [word for slot in slots for word in (kind, slot)]
+    events = []
+    for slot in slots:
+        events += kind, slot
+    return events
 
 
 class _StartAgain(Exception):
@@ -75,6 +78,7 @@ class _StartAgain(Exception):
 class Passes:
     """It changes `memory`, and leaves the tree to be confirmed or undone."""
 
+    _kept_current: Sequence[int] = ()  # variables that move to their estimates in every pass
     is_settled = True
     has_iterated = False
     departure = NO_DEPARTURE
@@ -92,7 +96,6 @@ class Passes:
         self._memory = memory
         self._tolerances = tolerances
         self._is_monotone = settings.method == "dog-leg"
-        self._kept_current: list[int] = []  # variables that move to their estimates in every pass
         self._free_directions: dict[int, int] = {}  # as diagnosed, by the number of the pass
 
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
@@ -261,7 +264,7 @@ class Passes:
         ]
         again = self._start_again()
         if lagging := [slot for slot in lagging if slot not in self._kept_current]:
-            self._kept_current += lagging
+            self._kept_current = [*self._kept_current, *lagging]
             return again
         given = {*staging.placed, *staging.created}
         restarted = [s for s, f in members.items() if f.space.manifold is None and s not in given]

@@ -240,7 +240,7 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     engine.memory = Memory(
         **{name: type(usual)(numbers["state"][name]) for name, usual in vars(Memory()).items()}
     )
-    engine.departed = {name: IdRuns(map(int, runs)) for name, runs in numbers["departed"].items()}
+    engine.departed |= {name: IdRuns(map(int, runs)) for name, runs in numbers["departed"].items()}
     variables, factors = _stage_graph(engine, Problem.of(graph), arrays, numbers)
     if numbers["gauge"]:
         _restore_gauge(store, numbers["gauge"])

@@ -203,8 +203,11 @@ class Smoother:
 
     def _check_members(self, factors: Factors) -> None:
         if type(factors) is SingleFactor:
+            departed = self.engine.departed
             for keys in factors.members:
-                self._refuse_departed(keys.family, (keys.label,))
+                runs = departed.get(keys.family.name)
+                if runs and keys.label < runs.bounds[-1]:  # most are newer than any that left
+                    self._refuse_departed(keys.family, (keys.label,))
             return
         for family, column in zip(factors.families, factors.columns.arguments, strict=True):
             if family is not None and len(factors):
