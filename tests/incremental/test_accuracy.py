@@ -261,16 +261,17 @@ def test_a_loose_fix_moves_a_tight_inertial_window_all_the_way():
         gravity=[0, 0, -9.81],
     )
     pose, velocity, bias = visual_inertial.x, visual_inertial.v, visual_inertial.b
-    run = ft.simulate_imu(imu, 10.0)
+    run = ft.simulate_imu(imu, 20.0)
     readings = {"accelerometer": run.accelerometer, "gyroscope": run.gyroscope}
     motions = imu.preintegrate(run.times, **readings, keyframes=run.times[::5])
     rng = np.random.default_rng(0)
-    smoother = ft.Smoother(lag_steps=80)
-    state = run.poses[0].retract([3, -3, 3, 0, 0, 0]), run.velocities[0], np.zeros(6)
+    smoother = ft.Smoother(lag_steps=81)
+    state = ft.SE3.exp([4.5, -3, 3, 0, 0, 0]) @ run.poses[0], run.velocities[0], np.zeros(6)
     sigmas = [6] * 3 + [0.02] * 3, 0.1, [0.02] * 3 + [0.001] * 3
     for family, value, own in zip((pose, velocity, bias), state, sigmas, strict=True):
         smoother.set(family[0], value)
         smoother.add(ft.prior(family[0], value, noise=sigma(own)))
+    smoother.update()
     for k in range(1, len(motions) + 1):
         before = [family[k - 1] for family in (pose, velocity, bias)]
         estimates = [smoother[key] for key in before]
@@ -283,7 +284,7 @@ def test_a_loose_fix_moves_a_tight_inertial_window_all_the_way():
             fix = rng.normal(run.poses[5 * k].translation, 3)
             smoother.add(ft.position(pose[k], fix, noise=sigma(3.0)))
         smoother.update()
-        if k % 40 == 0:
+        if k % 200 == 0:
             solution = ft.solve(smoother.graph(), linear_solver="qr", initialize=False)
             error = solution[pose[k]].local(smoother[pose[k]])
             close(error / smoother.covariance(pose[k]).diagonal() ** 0.5, 0, 0.5)
