@@ -29,6 +29,7 @@ nav:
       - how-to/time.md
       - how-to/outliers.md
       - how-to/mixtures.md
+      - how-to/constraints.md
       - how-to/smoother.md
       - how-to/inertial.md
       - how-to/cameras.md
@@ -51,6 +52,7 @@ nav:
       - reference/cameras.md
       - reference/inertial.md
       - reference/solver.md
+      - reference/constraints.md
       - reference/robust.md
       - reference/smoother.md
       - reference/linear.md

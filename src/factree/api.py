@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from factree.choices import Device, Dialect, Format, LinearSolver, Method, Robust, TimeUnit
-from factree.core.graph import Graph, require_graph
+from factree.core.graph import Graph, constraint_names, refuse_constraints, require_graph
 from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Problem
 from factree.errors import InvalidValueError, within_memory
@@ -98,7 +98,13 @@ def solve(
         earlier=require_graph(graph).analysis,
     )
     options.check()
-    if robust:
+    if robust or device != "cpu":
+        refuse_constraints(graph, "A robust solve" if robust else f"device={device!r}")
+    if constraint_names(graph):
+        from factree.batch.constrained import solve_constrained
+
+        solution = solve_constrained(graph, options)
+    elif robust:
         from factree.robust.solver import solve_robustly
 
         solution = solve_robustly(
@@ -136,6 +142,7 @@ def _solve_on_ranks(
 
         if device != "cpu":
             raise InvalidValueError(f"comm cannot be combined with device={device!r}.")
+        refuse_constraints(require_graph(graph), "A solve over MPI")
         file = None if checkpoint is None else CheckpointFile(checkpoint, checkpoint_seconds)
         return solve_on_ranks(ranks, require_graph(graph), options, threads, file)
 
@@ -207,6 +214,7 @@ def write(
     if comm is None:
         from factree.io.formats import choose_format, write_graph
 
+        refuse_constraints(require_graph(graph), "ft.write")
         chosen = choose_format(Path(path), require_graph(graph), format)
         problem = problem_at(graph, solution)
         notes = write_graph(Path(path), problem, graph.source, chosen)
@@ -251,6 +259,10 @@ def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> N
     """Write a graph, solution or smoother in factree's own format, which holds all of it."""
     from factree.io.archive import saved_file
 
+    if isinstance(item, Graph):
+        refuse_constraints(item, "ft.save")
+    if getattr(item, "constraints", None):
+        raise InvalidValueError("ft.save takes no solution of a graph with constraints or bounds.")
     saved_file.save(Path(path), item)
 
 

@@ -128,12 +128,7 @@ class HeldGauge:
             if (held := families[family].held) is not None:
                 held[row, pin.components] = False
             flags[family.variables][row] &= ~np.uint8(FIXED)
-        batches = [
-            replace(batch, families=tuple(f and families[f] for f in batch.families))
-            for batch in problem.batches
-        ]
-        named = dict(zip(problem.families, families.values(), strict=True))
-        return Problem(named, batches, problem.values, flags)
+        return replace(problem.with_families(families), flags=flags)
 
     def restored(self, values: Floats) -> Floats | None:
         """Values of the released problem, moved so that what is held has its old value again."""

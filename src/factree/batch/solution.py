@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from factree.batch.constraints import Constraints
 from factree.batch.measurements import measurements
+from factree.batch.verdict import converged_variables
 from factree.core.graph import Graph, read_values, require_graph
 from factree.core.group import Handle, require_handle
 from factree.core.hypotheses import decided
@@ -78,6 +80,42 @@ class Solution:
     """The method that looked for false factors, if one did."""
     rejected_batches: tuple[Batch, ...] = ()  # `problem` is without them
     uncorroborated_batches: tuple[Batch, ...] = ()
+    constraints: Constraints | None = None  # `problem` is without them
+
+    @property
+    def _constraint_batches(self) -> list[Batch]:
+        return list(self.constraints.multipliers) if self.constraints else []
+
+    @cached_property
+    def violation(self) -> float:
+        """The most by which any constraint's residual is on the wrong side of zero."""
+        return self.constraints.violation(self.values) if self.constraints else 0.0
+
+    def multipliers(self, handle: Handle) -> Floats:
+        """A row for each constraint: how fast the cost would fall if the zero that its residual is
+        compared with were raised. It is zero where an inequality is not active."""
+        form = require_handle(handle).group.key.form
+        if not form.constraint:
+            raise HandleError(f"These {handle.name} factors are measurements, not constraints.")
+        found = np.empty((handle.rows.size, form.residual.size))
+        for each in self._locate(handle):
+            assert self.constraints is not None
+            found[each.is_here] = self.constraints.multipliers[each.batch][each.rows]
+        return found.reshape(*handle.rows.shape, form.residual.size)
+
+    @cached_property
+    def _is_converged(self) -> Mask:
+        if self.constraints:
+            return self.constraints.is_converged
+        if self.converged:
+            return np.ones(len(self.flags), np.bool_)
+        self._require_whole("is_converged")
+        return converged_variables(decided(self.problem, self.values), self.values, self.threads)
+
+    def is_converged(self, keys: Keys) -> Any:
+        """For each variable, whether its connected piece of the graph has converged."""
+        family, rows = self.problem.locate(keys, "solution")
+        return self._is_converged[family.variables][rows].reshape(keys.ids.shape)[()]
 
     @property
     def iterations(self) -> int:
@@ -96,7 +134,7 @@ class Solution:
 
     def with_verdict(self) -> "Solution":
         """A copy whose `reason` says why the residuals fail the chi-square check, if they do."""
-        if not exceeds_noise(self.problem, self.cost):
+        if self.constraints or not exceeds_noise(self.problem, self.cost):
             return self
         return self.with_misfit(self.explain_misfit(self.problem, redundancy(self.problem)))
 
@@ -149,7 +187,10 @@ class Solution:
     @property
     def factors(self) -> list[Handle]:
         """A handle for the factors of each kind that were solved."""
-        return [Handle(batch.group, batch.rows_in_group) for batch in self.problem.batches]
+        return [
+            Handle(batch.group, batch.rows_in_group)
+            for batch in (*self.problem.batches, *self._constraint_batches)
+        ]
 
     @property
     def rejected(self) -> list[Handle]:
@@ -166,7 +207,7 @@ class Solution:
         group = require_handle(handle).group
         rows = handle.rows.ravel()
         found = []
-        for batch in (*self.problem.batches, *self.rejected_batches):
+        for batch in (*self.problem.batches, *self.rejected_batches, *self._constraint_batches):
             if batch.group is group:
                 positions = (solved := batch.rows_in_group).searchsorted(rows)
                 if (is_here := solved.take(positions, mode="clip") == rows).any():
@@ -220,8 +261,11 @@ class Solution:
 
         self._require_whole("A covariance")
         problem = decided(self.problem, self.values)
+        if self.constraints:
+            problem = self.constraints.on_active_set(problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
-        return Marginals(problem, analysis, self.values, self.linear_solver == "qr")
+        use_qr = self.linear_solver == "qr" or bool(self._constraint_batches)
+        return Marginals(problem, analysis, self.values, use_qr)
 
     @within_memory("Finding the covariances")
     def is_determined(self, keys: Keys) -> Any:
@@ -252,6 +296,8 @@ class Solution:
         from factree.marginals.rank import RankAnalysis
 
         self._require_whole("The chi-square check")
+        if self.constraints:
+            return self.constraints.chi_square(self.problem, self.values, self.threads)
         problem, _ = measurements(self.problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         free = RankAnalysis(problem, self.values, analysis).free_unknowns()
@@ -294,7 +340,8 @@ class Solution:
 
     def costs(self, handle: Handle) -> Floats:
         """Each factor's part of `cost`, or for a rejected one what it would add at these values."""
-        return self._evaluate(handle, "cost")[..., 0]
+        costs = self._evaluate(handle, "cost")[..., 0]
+        return np.zeros_like(costs) if handle.group.key.form.constraint else costs
 
 
 def require_solution(solution: object) -> Solution:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from factree.batch.options import Options
 from factree.batch.search import Search
+from factree.batch.solver_choice import Request, sparse_solver
+from factree.core.problem import Problem
 from factree.linear.schur.processes import ALONE
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.convergence import Criterion
@@ -23,6 +25,8 @@ from factree.nonlinear.minimizer import (
     out_of_iterations,
 )
 from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import Floats
 
 NOT_UNIQUE = "the optimum is not unique, and ft.diagnose says why"
 
@@ -68,12 +72,12 @@ def _retry_with_free_gauge(
     return released
 
 
-def _unconverged_pieces(search: Search, descent: Descent, options: Options) -> NDArray[np.bool_]:
+def _unconverged_pieces(search: Search, whole: Criterion, options: Options) -> NDArray[np.bool_]:
     """The pieces whose own undamped steps are not negligible."""
     pieces = search.pieces
     solver = search.solver
-    solver.linearize()
-    step = solver.refine(solver.solve(0.0), descent.criterion.most(descent.cost))
+    cost = solver.linearize()
+    step = solver.refine(solver.solve(0.0), whole.most(cost))
     decreases = (
         -pieces.sum_variables(solver.state.sum_by_variable(solver.gradient() * step.vector)) / 2
     )
@@ -91,9 +95,22 @@ def _unconverged_pieces(search: Search, descent: Descent, options: Options) -> N
         solver.state.sum_by_variable(solver.state.rounding_costs(solver.diagonal()))
     )
     if solver.conditioning().doubtful_count is None:  # its step is as exact as the whole needed
-        is_converged &= criterion.tolerance >= descent.criterion.tolerance
+        is_converged &= criterion.tolerance >= whole.tolerance
         rounding = np.where(pieces.sum_factors(costs) <= rounding, np.inf, 0.0)
     return np.asarray(~(is_converged | (decreases <= rounding)))
+
+
+def converged_variables(problem: Problem, values: Floats, threads: int) -> NDArray[np.bool_]:
+    """After a solve that did not converge as a whole, the variables whose own pieces did."""
+    pieces = Pieces(problem)
+    is_converged = np.zeros(pieces.count, np.bool_)
+    if pieces.count > 1:
+        options = Options(threads=threads)
+        solver = sparse_solver(Request("auto", problem, values, threads, Stopwatch("")))
+        with np.errstate(all="ignore"):
+            search = Search(solver, pieces, options)
+            is_converged = ~_unconverged_pieces(search, criterion_for(pieces, options), options)
+    return np.append(is_converged, True)[pieces.of_variables]
 
 
 def _converge_pieces(
@@ -106,7 +123,7 @@ def _converge_pieces(
     pieces = search.pieces
     earlier = None
     while not descent.was_stopped:
-        chosen = _unconverged_pieces(search, descent, options)
+        chosen = _unconverged_pieces(search, descent.criterion, options)
         if earlier is not None:
             chosen &= earlier
             if (chosen == earlier).all():

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, get_args, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ from factree.core.annotations import Parameter, argument_spaces, read_parameters
 from factree.core.columns import Columns
 from factree.core.loss import Loss
 from factree.core.noise import Noise
-from factree.core.residual import CONSTANTS, Form, Residual, Signature
+from factree.core.residual import CONSTANTS, Form, Relation, Residual, Signature
 from factree.core.tracing import Trace, Tracer
 from factree.core.untraced import Untraced
 from factree.core.variables import Keys, Variables
@@ -143,16 +143,24 @@ def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...])
     return single
 
 
-def require_factors(factors: object, taker: str) -> Factors:
+def require_factors(factors: object, taker: str, *, takes_constraints: bool = False) -> Factors:
     if not isinstance(factors, Factors):
         raise VariableTypeError(
             f"{taker} takes factors, such as ft.between(...), not {type(factors).__name__}."
+        )
+    if factors.form.constraint and not takes_constraints:
+        raise InvalidValueError(
+            f"{taker} takes no constraints, such as {factors.form.residual.name} "
+            f"{factors.form.constraint} 0. Give the factors noise=, or use ft.solve."
         )
     return factors
 
 
 class FactorKind:
-    """What `@factor` returns. Call it with variables, data and `noise=` to make factors."""
+    """What `@factor` returns. Call it with variables, data and `noise=` to make factors.
+
+    With `constraint="=="`, `"<="` or `">="` in place of noise, the residual must compare so with 0.
+    """
 
     def __init__(
         self,
@@ -194,6 +202,12 @@ class FactorKind:
     def __call__(
         self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
     ) -> Factors:
+        if (
+            "constraint" in named
+            and "constraint" not in self._signature.parameters
+            and (relation := named.pop("constraint")) is not None
+        ):
+            return self._constraints(arguments, noise, loss, named, relation)
         if named or type(noise) is not Noise or not (root := noise.numbers):
             return self._general(arguments, noise, loss, named)[0]
         pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
@@ -222,6 +236,23 @@ class FactorKind:
         if factors.shape == () and len(arguments) == len(trace.residual.signature.spaces):
             self._layouts[tuple(pattern)] = Layout(factors), trace
         return factors
+
+    def _constraints(
+        self,
+        arguments: Any,
+        noise: Noise | None,
+        loss: Loss | None,
+        named: dict[str, Any],
+        relation: Any,
+    ) -> Factors:
+        if relation not in get_args(Relation):
+            raise InvalidValueError(
+                f'constraint= of {self.name} must be "==", "<=" or ">=", not {relation!r}.'
+            )
+        if noise is not None or loss is not None:
+            raise NoiseError(f"A constraint is exact, so {self.name} takes no noise= or loss=.")
+        factors, _ = self._general(arguments, Noise.sigma(1.0), None, named)
+        return replace(factors, form=factors.form._replace(constraint=relation))
 
     def _tracer(self, signature: Signature) -> Tracer:
         tracers = self._grid_tracers if signature.has_grids else self._tracers

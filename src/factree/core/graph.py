@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.bounds import Bounds, changed_bounds
 from factree.core.columns import Columns
 from factree.core.factor import Factors, SingleFactor, require_factors
 from factree.core.file_source import FileSource
@@ -135,6 +136,25 @@ class Graph:
         table, rows = self._rows(keys)
         table.hold(rows, checked_components(keys, components), False)
 
+    def bound(self, keys: Keys, lower: Any = None, upper: Any = None) -> None:
+        """Keep scalars or vectors within bounds. No residual is evaluated outside them.
+
+        A bound is one number, one value for all, or one for each. A side that is left out stays as
+        it was, and infinity lifts a bound.
+        """
+        family = require_keys(keys).family
+        self._check_families([family])
+        ids = keys.ids.ravel()
+        before = Bounds.none(len(ids), family.space.size)
+        if (table := self.tables.get(family.name)) and table.bounds:
+            rows = table.find(ids)
+            is_bounded = rows >= 0
+            before.lower[is_bounded] = table.bounds.lower[rows[is_bounded]]
+            before.upper[is_bounded] = table.bounds.upper[rows[is_bounded]]
+        after = changed_bounds(keys, before, lower, upper)
+        table = self.table_for(family)
+        table.bound(table.include(ids), after)
+
     def add(self, factors: Factors) -> Handle:
         """Add factors. Their variables need not have values yet."""
         if type(factors) is SingleFactor:
@@ -145,7 +165,7 @@ class Graph:
                     rows += (self.tables[keys.family.name].include_one(keys.label),)
                 group.append(rows + factors.numbers)
                 return Handle(group, count)
-        require_factors(factors, "Graph.add")
+        require_factors(factors, "Graph.add", takes_constraints=True)
         key = GroupKey(factors.form, factors.families, factors.origin)
         group = self.groups.get(key)
         self._check_families(factors.families)
@@ -228,6 +248,23 @@ def counts(graph: Graph) -> tuple[dict[str, int], dict[str, int]]:
     for handle in graph.factors:
         factors[handle.name] = factors.get(handle.name, 0) + len(handle)
     return {name: table.count for name, table in graph.tables.items()}, factors
+
+
+def constraint_names(graph: Graph) -> list[str]:
+    """The graph's constraints and bounds, by kind."""
+    names = [
+        f"{key.form.residual.name} {key.form.constraint} 0"
+        for key, group in graph.groups.items()
+        if key.form.constraint and len(group.live_rows())
+    ]
+    return names + [f"bounds on {name}" for name, t in graph.tables.items() if t.is_bounded]
+
+
+def refuse_constraints(graph: Graph, taker: str) -> None:
+    if names := constraint_names(graph):
+        raise InvalidValueError(
+            f"{taker} takes no constraints or bounds, and this graph has {', '.join(names)}."
+        )
 
 
 def checked_values(keys: Keys, values: Any) -> NDArray[np.float64]:

@@ -1,6 +1,6 @@
 """A graph as it stood at one moment, in the arrays that kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.autodiff.launch import Compiled, Launch, Port
+from factree.core.bounds import Bounds
 from factree.core.columns import Columns
-from factree.core.graph import Graph
+from factree.core.graph import Graph, refuse_constraints
 from factree.core.group import FactorGroup
 from factree.core.noise import root_matrices
 from factree.core.residual import Form, Output
@@ -38,6 +39,7 @@ class Family:
     variables: slice
     numbers: slice
     held: NDArray[np.bool_] | None  # components fixed singly
+    bounds: Bounds | None = None
 
     @property
     def count(self) -> int:
@@ -179,7 +181,12 @@ class Problem:
     flags: NDArray[np.uint8]
 
     @classmethod
-    def of(cls, graph: Graph, *, with_removed: bool = False) -> "Problem":
+    def of(
+        cls, graph: Graph, *, with_removed: bool = False, takes_constraints: bool = False
+    ) -> "Problem":
+        """Constraints are refused unless the caller knows them from measurements."""
+        if not takes_constraints:
+            refuse_constraints(graph, "Unlike ft.solve, this call")
         families: dict[str, Family] = {}
         values = [np.empty(0)]
         flags = [np.empty(0, np.uint8)]
@@ -190,7 +197,8 @@ class Problem:
             held = None if table.held is None or not table.held.any() else table.held[:count].copy()
             variables = slice(variable, variable + count)
             numbers = slice(number, number + count * space.size)
-            families[name] = Family(table, space, variables, numbers, held)
+            bounds = table.bounds.resized(count) if table.bounds and table.is_bounded else None
+            families[name] = Family(table, space, variables, numbers, held, bounds)
             values.append(table.values[:count].ravel())
             flags.append(table.flags[:count])
             variable = variables.stop
@@ -206,6 +214,15 @@ class Problem:
             )
         batches = [batch for batch in batches if batch.count]
         return cls(families, batches, np.concatenate(values), np.concatenate(flags))
+
+    def with_families(self, families: Mapping[Family, Family]) -> "Problem":
+        """A copy in which each family is replaced."""
+        batches = [
+            replace(batch, families=tuple(f and families[f] for f in batch.families))
+            for batch in self.batches
+        ]
+        named = {name: families[family] for name, family in self.families.items()}
+        return replace(self, families=named, batches=batches)
 
     @property
     def residual_count(self) -> int:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Output: TypeAlias = Literal["cost", "weight", "residual", "whitened", "jacobian", "hessian"]
+Relation: TypeAlias = Literal["==", "<=", ">="]
 
 CONSTANTS = "the constants"  # the name of an argument, which no parameter can have
 
@@ -235,8 +236,11 @@ class Residual:
         """
         return Residual(self.kind, self.signature, self.listing, self.constants)
 
-    def jacobian(self, shifts: Sequence[bool]) -> list[list[Term]]:
-        """By rows. `shifts` says for each variable whether it moves by `shift`, not `retract`."""
+    def jacobian(self, shifts: Sequence[bool], terms: Sequence[Term] = ()) -> list[list[Term]]:
+        """By rows. `shifts` says for each variable whether it moves by `shift`, not `retract`.
+
+        It is that of the residual, or of other `terms` on its tape.
+        """
         seeds = {}
         first = 0
         for slot, shift in zip(self.variable_slots, shifts, strict=True):
@@ -244,7 +248,9 @@ class Residual:
             for component, gradient in zip(self.inputs[slot], slopes, strict=True):
                 seeds[component.index] = {first + k: slope for k, slope in gradient.items()}
             first += self.spaces[slot].dim
-        return [[row.get(k, 0.0) for k in range(first)] for row in gradients(self.terms, seeds)]
+        return [
+            [row.get(k, 0.0) for k in range(first)] for row in gradients(terms or self.terms, seeds)
+        ]
 
 
 def _restored(
@@ -259,6 +265,8 @@ class Form(NamedTuple):
     residual: Residual
     diagonal_noise: bool
     loss: "type[Loss] | None"
+    constraint: Relation | None = None
+    """How the residual must compare with zero, if the factor is no measurement."""
 
     @property
     def is_wide(self) -> bool:

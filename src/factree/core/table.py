@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.bounds import Bounds
 from factree.core.variables import MOST_VARIABLES, Ids, Keys, Variables
 from factree.errors import LimitError, UnknownVariableError
 from factree.runtime.arrays import NONE, Indices
@@ -57,6 +58,8 @@ def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
 
 
 class VariableTable:
+    bounds: Bounds | None = None  # once any was given
+
     def __init__(self, family: Variables) -> None:
         self.family = family
         self.count = 0
@@ -116,8 +119,18 @@ class VariableTable:
         _find_rows(slots, ids, 0, self.ids[: self.count], indices(self.count))
         self.values, self.flags = grown(self.values, capacity), grown(self.flags, capacity)
         self.held = None if self.held is None else grown(self.held, capacity)
+        self.bounds = self.bounds and self.bounds.resized(capacity)
         self.ids = ids
         self._slots = slots
+
+    @property
+    def is_bounded(self) -> bool:
+        return self.bounds is not None and bool(self.bounds.is_finite().any())
+
+    def bound(self, rows: Indices, bounds: Bounds) -> None:
+        self.bounds = self.bounds or Bounds.none(*self.values.shape)
+        self.bounds.lower[rows] = bounds.lower
+        self.bounds.upper[rows] = bounds.upper
 
     def hold(self, rows: Indices, components: NDArray[np.intp] | None, held: bool) -> None:
         """Fix or free whole variables, or the given components of them."""

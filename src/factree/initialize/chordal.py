@@ -216,7 +216,7 @@ class _ChordalProblem:
             solutions = room if rotations else room[:1]
             updating = Launch()
             for link, ports in zip(chain.links, inputs, strict=True):
-                residual, is_diagonal, _ = link.batch.form
+                residual, is_diagonal, *_ = link.batch.form
                 code = _record_kernel(chain.space, residual.size, is_diagonal, rotations)
                 own = Port(run_records(symbolic.shapes, cholesky.records.values, link.batch_index))
                 recording.add(code, [*ports, own], link.batch.count)

@@ -76,16 +76,22 @@ def exceeds_noise(problem: Problem, cost: float, freedom: int | None = None) -> 
     return 2 * cost > upper_quantile(freedom, _DEVIATIONS)
 
 
+def unknown_count(problem: Problem) -> int:
+    """Without the components that are held."""
+    count = int(problem.structure.sizes.sum())
+    for family in problem.families.values():
+        if family.held is not None:
+            count -= int(family.held[problem.structure.numbers[family.variables] != NONE].sum())
+    return count
+
+
 def chi_square(problem: Problem, values: Floats, free_directions: int) -> ChiSquare:
     from scipy.special import chdtr, chdtrc
 
     statistic = sum(
         float((batch.evaluate(values, "whitened") ** 2).sum()) for batch in problem.batches
     )
-    unknowns = int(problem.structure.sizes.sum()) - free_directions
-    for family in problem.families.values():
-        if family.held is not None:
-            unknowns -= int(family.held[problem.structure.numbers[family.variables] != NONE].sum())
+    unknowns = unknown_count(problem) - free_directions
     freedom = sum(map(measurement_count, problem.batches)) - unknowns
     if freedom <= 0:
         return ChiSquare(statistic, freedom, 1.0, "no redundancy")

@@ -69,6 +69,7 @@ class SparseSolver(LinearSolver):
     """
 
     state: HostState
+    state_type: type[HostState] = HostState
 
     def __init__(
         self,
@@ -84,7 +85,9 @@ class SparseSolver(LinearSolver):
         self.threads = analysis.threads
         self.first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
         count = int(problem.structure.sizes.sum())
-        self.state = HostState(problem, values, self.first_unknown, count, self.threads, clock)
+        self.state = self.state_type(
+            problem, values, self.first_unknown, count, self.threads, clock
+        )
         self.analysis = analysis
         self._may_switch = linear_solver == "auto"
         self._held = np.flatnonzero(self.state.held)

@@ -70,9 +70,11 @@ def _compile(
 
 
 def _code(part: Observations) -> Compiled:
-    (residual, *form) = part.batch.form
+    form = part.batch.form
     shifts = tuple(f.in_world_axes for f, _ in part.batch.variables)
-    return residual.derived(_compile, *form, shifts, part.point_slot, part.kept_slots)
+    return form.residual.derived(
+        _compile, form.diagonal_noise, form.loss, shifts, part.point_slot, part.kept_slots
+    )
 
 
 class PointBlocks(NamedTuple):

@@ -1,0 +1,271 @@
+"""A batch solve with constraints or bounds."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from factree.batch.constraints import Constraints
+from factree.batch.options import Options
+from factree.batch.solution import Solution
+from factree.batch.solver import solve_batch
+from factree.core.between_factors import between_factors_of
+from factree.core.graph import Graph, refuse_constraints
+from factree.core.hypotheses import has_hypotheses
+from factree.core.problem import Batch, Problem
+from factree.core.table import FIXED, HAS_VALUE
+from factree.errors import Interrupted, InvalidValueError
+from factree.initialize.guesses import chains_of, complete, with_values
+from factree.initialize.starts import guess_is_close, pose_chains
+from factree.nonlinear.augmented_lagrangian import INFEASIBLE, OPTIMAL, AugmentedLagrangian
+from factree.nonlinear.bounded_solver import BoundedSolver
+from factree.nonlinear.components import Pieces
+from factree.nonlinear.convergence import Criterion
+from factree.nonlinear.evaluator import Evaluator
+from factree.nonlinear.minimizer import STOPPED, Descent, Outcome, out_of_iterations
+from factree.nonlinear.sparse_solver import analyze_problem
+from factree.nonlinear.strategies import LevenbergMarquardt
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import NONE, Floats, Mask
+
+_ITERATIONS = 2000
+_LOOSEST_TOLERANCE = 1e-10  # multipliers are only as exact as its root
+_EXACT = 1e6  # a weight over a deviation; its error in a covariance is 1 / _EXACT**2
+_CONFLICTING = 1e-3  # of the largest violation
+_MOST_NAMED = 5
+
+
+def _require_supported(graph: Graph, problem: Problem, options: Options) -> None:
+    if options.method != "levenberg-marquardt":
+        refuse_constraints(graph, f"method={options.method!r}")
+    if options.linear_solver not in ("auto", "cholesky", "qr"):
+        refuse_constraints(graph, f"linear_solver={options.linear_solver!r}")
+    if has_hypotheses(problem):
+        refuse_constraints(graph, "A solve with mixtures or switches")
+    for batch in problem.batches:
+        untraced = batch.form.residual.kind.untraced
+        if untraced and not untraced.jacobian and any(f.bounds for f, _ in batch.variables):
+            raise InvalidValueError(
+                f"Finite differences of {batch.form.residual.name} would cross the bounds of its "
+                'variables. Give it a jacobian=, or state the limits with constraint="<=".'
+            )
+
+
+def _within_bounds(problem: Problem, values: Floats) -> Floats:
+    moved = values.copy()
+    for family in problem.families.values():
+        if family.bounds is not None:
+            own = family.rows_in(moved)
+            flags = problem.flags[family.variables, np.newaxis]
+            is_held = (flags & FIXED != 0) | (False if family.held is None else family.held)
+            inside = family.bounds.clip(own)
+            if (is_stuck := (is_held & (flags & HAS_VALUE != 0) & (inside != own)).any(1)).any():
+                raise InvalidValueError(
+                    f"{family.keys(is_stuck)} is fixed outside its bounds. Free it, or move it."
+                )
+            own[:] = inside
+    return moved
+
+
+def _measurements(problem: Problem) -> Problem:
+    return replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
+
+
+def _conflict(method: AugmentedLagrangian) -> str:
+    """The constraints that stay violated, and the bounds that their variables push against."""
+    solver = method.solver
+    problem = solver.problem
+    penalty = method.penalty
+    sizes = method.errors() / method.deviations * method.is_unmet()
+    is_conflicting = sizes > _CONFLICTING * sizes.max()
+    found = [
+        (batch, row)
+        for batch, rows in zip(problem.batches, penalty.rows, strict=True)
+        for row in np.flatnonzero(is_conflicting[rows].reshape(batch.count, -1).any(axis=1))
+    ]
+    names = [batch.describe(int(row)) for batch, row in found[:_MOST_NAMED]]
+    if len(found) > _MOST_NAMED:
+        names.append(f"{len(found) - _MOST_NAMED:,} more")
+    push = penalty.gradient(penalty.shifted * is_conflicting)
+    room = solver.state.room()
+    is_pushed = ((room.lower == 0) & (push > 0)) | ((room.upper == 0) & (push < 0))
+    if is_pushed.any():
+        variables = solver.state.sum_by_variable(is_pushed.astype(np.float64)) > 0
+        names.append(f"the bounds of {problem.name_variables(variables)}")
+    return "; ".join(names)
+
+
+class _ConstrainedSearch:
+    """Solves all the pieces together, and then those that are not yet solved without the rest."""
+
+    def __init__(self, problem: Problem, guess: Floats, options: Options, clock: Stopwatch) -> None:
+        self._pieces = Pieces(problem)
+        self._options = options
+        self._clock = clock
+        self._guess = guess
+        self._values = guess.copy()
+        self._descent = Descent(LevenbergMarquardt, 0.0, clock.began, options.callback)
+        self._analysis = options.earlier
+        self._multipliers = {
+            batch: np.zeros((batch.count, batch.form.residual.size))
+            for batch in problem.batches
+            if batch.form.constraint
+        }
+        self._weights = {batch: np.zeros_like(own) for batch, own in self._multipliers.items()}
+        # The last entry is for the factors whose variables are all fixed, whose piece is NONE.
+        self._is_solved = np.zeros(self._pieces.count + 1, np.bool_)
+        self._failures: list[Outcome] = []
+
+    def _tolerance(self, unknown_count: float) -> float:
+        if self._options.tolerance is not None:
+            return self._options.tolerance
+        return min(self._options.tolerance_for(unknown_count), _LOOSEST_TOLERANCE)
+
+    def _keep(self, method: AugmentedLagrangian, parts: dict[Batch, Mask]) -> None:
+        penalty = method.penalty
+        is_active = (penalty.multipliers != 0) | penalty.is_two_sided
+        weights = is_active * _EXACT / method.deviations
+        for (batch, is_in), rows in zip(parts.items(), penalty.rows, strict=True):
+            if batch.form.constraint:
+                size = batch.form.residual.size
+                self._multipliers[batch][is_in] = penalty.multipliers[rows].reshape(-1, size)
+                self._weights[batch][is_in] = weights[rows].reshape(-1, size)
+
+    def _solved_pieces(self, method: AugmentedLagrangian, parts: dict[Batch, Mask]) -> Mask:
+        """Those that meet the optimality conditions by their own measure."""
+        pieces = self._pieces
+        solver = method.solver
+        count = pieces.count + 1
+        of_batches = dict(zip(pieces.problem.batches, pieces.of_batches, strict=True))
+        of_factors = [of_batches[batch][is_in] % count for batch, is_in in parts.items()]
+        sizes = [batch.form.residual.size for batch in parts]
+        of_rows = np.concatenate(list(map(np.repeat, of_factors, sizes)))
+        solver.linearize()
+        costs = np.bincount(np.concatenate(of_factors), solver.penalty.costs, count)
+        step = solver.solve(0.0)
+        excess = -solver.gradient() * step.vector / 2 - solver.rounding_costs()
+        decreases = np.append(pieces.sum_variables(solver.state.sum_by_variable(excess)), 0.0)
+        tolerances = [*map(self._tolerance, pieces.counts.unknowns.tolist()), 0.0]
+        is_unmet = np.bincount(of_rows, method.is_unmet(of_rows), count) > 0
+        return np.asarray(~is_unmet & (decreases <= costs * tolerances))
+
+    def _solve(self, chosen: Mask) -> list[Mask]:
+        """Returns the sets of pieces that are left to solve."""
+        pieces = self._pieces
+        options = self._options
+        masks = zip(pieces.problem.batches, (chosen[own] for own in pieces.of_batches), strict=True)
+        parts = {batch: is_in for batch, is_in in masks if is_in.any()}
+        batches = [batch.take(np.flatnonzero(is_in)) for batch, is_in in parts.items()]
+        problem = replace(pieces.problem, batches=batches)
+        self._clock.start("analyze")
+        analysis = analyze_problem(problem, options.threads, self._analysis, options.ordering)
+        if not self._descent.history:
+            self._analysis = analysis
+        self._clock.start("compile")
+        name = options.linear_solver
+        solver = BoundedSolver(problem, analysis, self._values, self._clock, None, name)
+        self._values = solver.values
+        method = AugmentedLagrangian(solver)
+        descent = self._descent
+        unknown_count = pieces.counts.unknowns[chosen[:-1]].max(initial=0)
+        descent.criterion = Criterion(self._tolerance(unknown_count))
+        limit = options.max_iterations
+        outcome = method.run(
+            descent, len(descent.history) + _ITERATIONS if limit is None else limit
+        )
+        self._keep(method, parts)
+        is_alone = np.count_nonzero(chosen) == 1
+        solved = chosen & (outcome.converged if is_alone else self._solved_pieces(method, parts))
+        self._is_solved |= solved
+        if not (left := chosen & ~solved).any():
+            return []
+        if is_alone or descent.was_stopped or len(descent.history) == limit:
+            self._failures.append(self._explained(outcome, method, limit))
+            return []
+        if not outcome.converged:  # what the others did to these pieces is no start for them
+            is_left = left[pieces.of_variables]
+            for family in problem.families.values():
+                rows = is_left[family.variables]
+                family.rows_in(self._values)[rows] = family.rows_in(self._guess)[rows]
+        if solved.any():
+            return [left]
+        is_early = left.cumsum() <= np.count_nonzero(left) // 2
+        return [left & ~is_early, left & is_early]
+
+    def _explained(
+        self, outcome: Outcome, method: AugmentedLagrangian, limit: int | None
+    ) -> Outcome:
+        if outcome == INFEASIBLE:
+            return Outcome(False, f"{outcome.reason}, as these conflict: {_conflict(method)}")
+        if outcome.converged:  # as a whole, and nothing is left for its pieces
+            return STOPPED if self._descent.was_stopped else out_of_iterations(limit or 0)
+        return outcome
+
+    def run(self) -> Solution:
+        self._is_solved[NONE] = NONE not in self._pieces.of_factors
+        waiting = [] if self._is_solved.all() else [~self._is_solved]
+        try:
+            with np.errstate(all="ignore"):  # a step that overflows simply fails
+                while waiting and not self._descent.was_stopped:
+                    waiting += self._solve(waiting.pop())
+        except KeyboardInterrupt:
+            raise Interrupted(self._solution("it was interrupted")) from None
+        if self._is_solved.all():
+            return self._solution(OPTIMAL.reason)
+        reason = (self._failures or [STOPPED])[0].reason
+        if (count := self._pieces.count) > 1 and (left := count - self._is_solved[:-1].sum()):
+            reason += f"; {left:,} of {count:,} independent pieces did not converge"
+        return self._solution(reason)
+
+    def _solution(self, reason: str) -> Solution:
+        problem = self._pieces.problem
+        measured = _measurements(with_values(problem, problem.values))
+        of_variables = self._pieces.of_variables
+        is_converged = self._is_solved[of_variables] | (of_variables == NONE)
+        self._clock.start("")
+        return Solution(
+            cost=Evaluator(measured, self._values, 1).cost(),
+            converged=bool(self._is_solved.all()),
+            reason=reason,
+            history=self._descent.history,
+            times=dict(self._clock.seconds),
+            start="guess",
+            problem=measured,
+            threads=self._options.threads,
+            analysis=self._analysis,
+            values=self._values,
+            guess=self._guess,
+            linear_solver="qr" if self._options.linear_solver == "qr" else "cholesky",
+            constraints=Constraints(self._multipliers, self._weights, is_converged),
+        )
+
+
+def _relaxed_start(problem: Problem, guess: Floats, options: Options) -> Floats | None:
+    """For a pose graph whose guess is poor: the optimum of the measurements that have no bounds."""
+    batches = [
+        batch
+        for batch in _measurements(problem).batches
+        if all(family.bounds is None for family, _ in batch.variables)
+    ]
+    relaxed = replace(with_values(problem, guess), batches=batches)
+    chains = chains_of(relaxed, between_factors_of(relaxed))
+    if not pose_chains(chains) or guess_is_close(chains, guess):
+        return None
+    return solve_batch(relaxed, Options(threads=options.threads)).values
+
+
+def solve_constrained(graph: Graph, options: Options) -> Solution:
+    problem = Problem.of(graph, takes_constraints=True)
+    _require_supported(graph, problem, options)
+    clock = Stopwatch("initialize")
+    problem = replace(problem, values=_within_bounds(problem, problem.values))
+    chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
+    guess = _within_bounds(problem, complete(problem, chains))
+    start = _relaxed_start(problem, guess, options) if chains else None
+    solution = _ConstrainedSearch(problem, guess, options, clock).run()
+    if start is None or options.max_iterations is not None or solution.reason == STOPPED.reason:
+        return solution
+    # The guess may have been chosen to pass an obstacle on one side, so both starts are tried.
+    second = _ConstrainedSearch(problem, start, options, clock).run()
+    if second.converged and (second.cost < solution.cost or not solution.converged):
+        return replace(second, start="relaxation", guess=guess)
+    return solution
