@@ -27,6 +27,9 @@ PATH = (31, 95, 168)
 MARK = (230, 24, 155)
 POINT = (224, 154, 27)
 REJECTED = (209, 50, 45)
+on_a_phone = pytest.mark.parametrize(
+    "visit", [{"viewport": {"width": 375, "height": 667}, "has_touch": True}], indirect=True
+)
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +41,9 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, tmp_path):
+def visit(browser, tmp_path, request):
     """Opens report.html. No script may fail, and nothing else may be fetched."""
-    page = browser.new_page(offline=True)
+    page = browser.new_page(offline=True, **getattr(request, "param", {}))
     troubles = []
     page.on("pageerror", troubles.append)
     page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
@@ -67,6 +70,18 @@ def drag(page, dx, dy):
     page.mouse.down()
     page.mouse.move(box["x"] + 300 + dx, box["y"] + 150 + dy, steps=3)
     page.mouse.up()
+
+
+def swipe(page, fingers, dx, dy):
+    session = page.context.new_cdp_session(page)
+    box = page.locator("#viewer").bounding_box()
+    for step in range(6):
+        left = box["x"] + 100 + dx * step / 5
+        top = box["y"] + 200 + dy * step / 5
+        points = [{"x": left + 100 * k, "y": top, "id": k} for k in range(fingers)]
+        kind = "touchMove" if step else "touchStart"
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
 
 
 def name_at(page, left, top):
@@ -229,3 +244,82 @@ def test_a_bayes_net_is_drawn_with_its_posteriors(visit, tmp_path):
         assert boxes[parent]["bottom"] < boxes[child]["top"]
     page.click("#posteriors button >> nth=7")
     assert page.locator(".node.lit .name").all_text_contents() == ["v7"]
+
+
+def test_the_page_scrolls_past_the_map_and_marks_come_and_go(visit, tmp_path):
+    graph = ft.Graph()
+    graph.add(ft.between(x[0:5], x[1:6], [1, 0, 0.3], noise=UNIT))
+    graph.fix(x[0])
+    graph.set(tree[0], [0, 0.02])
+    graph.add(ft.range(x[0], tree[0], 0.02, noise=UNIT))
+    ft.plot.report(tmp_path / "report.html", graph)
+    page = visit()
+    page.hover("canvas")
+    page.mouse.wheel(0, 100)
+    page.wait_for_function("() => scrollY > 0")
+    page.click("nav >> text=Diagnosis")
+    assert page.url.endswith("#diagnosis")
+
+    page.click("#diagnosis button")
+    beside = pixels(page, MARK)[1:] + np.array([0, 10])  # where the pose is nearer
+    assert name_at(page, *beside).startswith("tree[0]")
+    page.click("#clear")
+    assert pixels(page, MARK)[0] == 0
+    assert name_at(page, *beside).startswith("x[0]")
+    page.get_by_label("x (6)").uncheck()
+    assert name_at(page, *beside).startswith("tree[0]")
+
+    page.goto("about:blank")
+    page.go_back()
+    assert (pixels(page, PATH)[0] > 0) == page.get_by_label("x (6)").is_checked()
+    page.emulate_media(color_scheme="dark")
+    assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(26, 26, 26)"
+
+
+@on_a_phone
+def test_fingers_name_images_pan_in_space_and_scroll(visit, tmp_path):
+    ft.write(tmp_path / "model", ft.simulate_bundle(3, 30).graph, format="colmap-text")
+    ft.plot.report(tmp_path / "report.html", graph := ft.read(tmp_path / "model"))
+    page = visit()
+    page.locator("#viewer").scroll_into_view_if_needed()
+    camera = "data.families.find(([name]) => name === 'pose')[1] - 1"
+    place = f"Array.from(end.pixels.subarray(2 * ({camera}), 2 * ({camera}) + 2))"
+    left, top = page.evaluate(place)
+    page.tap("canvas", position={"x": left, "y": top})
+    assert page.is_visible("#tip")
+    assert page.inner_text("#tip").endswith(graph.source.model.images[-1].name.decode())
+    assert pixels(page, PATH)[0] > 3 * 6 * 6 + 20  # more than the cameras' squares
+    toward_points = f"dot(directions.subarray(3 * ({camera})), placeOf({camera}))"
+    assert page.evaluate(toward_points) < 0
+
+    scrolled = page.evaluate("scrollY")
+    swipe(page, 2, 20, -60)
+    pixels(page, PATH)
+    assert np.allclose(page.evaluate(place), [left + 20, top - 60], atol=1)
+    assert page.evaluate("scrollY") == scrolled
+    swipe(page, 1, 0, -100)
+    page.wait_for_function(f"() => scrollY > {scrolled}")
+
+
+@on_a_phone
+def test_posteriors_fit_a_phone_and_impossible_evidence_gets_a_page(visit, tmp_path):
+    net = ft.discrete.BayesNet()
+    net.add(
+        "a_variable_with_a_long_name", ["a_long_name_for_a_state", "b"], [1.234e-7, 1 - 1.234e-7]
+    )
+    net.add("never", ["no", "yes"], [1, 0])
+    ft.plot.report(tmp_path / "report.html", net)
+    page = visit()
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    line_counts = page.locator(".states b").evaluate_all(
+        "(all) => all.map((b) => { const r = new Range(); r.selectNodeContents(b); "
+        "return r.getClientRects().length; })"
+    )
+    assert line_counts == [1] * 4
+    page.tap(".node >> nth=1")
+    assert page.locator(".node.lit .name").all_text_contents() == ["never"]
+
+    ft.discrete.write(tmp_path / "net.bif", net)
+    done = run("report", tmp_path / "net.bif", "-e", "never=yes", "-o", tmp_path / "report.html")
+    assert done.returncode == 1
+    assert visit().inner_text("#outcome").startswith("There are no posteriors")

@@ -20,7 +20,7 @@ from factree.cli.options import (
     check_apart,
     check_place,
 )
-from factree.errors import FactreeError, LimitError
+from factree.errors import FactreeError, ImpossibleEvidenceError, LimitError
 
 
 def report(
@@ -67,6 +67,8 @@ def report(
             )
         except LimitError as error:
             result = LimitError(f"{error} --loopy gives approximate ones.")
+        except ImpossibleEvidenceError as error:
+            result = error
     else:
         if findings or evidence_file or loopy or normalize:
             raise typer.BadParameter("Evidence, --loopy and --normalize are for discrete models.")

@@ -3,6 +3,7 @@
 import base64
 import io
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,24 +13,26 @@ import numpy as np
 from factree.batch.measurements import measurements
 from factree.batch.solution import Solution
 from factree.batch.verdict import NOT_UNIQUE
+from factree.core.file_source import FileSource
 from factree.core.graph import Graph, counts
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import FactreeError
 from factree.inspection import ordered_blocks
+from factree.io.colmap import reader as colmap
 from factree.marginals import diagnosis
-from factree.markup import Html, joined, tag
+from factree.markup import Html, joined, printable, tag
 from factree.nonlinear.chi_square import FAILED_CHECK, ChiSquare, Misfit, worst_factors
 from factree.plot import charts, page, style
 from factree.plot.layers import layers_of, lines_of, start_layers
-from factree.plot.places import Places
+from factree.plot.places import Places, poses_of
 from factree.plot.subject import Subject
 from factree.runtime import host
 from factree.runtime.arrays import NONE
 from factree.symbolic.orderings import cost_of
 
 _MOST_LISTED = 20
-_SWITCH = '<input type="checkbox" data-layer="{}"{}>'
+_SWITCH = '<input type="checkbox" autocomplete="off" data-layer="{}"{}>'
 _MOST_OPERATIONS = 3e10  # the diagnosis is a QR factorisation of the whole graph
 
 
@@ -64,13 +67,36 @@ class _Map:
             )
             for number, layer in enumerate(self.layers)
         ]
-        hint = "Drag to pan, scroll to zoom, and point at a variable for its name."
+        hint = "Drag to pan."
         if self.places.dimensions == 3:
             switches.append(tag("button", "From above", id="above"))
-            hint = "Drag to turn, shift-drag to pan, scroll to zoom, and point for a name."
+            hint = "Drag to turn, and shift-drag or use two fingers to pan."
+        hint += f" {page.ZOOM_HINT} Point at a variable, or tap it, for its name."
         return page.section("Map", page.viewer(tag("canvas"), switches[::-1], hint))
 
-    def data(self) -> dict[str, Any]:
+    def _directions(self) -> Any:
+        """For each variable, the direction in which it looks if it is a camera, or else zeros."""
+        places = self.places
+        cameras = [family for family, role in places.roles.items() if role == "camera"]
+        directions = np.zeros((len(places.xyz) if cameras else 0, 3), np.float32)
+        for family in cameras:
+            is_placed = places.is_placed[family.variables]
+            poses = poses_of(family, family.rows_in(self.subject.problem.values)[is_placed])
+            directions[family.variables][is_placed] = poses.rotation @ np.array([0.0, 0.0, 1.0])
+        return directions
+
+    def _image_names(self, source: FileSource | None) -> list[tuple[int, str]]:
+        """By variable. The pose of a rig has an image from each of its cameras."""
+        family = self.subject.problem.families.get(colmap.POSE.name)
+        if not isinstance(source, colmap.Source) or family is None:
+            return []
+        names = defaultdict(list)
+        for pose_id, image in zip(source.pose_ids, source.model.images, strict=True):
+            names[pose_id].append(printable(image.name.decode(errors="surrogateescape")))
+        ids = enumerate(family.table.ids[: family.count].tolist(), family.variables.start)
+        return [(variable, "\n".join(names[own])) for variable, own in ids if own in names]
+
+    def data(self, source: FileSource | None) -> dict[str, Any]:
         places = self.places
         problem = self.subject.problem
         if not self.layers:
@@ -102,6 +128,8 @@ class _Map:
                 }
                 for layer in self.layers
             ],
+            "directions": self._directions(),
+            "imageNames": self._image_names(source),
             "marks": self._marks,
         }
 
@@ -250,4 +278,4 @@ def graph_page(title: str, graph: Graph, result: Solution | FactreeError) -> str
         worst = worst_factors(subject.rejected, problem.values, _MOST_LISTED)
         summary = tag("p", f"The worst {len(worst)} of {count:,}." if len(worst) < count else "")
         body.append(page.section("Rejected factors", summary, _misfits(worst, view)))
-    return page.page(title, body, "map.js" if view.layers else None, view.data())
+    return page.page(title, body, "map.js" if view.layers else None, view.data(graph.source))

@@ -124,7 +124,7 @@ def net_page(
     body = [_outcome(result), page.table((), facts, class_="facts")]
     is_drawn = isinstance(model, BayesNet) and 0 < len(names) <= _MOST_DRAWN
     if isinstance(model, BayesNet) and is_drawn:
-        hint = "Drag to pan, scroll to zoom, and point at a variable for its arcs. "
+        hint = f"Drag to pan. {page.ZOOM_HINT} Point at a variable, or tap it, for its arcs. "
         picture = page.viewer(_drawing(model, marginals, observed), (), hint + "Evidence is amber.")
         body.append(page.section("Graph", picture))
     elif isinstance(model, BayesNet) and names:

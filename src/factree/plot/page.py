@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
@@ -11,6 +12,8 @@ import numpy as np
 
 import factree
 from factree.markup import Html, joined, tag
+
+ZOOM_HINT = "To zoom, pinch, or scroll with Ctrl held or after a click."
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -47,6 +50,7 @@ def viewer(picture: Html, controls: Iterable[Html], hint: str) -> Html:
         tag("button", text, id=name, title=name.replace("-", " "))
         for name, text in (("zoom-in", "+"), ("zoom-out", "\N{MINUS SIGN}"), ("fit", "Fit"))
     ]
+    buttons.append(tag("button", "Clear mark", id="clear", hidden=""))
     return joined(
         [
             tag("div", *buttons, *controls, id="controls"),
@@ -56,7 +60,13 @@ def viewer(picture: Html, controls: Iterable[Html], hint: str) -> Html:
     )
 
 
-def page(title: str, body: Iterable[Html], script: str | None, data: object = None) -> str:
+def _links(body: Sequence[Html]) -> Html:
+    """To the parts that `section` made."""
+    sections = filter(None, (re.match('<section id="(.*?)"><h2>(.*?)</h2>', part) for part in body))
+    return tag("nav", *(tag("a", Html(found[2]), href=f"#{found[1]}") for found in sections))
+
+
+def page(title: str, body: Sequence[Html], script: str | None, data: object = None) -> str:
     """Its policy lets the page fetch nothing, and run no script but its own."""
     code = f'"use strict";\n{_asset("view.js")}\n{_asset(script)}' if script else ""
     digest = base64.b64encode(hashlib.sha256(code.encode()).digest()).decode()
@@ -73,6 +83,7 @@ def page(title: str, body: Iterable[Html], script: str | None, data: object = No
         tag(
             "body",
             tag("h1", title),
+            _links(body),
             *body,
             tag("footer", f"factree {factree.__version__}"),
             tag("script", Html(numbers), type="application/json", id="data"),

@@ -9,7 +9,13 @@ from factree.core.graph import Graph
 from factree.discrete.evidence import Evidence
 from factree.discrete.model import Model
 from factree.discrete.results import Beliefs, Posterior
-from factree.errors import FactreeError, LimitError, VariableTypeError, within_memory
+from factree.errors import (
+    FactreeError,
+    ImpossibleEvidenceError,
+    LimitError,
+    VariableTypeError,
+    within_memory,
+)
 from factree.io.streams import replacing
 from factree.plot.graph_report import graph_page
 from factree.plot.net_report import net_page
@@ -40,7 +46,7 @@ def report(
     elif isinstance(item, Model):
         try:
             result = result or item.infer(evidence)
-        except LimitError as error:
+        except (LimitError, ImpossibleEvidenceError) as error:
             result = error
         if not isinstance(result, Posterior | Beliefs | FactreeError):
             raise VariableTypeError(

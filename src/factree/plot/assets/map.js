@@ -1,6 +1,8 @@
 // The map, on a canvas. Only what is in view is drawn, and while it moves, only a part of that.
 
 const MOST_PIXELS_MOVING = 400000; // the length of a layer's lines, with 6 more for each
+const MOST_DIRECTIONS = 2000; // more would hide the cameras
+const DIRECTION_PIXELS = 18;
 const LINES_AT_ONCE = 64; // a canvas is slow on one long path
 
 const data = JSON.parse(document.getElementById("data").textContent);
@@ -25,6 +27,10 @@ const layers = data.layers.map((layer, number) => ({
   pairs: decoded(layer.pairs, Uint32Array),
   toggle: document.querySelector(`[data-layer="${number}"]`),
 }));
+const variableLayers = layers.filter(({ kind }) =>
+  ["path", "poses", "cameras", "points"].includes(kind));
+const directions = decoded(data.directions, Float32Array); // in which each camera looks
+const imageNames = new Map(data.imageNames);
 const canvas = viewer.querySelector("canvas");
 const pen = canvas.getContext("2d");
 const tip = document.getElementById("tip");
@@ -106,6 +112,22 @@ function drawLayer({ kind, colour, opacity, pairs }, pixels, isMoving) {
   return stride > 1;
 }
 
+// A line from each of a layer's cameras, in the direction in which it looks.
+function drawDirections({ colour, pairs }) {
+  const [shown] = inView(pairs, end.pixels);
+  if (shown.length > MOST_DIRECTIONS) return;
+  const [right, down] = screenAxes();
+  Object.assign(pen, { globalAlpha: 1, lineWidth: 1, strokeStyle: colour });
+  pen.beginPath();
+  for (const variable of new Set(Array.from(shown).flatMap((at) => [pairs[at], pairs[at + 1]]))) {
+    const ahead = directions.subarray(3 * variable, 3 * variable + 3);
+    const x = end.pixels[2 * variable], y = end.pixels[2 * variable + 1];
+    pen.moveTo(x, y);
+    pen.lineTo(x + DIRECTION_PIXELS * dot(right, ahead), y + DIRECTION_PIXELS * dot(down, ahead));
+  }
+  pen.stroke();
+}
+
 // A ruler, and the directions of the world's axes.
 function drawScale() {
   const power = 10 ** Math.floor(Math.log10(140 / view.scale));
@@ -137,7 +159,11 @@ function draw(isMoving) {
   for (const layer of [...layers.filter((own) => own.toggle.checked), mark]) {
     if (drawLayer(layer, (layer.kind === "start" ? start : end).pixels, isMoving)) isRough = true;
   }
+  for (const layer of directions.length ? variableLayers : []) {
+    if (layer.kind !== "points" && layer.toggle.checked) drawDirections(layer);
+  }
   if (marked.length <= 8) {
+    pen.strokeStyle = mark.colour;
     pen.lineWidth = 2;
     for (const variable of marked) {
       pen.beginPath();
@@ -184,25 +210,39 @@ function turn(dx, dy) {
   [view.x, view.y, depth] = screenAxes().map((axis) => dot(axis, middle));
 }
 
-function point({ offsetX, offsetY }) {
+// The nearest of some variables to a pixel, or -1 if none is within reach.
+function nearestOf(lists, x, y) {
   let nearest = -1, least = 12 * 12;
-  for (let variable = 0; variable < ids.length; variable++) {
-    const dx = end.pixels[2 * variable] - offsetX, dy = end.pixels[2 * variable + 1] - offsetY;
-    if (dx * dx + dy * dy < least) [nearest, least] = [variable, dx * dx + dy * dy];
+  for (const variables of lists) {
+    for (const variable of variables) {
+      const dx = end.pixels[2 * variable] - x, dy = end.pixels[2 * variable + 1] - y;
+      if (dx * dx + dy * dy < least) [nearest, least] = [variable, dx * dx + dy * dy];
+    }
   }
+  return nearest;
+}
+
+function point({ offsetX, offsetY }) {
+  const shown = variableLayers.filter((layer) => layer.toggle.checked).map((layer) => layer.pairs);
+  let nearest = nearestOf([marked], offsetX, offsetY);
+  if (nearest < 0) nearest = nearestOf(shown, offsetX, offsetY);
   tip.hidden = nearest < 0;
   if (tip.hidden) return;
   const [name] = data.families.find(([, stop]) => nearest < stop);
   const digits = Math.min(Math.max(5 - Math.ceil(Math.log10(Math.max(...data.extent) || 1)), 2), 12);
   const place = data.origin.map((own, k) => (own + placeOf(nearest)[k]).toFixed(digits));
   tip.textContent = `${name}[${ids[nearest]}]  ${place.slice(0, data.dimensions).join(", ")}`;
-  tip.style.left = `${Math.min(offsetX + 12, viewer.clientWidth - tip.offsetWidth)}px`;
-  tip.style.top = `${Math.max(offsetY - 30, 0)}px`;
+  if (imageNames.has(nearest)) tip.textContent += `\n${imageNames.get(nearest)}`;
+  tip.style.left = `${Math.max(Math.min(offsetX + 12, viewer.clientWidth - tip.offsetWidth), 0)}px`;
+  tip.style.top = `${Math.max(offsetY - tip.offsetHeight - 8, 0)}px`;
 }
 
-viewer.addEventListener("pointerleave", () => { tip.hidden = true; });
+viewer.addEventListener("pointerleave", (event) => {
+  if (event.pointerType === "mouse") tip.hidden = true; // a finger leaves as soon as it has tapped
+});
 document.getElementById("above")?.addEventListener("click", () => {
   Object.assign(angles, { yaw: 0, tilt: 0 });
   fit();
 });
-attach({ draw, fit, show, point, turn: isSpatial ? turn : null });
+const clear = () => { marked = new Uint32Array(); };
+attach({ draw, fit, show, clear, point, turn: isSpatial ? turn : null });

@@ -3,13 +3,18 @@
 const net = document.getElementById("net");
 const nodeAt = (number) => net.querySelector(`[data-node="${number}"]`);
 
-function light(number) {
+function clear() {
   for (const lit of net.querySelectorAll(".lit")) lit.classList.remove("lit");
+}
+
+function light(number) {
+  clear();
   const own = `[data-node="${number}"], [data-ends~="${number}"]`;
   for (const part of net.querySelectorAll(own)) part.classList.add("lit");
 }
 
 attach({
+  clear,
   draw() {
     net.classList.toggle("far", view.scale < 0.15); // text too small to read is slow to set
     const middle = `translate(${viewer.clientWidth / 2} ${viewer.clientHeight / 2})`;
@@ -26,7 +31,7 @@ attach({
     light(number);
   },
   point(event) {
-    const node = event.target.closest(".node");
+    const node = document.elementFromPoint(event.clientX, event.clientY)?.closest(".node");
     if (node) light(node.dataset.node);
   },
 });
