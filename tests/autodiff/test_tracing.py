@@ -86,6 +86,7 @@ FUNCTIONS = {
         np.sign(x - 0.4),
         (x[0] > 0) * x[1],
         x % 0.4,
+        1 % x[0] + 1 // x[0] + round(x[2]),
     ),
     "scalar helpers": lambda x: (
         ft.sqrt(x[0]),
@@ -282,6 +283,8 @@ def _into_floats(x):
         (lambda x: x[0] if x[0] > 0 else x[1], r"ft\.where"),
         (lambda x: max(x[0], x[1]), r"ft\.where"),
         (lambda x: math.sin(x[0]), r"np\.sin"),
+        (lambda x: MATRIX[int(x[0])], r"ft\.Grid"),
+        (lambda x: float(x[0]), "traced=False"),
         (_into_floats, r"np\.array"),
         (lambda x: ft.SO3.exp(x), r"\.log\(\)"),
         (lambda x: None, "must return numbers"),

@@ -49,6 +49,9 @@ class TracedArray(np.ndarray[Any, np.dtype[np.object_]]):
     def argmin(self, *args: Any, **kwargs: Any) -> Any:
         raise _refusal(np.argmin)
 
+    def argsort(self, *args: Any, **kwargs: Any) -> Any:
+        raise _refusal(np.argsort)
+
     def round(self, *args: Any, **kwargs: Any) -> Any:
         return np.round(self, *args, **kwargs)
 

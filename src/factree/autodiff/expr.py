@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import numpy as np
 
@@ -228,6 +228,14 @@ def build(op: str, *operands: Term) -> Term:
     return _SIMPLIFIERS[op](*operands) if op in _SIMPLIFIERS else apply(op, *operands)
 
 
+def _floor_divide(a: Term, b: Term) -> Term:
+    return apply("floor", div(a, b))
+
+
+def _remainder(a: Term, b: Term) -> Term:
+    return sub(a, mul(b, _floor_divide(a, b)))
+
+
 def _logical(op: str) -> Callable[..., Any]:
     return lambda self, other: apply(op, condition(self), condition(other))
 
@@ -257,8 +265,10 @@ class Expr(TracedScalar):
     __rtruediv__ = _binary(arithmetic(div), swap=True)
     __pow__ = _binary(power)
     __rpow__ = _binary(power, swap=True)
-    __floordiv__ = _binary(lambda a, b: apply("floor", div(a, b)))
-    __mod__ = _binary(lambda a, b: sub(a, mul(b, apply("floor", div(a, b)))))
+    __floordiv__ = _binary(_floor_divide)
+    __mod__ = _binary(_remainder)
+    __rfloordiv__ = _binary(_floor_divide, swap=True)
+    __rmod__ = _binary(_remainder, swap=True)
     __lt__ = _binary(lambda a, b: apply("lt", a, b))
     __le__ = _binary(lambda a, b: apply("le", a, b))
     __gt__ = _binary(lambda a, b: apply("lt", b, a))
@@ -284,16 +294,27 @@ class Expr(TracedScalar):
     def __bool__(self) -> NoReturn:
         raise TraceError(
             "A traced value has no truth value yet, so `if`, `while`, `and`, `or`, `min` and `max` "
-            "cannot use it. Write ft.where(condition, a, b), and combine conditions with & and |."
+            "cannot use it. Write ft.where(condition, a, b), and combine conditions with & and |. "
+            "If NumPy asked for it, build the array with np.stack([a, b])."
         )
 
     def __float__(self) -> NoReturn:
         raise TraceError(
             "A traced value has no number yet, so `math` functions and float arrays cannot take "
-            "it. Use NumPy's functions (np.sin), and build arrays with np.array([a, b])."
+            "it. Use NumPy's functions (np.sin), and build arrays with np.array([a, b]). "
+            "For code that needs numbers, such as SciPy's, declare @ft.factor(traced=False)."
         )
 
-    __int__ = __index__ = __float__
+    def __int__(self) -> NoReturn:
+        raise TraceError(
+            "A traced value cannot become an integer or an index. Round it with np.floor, "
+            "and look values up with ft.Grid or np.interp."
+        )
+
+    __index__ = __trunc__ = __int__
+
+    def __round__(self, digits: int = 0) -> Any:
+        return np.round(cast(Any, self), digits)
 
     def __repr__(self) -> str:
         return f"<traced {self.op}>"
