@@ -70,7 +70,7 @@ def pairs_of(content):
     return {(e["source_node_id"], e["target_node_id"], e["uncertain"]) for e in content["edges"]}
 
 
-@pytest.mark.parametrize(("unit", "correspondences"), [(1, 20_000), (1, 300), (1000, 20_000)])
+@pytest.mark.parametrize(("unit", "correspondences"), [(1, 20_000), (1, 1), (1000, 20_000)])
 def test_false_uncertain_edges_are_pruned_by_default(tmp_path, unit, correspondences):
     content, truth = scan(unit, correspondences)
     graph = ft.read(saved(tmp_path, content))
@@ -78,6 +78,16 @@ def test_false_uncertain_edges_are_pruned_by_default(tmp_path, unit, corresponde
     solved = json.loads((tmp_path / "solved.json").read_text())
     assert pairs_of(content) - pairs_of(solved) == {(*pair, True) for pair in FALSE}
     assert abs(positions(solved) - truth[:, :3, 3]).max() < 0.02 * unit
+
+
+def test_an_uncertain_step_may_be_the_false_one(tmp_path):
+    content, truth = scan()
+    content["edges"][15]["uncertain"] = True
+    content["edges"][15]["transformation"][12] += 1
+    graph = ft.read(saved(tmp_path, content))
+    solution = ft.solve(graph)
+    assert sum(map(len, solution.rejected)) == len(FALSE) + 1
+    assert abs(solution[graph.keys("pose")].translation - truth[:, :3, 3]).max() < 0.02
 
 
 def test_certain_edges_are_trusted_unless_robust_is_asked_for(tmp_path):

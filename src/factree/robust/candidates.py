@@ -24,6 +24,7 @@ from factree.runtime.arrays import Floats, Mask
 
 SIGNIFICANCE = 1e-4
 """The chance that a true factor, with the noise that it states, is rejected."""
+_PRUNING_DISTANCE = 0.075  # in metres: the default of Open3D's C++ solver
 _STRAY_SHARE = 0.1  # of the steps; a second odometer, even one with gaps, measures more
 
 
@@ -40,6 +41,24 @@ def _plain(batch: Batch) -> Batch:
     if plain.form.loss is None:
         return plain
     return replace(plain, form=plain.form._replace(loss=None))
+
+
+def _judged_batches(whole: Problem) -> list[Batch]:
+    """The plain batches. With uncertain edges, their noise is lowered together if need be.
+
+    Those may state only a count of correspondences, or the identity. No factor within its stated
+    sigma is rejected, so that must not reach past the distance at which Open3D prunes.
+    """
+    plain = [_plain(batch) for batch in whole.batches]
+    edges = [own for own, batch in zip(plain, whole.batches, strict=True) if is_uncertain(batch)]
+    if not edges:
+        return plain
+    count = np.concatenate([own.information()[:, 0, 0] for own in edges]).mean()
+    square = count * _PRUNING_DISTANCE**2
+    if not 0 < square < (size := edges[0].form.residual.size):
+        return plain
+    gain = np.sqrt(size / square)
+    return [replace(b, columns=replace(b.columns, noise=gain * b.columns.noise)) for b in plain]
 
 
 def _stray_steps(candidates: "Candidates") -> Iterator[NDArray[np.intp]]:
@@ -60,7 +79,7 @@ class Candidates:
 
     def __init__(self, whole: Problem, trusted: Sequence[Handle] | None) -> None:
         self.whole = whole
-        self.problem = replace(whole, batches=[_plain(batch) for batch in whole.batches])
+        self.problem = replace(whole, batches=_judged_batches(whole))
         counts = [batch.count for batch in whole.batches]
         self.slices = factor_slices(whole)
         self.ranks = trajectory_ranks(whole)

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
+from factree.factors.uncertain import is_uncertain
 from factree.robust import reweighting
 from factree.robust.candidates import Candidates
 from factree.robust.consensus import grow_consensus
@@ -40,6 +43,18 @@ def _are_mostly_sightings(candidates: Candidates) -> bool:
     return bool(2 * sightings > candidates.mask.sum())
 
 
+def _has_uncertain_steps(candidates: Candidates) -> bool:
+    """Consensus grows from the steps, so it would blame the closures across a false one."""
+    batches = zip(candidates.whole.batches, candidates.slices, strict=True)
+    return any(is_uncertain(batch) and candidates.odometry[own].any() for batch, own in batches)
+
+
+def _graduated_from_least_squares(estimate: Estimate) -> Mask:
+    """Dead reckoning meets every step exactly, so a false one shows only after a fit."""
+    estimate.fit(np.ones_like(estimate.candidates.mask))
+    return reweighting.graduated_truncation(estimate)
+
+
 def apply_default_policy(estimate: Estimate) -> tuple[str, Mask]:
     """The name of the policy that suits the graph, and its inliers.
 
@@ -50,7 +65,12 @@ def apply_default_policy(estimate: Estimate) -> tuple[str, Mask]:
     candidates = estimate.candidates
     start = estimate.values
     if estimate.is_trajectory and not _are_mostly_sightings(candidates):
-        return "consensus", grow_consensus(estimate)
+        inliers = grow_consensus(estimate)
+        if _has_uncertain_steps(candidates) and not inliers[candidates.mask].all():
+            rival = estimate.try_rival(start, _graduated_from_least_squares)
+            if rival is not None:
+                return "gnc-tls", rival
+        return "consensus", inliers
     inliers = reweighting.graduated_truncation(estimate) | ~candidates.mask
     are_many = (~inliers).sum() > _FEW_OUTLIERS * candidates.mask.sum()
     if estimate.is_trajectory and are_many:
