@@ -137,6 +137,55 @@ def test_a_direction_and_a_matrix_of_data():
     check(build, {"turn": turn}, d[0], rng.normal(size=2), derivatives, rng)
 
 
+@ft.factor
+def terrain(point: ft.Vec2, heights: ft.Grid, gain: ft.Grid, height: ft.Scalar):
+    return gain(point[0]) * heights(point) - height
+
+
+def test_the_values_of_grids():
+    rng = np.random.default_rng(4)
+    q = ft.Variables("q", ft.Vec2)
+    places = np.array([[10.7, -2.2], [11.2, -1.3], [10.2, -2.8]])
+
+    def build(heights, gain, height):
+        graph = ft.Graph()
+        graph.set(q[:3], places)
+        graph.add(ft.prior(q[:3], places, noise=ft.Noise.sigma(0.1)))
+        grids = ft.Grid(heights, [10, -3], 0.5), ft.Grid(gain, 9.0, 1.0, order=1)
+        return graph, graph.add(terrain(q[:3], *grids, height, noise=ft.Noise.sigma(1.0)))
+
+    parameters = {"heights": rng.normal(size=(4, 5)), "gain": rng.uniform(1, 2, 4)}
+    parameters["height"] = rng.normal(size=3)
+
+    def derivatives(gradient, handle):
+        return {name: gradient.data(handle, name) for name in parameters}
+
+    check(build, parameters, q[:3], rng.normal(size=(3, 2)), derivatives, rng)
+
+
+@ft.factor
+def bent(value: ft.Vec(18), target: ft.Vec(18)):
+    return value + 0.3 * np.sin(np.roll(value, 1)) - target
+
+
+def test_a_factor_too_wide_to_unroll():
+    rng = np.random.default_rng(5)
+    w = ft.Variables("w", ft.Vec(18))
+
+    def build(target):
+        graph = ft.Graph()
+        graph.set(w[0], np.zeros(18))
+        factors = bent(w[0], target, noise=ft.Noise.sigma(1.0))
+        assert factors.form.is_wide
+        graph.add(ft.prior(w[0], np.zeros(18), noise=ft.Noise.sigma(1.0)))
+        return graph, graph.add(factors)
+
+    def derivatives(gradient, handle):
+        return {"target": gradient.data(handle, "target")}
+
+    check(build, {"target": rng.normal(size=18)}, w[0], rng.normal(size=18), derivatives, rng)
+
+
 p = ft.Variables("p", ft.SE2)
 s = ft.Variables("s", ft.Scalar)
 UNIT = ft.Noise.sigma(1.0)
@@ -207,6 +256,11 @@ def squared(value: ft.Scalar, target: ft.Scalar):
     return value * value - target
 
 
+@ft.factor(traced=False)
+def untraced(value: ft.Scalar, target: ft.Scalar):
+    return value - target
+
+
 def test_a_maximum_and_an_unfinished_solve_are_refused():
     graph = ft.Graph()
     graph.set(s[0], 0.0)
@@ -223,6 +277,7 @@ def test_what_has_no_second_derivatives_is_refused_by_name():
     for factors, words in [
         (ft.linear_factor({s[0]: 1.0}, 1.0, noise=UNIT), "linear factor 0 .* not traced"),
         (ft.max_mixture(*hypotheses), "a mixture"),
+        (untraced(s[0], 4.0, noise=UNIT), "untraced factor 0 .* not traced"),
     ]:
         graph = ft.Graph()
         graph.set(s[0], 0.0)

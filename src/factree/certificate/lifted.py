@@ -5,6 +5,7 @@ translation, is free. At the rank of the graph's own dimension it is an ordinary
 """
 
 import functools
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -22,10 +23,14 @@ from factree.core.variables import Variables
 from factree.geometry.manifold import Manifold
 from factree.geometry.matrices import dot
 from factree.geometry.spaces import Vec, space_of
+from factree.marginals.adjoint import factorize_hessian
+from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
+from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
 _TOLERANCE = 1e-10  # well below the gap that a certificate allows
-_MOST_ITERATIONS = 500
+_ITERATION_LIMITS = (3, 10, 40, 500)  # of Levenberg-Marquardt, between tries of Newton's method
+_MOST_NEWTON_STEPS = 20
 
 
 class _LiftedPose(Manifold):
@@ -86,6 +91,41 @@ def _model(dimension: int, height: int, rank: int) -> tuple[Variables, FactorKin
     return Variables("lifted", pose), FactorKind(chordal, parameters, None, {})
 
 
+def _newton(system: SparseSolver) -> bool:
+    """Whether Newton's method converges, with a positive Hessian and no step uphill."""
+    state = system.state
+    cost = system.linearize()
+    scale = system.cholesky.diagonal()
+    for _ in range(_MOST_NEWTON_STEPS):
+        pivots = factorize_hessian(system, state.held, scale)
+        if pivots.held_count:
+            break
+        if pivots.square / 2 <= _TOLERANCE * cost:
+            return True
+        state.retract(system.cholesky.solve())
+        if not (lower := state.cost()) < cost:
+            break
+        cost = lower
+        state.accept()
+    return False
+
+
+def _descend(problem: Problem, threads: int) -> Floats:
+    """Gauss-Newton steps are safe but slow here, so Newton's take over as soon as they work."""
+    analysis = analyze_problem(problem, threads)
+    system = SparseSolver(problem, analysis, problem.values, Stopwatch(""))
+    options = Options(linear_solver="cholesky", initialize=False, threads=threads, earlier=analysis)
+    for limit in _ITERATION_LIMITS:
+        if _newton(system):
+            break
+        own = options._replace(max_iterations=limit, tolerance=_TOLERANCE)
+        solution = solve_batch(replace(problem, values=system.state.accepted.copy()), own)
+        system.restart(solution.values)
+        if solution.converged:
+            break
+    return system.state.accepted
+
+
 def minimize(edges: Edges, blocks: Floats, threads: int) -> Floats:
     """The local minimum below these blocks, of a connected graph. The first block stays."""
     count, height, rank = blocks.shape
@@ -101,12 +141,4 @@ def minimize(edges: Edges, blocks: Floats, threads: int) -> Floats:
     transforms = edges.transforms[..., :size].reshape(len(edges.a), -1)
     noise = Noise.sigma((1 / edges.roots).repeat(rank, axis=1))
     graph.add(chordal(poses[edges.a], poses[edges.b], transforms, noise=noise))
-    options = Options(
-        linear_solver="cholesky",
-        initialize=False,
-        max_iterations=_MOST_ITERATIONS,
-        tolerance=_TOLERANCE,
-        threads=threads,
-    )
-    values = solve_batch(Problem.of(graph), options).values
-    return values.reshape(count, -1, rank)[:, :height]
+    return _descend(Problem.of(graph), threads).reshape(count, -1, rank)[:, :height]

@@ -82,6 +82,11 @@ def edges_of(problem: Problem) -> tuple[Space, Edges]:
                 "A certificate is for relative poses or rotations (SE2, SE3, SO2 or SO3), and "
                 f"{batch.describe(0)} is neither."
             )
+        if len(batch.families) > 3 and not is_unary:
+            raise VariableTypeError(
+                f"{batch.describe(0)} has data besides its measurement, so its weights in the "
+                "chordal objective are unknown. State it with ft.between."
+            )
         if batch.form.loss and not is_unary:
             raise InvalidValueError(
                 f"The chordal objective has no robust loss, and {batch.describe(0)} has one. "

@@ -6,6 +6,7 @@ import numpy as np
 
 from factree.core.problem import Problem
 from factree.errors import NumericalError, UnderconstrainedError
+from factree.linear.cholesky import Pivots
 from factree.linear.records import run_records
 from factree.marginals.rank import RankAnalysis
 from factree.marginals.second_derivatives import write_newton_records
@@ -32,6 +33,18 @@ class Adjoint(NamedTuple):
     steps: ByFamily
 
 
+def factorize_hessian(system: SparseSolver, held: Mask, scale: Floats) -> Pivots:
+    """The true one, at the trial values. `scale` is about its diagonal."""
+    cholesky = system.cholesky
+    for run, batch in enumerate(system.problem.batches):
+        records = run_records(cholesky.records.shapes, cholesky.records.values, run)
+        write_newton_records(batch, system.state.trial, records, system.threads)
+    cholesky.pivoting.floors[:] = cholesky.LEAST_PIVOT * scale
+    cholesky.pivoting.shifts[:] = np.where(held, np.inf, 0.0)
+    cholesky.factorize()
+    return cholesky.pivots()
+
+
 class _NewtonSystem:
     """It holds one unknown for each direction that the factors leave free."""
 
@@ -49,15 +62,7 @@ class _NewtonSystem:
 
     def _factorize(self) -> float:
         """Returns the decrease that Newton's step promises."""
-        system = self.system
-        cholesky = system.cholesky
-        for run, batch in enumerate(system.problem.batches):
-            records = run_records(cholesky.records.shapes, cholesky.records.values, run)
-            write_newton_records(batch, system.state.trial, records, system.threads)
-        cholesky.pivoting.floors[:] = cholesky.LEAST_PIVOT * self.scale
-        cholesky.pivoting.shifts[:] = np.where(self.held, np.inf, 0.0)
-        cholesky.factorize()
-        pivots = cholesky.pivots()
+        pivots = factorize_hessian(self.system, self.held, self.scale)
         if (has_failed := (pivots.reciprocals == 0) & ~self.held).any():
             raise NumericalError(
                 "The gradient does not exist: the solution is no strict minimum, since the cost "
@@ -126,6 +131,16 @@ class _NewtonSystem:
                     "The gradient cannot be found: the Jacobian loses rank at this solution, at "
                     f"{self._name(self.held & ~self.system.state.held)}. Add a weak prior there."
                 )
+
+
+def exact_minimum(problem: Problem, analysis: Analysis, values: Floats) -> Floats:
+    """Nearby values that follow the data smoothly, whatever the solver's last step was."""
+    if not len(problem.structure.sizes):
+        return values
+    newton = _NewtonSystem(problem, analysis, values)
+    newton.converge()
+    newton.system.state.retract(newton.system.cholesky.solve())
+    return newton.system.state.trial
 
 
 def solve_adjoint(

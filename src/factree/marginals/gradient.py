@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from factree.core.charts import world_to_body
+from factree.core.grid import Grid, GridSpace
 from factree.core.group import Handle, require_handle
 from factree.core.mixture import is_mixture
 from factree.core.noise import root_matrices
@@ -27,11 +28,11 @@ from factree.errors import (
 )
 from factree.geometry import checks
 from factree.geometry.rotation import SO3
-from factree.geometry.spaces import SCALAR, Mat, Space, Vec
+from factree.geometry.spaces import SCALAR, Mat, Space
 from factree.geometry.spatial import SE3, Sim3
 from factree.marginals.adjoint import ByFamily, solve_adjoint
 from factree.marginals.rank import column_blocks
-from factree.marginals.second_derivatives import mixed_derivatives, require_finite
+from factree.marginals.second_derivatives import mixed_derivatives, sample_derivatives
 from factree.nonlinear.sparse_solver import analyze_problem
 from factree.runtime.arrays import NONE, Floats
 
@@ -41,15 +42,16 @@ if TYPE_CHECKING:
 _ROTATION_AXES: dict[Any, slice] = {SO3: slice(0, 3), SE3: slice(3, 6), Sim3: slice(3, 6)}
 
 
-def _tangent_shape(space: Space) -> tuple[int, ...]:
+def tangent_shape(space: Space) -> tuple[int, ...]:
     if isinstance(space, Mat):
         return space.shape
     return () if space == SCALAR else (space.dim,)
 
 
-def _require_differentiable(problem: Problem) -> None:
+def require_differentiable(problem: Problem) -> None:
     for batch in problem.batches:
-        if is_mixture(batch) or not batch.form.residual.is_traced:
+        residual = batch.form.residual
+        if is_mixture(batch) or residual.kind.untraced or not residual.is_traced:
             kind = "a mixture" if is_mixture(batch) else "not traced"
             raise VariableTypeError(
                 f"A gradient needs second derivatives of every factor, and {batch.describe(0)} is "
@@ -66,6 +68,17 @@ def _require_differentiable(problem: Problem) -> None:
                 )
 
 
+def data_slot(handle: Handle, name: str) -> int:
+    residual = require_handle(handle).group.key.form.residual
+    signature = residual.signature
+    names = [n for slot, n in enumerate(signature.names) if not signature.is_variable[slot]]
+    if name not in names:
+        raise InvalidValueError(
+            f"{handle.name} has no data {name!r}; it has {', '.join(names) or 'none'}."
+        )
+    return signature.names.index(name)
+
+
 def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayLike]) -> ByFamily:
     if not isinstance(given, Mapping):
         raise VariableTypeError(
@@ -76,7 +89,7 @@ def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayL
         family, rows = problem.locate(keys, "solution")
         what = f"The slope of {keys}"
         own = checks.as_array(numbers, what)
-        if own.shape != (shape := keys.ids.shape + _tangent_shape(family.space)):
+        if own.shape != (shape := keys.ids.shape + tangent_shape(family.space)):
             raise ShapeError(f"{what} must have shape {shape}, not {own.shape}.")
         checks.require(np.isfinite(own), what, "is NaN or infinite")
         own = own.reshape(-1, family.space.dim)
@@ -111,7 +124,7 @@ class Gradient:
         if not solution.converged:
             raise NumericalError(f"A gradient needs a converged solution, but {solution.reason}.")
         self._problem = problem = solution.problem
-        _require_differentiable(problem)
+        require_differentiable(problem)
         self._for_each = for_each
         self._is_rejected = solution.is_rejected
         self._slopes = _solver_slopes(problem, solution.values, slopes)
@@ -121,12 +134,27 @@ class Gradient:
     def __repr__(self) -> str:
         return "<Gradient of a loss on a solution>"
 
+    def _steps(self, batch: Batch) -> Floats:
+        steps = self._adjoint.steps
+        return np.hstack([steps[f.table.family.name][rows] for f, rows in batch.variables])
+
     def _mixed(self, batch: Batch, port: int | None, width: int) -> Floats:
-        values, steps = self._adjoint
-        own = np.hstack([steps[family.table.family.name][rows] for family, rows in batch.variables])
-        derivatives = mixed_derivatives(batch, values, own, port, width)
-        require_finite(batch, derivatives)
-        return derivatives
+        return mixed_derivatives(batch, self._adjoint.values, self._steps(batch), port, width)
+
+    def _by_grid(self, handle: Handle, grid: Grid) -> Floats:
+        samples = grid.values
+        total = np.zeros(samples.size)
+
+        def add(batch: Batch) -> float:
+            addresses, slopes = sample_derivatives(batch, self._adjoint.values, self._steps(batch))
+            places = (addresses - samples.ctypes.data) // samples.itemsize
+            is_here = (places >= 0) & (places < samples.size)  # and not in another grid
+            np.add.at(total, places[is_here], slopes[is_here])
+            return 0.0
+
+        flat = Handle(handle.group, handle.rows.ravel())
+        self._for_each(flat[~self._is_rejected(flat)], add, np.float64)
+        return total.reshape(samples.shape)
 
     def _by_port(self, handle: Handle, port: int, width: int) -> Floats:
         """A row for each factor, flattened. That of a rejected factor is zero."""
@@ -139,22 +167,16 @@ class Gradient:
         return rows
 
     def data(self, handle: Handle, name: str) -> Floats:
-        """By the factors' argument of this name; for a pose or other manifold, by its tangent."""
-        residual = require_handle(handle).group.key.form.residual
-        signature = residual.signature
-        names = [n for slot, n in enumerate(signature.names) if not signature.is_variable[slot]]
-        if name not in names:
-            raise InvalidValueError(
-                f"{handle.name} has no data {name!r}; it has {', '.join(names) or 'none'}."
-            )
-        slot = signature.names.index(name)
-        space = signature.spaces[slot]
-        if type(space) not in (Space, Vec, Mat):
-            raise VariableTypeError(
-                f"There is no gradient by `{name}` of {handle.name}, which is a {space}."
-            )
+        """By the factors' argument of this name; for a pose or other manifold, by its tangent.
+
+        For a grid it is by the values, in their shape, and summed over the factors.
+        """
+        slot = data_slot(handle, name)
+        space = handle.group.key.form.residual.spaces[slot]
+        if isinstance(space, GridSpace):
+            return self._by_grid(handle, space.grid)
         rows = self._by_port(handle, slot, space.dim)
-        return rows.reshape(handle.rows.shape + _tangent_shape(space))[()]
+        return rows.reshape(handle.rows.shape + tangent_shape(space))[()]
 
     def sqrt_information(self, handle: Handle) -> Floats:
         """By 1 / sigma of each component, or for full noise by the upper triangular root."""
@@ -197,4 +219,4 @@ class Gradient:
         if family.in_world_axes:
             changes = world_to_body(family.space, family.rows_in(self._adjoint.values)[rows])
             slopes = np.linalg.solve(changes.mT, slopes[..., np.newaxis]).astype(np.float64)
-        return slopes.reshape(keys.ids.shape + _tangent_shape(family.space))[()]
+        return slopes.reshape(keys.ids.shape + tangent_shape(family.space))[()]

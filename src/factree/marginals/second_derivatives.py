@@ -1,12 +1,16 @@
 """Second derivatives of factors' costs, from their traces.
 
-Everything follows from one expression: the slope of a factor's cost along a given step of its
-variables. Its derivative by the variables is the Hessian times that step.
+Mixed ones come from the slope of a factor's cost along a given step of its variables. That slope's
+derivative by the variables is the Hessian times the step, which serves for wide factors.
 """
 
+from typing import Any, NamedTuple
+
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.autodiff.derivatives import Gradient, gradients
+from factree.autodiff.expr import LOADS, Term, walk
 from factree.autodiff.launch import Compiled, Launch, Port, compile_program
 from factree.autodiff.program import Program
 from factree.core.loss import Loss
@@ -38,46 +42,87 @@ def _port_seeds(residual: Residual, port: int, width: int) -> dict[int, Gradient
     return {node.index: slope for node, slope in zip(inputs, slopes, strict=True)}
 
 
-def _compile(
-    residual: Residual,
-    diagonal_noise: bool,
-    loss: type[Loss] | None,
-    shifts: tuple[bool, ...],
-    port: int | None,
-    width: int,
-) -> Compiled:
-    """It reads a factor's ports and a step, and differentiates by `port` or by the variables."""
-    residual = residual.fresh()
-    ((cost,),) = Form(residual, diagonal_noise, loss).outputs("cost", ())
-    step_port = len(residual.spaces) + 3
-    step = residual.tape.inputs(step_port, sum(residual.dims))
-    seeds = _variable_seeds(residual, shifts)
-    along_step = {
-        index: {0: dot(list(slopes.values()), [step[k] for k in slopes])}
-        for index, slopes in seeds.items()
-    }
-    slope = gradients([cost], along_step)[0].get(0, 0.0)
+class _Slope(NamedTuple):
+    """Of a factor's cost, along a step that kernels read after the factor's own ports."""
+
+    residual: Residual  # a fresh one
+    cost: Term
+    slope: Term
+    seeds: dict[int, Gradient]
+
+    @classmethod
+    def of(
+        cls,
+        given: Residual,
+        diagonal_noise: bool,
+        loss: type[Loss] | None,
+        shifts: tuple[bool, ...],
+    ) -> "_Slope":
+        residual = given.fresh()
+        ((cost,),) = Form(residual, diagonal_noise, loss).outputs("cost", ())
+        step = residual.tape.inputs(len(residual.spaces) + 3, sum(residual.dims))
+        seeds = _variable_seeds(residual, shifts)
+        along_step = {
+            index: {0: dot(list(slopes.values()), [step[k] for k in slopes])}
+            for index, slopes in seeds.items()
+        }
+        return cls(residual, cost, gradients([cost], along_step)[0].get(0, 0.0), seeds)
+
+    def compile(self, output: list[Term]) -> Compiled:
+        indexed = frozenset(self.residual.variable_slots)
+        return compile_program(Program(len(self.residual.spaces) + 4, [output], indexed))
+
+
+def _compile_mixed(residual: Residual, port: int | None, width: int, *form: Any) -> Compiled:
+    """By `port`, or by the variables."""
+    own = _Slope.of(residual, *form)
     if port is None:
-        rows = gradients([slope, cost], seeds)
+        rows = gradients([own.slope, own.cost], own.seeds)
     else:
-        rows = gradients([slope], _port_seeds(residual, port, width))
-    outputs = [[row.get(k, 0.0) for row in rows for k in range(width)]]
-    return compile_program(Program(step_port + 1, outputs, frozenset(residual.variable_slots)))
+        rows = gradients([own.slope], _port_seeds(own.residual, port, width))
+    return own.compile([row.get(k, 0.0) for row in rows for k in range(width)])
+
+
+def _compile_by_samples(residual: Residual, *form: Any) -> tuple[Compiled, int]:
+    """With the count of samples. It writes their addresses, then the derivatives by them."""
+    own = _Slope.of(residual, *form)
+    loads = [node for node in walk([own.slope]) if node.op in LOADS]
+    (row,) = gradients([own.slope], {node.index: {k: 1.0} for k, node in enumerate(loads)})
+    slopes = [row.get(k, 0.0) for k in range(len(loads))]
+    return own.compile([*(node.operands[0] for node in loads), *slopes]), len(loads)
+
+
+def _compile_record(
+    residual: Residual, diagonal_noise: bool, loss: type[Loss] | None, shifts: tuple[bool, ...]
+) -> Compiled:
+    residual = residual.fresh()
+    (cost,) = Form(residual, diagonal_noise, loss).outputs("cost", ())
+    seeds = _variable_seeds(residual, shifts)
+    (gradient,) = gradients(cost, seeds)
+    slopes = [gradient.get(k, 0.0) for k in range(sum(residual.dims))]
+    rows = gradients(slopes, seeds)
+    lower = [row.get(k, 0.0) for index, row in enumerate(rows) for k in range(index + 1)]
+    indexed = frozenset(residual.variable_slots)
+    return compile_program(Program(len(residual.spaces) + 3, [[*lower, *slopes, 0.0]], indexed))
+
+
+def _form_of(batch: Batch) -> tuple[bool, type[Loss] | None, tuple[bool, ...]]:
+    """What decides a batch's code, besides its residual."""
+    shifts = tuple(family.in_world_axes for family, _ in batch.variables)
+    return batch.form.diagonal_noise, batch.form.loss, shifts
 
 
 def _launch(
     batch: Batch, values: Floats, steps: Floats, port: int | None, width: int
 ) -> tuple[Launch, Floats]:
     """With its output. By the variables, the cost's gradient follows in each row."""
-    form = batch.form
-    shifts = tuple(family.in_world_axes for family, _ in batch.variables)
-    code = form.residual.derived(_compile, form.diagonal_noise, form.loss, shifts, port, width)
+    code = batch.form.residual.derived(_compile_mixed, port, width, *_form_of(batch))
     output = np.empty((batch.count, 2 * width if port is None else width))
     ports = [*batch.ports(values), Port(steps), Port(output)]
     return Launch().add(code, ports, batch.count), output
 
 
-def require_finite(batch: Batch, derivatives: Floats) -> None:
+def _require_finite(batch: Batch, derivatives: Floats) -> None:
     if not (is_finite := np.isfinite(derivatives)).all():
         factor = batch.describe(int(is_finite.all(axis=1).argmin()))
         raise NumericalError(
@@ -91,14 +136,22 @@ def mixed_derivatives(
     """For each factor, the derivative by a port, or by the variables, of its slope along a step."""
     launch, output = _launch(batch, values, steps, port, width)
     launch.run()
+    _require_finite(batch, output)
     return output[:, :width]
 
 
-def write_newton_records(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
-    """Records as in `linear/records.py`, with the true Hessian in the place of J' J.
+def sample_derivatives(
+    batch: Batch, values: Floats, steps: Floats
+) -> tuple[NDArray[np.int64], Floats]:
+    """The address of each grid sample that each factor reads, and the same derivative by it."""
+    code, count = batch.form.residual.derived(_compile_by_samples, *_form_of(batch))
+    output = np.empty((batch.count, 2 * count))
+    Launch().add(code, [*batch.ports(values), Port(steps), Port(output)], batch.count).run()
+    _require_finite(batch, output)
+    return output[:, :count].astype(np.int64), output[:, count:]
 
-    On a manifold one factor's matrix is not symmetric, but at a stationary point their sum is.
-    """
+
+def _write_by_products(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
     width = sum(batch.form.residual.dims)
     step = np.zeros((1, width))
     launch, output = _launch(batch, values, step, None, width)
@@ -110,4 +163,17 @@ def write_newton_records(batch: Batch, values: Floats, records: Floats, threads:
         first += row + 1
     records[:, first:-1] = output[:, width:]
     records[:, -1] = 0.0
-    require_finite(batch, records)
+
+
+def write_newton_records(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
+    """Records as in `linear/records.py`, with the true Hessian in the place of J' J.
+
+    On a manifold one factor's matrix is not symmetric, but at a stationary point their sum is.
+    """
+    form = batch.form
+    if form.is_wide:
+        _write_by_products(batch, values, records, threads)
+    else:
+        code = form.residual.derived(_compile_record, *_form_of(batch))
+        Launch().add(code, [*batch.ports(values), Port(records)], batch.count).run(threads)
+    _require_finite(batch, records)

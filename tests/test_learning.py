@@ -1,0 +1,124 @@
+"""A solve as a layer: on plain arrays, and in PyTorch and JAX where they are installed."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+
+import factree as ft
+from factree.learning import ArrayLayer
+
+A = np.array([0, 1, 2, 0])
+B = np.array([1, 2, 3, 3])
+
+
+def loop(group=ft.SE2, *, is_full=False):
+    """What makes a layer, and arguments for it of which the first is a batch of two."""
+    rng = np.random.default_rng(0)
+    x = ft.Variables(group.__name__, group)
+    truth = group.exp(0.5 * rng.normal(size=(4, group.dim)))
+    measured = (truth[A].inverse() @ truth[B]).retract(0.1 * rng.normal(size=(2, 4, group.dim)))
+    roots = rng.uniform(1, 2, (4, group.dim))
+    if is_full:
+        roots = roots[..., None] * np.triu(np.eye(group.dim) + 0.2)
+    noise = ft.Noise.sqrt_information(roots) if is_full else ft.Noise.sigma(1.0)
+    graph = ft.Graph()
+    graph.set(x[:4], truth)
+    graph.fix(x[0])
+    edges = graph.add(ft.between(x[A], x[B], group.identity(), noise=noise, loss=ft.Cauchy(1.0)))
+    inputs = [(edges, "measured"), (edges, "sqrt_information"), (edges[1:], "loss_scale"), x[0]]
+    return (graph, inputs, x[1:4]), [measured.params, roots, np.full(3, 2.0), truth[0].params]
+
+
+@pytest.mark.parametrize(("group", "is_full"), [(ft.SE2, True), (ft.SO3, False)])
+def test_arrays_against_finite_differences(group, is_full):
+    rng = np.random.default_rng(1)
+    definition, arrays = loop(group, is_full=is_full)
+    arrays[0] *= 1.2  # so that the quaternions are not of unit length
+    layer = ArrayLayer(*definition, initialize=True)
+    arrays = list(map(np.broadcast_to, arrays, layer.full_shapes([a.shape for a in arrays])))
+    output, states = layer.forward(*arrays)
+    slopes = rng.normal(size=output.shape)
+    for place, derivative in enumerate(layer.backward(states, slopes, *arrays)):
+        step = 1e-5 * rng.normal(size=derivative.shape) * (arrays[place] != 0)
+        after, before = (
+            layer.forward(*arrays[:place], arrays[place] + sign * step, *arrays[place + 1 :])[0]
+            for sign in (1, -1)
+        )
+        expected = np.sum(slopes * (after - before)) / 2
+        assert np.sum(derivative * step) == pytest.approx(expected, rel=1e-6, abs=1e-14)
+
+
+def test_the_output_is_the_solution_of_the_graph_with_those_numbers():
+    (graph, inputs, output), (measured, roots, _, anchor) = loop()
+    layer = ArrayLayer(graph, inputs, output, initialize=True)
+    found, _ = layer.forward(measured[1], roots, [2.0, 3.0, 4.0], anchor + 0.1)
+    x = output.family
+    graph.set(x[0], anchor + 0.1)
+    options = {"noise": ft.Noise.sigma(1 / roots), "loss": ft.Cauchy([1.0, 2.0, 3.0, 4.0])}
+    graph.replace(inputs[0][0], ft.between(x[A], x[B], measured[1], **options))
+    np.testing.assert_allclose(found, ft.solve(graph)[output].params, atol=1e-6)
+
+
+def test_bad_inputs():
+    (graph, inputs, output), (measured, roots, scales, anchor) = loop(is_full=True)
+    layer = ArrayLayer(graph, inputs, output, initialize=True)
+    for error, words, arguments in [
+        (ft.ShapeError, "4 inputs", [measured[0]]),
+        (ft.ShapeError, "must end in", [measured[0, :3], roots, scales, anchor]),
+        (ft.InvalidValueError, "NaN", [np.nan * measured[0], roots, scales, anchor]),
+        (ft.InvalidValueError, "triangular", [measured[0], roots.mT, scales, anchor]),
+        (ft.InvalidValueError, "positive", [measured[0], roots, -scales, anchor]),
+    ]:
+        with pytest.raises(error, match=words):
+            layer.forward(*arguments)
+    for error, words, wrong in [
+        (ft.InvalidValueError, "fixed", [output]),
+        (ft.InvalidValueError, "second time", inputs[:1] * 2),
+        (ft.VariableTypeError, "a pair", [inputs[0][0]]),
+        (ft.HandleError, "not all in", loop()[0][1]),
+    ]:
+        with pytest.raises(error, match=words):
+            ArrayLayer(graph, wrong, output, initialize=True)
+
+
+@pytest.mark.parametrize("name", ["torch", "jax"])
+def test_a_missing_library_is_named(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delitem(sys.modules, f"factree.{name}", raising=False)
+    with pytest.raises(ft.MissingPackageError, match=f"pip install {name}"):
+        importlib.import_module(f"factree.{name}")
+
+
+@pytest.mark.parametrize("group", [ft.SE2, ft.SE3])
+def test_torch(group):
+    torch = pytest.importorskip("torch")
+    from factree.torch import layer
+
+    definition, arrays = loop(group)
+    solve = layer(*definition)
+    tensors = [torch.tensor(array, requires_grad=True) for array in arrays]
+    assert torch.autograd.gradcheck(solve, tensors, atol=1e-7, rtol=1e-5)
+    single = tensors[0].detach().float().requires_grad_()
+    solve(single, *arrays[1:]).sum().backward()
+    (expected,) = torch.autograd.grad(solve(*tensors).sum(), tensors[0])
+    np.testing.assert_allclose(single.grad, expected, atol=1e-5)
+
+
+def test_jax():
+    jax = pytest.importorskip("jax")
+    from jax.test_util import check_grads
+
+    from factree.jax import layer
+
+    definition, arrays = loop(ft.SE3)
+    solve = layer(*definition)
+
+    def slopes():
+        return jax.jit(jax.vmap(jax.grad(lambda own: solve(own, *arrays[1:]).sum())))(arrays[0])
+
+    with jax.enable_x64():
+        check_grads(solve, tuple(arrays), order=1, modes=["rev"])
+        expected = np.array(slopes())
+    np.testing.assert_allclose(slopes(), expected, atol=1e-5)
