@@ -65,7 +65,7 @@ class Memory:
 
 
 def events_for(kind: int, slots: Iterable[int]) -> list[int]:
-    events = []
+    events: list[int] = []
     for slot in slots:
         events += kind, slot
     return events
