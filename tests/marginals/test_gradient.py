@@ -186,6 +186,73 @@ def test_a_factor_too_wide_to_unroll():
     check(build, {"target": rng.normal(size=18)}, w[0], rng.normal(size=18), derivatives, rng)
 
 
+@ft.factor
+def drive(a: ft.SE2, control: ft.Vec2, b: ft.SE2, slip: ft.Scalar):
+    return (a @ ft.SE2.exp([control[0], slip, control[1]])).local(b)
+
+
+@ft.factor
+def outside(pose: ft.SE2, centre: ft.Vec2, radius: ft.Scalar):
+    return np.sum((pose.translation - centre) ** 2) - radius**2
+
+
+@pytest.mark.parametrize("count", [6, pytest.param(150, marks=slow)])
+def test_active_constraints_and_bounds(count):
+    rng = np.random.default_rng(6)
+    pose = ft.Variables("pose", ft.SE2)
+    u = ft.Variables("u", ft.Vec2)
+    k = np.arange(count)
+
+    def build(slip, centre, goal, root, start):
+        graph = ft.Graph()
+        graph.set(pose[: count + 1], np.outer(np.arange(count + 1), [1.0, 0, 0]))
+        graph.set(pose[0], start)
+        graph.fix(pose[0])
+        graph.set(u[k], [1.0, 0.0])
+        graph.bound(u[1], upper=[0.7, np.inf])
+        return (
+            graph,
+            graph.add(drive(pose[k], u[k], pose[k + 1], slip, constraint="==")),
+            graph.add(outside(pose[k + 1], centre, 0.8, constraint=">=")),
+            graph.add(ft.prior(pose[count], goal, noise=ft.Noise.sigma(0.3))),
+            graph.add(ft.prior(u[k], [1.0, 0.0], noise=ft.Noise.sigma(1 / root))),
+        )
+
+    def derivatives(gradient, dynamics, obstacle, arrival, effort):
+        return {
+            "slip": gradient.data(dynamics, "slip"),
+            "centre": gradient.data(obstacle, "centre").sum(axis=0),
+            "goal": gradient.data(arrival, "measured"),
+            "root": gradient.sqrt_information(effort),
+            "start": gradient.fixed(pose[0]),
+        }
+
+    parameters = {
+        "slip": np.zeros(count),
+        "centre": np.array([3.0, -0.4]),
+        "goal": ft.SE2([count, 0.2, 0.1]),
+        "root": np.full((count, 2), 2.0),
+        "start": ft.SE2([0.0, 0.0, 0.05]),
+    }
+    graph, _, obstacle, *_ = build(**parameters)
+    solution = solved(graph)
+    assert 0 < np.count_nonzero(solution.multipliers(obstacle)) < count
+    assert solution[u[1]][0] == 0.7
+    check(build, parameters, pose[1:6], rng.normal(size=(5, 3)), derivatives, rng)
+
+
+def test_a_loss_that_constraints_decide_alone():
+    graph = ft.Graph()
+    graph.set(s[0], 1.0)
+    measured = graph.add(ft.prior(s[0], 1.0, noise=UNIT))
+    root = graph.add(squared(s[0], 4.0, constraint="=="))
+    gradient = ft.solve(graph).gradient({s[0]: 1.0})
+    assert gradient.data(root, "target") == pytest.approx(0.25, rel=1e-8)
+    assert gradient.data(measured, "measured") == pytest.approx(0, abs=1e-9)
+    with pytest.raises(ft.InvalidValueError, match="no noise"):
+        gradient.sqrt_information(root)
+
+
 p = ft.Variables("p", ft.SE2)
 s = ft.Variables("s", ft.Scalar)
 UNIT = ft.Noise.sigma(1.0)

@@ -8,6 +8,7 @@ from factree.core.problem import Problem
 from factree.errors import NumericalError, UnderconstrainedError
 from factree.linear.cholesky import Pivots
 from factree.linear.records import run_records
+from factree.marginals.active_set import ActiveSet
 from factree.marginals.rank import RankAnalysis
 from factree.marginals.second_derivatives import write_newton_records
 from factree.nonlinear.components import Pieces
@@ -17,7 +18,11 @@ from factree.nonlinear.state import EPSILON
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats, Mask
 
-_MOST_NEWTON_STEPS = 12
+_MOST_NEWTON_STEPS = 30
+_MULTIPLIER_STEPS = 2  # at least, since their error hardly shows in the decrease
+_MOST_MULTIPLIER_UPDATES = 100
+_NEGLIGIBLE_UPDATE = 1e-9
+_ROUNDED_VIOLATION = 1e-14  # of the adjoint's length, for H with a unit diagonal
 _NEGLIGIBLE_DECREASE = 1e-15  # of the cost
 _STALLED_DECREASE = 1e-9  # of the cost: below it, Newton's method stalls only on rounding
 _CANCELLATION = 1e-6  # what is left of slopes that cancel, even in single precision
@@ -59,6 +64,8 @@ class _NewtonSystem:
                 self.held[unknowns] = True
                 self.free = FreeDirections(rank.system)
         self.scale = system.cholesky.diagonal()
+        constraints = [batch for batch in problem.batches if batch.form.constraint]
+        self.active = ActiveSet(system, constraints) if constraints else None
 
     def _factorize(self) -> float:
         """Returns the decrease that Newton's step promises."""
@@ -81,23 +88,37 @@ class _NewtonSystem:
         cost = state.cost()
         rounding = state.rounding_costs(self.scale).sum()
         last = np.inf
-        for _ in range(_MOST_NEWTON_STEPS):
+        for count in range(_MOST_NEWTON_STEPS):
             decrease = self._factorize()
             has_stalled = last / 4 < decrease <= _STALLED_DECREASE * cost
-            if has_stalled or decrease <= _NEGLIGIBLE_DECREASE * cost + rounding:
+            may_stop = self.active is None or count >= _MULTIPLIER_STEPS
+            if may_stop and (has_stalled or decrease <= _NEGLIGIBLE_DECREASE * cost + rounding):
                 return
             last = decrease
             state.retract(self.system.cholesky.solve())
             state.accept()
+            if self.active:
+                self.active.update_multipliers()
         raise NumericalError(
             "The gradient does not exist: Newton's method finds no smooth minimum at the solution. "
             "It may lie on a kink of a residual, or the solve's tolerance may be too loose."
         )
 
+    def _step(self, slopes: Floats) -> Floats:
+        self.system.cholesky.replace_gradient(np.where(self.held, 0.0, slopes))
+        return self.system.cholesky.solve()
+
+    def _along_constraints(self, active: ActiveSet, adjoint: Floats) -> Floats:
+        rounding = _ROUNDED_VIOLATION * np.sqrt(self.scale @ (adjoint * adjoint))
+        negligible = _NEGLIGIBLE_UPDATE * np.linalg.norm(active.violations(adjoint)) + rounding
+        for _ in range(_MOST_MULTIPLIER_UPDATES):
+            if np.linalg.norm(violations := active.violations(adjoint)) <= negligible:
+                return adjoint
+            adjoint = adjoint + self._step(active.update_adjoint_multipliers(violations))
+        raise NumericalError("The gradient cannot be found: active constraints nearly coincide.")
+
     def solve(self, slopes: Floats) -> Floats:
-        cholesky = self.system.cholesky
-        cholesky.replace_gradient(np.where(self.held, 0.0, slopes))
-        adjoint = cholesky.solve()
+        adjoint = self._step(slopes)
         if self.free is not None:
             self._require_ignored(self.free, slopes, adjoint)
         if EPSILON * self.scale @ (adjoint * adjoint) > -_MOST_ROUNDING_ERROR * (slopes @ adjoint):
@@ -105,7 +126,7 @@ class _NewtonSystem:
                 "The gradient would be lost to rounding: the Hessian is too ill-conditioned. Fix "
                 "variables in the place of very strong factors, or anchor weakly held ones."
             )
-        return adjoint
+        return self._along_constraints(self.active, adjoint) if self.active else adjoint
 
     def _require_ignored(self, free: FreeDirections, slopes: Floats, adjoint: Floats) -> None:
         """Holding unknowns is right only if neither the loss nor the cost feels it."""
@@ -122,11 +143,8 @@ class _NewtonSystem:
                 "a variable or add a prior; ft.diagnose says what is free."
             )
         for vector in free.vectors:
-            curvature = self.system.cholesky.curvature(vector)
-            if (
-                abs(curvature)
-                > _FLAT_CURVATURE * (self.scale @ vector**2) + EPSILON * vector @ vector
-            ):
+            flat = (_FLAT_CURVATURE * self.scale + EPSILON) @ vector**2
+            if abs(self.system.cholesky.curvature(vector)) > flat:
                 raise NumericalError(
                     "The gradient cannot be found: the Jacobian loses rank at this solution, at "
                     f"{self._name(self.held & ~self.system.state.held)}. Add a weak prior there."

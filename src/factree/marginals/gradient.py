@@ -30,6 +30,7 @@ from factree.geometry import checks
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import SCALAR, Mat, Space
 from factree.geometry.spatial import SE3, Sim3
+from factree.marginals.active_set import with_multipliers
 from factree.marginals.adjoint import ByFamily, solve_adjoint
 from factree.marginals.rank import column_blocks
 from factree.marginals.second_derivatives import mixed_derivatives, sample_derivatives
@@ -119,11 +120,15 @@ class Gradient:
         for_each: Callable[..., Floats],
     ) -> None:
         """`for_each` applies a function of a batch to a handle's factors."""
-        if getattr(solution, "constraints", None):
-            raise InvalidValueError("A gradient takes no graph with constraints or bounds.")
         if not solution.converged:
             raise NumericalError(f"A gradient needs a converged solution, but {solution.reason}.")
-        self._problem = problem = solution.problem
+        problem = solution.problem
+        self._is_pinned = problem.pinned()  # before active bounds hold more
+        self._held = {name: family.held for name, family in problem.families.items()}
+        if constraints := solution.constraints:
+            active = constraints.on_active_set(problem, solution.values)
+            problem = with_multipliers(active, constraints.multipliers)
+        self._problem = problem
         require_differentiable(problem)
         self._for_each = for_each
         self._is_rejected = solution.is_rejected
@@ -138,14 +143,23 @@ class Gradient:
         steps = self._adjoint.steps
         return np.hstack([steps[f.table.family.name][rows] for f, rows in batch.variables])
 
+    def _own(self, batch: Batch) -> Batch:
+        """Some of the solution's factors; if they are constraints, with their multipliers."""
+        if not batch.form.constraint:
+            return batch
+        (whole,) = (own for own in self._problem.batches if own.group is batch.group)
+        return whole.take(whole.rows_in_group.searchsorted(batch.rows_in_group))
+
     def _mixed(self, batch: Batch, port: int | None, width: int) -> Floats:
+        batch = self._own(batch)
         return mixed_derivatives(batch, self._adjoint.values, self._steps(batch), port, width)
 
     def _by_grid(self, handle: Handle, grid: Grid) -> Floats:
         samples = grid.values
         total = np.zeros(samples.size)
 
-        def add(batch: Batch) -> float:
+        def add(given: Batch) -> float:
+            batch = self._own(given)
             addresses, slopes = sample_derivatives(batch, self._adjoint.values, self._steps(batch))
             places = (addresses - samples.ctypes.data) // samples.itemsize
             is_here = (places >= 0) & (places < samples.size)  # and not in another grid
@@ -181,6 +195,8 @@ class Gradient:
     def sqrt_information(self, handle: Handle) -> Floats:
         """By 1 / sigma of each component, or for full noise by the upper triangular root."""
         form = require_handle(handle).group.key.form
+        if form.constraint:
+            raise InvalidValueError(f"These {handle.name} constraints have no noise.")
         size = form.residual.size
         port = len(form.residual.spaces)
         if form.diagonal_noise:
@@ -199,9 +215,10 @@ class Gradient:
     @cached_property
     def _by_variables(self) -> ByFamily:
         totals = {name: slopes.copy() for name, slopes in self._slopes.items()}
-        is_pinned = self._problem.pinned()
         for whole in self._problem.batches:
-            batch = whole.take(np.flatnonzero(is_pinned[np.array(whole.members())].any(axis=0)))
+            batch = whole.take(
+                np.flatnonzero(self._is_pinned[np.array(whole.members())].any(axis=0))
+            )
             if batch.count:
                 products = self._mixed(batch, None, sum(batch.form.residual.dims))
                 for family, rows, columns in column_blocks(batch, products):
@@ -211,11 +228,14 @@ class Gradient:
     def fixed(self, keys: Keys) -> Floats:
         """By the tangent of variables that are fixed, in whole or in part."""
         family, rows = self._problem.locate(keys, "solution")
-        if (is_free := ~self._problem.pinned()[family.variables][rows]).any():
+        if (is_free := ~self._is_pinned[family.variables][rows]).any():
             raise InvalidValueError(
                 f"{family.keys(rows[is_free])} is not fixed, so its value is only a guess."
             )
         slopes = self._by_variables[keys.family.name][rows]
+        if (held := self._held[keys.family.name]) is not None:
+            is_fixed = self._problem.flags[family.variables][rows, np.newaxis] & FIXED != 0
+            slopes *= is_fixed | held[rows]
         if family.in_world_axes:
             changes = world_to_body(family.space, family.rows_in(self._adjoint.values)[rows])
             slopes = np.linalg.solve(changes.mT, slopes[..., np.newaxis]).astype(np.float64)

@@ -10,10 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.autodiff.derivatives import Gradient, gradients
-from factree.autodiff.expr import LOADS, Term, walk
+from factree.autodiff.expr import LOADS, Term, add, walk
 from factree.autodiff.launch import Compiled, Launch, Port, compile_program
 from factree.autodiff.program import Program
-from factree.core.loss import Loss
 from factree.core.problem import Batch
 from factree.core.residual import Form, Residual, dot, step_slopes
 from factree.errors import NumericalError
@@ -42,6 +41,16 @@ def _port_seeds(residual: Residual, port: int, width: int) -> dict[int, Gradient
     return {node.index: slope for node, slope in zip(inputs, slopes, strict=True)}
 
 
+def _cost(form: Form) -> Term:
+    """That of a constraint is its part of the Lagrangian, as `active_set.py` lays it out."""
+    ((cost,),) = form.outputs("cost", ())
+    residual = form.residual
+    if not form.constraint:
+        return cost
+    multipliers = residual.tape.inputs(len(residual.spaces) + 1, residual.size)
+    return add(cost, dot(multipliers, residual.terms))
+
+
 class _Slope(NamedTuple):
     """Of a factor's cost, along a step that kernels read after the factor's own ports."""
 
@@ -51,22 +60,20 @@ class _Slope(NamedTuple):
     seeds: dict[int, Gradient]
 
     @classmethod
-    def of(
-        cls,
-        given: Residual,
-        diagonal_noise: bool,
-        loss: type[Loss] | None,
-        shifts: tuple[bool, ...],
-    ) -> "_Slope":
+    def of(cls, given: Residual, form: Form, shifts: tuple[bool, ...]) -> "_Slope":
         residual = given.fresh()
-        ((cost,),) = Form(residual, diagonal_noise, loss).outputs("cost", ())
+        cost = _cost(form._replace(residual=residual))
         step = residual.tape.inputs(len(residual.spaces) + 3, sum(residual.dims))
         seeds = _variable_seeds(residual, shifts)
         along_step = {
             index: {0: dot(list(slopes.values()), [step[k] for k in slopes])}
             for index, slopes in seeds.items()
         }
-        return cls(residual, cost, gradients([cost], along_step)[0].get(0, 0.0), seeds)
+        slope = gradients([cost], along_step)[0].get(0, 0.0)
+        if form.constraint:
+            both = residual.tape.inputs(len(residual.spaces) + 1, 2 * residual.size)
+            slope = add(slope, dot(both[residual.size :], residual.terms))
+        return cls(residual, cost, slope, seeds)
 
     def compile(self, output: list[Term]) -> Compiled:
         indexed = frozenset(self.residual.variable_slots)
@@ -92,13 +99,10 @@ def _compile_by_samples(residual: Residual, *form: Any) -> tuple[Compiled, int]:
     return own.compile([*(node.operands[0] for node in loads), *slopes]), len(loads)
 
 
-def _compile_record(
-    residual: Residual, diagonal_noise: bool, loss: type[Loss] | None, shifts: tuple[bool, ...]
-) -> Compiled:
-    residual = residual.fresh()
-    (cost,) = Form(residual, diagonal_noise, loss).outputs("cost", ())
+def _compile_record(given: Residual, form: Form, shifts: tuple[bool, ...]) -> Compiled:
+    residual = given.fresh()
     seeds = _variable_seeds(residual, shifts)
-    (gradient,) = gradients(cost, seeds)
+    (gradient,) = gradients([_cost(form._replace(residual=residual))], seeds)
     slopes = [gradient.get(k, 0.0) for k in range(sum(residual.dims))]
     rows = gradients(slopes, seeds)
     lower = [row.get(k, 0.0) for index, row in enumerate(rows) for k in range(index + 1)]
@@ -106,10 +110,10 @@ def _compile_record(
     return compile_program(Program(len(residual.spaces) + 3, [[*lower, *slopes, 0.0]], indexed))
 
 
-def _form_of(batch: Batch) -> tuple[bool, type[Loss] | None, tuple[bool, ...]]:
-    """What decides a batch's code, besides its residual."""
+def _form_of(batch: Batch) -> tuple[Form, tuple[bool, ...]]:
+    """What decides a batch's code."""
     shifts = tuple(family.in_world_axes for family, _ in batch.variables)
-    return batch.form.diagonal_noise, batch.form.loss, shifts
+    return batch.form, shifts
 
 
 def _launch(
