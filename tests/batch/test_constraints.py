@@ -136,6 +136,43 @@ HOCK_SCHITTKOWSKI = {
 }
 
 
+# From Moré, Garbow and Hillstrom (1981), with Gay's bounds (1984).
+BOUNDED = {
+    "powell": (
+        [0, 1],
+        1.5125937e-10,
+        {
+            "fit": lambda v: [1e4 * v[0] * v[1] - 1, np.exp(-v[0]) + np.exp(-v[1]) - 1.0001],
+            "lower": [0, 1],
+            "upper": [1, 9],
+        },
+    ),
+    "brown": (
+        [1, 1],
+        784,
+        {
+            "fit": lambda v: [v[0] - 1e6, v[1] - 2e-6, v[0] * v[1] - 2],
+            "lower": [0, 3e-5],
+            "upper": [1e6, 100],
+        },
+    ),
+    "wood": (
+        [-3, -1, -3, -1],
+        1.5567008,
+        {
+            "fit": lambda v: [
+                *rosenbrock(v),
+                *(90**0.5 * (v[3] - v[2] ** 2), 1 - v[2]),
+                *(10**0.5 * (v[1] + v[3] - 2), (v[1] - v[3]) / 10**0.5),
+            ],
+            "lower": -100,
+            "upper": [0, 10, 100, 100],
+        },
+    ),
+}
+PUBLISHED = HOCK_SCHITTKOWSKI | BOUNDED
+
+
 def in_other_units(function):
     @ft.factor
     def scaled(v, unit: ft.Scalar, origin: ft.Scalar, gain: ft.Scalar):
@@ -146,13 +183,10 @@ def in_other_units(function):
 
 @pytest.mark.parametrize(
     "number",
-    [
-        n if n in (14, 15, 65) else pytest.param(n, marks=pytest.mark.slow)
-        for n in HOCK_SCHITTKOWSKI
-    ],
+    [n if n in (14, 15, 65) else pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED],
 )
 def test_published_optima_in_any_units(number):
-    start, least, parts = HOCK_SCHITTKOWSKI[number]
+    start, least, parts = PUBLISHED[number]
     v = ft.Variables("v", ft.Vec(len(start)))[0]
     kinds = {name: in_other_units(part) for name, part in parts.items() if callable(part)}
     for unit, origin, gain, sigma in [(1, 0, 1, 1), (1e-6, 0, 1e-7, 1e4), (1e3, 5e6, 1e6, 1e-5)]:

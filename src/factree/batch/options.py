@@ -4,10 +4,13 @@ from collections.abc import Callable
 from numbers import Integral, Real
 from typing import NamedTuple
 
+import numpy as np
+
 from factree.batch.solver_choice import LINEAR_SOLVERS
 from factree.core.ordering import OrderingLike
 from factree.errors import InvalidValueError
-from factree.nonlinear.convergence import SUFFICIENT_TOLERANCE
+from factree.nonlinear.components import Counts
+from factree.nonlinear.convergence import SUFFICIENT_TOLERANCE, Criterion
 from factree.nonlinear.minimizer import Iteration
 from factree.nonlinear.sparse_solver import Analysis
 from factree.nonlinear.strategies import METHODS
@@ -48,6 +51,11 @@ class Options(NamedTuple):
         if self.tolerance is not None:
             return self.tolerance
         return max(1e-14, SUFFICIENT_TOLERANCE * min(1.0, unknown_count / 3000) ** 3)
+
+    def criterion_by_piece(self, counts: Counts) -> Criterion:
+        distinct, places = np.unique(counts.unknowns, return_inverse=True)
+        tolerances = np.array(list(map(self.tolerance_for, distinct.tolist())))[places]
+        return Criterion.of(tolerances, counts, self.tolerance)
 
     def iterations_for(self, unknown_count: float) -> int:
         if self.max_iterations is not None:

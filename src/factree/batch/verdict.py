@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.batch.options import Options
+from factree.batch.piecewise import descend_piecewise, has_many_small_pieces
 from factree.batch.search import Search
 from factree.batch.solver_choice import Request, sparse_solver
 from factree.core.problem import Problem
@@ -84,8 +85,7 @@ def _unconverged_pieces(search: Search, whole: Criterion, options: Options) -> N
     evaluator = Evaluator(pieces.problem, solver.values, options.threads)
     evaluator.cost()
     costs = evaluator.costs
-    tolerances = [options.tolerance_for(count) for count in pieces.counts.unknowns.tolist()]
-    criterion = Criterion.of(np.array(tolerances), pieces.counts, options.tolerance)
+    criterion = options.criterion_by_piece(pieces.counts)
     is_converged = criterion.is_negligible(
         decreases,
         pieces.sum_factors(costs),
@@ -197,7 +197,10 @@ def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
     """Leaves the values in the search's solver, and their cost in the descent."""
     pieces = search.pieces
     limit = options.iterations_for(pieces.totals.unknowns)
-    outcome = search.descend(descent, limit)
+    if has_many_small_pieces(search, options):
+        outcome = descend_piecewise(search, descent, options, limit)
+    else:
+        outcome = search.descend(descent, limit)
     is_in_doubt = outcome == EXHAUSTED or not outcome.converged
     if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
         outcome = _retry_with_free_gauge(search, descent, outcome, limit)

@@ -13,7 +13,7 @@ from factree.nonlinear.strategies import Strategy
 _MOST_FAILURES_IN_A_ROW = 60
 _MOST_STEPS_UPHILL = 4
 _PATIENCE = 50  # iterations that may go by with no gain that matters
-_CLOSE_PREDICTION = 0.01  # a step whose decrease is predicted so well needs no other test
+CLOSE_PREDICTION = 0.01  # a step whose decrease is predicted so well needs no other test
 # A decrease under this part of the noise's cost moves the optimum by less than its uncertainty.
 _INSIGNIFICANT = 0.01
 _SHORT_STEP = 0.01  # promises at most this part of what the undamped step did
@@ -136,6 +136,11 @@ class Descent:
         self.history.append(iteration)
         self.was_stopped = self._callback is not None and bool(self._callback(iteration))
 
+    def record_step(self, cost: float, predicted_decrease: float, *, accepted: bool) -> None:
+        """Add an entry for a step that something else took."""
+        self.cost = cost
+        self._record(predicted_decrease, accepted=accepted)
+
     def record_start(self, *, accepted: bool) -> None:
         """Add an entry for work on another start, or if `accepted`, for the move to that."""
         self._uncounted += not self.limit_counts_starts
@@ -167,7 +172,7 @@ class Descent:
         """Move the trial values. Returns their cost, or the present one if they are not trusted."""
         solver.state.retract(step.vector)
         cost = solver.linearize()  # most steps succeed, so linearise at once
-        if abs(self.cost - cost - step.decrease) <= _CLOSE_PREDICTION * step.decrease:
+        if abs(self.cost - cost - step.decrease) <= CLOSE_PREDICTION * step.decrease:
             return cost
         if solver.state.risks_evaporation(solver.diagonals):
             return max(cost, self.cost)

@@ -49,6 +49,11 @@ def _count_long_steps(firsts: Indices, size: int, step: Floats, numbers: Floats)
     return long_count, count
 
 
+def is_steady(before: Floats, after: Floats) -> NDArray[np.bool_]:
+    """Which entries of H's diagonal a step has left much as they were."""
+    return (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
+
+
 def _set_scale(scale: Floats, diagonal: Floats) -> None:
     scale[:] = diagonal
     scale[diagonal <= 0] = 1.0
@@ -204,12 +209,11 @@ class State(ABC):
         """
         if not self._is_common(self._count_long_steps):
             return False
-        before, after = find_diagonals()
-        is_steady = (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
+        is_unsteady = ~is_steady(*find_diagonals())
 
         def count_unsteady(family: Family) -> tuple[int, int]:
             unknowns, _ = self.unknowns_of(family)
-            return int((~is_steady[unknowns]).sum()), unknowns.size
+            return int(is_unsteady[unknowns].sum()), unknowns.size
 
         return self._is_common(count_unsteady)
 

@@ -3,13 +3,20 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from factree.nonlinear.linear_solver import TIGHTEST_FORCING, LinearSolver, Step
 from factree.runtime.arrays import Floats
 
-_LEAST_DAMPING = 1e-16  # that a failure adds
+LEAST_DAMPING = 1e-16  # that a failure adds
+LEAST_RATIO = 0.1  # of the damping after a good step to that before it
 _SLIGHT_DAMPING = 1e-9
 _LOOSEST_FORCING = 0.1
+
+
+def damping_ratio(gain_ratio: Any) -> Any:
+    """Nielsen's rule (1999), for a step that was accepted."""
+    return 1 - (2 * gain_ratio - 1) ** 3
 
 
 class Strategy(ABC):
@@ -60,7 +67,7 @@ class LevenbergMarquardt(Strategy):
     def __init__(self, solver: LinearSolver) -> None:
         super().__init__(solver)
         self._shortening = 2.0
-        self._least_ratio = 0.1  # of the damping after a good step to that before it
+        self._least_ratio = LEAST_RATIO
         if solver.state.has_many_points:
             # Bold steps throw distant points across their cameras, into other minima.
             self.damping = 1e-4
@@ -73,14 +80,13 @@ class LevenbergMarquardt(Strategy):
         return self._solve()
 
     def succeeded(self, step: Step, gain_ratio: float) -> None:
-        ratio = 1 - (2 * min(gain_ratio, 1.0) - 1) ** 3  # Nielsen, 1999
-        self.damping *= max(self._least_ratio, ratio)
+        self.damping *= max(self._least_ratio, damping_ratio(min(gain_ratio, 1.0)))
         self._shortening = 2.0
 
     def failed(self, step: Step) -> None:
         square = self._squared_length(step.vector)
         curvature = 2 * step.decrease / square - self.damping if 0 < square < math.inf else 1.0
-        self.damping += (self._shortening - 1) * max(curvature, self.damping, _LEAST_DAMPING)
+        self.damping += (self._shortening - 1) * max(curvature, self.damping, LEAST_DAMPING)
         self._shortening *= 2
 
     def loosen(self) -> None:
