@@ -26,6 +26,7 @@ PIXELS = """async ([red, green, blue]) => {
 PATH = (31, 95, 168)
 MARK = (230, 24, 155)
 POINT = (224, 154, 27)
+CLOUD = (138, 146, 156)
 REJECTED = (209, 50, 45)
 on_a_phone = pytest.mark.parametrize(
     "visit", [{"viewport": {"width": 375, "height": 667}, "has_touch": True}], indirect=True
@@ -276,6 +277,7 @@ def test_the_page_scrolls_past_the_map_and_marks_come_and_go(visit, tmp_path):
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(26, 26, 26)"
 
 
+@pytest.mark.slow
 @on_a_phone
 def test_fingers_name_images_pan_in_space_and_scroll(visit, tmp_path):
     ft.write(tmp_path / "model", ft.simulate_bundle(3, 30).graph, format="colmap-text")
@@ -301,6 +303,7 @@ def test_fingers_name_images_pan_in_space_and_scroll(visit, tmp_path):
     page.wait_for_function(f"() => scrollY > {scrolled}")
 
 
+@pytest.mark.slow
 @on_a_phone
 def test_posteriors_fit_a_phone_and_impossible_evidence_gets_a_page(visit, tmp_path):
     net = ft.discrete.BayesNet()
@@ -323,3 +326,19 @@ def test_posteriors_fit_a_phone_and_impossible_evidence_gets_a_page(visit, tmp_p
     done = run("report", tmp_path / "net.bif", "-e", "never=yes", "-o", tmp_path / "report.html")
     assert done.returncode == 1
     assert visit().inner_text("#outcome").startswith("There are no posteriors")
+
+
+def test_a_cloud_lies_where_it_belongs_on_the_map(visit, tmp_path):
+    graph = ft.Graph()
+    graph.set(x[0], [5e5, 5e6, 0])
+    graph.fix(x[0])
+    graph.add(ft.between(x[0], x[1], [1, 0, 0], noise=UNIT))
+    cloud = [[5e5 - 2, 5e6 + 1], [5e5 + 3, 5e6 - 1], [np.nan, 0]]
+    ft.plot.report(tmp_path / "report.html", graph, cloud=cloud)
+    page = visit()
+    assert np.allclose(pixels(page, CLOUD)[1:], pixels(page, PATH)[1:], atol=2)
+    shown = pixels(page, CLOUD)[0]
+    page.get_by_label("cloud (2 of 3)").uncheck()
+    assert pixels(page, CLOUD)[0] < shown / 2
+    with pytest.raises(ft.ShapeError, match="cloud"):
+        ft.plot.report(tmp_path / "report.html", graph, cloud=np.ones((3, 5)))

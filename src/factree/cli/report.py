@@ -26,6 +26,9 @@ from factree.errors import FactreeError, ImpossibleEvidenceError, LimitError
 def report(
     file: Annotated[Path, typer.Argument(help="A graph or discrete model, plain or compressed.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Write the HTML page here.")],
+    cloud: Annotated[
+        Path | None, typer.Option(help="Draw this PLY file's points under the solved map.")
+    ] = None,
     robust: RobustFlag = False,
     initialize: Initialize = True,
     max_iterations: MaxIterations = None,
@@ -49,7 +52,12 @@ def report(
     if output.suffix.lower() in PICTURE_SUFFIXES:
         raise typer.BadParameter("A report is an HTML page. `factree solve --plot` draws pictures.")
     check_place(output)
-    check_apart("--output", output, file, evidence_file)
+    check_apart("--output", output, file, evidence_file, cloud)
+    points = None
+    if cloud:
+        from factree.io.ply import Ply
+
+        points = Ply(cloud).points
     item: Any
     result: Any
     evidence = None
@@ -87,7 +95,7 @@ def report(
                 )
         except FactreeError as error:
             result = error
-    factree.plot.report(output, item, result, evidence=evidence, title=str(file))
+    factree.plot.report(output, item, result, evidence=evidence, cloud=points, title=str(file))
     print(f"wrote {output}")
     if isinstance(result, FactreeError):
         raise result

@@ -17,18 +17,19 @@ from factree.core.file_source import FileSource
 from factree.core.graph import Graph, counts
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
-from factree.errors import FactreeError
+from factree.errors import FactreeError, InvalidValueError
 from factree.inspection import ordered_blocks
 from factree.io.colmap import reader as colmap
 from factree.marginals import diagnosis
 from factree.markup import Html, joined, printable, tag
 from factree.nonlinear.chi_square import FAILED_CHECK, ChiSquare, Misfit, worst_factors
 from factree.plot import charts, page, style
+from factree.plot.cloud import Cloud
 from factree.plot.layers import layers_of, lines_of, start_layers
 from factree.plot.places import Places, poses_of
 from factree.plot.subject import Subject
 from factree.runtime import host
-from factree.runtime.arrays import NONE
+from factree.runtime.arrays import NONE, Floats
 from factree.symbolic.orderings import cost_of
 
 _MOST_LISTED = 20
@@ -39,13 +40,18 @@ _MOST_OPERATIONS = 3e10  # the diagnosis is a QR factorisation of the whole grap
 class _Map:
     """The numbers that `assets/map.js` draws, and the marks that buttons bring into view."""
 
-    def __init__(self, subject: Subject, start: Problem | None) -> None:
+    def __init__(self, subject: Subject, start: Problem | None, cloud: Cloud | None) -> None:
         self.subject = subject
         self.places = Places.of(subject.problem)
         self.start = start and Places.of(start)
         self.layers = layers_of(subject, self.places)
         if start is not None:
             self.layers[:0] = start_layers(self.layers)
+        self.cloud = cloud
+        if cloud is not None:
+            if not self.layers:
+                raise InvalidValueError("A cloud is drawn on the map, and this graph has none.")
+            self.layers.insert(0, cloud.layer())
         self._marks: list[Any] = []
 
     def button(self, pairs: Any) -> Html:
@@ -105,8 +111,8 @@ class _Map:
         origin = bounds.mean(axis=0)  # so that single precision serves for UTM coordinates too
         families = problem.families.values()
 
-        def shifted(own: Places) -> Any:
-            return (own.xyz - origin).clip(-1e30, 1e30).astype(np.float32)
+        def shifted(xyz: Floats) -> Any:
+            return (xyz - origin).clip(-1e30, 1e30).astype(np.float32)
 
         axes, sign = places.axes(problem.values)
         return {
@@ -115,8 +121,9 @@ class _Map:
             "dimensions": places.dimensions,
             "axes": axes,
             "upSign": sign,
-            "xyz": shifted(places),
-            "startXyz": shifted(self.start) if self.start else "",
+            "xyz": shifted(places.xyz),
+            "startXyz": shifted(self.start.xyz) if self.start else "",
+            "cloudXyz": shifted(self.cloud.xyz) if self.cloud else "",
             "ids": np.concatenate([f.table.ids[: f.count] for f in families]),
             "families": [[f.table.family.name, f.variables.stop] for f in families],
             "layers": [
@@ -252,12 +259,14 @@ def _misfits(misfits: list[Misfit], view: _Map) -> Html:
     return page.table(("chi-square", "factor", ""), rows, class_="ranked")
 
 
-def graph_page(title: str, graph: Graph, result: Solution | FactreeError) -> str:
+def graph_page(
+    title: str, graph: Graph, result: Solution | FactreeError, cloud: Cloud | None
+) -> str:
     """After an error, the page is about the graph's own values."""
     solution = result if isinstance(result, Solution) else None
     subject = Subject.of(solution or graph).decided()
     problem = subject.problem
-    view = _Map(subject, replace(problem, values=solution.guess) if solution else None)
+    view = _Map(subject, replace(problem, values=solution.guess) if solution else None, cloud)
     examination = _Examination.of(problem, solution)
     if solution is None:
         body = [page.banner(f"The solve failed: {result}", False)]

@@ -21,7 +21,7 @@ class Layer(NamedTuple):
     """`pairs` has a row of two variables for each line. For a dot they are the same."""
 
     kind: Literal[
-        "path", "poses", "cameras", "points", "closures", "sightings", "rejected", "start"
+        "path", "poses", "cameras", "points", "closures", "sightings", "rejected", "start", "cloud"
     ]
     label: str
     colour: str

@@ -21,6 +21,7 @@ function positions(text) {
 }
 
 const [end, start] = [positions(data.xyz), positions(data.startXyz)];
+const cloud = positions(data.cloudXyz);
 const ids = decoded(data.ids, BigUint64Array);
 const layers = data.layers.map((layer, number) => ({
   ...layer,
@@ -83,7 +84,7 @@ function drawLayer({ kind, colour, opacity, pairs }, pixels, isMoving) {
   const [shown, work] = inView(pairs, pixels);
   const stride = isMoving ? Math.ceil(work / MOST_PIXELS_MOVING) : 1;
   const isFew = shown.length < 1500;
-  const side = { points: 1.3, start: 1.3, mark: 3 }[kind] ?? 2;
+  const side = { points: 1.3, start: 1.3, cloud: 1, mark: 3 }[kind] ?? 2;
   const size = shown.length < 300 ? side + 4 : isFew ? side + 2 : side;
   pen.strokeStyle = pen.fillStyle = colour;
   pen.globalAlpha = shown.length < 60 ? 1 : opacity;
@@ -154,10 +155,11 @@ function draw(isMoving) {
   pen.scale(devicePixelRatio, devicePixelRatio);
   project(end);
   if (layers.some((layer) => layer.kind === "start" && layer.toggle.checked)) project(start);
+  project(cloud);
   const mark = { kind: "mark", colour: "#e6189b", opacity: 1, pairs: marked };
   let isRough = false;
   for (const layer of [...layers.filter((own) => own.toggle.checked), mark]) {
-    if (drawLayer(layer, (layer.kind === "start" ? start : end).pixels, isMoving)) isRough = true;
+    if (drawLayer(layer, ({ start, cloud }[layer.kind] ?? end).pixels, isMoving)) isRough = true;
   }
   for (const layer of directions.length ? variableLayers : []) {
     if (layer.kind !== "points" && layer.toggle.checked) drawDirections(layer);
@@ -176,12 +178,11 @@ function draw(isMoving) {
   return isRough;
 }
 
-// Brings some variables into view, with a margin in the map's units.
-function frameVariables(variables, margin) {
+// Brings some places into view, with a margin in the map's units.
+function framePlaces(places, margin) {
   const axes = screenAxes();
   const [low, high] = [[Infinity, Infinity, Infinity], [-Infinity, -Infinity, -Infinity]];
-  for (const variable of variables) {
-    const place = placeOf(variable);
+  for (const place of places) {
     for (let k = 0; k < 3; k++) {
       low[k] = Math.min(low[k], dot(axes[k], place) - margin);
       high[k] = Math.max(high[k], dot(axes[k], place) + margin);
@@ -194,12 +195,17 @@ function frameVariables(variables, margin) {
 function fit() {
   const isInside = (variable) =>
     [0, 1, 2].every((k) => Math.abs(end.xyz[3 * variable + k]) <= 0.501 * data.extent[k] + 1e-9);
-  frameVariables(Uint32Array.from(ids.keys()).filter(isInside), 0);
+  const places = Array.from(ids.keys()).filter(isInside).map(placeOf);
+  // The cloud is in random order, so its first points show its extent, and seldom a stray one.
+  for (let at = 0; at < Math.min(cloud.xyz.length, 3000); at += 3) {
+    places.push(cloud.xyz.subarray(at, at + 3));
+  }
+  framePlaces(places, 0);
 }
 
 function show(number) {
   marked = decoded(data.marks[number], Uint32Array);
-  frameVariables(marked, Math.max(...data.extent) / Math.max(8, Math.sqrt(ids.length) / 5));
+  framePlaces(Array.from(marked, placeOf), Math.max(...data.extent) / Math.max(8, Math.sqrt(ids.length) / 5));
 }
 
 function turn(dx, dy) {
