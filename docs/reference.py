@@ -43,7 +43,7 @@ INTERNAL = {
     "FactorKind": "guesses is_odometry parameters relative_pose residual_for kernels untraced",
     "Factors": "broadcast_to columns families form origin singles",
     "Graph": "analysis group_of groups source table_for tables",
-    "Grid": "components description",
+    "Grid": "checksum components description settings",
     "Handle": "group",
     "Keys": "label labels",
     "LinearGraph": "runs",

@@ -223,7 +223,34 @@ def test_bad_grids_are_refused(values, options, message):
         ft.Grid(values, **options)
 
 
-def test_misuse_is_named(tmp_path):
+def test_grids_are_saved_once_and_a_changed_function_is_noticed(tmp_path):
+    def make(offset):
+        @ft.factor
+        def level(point: ft.Vec2, field: ft.Grid):
+            return field(point + offset) - 40
+
+        return level
+
+    level = make(0.0)
+    ramps = np.moveaxis(np.indices((30, 20), np.uint8) * 4, 0, -1)
+    grid = ft.Grid(ramps, [7, -2], [0.5, -3], order=1, channels=True)
+    x = ft.Variables("x", ft.Vec2)
+    graph = ft.Graph()
+    graph.set(x[0:2], [9.0, -9.0])
+    graph.add(level(x[0], grid, noise=UNIT))
+    graph.add(ft.max_mixture(level(x[1], grid, noise=UNIT), null_weight=0.1))
+    path = tmp_path / "graph.npz"
+    ft.save(path, graph)
+    with np.load(path) as arrays:
+        assert [arrays[name].dtype for name in arrays if "grid" in name] == [np.uint8]
+    loaded = ft.load(path, factors=[level])
+    np.testing.assert_allclose(ft.solve(loaded)[x[0]], [12, -32])
+    assert ft.solve(loaded).cost == ft.solve(graph).cost
+    with pytest.raises(ft.FormatError, match="not the one that was saved"):
+        ft.load(path, factors=[make(0.1)])
+
+
+def test_misuse_is_named():
     grid = ft.Grid(np.zeros((3, 3)))
     x = ft.Variables("x", ft.Vec3)
     with pytest.raises(ft.ShapeError, match="has 2 coordinates"):
@@ -232,6 +259,3 @@ def test_misuse_is_named(tmp_path):
         sample(x[0], [grid, grid], noise=UNIT)
     with pytest.raises(ft.TraceError, match="must be an argument"):
         ft.factor(lambda point: grid(point[:2]))(x[0], noise=UNIT)
-    with pytest.raises(ft.FormatError, match=r"sample takes an ft\.Grid"):
-        ft.save(tmp_path / "graph.npz", pulled_to(3.0)[0])
-    assert not list(tmp_path.iterdir())

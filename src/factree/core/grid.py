@@ -1,6 +1,7 @@
 """Values on a regular grid, interpolated in arrays and inside factors by one formula."""
 
 import functools
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -167,10 +168,22 @@ class Grid(_Interpolant):
     def __repr__(self) -> str:
         return f"<Grid of {' x '.join(map(str, self._values.shape))} {self._values.dtype}>"
 
+    def settings(self) -> dict[str, Any]:
+        """The arguments that make this grid from its values."""
+        return {
+            "origin": self._origins,
+            "spacing": self._spacings,
+            "order": self._order,
+            "channels": self._channels is not None,
+        }
+
+    @functools.cached_property
+    def checksum(self) -> int:
+        return zlib.crc32(self._values.data, zlib.crc32(repr(self.settings()).encode()))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Without its address."""
-        make = functools.partial(Grid, order=self._order, channels=self._channels is not None)
-        return make, (self._values, self.origin, self.spacing)
+        return functools.partial(Grid, **self.settings()), (self._values,)
 
     def _points(self, points: ArrayLike) -> NDArray[np.float64]:
         given = np.asarray(points)
@@ -233,8 +246,8 @@ class TracedGrid(_Interpolant):
 class GridSpace(Space):
     """The type of an argument that is one particular grid.
 
-    Whatever holds factors thus holds their grid. Their column is only zeros, for which kernels get
-    the grid's description, so that no address is ever stored.
+    Whatever holds factors thus holds their grid. Their column has only its checksum, by which
+    factors are compared. Kernels get its description instead, so that no address is ever stored.
     """
 
     grid: Grid
@@ -260,9 +273,9 @@ class GridSpace(Space):
         return self.grid
 
     def single_row(self, value: Any) -> tuple[float, ...] | None:
-        return (0.0,) * self.size if value is self.grid else None
+        return (float(self.grid.checksum),) * self.size if value is self.grid else None
 
     def to_rows(self, value: Any, what: str) -> NDArray[np.float64]:
         if value is not self.grid:
             raise VariableTypeError(f"{what} must be one ft.Grid, not {type(value).__name__}.")
-        return np.zeros(self.size)
+        return np.full(self.size, float(self.grid.checksum))

@@ -6,10 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.autodiff.derivatives import substitute
+from factree.autodiff.launch import Launch, Port
 from factree.core.columns import Columns
 from factree.core.dense_factor import DenseResidual, dense_residual
 from factree.core.factor import MOST_FACTORS, Factors, Origin
 from factree.core.graph import Graph
+from factree.core.grid import Grid, GridSpace
 from factree.core.hypotheses import plain_batches
 from factree.core.mixture import Component, MixtureKind, mixture_kind
 from factree.core.problem import Batch, Problem
@@ -25,6 +27,12 @@ from factree.geometry.manifold import LieGroup
 from factree.io.archive.catalog import Catalog, name_of, space_name
 from factree.io.archive.checks import check_records, check_source
 from factree.io.archive.container import require
+from factree.io.archive.grids import (
+    describe_grids,
+    grids_of,
+    require_compiled_constants,
+    restore_grids,
+)
 from factree.io.archive.source import describe_source, restore_source
 from factree.runtime.arrays import Floats
 
@@ -62,7 +70,21 @@ def _sample_inputs(problem: Problem, batch: Batch) -> Floats:
     return np.hstack(parts)
 
 
+def _compiled_residuals(residual: Residual, inputs: Floats) -> Floats:
+    ends = np.cumsum([space.size for space in residual.spaces])
+    require(inputs.dtype == np.float64 and inputs.shape == (_SAMPLES, ends[-1]), "a sample")
+    rows = np.arange(_SAMPLES, dtype=np.int32)
+    arguments = [Port(part.copy(), rows) for part in np.hsplit(inputs, ends[:-1])]
+    unread = [Port(np.ones((1, 1)))] * 3  # the noise, the loss's scale and the weight
+    found = np.empty((_SAMPLES, residual.size))
+    ports = [*residual.input_ports(arguments + unread, ()), Port(found)]
+    Launch().add(Form(residual, True, None).kernel("residual"), ports, _SAMPLES).run()
+    return found
+
+
 def _sample_residuals(residual: Residual, inputs: Floats) -> Floats:
+    if residual.signature.has_grids:  # which only compiled code reads
+        return _compiled_residuals(residual, inputs)
     indices = [node.index for port in residual.inputs for node in port]
     return np.array(
         [
@@ -73,16 +95,20 @@ def _sample_residuals(residual: Residual, inputs: Floats) -> Floats:
     )
 
 
-def _describe_residual(residual: Residual) -> dict[str, Any]:
+def _describe_residual(residual: Residual, grids: dict[Grid, int]) -> dict[str, Any]:
+    require_compiled_constants(residual)
     kind = residual.kind
     entry: dict[str, Any] = {
         "kind": name_of(kind),
         "arguments": residual.names,
-        "types": list(map(space_name, residual.spaces)),
+        "types": [
+            {"grid": grids[space.grid]} if isinstance(space, GridSpace) else space_name(space)
+            for space in residual.spaces
+        ],
     }
     if isinstance(kind, WrappingKind):
         entry["wrapped"] = [
-            _describe_residual(plain) | {"variables": plain.variable_slots}
+            _describe_residual(plain, grids) | {"variables": plain.variable_slots}
             for plain in kind.wrapped
         ]
     if isinstance(kind, MixtureKind):
@@ -91,10 +117,12 @@ def _describe_residual(residual: Residual) -> dict[str, Any]:
 
 
 def _restore_residual(
-    entry: dict[str, Any], variable_slots: list[int], catalog: Catalog
+    entry: dict[str, Any], variable_slots: list[int], catalog: Catalog, grids: list[Grid]
 ) -> Residual:
     if "wrapped" in entry:
-        wrapped = [_restore_residual(own, own["variables"], catalog) for own in entry["wrapped"]]
+        wrapped = [
+            _restore_residual(own, own["variables"], catalog, grids) for own in entry["wrapped"]
+        ]
         if "components" not in entry:
             return switch_kind(*wrapped).residual
         components = (
@@ -103,12 +131,16 @@ def _restore_residual(
         )
         return mixture_kind(tuple(components)).residual
     kind = catalog.find(entry["kind"])
-    spaces = tuple(map(catalog.space, entry["types"]))
+    spaces = tuple(
+        GridSpace(grids[name["grid"]]) if isinstance(name, dict) else catalog.space(name)
+        for name in entry["types"]
+    )
     is_variable = tuple(slot in variable_slots for slot in range(len(spaces)))
     try:
         residual: Residual = kind.residual_for(entry["arguments"], spaces, is_variable)
     except Exception as error:
         raise _not_the_same(kind.name, str(error)) from error
+    require_compiled_constants(residual)
     return residual
 
 
@@ -117,13 +149,12 @@ def _not_the_same(name: str, why: str) -> FormatError:
 
 
 def _describe_factors(
-    problem: Problem, batch: Batch, prefix: str, arrays: Arrays
+    problem: Problem, batch: Batch, prefix: str, arrays: Arrays, grids: dict[Grid, int]
 ) -> dict[str, Any]:
     factors = factors_from(batch)
     residual = batch.form.residual
-    if residual.calls_python or residual.signature.has_grids:
-        why = "has traced=False" if residual.calls_python else "takes an ft.Grid"
-        raise FormatError(f"{residual.name} {why}, so its factors cannot be saved.")
+    if residual.calls_python:
+        raise FormatError(f"{residual.name} has traced=False, so its factors cannot be saved.")
     arrays |= {f"{prefix}.column{k}": column for k, column in enumerate(factors.columns)}
     arrays[f"{prefix}.removed"] = (
         batch.group.is_removed().nonzero()[0]
@@ -143,7 +174,7 @@ def _describe_factors(
         inputs = arrays[f"{prefix}.sample_inputs"] = _sample_inputs(problem, batch)
     arrays[f"{prefix}.sample_residuals"] = _sample_residuals(residual, inputs)
     return entry | {
-        **_describe_residual(residual),
+        **_describe_residual(residual, grids),
         "diagonal_noise": batch.form.diagonal_noise,
         "loss": batch.form.loss and name_of(batch.form.loss),
     }
@@ -172,10 +203,12 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
         raise FormatError(
             "Two kinds of factor have one name, so they could not be told apart on loading."
         )
+    grids = grids_of(batch.form.residual for batch in problem.batches)
     return {
         "families": families,
+        "grids": describe_grids(grids, arrays),
         "factors": [
-            _describe_factors(problem, batch, f"factors{k}", arrays)
+            _describe_factors(problem, batch, f"factors{k}", arrays, grids)
             for k, batch in enumerate(problem.batches)
         ],
         "notes": graph.notes,
@@ -189,13 +222,14 @@ def _restore_form(
     prefix: str,
     arrays: Arrays,
     catalog: Catalog,
+    grids: list[Grid],
 ) -> Form:
     if entry["kind"] is None:
         spaces = tuple(family.space for family in families if family)
         return Form(
             dense_residual(spaces, int(entry["size"]), bool(entry["is_relative"])), True, None
         )
-    residual = _restore_residual(entry, [k for k, f in enumerate(families) if f], catalog)
+    residual = _restore_residual(entry, [k for k, f in enumerate(families) if f], catalog, grids)
     saved = arrays[f"{prefix}.sample_residuals"]
     found = _sample_residuals(residual, arrays[f"{prefix}.sample_inputs"])
     if found.shape != saved.shape or not np.allclose(
@@ -267,13 +301,14 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         for component, is_held in enumerate((held & ~held.all(axis=1, keepdims=True)).T):
             if is_held.any():
                 graph.fix(keys[is_held], [component])
+    grids = restore_grids(description.get("grids", []), arrays)
     for number, entry in enumerate(description["factors"]):
         prefix = f"factors{number}"
         families = tuple(name and graph.variables[name] for name in entry["families"])
         columns = [
             np.ascontiguousarray(arrays[f"{prefix}.column{k}"]) for k in range(entry["columns"])
         ]
-        form = _restore_form(entry, families, prefix, arrays, catalog)
+        form = _restore_form(entry, families, prefix, arrays, catalog, grids)
         try:
             named = Columns.from_stored(columns, len(families))
         except ValueError:  # there are too few
