@@ -44,7 +44,8 @@ def test_every_operation_and_odd_constant():
     tape = Tape()
     operands = (*tape.inputs(0, 2), 2.0)
     counts = {op: getattr(meaning, "nin", 3) for op, meaning in MEANINGS.items()} | {"where": 3}
-    terms = [tape.node(op, operands[:count]) for op, count in counts.items()]
+    terms = [tape.node(op, operands[:count]) for op, count in counts.items() if op != "entry"]
+    terms.append(tape.node("entry", (operands[0], 2.0, -0.5)))  # whose table is constant
     text = kernel_text(Program(1, [[*terms, np.inf, -np.inf, np.nan, -0.0, 5e-324]]))
     assert complaints(text) == ""
     assert "undefined" in complaints(text.replace("tanh(", "tanh_of_no_library("))
