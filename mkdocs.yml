@@ -31,6 +31,7 @@ nav:
       - how-to/mixtures.md
       - how-to/constraints.md
       - how-to/smoother.md
+      - how-to/fusion.md
       - how-to/inertial.md
       - how-to/cameras.md
       - how-to/uncertainty.md
@@ -51,6 +52,7 @@ nav:
       - reference/factors.md
       - reference/cameras.md
       - reference/inertial.md
+      - reference/fusion.md
       - reference/solver.md
       - reference/constraints.md
       - reference/robust.md

@@ -27,6 +27,7 @@ SECTIONS = {
     "Built-in factors": ("factors",),
     "Geometry": ("geometry", "autodiff"),
     "Inertial sensors": ("imu",),
+    "Sensor fusion": ("fusion",),
     "The smoother": ("incremental",),
     "Linear graphs and marginalisation": ("inspection", "gaussian", "symbolic"),
     "Discrete models": ("discrete", "io.discrete"),
@@ -57,7 +58,7 @@ INTERNAL = {
     "Vec": "has_world_axes",
 }
 # Users make these, and their subclasses, by calling them. Other classes come from functions.
-CALLED = "Camera FactorGraph Graph Grid Imu Loss Ordering Smoother Spline Variables Vec"
+CALLED = "Camera FactorGraph Fusion Graph Grid Imu Loss Ordering Smoother Spline Variables Vec"
 
 
 def signature(function):

@@ -71,6 +71,8 @@ from .factors.projection import bal_projection as bal_projection
 from .factors.projection import projection as projection
 from .factors.projection import rig_projection as rig_projection
 from .factors.projection import stereo_projection as stereo_projection
+from .fusion.fusion import Fusion as Fusion
+from .fusion.trajectory import FusedPath as FusedPath
 from .gaussian.bayes_net import BayesNet as BayesNet
 from .gaussian.bayes_net import Conditional as Conditional
 from .gaussian.bayes_tree import BayesTree as BayesTree

@@ -11,6 +11,7 @@ import typer
 import factree
 from factree.cli.convert import convert
 from factree.cli.deform import deform
+from factree.cli.fuse import fuse
 from factree.cli.infer import infer
 from factree.cli.inspect import inspect
 from factree.cli.interrupt import end_soon_after_interrupt
@@ -44,7 +45,7 @@ def _options(
     """Solve factor graphs."""
 
 
-for _command in (solve, inspect, report, replay, infer, convert, deform, simulate):
+for _command in (solve, inspect, report, replay, fuse, infer, convert, deform, simulate):
     # The first sentence, which the list of commands would otherwise cut short.
     app.command(short_help=f"{(_command.__doc__ or '').partition('.')[0]}.")(_command)
 

@@ -1,0 +1,1 @@
+"""From the log of an IMU, a GNSS receiver and wheels to a trajectory."""

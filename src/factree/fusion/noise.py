@@ -1,0 +1,88 @@
+"""Noise models from the measurements themselves, since logs seldom state them well."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy.ndimage import uniform_filter1d
+
+from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, Series
+from factree.imu.imu import Imu
+from factree.runtime.arrays import Floats
+
+GRAVITY = 9.81
+SIGMA_PER_MEDIAN = 1.4826  # of the magnitude of a normal variable
+
+# Samples show vibration, but not errors of scale and alignment, for which these floors stand.
+_LEAST_ACCELEROMETER_DENSITY = 0.01
+_LEAST_GYROSCOPE_DENSITY = 2e-4
+_LEAST_WHITE_SHARE = 0.1  # of a fix's standard deviation
+_SLIP_SECONDS = 10.0  # for which an error in the wheels' rate of turn may last
+
+
+def _imu(accelerometer_density: float, gyroscope_density: float) -> Imu:
+    return Imu(
+        accelerometer_noise_density=accelerometer_density,
+        gyroscope_noise_density=gyroscope_density,
+        accelerometer_random_walk=1e-3,
+        gyroscope_random_walk=2e-5,
+        gravity=[0, 0, -GRAVITY],
+    )
+
+
+UNOBSERVED_MOTION = _imu(1.0, 0.1)
+"""How far a vehicle's motion may be from what is interpolated across a gap."""
+WHEELS_AS_IMU = _imu(1.0, 0.02)
+
+
+def imu_noise(samples: Series) -> Imu:
+    """White noise from the second differences of the samples, which smooth motion hardly has."""
+    variances = np.square(np.diff(samples.rows, 2, axis=0)).mean(axis=0) / 6
+    densities = np.sqrt(variances * samples.period())
+    return _imu(
+        max(float(densities[FORCE].max()), _LEAST_ACCELEROMETER_DENSITY),
+        max(float(densities[RATE].max()), _LEAST_GYROSCOPE_DENSITY),
+    )
+
+
+def noisier(imu: Imu, factor: float) -> Imu:
+    return replace(
+        imu,
+        accelerometer_noise_density=factor * imu.accelerometer_noise_density,
+        gyroscope_noise_density=factor * imu.gyroscope_noise_density,
+    )
+
+
+def scatter(errors: Floats) -> float:
+    """The standard deviation of the white part of whitened errors, or 1 if that is more."""
+    if len(errors) < 2:
+        return 1.0
+    return max(1.0, SIGMA_PER_MEDIAN * float(np.median(abs(np.diff(errors, axis=0)))) / 2**0.5)
+
+
+def fix_noise(fixes: Series) -> tuple[Floats, Floats]:
+    """Each fix's standard deviations, split into white noise and slow drift.
+
+    Receivers filter their output, so most of its error lasts for many fixes and does not average
+    out. The white part is no more than third differences show.
+    """
+    stated = np.sqrt(fixes.rows[:, PLACE_VARIANCE])
+    share: Any = 1.0
+    if len(fixes) > 3:
+        jitter = np.diff(fixes.rows[:, PLACE], 3, axis=0) / (np.sqrt(20) * stated[3:])
+        share = (SIGMA_PER_MEDIAN * np.median(abs(jitter), axis=0)).clip(_LEAST_WHITE_SHARE, 1)
+    return share * stated, np.sqrt(1 - share**2).clip(min=0.01) * stated
+
+
+def turn_fit(wheels: Floats, gyroscope: Floats, period: float) -> tuple[float, float]:
+    """The scale of the wheels' rate of turn, which skidding changes, and its noise in an interval.
+
+    Slip is far from white, so the noise is that of white noise with the same long-term effect.
+    """
+    varying = wheels - wheels.mean()
+    ridge = 1.0  # (rad/s)^2: without turns the scale stays 1
+    scale = (varying @ gyroscope + ridge) / (varying @ varying + ridge)
+    errors = gyroscope - scale * wheels
+    count = max(1, round(_SLIP_SECONDS / period))
+    lasting = uniform_filter1d(errors, count).std() * np.sqrt(count)
+    return float(scale), float(max(lasting, errors.std(), 0.01))

@@ -1,0 +1,177 @@
+"""Bags and EuRoC folders, real ones too, and the command."""
+
+import gzip
+import json
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import factree as ft
+from factree.cli.main import app
+from factree.fusion.bags import read_bag
+from tests.support.places import DATA, ROOT
+
+pytest.importorskip("rosbags")
+pymap3d = pytest.importorskip("pymap3d")
+
+from tests.fusion.drives import (  # noqa: E402
+    EPOCH,
+    ORIGIN,
+    Car,
+    kitti,
+    positions_at,
+    rms,
+    write_bag,
+)
+
+needs_data = pytest.mark.skipif(not DATA.exists(), reason=f"needs {DATA}; set FACTREE_DATA")
+
+
+def fuse(*arguments):
+    return CliRunner().invoke(app, ["fuse", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.mark.parametrize("name", ["drive.bag", "sqlite", "mcap"])
+def test_a_bag_with_transforms(tmp_path, name):
+    car = Car(0, imu_place=(1.5, -0.5, 0.8), antenna=(-1, 0.4, 2))
+    drive = car.drive(20, sigma=0.05)
+    drive.transforms = [
+        ("base_link", "roof", [0, 0, 1], [0, 0, 0, 1]),
+        ("roof", "gps", car.antenna - [0, 0, 1], [0, 0, 0, 1]),
+        ("base_link", "imu", car.imu_place, car.mounting.as_quat()),
+    ]
+    drive.fixes[5, 4] = -1
+    drive.imu[40, 0] = 0
+    bag = write_bag(tmp_path / name, drive)
+    result = fuse(bag, "-o", tmp_path / "path.tum", "--origin", *ORIGIN, "--json")
+    table = np.loadtxt(tmp_path / "path.tum")
+    assert rms(table[:, 1:4] - car.position(table[:, 0] - EPOCH)) < 0.1
+    report = json.loads(result.stdout)
+    assert report["sensors"]["gnss"]["left_out"] == {"no fix": 1}
+    assert report["sensors"]["imu"]["left_out"] == {"stray stamp": 1}
+    assert "Not read: /chatter." in report["notes"]
+    assert "antenna" not in report["estimated"]
+
+
+def test_topics_are_chosen_by_name(tmp_path):
+    bag = write_bag(tmp_path / "a.bag", Car(1).drive(5), topics=("/imu/raw", "/imu/data"))
+    with pytest.raises(ft.FormatError, match="several imu topics: /imu/data, /imu/raw"):
+        fuse(bag)
+    with pytest.raises(ft.FormatError, match="no gnss topic /odom"):
+        fuse(bag, "--imu", "imu/raw", "--gnss", "/odom")
+    text = fuse(bag, "--imu", "imu/raw", "--gnss", "none").stdout
+    assert "/imu/raw: used 250" in text
+    assert "Not read: /chatter, /fix, /imu/data." in text
+
+
+def test_odometry_without_a_twist(tmp_path):
+    drive = Car(2).drive(5)
+    drive.imu = drive.fixes = None
+    with_twist, without = (
+        ft.Fusion.from_log(write_bag(tmp_path / f"{twist}.bag", drive, twist=twist)).solve()
+        for twist in (True, False)
+    )
+    assert np.linalg.norm(with_twist.poses.translation[-1] - without.poses.translation[-1]) < 1
+
+
+def test_damaged_bags_are_refused(tmp_path):
+    drive = Car(3).drive(5)
+    bag = write_bag(tmp_path / "a.bag", drive)
+    bag.write_bytes(bag.read_bytes()[:50_000])
+    with pytest.raises(ft.FormatError, match="cut short"):
+        fuse(bag, "-o", tmp_path / "path.tum")
+    drive.imu[100:, 0] -= 50
+    with pytest.raises(ft.InvalidValueError, match="/imu: the stamps go back from 1700000001"):
+        fuse(write_bag(tmp_path / "b.bag", drive), "-o", tmp_path / "path.tum")
+    assert not (tmp_path / "path.tum").exists()
+
+
+def test_kalibr_overrides_the_noise(tmp_path):
+    file = tmp_path / "imu.yaml"
+    text = "imu0:\n  accelerometer_noise_density: 2e-2\n  gyroscope_noise_density: 0.003\n"
+    file.write_text(text)
+    with pytest.raises(ft.FormatError, match="no accelerometer_random_walk"):
+        ft.Fusion(kalibr=file)
+    file.write_text(text + "  accelerometer_random_walk: 1e-3\n  gyroscope_random_walk: 1e-5\n")
+    report = Car(4).drive(10).fusion(kalibr=file).solve().report
+    assert report["sensors"]["imu"]["noise_densities"] == [0.02, 0.003]
+
+
+@needs_data
+def test_euroc(tmp_path):
+    source = DATA / "imu/euroc_V1_02"
+    imu = tmp_path / "mav0/imu0"
+    tracker = tmp_path / "mav0/leica0"
+    imu.mkdir(parents=True)
+    tracker.mkdir()
+    shutil.copy(source / "imu0_sensor.yaml", imu / "sensor.yaml")
+    (imu / "data.csv").write_bytes(gzip.decompress((source / "imu0.csv.gz").read_bytes()))
+    truth = np.loadtxt(source / "groundtruth.csv.gz", delimiter=",")
+    np.savetxt(tracker / "data.csv", truth[::20, :4], delimiter=",", header="t", newline="\r\n")
+    path = ft.Fusion.from_log(tmp_path).solve()
+    inside = (path.times > truth[0, 0] / 1e9) & (path.times < truth[-1, 0] / 1e9)
+    expected = positions_at(path.times[inside], truth[:, 0] / 1e9, truth[:, 1:8])
+    assert rms(path.poses.translation[inside] - expected[:, :3]) < 0.05
+    nearest = truth[(truth[:, 0] / 1e9).searchsorted(path.times[inside])]
+    assert rms(path.poses.rotation[inside].local(ft.SO3.from_wxyz(nearest[:, 4:8]))) < 0.1
+    with (tracker / "data.csv").open("a") as file:
+        file.write("1403715599000000000,0.5")
+    with pytest.raises(ft.FormatError, match=r"data.csv:\d+: a row needs 4 values, found 2"):
+        ft.Fusion.from_log(tmp_path)
+
+
+@needs_data
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_kitti_is_as_good_as_the_example(tmp_path, seed):
+    example = runpy.run_path(ROOT / "examples/kitti.py")
+    tuned = example["load"](DATA)
+    drive, withheld = kitti(DATA, seed)
+    path = ft.Fusion.from_log(write_bag(tmp_path / "kitti.bag", drive), origin=ORIGIN).solve()
+    errors = positions_at(withheld[:, 0], path.times, path.poses.translation) - withheld[:, 1:]
+    assert rms(errors) < example["error"](tuned, example["batch"](tuned).translation)
+
+
+@needs_data
+@pytest.mark.slow
+def test_husky_bridges_outages_better_than_dead_reckoning():
+    log = read_bag(DATA / "logs/husky.bag", dict.fromkeys(["imu", "gnss", "odometry"])).series
+    imu, gnss, wheels = log["imu"], log["gnss"], log["odometry"]
+    seconds = gnss.times - gnss.times[0]
+    is_withheld = (seconds % 90 > 40) & (seconds % 90 < 70)
+    fusion = ft.Fusion.from_log(DATA / "logs/husky.bag", gnss="none", origin=gnss.rows[0, :3])
+    kept = gnss.rows[~is_withheld]
+    fusion.add_gnss(gnss.times[~is_withheld], kept[:, :3], sigma=np.sqrt(kept[:, 3:]))
+    path = fusion.solve()
+    fixes = np.transpose(pymap3d.geodetic2enu(*gnss.rows[:, :3].T, *gnss.rows[0, :3]))[:, :2]
+    errors = (positions_at(gnss.times, path.times, path.poses.translation)[:, :2] - fixes)[
+        is_withheld
+    ]
+    spreads = path.covariances[path.times.searchsorted(gnss.times[is_withheld]), :2, :2]
+    spreads = spreads + gnss.rows[is_withheld, 3:5, np.newaxis] * np.eye(2)
+    squares = np.einsum("ni,nij,nj->n", errors, np.linalg.inv(spreads), errors)
+    assert np.mean(squares < 9.2) > 0.9  # inside the 99% ellipse
+
+    # The IMU lies on its side, with y up. Each outage starts from the last fix and fused heading.
+    heading = np.cumsum(imu.rows[:, 4]) * imu.period()
+    steps = np.interp(imu.times, wheels.times, wheels.rows[:, 0]) * np.exp(1j * heading)
+    reckoned = np.interp(gnss.times, imu.times, np.cumsum(steps) * imu.period())
+    last = np.maximum.accumulate(np.where(is_withheld, 0, np.arange(len(fixes))))[is_withheld]
+    fused = path.poses.rotation.to_rpy()[path.times.searchsorted(gnss.times[last]), 2]
+    turn = np.exp(1j * (fused - np.interp(gnss.times[last], imu.times, heading)))
+    places = fixes @ [1, 1j]
+    misses = places[last] + turn * (reckoned[is_withheld] - reckoned[last]) - places[is_withheld]
+    assert rms(errors) < rms(abs(misses)[:, np.newaxis])
+
+
+@needs_data
+def test_jackal_fuses_without_gnss():
+    path = ft.Fusion.from_log(DATA / "logs/jackal.bag").solve()
+    wheels = read_bag(DATA / "logs/jackal.bag", dict.fromkeys(["imu", "gnss", "odometry"]))
+    driven = np.trapezoid(wheels.series["odometry"].rows[:, 0], wheels.series["odometry"].times)
+    length = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1).sum()
+    assert path.converged
+    assert length == pytest.approx(driven, rel=0.1)
