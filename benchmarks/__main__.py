@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks import (
     bundles,
+    certificates,
     consistency,
     discrete,
     features,
@@ -28,6 +29,7 @@ SUITES = {
     "others": lambda repeats: pose_graphs.run(pose_graphs.OTHERS, repeats),
     "noisy": lambda repeats: pose_graphs.run(pose_graphs.NOISY, repeats),
     "uncertainty": uncertainty.run,
+    "certificates": certificates.run,
     "verdicts": lambda _: verdicts.run(),
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),

@@ -203,3 +203,10 @@ def test_the_published_optima(name, published):
     proof = ft.certify(graph, ft.solve(graph))
     assert proof.is_global
     assert float(f"{proof.objective:.4g}") == float(f"{proof.lower_bound:.4g}") == published
+
+
+def test_the_report_shows_the_verdict(tmp_path):
+    pytest.importorskip("matplotlib")
+    graph = ring(ft.Graph())
+    ft.plot.report(tmp_path / "ring.html", graph, ft.solve(graph))
+    assert "in the basin of the global optimum" in (tmp_path / "ring.html").read_text("utf-8")

@@ -13,7 +13,13 @@ from factree.core.graph import Graph, read_values
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.core.variables import Keys
-from factree.errors import InvalidValueError, MissingValueError, within_memory
+from factree.errors import (
+    InvalidValueError,
+    MissingValueError,
+    NoiseError,
+    VariableTypeError,
+    within_memory,
+)
 from factree.geometry.spaces import Space
 from factree.nonlinear.components import connect
 from factree.runtime.arrays import Floats, Indices
@@ -135,3 +141,11 @@ def certify(graph: Graph, solution: Solution, *, staircase: bool = True) -> Cert
         best = _poses_of(space, proofs[-1].best)
         problem.values[numbers[1:]] = (anchor @ best[0].inverse() @ best[1:]).params
     return _summary(proofs, problem)
+
+
+def quick_certificate(graph: Graph, solution: Solution) -> Certificate | None:
+    """For a report: without the staircase, and None for a graph that `certify` does not take."""
+    try:
+        return certify(graph, solution, staircase=False)
+    except (VariableTypeError, InvalidValueError, NoiseError):
+        return None

@@ -7,6 +7,7 @@ import numpy as np
 
 import factree as ft
 from factree.batch.measurements import measurements
+from factree.certificate.certify import quick_certificate
 from factree.core.graph import counts
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
@@ -65,10 +66,7 @@ def _orderings(graph: ft.Graph) -> dict[str, dict[str, int] | None]:
 
 
 def _certificate(graph: ft.Graph, solution: ft.Solution) -> dict[str, Any] | None:
-    """None for a graph that `ft.certify` does not take."""
-    try:
-        proof = ft.certify(graph, solution, staircase=False)
-    except (ft.VariableTypeError, ft.InvalidValueError, ft.NoiseError):
+    if (proof := quick_certificate(graph, solution)) is None:
         return None
     names = "objective", "lower_bound", "is_global", "verdict"
     return {name: getattr(proof, name) for name in names}

@@ -13,6 +13,7 @@ import numpy as np
 from factree.batch.measurements import measurements
 from factree.batch.solution import Solution
 from factree.batch.verdict import NOT_UNIQUE
+from factree.certificate.certify import quick_certificate
 from factree.core.file_source import FileSource
 from factree.core.graph import Graph, counts
 from factree.core.problem import Problem
@@ -222,6 +223,16 @@ def _diagnosis(problem: Problem, examination: _Examination, view: _Map) -> Itera
         )
 
 
+def _optimality(graph: Graph, solution: Solution) -> Html:
+    try:
+        proof = quick_certificate(graph, solution)
+    except FactreeError as error:  # such as a graph that has grown since the solve
+        return page.section("Optimality", tag("p", f"It cannot be tested: {error}"))
+    if proof is None:
+        return Html()
+    return page.section("Optimality", tag("p", f"Under the chordal objective, {proof.verdict}."))
+
+
 def _sentence(text: str) -> str:
     return text if text.endswith((".", "?")) else f"{text}."
 
@@ -279,6 +290,8 @@ def graph_page(
 
     if problem.batches:
         body.append(page.section("Diagnosis", joined(_diagnosis(problem, examination, view))))
+    if solution is not None and not examination.obstacle:
+        body.append(_optimality(graph, solution))
     if problem.batches and not _unset(problem).any():
         judged = measurements(solution.problem, solution.values)[0] if solution else problem
         worst = worst_factors(judged.batches, problem.values, _MOST_LISTED)
