@@ -2,6 +2,7 @@
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -129,6 +130,20 @@ FUNCTIONS = {
         (8 * x).round(),
         np.divide(1, x, out=np.zeros_like(x), where=x > 0.4),
         np.any(x > 0.6) * x,
+    ),
+    "lists": lambda x: (
+        np.maximum(np.array([x[0], x[1]]), 0.4),
+        ft.where(np.asarray([x[0], x[1]], dtype=float) > 0.4, x[1:], 0),
+        np.clip(np.array([x[0], 1]), 0.35, 0.6),
+        np.sign([x[0], -x[1]]),
+        np.max([x[0], x[2]]),
+        np.linalg.inv(np.array([[2, x[0]], [x[1], 2]]))[0],
+        np.linalg.solve(np.diag([x[0], 2]), [1, x[1]]),
+        np.linalg.norm(np.array([x[0] - 0.3, x[1] - 0.5])),
+        np.concatenate([[x[0]], [1, x[1]]]),
+        np.vstack([x, x]).max(axis=0),
+        np.block([[np.eye(3), x[:, None]]])[1],
+        np.add.reduce(x),
     ),
     "in place": _in_place,
 }
@@ -271,6 +286,21 @@ def test_a_retraction_without_a_derivative_at_zero_is_named():
         ft.solve(graph)
 
 
+def test_numpy_is_unchanged_for_other_threads_and_after_a_failed_trace():
+    original = np.array
+    seen = []
+
+    def failing(x):
+        with ThreadPoolExecutor(1) as pool:
+            seen.append(pool.submit(lambda: np.array).result())
+        return math.sin(x[0])
+
+    with pytest.raises(ft.TraceError):
+        ft.factor(failing)(v[0], noise=UNIT)
+    assert seen[0] is original is np.array
+    assert type(np) is type(math)
+
+
 def _into_floats(x):
     result = np.zeros(1)
     result[0] = x[0]
@@ -293,6 +323,8 @@ def _into_floats(x):
         (lambda x: np.linalg.svd(np.outer(x, x)), r"np\.linalg\.svd.*cholesky"),
         (lambda x: x[np.argmax(x)], r"np\.argmax.*np\.max"),
         (lambda x: x[x.argmin()], r"np\.argmin.*np\.min"),
+        (lambda x: MATRIX[np.floor(x[0])], r"ft\.Grid"),
+        (lambda x: x[x > 0], r"ft\.where"),
         (lambda x: np.unique(x), r"np\.unique.*ft\.where"),
         (lambda x: np.linspace(x[0], x[1], retstep=True), r"np\.linspace.*retstep"),
     ],

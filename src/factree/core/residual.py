@@ -14,6 +14,7 @@ import numpy as np
 from factree.autodiff import expr
 from factree.autodiff.derivatives import Gradient, gradients, gradients_at_zero, substitute
 from factree.autodiff.expr import Expr, Tape, Term
+from factree.autodiff.interception import intercept_numpy
 from factree.autodiff.launch import Compiled, Port, compile_program
 from factree.autodiff.program import Program, first_output
 from factree.core.grid import GridSpace, TracedGrid
@@ -49,10 +50,17 @@ def flatten(value: Any, what: str) -> list[Term]:
 
 def call_traced(function: Callable[..., Any], arguments: Sequence[Any], what: str) -> Any:
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), intercept_numpy():
             return function(*arguments)
     except TraceError as error:
         raise TraceError(f"In {what}: {error}") from error
+    except IndexError as error:
+        if "valid indices" in str(error) or "used as indices" in str(error):  # NumPy's words
+            raise TraceError(
+                f"In {what}: An index must be an integer that is known while tracing. To look "
+                "up a traced position, use ft.Grid. In place of a mask, use ft.where."
+            ) from error
+        raise
     except (TypeError, ValueError) as error:
         if isinstance(error.__cause__, TraceError):  # NumPy wraps what a conversion raises
             raise TraceError(f"In {what}: {error.__cause__}") from error
