@@ -211,10 +211,59 @@ def test_misuse_is_named(tmp_path):
         ft.save(tmp_path / "graph.npz", cube_root(8.0))
 
 
-def test_the_smoother_refuses_it():
-    smoother = ft.Smoother()
-    smoother.set(NUMBER[0], 1.0)
-    smoother.add(fragile(NUMBER[0], 8.0, noise=UNIT))
-    with pytest.raises(ft.VariableTypeError, match="fragile has traced=False"):
+def test_a_fixed_lag_smoother_ends_as_with_its_traced_twin():
+    def run(kind):
+        random = np.random.default_rng(4)
+        points = 3 * random.normal(size=(5, 3))
+        poses = ft.SE3.exp(np.outer(range(12), [0.3, 0.1, 0, 0.02, 0, 0.1]))
+        smoother = ft.Smoother(lag_steps=4)
+        smoother.set(POINT[0:5], points + 0.1, permanent=True)
+        smoother.add(ft.prior(POSE[0], poses[0], noise=UNIT))
+        for k in range(12):
+            seen = random.normal(poses[k].inverse() @ points, 0.02)
+            smoother.set(POSE[k], poses[max(k - 1, 0)])
+            smoother.add(kind(POSE[k], POINT[0:5], seen, noise=ft.Noise.sigma(0.02)))
+            smoother.update()
+        return smoother[POSE[11]].params, smoother.covariance(POSE[11]), smoother.cost
+
+    wanted = run(TRACED)
+    for kind in (DIFFERENCED, GIVEN):
+        for ours, theirs in zip(run(kind), wanted, strict=True):
+            np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])
+def test_an_exception_at_any_call_leaves_the_smoother_as_it_was(failure):
+    calls_left = np.inf
+
+    @ft.factor(traced=False)
+    def cube(number: ft.Scalar, target: ft.Scalar):
+        nonlocal calls_left
+        calls_left -= 1
+        is_lasting = failure is ZeroDivisionError and calls_left < 0 and (target > 20).any()
+        if calls_left == 0 or is_lasting:
+            raise failure
+        return number**3 - target
+
+    def started():
+        smoother = ft.Smoother()
+        smoother.set(NUMBER[0], 1.9)
+        smoother.add(cube(NUMBER[0], [7.0, 9.0], noise=UNIT))
         smoother.update()
-    assert smoother.factor_count == 0
+        return smoother
+
+    def update(smoother, target):
+        smoother.add(cube(NUMBER[0], target, noise=UNIT))
+        smoother.update()
+        return smoother[NUMBER[0]], smoother.covariance(NUMBER[0]).item(), smoother.cost
+
+    wanted = update(started(), 8.1)
+    for count in range(1, 5):
+        smoother = started()
+        calls_left = count
+        with pytest.raises(failure) as caught:
+            update(smoother, 300.0)
+        calls_left = np.inf
+        assert caught.traceback[-1].name == "cube"
+        assert smoother.factor_count == 2
+        assert update(smoother, 8.1) == pytest.approx(wanted, rel=1e-12)

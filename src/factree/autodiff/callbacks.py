@@ -1,5 +1,10 @@
 """Python functions that stand in for generated code, and read and write the same table of ports."""
 
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,6 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.runtime.arrays import Floats
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_caught: dict[int, BaseException] = {}  # the first in each thread, since its last `raise_caught`
 
 
 def _array_at(
@@ -42,3 +50,53 @@ class Job:
     def write(self, port: int, values: Floats) -> None:
         array, rows = self._port(port, values.shape[1])
         array[rows] = values
+
+
+def _answer(
+    function: Callable[[int, int, int], None], cost_port: int, table: int, begin: int, end: int
+) -> None:
+    """No exception can pass through compiled code, so it is kept, and its rows get a cost of NaN.
+
+    The other rows are found by bisection and evaluated, since undoing an update needs them.
+    """
+    try:
+        function(table, begin, end)
+    except BaseException as error:
+        _caught.setdefault(threading.get_ident(), error)
+        middle = (begin + end) // 2
+        if not isinstance(error, Exception) and _caught[threading.get_ident()] is error:
+            _answer(function, cost_port, table, begin, end)  # Ctrl-C is no fault of the rows
+        elif middle > begin and isinstance(error, Exception):
+            _answer(function, cost_port, table, begin, middle)
+            _answer(function, cost_port, table, middle, end)
+        else:
+            Job(table, begin, end).write(cost_port, np.full((1, 1), np.nan))
+
+
+@functools.cache
+def _catch_on_entry() -> None:
+    """Ctrl-C during compiled code is raised before `_answer` reaches its `try`.
+
+    ctypes would print it and go on, with rows that nothing has written.
+    """
+    earlier = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        traceback = unraisable.exc_traceback
+        if traceback is not None and traceback.tb_frame.f_code is _answer.__code__:
+            _caught.setdefault(threading.get_ident(), unraisable.exc_value)
+        else:
+            earlier(unraisable)
+
+    sys.unraisablehook = hook
+
+
+def entry_point(function: Callable[[int, int, int], None], cost_port: int) -> Any:
+    """A C function. Whoever runs code that calls it must then call `raise_caught`."""
+    _catch_on_entry()
+    return _ENTRY(functools.partial(_answer, function, cost_port))
+
+
+def raise_caught() -> None:
+    if _caught and (error := _caught.pop(threading.get_ident(), None)):
+        raise error

@@ -1,5 +1,6 @@
 """Compiles programs for this machine and runs them on arrays."""
 
+import ctypes
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -9,9 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.autodiff import llvm
+from factree.autodiff import callbacks, llvm
 from factree.autodiff.program import Program
-from factree.errors import VariableTypeError
 from factree.runtime import host, native, thread_pool
 from factree.runtime.numba_internals import address_of_array
 
@@ -30,25 +30,17 @@ class Compiled:
     """Code of the form that `autodiff/llvm.py` describes."""
 
     def __init__(self, address: int, work: int) -> None:
-        self._address = address
+        self.address = address
         self.work = work  # vector operations for one group of LANES rows
-
-    @property
-    def address(self) -> int:
-        return self._address
 
 
 class InPython(Compiled):
     """A Python function of the same three arguments."""
 
-    def __init__(self, function: Callable[[int, int, int], None], name: str) -> None:
-        super().__init__(0, 0)
+    def __init__(self, function: Callable[[int, int, int], None], cost_port: int) -> None:
         self.function = function
-        self._name = name
-
-    @property
-    def address(self) -> int:
-        raise VariableTypeError(f"{self._name} has traced=False, which only ft.solve takes.")
+        self._entry = callbacks.entry_point(function, cost_port)
+        super().__init__(ctypes.cast(self._entry, ctypes.c_void_p).value or 0, 0)
 
 
 def compile_program(program: Program) -> Compiled:

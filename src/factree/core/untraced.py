@@ -296,4 +296,4 @@ class UntracedResidual(Residual):
         self, diagonal_noise: bool, loss: Any, output: Output, shifts: tuple[bool, ...]
     ) -> Compiled:
         evaluate = functools.partial(self._evaluate, diagonal_noise, loss, output, shifts)
-        return InPython(evaluate, self.name)
+        return InPython(evaluate, cost_port=len(self.spaces) + 3 + (output == "jacobian"))

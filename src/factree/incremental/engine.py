@@ -7,6 +7,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from factree.autodiff.callbacks import raise_caught
 from factree.incremental import queries, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
@@ -148,6 +149,7 @@ class Engine:
                 staging, memory, bool(expired or requested)
             )
             iterations = passes.run(relinearize, expired, requested)
+            raise_caught()
             self._remember(memory, staging, passes, reorders)
             gone = passes.departure.variables
             names = [staging.created.get(slot) or self.order[slot] for slot in gone]
@@ -164,6 +166,7 @@ class Engine:
                 store.forget_gauge(gauge)
                 self._examined_groups = -1
             staging.undo()
+            raise_caught()  # in the place of what its NaN has led to
             raise
         try:
             self._confirm(staging, memory, stamps, gone, released)

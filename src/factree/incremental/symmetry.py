@@ -36,7 +36,8 @@ FRAME_SIZE = Sim3.size + 3
 
 _TRANSLATION_SIZES: dict[Any, int] = {SE2: 2, SE3: 3, Sim3: 3, SO2: 0, SO3: 0, Unit3: 0}
 SAMPLES = 32
-_BLIND = 1e-9  # of the effect that a motion has through one variable alone
+# Of the effect that a motion has through one variable alone. Finite differences must pass.
+_BLIND = 1e-6
 _MOST_FAMILIES = 5  # without a role, in one kind of factor
 
 
