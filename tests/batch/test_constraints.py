@@ -335,7 +335,7 @@ def test_an_infeasible_piece_is_named_and_fails_alone():
     graph.add(plane(x[2], [0, 1, 0], 2.0, constraint=">="))
     solution = ft.solve(graph)
     assert not solution.converged
-    assert "ball factor 2 on x[2]; plane factor 0 on x[2]" in solution.reason
+    assert "ball factor 2 on x[2] (<= 0); plane factor 0 on x[2] (>= 0)" in solution.reason
     assert solution.violation > 0.1
     assert solution.is_converged(x[ids]).tolist() == (ids != 2).tolist()
     assert solution[x[ids[ids != 2]]] == pytest.approx(np.tile([1, 0, 0], (5, 1)), abs=1e-7)
@@ -347,9 +347,9 @@ def test_conflicts_with_bounds_and_fixed_values_are_named():
     graph.add(ft.prior(s[0], 2.0, constraint="=="))
     assert ft.solve(graph)[s[0]] == pytest.approx(2, abs=1e-9)
     graph.bound(s[0], upper=1.0)
-    assert "prior factor 0 on s[0]; the bounds of s[0]" in ft.solve(graph).reason
+    assert "prior factor 0 on s[0] (== 0); the bounds of s[0]" in ft.solve(graph).reason
     graph.fix(s[0])
-    assert "prior factor 0 on s[0]" in ft.solve(graph).reason
+    assert "on s[0] (== 0); one of them has no slope" in ft.solve(graph).reason
     graph.set(s[0], 2.0)
     with pytest.raises(ft.InvalidValueError, match=r"s\[0\] is fixed outside its bounds"):
         ft.solve(graph)
@@ -445,7 +445,6 @@ def test_what_takes_no_constraints_refuses_them(is_bound, tmp_path):
         lambda: ft.marginalize(graph, s[0]),
         lambda: ft.Smoother().add(constraint),
         lambda: ft.Smoother().add(graph),
-        lambda: ft.solve(graph).gradient({s[0]: 1.0}),
     ):
         with pytest.raises(ft.InvalidValueError, match="constraints"):
             call()

@@ -82,7 +82,10 @@ def _conflict(method: AugmentedLagrangian) -> str:
         for batch, rows in zip(problem.batches, penalty.rows, strict=True)
         for row in np.flatnonzero(is_conflicting[rows].reshape(batch.count, -1).any(axis=1))
     ]
-    names = [batch.describe(int(row)) for batch, row in found[:_MOST_NAMED]]
+    names = [
+        f"{batch.describe(int(row))} ({batch.form.constraint} 0)"
+        for batch, row in found[:_MOST_NAMED]
+    ]
     if len(found) > _MOST_NAMED:
         names.append(f"{len(found) - _MOST_NAMED:,} more")
     push = penalty.gradient(penalty.shifted * is_conflicting)
@@ -91,6 +94,8 @@ def _conflict(method: AugmentedLagrangian) -> str:
     if is_pushed.any():
         variables = solver.state.sum_by_variable(is_pushed.astype(np.float64)) > 0
         names.append(f"the bounds of {problem.name_variables(variables)}")
+    if (is_conflicting & (penalty.row_squares(np.ones(solver.unknown_count)) == 0)).any():
+        names.append("one of them has no slope here, so free its variables or start elsewhere")
     return "; ".join(names)
 
 

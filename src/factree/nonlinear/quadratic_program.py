@@ -13,10 +13,10 @@ from factree.core.bounds import Bounds
 from factree.nonlinear.penalty import Penalty
 from factree.runtime.arrays import Floats, Mask
 
-_MOST_GUESSES = 5
+_MOST_GUESSES = 3
 _MOST_INTERIOR_STEPS = 50
 _TO_BOUNDARY = 0.995
-_GAP = 1e-5  # of the decrease
+_GAP = 1e-7  # of the decrease; a wider one misjudges the active set, and costs more in the end
 _LEAST_GAP = 1e-18  # of the cost
 
 
