@@ -15,7 +15,7 @@ TRIAL_ITERATIONS = 50  # by when the cost shows which minimum a descent is headi
 
 @dataclass
 class StartContext:
-    """What the starts know of the problem. A start may overwrite the solver's factor."""
+    """What the starts know of the problem. A start may overwrite the solver's factorisation."""
 
     solver: SparseSolver
     chains: list[Chains]

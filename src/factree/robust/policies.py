@@ -21,7 +21,7 @@ class Policy(NamedTuple):
     find_inliers: Callable[[Estimate], Mask]
     """From the estimate's values, which it leaves near the fit of the inliers."""
     refine: Callable[[Estimate, Mask], Mask] = lambda _estimate, inliers: inliers
-    """A search that is too slow for a mere start, or for a policy that another may yet beat."""
+    """A slower local search that improves the inliers. It runs once, on the final ones."""
 
 
 POLICIES = {
