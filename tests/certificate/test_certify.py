@@ -210,3 +210,16 @@ def test_the_report_shows_the_verdict(tmp_path):
     graph = ring(ft.Graph())
     ft.plot.report(tmp_path / "ring.html", graph, ft.solve(graph))
     assert "in the basin of the global optimum" in (tmp_path / "ring.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("sigma", [1e-6, 1e-9, 1e-11])
+def test_a_rigid_link_does_not_certify_a_twisted_ring(sigma):
+    x = ft.Variables("x", ft.SE2)
+    ring = np.arange(20)
+    graph = ft.Graph()
+    graph.add(ft.between(x[ring], x[(ring + 1) % 20], [0.3, 0.05, 0.32], noise=ft.Noise.sigma(0.1)))
+    graph.add(ft.between(x[0], x[20], [0.1, 0, 0], noise=ft.Noise.sigma(sigma)))
+    graph.set(x[ring], np.outer(ring, [0, 0, -0.32]))
+    graph.set(x[20], [0.1, 0, 0])
+    graph.fix(x[0])
+    assert not ft.certify(graph, ft.solve(graph, initialize=False)).is_global

@@ -75,3 +75,14 @@ def test_the_command_writes_the_last_estimates(tmp_path):
     assert run("replay", EXAMPLE, "-o", tmp_path / "live.g2o").returncode == 0
     written = ft.solve(ft.read(tmp_path / "live.g2o"))
     assert written.initial_cost == pytest.approx(ft.solve(ft.read(EXAMPLE)).cost, rel=1e-3)
+
+
+def test_what_a_graph_has_fixed_takes_its_value():
+    smoother = drive(ft.Smoother(), 0, 2)
+    graph = ft.Graph()
+    graph.set(x[0:2], [[9, 9, 0], [1.1, 0.1, 0.2]])
+    graph.fix(x[1])
+    smoother.add(graph)
+    smoother.update()
+    close(smoother[x[1]].params, [1.1, 0.1, 0.2])
+    close(smoother[x[0]].params, 0, 0.2)

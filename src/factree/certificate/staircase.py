@@ -16,6 +16,7 @@ from factree.runtime.arrays import Floats
 
 RELATIVE_GAP = 1e-5
 _ROUNDING_GAP = 1e-14  # of the sum of the weights, for a graph with no noise
+_MOST_GAP = 1e-2  # of the objective and the least weight of a rotation
 _MOST_EXTRA_RANKS = 6
 _STEP_LENGTHS = 2.0 ** np.arange(2, -12, -1)
 
@@ -85,6 +86,10 @@ def prove(edges: Edges, start: Floats, threads: int, *, may_climb: bool) -> Proo
             is_solved = passes(best, value)
         is_solved = is_solved or passes(blocks, edges.objective(blocks))
     lower_bound = min(lower_bound, best_objective)
-    return Proof(
-        objective, best_objective, best, lower_bound, allowed_gap(best_objective), is_solved
-    )
+    gap = allowed_gap(best_objective)
+    # One very stiff edge makes the rounding so large that it would cover any local minimum.
+    least_weight = float(edges.roots[:, 0].min()) ** 2
+    if gap > _MOST_GAP * (best_objective + least_weight):
+        gap = RELATIVE_GAP * best_objective
+        is_solved = False
+    return Proof(objective, best_objective, best, lower_bound, gap, is_solved)

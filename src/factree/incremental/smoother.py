@@ -226,11 +226,15 @@ class Smoother:
         for family in problem.families.values():
             keys = Keys(family.table.family, family.table.ids[: family.count])
             flags = problem.flags[family.variables]
-            is_new = np.array([key not in self for key in keys], np.bool_) & (
-                flags & HAS_VALUE != 0
+            has_value = flags & HAS_VALUE != 0
+            values = family.rows_in(problem.values)
+            is_new = np.array([key not in self for key in keys], np.bool_) & has_value
+            is_moved = problem.pinned()[family.variables] & has_value & ~is_new
+            if is_moved.any():
+                self.set(keys[is_moved], family.space.from_rows(values[is_moved]))
+            self.set(
+                keys[is_new], family.space.from_rows(values[is_new]), time=time, permanent=permanent
             )
-            values = family.space.from_rows(family.rows_in(problem.values)[is_new])
-            self.set(keys[is_new], values, time=time, permanent=permanent)
             self.fix(keys[flags & FIXED != 0])
             for component, is_held in enumerate(() if family.held is None else family.held.T):
                 self.fix(keys[is_held], [component])
@@ -250,8 +254,8 @@ class Smoother:
         """Add factors. Their variables must be set by the time of the update.
 
         A factor on a variable that has left is refused at once, and the other changes stand.
-        A whole graph brings its new variables, stamped as `set` does, and what it has fixed. It
-        gives a handle for each of its `factors`.
+        A whole graph brings its new variables, stamped as `set` does, and what it has fixed, at
+        its own values. It gives a handle for each of its `factors`.
         """
         if isinstance(factors, Graph):
             before = self.changes.copy()
