@@ -83,6 +83,16 @@ def test_a_run_of_false_fixes_is_rejected():
     assert car.error(path) < 0.4
 
 
+def test_far_fixes_from_a_cold_start_are_rejected():
+    car = Car(1)
+    drive = car.drive()
+    false = [0, 1, 2, 3, 4, len(drive.fixes) - 1]
+    drive.fixes[false, 1] += 5e4
+    path = drive.fusion().solve()
+    assert path.report["sensors"]["gnss"]["rejected"] == drive.fixes[false, 0].tolist()
+    assert car.error(path) < 0.4
+
+
 def test_an_imu_worse_than_it_looks_does_not_cost_true_fixes():
     car = Car(6)
     drive = car.drive(sigma=0.05)

@@ -102,7 +102,7 @@ class Model:
             self.fix_sigma = self.white_sigma
             self.noise_scale = 1.0
             self.assumed_delay = 0.0
-            self.is_false = np.zeros(len(sensors.fixes), np.bool_)
+            self.is_false = start.are_astray(sensors.fixes)
         self._start()
 
     def _set(self, keys: Keys, value: Any) -> None:
@@ -140,7 +140,7 @@ class Model:
         )
 
     def _start(self) -> None:
-        fixes = self.sensors.fixes
+        fixes = self.sensors.fixes and self.sensors.fixes.without(self.is_false, "astray")
         attitudes, bias, motions = start.levelled_attitudes(self._preintegrate, self.period)
         path = np.zeros((len(self.times), 3))
         if self.sensors.odometry:

@@ -12,13 +12,15 @@ from scipy.ndimage import gaussian_filter1d, median_filter
 from factree.fusion.series import PLACE, Series, interpolated
 from factree.geometry.rotation import SO3
 from factree.imu.preintegration import Preintegration
-from factree.runtime.arrays import Floats
+from factree.runtime.arrays import Floats, Mask
 
 UP = np.array([0.0, 0.0, 1.0])
 _LEVELLING_SECONDS = 5.0  # over which a vehicle's own acceleration averages out
 _LEVELLING_PASSES = 3
 _HEADING_SECONDS = 60.0  # over which the heading error of a gyroscope stays linear
 _BASELINE_SECONDS = 2.0  # between fixes that are differenced, so that motion outweighs noise
+_NEIGHBOURS = 41  # fixes, of which most must be true
+_NEAR = 100.0  # m, within which the solve itself copes with false fixes
 _GYROSCOPE_BIAS = 0.05  # rad/s
 
 
@@ -122,6 +124,15 @@ def heading_corrections(times: Floats, path: Floats, fixes: Series, order: int) 
     matches *= np.exp(-1j * steady)
     local = gaussian_filter1d(matches, _HEADING_SECONDS / period, mode="constant")
     return _about_z(steady + np.angle(local + 0.01 * matches.mean()))
+
+
+def are_astray(fixes: Series) -> Mask:
+    """Fixes far beyond the reach of their neighbours, as a receiver gives on a cold start."""
+    places = fixes.rows[:, PLACE]
+    usual = median_filter(places, (min(_NEIGHBOURS, len(places)), 1), mode="mirror")
+    reach = _NEIGHBOURS * np.median(np.linalg.norm(np.diff(places, axis=0), axis=1))
+    is_astray: Mask = np.linalg.norm(places - usual, axis=1) > reach + _NEAR
+    return is_astray if (~is_astray).sum() > 2 else np.zeros_like(is_astray)
 
 
 def path_through(times: Floats, fixes: Series, reckoned: Floats) -> Floats:
