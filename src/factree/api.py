@@ -171,7 +171,7 @@ def read(
     repair_information: bool = False,
     comm: Any = None,
 ) -> Graph:
-    """Read a COLMAP folder, or a g2o, TORO, iSAM, PyFactorGraph, BAL or Bundler file.
+    """Read a COLMAP folder, or a g2o, TORO, iSAM, PyFactorGraph, Open3D, BAL or Bundler file.
 
     A file whose name ends in .gz, .bz2 or .xz is decompressed.
     Its families are `graph.variables["pose"]`, `["point"]` and `["camera"]`, as far as it has them.

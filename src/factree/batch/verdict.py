@@ -20,7 +20,7 @@ from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import (
     BLOCKED,
     CONVERGED,
-    EXHAUSTED,
+    CONVERGED_BY_TRIAL,
     Descent,
     Outcome,
     out_of_iterations,
@@ -201,7 +201,7 @@ def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
         outcome = descend_piecewise(search, descent, options, limit)
     else:
         outcome = search.descend(descent, limit)
-    is_in_doubt = outcome == EXHAUSTED or not outcome.converged
+    is_in_doubt = outcome == CONVERGED_BY_TRIAL or not outcome.converged
     if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
         outcome = _retry_with_free_gauge(search, descent, outcome, limit)
     if pieces.count > 1 and (outcome.converged or descent.iterations_left(limit) == 0 < limit):

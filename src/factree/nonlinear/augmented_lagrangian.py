@@ -9,7 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.nonlinear.bounded_solver import BoundedSolver
-from factree.nonlinear.minimizer import EXHAUSTED, STOPPED, Descent, Outcome, out_of_iterations
+from factree.nonlinear.minimizer import (
+    CONVERGED_BY_TRIAL,
+    STOPPED,
+    Descent,
+    Outcome,
+    out_of_iterations,
+)
 from factree.runtime.arrays import Floats, Mask
 
 OPTIMAL = Outcome(True, "the constraints hold, and no step that keeps them can lower the cost")
@@ -141,7 +147,9 @@ class AugmentedLagrangian:
             outcome = descent.run(solver, end)
             cost = solver.linearize()
             if outcome.converged:
-                is_stationary = outcome != EXHAUSTED or self._is_stationary(final.tolerance, cost)
+                is_stationary = outcome != CONVERGED_BY_TRIAL or self._is_stationary(
+                    final.tolerance, cost
+                )
                 self._update_multipliers(descent.criterion.most(cost))
                 is_met = not self.is_unmet().any()
                 if is_met and is_stationary and tolerance <= final.tolerance:

@@ -38,7 +38,9 @@ class Outcome(NamedTuple):
 
 
 CONVERGED = Outcome(True, "no step can lower the cost by more than the tolerance")
-EXHAUSTED = Outcome(True, "no step that was tried, long or short, gains more than the tolerance")
+CONVERGED_BY_TRIAL = Outcome(
+    True, "no step that was tried, long or short, gains more than the tolerance"
+)
 _ROUNDED = Outcome(True, "what is left to gain is rounding error")
 STOPPED = Outcome(False, "the callback stopped it")
 BLOCKED = Outcome(False, "every step that would lower the cost makes a residual NaN")
@@ -284,7 +286,7 @@ class Descent:
                     return BLOCKED
                 solver.state.retract(step.vector)
                 self._accept_or_revert(solver, step, solver.state.cost(), is_trusted=is_trusted)
-                return CONVERGED if is_converged else EXHAUSTED
+                return CONVERGED if is_converged else CONVERGED_BY_TRIAL
 
             cost = self._try(solver, strategy, step, not is_small)
             accepted = self._accept_or_revert(solver, step, cost, is_trusted=is_trusted)
