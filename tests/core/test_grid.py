@@ -259,3 +259,21 @@ def test_misuse_is_named():
         sample(x[0], [grid, grid], noise=UNIT)
     with pytest.raises(ft.TraceError, match="must be an argument"):
         ft.factor(lambda point: grid(point[:2]))(x[0], noise=UNIT)
+
+
+@pytest.mark.parametrize(("origin", "spacing"), [(0, 0.1), (0.7, -0.1), (1.7e9, 0.1), (-5e6, 0.3)])
+def test_the_last_node_is_inside_despite_rounding(origin, spacing):
+    @ft.factor
+    def level(place: ft.Scalar, table: ft.Grid):
+        return table(place) - 1.5
+
+    place = ft.Variables("place", ft.Scalar)[0]
+    for last in range(3, 9):
+        table = ft.Grid(np.arange(last + 1.0), origin, spacing, order=1)
+        node = origin + spacing * last
+        assert table.contains([origin, node]).all()
+        assert not table.contains([origin - 1e-4 * spacing, node + 1e-4 * spacing]).any()
+        graph = ft.Graph()
+        graph.set(place, node)
+        graph.add(level(place, table, noise=UNIT))
+        assert ft.solve(graph)[place] - origin == pytest.approx(1.5 * spacing, rel=1e-3)

@@ -17,6 +17,7 @@ from factree.geometry.spaces import MOST_COMPONENTS, Space
 
 _MOST_AXES = 3
 _MOST_CHANNELS = MOST_COMPONENTS
+_EPSILON = float(np.finfo(np.float64).eps)
 
 
 def _blend(samples: Sequence[Any], fraction: Any) -> Any:
@@ -54,20 +55,32 @@ class _Interpolant:
         axes = zip(parts, self._origins, self._spacings, strict=True)
         return [(part - origin) / spacing for part, origin, spacing in axes]
 
+    def _margins(self) -> list[Any]:
+        """In cells, how far outside rounding can put a node at `origin + spacing * index`."""
+        axes = zip(self._origins, self._spacings, self._last_indices, strict=True)
+        return [_EPSILON * (abs(origin / spacing) + 4 * last) for origin, spacing, last in axes]
+
     def _contains(self, point: Any) -> Any:
-        axes = zip(self._coordinates(point), self._last_indices, strict=True)
-        return functools.reduce(np.logical_and, [(u >= 0) & (u <= last) for u, last in axes])
+        axes = zip(self._coordinates(point), self._last_indices, self._margins(), strict=True)
+        return functools.reduce(
+            np.logical_and, [(u >= -margin) & (u <= last + margin) for u, last, margin in axes]
+        )
 
     def _interpolate(self, point: Any, load: Callable[[Any, int], Any]) -> list[Any]:
         """For each channel. `load` takes a sample's place and a channel."""
         offsets = []
         fractions = []
-        for u, last, stride in zip(
-            self._coordinates(point), self._last_indices, self._strides, strict=True
+        for u, last, margin, stride in zip(
+            self._coordinates(point),
+            self._last_indices,
+            self._margins(),
+            self._strides,
+            strict=True,
         ):
             # NaN fails each comparison: it falls in the first cell, and stays in the fraction.
             cell = np.floor(np.where(u > 0, np.where(u < last, u, last - 1), 0.0))
-            fractions.append(np.where(u < 0, 0.0, np.where(u > last, last, u)) - cell)
+            clamped = np.where(u < -margin, 0.0, np.where(u > last + margin, last, u))
+            fractions.append(clamped - cell)
             taps = [cell, cell + 1]
             if self._order == 3:
                 before = np.where(cell > 0, cell - 1, 0.0)
