@@ -84,6 +84,8 @@ def test_it_solves_as_its_traced_twin_does(kind, place, solver):
         (lambda x: np.exp(1e-9 * x), lambda x: 1e-9, 0.0, 0.01),
         (lambda x: np.sin(50 * (x - 1.7e9) + 1), lambda x: 50 * np.cos(1), 1.7e9, 0.01),
         (lambda x: 1e-9 * np.sin(1e6 * x), lambda x: 1e-3 * np.cos(1), 1e-6, 1.0),
+        (lambda x: np.clip(x, 1, 2), lambda x: 0, 0.0, 1.0),  # flat, not lost in rounding
+        (lambda x: 0.3 * x - 5.1e8, lambda x: 0.3, 1.7e9, 0.01),
         (lambda x: np.where(x < 0, np.nan, 3 * x), lambda x: 3, 0.0, 1.0),
     ],
 )
@@ -94,6 +96,35 @@ def test_steps_find_the_scale(function, slope, x, sigma):
 
     found = differences(moved, np.array([[x]]), np.array([[1 / sigma]]))
     assert found.slopes.item() == pytest.approx(slope(x), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("hertz", [0.01, 1, 10, 20, 50, 60, 64, 250])
+def test_steps_do_not_span_periods_at_a_timestamp(hertz):
+    rate = 2 * np.pi * hertz
+    phases = np.linspace(0, 2 * np.pi, 201)[:, np.newaxis] + 1e-3
+    now = 1.7e9 + 0.3
+
+    def moved(rows, _directions, steps):
+        return np.sin(rate * (now + steps - now)[:, np.newaxis] + phases[rows])
+
+    found = differences(moved, np.full_like(phases, now), np.full_like(phases, 100))
+    np.testing.assert_allclose(found.slopes[..., 0] / rate, np.cos(phases), atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("start", "gain", "answer"), [(0, 1, 1e11), (0, 1, 1e20), (0, 1e-15, 1e15), (1, 1, 1e15)]
+)
+def test_it_leaves_a_start_where_steps_are_lost_in_rounding(start, gain, answer):
+    @ft.factor(traced=False)
+    def scaled(number: ft.Scalar, target: ft.Scalar):
+        return gain * number - target
+
+    graph = ft.Graph()
+    graph.set(NUMBER[0], start)
+    graph.add(scaled(NUMBER[0], gain * answer, noise=ft.Noise.sigma(gain * answer / 100)))
+    solution = ft.solve(graph)
+    assert solution[NUMBER[0]] == pytest.approx(answer)
+    assert solution.covariance(NUMBER[0]).item() == pytest.approx((answer / 100) ** 2, rel=1e-4)
 
 
 TIMES = np.linspace(0.5, 8, 12)

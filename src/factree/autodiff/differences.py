@@ -1,8 +1,9 @@
 """Central differences, with steps that adapt to the scale of each function and direction.
 
 The size of a number says little about its scale: 5e6 may be a pressure, or a map coordinate. So the
-first step is a guess, and the second difference judges it. That grows with the step by curvature,
-and stays as the step shrinks by noise.
+first step is a short guess, and the second difference judges it. That grows with the step by
+curvature, and stays as the step shrinks by noise. It cannot see a step that spans whole periods, so
+a longer step must also confirm the slope of the shorter.
 """
 
 from collections.abc import Callable
@@ -19,7 +20,10 @@ Moved: TypeAlias = Callable[[Places, Places, Floats], Floats]
 
 _EPSILON = np.finfo(np.float64).eps
 _RELATIVE_STEP = 2.0**-17  # about the cube root of epsilon, which suits a scale of one
-_LEAST_RELATIVE_STEP = 2.0**-32
+_LARGEST_SCALE = 16.0  # for a first step: a larger number may be an offset, as a timestamp is
+_LEAST_RELATIVE_STEP = 2.0**-44
+_LONGEST_STEP = 2.0**63  # from zero, which says nothing of its scale
+_LEAP = 2.0**20  # from a step that changes nothing
 _RATIO = 32.0  # between the steps that are tried
 _MOST_TRIES = 8
 _TOLERANCE = 1e-4  # of the second difference over the first; curvature costs only its square
@@ -75,16 +79,22 @@ def _estimates(steps: Floats, centre: Floats, sides: Floats, weights: Floats) ->
 def _first_steps(sizes: Floats) -> Floats:
     """Powers of two, which add to a number without rounding."""
     scales = np.where(sizes > _EPSILON**2, np.minimum(sizes, np.sqrt(sizes)), 1.0)
+    scales = np.minimum(scales, _LARGEST_SCALE)
     steps = np.maximum(_RELATIVE_STEP * scales, _LEAST_RELATIVE_STEP * sizes)
     rounded: Floats = np.exp2(np.rint(np.log2(steps)))
     return rounded
 
 
-def _shrink(best: _Estimates, estimate: Callable[[Places, Floats], _Estimates]) -> None:
-    def is_curved(own: _Estimates) -> Mask:
-        return (own.doubt > _TOLERANCE) & ~(own.bend <= _TOLERANCE * _FAINT)
+def _shrink(
+    best: _Estimates, estimate: Callable[[Places, Floats], _Estimates], least: Floats, noise: Floats
+) -> None:
+    """No step goes below `least`. A second difference within `noise` shows no curvature."""
 
-    places = np.flatnonzero(is_curved(best))
+    def is_curved(own: _Estimates, places: Places | slice) -> Mask:
+        is_flat = own.bend <= np.maximum(_TOLERANCE * _FAINT, noise[places])
+        return (own.doubt > _TOLERANCE) & ~is_flat & (own.steps / _RATIO >= least[places])
+
+    places = np.flatnonzero(is_curved(best, slice(None)))
     steps = best.steps[places]
     for _ in range(_MOST_TRIES):
         if not len(places):
@@ -93,23 +103,44 @@ def _shrink(best: _Estimates, estimate: Callable[[Places, Floats], _Estimates]) 
         doubt = best.doubt[places]
         is_better = (trial.doubt < doubt) & (trial.change > 0)
         best.put(places[is_better], trial.take(is_better))
-        goes_on = is_curved(trial) & (is_better | (doubt > _ROUGH))
+        goes_on = is_curved(trial, places) & (is_better | (doubt > _ROUGH))
         places = places[goes_on]
         steps = trial.steps[goes_on]
 
 
+def _confirms(longer: _Estimates, shorter: _Estimates) -> Mask:
+    """Whether rounding or noise explains how the slopes differ. If not, the step spans features."""
+    gap = abs(longer.change * shorter.steps / longer.steps - shorter.change)
+    is_smoother = longer.bend * shorter.change < shorter.bend * longer.change
+    was_noise = is_smoother & (longer.change > shorter.change) & (shorter.change > 0)
+    return (gap <= 2 * shorter.rounding) | was_noise
+
+
 def _grow(
-    best: _Estimates, estimate: Callable[[Places, Floats], _Estimates], usual: Floats, may: Mask
+    best: _Estimates,
+    estimate: Callable[[Places, Floats], _Estimates],
+    usual: Floats,
+    longest: Floats,
+    may: Mask,
 ) -> None:
-    """`usual` is the step for a scale of one, or of the number's own size if that is larger."""
-    for _ in range(_MOST_TRIES):
+    """`usual` is the step for a scale of one, or of the number's own size if that is larger.
+
+    A step that changes nothing may be lost in the rounding of the values, and grows to `longest`.
+    """
+    for _ in range(2 * _MOST_TRIES):
         is_faint = (best.change < _FAINT) & (best.steps < usual)
         is_noisy = (best.doubt > _TOLERANCE) & (best.change > 0)
-        if not len(places := np.flatnonzero(may & (is_faint | is_noisy))):
+        is_lost = (best.change + best.bend == 0) & (best.rounding > 0) & (best.steps < longest)
+        if not len(places := np.flatnonzero(may & (is_faint | is_noisy | is_lost))):
             return
         old = best.take(places)
-        trial = estimate(places, np.where(old.change > 0, old.steps * _RATIO, usual[places]))
-        may[places] = is_better = trial.doubt < np.maximum(old.doubt, _TOLERANCE)
+        leaps = np.where(is_faint, usual, np.minimum(best.steps * _LEAP, longest))[places]
+        trial = estimate(places, np.where(old.change > 0, old.steps * _RATIO, leaps))
+        is_better = trial.doubt < np.maximum(old.doubt, _TOLERANCE)
+        is_better &= is_faint[places] | _confirms(trial, old)
+        # A change of a few roundings is doubtful, but more than none.
+        is_better |= is_lost[places] & (trial.change + trial.bend <= _RATIO**2 * trial.rounding)
+        may[places] = is_better
         best.put(places[is_better], trial.take(is_better))
 
 
@@ -128,7 +159,12 @@ def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
         found = _estimates(steps, values[own], sides, weights[own])
         return found._replace(rounding=found.rounding + inherited[own])
 
-    inherited = np.zeros(count)  # from the rounding of each function's arguments
+    def argument_rounding(changes: Floats) -> Floats:
+        slopes = np.nan_to_num(changes / best.steps).reshape(count, width)
+        rounding: Floats = _EPSILON * (slopes * sizes).sum(axis=1)
+        return rounding
+
+    inherited = np.zeros(count)  # from the rounding of each function's arguments and values
     first = _first_steps(sizes.ravel())
     found = moved(
         np.concatenate([np.arange(count), functions, functions]),
@@ -139,11 +175,14 @@ def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
     with np.errstate(all="ignore"):
         best = _estimates(first.copy(), values[functions], found[count:], weights[functions])
         if np.isfinite(values).all():
-            _shrink(best, estimate)
-            slopes = np.nan_to_num(best.change / best.steps).reshape(count, width)
-            inherited += _EPSILON * (slopes * sizes).sum(axis=1)
+            noise = 4 * argument_rounding(np.where(best.doubt < _ROUGH, best.change, 0.0))
+            _shrink(best, estimate, _EPSILON * sizes.ravel(), noise[functions])
+            inherited += argument_rounding(best.change)
+            inherited += _EPSILON * (weights * abs(values)).max(axis=1)
             best.rounding[:] += inherited[functions]
             usual = _RELATIVE_STEP * np.maximum(sizes.ravel(), 1.0)
-            _grow(best, estimate, usual, best.steps == first)
+            longest = _RELATIVE_STEP * abs(values).max(axis=1)[functions]
+            longest[sizes.ravel() == 0] = _LONGEST_STEP
+            _grow(best, estimate, usual, longest, best.steps == first)
         uncertainties = ((best.bend + best.rounding) / best.steps).reshape(count, width)
     return Differences(values, best.slopes.reshape(count, width, -1).mT, uncertainties)
