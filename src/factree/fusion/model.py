@@ -369,7 +369,7 @@ class Model:
     def _follow_delay(self, solution: Solution) -> bool:
         """Moves the fixes to other states if their delay is clearly not what was assumed."""
         step = abs(solution[FIX_DELAY] - self.assumed_delay)
-        if step < self.period / 2 or step**2 < 9 * solution.joint_covariance(FIX_DELAY).item():
+        if step < self.period / 2 or step**2 < 9 * solution.covariance(FIX_DELAY).item():
             return False
         self.assumed_delay = solution[FIX_DELAY]
         return True

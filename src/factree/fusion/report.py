@@ -61,6 +61,6 @@ def estimates(fitted: model.Model, solution: Solution) -> dict[str, Any]:
     found = {}
     for name, key in unknowns.items():
         value = solution[key].inverse().to_rpy() if name == "imu_rpy" else solution[key]
-        sigma = np.sqrt(np.diagonal(solution.joint_covariance(key))).squeeze()
+        sigma = np.sqrt(np.diagonal(solution.covariance(key))).squeeze()
         found[name] = {"value": np.asarray(value).tolist(), "sigma": sigma.tolist()}
     return found

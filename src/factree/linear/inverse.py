@@ -88,6 +88,11 @@ def _invert_block(storage: Floats, front: Front, square: _Square, block: int) ->
                     tile, work, square.block_inverse + k, square.multipliers
                 )
         _store_both_triangles(square, tile, strip, block)
+    # Rounding leaves the diagonal tile unsymmetric, which grows exponentially along a chain.
+    at = _tile(square, block, block)
+    for row in range(count):
+        for column in range(row):
+            work[at + row * LANES + column] = work[at + column * LANES + row]
 
 
 @inline
