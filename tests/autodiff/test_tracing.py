@@ -325,6 +325,7 @@ def _into_floats(x):
         (lambda x: x[x.argmin()], r"np\.argmin.*np\.min"),
         (lambda x: MATRIX[np.floor(x[0])], r"ft\.Grid"),
         (lambda x: x[x > 0], r"ft\.where"),
+        (lambda x: abs(x[0] + 1j * x[1]), "real"),
         (lambda x: np.unique(x), r"np\.unique.*ft\.where"),
         (lambda x: np.linspace(x[0], x[1], retstep=True), r"np\.linspace.*retstep"),
     ],

@@ -102,3 +102,19 @@ def test_helpers_on_large_fronts_change_no_bit(monkeypatch):
     assert smoother.engine.store.views()[1].task_queue[thread_pool.BATCH_SIZE] > 1
     assert np.array_equal(*found)
     np.testing.assert_allclose(found[0], ft.solve(smoother.graph())[wide[0:150]], atol=0.05)
+
+
+def test_a_camera_is_not_moved_with_its_pose():
+    pose = ft.Variables("pose", ft.SE3)[0]
+    camera = ft.Variables("camera", ft.PinholeCamera)[0]
+    point = ft.Variables("point", ft.Vec3)[0]
+    graph = ft.Graph()
+    graph.set(pose, ft.SE3.exp([1, 0, 0, 0, 0, 0]))
+    graph.set(camera, ft.PinholeCamera([500, 500, 320, 240]))
+    graph.set(point, [1, 0, 5])
+    graph.fix(pose)
+    graph.fix(camera)
+    graph.add(ft.projection(pose, camera, point, [320, 240], noise=ft.Noise.sigma(1.0)))
+    player = Replay(ft.Smoother())
+    player.play(*moments(graph))
+    close(player.smoother[camera].params, [500, 500, 320, 240])

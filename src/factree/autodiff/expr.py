@@ -103,6 +103,8 @@ def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], T
 def _binary(build: Callable[[Term, Term], Term], *, swap: bool = False) -> Callable[..., Any]:
     def method(self: "Expr", other: Any) -> Any:
         if not isinstance(other, Expr | numbers.Real | np.bool_):
+            if isinstance(other, numbers.Complex):
+                raise TraceError("Traced values are real. Carry the two parts of a number apart.")
             return NotImplemented
         return build(number(other), number(self)) if swap else build(number(self), number(other))
 

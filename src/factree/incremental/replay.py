@@ -63,6 +63,12 @@ def _first_sights(problem: Problem, time: NDArray[Any]) -> NDArray[Any]:
     return first
 
 
+def _moves_with(value: Any, pose: Any) -> bool:
+    """A point or a pose does. A switch or a camera's intrinsics are nowhere in the map."""
+    is_point = isinstance(value, np.ndarray) and value.shape == (pose.point_size,)
+    return is_point or type(value) is type(pose)
+
+
 def moments(graph: Graph) -> list[Moment]:
     """One for each pose, by id. A factor comes with its last pose, or with its variables."""
     problem = completed(Problem.of(graph))
@@ -109,7 +115,7 @@ def moments(graph: Graph) -> list[Moment]:
             for landmark in (member for member in own if times[member] == NONE):
                 pose = int(order[moment])
                 seen = values[landmark]
-                if isinstance(seen, float):  # a switch, which is nowhere in the map
+                if not _moves_with(seen, values[pose]):
                     script[moment].landmarks.append(arrival(landmark))
                     continue
                 if rule is not None and own == [pose, landmark]:
