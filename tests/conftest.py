@@ -19,6 +19,16 @@ SLOW_TESTS = {
     "test_the_uai_competition_models",
     "test_standard_maps_survive_every_kind_of_false_closure",
     "test_a_trajectory_too_long_for_the_relaxation",
+    "test_every_kernel_of_a_solve",
+    "test_a_displaced_reconstruction_is_georeferenced_beside_another_piece",
+    "test_solves_end_as_on_the_cpu",
+    "test_the_plaza_example",
+    "test_damaged_files_are_refused_or_harmless",
+    "test_real_graphs_end_at_the_batch_optimum",
+    "test_processes_that_fill_one_cache_at_once",
+    "test_damage_gives_a_result_or_a_typed_error",
+    "test_generalised_icp_on_real_scans_reaches_scipys_minimum",
+    "test_one_pose_in_100_000_can_be_found_far_from_the_origin",
 }
 
 
