@@ -33,6 +33,8 @@ _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes
 _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
+# Model errors of this norm, in standard deviations, call for another pass but spoil no step.
+_MILD_ERROR = 5.0
 _GROSS_COST = 50.0  # for each factor: ten standard deviations
 # The floor under QR's pivots, while there are free directions, is searched for in these steps.
 _HIGHEST_LEAST_PIVOT = 1e-10
@@ -207,6 +209,10 @@ class Passes:
             raise self._cure_overflow(counters[AT.culprit])
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
+        is_mild = store.measures[AT.due_error] < _MILD_ERROR**2 and not counters[AT.wild_misfits]
+        is_first = self._count == 1 and can_repeat
+        if is_mild and is_first and self._tolerances.component < 0 and not self._is_monotone:
+            return True
         if self._control is None:
             self._control = StepControl(store, self._tolerances, is_monotone=self._is_monotone)
         return self._control.settle(can_repeat=can_repeat)
