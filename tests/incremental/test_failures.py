@@ -117,6 +117,8 @@ def test_an_old_factor_that_turns_nan_does_not_block_new_ones():
     assert drive(smoother, 2, 30).variable_count == 30
 
 
+# A signal can land in a weak reference's callback, where Python reports and drops it.
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_moment_leaves_all_or_nothing():
     graph, _ = ft.simulate_pose_graph(3000, window=None)
     pose = graph.variables["pose"]
