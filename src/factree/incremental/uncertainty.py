@@ -18,7 +18,6 @@ from factree.runtime.arrays import Floats
 from factree.symbolic.ranges import spans_of
 
 _CANDIDATES_AT_ONCE = 64
-_STEP_TO_INFORMATION = 5  # times the dim, in a variable's block
 _LEAST_FREE_MOTION = 1e-16  # squared, beside that of the unknown which is held
 
 
@@ -36,10 +35,15 @@ def _solve_on_path(store: Store, slots: list[int]) -> tuple[Floats, NDArray[np.b
     solved = np.empty((len(unknowns), pivots))
     free_motion = np.zeros(len(unknowns))
     queries.solve_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
-    dims = store.variables["dim"][listed]
-    information = store.numbers[unknowns + _STEP_TO_INFORMATION * dims.repeat(dims)]
-    is_free = free_motion * np.maximum(information, 1e-300) > _LEAST_FREE_MOTION
-    return solved, np.isin(np.arange(len(slots)), np.arange(len(slots)).repeat(dims)[is_free])
+    is_free = np.zeros(len(slots), np.bool_)
+    if free_motion.any():
+        families = list(store.families.values())
+        variables = store.variables[listed]
+        offsets = np.array([family.information for family in families], np.int32)
+        places = spans_of(variables["block"] + offsets[variables["family"]], variables["dim"])
+        moves = free_motion * np.maximum(store.numbers[places], 1e-300) > _LEAST_FREE_MOTION
+        is_free[np.arange(len(slots)).repeat(variables["dim"])[moves]] = True
+    return solved, is_free
 
 
 def is_determined(store: Store, slots: list[int]) -> NDArray[np.bool_]:
