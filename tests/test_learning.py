@@ -61,6 +61,59 @@ def test_the_output_is_the_solution_of_the_graph_with_those_numbers():
     np.testing.assert_allclose(found, ft.solve(graph)[output].params, atol=1e-6)
 
 
+@ft.factor
+def sighting(pose: ft.SE2, point: ft.Vec2, seen: ft.Vec2):
+    return pose.inverse() @ point - seen
+
+
+def test_each_problem_of_a_batch_is_as_if_alone(monkeypatch):
+    """With large ids, removed factors, a partly fixed variable, and variables with no guess."""
+    monkeypatch.setattr("factree.learning._VARIABLES_AT_ONCE", 25)
+    rng = np.random.default_rng(2)
+    x = ft.Variables("x", ft.SE2)[2**62 - 7 * np.arange(4)]
+    points = ft.Variables("point", ft.Vec2)[:2]
+    graph = ft.Graph()
+    graph.set(points, [[1.0, 2.0], [3.0, -1.0]])
+    graph.fix(points[1], [0])
+    graph.fix(x[0])
+    steps = np.outer(B - A, [1.0, 0, 0])
+    edges = graph.add(ft.between(x[A], x[B], steps, noise=ft.Noise.sigma(0.5)))
+    seen = [[0.0, 2.0], [9.0, 9.0], [1.0, -1.0], [-2.0, 2.0]]
+    sights = graph.add(
+        sighting(x[[1, 1, 2, 3]], points[[0, 1, 1, 0]], seen, noise=ft.Noise.sigma(1))
+    )
+    graph.remove(sights[1])
+    layer = ArrayLayer(graph, [x[0], (edges[::-1], "measured"), (sights[2], "seen")], points, True)
+    arrays = [
+        m + 0.1 * rng.normal(size=(2, 5, *np.shape(m))) for m in ([0, 0, 0], steps[::-1], seen[2])
+    ]
+    slopes = rng.normal(size=(2, 5, 2, 2))
+    output, states = layer.forward(*arrays)
+    together = [output, *layer.backward(states, slopes, *arrays)]
+    for index in np.ndindex(2, 5):
+        own = [array[index] for array in arrays]
+        output, states = layer.forward(*own)
+        alone = [output, *layer.backward(states, slopes[index], *own)]
+        for found, expected in zip(together, alone, strict=True):
+            np.testing.assert_allclose(found[index], expected, atol=1e-7)
+
+
+@ft.factor
+def squared(value: ft.Scalar, target: ft.Scalar):
+    return [value * value - target, value]
+
+
+def test_the_problem_of_a_batch_that_fails_is_named():
+    s = ft.Variables("s", ft.Scalar)
+    graph = ft.Graph()
+    graph.set(s[7], 0.0)
+    factor = graph.add(squared(s[7], 0.0, noise=ft.Noise.sigma(1.0)))
+    layer = ArrayLayer(graph, [(factor, "target")], s[7], initialize=True)
+    with pytest.raises(ft.NumericalError, match=r"(?s)upward at s\[7\].*problem \[1, 0\]"):
+        layer.forward([[-1.0, -2.0], [4.0, -1.0]])
+    assert layer.forward(np.empty(0))[0].shape == (0,)
+
+
 def test_bad_inputs():
     (graph, inputs, output), (measured, roots, scales, anchor) = loop(is_full=True)
     layer = ArrayLayer(graph, inputs, output, initialize=True)

@@ -1,7 +1,8 @@
 """A solve as a differentiable function of arrays, which `factree.torch` and `factree.jax` wrap."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
@@ -9,9 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from factree.batch.options import Options
-from factree.batch.solution import Solution
+from factree.batch.solution import Solution, is_known_unique
 from factree.batch.solver import solve_batch
 from factree.core.charts import stored_slopes, tangent_slopes
+from factree.core.copies import Copies
 from factree.core.graph import Graph, require_graph
 from factree.core.grid import GridSpace
 from factree.core.group import Handle
@@ -21,6 +23,7 @@ from factree.core.problem import Problem
 from factree.core.table import FIXED, HAS_VALUE
 from factree.core.variables import Keys, require_keys
 from factree.errors import (
+    FactreeError,
     HandleError,
     InvalidValueError,
     NumericalError,
@@ -32,12 +35,16 @@ from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import SCALAR, Space, Vec
 from factree.marginals.adjoint import exact_minimum
 from factree.marginals.gradient import Gradient, data_slot, require_differentiable, tangent_shape
-from factree.nonlinear.sparse_solver import Analysis, analyze_problem
+from factree.nonlinear.sparse_solver import analyze_problem
 from factree.runtime import host
 from factree.runtime.arrays import Floats
 
 Input: TypeAlias = Keys | tuple[Handle, str]
 """Fixed variables, or factors and the name of their data, "sqrt_information" or "loss_scale"."""
+
+# Up to here, more problems in one solve share Python's overhead; beyond, they leave the cache.
+_VARIABLES_AT_ONCE = 4096
+_KEPT_ANALYSES = 4
 
 
 def _stored_shape(space: Space) -> tuple[int, ...]:
@@ -73,6 +80,8 @@ class _Slot(Protocol):
     name: str
     shape: tuple[int, ...]
 
+    def check(self, numbers: Floats) -> None: ...
+
     def filled(self, problem: Problem, numbers: Floats) -> Problem: ...
 
     def derivative(self, gradient: Gradient, numbers: Floats) -> Floats: ...
@@ -87,6 +96,9 @@ class _FixedValues:
         _require_input_type(family.space, str(keys))
         if not (problem.flags[family.variables][rows] & FIXED).all():
             raise InvalidValueError(f"{keys} must be fixed as a whole to be an input.")
+
+    def check(self, numbers: Floats) -> None:
+        checks.require(np.isfinite(numbers), self.name, "is NaN or infinite")
 
     def filled(self, problem: Problem, numbers: Floats) -> Problem:
         family = self._family
@@ -131,12 +143,16 @@ class _FactorColumn:
         self._is_triangle = field == "sqrt_information" and not batch.form.diagonal_noise
         self.shape = handle.rows.shape + own
 
-    def filled(self, problem: Problem, numbers: Floats) -> Problem:
+    def check(self, numbers: Floats) -> None:
+        checks.require(np.isfinite(numbers), self.name, "is NaN or infinite")
         if self._is_triangle:
             checks.require(np.tril(numbers, -1) == 0, self.name, "is not upper triangular")
-            numbers = numbers[(..., *upper_triangle(numbers.shape[-1]))]
         if self._field == "loss_scale":
             checks.require(numbers > 0, self.name, "must be positive")
+
+    def filled(self, problem: Problem, numbers: Floats) -> Problem:
+        if self._is_triangle:
+            numbers = numbers[(..., *upper_triangle(numbers.shape[-1]))]
         batches = list(problem.batches)
         batch = batches[self._index]
         stored = list(batch.columns)
@@ -179,16 +195,85 @@ def _require_distinct(inputs: Sequence[Any]) -> None:
             raise InvalidValueError(f"The input {given} names some numbers a second time.")
 
 
+class _JointSolve:
+    """Some problems of a batch, as the pieces of one. Arrays have a first axis for them."""
+
+    def __init__(
+        self, problem: Problem, inputs: Sequence[Input], output: Keys, options: Options, count: int
+    ) -> None:
+        self._copies = copies = Copies(problem, count)
+        self._problem = problem = copies.problem
+        self._slots = [
+            _FixedValues(problem, copies.keys(given))
+            if isinstance(given, Keys)
+            else _FactorColumn(problem, copies.handle(given[0]), given[1])
+            for given in inputs
+        ]
+        self._output = copies.keys(output)
+        self._family, self._rows = problem.locate(self._output)
+        self._analysis = analyze_problem(problem, options.threads)
+        self._options = options._replace(earlier=self._analysis)
+
+    def _filled(self, arrays: Sequence[Floats]) -> Problem:
+        problem = self._problem
+        for slot, array in zip(self._slots, arrays, strict=True):
+            problem = slot.filled(problem, array)
+        return problem
+
+    def _outputs(self, values: Floats) -> Floats:
+        return self._family.rows_in(values).take(self._rows, axis=0)
+
+    def forward(self, *arrays: Floats) -> list[Floats]:
+        problem = self._filled(arrays)
+        solution = solve_batch(problem, self._options)
+        if not solution.converged:
+            raise NumericalError(f"The solve did not converge: {solution.reason}.")
+        solution[self._output]  # raises if it has no value
+        is_unique = is_known_unique(solution)
+        values = exact_minimum(problem, self._analysis, solution.values, is_unique)
+        rows = self._copies.split(values)
+        return [self._outputs(values), np.column_stack([rows, np.full(len(rows), is_unique)])]
+
+    def backward(self, states: Floats, by_output: Floats, *arrays: Floats) -> list[Floats]:
+        values = self._copies.joined(states[:, :-1])
+        space = self._family.space
+        slopes: Floats = by_output.reshape(-1, 1, space.size)
+        if space.manifold:
+            slopes = slopes @ stored_slopes(space, self._outputs(values))
+        slopes = slopes.reshape(self._output.ids.shape + tangent_shape(space))
+        solution = self._solution(self._filled(arrays), values)
+        gradient = Gradient(solution, {self._output: slopes}, is_unique=bool(states[:, -1].all()))
+        pairs = zip(self._slots, arrays, strict=True)
+        return [slot.derivative(gradient, array) for slot, array in pairs]
+
+    def _solution(self, problem: Problem, values: Floats) -> Solution:
+        """All that a gradient needs of the one that `forward` found."""
+        return Solution(
+            cost=np.nan,
+            converged=True,
+            reason="",
+            history=(),
+            times={},
+            start="",
+            problem=problem,
+            threads=self._options.threads,
+            analysis=self._analysis,
+            values=values,
+            guess=values,
+            linear_solver="cholesky",
+        )
+
+
 class ArrayLayer:
     """The solution of a graph, as it is now, in which some numbers are replaced by arrays.
 
-    Arrays may have leading batch axes, which broadcast. Each problem of a batch is solved alone.
+    Arrays may have leading batch axes, which broadcast.
     """
 
     def __init__(
         self, graph: Graph, inputs: Sequence[Input], output: Keys, initialize: bool
     ) -> None:
-        self._problem = problem = Problem.of(require_graph(graph))
+        problem = Problem.of(require_graph(graph))
         require_differentiable(problem)
         if has_hypotheses(problem):
             raise VariableTypeError("A layer takes no switchable factors. Use a robust loss.")
@@ -196,15 +281,15 @@ class ArrayLayer:
             raise VariableTypeError(f"inputs must be a list, not {type(inputs).__name__}.")
         self._slots = [_slot_of(problem, given) for given in inputs]
         _require_distinct(inputs)
-        self._output = require_keys(output)
-        self._family, self._rows = problem.locate(output)
-        self._options = Options(initialize=initialize, threads=host.thread_count())
-        self.output_shape = output.ids.shape + _stored_shape(self._family.space)
-        self.state_size = len(problem.values)
-
-    @functools.cached_property
-    def _analysis(self) -> Analysis:
-        return analyze_problem(self._problem, self._options.threads)
+        family, _ = problem.locate(require_keys(output))
+        options = Options(initialize=initialize, threads=host.thread_count())
+        self._joint_solve = functools.lru_cache(_KEPT_ANALYSES)(
+            functools.partial(_JointSolve, problem, tuple(inputs), output, options)
+        )
+        self._most_at_once = max(_VARIABLES_AT_ONCE // len(problem.flags), 1)
+        self.output_shape = output.ids.shape + _stored_shape(family.space)
+        self.state_size = len(problem.values) + 1
+        """A problem's values, and whether they are known to be its only minimum."""
 
     def batch_shape(self, shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
         """Of arguments with these shapes."""
@@ -226,65 +311,49 @@ class ArrayLayer:
         batch = self.batch_shape(shapes)
         return [batch + slot.shape for slot in self._slots]
 
-    def _filled(self, arrays: Sequence[Floats], index: tuple[int, ...]) -> Problem:
-        problem = self._problem
-        for slot, array in zip(self._slots, arrays, strict=True):
-            checks.require(np.isfinite(array[index]), slot.name, "is NaN or infinite")
-            problem = slot.filled(problem, array[index])
-        return problem
+    def _in_parts(
+        self,
+        method: Callable[..., list[Floats]],
+        batch: tuple[int, ...],
+        arrays: Sequence[Floats],
+        shapes: Sequence[tuple[int, ...]],
+    ) -> list[Floats]:
+        """Applies a method of `_JointSolve` to a batch. `shapes` are of one problem's results."""
+        count = math.prod(batch)
+        arrays = [array.reshape(count, *array.shape[len(batch) :]) for array in arrays]
+        results = [np.empty((count, *shape)) for shape in shapes]
 
-    def _outputs(self, values: Floats) -> Floats:
-        return self._family.rows_in(values)[self._rows]
+        def run(first: int, end: int) -> None:
+            try:
+                found = method(self._joint_solve(end - first), *(a[first:end] for a in arrays))
+            except FactreeError as error:
+                if end - first == 1:
+                    if batch:
+                        index = list(map(int, np.unravel_index(first, batch)))
+                        error.add_note(f"This is problem {index} of the batch.")
+                    raise
+            else:
+                for result, part in zip(results, found, strict=True):
+                    result[first:end] = part.reshape(result[first:end].shape)
+                return
+            for alone in range(first, end):  # each may succeed, or else has the graph's own names
+                run(alone, alone + 1)
 
-    def forward(self, *arguments: ArrayLike) -> tuple[Floats, Floats]:
-        """The output, and the values of all variables, which `backward` needs."""
+        for first in range(0, count, self._most_at_once):
+            run(first, min(first + self._most_at_once, count))
+        return [result.reshape(batch + result.shape[1:]) for result in results]
+
+    def forward(self, *arguments: ArrayLike) -> list[Floats]:
+        """The output, and the states that `backward` needs."""
         arrays = [np.asarray(argument, np.float64) for argument in arguments]
         batch = self.batch_shape([array.shape for array in arrays])
-        outputs = np.empty(batch + self.output_shape)
-        states = np.empty((*batch, self.state_size))
-        for index in np.ndindex(batch):
-            problem = self._filled(arrays, index)
-            solution = solve_batch(problem, self._options._replace(earlier=self._analysis))
-            if not solution.converged:
-                which = f"Problem {list(index)} of the batch" if batch else "The solve"
-                raise NumericalError(f"{which} did not converge: {solution.reason}.")
-            solution[self._output]  # raises if it has no value
-            states[index] = exact_minimum(problem, self._analysis, solution.values)
-            outputs[index] = self._outputs(states[index]).reshape(self.output_shape)
-        return outputs, states
+        for slot, array in zip(self._slots, arrays, strict=True):
+            slot.check(array)
+        shapes = self.output_shape, (self.state_size,)
+        return self._in_parts(_JointSolve.forward, batch, arrays, shapes)
 
     def backward(self, states: ArrayLike, slopes: ArrayLike, *arguments: ArrayLike) -> list[Floats]:
         """The derivatives by the arguments, given those by the output."""
-        values, by_output, *arrays = (
-            np.asarray(array, np.float64) for array in (states, slopes, *arguments)
-        )
-        space = self._family.space
-        derivatives = [np.empty(array.shape) for array in arrays]
-        for index in np.ndindex(values.shape[:-1]):
-            own: Floats = by_output[index].reshape(-1, 1, space.size)
-            if space.manifold:
-                own = own @ stored_slopes(space, self._outputs(values[index]))
-            own = own.reshape(self._output.ids.shape + tangent_shape(space))
-            gradient = self._solution(self._filled(arrays, index), values[index]).gradient(
-                {self._output: own}
-            )
-            for slot, array, derivative in zip(self._slots, arrays, derivatives, strict=True):
-                derivative[index] = slot.derivative(gradient, array[index])
-        return derivatives
-
-    def _solution(self, problem: Problem, values: Floats) -> Solution:
-        """All that a gradient needs of the one that `forward` found."""
-        return Solution(
-            cost=np.nan,
-            converged=True,
-            reason="",
-            history=(),
-            times={},
-            start="",
-            problem=problem,
-            threads=self._options.threads,
-            analysis=self._analysis,
-            values=values,
-            guess=values,
-            linear_solver="cholesky",
-        )
+        arrays = [np.asarray(array, np.float64) for array in (states, slopes, *arguments)]
+        shapes = [slot.shape for slot in self._slots]
+        return self._in_parts(_JointSolve.backward, arrays[0].shape[:-1], arrays, shapes)

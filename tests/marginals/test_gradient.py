@@ -8,7 +8,9 @@ import factree as ft
 COUNT = 5
 A = np.array([0, 1, 2, 3, 0, 1, 4])
 B = np.array([1, 2, 3, 4, 2, 4, 0])
-STEP = 1e-3
+# Long steps may cross a kink, and short ones show the solves' own error. One of these must agree.
+STEPS = (3e-3, 1e-3, 1e-2, 3e-4, 3e-5)
+SOLVES_ERROR = 1e-7  # in a difference: a solve ends about 1e-9 from the minimum
 slow = pytest.mark.slow
 
 
@@ -28,10 +30,10 @@ def solved(graph):
     return ft.solve(graph, tolerance=0.0, initialize=False)
 
 
-def difference(function):
+def difference(function, step):
     """Of fourth order, at zero."""
-    near, far = (function(k * STEP) - function(-k * STEP) for k in (1, 2))
-    return (8 * near - far) / (12 * STEP)
+    near, far = (function(k * step) - function(-k * step) for k in (1, 2))
+    return (8 * near - far) / (12 * step)
 
 
 def check(build, parameters, keys, slopes, derivatives, rng):
@@ -49,7 +51,8 @@ def check(build, parameters, keys, slopes, derivatives, rng):
 
         scale = np.linalg.norm(derivative)
         assert scale > 1e-6, name
-        assert np.sum(derivative * direction) == pytest.approx(difference(loss), abs=3e-6 * scale)
+        errors = (np.sum(derivative * direction) - difference(loss, step) for step in STEPS)
+        assert any(abs(error) < max(1e-6 * scale, SOLVES_ERROR) for error in errors), name
 
 
 def random_values(kind, rng, count, size=1.0):
@@ -63,9 +66,9 @@ def tangent_like(values, rng):
     return rng.normal(size=np.shape(offset(values, values)))
 
 
-def noisy_loop(kind, rng):
+def noisy_loop(kind, rng, a=A, b=B):
     truth = random_values(kind, rng, COUNT)
-    exact = truth[A].inverse() @ truth[B] if is_manifold(truth) else truth[B] - truth[A]
+    exact = truth[a].inverse() @ truth[b] if is_manifold(truth) else truth[b] - truth[a]
     return truth, moved(exact, 0.2 * tangent_like(exact, rng))
 
 
@@ -74,6 +77,7 @@ def noisy_loop(kind, rng):
     [
         (ft.Scalar, ft.Cauchy, False, None),
         (ft.Vec2, ft.GemanMcClure, True, [1]),
+        (ft.Mat(2, 2), ft.Tukey, False, None),
         (ft.SO2, ft.Cauchy, False, None),
         (ft.SE2, ft.Cauchy, True, None),
         (ft.SE2, ft.Cauchy, True, [0]),
@@ -83,10 +87,13 @@ def noisy_loop(kind, rng):
         pytest.param(ft.Sim3, ft.Cauchy, False, None, marks=slow),
     ],
 )
-def test_every_derivative_of_a_graph_with_large_residuals(kind, loss, is_full, held):
-    rng = np.random.default_rng(1)
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=slow) for seed in (2, 3))])
+def test_every_derivative_of_a_graph_with_large_residuals(kind, loss, is_full, held, seed):
+    rng = np.random.default_rng(seed)
     x = ft.Variables(f"x{getattr(kind, '__name__', kind.dim)}", kind)
-    truth, measured = noisy_loop(kind, rng)
+    a = np.append(np.arange(COUNT), rng.integers(COUNT, size=2))  # a ring and two chords
+    b = (a + np.append(np.ones(COUNT, int), rng.integers(2, COUNT, 2))) % COUNT
+    truth, measured = noisy_loop(kind, rng, a, b)
     root = rng.uniform(1, 2, (len(A), kind.dim))
     if is_full:
         root = root[..., None] * np.triu(np.eye(kind.dim) + 0.2)
@@ -100,7 +107,7 @@ def test_every_derivative_of_a_graph_with_large_residuals(kind, loss, is_full, h
             graph.set(x[3], partly)
             graph.fix(x[3], held)
         noise = ft.Noise.sqrt_information(root) if is_full else ft.Noise.sigma(1 / root)
-        return graph, graph.add(ft.between(x[A], x[B], measured, noise=noise, loss=loss(scale)))
+        return graph, graph.add(ft.between(x[a], x[b], measured, noise=noise, loss=loss(scale)))
 
     def derivatives(gradient, edges):
         return {
@@ -110,10 +117,43 @@ def test_every_derivative_of_a_graph_with_large_residuals(kind, loss, is_full, h
             "anchor": gradient.fixed(x[0]),
         } | ({"partly": gradient.fixed(x[3])} if held else {})
 
-    scale = np.full(len(A), 0.2 if loss is ft.Huber else 1.5)
+    scale = np.full(len(A), {ft.Huber: 0.2, ft.Tukey: 3.0}.get(loss, 0.7))
     parameters = dict(measured=measured, root=root, scale=scale, anchor=truth[0], partly=truth[3])  # noqa: C408
     parameters["partly"] = solved(build(**parameters)[0])[x[3]]
     check(build, parameters, x[:COUNT], tangent_like(truth, rng), derivatives, rng)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        ft.Unit3([0.0, 0.6, 0.8]),
+        ft.Plane.from_coefficients([1.0, -2.0, 0.5, 3.0]),
+        ft.SimpleRadialCamera([500.0, 320.0, 240.0, 0.1]),
+    ],
+    ids=lambda middle: type(middle).__name__,
+)
+def test_manifolds_that_are_no_groups(middle):
+    rng = np.random.default_rng(7)
+    kind = type(middle)
+    v = ft.Variables(kind.__name__, kind)
+
+    def build(measured, root):
+        graph = ft.Graph()
+        graph.set(v[0], middle)
+        noise = ft.Noise.sigma(1 / root)
+        return graph, graph.add(ft.prior(v[[0] * 4], measured, noise=noise, loss=ft.Cauchy(2.0)))
+
+    def derivatives(gradient, priors):
+        return {
+            "measured": gradient.data(priors, "measured"),
+            "root": gradient.sqrt_information(priors),
+        }
+
+    parameters = {
+        "measured": middle.retract(0.3 * rng.normal(size=(4, kind.dim))),
+        "root": rng.uniform(1, 2, (4, kind.dim)),
+    }
+    check(build, parameters, v[0], rng.normal(size=kind.dim), derivatives, rng)
 
 
 @ft.factor
@@ -299,6 +339,27 @@ def test_a_free_piece_does_not_disturb_another():
     np.testing.assert_allclose(gradient.data(priors, "measured"), [0.2, 0.8])
     assert gradient.data(priors[1], "measured") == pytest.approx(0.8)
     assert not gradient.data(edges, "measured").any()
+
+
+def test_a_costly_piece_does_not_blur_the_gradient_of_another():
+    graph, edges = planar_loop()
+    expected = solved(graph).gradient({p[3]: [1, 1, 1]}).data(edges, "measured")
+    graph.add(ft.prior(s[[0, 0]], [-1e7, 1e7], noise=UNIT))
+    gradient = ft.solve(graph, tolerance=1e-3).gradient({p[3]: [1, 1, 1], s[0]: 1.0})
+    np.testing.assert_allclose(gradient.data(edges, "measured"), expected, atol=1e-7)
+
+
+def test_only_the_pieces_of_the_loss_need_a_gradient():
+    graph, edges = planar_loop()
+    graph.set(s[[0, 1]], [0.0, 2.0])
+    priors = graph.add(ft.prior(s[[0, 1, 1]], [0.0, 1.0, 3.0], noise=UNIT))
+    graph.add(squared(s[0], 4.0, noise=UNIT))  # which leaves s[0] at a maximum
+    solution = ft.solve(graph, max_iterations=1)
+    gradient = solution.gradient({s[[0, 1]]: [0.0, 1.0]})
+    np.testing.assert_allclose(gradient.data(priors, "measured"), [0, 0.5, 0.5])
+    assert not gradient.sqrt_information(edges).any()
+    with pytest.raises(ft.NumericalError, match=r"converged solution at p\[1\]"):
+        solution.gradient({s[1]: 1.0, p[1]: [1, 0, 0]})
 
 
 def test_a_rejected_factor_has_no_influence():

@@ -10,10 +10,10 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.batch.constraints import Constraints
 from factree.batch.measurements import measurements
-from factree.batch.verdict import converged_variables
+from factree.batch.verdict import NOT_UNIQUE, converged_variables
 from factree.core.graph import Graph, read_values, require_graph
 from factree.core.group import Handle, require_handle
-from factree.core.hypotheses import decided
+from factree.core.hypotheses import decided, has_hypotheses
 from factree.core.matching import without
 from factree.core.mixture import Mixtures
 from factree.core.problem import Batch, Problem
@@ -312,7 +312,7 @@ class Solution:
         from factree.marginals.gradient import Gradient
 
         self._require_whole("A gradient")
-        return Gradient(self, slopes, self._for_each)
+        return Gradient(self, slopes, is_known_unique(self))
 
     def _for_each(
         self, handle: Handle, measure: Callable[[Batch], Any], dtype: type, *shape: int
@@ -342,6 +342,13 @@ class Solution:
         """Each factor's part of `cost`, or for a rejected one what it would add at these values."""
         costs = self._evaluate(handle, "cost")[..., 0]
         return np.zeros_like(costs) if handle.group.key.form.constraint else costs
+
+
+def is_known_unique(solution: Solution) -> bool:
+    """Whether the solve saw, from pivots of this very problem, that no direction is free."""
+    is_plain = not (solution.constraints or solution.robust or has_hypotheses(solution.problem))
+    has_pivots = solution.analysis is not None
+    return solution.converged and is_plain and has_pivots and NOT_UNIQUE not in solution.reason
 
 
 def require_solution(solution: object) -> Solution:

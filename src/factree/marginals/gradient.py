@@ -4,7 +4,7 @@ The cost's gradient g(x, p) is zero at the solution x for any parameters p. With
 a = -H^-1 dL/dx, the loss's derivative is therefore dL/dp = a' dg/dp, a sum over the factors.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +34,9 @@ from factree.marginals.active_set import with_multipliers
 from factree.marginals.adjoint import ByFamily, solve_adjoint
 from factree.marginals.rank import column_blocks
 from factree.marginals.second_derivatives import mixed_derivatives, sample_derivatives
+from factree.nonlinear.components import Pieces
 from factree.nonlinear.sparse_solver import analyze_problem
-from factree.runtime.arrays import NONE, Floats
+from factree.runtime.arrays import NONE, Floats, Mask
 
 if TYPE_CHECKING:
     from factree.batch.solution import Solution
@@ -94,17 +95,32 @@ def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayL
             raise ShapeError(f"{what} must have shape {shape}, not {own.shape}.")
         checks.require(np.isfinite(own), what, "is NaN or infinite")
         own = own.reshape(-1, family.space.dim)
-        is_unused = (problem.structure.numbers[family.variables][rows] == NONE) & own.any(axis=1)
-        is_unused &= problem.flags[family.variables][rows] & FIXED == 0
-        if is_unused.any():
-            raise UnderconstrainedError(
-                f"The gradient does not exist: {family.keys(rows[is_unused])} is in no factor."
-            )
         if family.in_world_axes:
             changes = world_to_body(family.space, family.rows_in(values)[rows])
             own = np.einsum("nij,ni->nj", changes, own)
         np.add.at(slopes[keys.family.name], rows, own)
     return slopes
+
+
+def _pieces_of_loss(solution: "Solution", problem: Problem, slopes: ByFamily) -> Pieces:
+    """The loss has no slope in the others, so they need not have a gradient, or have converged."""
+    pieces = Pieces(problem)
+    is_chosen = np.zeros(pieces.count, np.bool_)
+    for name, family in problem.families.items():
+        is_free = problem.flags[family.variables] & FIXED == 0
+        rows = np.flatnonzero(slopes[name].any(axis=1) & is_free)
+        own = pieces.of_variables[family.variables][rows]
+        if (is_unused := own == NONE).any():
+            raise UnderconstrainedError(
+                f"The gradient does not exist: {family.keys(rows[is_unused])} is in no factor."
+            )
+        if not (solution.converged or solution.is_converged(keys := family.keys(rows)).all()):
+            raise NumericalError(
+                f"A gradient needs a converged solution at {keys[~solution.is_converged(keys)]}, "
+                f"but {solution.reason}."
+            )
+        is_chosen[own] = True
+    return pieces if is_chosen.all() else Pieces(pieces.subproblem(is_chosen))
 
 
 class Gradient:
@@ -114,70 +130,61 @@ class Gradient:
     """
 
     def __init__(
-        self,
-        solution: "Solution",
-        slopes: Mapping[Keys, ArrayLike],
-        for_each: Callable[..., Floats],
+        self, solution: "Solution", slopes: Mapping[Keys, ArrayLike], is_unique: bool
     ) -> None:
-        """`for_each` applies a function of a batch to a handle's factors."""
-        if not solution.converged:
-            raise NumericalError(f"A gradient needs a converged solution, but {solution.reason}.")
+        self._solution = solution
         problem = solution.problem
         self._is_pinned = problem.pinned()  # before active bounds hold more
         self._held = {name: family.held for name, family in problem.families.items()}
         if constraints := solution.constraints:
             active = constraints.on_active_set(problem, solution.values)
             problem = with_multipliers(active, constraints.multipliers)
-        self._problem = problem
-        require_differentiable(problem)
-        self._for_each = for_each
-        self._is_rejected = solution.is_rejected
         self._slopes = _solver_slopes(problem, solution.values, slopes)
-        analysis = analyze_problem(problem, solution.threads, solution.analysis)
-        self._adjoint = solve_adjoint(problem, analysis, solution.values, self._slopes)
+        pieces = _pieces_of_loss(solution, problem, self._slopes)
+        self._problem = pieces.problem
+        require_differentiable(self._problem)
+        analysis = analyze_problem(self._problem, solution.threads, solution.analysis)
+        self._adjoint = solve_adjoint(pieces, analysis, solution.values, self._slopes, is_unique)
 
     def __repr__(self) -> str:
         return "<Gradient of a loss on a solution>"
 
     def _steps(self, batch: Batch) -> Floats:
         steps = self._adjoint.steps
-        return np.hstack([steps[f.table.family.name][rows] for f, rows in batch.variables])
+        return np.hstack([steps[f.table.family.name].take(rows, 0) for f, rows in batch.variables])
 
-    def _own(self, batch: Batch) -> Batch:
-        """Some of the solution's factors; if they are constraints, with their multipliers."""
-        if not batch.form.constraint:
-            return batch
-        (whole,) = (own for own in self._problem.batches if own.group is batch.group)
-        return whole.take(whole.rows_in_group.searchsorted(batch.rows_in_group))
+    def _parts(self, handle: Handle) -> Iterator[tuple[Mask | slice, Batch]]:
+        """Those of a handle's factors that the loss depends on, and where they are in it."""
+        self._solution.is_rejected(handle)  # raises unless they were all in the graph
+        rows = handle.rows.ravel()
+        for batch in self._problem.batches:
+            if batch.group is handle.group:
+                own = batch.rows_in_group
+                if np.array_equal(own, rows):
+                    yield slice(None), batch
+                elif (is_here := np.isin(rows, own)).any():
+                    yield is_here, batch.take(own.searchsorted(rows[is_here]))
 
     def _mixed(self, batch: Batch, port: int | None, width: int) -> Floats:
-        batch = self._own(batch)
-        return mixed_derivatives(batch, self._adjoint.values, self._steps(batch), port, width)
+        values = self._adjoint.values
+        threads = self._solution.threads
+        return mixed_derivatives(batch, values, self._steps(batch), port, width, threads)
 
     def _by_grid(self, handle: Handle, grid: Grid) -> Floats:
         samples = grid.values
         total = np.zeros(samples.size)
-
-        def add(given: Batch) -> float:
-            batch = self._own(given)
+        for _, batch in self._parts(handle):
             addresses, slopes = sample_derivatives(batch, self._adjoint.values, self._steps(batch))
             places = (addresses - samples.ctypes.data) // samples.itemsize
             is_here = (places >= 0) & (places < samples.size)  # and not in another grid
             np.add.at(total, places[is_here], slopes[is_here])
-            return 0.0
-
-        flat = Handle(handle.group, handle.rows.ravel())
-        self._for_each(flat[~self._is_rejected(flat)], add, np.float64)
         return total.reshape(samples.shape)
 
     def _by_port(self, handle: Handle, port: int, width: int) -> Floats:
-        """A row for each factor, flattened. That of a rejected factor is zero."""
-        flat = Handle(handle.group, handle.rows.ravel())
-        is_kept = ~self._is_rejected(flat)
-        rows = np.zeros((len(flat), width))
-        rows[is_kept] = self._for_each(
-            flat[is_kept], lambda batch: self._mixed(batch, port, width), np.float64, width
-        )
+        """A row for each factor, flattened."""
+        rows = np.zeros((handle.rows.size, width))
+        for places, batch in self._parts(handle):
+            rows[places] = self._mixed(batch, port, width)
         return rows
 
     def data(self, handle: Handle, name: str) -> Floats:

@@ -99,12 +99,15 @@ def _compile_by_samples(residual: Residual, *form: Any) -> tuple[Compiled, int]:
     return own.compile([*(node.operands[0] for node in loads), *slopes]), len(loads)
 
 
-def _compile_record(given: Residual, form: Form, shifts: tuple[bool, ...]) -> Compiled:
+def _compile_record(
+    given: Residual, with_hessian: bool, form: Form, shifts: tuple[bool, ...]
+) -> Compiled:
+    """Without the Hessian, only the record's last row."""
     residual = given.fresh()
     seeds = _variable_seeds(residual, shifts)
     (gradient,) = gradients([_cost(form._replace(residual=residual))], seeds)
     slopes = [gradient.get(k, 0.0) for k in range(sum(residual.dims))]
-    rows = gradients(slopes, seeds)
+    rows = gradients(slopes, seeds) if with_hessian else []
     lower = [row.get(k, 0.0) for index, row in enumerate(rows) for k in range(index + 1)]
     indexed = frozenset(residual.variable_slots)
     return compile_program(Program(len(residual.spaces) + 3, [[*lower, *slopes, 0.0]], indexed))
@@ -126,7 +129,7 @@ def _launch(
     return Launch().add(code, ports, batch.count), output
 
 
-def _require_finite(batch: Batch, derivatives: Floats) -> None:
+def require_finite(batch: Batch, derivatives: Floats) -> None:
     if not (is_finite := np.isfinite(derivatives)).all():
         factor = batch.describe(int(is_finite.all(axis=1).argmin()))
         raise NumericalError(
@@ -135,12 +138,12 @@ def _require_finite(batch: Batch, derivatives: Floats) -> None:
 
 
 def mixed_derivatives(
-    batch: Batch, values: Floats, steps: Floats, port: int | None, width: int
+    batch: Batch, values: Floats, steps: Floats, port: int | None, width: int, threads: int
 ) -> Floats:
     """For each factor, the derivative by a port, or by the variables, of its slope along a step."""
     launch, output = _launch(batch, values, steps, port, width)
-    launch.run()
-    _require_finite(batch, output)
+    launch.run(threads)
+    require_finite(batch, output)
     return output[:, :width]
 
 
@@ -151,7 +154,7 @@ def sample_derivatives(
     code, count = batch.form.residual.derived(_compile_by_samples, *_form_of(batch))
     output = np.empty((batch.count, 2 * count))
     Launch().add(code, [*batch.ports(values), Port(steps), Port(output)], batch.count).run()
-    _require_finite(batch, output)
+    require_finite(batch, output)
     return output[:, :count].astype(np.int64), output[:, count:]
 
 
@@ -169,6 +172,14 @@ def _write_by_products(batch: Batch, values: Floats, records: Floats, threads: i
     records[:, -1] = 0.0
 
 
+def write_gradients(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
+    """Only the last row of each record."""
+    residual = batch.form.residual
+    code = residual.derived(_compile_record, False, *_form_of(batch))
+    last_rows = records[:, -sum(residual.dims) - 1 :]
+    Launch().add(code, [*batch.ports(values), Port(last_rows)], batch.count).run(threads)
+
+
 def write_newton_records(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
     """Records as in `linear/records.py`, with the true Hessian in the place of J' J.
 
@@ -178,6 +189,5 @@ def write_newton_records(batch: Batch, values: Floats, records: Floats, threads:
     if form.is_wide:
         _write_by_products(batch, values, records, threads)
     else:
-        code = form.residual.derived(_compile_record, *_form_of(batch))
+        code = form.residual.derived(_compile_record, True, *_form_of(batch))
         Launch().add(code, [*batch.ports(values), Port(records)], batch.count).run(threads)
-    _require_finite(batch, records)
