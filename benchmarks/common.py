@@ -1,7 +1,9 @@
 """Where the data is, how processes are started, and how tables are printed."""
 
+import contextlib
 import itertools
 import json
+import signal
 import subprocess
 
 from tests.support.places import ENVIRONMENT, ROOT
@@ -15,7 +17,17 @@ def report_of(*command):
     done = subprocess.run(
         list(map(str, command)), env=ENVIRONMENT, cwd=ROOT, capture_output=True, text=True
     )
-    return json.loads(done.stdout.splitlines()[-1]) if done.returncode == 0 else None
+    has_ended = done.returncode in (0, -signal.SIGALRM)
+    return json.loads(done.stdout.splitlines()[-1]) if has_ended else None
+
+
+@contextlib.contextmanager
+def time_limit(seconds, report):
+    """Past the limit this process ends, even inside a library, and `report_of` gives `report`."""
+    print(json.dumps(report), flush=True)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def print_table(title, header, rows):

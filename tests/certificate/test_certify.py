@@ -156,6 +156,23 @@ def test_a_graph_without_noise_is_certified():
     assert certified(ring(ft.Graph(), error=0.0)).is_global
 
 
+def test_a_pose_that_is_only_joined_to_itself():
+    graph = ft.Graph()
+    graph.set(x[0], [1.0, 2.0, 3.0])
+    graph.add(ft.between(x[0], x[0], [0.3, 0.4, 0.0], noise=UNIT))
+    proof = certified(graph)
+    assert proof.is_global
+    assert proof.objective == pytest.approx(0.25)
+
+
+@pytest.mark.parametrize("dimensions", [2, 3])
+def test_a_long_path_with_little_noise_is_certified(dimensions):
+    graph, _ = ft.simulate_pose_graph(
+        1000, dimensions=dimensions, translation_sigma=1e-3, rotation_sigma=1e-4
+    )
+    assert certified(graph).is_global
+
+
 def test_each_connected_piece_is_judged():
     alone = certified(ring(ft.Graph()))
     graph = ring(ring(ft.Graph()), first=100, turns=0)

@@ -20,9 +20,8 @@ from factree.errors import (
     VariableTypeError,
     within_memory,
 )
-from factree.geometry.spaces import Space
 from factree.nonlinear.components import connect
-from factree.runtime.arrays import Floats, Indices
+from factree.runtime.arrays import Indices
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -82,14 +81,6 @@ def _connected_graphs(problem: Problem, edges: Edges) -> Iterator[tuple[Indices,
         yield members, own._replace(a=places[own.a], b=places[own.b])
 
 
-def _poses_of(space: Space, blocks: Floats) -> Any:
-    count, height, size = blocks.shape
-    matrices = np.tile(np.eye(height), (count, 1, 1))
-    matrices[:, :size] = blocks.mT
-    group: Any = space.manifold
-    return group.from_matrix(matrices)
-
-
 def _summary(proofs: list[Proof], problem: Problem) -> Certificate:
     objective = sum(proof.objective for proof in proofs)
     best = sum(proof.best_objective for proof in proofs)
@@ -128,7 +119,8 @@ def certify(graph: Graph, solution: Solution, *, staircase: bool = True) -> Cert
     if require_solution(solution).rank_count > 1:
         raise InvalidValueError("A certificate needs the whole graph, not the part of one rank.")
     problem = problem_at(graph, solution)
-    space, edges = edges_of(problem)
+    edges = edges_of(problem)
+    space = edges.space
     proofs = []
     for members, own in list(_connected_graphs(problem, edges)):
         if (is_unset := problem.flags[members] & HAS_VALUE == 0).any():
@@ -136,9 +128,9 @@ def certify(graph: Graph, solution: Solution, *, staircase: bool = True) -> Cert
         numbers = problem.first_numbers[members, np.newaxis] + np.arange(space.size)
         poses = space.from_rows(problem.values[numbers])
         anchor = poses[0]
-        start = (anchor.inverse() @ poses).to_matrix()[:, : edges.dimension].mT
-        proofs.append(prove(own, start, solution.threads, may_climb=staircase))
-        best = _poses_of(space, proofs[-1].best)
+        start = anchor.inverse() @ poses
+        proofs.append(prove(own, start, solution.threads, solution.analysis, may_climb=staircase))
+        best = proofs[-1].best
         problem.values[numbers[1:]] = (anchor @ best[0].inverse() @ best[1:]).params
     return _summary(proofs, problem)
 

@@ -5,12 +5,17 @@ semidefinite, no poses have an objective below trace(Lambda), since their rotati
 The multipliers of a stationary point have the point's own objective as their trace.
 """
 
+import functools
 import math
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from factree.certificate.objective import Edges
+from factree.autodiff.expr import Tape
+from factree.autodiff.launch import Compiled, Launch, Port, compile_program
+from factree.autodiff.program import Program
+from factree.certificate.objective import Edges, residual_column
+from factree.geometry.matrices import dot
 from factree.linear.analysis import find_cliques
 from factree.linear.cholesky import Cholesky, analyze
 from factree.linear.records import record_shapes, run_records
@@ -18,13 +23,34 @@ from factree.runtime.arrays import Floats
 from factree.symbolic.graph import Lists
 
 _GAP_RATIO = 1.05  # how closely the least gap that can be proved is bracketed
+_GAP_GROWTH = 100.0
+_WIDEST_GAP = 1e8  # of the sum of the weights
 _INVERSE_ITERATIONS = 8
 
 
-def _write_lower(records: Floats, matrices: Floats) -> None:
-    rows, columns = np.tril_indices(matrices.shape[-1])
-    records[:, : len(rows)] = matrices[:, rows, columns]
-    records[:, len(rows) :] = 0.0
+@functools.cache
+def _edge_kernel(size: int, height: int, rank: int) -> Compiled:
+    """Ports: both blocks, T' and the roots; an edge's record of M - Lambda, and its trace."""
+    tape = Tape()
+    a, b = (tape.inputs(port, height * rank) for port in (0, 1))
+    data = tape.inputs(2, height * height), tape.inputs(3, height), size
+    units = np.eye(2 * height).tolist()
+    slopes = [residual_column(unit[:height], unit[height:], *data) for unit in units]
+    residuals = [residual_column(a[k::rank], b[k::rank], *data) for k in range(rank)]
+    gradients = [[dot(slope, residual) for residual in residuals] for slope in slopes]
+    rows = [block[first : first + rank] for block in (a, b) for first in range(0, len(a), rank)]
+
+    def multiplier(i: int, j: int) -> Any:
+        if i // height != j // height or max(i % height, j % height) >= size:
+            return 0.0
+        return (dot(gradients[i], rows[j]) + dot(gradients[j], rows[i])) / 2
+
+    width = 2 * height
+    record = [
+        dot(slopes[i], slopes[j]) - multiplier(i, j) for i in range(width) for j in range(i + 1)
+    ]
+    trace = sum(multiplier(i, i) for i in range(width))
+    return compile_program(Program(4, [record + [0.0] * (width + 1), [trace]], frozenset({0, 1})))
 
 
 class Dual:
@@ -33,67 +59,54 @@ class Dual:
     def __init__(self, edges: Edges, count: int, threads: int) -> None:
         self._edges = edges
         edge_count, height = edges.roots.shape
-        items = np.concatenate([np.column_stack([edges.a, edges.b]).ravel(), np.arange(count)])
-        starts = np.append(np.arange(0, 2 * edge_count, 2), 2 * edge_count + np.arange(count + 1))
-        factors = Lists(starts.astype(np.int32), items.astype(np.int32))
+        ends = np.column_stack([edges.a, edges.b]).ravel()
+        factors = Lists(np.arange(0, len(ends) + 1, 2, dtype=np.int32), ends)
         sizes = np.full(count, height, np.int32)
-        shapes = record_shapes([(edge_count, (height, height)), (count, (height,))])
+        shapes = record_shapes([(edge_count, (height, height))])
         symbolic = analyze(find_cliques(factors, sizes), factors, sizes, shapes, threads)
         self._cholesky = cholesky = Cholesky(symbolic)
         self._unknowns = symbolic.layout.first_unknown[:count, np.newaxis] + np.arange(height)
         self._rotations = self._unknowns[:, : edges.dimension]
         self._held = self._unknowns[0, edges.dimension :]
-        ones = np.ones(2 * edge_count)
-        self._sum_ends = scipy.sparse.csc_array(
-            (ones, factors.items[: len(ones)], np.arange(len(ones) + 1)), (count, len(ones))
-        )
-
-        identities = np.broadcast_to(np.eye(height), edges.transforms.shape)
-        jacobians = np.concatenate([-edges.transforms, identities], axis=2)
-        jacobians *= edges.roots[..., np.newaxis]
-        self._transposes = np.ascontiguousarray(jacobians.mT)
-        _write_lower(run_records(shapes, cholesky.records.values, 0), self._transposes @ jacobians)
-        self._multiplier_records = run_records(shapes, cholesky.records.values, 1)
-        self._multiplier_records[:] = 0.0
+        self._records = run_records(shapes, cholesky.records.values, 0)
+        self._threads = threads
+        self.trace = 0.0
+        """Of Lambda."""
+        self.set_multipliers(np.zeros((count, height, edges.dimension)))
         # A shift in proportion to the diagonal stays above the rounding of very strong edges.
         self._scale = cholesky.diagonal()[self._rotations]
         self.total_weight = float(self._scale.sum())
-        self._widest_gap = 0.0
-        self.trace = 0.0
-        """Of Lambda."""
 
-    def _times(self, blocks: Floats) -> Floats:
-        """M X"""
-        pulls = (self._transposes @ self._edges.residuals(blocks)).reshape(-1, blocks[0].size)
-        product: Floats = self._sum_ends @ pulls
-        return product.reshape(blocks.shape)
+    def set_multipliers(self, blocks: Floats) -> None:
+        """Those that come nearest to making these blocks stationary."""
+        edges = self._edges
+        count, height, rank = blocks.shape
+        rows = np.ascontiguousarray(blocks).reshape(count, -1)
+        traces = np.empty((len(edges.a), 1))
+        ports = [Port(rows, edges.a), Port(rows, edges.b)]
+        ports += Port(edges.transforms.reshape(len(traces), -1)), Port(edges.roots)
+        ports += Port(self._records), Port(traces)
+        code = _edge_kernel(edges.dimension, height, rank)
+        Launch().add(code, ports, len(traces)).run(self._threads)
+        self.trace = float(traces.sum())
 
-    def _with_best_translations(self, blocks: Floats) -> Floats:
+    def with_best_translations(self, blocks: Floats) -> Floats:
         """Lambda's trace is off by the translations' gradient times their length, which is long."""
+        edges = self._edges
+        if blocks.shape[1] == edges.dimension:
+            return blocks
         cholesky = self._cholesky
         cholesky.pivoting.shifts[self._rotations] = cholesky.pivoting.shifts[self._held] = np.inf
         cholesky.factorize()
         moved = blocks.copy()
-        gradient = np.empty(self._unknowns.size)
-        for column, entries in enumerate(self._times(blocks).transpose(2, 0, 1)):
-            gradient[self._unknowns] = entries
-            cholesky.replace_gradient(gradient)
-            moved[..., column] += cholesky.solve()[self._unknowns]
+        places = self._unknowns[:, -1]
+        for column, pulls in enumerate(edges.residuals(blocks)[:, -1].T * edges.roots[:, -1]):
+            at_a, at_b = (
+                np.bincount(places[end], pulls, self._unknowns.size) for end in (edges.a, edges.b)
+            )
+            cholesky.replace_gradient(np.subtract(at_b, at_a, dtype=np.float64))
+            moved[:, -1, column] += cholesky.solve()[places]
         return moved
-
-    def set_multipliers(self, blocks: Floats) -> None:
-        """Those that come nearest to making these blocks stationary."""
-        count, height, _ = blocks.shape
-        size = self._edges.dimension
-        if height > size:
-            blocks = self._with_best_translations(blocks)
-        products = self._times(blocks)[:, :size] @ blocks[:, :size].mT
-        multipliers = np.zeros((count, height, height))
-        multipliers[:, :size, :size] = (products + products.mT) / 2
-        _write_lower(self._multiplier_records, -multipliers)
-        self.trace = float(np.einsum("nii", multipliers).sum())
-        dominance = abs(multipliers).sum(axis=2)[:, :size] / self._scale
-        self._widest_gap = 2 * float(dominance.max()) * self.total_weight
 
     def proves(self, gap: float) -> bool:
         """Whether `trace - gap` is a lower bound: whether Lambda, lowered by so much, passes."""
@@ -105,7 +118,12 @@ class Dual:
 
     def least_gap(self, too_small: float) -> float:
         """By bisection, which leaves the matrix factorised for it. Infinite if none is proved."""
-        enough = max(self._widest_gap, too_small)
+        enough = _GAP_GROWTH * too_small
+        while not self.proves(enough):
+            if not 0 < enough < _WIDEST_GAP * self.total_weight:
+                return math.inf
+            too_small = enough
+            enough *= _GAP_GROWTH
         while enough > _GAP_RATIO * too_small:
             middle = math.sqrt(enough * too_small)
             if self.proves(middle):

@@ -1,19 +1,16 @@
 """Minimises the chordal objective over poses that are lifted to a space of `rank` dimensions.
 
 A lifted pose's block has `rank` columns: its first rows are orthonormal, and the last, if it has a
-translation, is free. At the rank of the graph's own dimension it is an ordinary pose.
+translation, is free. At the rank of the graph's own dimension, ordinary poses take their place.
 """
 
 import functools
-from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from factree.autodiff.scalars import cos, sin, unstack
-from factree.batch.options import Options
-from factree.batch.solver import solve_batch
-from factree.certificate.objective import Edges
+from factree.certificate.objective import Edges, residual_column
 from factree.core.annotations import Parameter
 from factree.core.factor import FactorKind
 from factree.core.graph import Graph
@@ -21,15 +18,23 @@ from factree.core.noise import Noise
 from factree.core.problem import Problem
 from factree.core.variables import Variables
 from factree.geometry.manifold import Manifold
-from factree.geometry.matrices import dot
-from factree.geometry.spaces import Vec, space_of
-from factree.marginals.adjoint import factorize_hessian
-from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
+from factree.geometry.spaces import Space, Vec, space_of
+from factree.marginals.adjoint import chord_step, factorize_hessian
+from factree.nonlinear.minimizer import Descent
+from factree.nonlinear.sparse_solver import Analysis, SparseSolver, analyze_problem
+from factree.nonlinear.strategies import LevenbergMarquardt
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import Floats
 
 _TOLERANCE = 1e-10  # well below the gap that a certificate allows
-_ITERATION_LIMITS = (3, 10, 40, 500)  # of Levenberg-Marquardt, between tries of Newton's method
+_ITERATION_LIMITS = (
+    2,
+    3,
+    10,
+    20,
+    40,
+    500,
+)  # of Levenberg-Marquardt, between tries of Newton's method
 _MOST_NEWTON_STEPS = 20
 
 
@@ -43,13 +48,17 @@ class _LiftedPose(Manifold):
     height: ClassVar[int]
     rank: ClassVar[int]
 
-    def rows(self) -> list[list[Any]]:
+    def _stored_rows(self) -> list[list[Any]]:
         parts = self.components
         return [list(parts[first : first + self.rank]) for first in range(0, self.size, self.rank)]
 
+    def rows(self) -> list[tuple[Any, ...]]:
+        """Those of [R t], as a group gives them."""
+        return list(zip(*self._stored_rows()[: self.height], strict=True))
+
     def retract(self, delta: Any) -> Self:
         steps = iter(unstack(delta))
-        rows = self.rows()
+        rows = self._stored_rows()
         basis = rows[: self.dimension] + rows[self.height :]
         for first in range(self.dimension):
             for second in range(first + 1, self.rank):
@@ -63,7 +72,7 @@ class _LiftedPose(Manifold):
 
 
 @functools.cache
-def _model(dimension: int, height: int, rank: int) -> tuple[Variables, FactorKind]:
+def _lifted_space(dimension: int, height: int, rank: int) -> Space:
     translations = height - dimension
     numbers = {
         "dimension": dimension,
@@ -72,73 +81,92 @@ def _model(dimension: int, height: int, rank: int) -> tuple[Variables, FactorKin
         "size": (rank + translations) * rank,
         "dim": height * rank - dimension * (dimension + 1) // 2,
     }
-    pose = type(f"LiftedPose_{dimension}_{height}_{rank}", (_LiftedPose,), numbers)
-
-    def chordal(a: _LiftedPose, b: _LiftedPose, transform: Any) -> list[Any]:
-        """`transform` has the first `dimension` columns of T', by rows."""
-        blocks = a.rows(), b.rows()
-        columns = list(zip(*blocks[0][:dimension], strict=True))
-        errors = []
-        for row, (start, end) in enumerate(zip(*blocks, strict=True)):
-            if row < height:
-                weights = list(transform[row * dimension : (row + 1) * dimension])
-                moves = end if row < dimension else [v - u for u, v in zip(start, end, strict=True)]
-                errors += [m - dot(weights, c) for m, c in zip(moves, columns, strict=True)]
-        return errors
-
-    spaces = {"a": space_of(pose), "b": space_of(pose), "transform": Vec(height * dimension)}
-    parameters = [Parameter(name, (space,), None) for name, space in spaces.items()]
-    return Variables("lifted", pose), FactorKind(chordal, parameters, None, {})
+    return space_of(type(f"LiftedPose_{dimension}_{height}_{rank}", (_LiftedPose,), numbers))
 
 
-def _newton(system: SparseSolver) -> bool:
+@functools.cache
+def _chordal_factor(space: Space, dimension: int, height: int, rank: int) -> FactorKind:
+    def chordal(a: Any, b: Any, transform: Any, roots: Any) -> list[Any]:
+        pairs = zip(a.rows()[:rank], b.rows()[:rank], strict=True)
+        return [residual_column(*pair, list(transform), list(roots), dimension) for pair in pairs]
+
+    spaces = {"a": space, "b": space, "transform": Vec(height * height), "roots": Vec(height)}
+    parameters = [Parameter(name, (own,), None) for name, own in spaces.items()]
+    return FactorKind(chordal, parameters, None, {})
+
+
+def _newton(system: SparseSolver, cost: float) -> bool:
     """Whether Newton's method converges, with a positive Hessian and no step uphill."""
     state = system.state
-    cost = system.linearize()
-    scale = system.cholesky.diagonal()
+    scale = system.diagonal()
+
+    def move_by(step: Floats) -> bool:
+        nonlocal cost
+        state.retract(step)
+        if is_lower := (trial_cost := state.cost()) < cost:
+            state.accept()
+            cost = trial_cost
+        return is_lower
+
     for _ in range(_MOST_NEWTON_STEPS):
         pivots = factorize_hessian(system, state.held, scale)
         if pivots.held_count:
             break
-        if pivots.square / 2 <= _TOLERANCE * cost:
+        has_gained = move_by(system.cholesky.solve())
+        # A step along a curved valley climbs its wall, and the same factor leads down again.
+        correction, decrease = chord_step(system, state.held)
+        has_gained |= move_by(correction)
+        state.revert()
+        if pivots.square / 2 <= _TOLERANCE * cost or (has_gained and decrease <= _TOLERANCE * cost):
             return True
-        state.retract(system.cholesky.solve())
-        if not (lower := state.cost()) < cost:
+        if not has_gained:
             break
-        cost = lower
-        state.accept()
     return False
 
 
-def _descend(problem: Problem, threads: int) -> Floats:
-    """Gauss-Newton steps are safe but slow here, so Newton's take over as soon as they work."""
-    analysis = analyze_problem(problem, threads)
-    system = SparseSolver(problem, analysis, problem.values, Stopwatch(""))
-    options = Options(linear_solver="cholesky", initialize=False, threads=threads, earlier=analysis)
-    for limit in _ITERATION_LIMITS:
-        if _newton(system):
-            break
-        own = options._replace(max_iterations=limit, tolerance=_TOLERANCE)
-        solution = solve_batch(replace(problem, values=system.state.accepted.copy()), own)
-        system.restart(solution.values)
-        if solution.converged:
-            break
-    return system.state.accepted
+class Minimizer:
+    """Finds local minima of a connected graph's objective. The first pose stays where it is."""
 
+    def __init__(self, edges: Edges, threads: int, earlier: Analysis | None) -> None:
+        self._edges = edges
+        self._threads = threads
+        self._analysis = earlier
 
-def minimize(edges: Edges, blocks: Floats, threads: int) -> Floats:
-    """The local minimum below these blocks, of a connected graph. The first block stays."""
-    count, height, rank = blocks.shape
-    size = edges.dimension
-    poses, chordal = _model(size, height, rank)
-    stored = blocks
-    if rank > size:
+    def _problem(self, space: Space, stored: Floats, rank: int) -> Problem:
+        edges = self._edges
+        edge_count, height = edges.roots.shape
+        poses = Variables("pose", space)
+        graph = Graph()
+        graph.set(poses[: len(stored)], space.from_rows(stored))
+        graph.fix(poses[0])
+        chordal = _chordal_factor(space, edges.dimension, height, rank)
+        data = edges.transforms.reshape(edge_count, -1), edges.roots
+        graph.add(chordal(poses[edges.a], poses[edges.b], *data, noise=Noise.sigma(1.0)))
+        return Problem.of(graph)
+
+    def _descend(self, space: Space, stored: Floats, rank: int) -> tuple[Floats, float]:
+        """Gauss-Newton steps are safe but slow here, so Newton's take over as soon as they work."""
+        problem = self._problem(space, stored, rank)
+        self._analysis = analyze_problem(problem, self._threads, self._analysis)
+        system = SparseSolver(problem, self._analysis, problem.values, Stopwatch(""))
+        with np.errstate(all="ignore"):  # a step that overflows simply fails
+            for limit in _ITERATION_LIMITS:
+                descent = Descent(LevenbergMarquardt, _TOLERANCE)
+                if descent.run(system, limit).converged or _newton(system, descent.cost):
+                    break
+        return system.values.reshape(stored.shape), 2 * system.state.cost()
+
+    def ordinary(self, poses: Any) -> tuple[Any, float]:
+        """The minimum below these poses, and its objective."""
+        space = self._edges.space
+        stored, objective = self._descend(space, poses.params, self._edges.dimension)
+        return space.from_rows(stored), objective
+
+    def lifted(self, blocks: Floats) -> tuple[Floats, float]:
+        """The same for the blocks of lifted poses."""
+        count, height, rank = blocks.shape
+        size = self._edges.dimension
         basis = np.linalg.qr(blocks[:, :size].mT, mode="complete").Q.mT
-        stored = np.concatenate([blocks, basis[:, size:]], axis=1)
-    graph = Graph()
-    graph.set(poses[:count], stored.reshape(count, -1))
-    graph.fix(poses[0])
-    transforms = edges.transforms[..., :size].reshape(len(edges.a), -1)
-    noise = Noise.sigma((1 / edges.roots).repeat(rank, axis=1))
-    graph.add(chordal(poses[edges.a], poses[edges.b], transforms, noise=noise))
-    return _descend(Problem.of(graph), threads).reshape(count, -1, rank)[:, :height]
+        start = np.concatenate([blocks, basis[:, size:]], axis=1).reshape(count, -1)
+        stored, objective = self._descend(_lifted_space(size, height, rank), start, rank)
+        return stored.reshape(count, -1, rank)[:, :height], objective
