@@ -40,6 +40,7 @@ nav:
       - how-to/gradients.md
       - how-to/pictures.md
       - how-to/files.md
+      - how-to/merge.md
       - how-to/maps.md
       - how-to/gpu.md
       - how-to/mpi.md

@@ -137,6 +137,20 @@ def draw_grids(path, *, image, pixels, patch, guess, aligned, distance, scan, sm
     figure.savefig(path, dpi=80)
 
 
+def draw_merge(path, *, graph, solution, closures, x, **_):
+    figure, axes = plt.subplots(1, 2, figsize=(8.5, 3), layout="constrained")
+    poses = graph.keys(x)
+    colors = np.where(solution.is_rejected(closures), "#e8a0a0", "black")
+    for ax, title, values in zip(axes, ("own frames", "merged"), (graph, solution), strict=True):
+        ends = np.stack([values[keys].translation for keys in graph.keys_of(closures)], axis=2)
+        for line, color in zip(ends, colors, strict=True):
+            ax.plot(*line, ".-", color=color, linewidth=0.6, markersize=3, zorder=3)
+        for own, color in ((poses.ids < 1000, BLUE), (poses.ids >= 1000, "#d95f02")):
+            ax.plot(*values[poses[own]].translation.T, color=color)
+        ax.set(title=f"{title} (false closures in pink)", aspect="equal", adjustable="datalim")
+    figure.savefig(path, dpi=80)
+
+
 def draw_populations(path, *, prey, times, starts, counted, graph, fit, rates, **_):
     figure, axes = plt.subplots(1, 2, figsize=(8.5, 2.8), layout="constrained", sharey=True)
     fine = np.linspace(0, 12, 200)
@@ -167,6 +181,7 @@ DRAWERS = {
     "garden.png": draw_garden,
     "gicp.png": draw_alignment,
     "grids.png": draw_grids,
+    "merge.png": draw_merge,
     "paths.png": render_dot,
     "populations.png": draw_populations,
 }

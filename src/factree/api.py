@@ -164,11 +164,13 @@ def _solve_on_gpu(graph: Graph, options: "Options", device: str) -> "Solution":
 
 @within_memory("Reading this file")
 def read(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     *,
     dialect: Dialect | None = None,
     skip_unknown: bool = False,
     repair_information: bool = False,
+    offsets: Sequence[int] | None = None,
+    same_frame: bool = False,
     comm: Any = None,
 ) -> Graph:
     """Read a COLMAP folder, or a g2o, TORO, iSAM, PyFactorGraph, Open3D, BAL or Bundler file.
@@ -179,16 +181,28 @@ def read(
     `skip_unknown` leaves out unknown records, and `repair_information` sets the negative
     eigenvalues of indefinite information matrices to zero; either is an error otherwise.
     With `comm`, each of its ranks gets a part of a BAL file or COLMAP model.
+    A list of files gives one graph, as `Graph.add` composes them. They share the ids that they both
+    use, after each has had its entry of `offsets` added.
     """
+    from factree.io.options import ReadOptions
+
+    options = ReadOptions(dialect, skip_unknown, repair_information)
+    paths = [Path(path)] if isinstance(path, str | os.PathLike) else list(map(Path, path))
+    if len(paths) != 1 or offsets is not None:
+        from factree.io.merging import read_together
+
+        if comm is not None:
+            raise InvalidValueError("With comm, the ranks read one file, and add no offsets.")
+        return read_together(paths, options, offsets, same_frame)
     if comm is not None:
         with _together(comm) as ranks:
             from factree.io.mpi.formats import read_part
 
-            return read_part(ranks, Path(path))
+            return read_part(ranks, paths[0])
 
     from factree.io.formats import read_graph
 
-    return read_graph(Path(path), dialect, skip_unknown, repair_information)
+    return read_graph(paths[0], options)
 
 
 @within_memory("Writing this graph")

@@ -22,18 +22,20 @@ class Outputs(NamedTuple):
     frame: Literal["body", "world"]
     plot: Path | None
 
-    def check(self, source: Path) -> None:
+    def check(self, sources: list[Path]) -> None:
         if self.solved:
             check_output(self.solved, self.format)
+            if len(sources) > 1:  # it would hold the others' factors too
+                check_apart("--output", self.solved, *sources)
         if self.covariances:
             check_place(self.covariances)
-            check_apart("--covariances", self.covariances, source, self.solved)
+            check_apart("--covariances", self.covariances, *sources, self.solved)
         if self.plot:
             from factree.plot.figures import picture_format
 
             check_place(self.plot)
             picture_format(self.plot)
-            check_apart("--plot", self.plot, source, self.solved, self.covariances)
+            check_apart("--plot", self.plot, *sources, self.solved, self.covariances)
 
     def prepare(self, graph: Graph) -> None:
         if self.solved:

@@ -19,11 +19,19 @@ from factree.cli.options import (
 )
 
 
+def _integers(offsets: str | None) -> list[int] | None:
+    try:
+        return None if offsets is None else [int(word) for word in offsets.split(",")]
+    except ValueError:
+        raise typer.BadParameter("--offsets takes integers between commas.") from None
+
+
 def solve(
-    file: Annotated[
-        Path,
+    files: Annotated[
+        list[Path],
         typer.Argument(
-            help="A COLMAP folder, or a g2o, TORO, iSAM, .pyfg, Open3D, BAL or Bundler file."
+            help="A COLMAP folder, or a g2o, TORO, iSAM, .pyfg, Open3D, BAL or Bundler file. "
+            "Several robots' files are solved as one graph."
         ),
     ],
     output: Annotated[
@@ -66,6 +74,12 @@ def solve(
     dialect: Dialect = None,
     skip_unknown: SkipUnknown = False,
     repair_information: RepairInformation = False,
+    offsets: Annotated[
+        str | None, typer.Option(help="What to add to the ids of each file, as in 0,1000,0.")
+    ] = None,
+    same_frame: Annotated[
+        bool, typer.Option("--same-frame", help="Keep every file's anchor, not only the first.")
+    ] = False,
     threads: Annotated[
         int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
     ] = None,
@@ -97,9 +111,10 @@ def solve(
         from factree.cli.solve_on_ranks import solve_on_ranks
 
         whole = {"--covariances": covariances, "--plot": plot, "--robust": options["robust"]}
+        whole |= {"--offsets": offsets, "a second file": files[1:]}
         options |= {"checkpoint": checkpoint, "checkpoint_seconds": checkpoint_seconds}
         refused = [name for name, value in whole.items() if value]
-        solve_on_ranks(file, output, format, as_json, refused, **options)
+        solve_on_ranks(files[0], output, format, as_json, refused, **options)
         return
     if checkpoint is not None:
         raise typer.BadParameter("--checkpoint needs --mpi, which also runs without mpiexec.")
@@ -108,13 +123,18 @@ def solve(
     from factree.cli.outputs import Outputs
 
     outputs = Outputs(output, format, covariances, frame, plot)
-    outputs.check(file)
+    outputs.check(files)
     graph = factree.read(
-        file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
+        files,
+        dialect=dialect,
+        skip_unknown=skip_unknown,
+        repair_information=repair_information,
+        offsets=_integers(offsets),
+        same_frame=same_frame,
     )
     outputs.prepare(graph)
     with summary.progress(graph.notes if as_json else ()) as show:
         solution = factree.solve(graph, callback=show, **options)
-    text = (summary.as_json if as_json else summary.as_text)(file, graph, solution, output)
+    text = (summary.as_json if as_json else summary.as_text)(files, graph, solution, output)
     outputs.write(graph, solution)
     summary.conclude(text, solution, output)

@@ -79,6 +79,6 @@ def solve_on_ranks(
             factree.write(output, graph, solution, format=format, comm=ranks)
     if is_first:
         describe = summary.as_json if as_json else summary.as_text
-        summary.conclude(describe(file, graph, solution, output, totals), solution, output)
+        summary.conclude(describe([file], graph, solution, output, totals), solution, output)
     elif not solution.converged:
         raise typer.Exit(NOT_CONVERGED)

@@ -23,7 +23,7 @@ _MOST_NAMED = 5
 _STARTS = {
     "rejection": "the map by which false factors were found",
     "guess": "the file's guess",
-    "alignment": "the file's guess, moved as a whole to where its anchors put it",
+    "alignment": "the file's guess, each map moved as a whole to where anchors or closures put it",
     "relaxation": "a linear relaxation, which cost less than the file's guess",
     "growth": "a second attempt that grew the map from its anchor",
     "checkpoint": "the checkpoint",
@@ -63,9 +63,11 @@ def progress(notes: Iterable[str] = ()) -> Iterator[Callable[[Iteration], None]]
 def _entries(graph: Graph, batches: Iterable[Batch]) -> Iterator[dict[str, object]]:
     for batch in batches:
         handle = Handle(batch.group, batch.rows_in_group)
+        origin = batch.group.key.origin
         ids = zip(*(keys.ids.tolist() for keys in graph.keys_of(handle)), strict=True)
         for row, (index, own) in enumerate(zip(handle.rows.tolist(), ids, strict=True)):
-            yield {"factor": handle.name, "index": index, "line": batch.line(row), "ids": own}
+            place = {"file": origin and origin.path, "line": batch.line(row)}
+            yield {"factor": handle.name, "index": index, **place, "ids": own}
 
 
 def _listing(batches: Sequence[Batch], what: str) -> str:
@@ -91,12 +93,17 @@ def labelled(rows: Iterable[tuple[str, object]]) -> str:
 
 
 def as_json(
-    file: Path, graph: Graph, solution: Solution, output: Path | None, totals: Totals | None = None
+    files: list[Path],
+    graph: Graph,
+    solution: Solution,
+    output: Path | None,
+    totals: Totals | None = None,
 ) -> str:
     variables, factors, behind = totals or Totals.of(graph, solution)
     return json.dumps(
         {
-            "file": str(file),
+            "file": str(files[0]),
+            "files": list(map(str, files)),
             "variables": variables,
             "factors": factors,
             "notes": graph.notes,
@@ -119,7 +126,11 @@ def as_json(
 
 
 def as_text(
-    file: Path, graph: Graph, solution: Solution, output: Path | None, totals: Totals | None = None
+    files: list[Path],
+    graph: Graph,
+    solution: Solution,
+    output: Path | None,
+    totals: Totals | None = None,
 ) -> str:
     variables, factors, behind = totals or Totals.of(graph, solution)
     phases = ", ".join(f"{name} {1e3 * seconds:,.1f}" for name, seconds in solution.times.items())
@@ -127,7 +138,7 @@ def as_text(
     ranks = f" on {solution.rank_count} ranks" * (solution.rank_count > 1)
     families = (f"{n:,} {name} ({graph.variables[name].space})" for name, n in variables.items())
     rows = [
-        ("file", str(file)),
+        *(("file", str(file)) for file in files),
         ("variables", ", ".join(families)),
         ("factors", ", ".join(f"{count:,} {name}" for name, count in factors.items()) or "none"),
         *(("note", note) for note in graph.notes),

@@ -14,6 +14,14 @@ class FileSource(Protocol):
         """Notes on what is lost if the graph is written in another format."""
 
 
+@runtime_checkable
+class JoinableSource(Protocol):
+    """The source of a format whose files can be written back as one."""
+
+    def joined_to(self, earlier: FileSource | None, offset: int) -> FileSource | None:
+        """One source for both, with `offset` added to this one's ids. None if they conflict."""
+
+
 S = TypeVar("S", bound=FileSource)
 
 

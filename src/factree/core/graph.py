@@ -1,7 +1,8 @@
 """The factor graph that users build."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,8 @@ from factree.errors import (
 from factree.geometry.checks import require_unmasked
 from factree.markup import notebook_table
 
+_settling = threading.Lock()  # several threads may solve one graph
+
 
 def read_values(
     keys: Keys, rows: NDArray[np.int32], values: NDArray[np.float64], flags: NDArray[np.uint8]
@@ -37,6 +40,8 @@ def read_values(
 
 class Graph:
     """Variables with their starting values, and factors on them. A failed call changes nothing."""
+
+    provisional_anchors: Sequence[Keys] = ()  # see `core/anchors.py`
 
     def __init__(self) -> None:
         self.tables: dict[str, VariableTable] = {}
@@ -54,6 +59,7 @@ class Graph:
     @property
     def factors(self) -> list[Handle]:
         """A handle for the factors of each kind."""
+        self.settle_anchors()
         handles = (Handle(group, group.live_rows()) for group in self.groups.values())
         return [handle for handle in handles if len(handle)]
 
@@ -105,6 +111,7 @@ class Graph:
 
     def is_fixed(self, keys: Keys) -> Any:
         """For each variable, whether it is fixed as a whole."""
+        self.settle_anchors()
         table, rows = self._rows(keys)
         return (table.flags[rows] & FIXED != 0).reshape(keys.ids.shape)[()]
 
@@ -130,6 +137,12 @@ class Graph:
         chosen = checked_components(keys, components)
         table = self.table_for(keys.family)
         table.hold(table.include(keys.ids.ravel()), chosen, True)
+        if self.provisional_anchors:
+            self.provisional_anchors = [
+                pose
+                for pose in self.provisional_anchors
+                if pose.family is not keys.family or pose.ids not in keys.ids
+            ]
 
     def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
         """Undo `fix`."""
@@ -155,9 +168,22 @@ class Graph:
         table = self.table_for(family)
         table.bound(table.include(ids), after)
 
-    def add(self, factors: Factors) -> Handle:
-        """Add factors. Their variables need not have values yet."""
-        if type(factors) is SingleFactor:
+    @overload
+    def add(self, factors: Factors) -> Handle: ...
+
+    @overload
+    def add(
+        self, factors: "Graph", *, offset: int = 0, same_frame: bool = False
+    ) -> list[Handle]: ...
+
+    def add(self, factors: "Factors | Graph", *, offset: int = 0, same_frame: bool = False) -> Any:
+        """Add factors. Their variables need not have values yet.
+
+        A whole graph brings its variables too, with `offset` added to their ids, and gives a handle
+        for each of its `factors`. Unless `same_frame`, a map that is anchored only at its first
+        pose loses that anchor once factors join it to another anchored map.
+        """
+        if type(factors) is SingleFactor and not (offset or same_frame):
             group = self.groups.get(factors.layout.key)
             if group is not None and (count := group.count):
                 rows: tuple[int, ...] = ()
@@ -165,6 +191,13 @@ class Graph:
                     rows += (self.tables[keys.family.name].include_one(keys.label),)
                 group.append(rows + factors.numbers)
                 return Handle(group, count)
+        if isinstance(factors, Graph):
+            from factree.core.composition import compose
+
+            self._check_families(factors.variables.values())
+            return compose(self, factors, offset, same_frame)
+        if offset or same_frame:
+            raise InvalidValueError("offset= and same_frame= are for adding a whole graph.")
         require_factors(factors, "Graph.add", takes_constraints=True)
         key = GroupKey(factors.form, factors.families, factors.origin)
         group = self.groups.get(key)
@@ -192,6 +225,17 @@ class Graph:
         if len(factors) != handle.rows.size:
             raise ShapeError(f"{len(factors):,} factors cannot replace {handle.rows.size:,}.")
         group.replace(handle.rows.ravel(), self._resolve(factors))
+
+    def settle_anchors(self) -> None:
+        """Release the provisional anchors of maps that have been joined.
+
+        That visits every factor, so it waits until the graph is read, however many are added.
+        """
+        if self.provisional_anchors:
+            from factree.core.anchors import Anchors
+
+            with _settling:
+                self.provisional_anchors = Anchors(self).release_needless(self.provisional_anchors)
 
     def _resolve(self, factors: Factors) -> Columns[NDArray[Any]]:
         rows = [

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from factree.core.columns import Columns
 from factree.core.factor import Origin
-from factree.core.residual import Form
+from factree.core.noise import Noise
+from factree.core.residual import CONSTANTS, Form
 from factree.core.table import grown
 from factree.core.variables import Variables
 from factree.errors import HandleError
@@ -141,6 +142,34 @@ class Handle:
         """The name of the factors' function, or the tag of their record in a file."""
         key = self.group.key
         return key.origin.tag if key.origin else key.form.residual.name
+
+    def _entries(self, column: Column) -> NDArray[Any]:
+        count = self.group.count
+        return np.broadcast_to(column.view(count), (count, column.width)).take(self.rows, axis=0)
+
+    @property
+    def measurements(self) -> dict[str, Any]:
+        """A copy of each argument that is no variable, by its name, with one value per factor."""
+        residual = self.group.key.form.residual
+        if not residual.is_traced:
+            raise HandleError("Linear factors have no measurements or noise, only whitened rows.")
+        arguments = zip(residual.names, residual.spaces, self.group.columns.arguments, strict=True)
+        return {
+            name: space.from_rows(self._entries(column))
+            for slot, (name, space, column) in enumerate(arguments)
+            if slot not in residual.variable_slots and name != CONSTANTS
+        }
+
+    @property
+    def noise(self) -> Noise:
+        """With one model for each factor."""
+        form = self.group.key.form
+        is_mixture = hasattr(form.residual.kind, "components")  # whose noise is in its measurements
+        if form.constraint or is_mixture or not form.residual.is_traced:
+            what = "constraints" if form.constraint else "factors"
+            raise HandleError(f"These {self.name} {what} have no noise model of their own.")
+        entries = self._entries(self.group.columns.noise)
+        return Noise._of(entries, is_diagonal=form.diagonal_noise)
 
     def __len__(self) -> int:
         return self.rows.size if self.rows.ndim == 0 else len(self.rows)

@@ -147,6 +147,27 @@ class Noise:
             return None if width == 1 else width
         return math.isqrt(2 * width)
 
+    def to_sqrt_information(self) -> Matrices:
+        """Upper triangular matrices of shape (..., m, m). One sigma for any length has m = 1."""
+        size = self.size or 1
+        rows = self.root.reshape(-1, self.root.shape[-1])
+        matrices = root_matrices(rows, size, is_diagonal=self.is_diagonal)
+        return matrices.reshape(*self.root.shape[:-1], size, size)
+
+    def to_information(self) -> Matrices:
+        root = self.to_sqrt_information()
+        information: Matrices = root.mT @ root
+        return information
+
+    def to_covariance(self) -> Matrices:
+        root = self.to_sqrt_information()
+        pivots = np.diagonal(root, axis1=-2, axis2=-1)
+        is_null = pivots**2 <= _NULL * (root**2).sum(axis=-2)
+        _refuse(is_null.any(axis=-1), "The information", "is singular, so it has no covariance")
+        inverse = np.linalg.inv(root)
+        covariance: Matrices = inverse @ inverse.mT
+        return covariance
+
     def __repr__(self) -> str:
         form = "diagonal" if self.is_diagonal else "full"
         return f"<{form} Noise of size {self.size or 'any'}, batch {self.root.shape[:-1]}>"

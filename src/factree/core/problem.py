@@ -187,6 +187,7 @@ class Problem:
         """Constraints are refused unless the caller knows them from measurements."""
         if not takes_constraints:
             refuse_constraints(graph, "Unlike ft.solve, this call")
+        graph.settle_anchors()
         families: dict[str, Family] = {}
         values = [np.empty(0)]
         flags = [np.empty(0, np.uint8)]

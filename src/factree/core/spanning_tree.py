@@ -30,7 +30,7 @@ def _ranked_hypotheses(problem: Problem) -> Iterator[tuple[Batch, Floats]]:
                 yield component.take(rows), keys[rows, number]
 
 
-def _kruskal(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp]:
+def kruskal(a: Indices, b: Indices, order: NDArray[np.intp]) -> NDArray[np.intp]:
     """The edges a-b that close no cycle, when they are taken in the given order."""
     parents = list(range(max(a.max(initial=0), b.max(initial=0)) + 1))
     chosen = []
@@ -77,7 +77,7 @@ class SpanningTree:
     def edges(self, avoided: Sequence[int] = ()) -> NDArray[np.intp]:
         """The numbers of the tree's edges. Avoided ones are taken only where there is no other."""
         is_avoided = np.isin(self._order, avoided)
-        return _kruskal(*self._ends, self._order[np.argsort(is_avoided, kind="stable")])
+        return kruskal(*self._ends, self._order[np.argsort(is_avoided, kind="stable")])
 
     def replacements(self, edge: int, count: int) -> list[tuple[int, ...]]:
         """What to avoid to have the edge itself, then up to `count` others in its place."""

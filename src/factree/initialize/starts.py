@@ -47,6 +47,18 @@ def _has_large(errors: list[RotationError]) -> bool:
     )
 
 
+def _relaxation_joins_maps(chains: Sequence[Chains]) -> bool:
+    """Not if it lacks their group, or a loss may silence the closures between unrelated frames."""
+    return all(
+        chain.space.manifold is None
+        or (
+            chain.space.manifold in TRANSLATION_SIZES
+            and not any(link.batch.form.loss for link in chain.links)
+        )
+        for chain in chains
+    )
+
+
 def guess_is_close(chains: Sequence[Chains], values: Floats) -> bool:
     """Whether the rotations agree so well with the relative poses that no other start is needed."""
     return _are_small(_rotation_errors(chains, values))
@@ -61,6 +73,7 @@ class Starts:
         self.name = "guess"
         self._solver = solver
         self._align = align if align and align.is_possible else None
+        self._may_join_maps = not _relaxation_joins_maps(chains)
         self._errors = _rotation_errors(chains, solver.state.trial)
         has_large_error = functools.partial(_has_large, self._errors)
         self._context = StartContext(solver, pose_chains(chains), has_large_error)
@@ -89,6 +102,17 @@ class Starts:
                 self.name = start.name or self.name
                 return True
         return False
+
+    def _join_maps(self) -> None:
+        from factree.initialize.frames import in_one_frame
+
+        solver = self._solver
+        joined = in_one_frame(solver.problem, solver.values)
+        if joined is not None and solver.state.cost_at(joined) < solver.state.cost_at(
+            solver.values
+        ):
+            solver.restart(joined)
+            self.name = "alignment"
 
     def _improve_result(self, descent: Descent, limit: int) -> bool:
         """Each report of a start is an entry in the history, and so is the move to a start."""
@@ -119,6 +143,8 @@ class Starts:
         """`run` descends from the solver's values, and leaves the result in it."""
         solver = self._solver
         solver.state.clock.start("initialize")
+        if self._may_join_maps:
+            self._join_maps()
         if self._align and (aligned := self._align(solver.values)) is not None:
             solver.restart(aligned)
             self.name = "alignment"

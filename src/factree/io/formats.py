@@ -110,10 +110,10 @@ def identify(path: Path, readers: int = 1) -> tuple[str, Iterator[bytes]]:
     return next(found, "g2o"), itertools.chain([head], rest)
 
 
-def read_graph(path: Path, dialect: str | None, skip_unknown: bool, repair: bool) -> Graph:
+def read_graph(path: Path, options: ReadOptions) -> Graph:
     format, chunks = identify(path)
     read = pkgutil.resolve_name(f"factree.io.{FORMATS[format].reader}")
-    graph: Graph = read(path, chunks, ReadOptions(dialect, skip_unknown, repair))
+    graph: Graph = read(path, chunks, options)
     return graph
 
 

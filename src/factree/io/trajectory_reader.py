@@ -10,6 +10,7 @@ from factree.core.problem import Problem
 from factree.errors import FactreeError, FormatError, within_memory
 from factree.geometry.spatial import SE3, Sim3
 from factree.io.formats import first_line_length, identify, read_graph
+from factree.io.options import ReadOptions
 from factree.io.streams import plain_suffix, text_chunks
 from factree.io.text.plain import Numbers, read_numbers
 from factree.io.trajectory import LATEST_SECOND, Trajectory, in_space, poses_of
@@ -81,7 +82,7 @@ def read_poses(path: Path) -> Trajectory:
     """Those of a graph file go by ascending id, with the ids as times."""
     if _is_trajectory(path):
         return read_trajectory(path)
-    graph = read_graph(path, dialect=None, skip_unknown=False, repair=False)
+    graph = read_graph(path, ReadOptions())
     ids, values = poses_of(Problem.of(graph))
     if isinstance(values, Sim3):
         raise FormatError(f"{path}: its poses have scales, and only rigid ones are taken.")

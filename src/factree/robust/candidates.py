@@ -83,6 +83,9 @@ class Candidates:
         counts = [batch.count for batch in whole.batches]
         self.slices = factor_slices(whole)
         self.ranks = trajectory_ranks(whole)
+        self.are_priors = np.array(
+            [len(b.variables) == 1 for b in self.problem.batches], np.bool_
+        ).repeat(counts)
         self._sizes = np.array([b.form.residual.size for b in self.problem.batches], np.intp)
         self._counts = np.array(counts, np.intp)
         self.sizes = self._sizes.repeat(self._counts)

@@ -8,6 +8,7 @@ So false closures seldom enter a factorisation, which stays as sparse as the cle
 Stated noise is often far from the real scatter, so the gate follows the scatter that is observed.
 """
 
+import functools
 import math
 
 import numpy as np
@@ -36,11 +37,12 @@ _MOST_CONTESTED = 200
 _MOST_RETRIAL_FITS = 30
 _LARGEST_CLUSTER_RETRIED = 100
 _MOST_RIVAL_CLUSTERS = 30  # each false one causes fill
+_MOST_FAILED_ALIGNMENTS = 3
 
 
-def _first_fit(candidates: Candidates, priors: Mask) -> Mask:
-    """The trusted factors, odometry, some priors, and the first factor on each other variable."""
-    chosen = ~candidates.mask | candidates.odometry | priors
+def _first_fit(candidates: Candidates, seeds: Mask) -> Mask:
+    """The trusted factors, odometry, the seeds, and the first factor on each other variable."""
+    chosen = ~candidates.mask | candidates.odometry | seeds
     reached = candidates.problem.pinned()
     for batch, own in candidates.batches():
         for members in batch.members():
@@ -54,11 +56,11 @@ def _first_fit(candidates: Candidates, priors: Mask) -> Mask:
 
 
 class _Consensus:
-    def __init__(self, estimate: Estimate, priors: Mask) -> None:
+    def __init__(self, estimate: Estimate, seeds: Mask) -> None:
         self._estimate = estimate
         self._candidates = estimate.candidates
         self.evidence = Evidence(estimate)
-        self.evidence.fit(_first_fit(self._candidates, priors))
+        self.evidence.fit(_first_fit(self._candidates, seeds))
         self._first_scatter = self.evidence.scatter_outside()
         self._expulsions = np.zeros(len(self._candidates.mask), np.int8)
         self._risk_bound = 0.0  # on the risk of what is admitted
@@ -182,12 +184,11 @@ def _near_long_runs(is_outlier: Mask) -> Mask:
     return is_near
 
 
-def grow_consensus(estimate: Estimate) -> Mask:
-    """The inliers.
+def _grow_from(estimate: Estimate, bridges: Mask, priors: Mask) -> Mask:
+    """The inliers, from a first fit with the bridges and the priors, such as GNSS fixes.
 
-    Priors such as GNSS fixes hold the map in place, so the first fit has them all. False ones can
-    bend a stretch of it for good, which shows as a run of outliers. Then a second consensus grows
-    from the half of the priors that the start meets best, less those near such runs.
+    False priors can bend a stretch of the map for good, which shows as a run of outliers. Then a
+    second consensus grows from the half of them that the start meets best, less those near runs.
     """
     candidates = estimate.candidates
     start = estimate.values
@@ -196,17 +197,31 @@ def grow_consensus(estimate: Estimate) -> Mask:
         for batch, own in candidates.batches()
         if len(batch.variables) == 1
     ]
-    priors = np.zeros(len(candidates.mask), np.bool_)
-    for factors in sensors:
-        priors[factors] = True
-    inliers = _Consensus(estimate, priors).grow()
+    sensors = [own[priors[own]] for own in sensors if priors[own].any()]
+    inliers = _Consensus(estimate, bridges | priors).grow()
     may_be_bent = [_near_long_runs(~inliers[factors]) for factors in sensors]
     if not any(map(np.any, may_be_bent)):
         return inliers
     squares = candidates.squares(start)
+    seeds = bridges.copy()
     for factors, is_near_run in zip(sensors, may_be_bent, strict=True):
         is_close = squares[factors] <= np.median(squares[factors])
         is_safe = is_close & ~is_near_run
-        priors[factors] = is_safe if 2 * is_safe.sum() > is_close.sum() else is_close
-    rival = estimate.try_rival(start, lambda own: _Consensus(own, priors).grow())
+        seeds[factors] = is_safe if 2 * is_safe.sum() > is_close.sum() else is_close
+    rival = estimate.try_rival(start, lambda own: _Consensus(own, seeds).grow())
     return inliers if rival is None else rival
+
+
+def grow_consensus(estimate: Estimate) -> Mask:
+    """The inliers. Between separate trajectories, a few other alignments are tried if need be."""
+    inliers = _grow_from(estimate, estimate.bridges, estimate.candidates.are_priors)
+    tried = estimate.bridges.copy()
+    failures = 0
+    while failures < _MOST_FAILED_ALIGNMENTS and estimate.reckoning:
+        if (seed := estimate.reckoning.rival(inliers, tried)) is None:
+            break
+        grow = functools.partial(_grow_from, bridges=seed.bridges, priors=seed.priors)
+        rival = estimate.try_rival(seed.values, grow)
+        failures += rival is None
+        inliers = inliers if rival is None else rival
+    return inliers

@@ -1,7 +1,6 @@
 """The values of a problem while a policy tries one choice of its factors after another."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,53 +8,22 @@ import numpy as np
 from factree.batch.options import Options
 from factree.batch.solver_choice import has_many_points, schur_system
 from factree.core.between_factors import between_factors_of
-from factree.core.loss import Cauchy
 from factree.core.problem import Problem
-from factree.initialize.alignment import Alignment
-from factree.initialize.guesses import NO_ROOTS, apply_guesses, chains_of, complete, completed
-from factree.nonlinear.components import Pieces
+from factree.initialize.guesses import complete, completed
 from factree.nonlinear.linear_solver import LinearSolver
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_solver import Analysis, SparseSolver, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
 from factree.nonlinear.timing import Stopwatch
 from factree.robust.candidates import Candidates
+from factree.robust.reckoning import Reckoning, on_anchors
 from factree.robust.simulation import Simulation, Statistics
 from factree.runtime.arrays import Floats, Mask
-from factree.symbolic.forest import grow_forest
 
 TOLERANCE = 1e-3
 """A test needs the cost only to a small part of what one false factor adds."""
 _MOST_ITERATIONS = 15  # a fit that needs more has false factors in it
 _SMALL_PROBLEM = 1000  # unknowns, up to which setting up a fit costs more than iterating it
-
-
-def _dead_reckoning(candidates: Candidates, guess: Floats) -> Floats:
-    """A guess may be a map that false closures have bent, and odometry cannot be."""
-    values = guess.copy()
-    odometry = candidates.part(candidates.odometry)
-    placed = odometry.pinned()
-    for chain in chains_of(odometry, between_factors_of(odometry)):
-        forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
-        chain.follow(forest, values)
-        placed[chain.a] = placed[chain.b] = True
-    apply_guesses(candidates.problem, values, placed)  # landmarks move with the poses that saw them
-    return values
-
-
-def _aligned(candidates: Candidates, values: Floats) -> Floats:
-    """The map moved as a whole onto most of its anchors, such as GNSS fixes.
-
-    In a frame of its own, it would miss the true anchors by as much as the false ones.
-    """
-    batches = [
-        replace(batch, form=batch.form._replace(loss=Cauchy))
-        if candidates.mask[own].any()
-        else batch
-        for batch, own in candidates.batches()
-    ]
-    aligned = Alignment(Pieces(replace(candidates.problem, batches=batches)))(values)
-    return values if aligned is None else aligned
 
 
 class Estimate:
@@ -71,10 +39,13 @@ class Estimate:
         closes_loops = any(
             candidates.mask[candidates.slices[link.batch_index]].any() for link in links
         )
+        self.reckoning: Reckoning | None = None
+        self.bridges = np.zeros_like(candidates.mask)
         if options.initialize and closes_loops and candidates.odometry.any():
-            self.values = _dead_reckoning(candidates, self.guess)
-        if options.initialize:
-            self.values = _aligned(candidates, self.values)
+            self.reckoning = Reckoning(candidates, self.guess)
+            self.values, self.bridges, _ = self.reckoning.first()
+        elif options.initialize:
+            self.values = on_anchors(candidates, self.values)
         self.cost = 0.0
         self.scale = 1.0
         """The real variance of the weighted residuals, as far as that is known."""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from factree.autodiff.derivatives import substitute
 from factree.autodiff.launch import Launch, Port
+from factree.core.anchors import is_pose
 from factree.core.columns import Columns
 from factree.core.dense_factor import DenseResidual, dense_residual
 from factree.core.factor import MOST_FACTORS, Factors, Origin
@@ -212,6 +213,7 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
             for k, batch in enumerate(problem.batches)
         ],
         "notes": graph.notes,
+        "provisional_anchors": [[k.family.name, k.label] for k in graph.provisional_anchors],
         "source": describe_source(graph.source, graph, arrays),
     }
 
@@ -324,6 +326,9 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         handle = graph.add(factors)
         if len(removed := arrays[f"{prefix}.removed"]):
             graph.remove(handle[removed])
+    anchors = description.get("provisional_anchors", [])
+    graph.provisional_anchors = [graph.variables[name][int(label)] for name, label in anchors]
+    require(all(is_pose(pose.family) for pose in graph.provisional_anchors), "an anchor")
     graph.notes = list(description["notes"])
     graph.source = restore_source(description["source"], graph, arrays)
     require(all(isinstance(note, str) for note in graph.notes), "a note")

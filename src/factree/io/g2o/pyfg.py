@@ -127,8 +127,8 @@ def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Grap
             if role == POSE:
                 times.append(table._replace(tag=POSE_TIMES, numbers=table.numbers[:, :1]))
             continue
-        lines = table.lines.astype(np.uint64)[:, np.newaxis]
-        times.append(Table(EDGE_TIMES, table.lines, lines, table.numbers[:, :1]))
+        labels = records.edge_labels(str(path), table.lines)[:, np.newaxis]
+        times.append(Table(EDGE_TIMES, table.lines, labels, table.numbers[:, :1]))
         if table.tag in EDGE_TAGS:
             edges = _as_g2o_edges(path, table)
             has_offset = EDGES[edges.tag].lookups
@@ -140,5 +140,6 @@ def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Grap
     for table in (table for table in tables if table.tag == RANGE_TAG):
         _add_ranges(builder, table)
     builder.remember(format="pyfg", tables=tuple(merged(times)))
-    anchor(builder.graph)
+    if options.anchors:
+        anchor(builder.graph)
     return builder.graph

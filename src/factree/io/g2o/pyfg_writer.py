@@ -58,13 +58,14 @@ class _Writer(NamedTuple):
         if is_singular.any():
             singular = batch.describe(int(is_singular.argmax()))
             raise FormatError(f"PyFactorGraph holds covariances, and the {singular} has none.")
-        lines = batch.lines
+        origin = batch.group.key.origin
+        labels = records.edge_labels(origin.path if origin else "", batch.lines)
         numbers = (
             np.broadcast_to(part, (batch.count, part.shape[1]))
             for part in (measured, _rounded(records.to_triangles(covariances)))
         )
         names = (_names(family, rows) for family, rows in batch.variables)
-        times = rows_as_text(self.times(EDGE_TIMES, lines))
+        times = rows_as_text(self.times(EDGE_TIMES, labels))
         return _lines(tag, times, *names, *map(rows_as_text, numbers))
 
     def record(self, batch: Batch) -> tuple[str, Floats, Floats]:

@@ -107,6 +107,7 @@ def read_g2o(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Graph
         builder.each(with_extras - {records.CAMERA_TAG} | pose_tags, builder.carry_vertices)
         builder.add_factors()
     builder.each([records.FIX_TAG], builder.fix)
-    if not is_bundle:  # the Schur solvers need no anchor, and one pose would not hold the scale
+    # The Schur solvers need no anchor, and one pose would not hold the scale.
+    if options.anchors and not is_bundle:
         anchor(builder.graph)
     return builder.graph

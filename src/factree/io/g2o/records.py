@@ -1,5 +1,7 @@
 """The records of g2o files: one table that both the reader and the writer follow."""
 
+import os
+import zlib
 from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple
 
@@ -355,6 +357,11 @@ SYNTAXES = {
 }
 
 
+def edge_labels(path: str, lines: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """The ids in a table of `EDGE_TIMES`, which may be of several files."""
+    return lines.astype(np.uint64) + np.uint64(zlib.crc32(os.fsencode(path)) << 31)
+
+
 class Source(NamedTuple):
     """What a graph keeps of its file besides its variables and factors."""
 
@@ -371,6 +378,45 @@ class Source(NamedTuple):
     def carried(self, tags: Container[str]) -> Iterator[Table]:
         tables = (*self.tables, self.vertex_extras)
         return (table for table in tables if table is not None and table.tag in tags)
+
+    def joined_to(self, earlier: object, offset: int) -> "Source | None":
+        tables = [
+            table._replace(ids=table.ids + np.uint64(offset))
+            if table.tag in (*VERTICES, POSE_TIMES)
+            else table
+            for table in (*self.tables, self.vertex_extras)
+            if table is not None
+        ]
+        own = self._replace(tables=tuple(tables), vertex_extras=None)
+        if earlier is None:
+            return None if offset and self.baselines else own
+        if not isinstance(earlier, Source) or earlier.dialect != self.dialect:
+            return None
+        if VIEW_TAG in {table.tag for table in tables} or self.baselines:
+            return None  # whose meaning each file chooses
+        known = earlier._parameters()
+        if any(known.get(label, entry) != entry for label, entry in self._parameters().items()):
+            return None
+        fresh = (
+            table.take(~np.isin(table.ids[:, 0], [*known]))
+            if table.tag in PARAMETER_WIDTHS
+            else table
+            for table in tables
+        )
+        return earlier._replace(
+            offsets=earlier.offsets | self.offsets,
+            format="pyfg" if "pyfg" in (earlier.format, self.format) else "g2o",
+            tables=(*earlier.tables, *fresh),
+            sensor_tags=tuple(dict.fromkeys(earlier.sensor_tags + self.sensor_tags)),
+        )
+
+    def _parameters(self) -> dict[int, tuple[Any, ...]]:
+        """The tag and numbers of each. All tags share one set of ids."""
+        found = {label: (OFFSET_TAG, *numbers) for label, numbers in self.offsets.items()}
+        for table in self.carried(PARAMETER_WIDTHS):
+            for (label,), numbers in zip(table.ids.tolist(), table.numbers.tolist(), strict=True):
+                found[label] = table.tag, *numbers
+        return found
 
     def lost_records(self) -> list[str]:
         """Notes on what is lost even if the graph is written as g2o."""

@@ -1,6 +1,7 @@
 """Writes a graph as a g2o file. Records that were read from one keep their numbers and order."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -296,9 +297,13 @@ def write_g2o(path: Path, problem: Problem, source: FileSource | None) -> list[s
     writer = _Writer(problem, source if isinstance(source, Source) else Source("g2o", {}, None))
     edges = [writer.edges(batch) for batch in problem.batches]
     head = [*writer.parameters(), *(p for family in writer.ids for p in writer.vertices(family))]
+    by_file: defaultdict[str, list[_Records]] = defaultdict(list)
+    for batch, part in zip(problem.batches, edges, strict=True):
+        if origin := batch.group.key.origin:
+            by_file[origin.path].append(part)
     chunks = itertools.chain(
         _in_turn(head),
-        _in_file_order([part for part in edges if part.lines is not None]),
+        *map(_in_file_order, by_file.values()),
         _in_turn([part for part in edges if part.lines is None]),
         _in_turn(list(map(writer.fixes, writer.ids))),  # last: GTSAM reads no edge after one
     )
