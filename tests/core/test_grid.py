@@ -17,8 +17,9 @@ UNIT = ft.Noise.sigma(1.0)
 
 
 def convolved(values, cells):
-    """Cubic convolution (Keys, 1981) as a sum over all samples, with the border repeated."""
-    result = np.pad(values.astype(float), [(1, 1)] * cells.shape[1] + [(0, 0)], "edge")[np.newaxis]
+    """Cubic convolution (Keys, 1981) as a sum over all samples, straight on at the border."""
+    widths = [(1, 1)] * cells.shape[1] + [(0, 0)]
+    result = np.pad(values.astype(float), widths, "reflect", reflect_type="odd")[np.newaxis]
     for u in cells.T:
         count = result.shape[1] - 2
         s = abs(np.clip(u, 0, count - 1)[:, np.newaxis] - np.arange(-1, count + 1))
@@ -262,14 +263,15 @@ def test_misuse_is_named():
 
 
 @pytest.mark.parametrize(("origin", "spacing"), [(0, 0.1), (0.7, -0.1), (1.7e9, 0.1), (-5e6, 0.3)])
-def test_the_last_node_is_inside_despite_rounding(origin, spacing):
+@pytest.mark.parametrize("order", [1, 3])
+def test_a_solve_leaves_the_last_node_despite_rounding(origin, spacing, order):
     @ft.factor
     def level(place: ft.Scalar, table: ft.Grid):
         return table(place) - 1.5
 
     place = ft.Variables("place", ft.Scalar)[0]
     for last in range(3, 9):
-        table = ft.Grid(np.arange(last + 1.0), origin, spacing, order=1)
+        table = ft.Grid(np.arange(last + 1.0), origin, spacing, order=order)
         node = origin + spacing * last
         assert table.contains([origin, node]).all()
         assert not table.contains([origin - 1e-4 * spacing, node + 1e-4 * spacing]).any()

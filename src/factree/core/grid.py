@@ -1,6 +1,7 @@
 """Values on a regular grid, interpolated in arrays and inside factors by one formula."""
 
 import functools
+import operator
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,17 +21,17 @@ _MOST_CHANNELS = MOST_COMPONENTS
 _EPSILON = float(np.finfo(np.float64).eps)
 
 
-def _blend(samples: Sequence[Any], fraction: Any) -> Any:
-    """The line through two samples, or the Catmull-Rom spline between the middle two of four."""
-    if len(samples) == 2:
-        return samples[0] + fraction * (samples[1] - samples[0])
-    # In differences, so that a large common offset costs the slope no digits.
-    before, after, beyond = (samples[k] - samples[1] for k in (0, 2, 3))
-    cubic = beyond - before - 3 * after
-    quadratic = 2 * before + 4 * after - beyond
-    return samples[1] + 0.5 * fraction * (
-        after - before + fraction * (quadratic + fraction * cubic)
-    )
+def _cubic_weights(fraction: Any, is_first: Any, is_last: Any) -> list[Any]:
+    """Catmull and Rom's, for the samples before, after and beyond the first of a cell.
+
+    Past a border, the missing sample continues the line through the outermost two.
+    """
+    bow = 0.5 * fraction * (fraction - 1)
+    beyond = bow * fraction
+    before = bow - beyond
+    after = fraction + before - 2 * beyond
+    after += np.where(is_last, beyond, 0.0) - np.where(is_first, before, 0.0)
+    return [before, after, beyond]
 
 
 class _Interpolant:
@@ -69,7 +70,7 @@ class _Interpolant:
     def _interpolate(self, point: Any, load: Callable[[Any, int], Any]) -> list[Any]:
         """For each channel. `load` takes a sample's place and a channel."""
         offsets = []
-        fractions = []
+        weights = []
         for u, last, margin, stride in zip(
             self._coordinates(point),
             self._last_indices,
@@ -80,18 +81,24 @@ class _Interpolant:
             # NaN fails each comparison: it falls in the first cell, and stays in the fraction.
             cell = np.floor(np.where(u > 0, np.where(u < last, u, last - 1), 0.0))
             clamped = np.where(u < -margin, 0.0, np.where(u > last + margin, last, u))
-            fractions.append(clamped - cell)
-            taps = [cell, cell + 1]
             if self._order == 3:
-                before = np.where(cell > 0, cell - 1, 0.0)
-                taps = [before, *taps, np.where(cell + 1 < last, cell + 2, last)]
+                is_first = cell == 0
+                is_last = cell + 1 == last
+                before = np.where(is_first, 0.0, cell - 1)
+                taps = [cell, before, cell + 1, np.where(is_last, last, cell + 2)]
+                weights.append(_cubic_weights(clamped - cell, is_first, is_last))
+            else:
+                taps = [cell, cell + 1]
+                weights.append([clamped - cell])
             offsets.append([tap * stride for tap in taps])
 
         def along(axis: int, place: Any, channel: int) -> Any:
             if axis == len(offsets):
                 return load(place, channel)
-            samples = [along(axis + 1, place + offset, channel) for offset in offsets[axis]]
-            return _blend(samples, fractions[axis])
+            own, *others = (along(axis + 1, place + offset, channel) for offset in offsets[axis])
+            # In differences, so that a large common offset costs the slope no digits.
+            terms = (w * (other - own) for w, other in zip(weights[axis], others, strict=True))
+            return own + functools.reduce(operator.add, terms)
 
         return [along(0, self.components[0], channel) for channel in range(self._channels or 1)]
 
