@@ -31,6 +31,15 @@ FUNCTIONS = {
         2 ** x[0],
         x[0] ** x[1],
     ],
+    "sums of conditions": lambda x: (
+        ((x > 0.1) + (x > 0.4)) * x,
+        ((x[0] > 0) * (x[1] > 0) + (x[2] > 0) + True) * x[0],
+        ((x > 0.1) + 1 + (x > 0.4)) * x,
+        np.add(x > 0.1, x > 0.4, dtype=float) * x,
+        (np.sum(x > 0.1), (x > 0.4).mean(), sum(x > 0.1), np.count_nonzero(x > 0.1)),
+        (np.sum([x[0] > 0, x[1] > 0]), np.array([x[0] > 0, x[1] > 0]).sum()),
+        np.cumsum(x > 0.1) * x,
+    ),
     "trigonometry": lambda x: (
         np.sin(x),
         np.cos(-x),

@@ -109,7 +109,10 @@ def apply_ufunc(ufunc: np.ufunc, method: str, inputs: Any, options: dict[str, An
     elif ufunc.__name__ in UFUNCS:
         # An identity of None lets it reduce several axes at once.
         elementwise = np.frompyfunc(UFUNCS[ufunc.__name__], ufunc.nin, 1, identity=None)
-        options.pop("dtype", None)
+        is_cast = options.pop("dtype", None) not in (None, bool)
+        if ufunc in (np.add, np.multiply) and (is_cast or method != "__call__"):
+            count = np.frompyfunc(UFUNCS["positive"], 1, 1)  # these count conditions
+            inputs = np.asarray(count(_plain(inputs[0])), object), *inputs[1:]
         if method == "reduce" and ufunc.identity is not None:
             options.setdefault("initial", ufunc.identity)
         if method == "__call__" and "where" in options:

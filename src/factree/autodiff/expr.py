@@ -100,13 +100,29 @@ def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], T
     return operation
 
 
+def _on_conditions(op: str, otherwise: Callable[[Any, Any], Term]) -> Callable[[Any, Any], Term]:
+    """As in NumPy, the sum of two conditions is their `or`, and the product their `and`."""
+
+    def operation(*operands: Any) -> Term:
+        if all(
+            own.op in CONDITIONS if isinstance(own, Expr) else isinstance(own, bool | np.bool_)
+            for own in operands
+        ):
+            result = apply(op, *map(condition, operands))
+            return result if isinstance(result, Expr) else bool(result)
+        return otherwise(*operands)
+
+    return operation
+
+
 def _binary(build: Callable[[Term, Term], Term], *, swap: bool = False) -> Callable[..., Any]:
     def method(self: "Expr", other: Any) -> Any:
         if not isinstance(other, Expr | numbers.Real | np.bool_):
             if isinstance(other, numbers.Complex):
                 raise TraceError("Traced values are real. Carry the two parts of a number apart.")
             return NotImplemented
-        return build(number(other), number(self)) if swap else build(number(self), number(other))
+        operands = (other, self) if swap else (self, other)
+        return build(*(operands if build in (plus, times) else map(number, operands)))
 
     return method
 
@@ -230,6 +246,10 @@ def build(op: str, *operands: Term) -> Term:
     return _SIMPLIFIERS[op](*operands) if op in _SIMPLIFIERS else apply(op, *operands)
 
 
+plus = _on_conditions("or", arithmetic(add))
+times = _on_conditions("and", arithmetic(mul))
+
+
 def _floor_divide(a: Term, b: Term) -> Term:
     return apply("floor", div(a, b))
 
@@ -259,10 +279,10 @@ class Expr(TracedScalar):
         port, column = map(int, self.operands)
         return port, column
 
-    __add__ = __radd__ = _binary(arithmetic(add))
+    __add__ = __radd__ = _binary(plus)
     __sub__ = _binary(arithmetic(sub))
     __rsub__ = _binary(arithmetic(sub), swap=True)
-    __mul__ = __rmul__ = _binary(arithmetic(mul))
+    __mul__ = __rmul__ = _binary(times)
     __truediv__ = _binary(arithmetic(div))
     __rtruediv__ = _binary(arithmetic(div), swap=True)
     __pow__ = _binary(power)

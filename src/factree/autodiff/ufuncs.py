@@ -68,9 +68,9 @@ def _log_add_exp(x: Any, y: Any) -> Any:
 
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: _op(name) for name in expr.MEANINGS if isinstance(getattr(np, name, None), np.ufunc)},
-    "add": expr.arithmetic(expr.add),
+    "add": expr.plus,
     "subtract": expr.arithmetic(expr.sub),
-    "multiply": expr.arithmetic(expr.mul),
+    "multiply": expr.times,
     "divide": expr.arithmetic(expr.div),
     "negative": _op("neg"),
     "positive": expr.number,
