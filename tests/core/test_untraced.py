@@ -98,11 +98,11 @@ def test_steps_find_the_scale(function, slope, x, sigma):
     assert found.slopes.item() == pytest.approx(slope(x), rel=1e-5, abs=0)
 
 
-@pytest.mark.parametrize("hertz", [0.01, 1, 10, 20, 50, 60, 64, 250])
-def test_steps_do_not_span_periods_at_a_timestamp(hertz):
+@pytest.mark.parametrize("hertz", [0.01, 1, 10, 50, 64, 250, 1000, 4096, 8000, 8192, 20_000])
+@pytest.mark.parametrize("now", [4e5 + 0.3, 1.7e9 + 0.3])
+def test_steps_do_not_span_periods_at_a_timestamp(hertz, now):
     rate = 2 * np.pi * hertz
     phases = np.linspace(0, 2 * np.pi, 201)[:, np.newaxis] + 1e-3
-    now = 1.7e9 + 0.3
 
     def moved(rows, _directions, steps):
         return np.sin(rate * (now + steps - now)[:, np.newaxis] + phases[rows])
@@ -112,7 +112,15 @@ def test_steps_do_not_span_periods_at_a_timestamp(hertz):
 
 
 @pytest.mark.parametrize(
-    ("start", "gain", "answer"), [(0, 1, 1e11), (0, 1, 1e20), (0, 1e-15, 1e15), (1, 1, 1e15)]
+    ("start", "gain", "answer"),
+    [
+        (0, 1, 1e11),
+        (0, 1, 1e20),
+        (0, 1e-15, 1e15),
+        (1, 1, 1e15),
+        (1, 1e-12, 1e12),
+        (3e5, 1e-19, 1e19),
+    ],
 )
 def test_it_leaves_a_start_where_steps_are_lost_in_rounding(start, gain, answer):
     @ft.factor(traced=False)
@@ -125,6 +133,22 @@ def test_it_leaves_a_start_where_steps_are_lost_in_rounding(start, gain, answer)
     solution = ft.solve(graph)
     assert solution[NUMBER[0]] == pytest.approx(answer)
     assert solution.covariance(NUMBER[0]).item() == pytest.approx((answer / 100) ** 2, rel=1e-4)
+
+
+def test_a_large_batch_comes_whole():
+    counts = set()
+
+    @ft.factor(traced=False)
+    def line(point: ft.Vec3, place: ft.Scalar):
+        counts.add(len(place))
+        return point - place[:, np.newaxis]
+
+    graph = ft.Graph()
+    graph.set(POINT[0], [1, 2, 3])
+    graph.add(line(POINT[0], np.linspace(1, 3, 20_000), noise=ft.Noise.sigma([1, 1, 1])))
+    np.testing.assert_allclose(ft.solve(graph)[POINT[0]], 2)
+    assert min(counts) == 20_000
+    assert 7 * 20_000 in counts
 
 
 TIMES = np.linspace(0.5, 8, 12)

@@ -3,7 +3,7 @@
 The size of a number says little about its scale: 5e6 may be a pressure, or a map coordinate. So the
 first step is a short guess, and the second difference judges it. That grows with the step by
 curvature, and stays as the step shrinks by noise. It cannot see a step that spans whole periods, so
-a longer step must also confirm the slope of the shorter.
+a longer step must also confirm the slope of the shorter, and so must the first one at a timestamp.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,8 @@ _RELATIVE_STEP = 2.0**-17  # about the cube root of epsilon, which suits a scale
 _LARGEST_SCALE = 16.0  # for a first step: a larger number may be an offset, as a timestamp is
 _LEAST_RELATIVE_STEP = 2.0**-44
 _LONGEST_STEP = 2.0**63  # from zero, which says nothing of its scale
+_LONGEST_SHARE = 2.0**-4  # of any other number, so that a step keeps it in its domain
+_CHECK_RATIO = 5.0  # no power of two, so that two steps do not span the same periods
 _LEAP = 2.0**20  # from a step that changes nothing
 _RATIO = 32.0  # between the steps that are tried
 _MOST_TRIES = 8
@@ -108,6 +110,33 @@ def _shrink(
         steps = trial.steps[goes_on]
 
 
+def _resolve_periods(
+    best: _Estimates, estimate: Callable[[Places, Floats], _Estimates], sizes: Floats, noise: Floats
+) -> None:
+    """At a number that may be an offset, shorten the step until two in a row give one slope.
+
+    Noise never does that, and leaves the first step as it is.
+    """
+    places = np.flatnonzero(sizes > _LARGEST_SCALE**2)
+    longer = best.take(places)
+    for tries in range(_MOST_TRIES):
+        can_shrink = longer.steps / _CHECK_RATIO >= _EPSILON * sizes[places]
+        places = places[can_shrink]
+        longer = longer.take(can_shrink)
+        if not len(places):
+            return
+        shorter = estimate(places, longer.steps / _CHECK_RATIO)
+        change = longer.change * shorter.steps / longer.steps
+        rounding = shorter.rounding + _EPSILON * sizes[places] * shorter.change / shorter.steps
+        allowed = np.maximum(2 * rounding, noise[places] / 2) + _TOLERANCE * shorter.change
+        agree = (abs(change - shorter.change) <= allowed) & (shorter.change > 0)
+        if tries:
+            best.put(places[agree], shorter.take(agree))
+        goes_on = ~agree & (shorter.change > 0)
+        places = places[goes_on]
+        longer = shorter.take(goes_on)
+
+
 def _confirms(longer: _Estimates, shorter: _Estimates) -> Mask:
     """Whether rounding or noise explains how the slopes differ. If not, the step spans features."""
     gap = abs(longer.change * shorter.steps / longer.steps - shorter.change)
@@ -155,6 +184,7 @@ def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
 
     def estimate(places: Places, steps: Floats) -> _Estimates:
         own = functions[places]
+        steps = (sizes.flat[places] + steps) - sizes.flat[places]  # what the number really moves by
         sides = moved(np.tile(own, 2), np.tile(directions[places], 2), np.append(steps, -steps))
         found = _estimates(steps, values[own], sides, weights[own])
         return found._replace(rounding=found.rounding + inherited[own])
@@ -176,12 +206,15 @@ def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
         best = _estimates(first.copy(), values[functions], found[count:], weights[functions])
         if np.isfinite(values).all():
             noise = 4 * argument_rounding(np.where(best.doubt < _ROUGH, best.change, 0.0))
-            _shrink(best, estimate, _EPSILON * sizes.ravel(), noise[functions])
+            _resolve_periods(best, estimate, sizes.ravel(), noise[functions])
+            least = np.where(best.steps == first, _EPSILON * sizes.ravel(), best.steps)
+            _shrink(best, estimate, least, noise[functions])
             inherited += argument_rounding(best.change)
             inherited += _EPSILON * (weights * abs(values)).max(axis=1)
             best.rounding[:] += inherited[functions]
             usual = _RELATIVE_STEP * np.maximum(sizes.ravel(), 1.0)
             longest = _RELATIVE_STEP * abs(values).max(axis=1)[functions]
+            longest = np.maximum(longest, _LONGEST_SHARE * sizes.ravel())
             longest[sizes.ravel() == 0] = _LONGEST_STEP
             _grow(best, estimate, usual, longest, best.steps == first)
         uncertainties = ((best.bend + best.rounding) / best.steps).reshape(count, width)

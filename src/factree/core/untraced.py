@@ -36,7 +36,7 @@ from factree.runtime.arrays import Floats
 if TYPE_CHECKING:
     from factree.core.factor import FactorKind
 
-_MOST_NUMBERS = 1 << 23  # in the arguments and results of one call for finite differences
+_MOST_NUMBERS = 1 << 27  # a gigabyte, of arguments and results in one call for finite differences
 
 
 @functools.cache

@@ -82,6 +82,8 @@ class Evaluator:
         height = batch.form.residual.size
         width = sum(batch.form.residual.dims) + 1
         chunk = min(batch.count, max(_JACOBIAN_CHUNK // (height * width), 8))
+        if batch.form.residual.calls_python:  # whose calls cost more than the cache saves
+            chunk = batch.count
         firsts = range(0, batch.count, chunk)
         for thread in range(min(self._threads, len(firsts))):
             jacobians = np.empty((chunk, height * width))
