@@ -4,6 +4,7 @@ Each reduces its argument until a Taylor series is exact to rounding.
 """
 
 import math
+import operator
 from typing import Any
 
 from factree.autodiff.expr import Expr, Term, apply, build, where
@@ -59,4 +60,5 @@ def expand(node: Expr, operands: list[Term]) -> Term:
         return _sine_or_cosine(operands[0], cosine=node.op == "cos")
     if node.op == "atan2":
         return _arctangent(*operands)
-    return node if node.op == "input" else build(node.op, *operands)
+    is_unchanged = all(map(operator.is_, operands, node.operands))
+    return node if is_unchanged else build(node.op, *operands)

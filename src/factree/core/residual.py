@@ -3,10 +3,12 @@
 Every kernel reads these ports: the arguments, the noise, the loss's scale, a weight.
 """
 
+import contextlib
 import functools
+import gc
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -34,6 +36,18 @@ CONSTANTS = "the constants"  # the name of an argument, which no parameter can h
 
 # Products in one unrolled Hessian. Past this, compiling takes longer than a loop would lose.
 _MOST_UNROLLED_PRODUCTS = 2500
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A wide factor has so many nodes that the collector would take a third of deriving it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def flatten(value: Any, what: str) -> list[Term]:
@@ -222,10 +236,11 @@ class Residual:
         )
         key = self.listing, spaces, self.signature.is_variable, diagonal_noise, loss, output, shifts
         if key not in self.kind.kernels:
-            outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
-            self.kind.kernels[key] = compile_program(
-                Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
-            )
+            with _without_collection():
+                outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
+                self.kind.kernels[key] = compile_program(
+                    Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
+                )
         return self.kind.kernels[key]
 
     def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:
