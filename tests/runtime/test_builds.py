@@ -81,6 +81,6 @@ def test_the_bounds_check_notices_an_overrun_on_a_worker_thread(tmp_path):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not host.has_feature("avx2"), reason="needs AVX2"
 )
-@pytest.mark.parametrize(("name", "features"), [("haswell", "+avx2,+fma"), ("x86-64", "")])
-def test_on_other_processors(name, features):
-    rerun(VECTORISED, NUMBA_CPU_NAME=name, NUMBA_CPU_FEATURES=features)
+@pytest.mark.parametrize("baseline", ["x86-64-v3", "x86-64"])
+def test_on_other_processors(baseline):
+    rerun(VECTORISED, FACTREE_CPU=baseline)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from factree.backends.mpi import machines
+from factree.errors import InvalidValueError
 from factree.runtime import cache, host
 from tests.runtime.test_runtime import python
 
@@ -77,3 +78,29 @@ def test_a_free_threaded_python_has_its_own_cache(tmp_path):
     done = python("-c", f"{script}; print(c.folder())", FACTREE_CACHE_DIR=str(tmp_path))
     assert done.stdout.startswith(os.fspath(tmp_path))
     assert cache.folder().name not in done.stdout
+
+
+def test_a_baseline_must_be_one_that_the_processor_has():
+    offered = "+cx16,+popcnt,+sahf,+sse3,+sse4.1,+sse4.2,+ssse3,+avx,-avx2"
+    assert host.baseline("x86-64-v2", "x86_64-pc-linux-gnu", offered)[0] == "x86-64-v2"
+    assert host.baseline("armv8-a", "arm64-apple-darwin", "") == ("generic", "")
+    with pytest.raises(InvalidValueError, match="lacks avx2, bmi"):
+        host.baseline("x86-64-v3", "x86_64-pc-linux-gnu", offered)
+    with pytest.raises(InvalidValueError, match="one of native, armv8-a, not 'x86-64'"):
+        host.baseline("x86-64", "aarch64-unknown-linux-gnu", "")
+
+
+@pytest.mark.skipif(not host.has_feature("sse4.2"), reason="needs x86-64-v2")
+def test_a_baseline_cache_serves_another_processor(tmp_path):
+    settings = {"FACTREE_CACHE_DIR": str(tmp_path / "built"), "FACTREE_CPU": "x86-64-v2"}
+    assert "compiling" in python("-c", FIRST_KERNEL, **settings).stderr
+    settings["FACTREE_CACHE_DIR"] = str((tmp_path / "built").rename(tmp_path / "copied"))
+    other = """
+import llvmlite.binding as llvm
+features = llvm.get_host_cpu_features()
+features["avx"] = not features["avx"]
+llvm.get_host_cpu_name = lambda: "nehalem"
+llvm.get_host_cpu_features = lambda: features
+"""
+    done = python("-c", other + FIRST_KERNEL, **settings)
+    assert ("1 variables" in done.stdout, done.stderr) == (True, "")

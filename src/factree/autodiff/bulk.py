@@ -37,7 +37,7 @@ def bulk_shape(scalars: Sequence[Any]) -> tuple[int, ...] | None:
 @functools.cache
 def _loop(formula: Formula, arity: int) -> Callable[[Sequence[Any], tuple[int, ...]], Any]:
     from factree.autodiff.launch import compile_program
-    from factree.runtime.numba_internals import address_of_array
+    from factree.runtime.memory import address_of_array
 
     tape = expr.Tape()
     terms = list(map(expr.number, formula(*(tape.input(port, 0) for port in range(arity)))))

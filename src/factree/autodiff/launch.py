@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from factree.autodiff import callbacks, llvm
 from factree.autodiff.program import Program
 from factree.runtime import host, native, thread_pool
-from factree.runtime.numba_internals import address_of_array
+from factree.runtime.memory import address_of_array
 
 # In vector operations: about 20 microseconds, against 2 that it takes to hand out a task.
 _WORK_PER_TASK = 40_000

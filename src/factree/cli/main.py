@@ -20,6 +20,29 @@ from factree.cli.report import report
 from factree.cli.simulate import simulate
 from factree.cli.solve import solve
 from factree.errors import FactreeError, out_of_memory
+from factree.runtime import ahead
+
+_SOLVE = [
+    "linear.cholesky._factorize",
+    "symbolic.minimum_degree.*",
+    "linear.plan.*",
+    "linear.cholesky.*",
+    "linear.schedule.*",
+    "linear.records.sum_rows",
+    "symbolic.tree.*",
+    "linear.merging.*",
+    "symbolic.graph.*",
+    "symbolic.forest.*",
+]
+# What other cores compile while a command first reads its file, the longest first.
+_KERNELS = {
+    "solve": _SOLVE,
+    "inspect": _SOLVE,
+    "report": _SOLVE,
+    "fuse": _SOLVE,
+    "replay": ["incremental.transaction.*", "incremental.queries.*", *_SOLVE[1:]],
+    "infer": ["discrete.sweeps.run_cliques"],
+}
 
 app = typer.Typer(
     add_completion=False,
@@ -37,12 +60,16 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Solve factor graphs."""
+    # Under MPI the ranks already have a core each.
+    if "--mpi" not in sys.argv:
+        ahead.expect(_KERNELS.get(context.invoked_subcommand or "", []))
 
 
 for _command in (solve, inspect, report, replay, fuse, infer, convert, deform, simulate):

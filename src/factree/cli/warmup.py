@@ -1,4 +1,4 @@
-"""Fills the cache by running small jobs that reach the kernels of ordinary ones."""
+"""Fills the cache with every kernel, and with the traced code that small, ordinary jobs reach."""
 
 import pickle
 import tempfile
@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 import factree as ft
 from factree.factors import g2o
 from factree.incremental.replay import Replay, moments
-from factree.runtime import cache
+from factree.runtime import ahead, cache
 
 
 def warm_up() -> str:
     """Returns where the kernels are kept."""
     if not cache.is_writable():
         raise ft.FactreeError("No cache folder is writable. Set FACTREE_CACHE_DIR to one that is.")
+    # Helpers start with the longest kernel, and with those that the jobs below need last.
+    ahead.expect(["incremental.transaction.*", "discrete.*", "incremental.*", "*"])
     for dimensions, edge in ((2, g2o.edge_se2), (3, g2o.edge_se3)):
         truth = ft.simulate_pose_graph(6, dimensions=dimensions).truth
         group = type(truth)
@@ -39,28 +41,12 @@ def warm_up() -> str:
                 solution = ft.solve(graph)
                 solution.covariance(x[1])
                 ft.certify(graph, solution, staircase=False)
+    _compile_bundle_kernels()
+    _compile_inertial_kernels()
     _compile_rare_kernels()
     _compile_step_control()
-    _compile_bundle_kernels()
-    _compile_discrete_kernels()
-    _compile_inertial_kernels()
+    ahead.load_all(["*"])
     return f"The kernels are compiled, in {cache.folder()}."
-
-
-def _compile_discrete_kernels() -> None:
-    """A chain too long to be one clique, with the two paths of belief propagation."""
-    for count in (2, 3):
-        net = ft.discrete.BayesNet()
-        states = [f"state {k}" for k in range(count)]
-        net.add("0", states, np.full(count, 1 / count))
-        for k in range(1, 40):
-            net.add(str(k), states, (np.eye(count) + 1 / count) / 2, parents=[str(k - 1)])
-        evidence = {"39": 0}
-        net.infer(evidence)
-        net.most_probable(evidence)
-        net.sample(1, evidence)
-        net.propagate(evidence)
-        net.propagate(evidence, damping=0.5)
 
 
 def _compile_inertial_kernels() -> None:

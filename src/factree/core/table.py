@@ -10,7 +10,7 @@ from factree.core.variables import MOST_VARIABLES, Ids, Keys, Variables
 from factree.errors import LimitError, UnknownVariableError
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 from factree.symbolic.graph import indices
 
 HAS_VALUE = 1
@@ -39,7 +39,6 @@ def _row_of(slots: Indices, known: Ids, count: int, label: Any) -> int:
 @kernel
 def _find_rows(slots: Indices, known: Ids, count: int, ids: Ids, rows: Indices) -> int:
     """Returns the new count of rows."""
-    slots, known, ids, rows = spans((slots, known, ids, rows))
     for index in range(len(ids)):
         rows[index] = _row_of(slots, known, count, ids[index])
         count += rows[index] == count
@@ -48,7 +47,7 @@ def _find_rows(slots: Indices, known: Ids, count: int, ids: Ids, rows: Indices) 
 
 @kernel
 def _find_row(slots: Indices, known: Ids, count: int, signed_label: int) -> int:
-    return _row_of(spans(slots), spans(known), count, signed_label)
+    return _row_of(slots, known, count, signed_label)
 
 
 def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:

@@ -5,7 +5,7 @@ and the sparsest tables move to the front, so deterministic relations cost littl
 many states instead gives rows, which need no maps and are multiplied by vector instructions.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,12 +44,12 @@ class Workspace(NamedTuple):
     digits: NDArray[np.int64]
     strides: NDArray[np.int64]
     maps: Indices  # for each operand, where each entry of a block lies from its base
-    operands: NDArray[Any]
+    operands: Annotated[NDArray[Any], _OPERAND]
     input_order: Indices  # the order in which the inputs multiply
     entries: Indices  # those of the block that are not zero
     products: Floats
     patterns: NDArray[np.int16]  # a cache of `entries` for slices of the first input, which recur
-    pattern_keys: NDArray[Any]
+    pattern_keys: Annotated[NDArray[Any], _PATTERN_KEY]
     stop: NDArray[np.int64]  # another thread sets it to abandon the work, so it is read atomically
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 from factree.symbolic.graph import Lists, indices
 from factree.symbolic.tree import CliqueTree
 
@@ -59,8 +59,6 @@ def _move_down(
     candidates: Indices,
     downward: Indices,
 ) -> None:
-    nodes, frontals, entries = spans((nodes, frontals, entries))
-    bits, candidates, downward = spans((bits, candidates, downward))
     cliques = len(entries)
     queued = 0
     for node in range(len(nodes.parent)):

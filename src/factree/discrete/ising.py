@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, tail
+from factree.runtime.spans import tail
 
 
 class Pairs(NamedTuple):
@@ -47,7 +47,6 @@ def update_pairs(
     pairs: Pairs, beliefs: Floats, updated: Floats, maximize: bool, damping: float, sequential: bool
 ) -> float:
     """One iteration, which leaves the new beliefs in `updated`. Returns the largest change."""
-    pairs, beliefs, updated = spans((pairs, beliefs, updated))
     for at in range(len(beliefs)):
         updated[at] = beliefs[at] if sequential else pairs.priors[at]
     known = updated if sequential else beliefs

@@ -12,7 +12,6 @@ from factree.discrete.storage import Tables
 from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import Lists, adjacency, indices
 from factree.symbolic.min_fill import Ordering, minimum_fill
 from factree.symbolic.minimum_degree import minimum_degree
@@ -61,7 +60,6 @@ def _keep_free(
     scopes: Lists, sizes: Indices, states: Indices, items: Indices, free_sizes: Indices
 ) -> float:
     """Returns how many assignments the free variables have."""
-    scopes, sizes, states, items, free_sizes = spans((scopes, sizes, states, items, free_sizes))
     assignments = 1.0
     for variable in range(len(sizes)):
         free_sizes[variable] = sizes[variable] if states[variable] == FREE else 1
@@ -89,7 +87,7 @@ def _one_clique(scopes: Lists, count: int) -> CliqueTree:
 
 @kernel
 def _lay_out(layout: Layout) -> tuple[int, int, int, int, int]:
-    cliques, sizes, upward, message_start, work_before, source = spans(layout)
+    cliques, sizes, upward, message_start, work_before, source = layout
     separators = cliques.separators
     most_axes = most_operands = most_entries = most_states = most_below = 1
     message_start[0] = work_before[0] = 0

@@ -20,7 +20,7 @@ from factree.discrete.storage import Product, as_table
 from factree.errors import ImpossibleEvidenceError, LimitError
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans, tail
+from factree.runtime.spans import tail
 
 STEPS_PER_FACTOR = 200_000  # Python's overhead for one factor, in comparisons
 _MOST_STEPS = 1 << 32  # comparisons of entries; some seconds
@@ -56,7 +56,6 @@ def _mark_undominated(
     groups: NDArray[np.int64], logs: Floats, kept: NDArray[np.int64], most_steps: int
 ) -> tuple[int, int]:
     """List the rows that no earlier one of their group matches everywhere. Their count; steps."""
-    groups, logs, kept = spans((groups, logs, kept))
     width = len(logs) // len(groups)
     count = 0
     first_of_group = 0

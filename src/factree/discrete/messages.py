@@ -15,7 +15,7 @@ from factree.discrete.semiring import TINY, one, plus, times, zero
 from factree.discrete.storage import Tables
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, window
+from factree.runtime.spans import tail, window
 
 # In place of a change.
 IMPOSSIBLE = -1.0
@@ -206,7 +206,6 @@ def update_factors(
     net: Network, factors: Indices, maximize: bool, damping: float, sequential: bool
 ) -> float:
     """Returns the largest change before damping. If `sequential`, factors see earlier updates."""
-    net, factors = spans((net, factors))
     _sum_beliefs(net)
     largest = 0.0
     for step in range(len(factors)):

@@ -8,7 +8,7 @@ the pairs on the convex hull. As for parity, those before each cause meet those 
 
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,12 +24,13 @@ _LEAST_GAIN = 1e-13  # relative; what is less may be rounding
 
 _PAIR = np.dtype([(name, np.float64) for name in ("below", "at", "x", "y")], align=True)
 _FACTOR = np.dtype([(name, np.int64) for name in ("start", "causes", "rows", "levels")])
+_Pairs: TypeAlias = Annotated[NDArray[Any], _PAIR]
 
 
 class NoisyFactors(NamedTuple):
-    factors: NDArray[Any]  # by number
+    factors: Annotated[NDArray[Any], _FACTOR]  # by number
     chances: Floats  # from a factor's start: by level, then by row, the logarithms of a pair
-    pairs: NDArray[Any]  # the rest are for one factor
+    pairs: _Pairs  # the rest are for one factor
     pair_starts: NDArray[np.int64]  # of the pairs that sum up the leak and the first k causes
 
 
@@ -63,7 +64,7 @@ def _swap(first: Any, second: Any) -> None:
 
 
 @inline
-def _keep_hull(pairs: NDArray[Any], count: int) -> int:
+def _keep_hull(pairs: _Pairs, count: int) -> int:
     """Move to the front the upper right hull of (below + at, at), by gift wrapping. Its size."""
     widest = 0
     most_x = -math.inf
@@ -97,7 +98,7 @@ def _keep_hull(pairs: NDArray[Any], count: int) -> int:
 
 @subroutine
 def _add_cause(
-    pairs: NDArray[Any], count: int, chances: Floats, weights: Floats, size: int, maximize: bool
+    pairs: _Pairs, count: int, chances: Floats, weights: Floats, size: int, maximize: bool
 ) -> int:
     """Put after these `count` pairs those with one more cause. Returns how many there are."""
     following = tail(pairs, count)

@@ -16,7 +16,7 @@ from factree.discrete.semiring import TINY, divide, one, times, zero
 from factree.discrete.storage import Tables
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, wide
+from factree.runtime.spans import tail, wide
 
 
 class Sweep(NamedTuple):
@@ -247,7 +247,6 @@ def run_cliques(
     out of the messages, or NaN on underflow. Distributing uses `flags`, all false at first, for the
     cliques that it needs, and sums each variable's marginal at `store[targets[variable]]`.
     """
-    sweep, flags, targets = spans((sweep, flags, targets))
     if collects:
         return _collect(sweep, begin, end, flags)
     if end == len(flags):
@@ -280,7 +279,6 @@ def choose_states(
     sweep: Sweep, chosen: NDArray[np.bool_], uniforms: Floats, choices: Indices
 ) -> None:
     """After collecting, set the `chosen` variables from the roots down, a row of choices each."""
-    sweep, chosen, uniforms, choices = spans((sweep, chosen, uniforms, choices))
     layout = sweep.layout
     work = sweep.work
     cliques = sweep.layout.cliques

@@ -6,9 +6,10 @@ its factors are not marginalised until it is known well enough.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.incremental import layout, priors
 from factree.incremental.layout import Tree, Work, applied_at, holds_at, members
@@ -436,7 +437,9 @@ def _jacobians_differ(tree: Tree, slot: int) -> bool:
 
 
 @kernel
-def rate_leaving_factors(tree: Tree, work: Work, leaving: Indices, rated: Any) -> int:
+def rate_leaving_factors(
+    tree: Tree, work: Work, leaving: Indices, rated: Annotated[NDArray[Any], RATED]
+) -> int:
     """List the factors of the leaving variables that view a landmark which stays, but not all of
     it, with the error that linearising each for good would risk. Returns their count."""
     tree, work, leaving, rated = spans((tree, work, leaving, rated))

@@ -4,7 +4,7 @@ A clique's numbers never change. An update makes new cliques and retires the old
 until it is confirmed. The numbers of the variables that it changes go to a journal first.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from factree.runtime.memory import doubles_at, indices_at
 from factree.runtime.native import call_rows
 from factree.runtime.spans import wide, window
 from factree.runtime.thread_pool import TaskQueue
+from factree.symbolic.quotient import NODE
 
 
 def _record(*, int64: str, int32: str = "", float64: str = "") -> np.dtype[Any]:
@@ -71,21 +72,21 @@ LEAST_CAPACITY = 64  # of any list of rows
 
 
 class Tree(NamedTuple):
-    variables: NDArray[Any]
-    factors: NDArray[Any]
-    cliques: NDArray[Any]
+    variables: Annotated[NDArray[Any], VARIABLE]
+    factors: Annotated[NDArray[Any], FACTOR]
+    cliques: Annotated[NDArray[Any], CLIQUE]
     ints: Indices
     reals: Floats
     numbers: Floats
     labels: NDArray[np.uint64]  # each variable's family's number, and its id
     free_blocks: NDArray[np.int64]  # the first of each size class: of ints, then of reals
     due: Indices  # variables that must be linearised again
-    families: NDArray[Any]
-    groups: NDArray[Any]  # they linearise at the linearisation points
-    trial_groups: NDArray[Any]  # and these at the estimates
+    families: Annotated[NDArray[Any], FAMILY]
+    groups: Annotated[NDArray[Any], GROUP]  # they linearise at the linearisation points
+    trial_groups: Annotated[NDArray[Any], GROUP]  # and these at the estimates
     shapes: RecordShapes
     gauge: Floats  # the generators of the motions that relative factors cannot see
-    state: NDArray[Any]
+    state: Annotated[NDArray[Any], STATE]
 
 
 class Work(NamedTuple):
@@ -109,7 +110,7 @@ class Work(NamedTuple):
     journal: Floats
     pool: Indices
     flags: NDArray[np.bool_]
-    nodes: NDArray[Any]
+    nodes: Annotated[NDArray[Any], NODE]
     targets: Indices
     counting: Indices  # 0, 1, 2, ...
     front: Floats

@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from factree.incremental import arena, layout, priors, queries
 from factree.incremental.attach import all_marked
 from factree.incremental.elimination import count_in_totals, eliminate, make_room
@@ -60,7 +63,7 @@ def plant(
     tree: Tree,
     work: Work,
     shape: tuple[Indices, Indices, Indices],
-    saved_priors: tuple[Floats, Any],
+    saved_priors: tuple[Floats, NDArray[np.int64]],
     has_sources: bool,
 ) -> int:
     """Make the cliques in an empty tree, where the k-th gets the index k. Returns a status.

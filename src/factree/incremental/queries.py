@@ -1,8 +1,9 @@
 """Kernels that read a smoother's tree and change nothing that an update depends on."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from factree.incremental import layout, priors
 from factree.incremental.elimination import inverse_pivot
@@ -17,7 +18,13 @@ from factree.runtime.spans import spans, tail, wide
 
 @direct
 @kernel
-def name_touched(variables: Any, labels: Any, touched: Indices, since: int, rows: Any) -> None:
+def name_touched(
+    variables: Annotated[NDArray[Any], layout.VARIABLE],
+    labels: NDArray[np.uint64],
+    touched: Indices,
+    since: int,
+    rows: NDArray[np.uint64],
+) -> None:
     """A row for each: its two labels, and whether it was relinearised since a pass."""
     variables, labels, touched, rows = spans((variables, labels, touched, rows))
     for k in range(len(rows) // 3):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from factree.linear import front as dense
 from factree.linear.front import TILE_SIZE, Pivoting, strips
-from factree.linear.plan import Layout, Plan, front_of, lay_out
+from factree.linear.plan import Fronts, Layout, Plan, front_of, lay_out
 from factree.linear.records import (
     Destination,
     Records,
@@ -16,14 +16,13 @@ from factree.linear.records import (
     curvature,
     sum_rows,
 )
-from factree.linear.schedule import Schedule, schedule
+from factree.linear.schedule import Schedule, Tasks, schedule
 from factree.runtime import atomics, host, thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
-from factree.runtime.kernel import direct, inline, kernel, subroutine
-from factree.runtime.memory import doubles_at, stack_words
-from factree.runtime.numba_internals import address_of_array
-from factree.runtime.spans import spans, tail, wide
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.memory import address_of_array, doubles_at, stack_words
+from factree.runtime.spans import tail, wide
 from factree.symbolic.graph import Lists
 from factree.symbolic.tree import CliqueTree
 
@@ -107,12 +106,11 @@ def eliminate_in_step(
     dense.eliminate(to.storage, to.front, pivoting, to.first, to.end, (pivot_strips, to.end))
 
 
-@direct
 @kernel
 def _factorize(
     worker: thread_pool.Worker,
     plan: Plan,
-    tasks: NDArray[Any],
+    tasks: Tasks,
     done: NDArray[np.int64],
     records: Records,
     pivoting: Pivoting,
@@ -120,8 +118,6 @@ def _factorize(
     preloaded: bool,
 ) -> None:
     """`done` counts each run's finished inputs, then the finished strips of each split front."""
-    worker, plan, tasks, done = spans((worker, plan, tasks, done))
-    records, pivoting, storage = spans((records, pivoting, storage))
     sums = doubles_at(stack_words(_LARGEST_SUMMED_RECORD), _LARGEST_SUMMED_RECORD)
     index = thread_pool.first_task(worker)
     while index < len(tasks):
@@ -143,21 +139,17 @@ def _factorize(
     thread_pool.join(worker, len(tasks))
 
 
-@direct
 @kernel
 def _substitute_back(
     worker: thread_pool.Worker,
     plan: Plan,
-    tasks: NDArray[Any],
+    tasks: Tasks,
     done: NDArray[np.int64],
     storage: Floats,
     x: Floats,
     work: Floats,
     tallest: int,
 ) -> None:
-    worker, plan, tasks, done, storage, x, work = spans(
-        (worker, plan, tasks, done, storage, x, work)
-    )
     index = thread_pool.first_task(worker)
     own = atomics.fetch_add(done, len(tasks), 1) * tallest
     while index < len(tasks):
@@ -177,10 +169,8 @@ def _substitute_back(
     thread_pool.join(worker, len(tasks))
 
 
-@direct
 @kernel
 def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) -> None:
-    plan, storage, y, work = spans((plan, storage, y, work))
     for current in range(len(plan.fronts)):
         entry = plan.fronts[current]
         dense.substitute_forward(
@@ -190,12 +180,10 @@ def _substitute_forward(plan: Plan, storage: Floats, y: Floats, work: Floats) ->
             storage[dense.last_row(front_of(entry)) + pivot * LANES] = y[entry.first_pivot + pivot]
 
 
-@direct
 @kernel
 def _read_pivots(
-    fronts: NDArray[Any], storage: Floats, floors: Floats, reciprocals: Floats
+    fronts: Fronts, storage: Floats, floors: Floats, reciprocals: Floats
 ) -> tuple[float, int, float]:
-    fronts, storage, floors, reciprocals = spans((fronts, storage, floors, reciprocals))
     square = 0.0
     held = 0
     worst = 0.0

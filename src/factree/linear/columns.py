@@ -15,7 +15,7 @@ from factree.runtime.arrays import Floats
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
 from factree.runtime.simd import REAL, TILE, Code, intrinsic
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 
 COLUMNS = 64
 
@@ -86,7 +86,6 @@ def _backward(plan: Plan, entry: Any, storage: Floats, x: Floats, part: int) -> 
 
 @kernel
 def _solve(plan: Plan, storage: Floats, x: Floats) -> None:
-    plan, storage, x = spans((plan, storage, x))
     for current in range(len(plan.fronts)):
         for part in range(0, COLUMNS, TILE_SIZE):
             _forward(plan, plan.fronts[current], storage, x, part)

@@ -8,7 +8,6 @@ from factree.linear.records import Records, dot, record_entry
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANE_BITS, LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 _LEAST_PIVOT = 1e-14  # of its diagonal entry
 _LEAST_ITERATIONS = 3
@@ -24,7 +23,6 @@ def _entry(size: int, row: int, column: int) -> int:
 @kernel
 def _add_diagonal_blocks(records: Records, block_of: Indices, blocks: Floats) -> None:
     """`block_of` has, at each variable's first unknown, the start of its block."""
-    records, block_of, blocks = spans((records, block_of, blocks))
     shapes = records.shapes
     for index in range(len(shapes.runs)):
         run = shapes.runs[index]
@@ -45,7 +43,6 @@ def _add_diagonal_blocks(records: Records, block_of: Indices, blocks: Floats) ->
 @kernel
 def _factorize_blocks(firsts: Indices, starts: Indices, shifts: Floats, blocks: Floats) -> None:
     """In place, with reciprocals on the diagonal. A useless pivot gives a column of zeros."""
-    firsts, starts, shifts, blocks = spans((firsts, starts, shifts, blocks))
     for variable in range(len(firsts) - 1):
         size = firsts[variable + 1] - firsts[variable]
         at = starts[variable]
@@ -63,7 +60,6 @@ def _factorize_blocks(firsts: Indices, starts: Indices, shifts: Floats, blocks: 
 
 @kernel
 def _solve_blocks(firsts: Indices, starts: Indices, blocks: Floats, x: Floats) -> None:
-    firsts, starts, blocks, x = spans((firsts, starts, blocks, x))
     for variable in range(len(firsts) - 1):
         first = firsts[variable]
         at = starts[variable]

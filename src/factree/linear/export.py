@@ -9,7 +9,6 @@ from factree.linear.plan import Plan, front_of
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import indices
 
 
@@ -22,9 +21,6 @@ def _copy_rows(
     entries: Floats,
     sides: Floats,
 ) -> None:
-    plan, storage, starts, unknowns, entries, sides = spans(
-        (plan, storage, starts, unknowns, entries, sides)
-    )
     for current in range(len(plan.fronts)):
         front = front_of(plan.fronts[current])
         first_row = plan.fronts[current].first_row

@@ -7,16 +7,14 @@ its separator in place of its update, and its panel becomes the inverse's column
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.linear import tiles
 from factree.linear.cholesky import Cholesky
 from factree.linear.front import TILE_SIZE, Front, panel_strip, row_start, strips, triangle_size
-from factree.linear.plan import Plan, front_of
+from factree.linear.plan import Fronts, Plan, front_of
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANE_BITS, LANES, require_memory
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 
 class _Square(NamedTuple):
@@ -115,7 +113,6 @@ def _hand_down(
 
 @kernel
 def _invert(plan: Plan, storage: Floats, work: Floats) -> None:
-    plan, storage, work = spans((plan, storage, work))
     for current in range(len(plan.fronts) - 1, -1, -1):
         entry = plan.fronts[current]
         front = front_of(entry)
@@ -144,9 +141,8 @@ def _invert(plan: Plan, storage: Floats, work: Floats) -> None:
 
 @kernel
 def _read_blocks(
-    fronts: NDArray[Any], storage: Floats, homes: Indices, firsts: Indices, size: int, out: Floats
+    fronts: Fronts, storage: Floats, homes: Indices, firsts: Indices, size: int, out: Floats
 ) -> None:
-    fronts, storage, homes, firsts, out = spans((fronts, storage, homes, firsts, out))
     for index in range(len(firsts)):
         if firsts[index] != NONE:
             front = front_of(fronts[homes[index]])

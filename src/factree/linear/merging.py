@@ -6,7 +6,6 @@ from factree.linear.front import panel_offset, strips
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 from factree.symbolic.tree import EliminationTree
 
 _FRONT_OVERHEAD = 400
@@ -40,7 +39,6 @@ def merge_in_place(
 
     If it `is_frugal`, no merge makes the factor larger.
     """
-    tree, top, pivots = spans((tree, top, pivots))
     for k in range(len(top) - 1, -1, -1):
         top[k] = top[tree.parent[k]] if tree.joins_parent[k] else k
         pivots[top[k]] += tree.size[k]

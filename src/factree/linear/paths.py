@@ -11,13 +11,11 @@ from factree.linear.plan import Plan, front_of
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import require_memory
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import indices
 
 
 @kernel
 def _climb(plan: Plan, homes: Indices, is_met: NDArray[np.bool_], path: Indices) -> int:
-    plan, homes, is_met, path = spans((plan, homes, is_met, path))
     count = 0
     for index in range(len(homes)):
         front = homes[index]
@@ -42,9 +40,7 @@ def _solve_on_path(
     out: Floats,
 ) -> None:
     """Each row of `out` becomes L^-1 of a sparse vector, on the path's pivots. `y` is left zero."""
-    plan, storage, path, (unknowns, values), y, work, out = spans(
-        (plan, storage, path, sides, y, work, out)
-    )
+    unknowns, values = sides
     at = 0
     for side in range(len(values) // len(unknowns)):
         for k in range(len(unknowns)):

@@ -1,6 +1,6 @@
 """Lays a clique tree out as fronts: where each row, record and matrix goes. No numbers yet."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from factree.linear.records import RecordShapes
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 from factree.symbolic.graph import Lists, indices
 from factree.symbolic.tree import CliqueTree
 
@@ -31,12 +31,13 @@ _FRONT = np.dtype(
         ("end_load", np.int32),
     ]
 )
+Fronts: TypeAlias = Annotated[NDArray[Any], _FRONT]
 
 
 class Plan(NamedTuple):
     """Unknowns are numbered in elimination order. The right-hand sides follow, then a zero."""
 
-    fronts: NDArray[Any]
+    fronts: Fronts
     row_unknowns: Indices  # each front's rows below its pivots, padded to whole strips
     row_targets: Indices  # the same rows' places in the parent
     loads: Indices  # for each factor of each front: its run, its index there, its variables' rows
@@ -63,10 +64,9 @@ def front_of(entry: Any) -> Front:
 
 @kernel
 def _size_fronts(
-    cliques: CliqueTree, sizes: Indices, sides: int, fronts: NDArray[Any], offsets: Indices
+    cliques: CliqueTree, sizes: Indices, sides: int, fronts: Fronts, offsets: Indices
 ) -> tuple[int, int, int]:
     """Returns the panels' total size, the rows' total count and the tallest front's."""
-    cliques, sizes, fronts, offsets = spans((cliques, sizes, fronts, offsets))
     offsets[0] = 0
     for position in range(len(sizes)):
         offsets[position + 1] = offsets[position] + sizes[cliques.order[position]]
@@ -125,8 +125,6 @@ def _map_rows(
     offsets: Indices,
     row_of: Indices,
 ) -> None:
-    cliques, unknowns, shapes, run_of = spans((cliques, unknowns, shapes, run_of))
-    plan, offsets, row_of = spans((plan, offsets, row_of))
     load = 0
     for clique in range(len(plan.fronts)):
         entry = plan.fronts[clique]

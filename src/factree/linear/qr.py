@@ -15,11 +15,12 @@ from factree.linear.front import Front, Pivoting, strips
 from factree.linear.plan import Plan, front_of
 from factree.linear.records import Records, RecordShapes
 from factree.linear.reflections import Triangle, empty_triangle, fold, room_for, waiting_entry
+from factree.linear.schedule import Tasks
 from factree.runtime import atomics, thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, wide
+from factree.runtime.spans import tail, wide
 
 
 class Pile(NamedTuple):
@@ -182,15 +183,14 @@ def _assemble(pile: Pile, plan: Plan, entry: Any, records: Records, storage: Flo
 def _factorize(
     worker: thread_pool.Worker,
     plan: Plan,
-    tasks: NDArray[Any],
+    tasks: Tasks,
     done: NDArray[np.int64],
     records: Records,
     pivoting: Pivoting,
     storage: Floats,
     scratch: tuple[Floats, int, NDArray[np.int64]],
 ) -> None:
-    worker, plan, tasks, done, records = spans((worker, plan, tasks, done, records))
-    pivoting, storage, (work, room, states) = spans((pivoting, storage, scratch))
+    work, room, states = scratch
     index = thread_pool.first_task(worker)
     thread = atomics.fetch_add(done, len(tasks), 1)
     while index < len(tasks):
@@ -211,7 +211,6 @@ def _factorize(
 @kernel
 def _sweep_rows(records: Records, x: Floats, use_x: bool, total: Floats, diagonal: Floats) -> float:
     """For v = J x, or else v = r: add J' v and the diagonal of J' J to the arrays; return v' v."""
-    records, x, total, diagonal = spans((records, x, total, diagonal))
     shapes = records.shapes
     values = records.values
     square = 0.0

@@ -4,7 +4,7 @@ For a factor with Jacobian J and right-hand sides r, the record is the lower tri
 [J r]' [J r], row after row. Its last rows are therefore the gradients.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,9 +13,9 @@ from factree.linear import tiles
 from factree.linear.front import TILE_SIZE, Front, row_start, strips
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANE_BITS, LANES
-from factree.runtime.kernel import direct, inline, kernel, subroutine
+from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.memory import doubles_at, stack_words
-from factree.runtime.spans import spans, wide, window
+from factree.runtime.spans import wide, window
 from factree.symbolic.graph import Lists, indices
 
 _RUN = np.dtype(
@@ -35,7 +35,7 @@ _RUN = np.dtype(
 class RecordShapes(NamedTuple):
     """Consecutive factors whose records have one shape form a run."""
 
-    runs: NDArray[Any]
+    runs: Annotated[NDArray[Any], _RUN]
     slot_sizes: Indices
     side_count: int  # right-hand sides
     total_size: int
@@ -207,14 +207,12 @@ class Records(NamedTuple):
     unknowns: Lists
 
 
-@direct
 @kernel
 def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> None:
     """Sum the records' diagonals, or else their last right-hand sides, into `total`.
 
     That holds as many unknowns as it has room for, from `first` on.
     """
-    records, total = spans((records, total))
     shapes = records.shapes
     for unknown in range(len(total)):
         total[unknown] = 0.0
@@ -240,7 +238,6 @@ def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> Non
 @kernel
 def add_product(records: Records, x: Floats, total: Floats, local: Indices) -> None:
     """total += H x. `local` has room for the widest factor's unknowns."""
-    records, x, total, local = spans((records, x, total, local))
     shapes = records.shapes
     for index in range(len(shapes.runs)):
         run = shapes.runs[index]
@@ -312,7 +309,6 @@ def square_jacobian(jacobian: Floats, width: int, record: Floats) -> None:
 @kernel
 def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats) -> None:
     """Records from each factor's [J r]: the looped form, for wide factors."""
-    jacobians, records = spans((jacobians, records))
     size = record_entry(width, 0)
     for factor in range(len(records) // size):
         jacobian = window(jacobians, factor * height * width, height * width)
@@ -322,7 +318,6 @@ def square_jacobians(jacobians: Floats, height: int, width: int, records: Floats
 @kernel
 def total_cost(costs: Floats) -> float:
     """Summed in blocks, which keeps the rounding of a long sum below a small fit's tolerance."""
-    costs = spans(costs)
     total = 0.0
     for first in range(0, len(costs), 128):
         block = 0.0
@@ -335,7 +330,6 @@ def total_cost(costs: Floats) -> float:
 @kernel
 def dot(a: Floats, b: Floats) -> float:
     """Summed in one fixed order, which a threaded BLAS does not promise."""
-    a, b = spans((a, b))
     first = second = third = fourth = 0.0
     whole = len(a) & ~3
     for k in range(0, whole, 4):

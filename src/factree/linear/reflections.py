@@ -15,7 +15,6 @@ from factree.runtime.arrays import Floats
 from factree.runtime.host import LANE_BITS, LANES
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.simd import NOTHING, TILE, Code, Vector, intrinsic
-from factree.runtime.spans import spans
 
 _PIVOT_RATIO = 16.0
 
@@ -134,7 +133,6 @@ def fold(triangle: Triangle, count: int, first: int, end: int) -> None:
 
 @kernel
 def _fold_rows(work: Floats, width: int, upper: Floats, rows: Floats, size: int) -> None:
-    work, upper, rows = spans((work, upper, rows))
     triangle = empty_triangle(work, width)
     for row in range(len(upper) // size):
         for column in range(row, size):

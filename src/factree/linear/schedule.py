@@ -4,15 +4,15 @@ A task is a run of whole fronts or, for a large front, a few of its strips. Ever
 by the same operations whatever the division, so the count of threads does not change one bit.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.linear.front import STRIPS_AT_ONCE, strips, triangle_size
+from factree.linear.plan import Fronts
 from factree.runtime.arrays import NONE
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 # In cycles, as `front_work` counts them.
 _LEAST_TASK = 20_000
@@ -43,18 +43,18 @@ _STATE = np.dtype(
         ("run", np.int64),
     ]
 )
+Tasks: TypeAlias = Annotated[NDArray[Any], _TASK]
+_States: TypeAlias = Annotated[NDArray[Any], _STATE]
 
 
 class Schedule(NamedTuple):
-    tasks: NDArray[Any]  # in an order that can be run front to back
+    tasks: Tasks  # in an order that can be run front to back
     threads: int
     storage_size: int
 
 
 @inline
-def _add_tasks(
-    fronts: NDArray[Any], front: int, tasks: NDArray[Any], count: int, split: bool
-) -> int:
+def _add_tasks(fronts: Fronts, front: int, tasks: Tasks, count: int, split: bool) -> int:
     """Start a run at `front`. Pivot strips and the others never share a task."""
     pivot_strips = strips(fronts[front].pivot_count)
     height = pivot_strips + strips(fronts[front].row_count)
@@ -77,7 +77,7 @@ def _add_tasks(
 
 
 @inline
-def _divide(fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], grain: int) -> int:
+def _divide(fronts: Fronts, state: _States, tasks: Tasks, grain: int) -> int:
     """Fronts with over `grain` work under them are *large*; the subtrees below them are tasks."""
     count = load = 0
     open_parent = NONE  # the large front that the last run feeds, while it may take more subtrees
@@ -119,7 +119,7 @@ def _divide(fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], grai
 
 
 @inline
-def _link(fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], count: int) -> None:
+def _link(fronts: Fronts, state: _States, tasks: Tasks, count: int) -> None:
     for index in range(count - 1, -1, -1):
         task = tasks[index]
         parent = fronts[task.end_front - 1].parent
@@ -134,7 +134,7 @@ def _link(fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], count:
 
 
 @inline
-def _stack_updates(fronts: NDArray[Any], state: NDArray[Any], base: int) -> int:
+def _stack_updates(fronts: Fronts, state: _States, base: int) -> int:
     """Give each update its place from `base` on. Returns the end.
 
     Parents and children alternate between two stacks, so that no update is ever moved. Siblings
@@ -178,9 +178,8 @@ def _stack_updates(fronts: NDArray[Any], state: NDArray[Any], base: int) -> int:
 
 @kernel
 def _schedule(
-    fronts: NDArray[Any], state: NDArray[Any], tasks: NDArray[Any], grain: int, panel_size: int
+    fronts: Fronts, state: _States, tasks: Tasks, grain: int, panel_size: int
 ) -> tuple[int, int]:
-    fronts, state, tasks = spans((fronts, state, tasks))
     for front in range(len(fronts)):
         state[front].work_below += fronts[front].work
         if fronts[front].parent != NONE:
@@ -190,7 +189,7 @@ def _schedule(
     return count, _stack_updates(fronts, state, panel_size)
 
 
-def schedule(fronts: NDArray[Any], panel_size: int, threads: int) -> Schedule:
+def schedule(fronts: Fronts, panel_size: int, threads: int) -> Schedule:
     """Also sets each front's `update`."""
     works = fronts["work"]
     total = int(works.sum())

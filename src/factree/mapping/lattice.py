@@ -114,32 +114,32 @@ def _turn(matrix: Floats, x: float, y: float, z: float) -> tuple[float, float, f
 def _blend(
     lattice: Lattice, matrices: Floats, points: Floats, normals: Floats, mean: Floats
 ) -> None:
-    for row in range(len(points)):
+    for row in range(len(lattice.point_cells)):
         cell = lattice.point_cells[row]
-        x = points[row, 0] - lattice.origin[0]
-        y = points[row, 1] - lattice.origin[1]
-        z = points[row, 2] - lattice.origin[2]
-        u = x / lattice.spacing - lattice.cell_positions[cell, 0]
-        v = y / lattice.spacing - lattice.cell_positions[cell, 1]
-        w = z / lattice.spacing - lattice.cell_positions[cell, 2]
+        x = points[3 * row] - lattice.origin[0]
+        y = points[3 * row + 1] - lattice.origin[1]
+        z = points[3 * row + 2] - lattice.origin[2]
+        u = x / lattice.spacing - lattice.cell_positions[3 * cell]
+        v = y / lattice.spacing - lattice.cell_positions[3 * cell + 1]
+        w = z / lattice.spacing - lattice.cell_positions[3 * cell + 2]
         for entry in range(12):
             mean[entry] = 0.0
         for corner in range(8):
             weight = _share(u, corner & 4) * _share(v, corner & 2) * _share(w, corner & 1)
-            node = lattice.cell_nodes[cell, corner]
+            node = lattice.cell_nodes[8 * cell + corner]
             for entry in range(12):
-                mean[entry] += weight * matrices[node, entry]
+                mean[entry] += weight * matrices[12 * node + entry]
         turned = _turn(mean, x, y, z)
         for axis in range(3):
-            points[row, axis] = turned[axis] + mean[4 * axis + 3]
+            points[3 * row + axis] = turned[axis] + mean[4 * axis + 3]
         if len(normals):
-            x, y, z = normals[row, 0], normals[row, 1], normals[row, 2]
+            x, y, z = normals[3 * row], normals[3 * row + 1], normals[3 * row + 2]
             turned = _turn(mean, x, y, z)
             square = turned[0] ** 2 + turned[1] ** 2 + turned[2] ** 2
             if square > 0:  # a mean of rotations shortens what it turns
                 scale = math.sqrt((x * x + y * y + z * z) / square)
                 for axis in range(3):
-                    normals[row, axis] = scale * turned[axis]
+                    normals[3 * row + axis] = scale * turned[axis]
 
 
 def blend(lattice: Lattice, matrices: Floats, points: Floats, normals: Floats) -> None:
@@ -147,4 +147,4 @@ def blend(lattice: Lattice, matrices: Floats, points: Floats, normals: Floats) -
 
     A node's motion is a 3 x 4 matrix, which acts on a point's offset from the lattice's origin.
     """
-    _blend(lattice, matrices.reshape(-1, 12), points, normals, np.empty(12))
+    _blend(lattice, np.ascontiguousarray(matrices), points, normals, np.empty(12))

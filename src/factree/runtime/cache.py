@@ -4,47 +4,24 @@ import contextlib
 import functools
 import hashlib
 import os
-import re
 from pathlib import Path
 
-import numba
 import platformdirs
 
 from factree.runtime import host
 
-_ROOT = Path(__file__).parents[2]
-_IMPORT = re.compile(rb"^from (factree[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
-_COMPILED = re.compile(rb"^@(kernel|inline|subroutine|intrinsic|addressable)", re.MULTILINE)
-
-
-@functools.cache
-def _source(module: str) -> bytes:
-    path = _ROOT.joinpath(*module.split(".")).with_suffix(".py")
-    return path.read_bytes() if path.is_file() else b""
-
-
-@functools.cache
-def source_digest(module: str) -> bytes:
-    """Of a module that holds compiled code, and of all such modules that it imports.
-
-    Numba's own check misses an edit to a callee in another file.
-    """
-    digest = hashlib.sha256(_source(module))
-    for origin, names in _IMPORT.findall(_source(module)):
-        submodules = [origin + b"." + name for name in re.findall(rb"\w+", names)]
-        is_package = not _source(origin.decode())
-        for imported in map(bytes.decode, submodules if is_package else [origin]):
-            if _COMPILED.search(_source(imported)):
-                digest.update(source_digest(imported))
-    return digest.digest()
+_HERE = Path(__file__).parent
+# What shapes the code of every kernel. A kernel's fingerprint covers the rest.
+_COMPILER = "compiler/*.py", "machine_code.py", "signature.py", "simd.py"
+_CHECKSUM_SIZE = 32
 
 
 @functools.cache
 def folder() -> Path:
     """The folder for this build's compiled code. One that is read-only still serves what it has."""
-    build = f"{host.PYTHON_ABI} {numba.__version__} {host.DESCRIPTION} {host.CHECK_BOUNDS}"
+    build = f"{host.PYTHON_ABI} {host.DESCRIPTION} {host.LANES} {host.CHECK_BOUNDS}"
     digest = hashlib.sha256(build.encode())
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(path for pattern in _COMPILER for path in _HERE.glob(pattern)):
         digest.update(path.read_bytes())
     root = os.environ.get("FACTREE_CACHE_DIR") or platformdirs.user_cache_dir("factree")
     path = Path(root, digest.hexdigest()[:16])
@@ -58,16 +35,17 @@ def is_writable() -> bool:
 
 
 def _checksum(name: str, content: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + content).digest()
+    return hashlib.sha256(f"{folder().name}/{name}".encode() + content).digest()
 
 
 def load(name: str) -> bytes | None:
-    """What `store` kept under this name; None if it is absent or damaged."""
+    """What `store` kept under this name; None if it is absent, damaged or from another folder."""
     try:
         stored = (folder() / name).read_bytes()
     except OSError:
         return None
-    return stored[32:] if _checksum(name, stored[32:]) == stored[:32] else None
+    content = stored[_CHECKSUM_SIZE:]
+    return content if _checksum(name, content) == stored[:_CHECKSUM_SIZE] else None
 
 
 def store(name: str, content: bytes) -> None:

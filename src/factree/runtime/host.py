@@ -10,17 +10,61 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import llvmlite.binding as llvm
-from numba import config
 
 from factree.errors import InvalidValueError, LimitError
-from factree.runtime.numba_internals import host_cpu_features
 
 if sys.platform != "win32":
     import resource
 
-# Numba's NUMBA_CPU_NAME and NUMBA_CPU_FEATURES settings steer generated kernels too.
-CPU_NAME: str = config.CPU_NAME or llvm.get_host_cpu_name()
-CPU_FEATURES: str = host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_V2 = "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3"
+_V3 = f"{_V2} avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave"
+_V4 = f"{_V3} avx512bw avx512cd avx512dq avx512f avx512vl"
+# What FACTREE_CPU may name on each architecture: LLVM's name, and the features that it needs.
+_BASELINES = {
+    "x86_64": {
+        "x86-64": ("x86-64", ""),
+        "x86-64-v2": ("x86-64-v2", _V2),
+        "x86-64-v3": ("x86-64-v3", _V3),
+        "x86-64-v4": ("x86-64-v4", _V4),
+    },
+    "aarch64": {"armv8-a": ("generic", "")},
+}
+_TRIPLE: str = llvm.get_process_triple()
+
+
+def _own_features() -> str:
+    try:
+        features: str = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot ask on every system
+        return ""
+    return features
+
+
+def baseline(name: str, triple: str, offered: str) -> tuple[str, str]:
+    """LLVM's name and features for a baseline, which the `offered` features must cover."""
+    known = _BASELINES.get(triple.partition("-")[0].replace("arm64", "aarch64"), {})
+    if name not in known:
+        choices = ", ".join(["native", *known])
+        raise InvalidValueError(f"On this machine FACTREE_CPU is one of {choices}, not {name!r}.")
+    llvm_name, features = known[name]
+    needed = [f"+{feature}" for feature in features.split()]
+    if lacking := [feature[1:] for feature in needed if feature not in offered.split(",")]:
+        raise InvalidValueError(
+            f"FACTREE_CPU is {name}, but this processor lacks {', '.join(lacking)}. "
+            "Name an older baseline."
+        )
+    return llvm_name, ",".join(needed)
+
+
+def _target() -> tuple[str, str]:
+    if (name := os.environ.get("FACTREE_CPU") or "native") != "native":
+        return baseline(name, _TRIPLE, _own_features())
+    # Numba's own settings steer our code too.
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    return name, os.environ.get("NUMBA_CPU_FEATURES", "" if name == "generic" else _own_features())
+
+
+CPU_NAME, CPU_FEATURES = _target()
 
 
 def has_feature(name: str) -> bool:
@@ -31,8 +75,10 @@ def has_feature(name: str) -> bool:
 LANE_BITS = 3 if has_feature("avx512f") else 2
 LANES = 1 << LANE_BITS
 
-CHECK_BOUNDS = bool(config.BOUNDSCHECK)
-DESCRIPTION = f"{platform.machine()} {CPU_NAME} {CPU_FEATURES} {llvm.llvm_version_info}"
+CHECK_BOUNDS = os.environ.get("NUMBA_BOUNDSCHECK", "0") not in ("", "0")
+DESCRIPTION = (
+    f"{sys.platform} {platform.machine()} {CPU_NAME} {CPU_FEATURES} {llvm.llvm_version_info}"
+)
 # Debug and free-threaded builds of one version of Python lay out their objects differently.
 if sys.platform == "win32":
     PYTHON_ABI = f"{sys.implementation.name} {sys.winver}"

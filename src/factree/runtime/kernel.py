@@ -1,23 +1,34 @@
 """The decorators for compiled functions.
 
-Compiled code neither allocates nor counts references: callers pass in all storage.
+Compiled code neither allocates nor counts references: callers pass in all storage. Numba is
+imported only when the cache lacks some code.
 """
 
+import ctypes
 import functools
 import hashlib
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from factree.runtime import cache, host, numba_internals
+from factree.runtime import ahead, cache, fingerprint, machine_code, signature
+from factree.runtime.callees import Subroutine
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_OPTIONS = {
-    "_nrt": False,
-    "error_model": "numpy",
-    "fastmath": {"contract"},  # fused multiply-add, with NaN checks kept
-}
+_METH_VARARGS = 1
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("py_func", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
 
 
 @functools.cache
@@ -30,72 +41,83 @@ def _explain_the_wait() -> None:
     )
 
 
-class _CachedCode:
-    """A function's entries in the cache: one for each signature and state of its source."""
+class Kernel(Subroutine):
+    """Machine code for each signature that it has been called with.
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._module = function.__module__
-        self._name = f"{function.__module__}.{function.__name__}"
+    The entry of each checks the arguments, and hands those that do not fit to the previous entry.
+    Before the first comes `_add_entry`.
+    """
 
-    def _entry(self, signature: str) -> str:
-        digest = hashlib.sha256(cache.source_digest(self._module) + signature.encode())
-        return f"{self._name}-{digest.hexdigest()[:16]}"
+    def __init__(self, function: Callable[..., Any], is_c_function: bool = False) -> None:
+        super().__init__(function, is_inline=False)
+        self.name = f"{function.__module__}.{function.__name__}"
+        self._is_c_function = is_c_function
+        self._entry: Callable[..., Any] = self._add_entry
 
-    def load(self, signature: str) -> bytes | None:
-        code = cache.load(self._entry(signature))
-        if code is None:
+    def __call__(self, *args: Any) -> Any:
+        return self._entry(*args)
+
+    def _add_entry(self, *args: Any) -> Any:
+        address = self.address(signature.Group(tuple, tuple(map(signature.kind_of, args))))
+        definition = _MethodDefinition(self.name.encode(), address, _METH_VARARGS)
+        # The builtin keeps this tuple alive, and with it the definition.
+        context = self._entry, *signature.checked_objects(args), definition
+        self._entry = entry = _new_builtin(ctypes.addressof(definition), context, None)
+        return entry(*args)
+
+    def annotated_arguments(self) -> signature.Group | None:
+        """None if the annotations leave a type open."""
+        try:
+            return signature.Group(tuple, signature.annotated_members(self.py_func))
+        except (TypeError, NameError):
+            return None
+
+    def load(self) -> int:
+        """The address of the code for the annotated types, or 0 if they leave one open."""
+        arguments = self.annotated_arguments()
+        return 0 if arguments is None else self.address(arguments)
+
+    def symbol(self, arguments: signature.Group) -> str:
+        identity = f"{fingerprint.of_kernel(self)} {self._is_c_function} {arguments}"
+        return f"{self.name}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+
+    def address(self, arguments: signature.Group) -> int:
+        symbol = self.symbol(arguments)
+
+        def emit() -> bytes:
             _explain_the_wait()
-        return code
+            if ahead.wait_for(self.name) and (code := cache.load(symbol)):
+                return code
+            from factree.runtime.compiler.backend import object_code
 
-    def store(self, signature: str, code: bytes) -> None:
-        cache.store(self._entry(signature), code)
+            return object_code(self.py_func, arguments, symbol, self._is_c_function)
+
+        return machine_code.address_of(symbol, emit)
 
 
 def kernel(function: F) -> F:
-    """Compile a function that Python calls. It is cached, and runs without the GIL."""
-    options = _OPTIONS | {"nogil": True}
-    return cast(F, numba_internals.compile_for_python(function, options, _CachedCode(function)))
+    """Compile a function that Python calls. It is cached, and runs without the GIL.
+
+    Arrays arrive as spans, integers as int64 or uint64, and reals as float64.
+    """
+    return cast(F, Kernel(function))
 
 
 def direct(compiled: F) -> F:
-    """A kernel whose arguments always have the same types, which only the first call looks at.
-
-    That saves microseconds a call where they hold named tuples. With bounds checks on, every call
-    looks at the types, and a change is an error.
-    """
-    dispatcher: Any = compiled
-    entry: Any = None
-
-    @functools.wraps(dispatcher.py_func)
-    def call(*args: Any) -> Any:
-        nonlocal entry
-        if entry is not None:
-            return entry(*args)
-        result = dispatcher(*args)
-        sole = numba_internals.sole_entry_point(dispatcher)
-        if sole is None:
-            raise TypeError(f"The types of the arguments of {call.__name__} must not vary.")
-        entry = None if host.CHECK_BOUNDS else sole
-        return result
-
-    return cast(F, call)
+    """Does nothing: every kernel checks its arguments in machine code."""
+    return compiled
 
 
 def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:
     """Compile a function of three integers with C's convention. Call the result for its address."""
-
-    @functools.cache
-    def compiled() -> Any:
-        return numba_internals.compile_for_c(function, _OPTIONS, _CachedCode(function))
-
-    return lambda: int(compiled().address)
+    return functools.cache(Kernel(function, is_c_function=True).load)
 
 
 def subroutine(function: F) -> F:
     """Compile a function that only kernels call. Its integer arguments become int64."""
-    return cast(F, numba_internals.compile_for_kernels(function, _OPTIONS | {"forceinline": False}))
+    return cast(F, Subroutine(function, is_inline=False))
 
 
 def inline(function: F) -> F:
     """A subroutine that is compiled into each caller, so that constant arguments fold."""
-    return cast(F, numba_internals.compile_for_kernels(function, _OPTIONS | {"forceinline": True}))
+    return cast(F, Subroutine(function, is_inline=True))

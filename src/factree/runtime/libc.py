@@ -1,19 +1,8 @@
-"""The functions of the C library that kernels call."""
+"""The functions of the C library that kernels call. `machine_code.py` finds them."""
 
-import ctypes
-import sys
 from typing import Any
 
-import llvmlite.binding as llvm
-
 from factree.runtime.simd import NOTHING, REAL, Code, intrinsic
-
-if sys.platform == "win32":
-    _SYMBOLS = {"yield": ctypes.windll.kernel32.SwitchToThread, "atof": ctypes.cdll.ucrtbase.atof}
-else:
-    _SYMBOLS = {"yield": ctypes.CDLL(None).sched_yield, "atof": ctypes.CDLL(None).atof}
-for _name, _function in _SYMBOLS.items():
-    llvm.add_symbol(f"factree_{_name}", ctypes.cast(_function, ctypes.c_void_p).value)
 
 
 @intrinsic(NOTHING)

@@ -1,27 +1,39 @@
 """Raw memory in kernels: spans at an address, and room on the stack."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numpy.typing import NDArray
 
-from factree.runtime.numba_internals import make_struct
+from factree.runtime.signature import Array
 from factree.runtime.simd import INTEGER, Code, intrinsic
-from factree.runtime.spans import Span
+
+_word_at = ctypes.c_size_t.from_address
+_DATA = object.__basicsize__  # the first field of an array
 
 
-def _span_at(kind: Any, element: Any) -> Callable[..., Any]:
+def address_of_array(array: NDArray[Any]) -> int:
+    """For Python: its `ctypes.data`, several times quicker."""
+    return _word_at(id(array) + _DATA).value
+
+
+def _span_at(dtype: Any) -> Callable[..., Any]:
+    is_real = dtype is np.float64
+    bits = 8 * np.dtype(dtype).itemsize
+
     def span(code: Code, address: Any, length: Any) -> Any:
-        pointer = code.builder.inttoptr(address, element.as_pointer())
-        return make_struct(code.builder, [pointer, length])
+        element = ir.DoubleType() if is_real else ir.IntType(bits)
+        return code.span(code.builder.inttoptr(address, element.as_pointer()), length)
 
-    return intrinsic(Span(kind))(span)
+    return intrinsic(Array(np.dtype(dtype)))(span)
 
 
-doubles_at = _span_at(types.float64, ir.DoubleType())
-words_at = _span_at(types.int64, ir.IntType(64))
-indices_at = _span_at(types.int32, ir.IntType(32))
+doubles_at = _span_at(np.float64)
+words_at = _span_at(np.int64)
+indices_at = _span_at(np.int32)
 
 
 @intrinsic(INTEGER)

@@ -1,7 +1,6 @@
 """Turns generated LLVM text into machine code, and runs that code over ranges of rows."""
 
 import hashlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,21 +8,10 @@ import llvmlite.binding as llvm
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.runtime import cache, host, thread_pool
-from factree.runtime.kernel import direct, kernel, subroutine
+from factree.runtime import machine_code, thread_pool
+from factree.runtime.kernel import kernel, subroutine
 from factree.runtime.memory import address_of_span, stack_words, words_at
 from factree.runtime.simd import NOTHING, Code, intrinsic
-from factree.runtime.spans import spans
-
-_lock = threading.Lock()
-_loaded: dict[str, tuple[int, Any]] = {}  # the engine owns the code at the address
-
-
-def _target_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=1, jit=True)
 
 
 def address_of(identity: str, write_module: Callable[[str], str]) -> int:
@@ -32,22 +20,17 @@ def address_of(identity: str, write_module: Callable[[str], str]) -> int:
     `identity` must determine the code. `write_module(name)` gives LLVM text that defines `name`.
     """
     name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
-    with _lock:
-        if name not in _loaded:
-            machine = _target_machine()
-            code = cache.load(name)
-            if code is None:
-                module = llvm.parse_assembly(write_module(name))
-                module.triple = machine.triple
-                module.data_layout = str(machine.target_data)
-                module.verify()
-                code = machine.emit_object(module)
-                cache.store(name, code)
-            engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _loaded[name] = engine.get_function_address(name), engine
-        return _loaded[name][0]
+
+    def emit() -> bytes:
+        machine = machine_code.target_machine(opt=1)
+        module = llvm.parse_assembly(write_module(name))
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        code: bytes = machine.emit_object(module)
+        return code
+
+    return machine_code.address_of(name, emit)
 
 
 @intrinsic(NOTHING)
@@ -69,16 +52,13 @@ def call_on_row(address: int, first: Any, second: Any, third: Any, output: Any) 
 
 @kernel
 def run_calls_alone(calls: NDArray[np.int64]) -> None:
-    calls = spans(calls)
     for at in range(0, len(calls), 4):
         call_rows(calls[at], calls[at + 1], calls[at + 2], calls[at + 3])
 
 
-@direct
 @kernel
 def run_calls(worker: thread_pool.Worker, calls: NDArray[np.int64]) -> None:
     """Make each call in a table whose rows are the four arguments of `call_rows`."""
-    worker, calls = spans((worker, calls))
     count = len(calls) >> 2
     task = thread_pool.first_task(worker)
     while task < count:

@@ -1,39 +1,44 @@
 """Intrinsics: short pieces of LLVM code, mostly over vectors of LANES doubles."""
 
-import functools
+import enum
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from llvmlite import ir
-from numba import extending, types
 
-from factree.runtime.host import LANES, has_feature
-from factree.runtime.numba_internals import declare_function, unpack_tuple
-from factree.runtime.spans import element_pointer
+from factree.runtime.callees import Intrinsic
+from factree.runtime.host import CHECK_BOUNDS, LANES, has_feature
+from factree.runtime.signature import Array, Scalar
 
-_DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 _INT8 = ir.IntType(8)
 _INT32 = ir.IntType(32)
 _INT64 = ir.IntType(64)
 _CONTRACT = ["contract"]
 
 
-class _VectorType(types.Type):  # type: ignore[misc]
-    pass
+class Returns(enum.Enum):
+    VECTOR = enum.auto()
+    TILE = enum.auto()
+    NOTHING = enum.auto()
+    LIKE_FIRST = enum.auto()  # the type of the first argument
 
 
-@extending.register_model(_VectorType)
-class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, _DOUBLES)
+VECTOR = Returns.VECTOR
+TILE = Returns.TILE
+NOTHING = Returns.NOTHING
+LIKE_FIRST = Returns.LIKE_FIRST
+INTEGER = Scalar(np.dtype(np.int64))
+REAL = Scalar(np.dtype(np.float64))
 
 
-VECTOR = _VectorType("Vector")
-TILE = types.UniTuple(VECTOR, LANES)
-INTEGER = types.int64
-REAL = types.float64
-NOTHING = types.none
+def struct(builder: Any, *members: Any) -> Any:
+    value = ir.LiteralStructType([member.type for member in members])(ir.Undefined)
+    for index, member in enumerate(members):
+        value = builder.insert_value(value, member, index)
+    return value
 
 
 class Vector:
@@ -71,16 +76,25 @@ class Vector:
 class Code:
     """Writes the body of an intrinsic. A place is a span, an index and a constant offset."""
 
-    def __init__(self, context: Any, builder: Any) -> None:
-        self._context = context
+    def __init__(self, builder: Any, check_index: Callable[[Any, Any], None]) -> None:
         self.builder = builder
+        self.check_index = check_index  # against a length
+
+    def span(self, pointer: Any, length: Any) -> Any:
+        return struct(self.builder, pointer, length)
 
     def pointer(self, span: Any, index: Any, offset: int = 0, count: int = 1) -> Any:
-        index = self.builder.add(index, _INT64(offset))
-        return element_pointer(self._context, self.builder, span, index, count)
+        """The address of `count` elements."""
+        builder = self.builder
+        if offset:
+            index = builder.add(index, _INT64(offset))
+        if CHECK_BOUNDS:
+            for end in (index, builder.add(index, _INT64(count - 1))):
+                self.check_index(end, builder.extract_value(span, 1))
+        return builder.gep(builder.extract_value(span, 0), [index], inbounds=True)
 
     def _vector_pointer(self, span: Any, index: Any, offset: int) -> Any:
-        return self.builder.bitcast(self.pointer(span, index, offset, LANES), _DOUBLES.as_pointer())
+        return self.builder.bitcast(self.pointer(span, index, offset, LANES), DOUBLES.as_pointer())
 
     def load(self, span: Any, index: Any, offset: int = 0) -> Vector:
         pointer = self._vector_pointer(span, index, offset)
@@ -96,7 +110,7 @@ class Code:
         return ir.DoubleType()(value)
 
     def splat(self, scalar: Any) -> Vector:
-        first = self.builder.insert_element(_DOUBLES(ir.Undefined), scalar, _INT32(0))
+        first = self.builder.insert_element(DOUBLES(ir.Undefined), scalar, _INT32(0))
         vector = Vector(self.builder, first)
         return vector.shuffle(vector, [0] * LANES)
 
@@ -119,16 +133,20 @@ class Code:
             moved = self._call_intrinsic(
                 "llvm.x86.avx2.permd", builder.bitcast(vector, halves), pairs
             )
-            return builder.bitcast(moved, _DOUBLES)
-        moved = _DOUBLES(ir.Undefined)
+            return builder.bitcast(moved, DOUBLES)
+        moved = DOUBLES(ir.Undefined)
         for lane in map(_INT32, range(LANES)):
             picked = builder.extract_element(vector, builder.extract_element(sources, lane))
             moved = builder.insert_element(moved, picked, lane)
         return moved
 
+    def _declare(self, name: str, kind: Any) -> Any:
+        module = self.builder.module
+        return module.globals.get(name) or ir.Function(module, kind, name)
+
     def _call_intrinsic(self, name: str, *args: Any) -> Any:
         kind = ir.FunctionType(args[0].type, [arg.type for arg in args])
-        return self.builder.call(declare_function(self.builder.module, kind, name), args)
+        return self.builder.call(self._declare(name, kind), args)
 
     def permute(self, vector: Vector, selector: Any) -> Vector:
         """Lane i takes the lane that byte i of `selector` names, less one; a zero byte gives 0."""
@@ -141,7 +159,24 @@ class Code:
         )
         moved = self._pick_lanes(vector.value, sources)
         wanted = builder.icmp_unsigned("!=", choice, indices(None))
-        return Vector(builder, builder.select(wanted, moved, _DOUBLES(None)))
+        return Vector(builder, builder.select(wanted, moved, DOUBLES(None)))
+
+    @contextmanager
+    def loop(self, stop: Any, step: Any) -> Iterator[Any]:
+        """`for index in range(0, stop, step)`, for a positive step."""
+        builder = self.builder
+        before = builder.block
+        test, body, done = (builder.append_basic_block() for _ in range(3))
+        builder.branch(test)
+        builder.position_at_end(test)
+        index = builder.phi(_INT64)
+        index.add_incoming(_INT64(0), before)
+        builder.cbranch(builder.icmp_signed("<", index, stop), body, done)
+        builder.position_at_end(body)
+        yield index
+        index.add_incoming(builder.add(index, step), builder.block)
+        builder.branch(test)
+        builder.position_at_end(done)
 
     @contextmanager
     def first_lanes(self, count: Any) -> Iterator[Iterator[int]]:
@@ -166,39 +201,15 @@ class Code:
         result = ir.DoubleType() if returns_double else ir.VoidType()
         kind = ir.FunctionType(result, [arg.type for arg in args])
         if isinstance(callee, str):
-            function = declare_function(self.builder.module, kind, callee)
+            function = self._declare(callee, kind)
         else:
             function = self.builder.inttoptr(callee, kind.as_pointer())
         return self.builder.call(function, args)
 
-    def _wrap(self, kind: Any, value: Any) -> Any:
-        if kind == TILE:
-            return [Vector(self.builder, v) for v in unpack_tuple(self.builder, value)]
-        return Vector(self.builder, value) if kind == VECTOR else value
 
-    def _unwrap(self, kind: Any, result: Any) -> Any:
-        if kind == TILE:
-            return self._context.make_tuple(self.builder, TILE, [v.value for v in result])
-        if kind == NOTHING:
-            return self._context.get_dummy_value()
-        return result.value if kind == VECTOR else result
-
-
-def intrinsic(returns: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def intrinsic(returns: Returns | Scalar | Array) -> Callable[..., Callable[..., Any]]:
     """Make `body(code, *args)` callable from kernels as `body(*args)`.
 
     Integers arrive as 64-bit values, vectors as `Vector` and tiles as lists of column vectors.
     """
-
-    def decorate(body: Callable[..., Any]) -> Any:
-        def write(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            code = Code(context, builder)
-            return code._unwrap(returns, body(code, *map(code._wrap, signature.args, args)))
-
-        @functools.wraps(body)
-        def declare(_: Any, *kinds: Any) -> Any:
-            return returns(*(INTEGER if isinstance(k, types.Integer) else k for k in kinds)), write
-
-        return extending.intrinsic(declare)
-
-    return decorate
+    return lambda body: cast(Callable[..., Any], Intrinsic(body, returns))

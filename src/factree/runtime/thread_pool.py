@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from factree.runtime import atomics, host
 from factree.runtime.kernel import inline
 from factree.runtime.libc import yield_core
-from factree.runtime.numba_internals import sole_entry_point
 
 T = TypeVar("T")
 
@@ -139,22 +138,6 @@ def run(kernel: Callable[..., None], *args: Any, threads: int, keep: object = No
         worker = Worker(queue, _pool.latest_job, job_number, False)
         _pool.start([lambda _keep=keep: kernel(worker, *args)] * (threads - 1))
     kernel(Worker(queue, _pool.latest_job, job_number, True), *args)
-
-
-def bind(kernel: Any, *args: Any, threads: int, keep: object = None) -> Callable[[], None]:
-    """`run` for arguments that stay the same, so that later calls can skip Numba's dispatch.
-
-    That holds the GIL for up to 70 microseconds, and the threads would take turns at it.
-    """
-    entry = kernel
-
-    def call() -> None:
-        nonlocal entry
-        run(entry, *args, threads=threads, keep=keep)
-        if entry is kernel:
-            entry = sole_entry_point(kernel) or kernel
-
-    return call
 
 
 @inline

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 from factree.symbolic import quotient
 from factree.symbolic.graph import Lists, indices
 from factree.symbolic.quotient import Quotient, quotient_for
@@ -71,7 +70,6 @@ def _order_some(
     work: int,
 ) -> _Progress:
     """Eliminate until all are ordered or `work` is spent. Returns the count ordered first."""
-    q, graph, weights, groups, queue, order = spans((q, graph, weights, groups, queue, order))
     ordered, first_group, stale, visit, total, top, stamp = progress
     if stamp == 0:
         total = quotient.set_up(q, graph, weights, groups, np.inf)

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import Lists, adjacency, counts_to_ends, indices, prepend
 
 
@@ -24,7 +23,6 @@ class Forest(NamedTuple):
 def _grow(
     ends: Indices, arcs: Lists, reached: NDArray[np.bool_], roots: Indices, forest: Forest
 ) -> tuple[int, int]:
-    ends, arcs, reached, roots, forest = spans((ends, arcs, reached, roots, forest))
     for arc in range(len(ends)):
         arcs.start[ends[arc]] += 1
     counts_to_ends(arcs.start)

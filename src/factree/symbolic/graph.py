@@ -7,7 +7,6 @@ import numpy as np
 from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 MOST_INDICES = 500_000_000  # leaves the ordering's workspace within 32-bit indices
 
@@ -44,7 +43,6 @@ def prepend(lists: Lists, index: int, item: int) -> None:
 
 @kernel
 def _count_pairs(factors: Lists, counts: Indices) -> int:
-    factors, counts = spans((factors, counts))
     total = 0
     for factor in range(len(factors.start) - 1):
         begin = factors.start[factor]
@@ -58,7 +56,6 @@ def _count_pairs(factors: Lists, counts: Indices) -> int:
 
 @kernel
 def _list_neighbours(factors: Lists, graph: Lists, last_owner: Indices) -> None:
-    factors, graph, last_owner = spans((factors, graph, last_owner))
     counts_to_ends(graph.start)
     for factor in range(len(factors.start) - 2, -1, -1):
         begin = factors.start[factor]

@@ -5,14 +5,14 @@ and some noise go on while they cost a small part of the elimination itself (Kas
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 from factree.symbolic.forest import grow_forest
 from factree.symbolic.graph import Lists, indices
 
@@ -51,10 +51,10 @@ _PROGRESS = np.dtype(
 
 
 class _Search(NamedTuple):
-    nodes: NDArray[Any]
+    nodes: Annotated[NDArray[Any], _NODE]
     lists: Indices
     heap: Indices
-    progress: NDArray[Any]
+    progress: Annotated[NDArray[Any], _PROGRESS]
 
 
 class Ordering(NamedTuple):
@@ -232,7 +232,6 @@ def _try_order(
 
     `entries` is 0 at the start, or what it returned when it paused.
     """
-    search, graph, sizes, groups, order = spans((search, graph, sizes, groups, order))
     nodes = search.nodes
     progress = search.progress[0]
     if entries == 0:

@@ -7,7 +7,6 @@ import numpy as np
 
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 from factree.symbolic import quotient
 from factree.symbolic.graph import Lists, indices
 from factree.symbolic.quotient import Quotient, quotient_for
@@ -30,7 +29,6 @@ def _order_some(
     work: int,
 ) -> _Progress:
     """Eliminate until all are ordered or `work` is spent. Returns the count ordered first."""
-    q, graph, weights, groups, order = spans((q, graph, weights, groups, order))
     ordered, first_group, waiting, total, top, stamp = progress
     if stamp == 0:
         total = quotient.set_up(q, graph, weights, groups, 16 + 10 * math.sqrt(len(order)))

@@ -5,7 +5,7 @@ variable's list holds its elements, then its variables. Variables with equal lis
 variable's weight is the size of all that it stands for.
 """
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,7 +36,7 @@ NODE = np.dtype(
 
 
 class Quotient(NamedTuple):
-    nodes: NDArray[Any]
+    nodes: Annotated[NDArray[Any], NODE]
     lists: Indices  # the variables' lists, then the elements' in order of creation
     score_heads: Indices
     hash_heads: Indices

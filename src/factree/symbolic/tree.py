@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import Lists, counts_to_ends, indices, prepend
 
 # Ten times the blocks of any factor that fits in a large machine; counting them takes seconds.
@@ -49,7 +48,6 @@ def grow_tree(graph: Lists, tree: EliminationTree, visitor: Indices, first: int,
 
     It starts at row `first`, and stops after `most` blocks or so. Returns the next row.
     """
-    graph, tree, visitor = spans((graph, tree, visitor))
     count = len(tree.order)
     blocks = 0
     for k in range(0 if first else count):
@@ -236,7 +234,6 @@ def form_cliques(
     s: Scratch,
     home: Indices,
 ) -> None:
-    factors, graph, tree, cliques, s, home = spans((factors, graph, tree, cliques, s, home))
     _measure_subtrees(tree, s)
     _number_cliques(tree, cliques, s)
     _link_cliques(graph, cliques, s.clique_at, s.top)

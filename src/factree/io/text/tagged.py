@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -134,7 +134,7 @@ def _read_id(text: Bytes, at: int, style: int) -> tuple[Any, int, int]:
 def _scan(
     text: Bytes,
     tags: _Tags,
-    lines: NDArray[Any],
+    lines: Annotated[NDArray[Any], _LINE],
     ids: NDArray[np.uint64],
     reals: NDArray[np.float64],
     scratch: Bytes,

@@ -19,7 +19,7 @@ from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 
 NO_NUMBERS = np.empty(0)
 _STREAM_AHEAD = 512  # numbers
@@ -79,7 +79,6 @@ def _sweep(
     sums: Floats,
 ) -> None:
     """steps = N (gradient + W' x) and sums = W steps. An empty array is left out."""
-    worker, points, x, gradient, steps, sums = spans((worker, points, x, gradient, steps, sums))
     tracks = points.tracks
     count = len(points.spans) - 1
     axes = tracks.axes
@@ -126,7 +125,6 @@ def add_product(points: Points, edge: int, weighted: Any, total: Floats, start: 
 def _sum_diagonal_blocks(
     worker: thread_pool.Worker, points: Points, starts: Indices, sums: Floats
 ) -> None:
-    worker, points, starts, sums = spans((worker, points, starts, sums))
     tracks = points.tracks
     count = len(points.spans) - 1
     length = len(sums) // count

@@ -5,6 +5,7 @@ columns, which have a vector for each row, so no two tasks write to one place. A
 past the last whole strip, like the ninth of a BAL camera, is instead one padded vector.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +31,6 @@ from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 _LOOK_AHEAD = 6  # sightings
 
@@ -123,7 +123,6 @@ def _move_columns(
 def _load(
     worker: thread_pool.Worker, points: Points, sightings: Sightings, panels: _Panels
 ) -> None:
-    worker, points, sightings, panels = spans((worker, points, sightings, panels))
     firsts = points.tracks.first_unknown
     count = len(panels.owners)
     at = thread_pool.thread_index(worker) * panels.room
@@ -159,7 +158,9 @@ class PanelLoader:
             layout.plan, owners.astype(np.int32), complement.places, cholesky.storage, work, room
         )
         arguments = complement.points, sightings_of(tracks), self._panels
-        self._load = thread_pool.bind(_load, *arguments, threads=complement.threads)
+        self._load = functools.partial(
+            thread_pool.run, _load, *arguments, threads=complement.threads
+        )
 
     def load(self) -> None:
         self._panels.storage[: self._panel_size] = 0

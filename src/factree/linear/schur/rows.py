@@ -11,7 +11,6 @@ from typing import Any
 from llvmlite import ir
 
 from factree.runtime.host import LANES
-from factree.runtime.numba_internals import for_range
 from factree.runtime.simd import NOTHING, TILE, Code, Vector, intrinsic
 
 Tile = list[Vector]
@@ -101,7 +100,7 @@ def add_outer(
     """`add_combination` to `size` vectors in turn, weighted by the columns of rows in memory."""
     builder = code.builder
     lanes = size.type(LANES)
-    with for_range(builder, size.type(0), size, lanes) as (first, _):
+    with code.loop(size, lanes) as first:
         starts = _starts(code, axes, builder.add(at, first), size)
         target = builder.add(start, builder.mul(first, lanes))
         with code.first_lanes(builder.sub(size, first)) as columns:

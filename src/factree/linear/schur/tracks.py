@@ -13,7 +13,6 @@ from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import Lists, counts_to_ends, indices, prepend
 
 MOST_POINT_SIZE = LANES  # a tile has a vector for each of a point's unknowns
@@ -23,7 +22,6 @@ _MOST_COLUMNS = 2**31 - 1
 @kernel
 def _thin_out(factors: Lists, chosen: NDArray[np.bool_], degrees: Indices) -> None:
     """Of the chosen variables that share a factor, keep the one with the fewest factors."""
-    factors, chosen, degrees = spans((factors, chosen, degrees))
     for at in range(len(factors.items)):
         if factors.items[at] != NONE:
             degrees[factors.items[at]] += 1
@@ -75,7 +73,6 @@ def running_total(counts: NDArray[Any]) -> Indices:
 def _merge_sightings(
     points: Indices, variables: Indices, order: NDArray[np.intp], tracks: Tracks, targets: Indices
 ) -> int:
-    points, variables, order, tracks, targets = spans((points, variables, order, tracks, targets))
     count = 0
     last_point = NONE
     last_variable = NONE
@@ -141,7 +138,6 @@ class Sightings(NamedTuple):
 
 @kernel
 def _list_sightings(tracks: Tracks, sightings: Sightings, stride: int) -> None:
-    tracks, sightings = spans((tracks, sightings))
     for edge in range(len(tracks.variables)):
         if tracks.variables[edge] & (stride - 1) == 0:
             sightings.edges.start[tracks.variables[edge]] += 1
@@ -165,7 +161,6 @@ def sightings_of(tracks: Tracks, stride: int = 1) -> Sightings:
 
 @kernel
 def _list_pairs(tracks: Tracks, sightings: Sightings, last_owner: Indices, pairs: Indices) -> int:
-    tracks, sightings, last_owner, pairs = spans((tracks, sightings, last_owner, pairs))
     count = 0
     for variable in range(len(last_owner)):
         for at in range(sightings.edges.start[variable], sightings.edges.start[variable + 1]):

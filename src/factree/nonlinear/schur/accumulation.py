@@ -5,7 +5,7 @@ few observations' products to scratch in the cache, and a kernel adds them where
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -265,7 +265,9 @@ class Accumulator:
     @cached_property
     def _accumulate(self) -> Callable[[], None]:
         arguments = self._job, *self._arguments
-        return thread_pool.bind(_accumulate, *arguments, threads=self._threads, keep=self._ports)
+        return partial(
+            thread_pool.run, _accumulate, *arguments, threads=self._threads, keep=self._ports
+        )
 
     def linearize(self, records: Floats) -> float:
         """Returns the observations' cost, or NaN if a derivative is not finite."""
