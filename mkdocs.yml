@@ -30,6 +30,7 @@ nav:
       - how-to/outliers.md
       - how-to/mixtures.md
       - how-to/constraints.md
+      - how-to/many-problems.md
       - how-to/smoother.md
       - how-to/fusion.md
       - how-to/inertial.md

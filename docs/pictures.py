@@ -165,6 +165,24 @@ def draw_populations(path, *, prey, times, starts, counted, graph, fit, rates, *
     figure.savefig(path, dpi=80)
 
 
+def draw_many(path, *, targets, angles, misses, joints_of, **_):
+    figure, ax = plt.subplots(figsize=(7, 3.6), layout="constrained")
+    is_reached = misses < 1e-6
+    is_too_far = np.linalg.norm(targets, axis=1) > 3
+    for chosen, color, label in (
+        (is_reached, "#b9d3ee", "reached"),
+        (~is_reached & ~is_too_far, "#d95f02", "held back by the limits"),
+        (is_too_far, GREY, "too far"),
+    ):
+        ax.plot(*targets[chosen].T, ".", color=color, markersize=2, label=label)
+    for target in ([2.4, 0.6], [-0.6, 2.0], [0.9, 0.5]):
+        nearest = np.linalg.norm(targets - target, axis=1).argmin()
+        ax.plot(*np.array([[0, 0], *joints_of(angles[nearest])]).T, "o-", color="black")
+    ax.set(aspect="equal")
+    figure.legend(loc="outside upper center", ncols=3, markerscale=5, frameon=False)
+    figure.savefig(path, dpi=80)
+
+
 def render_dot(path, *, text, **_):
     subprocess.run(["dot", "-Tpng", "-Gdpi=80", "-o", path], input=text, text=True, check=True)
 
@@ -182,6 +200,7 @@ DRAWERS = {
     "gicp.png": draw_alignment,
     "grids.png": draw_grids,
     "merge.png": draw_merge,
+    "many.png": draw_many,
     "paths.png": render_dot,
     "populations.png": draw_populations,
 }

@@ -113,7 +113,9 @@ def solve(
     elif device != "cpu":
         solution = _solve_on_gpu(graph, options, device)
     else:
-        solution = _solve_all_hypotheses(Problem.of(graph), options, solve_batch)
+        problem = Problem.of(graph)
+        options = options._replace(isolates_failures=not has_hypotheses(problem))
+        solution = _solve_all_hypotheses(problem, options, solve_batch)
     graph.analysis = solution.analysis
     return solution.with_verdict()
 

@@ -40,7 +40,7 @@ def test_results_keep_their_bits_and_stay_as_they_were(monkeypatch):
     assert kept[2].analysis is kept[4].analysis
     with ThreadPoolExecutor(4) as pool:
         threaded = list(pool.map(ft.solve, graphs))
-    monkeypatch.setattr(setup_cache, "pattern_of", lambda *_: None)
+    monkeypatch.setattr(setup_cache.SetupCache, "pattern_of", lambda *_: None)
     for graph, early, late in zip(graphs, kept, threaded, strict=True):
         assert outcome(ft.solve(graph)) == outcome(early) == outcome(late)
 

@@ -180,6 +180,7 @@ def test_nan_at_the_start_names_the_factor_and_its_inputs():
     graph = ft.Graph()
     graph.set(s[[5, 9]], [3.0, 1.0])
     handle = graph.add(root(s[[5, 9]], [0.0, 2.0], noise=UNIT))
+    graph.add(ft.between(s[5], s[9], 0.0, noise=UNIT))
     with pytest.raises(
         ft.NumericalError, match=r"root factor 1 on s\[9\].*value = \[1\.0\], offset = \[2\.0\]"
     ):

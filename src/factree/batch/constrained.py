@@ -6,6 +6,7 @@ import numpy as np
 
 from factree.batch.constraints import Constraints
 from factree.batch.options import Options
+from factree.batch.piecewise import are_all_small, solve_within_bounds
 from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
 from factree.core.between_factors import between_factors_of
@@ -266,6 +267,9 @@ def solve_constrained(graph: Graph, options: Options) -> Solution:
     chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
     guess = _within_bounds(problem, complete(problem, chains))
     start = _relaxed_start(problem, guess, options) if chains else None
+    has_only_bounds = not any(batch.form.constraint for batch in problem.batches)
+    if has_only_bounds and start is None and are_all_small(pieces := Pieces(problem), options):
+        return solve_within_bounds(pieces, guess, options, clock)
     solution = _ConstrainedSearch(problem, guess, options, clock).run()
     if start is None or options.max_iterations is not None or solution.reason == STOPPED.reason:
         return solution

@@ -29,6 +29,8 @@ class Options(NamedTuple):
     threads: int = 1
     earlier: Analysis | None = None
     """That of the graph's last solve, which serves again if only numbers have changed."""
+    isolates_failures: bool = False
+    """Whether a piece that cannot start ends unconverged, where otherwise the solve raises."""
 
     def check(self) -> None:
         for option, names in (("method", [*METHODS]), ("linear_solver", ["auto", *LINEAR_SOLVERS])):

@@ -81,8 +81,14 @@ class Search:
 class SparseSearch(Search):
     """Descents on the whole graph's factorisation, from as many starts as it takes."""
 
-    def __init__(self, solver: SparseSolver, chains: list[Chains], options: Options) -> None:
-        pieces = Pieces(solver.problem)
+    def __init__(
+        self,
+        solver: SparseSolver,
+        chains: list[Chains],
+        options: Options,
+        pieces: Pieces | None = None,
+    ) -> None:
+        pieces = pieces or Pieces(solver.problem)
         super().__init__(solver, pieces, options._replace(callback=None, earlier=None))
         self.sparse = solver
         self.analysis = solver.analysis
@@ -104,8 +110,8 @@ class SparseSearch(Search):
         return descent.run(self.sparse, limit)
 
 
-def choose_search(setup: Setup, options: Options) -> Search:
+def choose_search(setup: Setup, options: Options, pieces: Pieces) -> Search:
     solver = choose_solver(setup.request(options), setup.chains)
     if isinstance(solver, SparseSolver):
-        return SparseSearch(solver, setup.chains, options)
-    return Search(solver, Pieces(setup.problem), options)
+        return SparseSearch(solver, setup.chains, options, pieces)
+    return Search(solver, pieces, options)

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.batch.constraints import Constraints
 from factree.batch.measurements import measurements
-from factree.batch.verdict import NOT_UNIQUE, converged_variables
+from factree.batch.solver_choice import WITH_PIVOTS
+from factree.batch.verdict import NOT_UNIQUE, converged_variables, without_unstarted_pieces
 from factree.core.graph import Graph, read_values, require_graph
 from factree.core.group import Handle, require_handle
 from factree.core.hypotheses import decided, has_hypotheses
@@ -81,10 +82,17 @@ class Solution:
     rejected_batches: tuple[Batch, ...] = ()  # `problem` is without them
     uncorroborated_batches: tuple[Batch, ...] = ()
     constraints: Constraints | None = None  # `problem` is without them
+    converged_variables: Mask | None = None  # if the pieces were solved apart
 
     @property
     def _constraint_batches(self) -> list[Batch]:
         return list(self.constraints.multipliers) if self.constraints else []
+
+    @cached_property
+    def _started(self) -> Problem:
+        if self.converged or self.rank_count > 1:
+            return self.problem
+        return without_unstarted_pieces(self.problem, self.values)
 
     @cached_property
     def violation(self) -> float:
@@ -105,6 +113,8 @@ class Solution:
 
     @cached_property
     def _is_converged(self) -> Mask:
+        if self.converged_variables is not None:
+            return self.converged_variables
         if self.constraints:
             return self.constraints.is_converged
         if self.converged:
@@ -136,7 +146,7 @@ class Solution:
         """A copy whose `reason` says why the residuals fail the chi-square check, if they do."""
         if self.constraints or not exceeds_noise(self.problem, self.cost):
             return self
-        return self.with_misfit(self.explain_misfit(self.problem, redundancy(self.problem)))
+        return self.with_misfit(self.explain_misfit(self._started, redundancy(self._started)))
 
     def with_misfit(self, explanation: str) -> "Solution":
         caveat = "" if self.converged else "they may only need more iterations; "
@@ -260,7 +270,7 @@ class Solution:
         from factree.marginals.covariance import Marginals
 
         self._require_whole("A covariance")
-        problem = decided(self.problem, self.values)
+        problem = decided(self._started, self.values)
         if self.constraints:
             problem = self.constraints.on_active_set(problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
@@ -297,8 +307,8 @@ class Solution:
 
         self._require_whole("The chi-square check")
         if self.constraints:
-            return self.constraints.chi_square(self.problem, self.values, self.threads)
-        problem, _ = measurements(self.problem, self.values)
+            return self.constraints.chi_square(self._started, self.values, self.threads)
+        problem, _ = measurements(self._started, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         free = RankAnalysis(problem, self.values, analysis).free_unknowns()
         return chi_square(problem, self.values, len(free))
@@ -347,7 +357,9 @@ class Solution:
 def is_known_unique(solution: Solution) -> bool:
     """Whether the solve saw, from pivots of this very problem, that no direction is free."""
     is_plain = not (solution.constraints or solution.robust or has_hypotheses(solution.problem))
-    has_pivots = solution.analysis is not None
+    has_pivots = solution.analysis is not None or (
+        solution.converged_variables is not None and solution.linear_solver in WITH_PIVOTS
+    )
     return solution.converged and is_plain and has_pivots and NOT_UNIQUE not in solution.reason
 
 

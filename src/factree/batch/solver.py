@@ -1,22 +1,24 @@
 """A batch solve in three parts: find a guess, set up a search from it, and run that."""
 
 import functools
-from collections.abc import Hashable
+from typing import TypeAlias
 
 import numpy as np
 
 from factree.batch import setup_cache
 from factree.batch.local_origin import solve_near_cameras
 from factree.batch.options import Options
+from factree.batch.piecewise import PiecewiseSolve, is_separable
 from factree.batch.search import Search, Setup, SparseSearch, choose_search
 from factree.batch.solution import Solution
 from factree.batch.verdict import criterion_for, find_optimum
 from factree.core.problem import Problem
 from factree.core.table import HAS_VALUE
 from factree.errors import Interrupted
+from factree.nonlinear.components import Pieces
 from factree.nonlinear.evaluator import Evaluator
 from factree.nonlinear.linear_solver import LinearSolver
-from factree.nonlinear.minimizer import Descent, Outcome
+from factree.nonlinear.minimizer import INTERRUPTED, Descent, Outcome
 from factree.nonlinear.point_detection import has_many_points
 from factree.nonlinear.strategies import METHODS, GaussNewton
 from factree.nonlinear.timing import Stopwatch
@@ -61,17 +63,18 @@ def run(search: Search, setup: Setup, options: Options) -> Solution:
     except KeyboardInterrupt:
         # Helper threads may still be writing to the solver's arrays, so cost the values afresh.
         cost = Evaluator(problem, search.solver.values, 1).cost()
-        raise Interrupted(solution(Outcome(False, "it was interrupted"), cost)) from None
+        raise Interrupted(solution(INTERRUPTED, cost)) from None
     return solution(outcome, descent.cost)
 
 
-_cache: setup_cache.SetupCache[SparseSearch] = setup_cache.SetupCache()
+_Cache: TypeAlias = setup_cache.SetupCache[SparseSearch]
+_tiny_set_ups = _Cache(most_variables=32, most_numbers=20_000)
 
 
-def _solve_tiny(
-    problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
-) -> Solution:
-    search: Search | None = _cache.take(pattern)
+def _solve_in_place(problem: Problem, options: Options, cache: _Cache = _tiny_set_ups) -> Solution:
+    clock = Stopwatch("initialize")
+    pattern = cache.pattern_of(problem, options)
+    search: Search | None = cache.take(pattern)
     if isinstance(search, SparseSearch):
         clock.start("analyze")
         setup_cache.refill(search.sparse.problem, problem)
@@ -80,26 +83,32 @@ def _solve_tiny(
         clock.start("compile")
         search.sparse.begin_anew(guess, clock)
         search.starts.begin_anew()
+    elif is_separable(pieces := Pieces(problem), options):
+        solve = functools.partial(_solve_piece, cache=_Cache())
+        return PiecewiseSolve(pieces, Setup.of(problem, options, clock), options, solve).run()
+    elif pattern is None:
+        setup = Setup.of(problem, options, clock)
+        return run(choose_search(setup, options, pieces), setup, options)
     else:
         setup = Setup.of(detached := setup_cache.detached_copy(problem), options, clock)
         if has_many_points(detached):  # then the choice of solver depends on the numbers
             pattern = None
-        search = choose_search(setup, options)
+        search = choose_search(setup, options, Pieces(detached))
         guess = setup.guess.copy()
     solution = run(search, Setup(problem, [], guess, clock), options)
     if pattern and isinstance(search, SparseSearch) and search.is_as_set_up:
-        _cache.put(pattern, search)
+        cache.put(pattern, search)
     return solution
+
+
+def _solve_piece(problem: Problem, options: Options, cache: _Cache) -> Solution:
+    """Pieces that differ only in their numbers and names share a set-up."""
+    if options.method == "gauss-newton":  # whose error must name the free variables
+        return solve_batch(problem, options)
+    solve = functools.partial(_solve_in_place, cache=cache)
+    return solve_near_cameras(setup_cache.without_names(problem), options, solve)
 
 
 def solve_batch(problem: Problem, options: Options) -> Solution:
     """Mixtures and switchable factors are solved as ordinary ones; `robust` alternates."""
     return solve_near_cameras(problem, options, _solve_in_place)
-
-
-def _solve_in_place(problem: Problem, options: Options) -> Solution:
-    clock = Stopwatch("initialize")
-    if pattern := setup_cache.pattern_of(problem, options):
-        return _solve_tiny(problem, pattern, options, clock)
-    setup = Setup.of(problem, options, clock)
-    return run(choose_search(setup, options), setup, options)

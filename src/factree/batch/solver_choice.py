@@ -59,6 +59,7 @@ LINEAR_SOLVERS: dict[str, Callable[[Request], LinearSolver]] = {
     "iterative-schur": schur_solver,
     "conjugate-gradients": schur_solver,
 }
+WITH_PIVOTS = "cholesky", "qr", "dense-qr"  # the last is that of small pieces
 
 
 def choose_solver(request: Request, chains: Sequence[Chains]) -> LinearSolver:

@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.batch.options import Options
-from factree.batch.piecewise import descend_piecewise, has_many_small_pieces
 from factree.batch.search import Search
 from factree.batch.solver_choice import Request, sparse_solver
 from factree.core.problem import Problem
@@ -113,6 +112,13 @@ def converged_variables(problem: Problem, values: Floats, threads: int) -> NDArr
     return np.append(is_converged, True)[pieces.of_variables]
 
 
+def without_unstarted_pieces(problem: Problem, values: Floats) -> Problem:
+    """Less the pieces whose cost or derivatives are not finite, if others are left."""
+    pieces = Pieces(problem)
+    is_finite = np.isfinite(pieces.sum_factors(Evaluator(problem, values, 1).linearized_costs()))
+    return pieces.subproblem(is_finite) if is_finite.any() and not is_finite.all() else problem
+
+
 def _converge_pieces(
     search: Search, descent: Descent, outcome: Outcome, options: Options
 ) -> Outcome:
@@ -197,10 +203,7 @@ def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
     """Leaves the values in the search's solver, and their cost in the descent."""
     pieces = search.pieces
     limit = options.iterations_for(pieces.totals.unknowns)
-    if has_many_small_pieces(search, options):
-        outcome = descend_piecewise(search, descent, options, limit)
-    else:
-        outcome = search.descend(descent, limit)
+    outcome = search.descend(descent, limit)
     is_in_doubt = outcome == CONVERGED_BY_TRIAL or not outcome.converged
     if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
         outcome = _retry_with_free_gauge(search, descent, outcome, limit)

@@ -75,6 +75,7 @@ class Alignment:
         )
         self._values = np.empty(len(problem.values) if self._row_count else 0)
         self._launch = Launch()
+        self._unary = unary
         self._residuals = []
         for batch in unary if self._row_count else ():
             residuals = np.empty((batch.count, batch.form.residual.size))
@@ -97,6 +98,18 @@ class Alignment:
         squares = sum(dot(own, own) for own in (*self._residuals, *control))
         most = max(_CLOSE_MEAN_SQUARE * self._row_count, _CLOSE_SUM_OF_SQUARES)
         return self._pieces.processes.total(squares) <= most
+
+    def may_move(self, values: Floats) -> Mask:
+        """The pieces that it would try to move if each were alone."""
+        pieces = self._pieces
+        squares = np.zeros(pieces.count + 1)
+        rows = np.zeros(pieces.count + 1)
+        for batch in [*self._unary, *self._control_batches()] if self.is_possible else ():
+            owners = pieces.of_variables[batch.members()].max(axis=0)
+            np.add.at(squares, owners, (batch.evaluate(values, "whitened") ** 2).sum(axis=1))
+            np.add.at(rows, owners, batch.form.residual.size)
+        is_close = squares <= np.maximum(_CLOSE_MEAN_SQUARE * rows, _CLOSE_SUM_OF_SQUARES)
+        return np.asarray(~is_close | (self._may_collapse & (rows > 0)))[:-1]
 
     def _costs(self, values: Floats) -> Floats:
         evaluator = Evaluator(self._pieces.problem, values, 1)

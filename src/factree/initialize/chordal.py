@@ -172,6 +172,10 @@ class RotationError:
         ports += Port(batch.columns.arguments[link.slot]), Port(self._squares)
         self._launch = Launch().add(_angle_kernel(link.space), ports, batch.count)
 
+    def angles(self) -> Floats:
+        self._launch.run()
+        return np.sqrt(self._squares)
+
     def largest(self) -> float:
         self._launch.run()
         return math.sqrt(self._squares[self._squares.argmax()])

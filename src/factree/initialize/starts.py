@@ -7,15 +7,18 @@ in the place of the first descent's result.
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from factree.initialize.alignment import Alignment
 from factree.initialize.chordal import TRANSLATION_SIZES, ChordalStart, RotationError, dimension
 from factree.initialize.guesses import Chains, reckoned_family
 from factree.initialize.incremental import IncrementalStart
 from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start, StartContext
 from factree.initialize.tree_integration import TreeIntegrationStart
+from factree.nonlinear.components import Pieces
 from factree.nonlinear.minimizer import STOPPED, Descent, Outcome
 from factree.nonlinear.sparse_solver import SparseSolver
-from factree.runtime.arrays import Floats
+from factree.runtime.arrays import Floats, Mask
 
 STARTS: list[type[Start]] = [ChordalStart, TreeIntegrationStart, IncrementalStart]
 
@@ -62,6 +65,23 @@ def _relaxation_joins_maps(chains: Sequence[Chains]) -> bool:
 def guess_is_close(chains: Sequence[Chains], values: Floats) -> bool:
     """Whether the rotations agree so well with the relative poses that no other start is needed."""
     return _are_small(_rotation_errors(chains, values))
+
+
+def may_need_start(pieces: Pieces, chains: Sequence[Chains], values: Floats) -> Mask:
+    """The small pieces for which a start could do better than a descent from these values."""
+    may_need = np.zeros(pieces.count + 1, np.bool_)
+    if (align := Alignment(pieces)).is_possible:
+        with np.errstate(all="ignore"):
+            sizes = pieces.sum_variables(np.ones(len(pieces.of_variables)))
+            may_need[:-1] = align.may_move(values) & (sizes > 1)
+    for error in _rotation_errors(chains, values):
+        owners = pieces.of_batches[error.link.batch_index]
+        angles = error.angles()
+        could_wind = np.bincount(owners + 1, angles)[owners + 1] > np.pi
+        may_need[owners[(angles >= _SMALL_ERROR) | could_wind]] = True
+    if family := reckoned_family(pieces.problem):
+        may_need[pieces.of_variables[family.variables]] = True
+    return may_need[:-1]
 
 
 class Starts:

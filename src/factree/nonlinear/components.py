@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.problem import Problem
+from factree.core.problem import Batch, Family, Problem
 from factree.core.table import FIXED
 from factree.linear.schur.processes import ALONE
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans
 
 
 @inline
@@ -28,7 +27,6 @@ def _join(
     rows: Indices, first: int, flags: NDArray[np.uint8], leaders: Indices, parents: Indices
 ) -> None:
     """Union-find. Joins one variable of each factor to the factor's leader, or makes it that."""
-    rows, flags, leaders, parents = spans((rows, flags, leaders, parents))
     for factor in range(len(rows)):
         variable = first + rows[factor]
         if flags[variable] & FIXED:
@@ -46,7 +44,6 @@ def _join(
 @kernel
 def _number_roots(parents: Indices) -> int:
     """Replace each parent, which precedes its child, by the number of the piece."""
-    parents = spans(parents)
     count = 0
     for variable in range(len(parents)):
         if parents[variable] == variable:
@@ -55,6 +52,12 @@ def _number_roots(parents: Indices) -> int:
         elif parents[variable] != NONE:
             parents[variable] = parents[parents[variable]]
     return count
+
+
+@kernel
+def _raise_to(of_variables: Indices, rows: Indices, of_factors: Indices) -> None:
+    for factor in range(len(rows)):
+        of_factors[factor] = max(of_factors[factor], of_variables[rows[factor]])
 
 
 def connect(flags: NDArray[np.uint8], runs: list[list[tuple[int, Indices]]]) -> tuple[Indices, int]:
@@ -86,15 +89,30 @@ class Pieces:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        runs = [[(f.variables.start, rows) for f, rows in b.variables] for b in problem.batches]
-        self.of_variables, self.count = connect(problem.flags, runs)
+        runs = [[(f.variables.start, r) for f, r in self._unfixed(b)] for b in problem.batches]
+        self.of_variables, self.count = connect(problem.flags, list(filter(None, runs)))
         self.is_owner: NDArray[np.bool_] | bool = True
         """For each variable, whether this is the one process that counts it."""
+
+    def _unfixed(self, batch: Batch) -> list[tuple[Family, Indices]]:
+        """The batch's variables, without a family that is fixed as a whole."""
+        flags = self.problem.flags
+        return [
+            (family, np.ascontiguousarray(rows))
+            for family, rows in batch.variables
+            if not flags[family.variables.start] & FIXED
+            or not (flags[family.variables] & FIXED).all()
+        ]
 
     @cached_property
     def of_batches(self) -> list[Indices]:
         """The piece of each factor, or NONE if all its variables are fixed."""
-        return [self.of_variables[batch.members()].max(axis=0) for batch in self.problem.batches]
+        found = []
+        for batch in self.problem.batches:
+            found.append(np.full(batch.count, NONE, np.int32))
+            for family, rows in self._unfixed(batch):
+                _raise_to(self.of_variables[family.variables], rows, found[-1])
+        return found
 
     @cached_property
     def of_factors(self) -> Indices:
@@ -111,12 +129,16 @@ class Pieces:
         return self._sum(self.of_factors, numbers)
 
     @cached_property
-    def counts(self) -> Counts:
+    def unknown_counts(self) -> Floats:
         families = self.problem.families.values()
-        batches = self.problem.batches
         dims = np.repeat([f.space.dim for f in families], [f.count for f in families])
+        return self.sum_variables(dims)
+
+    @cached_property
+    def counts(self) -> Counts:
+        batches = self.problem.batches
         sizes = np.repeat([b.form.residual.size for b in batches], [b.count for b in batches])
-        return Counts(self.sum_variables(dims), self.sum_factors(sizes), self.sum_factors())
+        return Counts(self.unknown_counts, self.sum_factors(sizes), self.sum_factors())
 
     @cached_property
     def totals(self) -> Counts:

@@ -18,8 +18,8 @@ SUFFICIENT_TOLERANCE = 1e-6
 _LEAST_TOLERANCE = 1e-20
 _MOST_REDUNDANCY = 4  # degrees of freedom for each unknown
 # Residuals up to twice their stated deviation are taken for noise without a look at each factor.
-_PLAUSIBLE_VARIANCE = 4.0
-_MEAN_OVER_MEDIAN = 10.0  # of the factors' costs: more than noise gives, even across kinds
+PLAUSIBLE_VARIANCE = 4.0
+MEAN_OVER_MEDIAN = 10.0  # of the factors' costs: more than noise gives, even across kinds
 
 
 class Criterion(NamedTuple):
@@ -54,9 +54,9 @@ class Criterion(NamedTuple):
     def is_negligible(self, decrease: Any, cost: Any, count_over: Callable[[Any], Any]) -> Any:
         """`count_over` gives the count of the factors that cost at least so much."""
         is_within_cost = decrease <= self.most(cost)
-        is_within_noise = decrease <= self.most(_PLAUSIBLE_VARIANCE * self.freedom / 2)
+        is_within_noise = decrease <= self.most(PLAUSIBLE_VARIANCE * self.freedom / 2)
         is_open = is_within_cost > is_within_noise
         if is_open is False or not np.any(is_open):
             return is_within_cost
-        typical = decrease / self.tolerance / self.factor_count / _MEAN_OVER_MEDIAN
+        typical = decrease / self.tolerance / self.factor_count / MEAN_OVER_MEDIAN
         return is_within_cost & (is_within_noise | (2 * count_over(typical) >= self.factor_count))

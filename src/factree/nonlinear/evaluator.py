@@ -109,11 +109,16 @@ class Evaluator:
             )
         return total_cost(self._costs)
 
-    def blame(self) -> NumericalError:
-        """`explain_failure` for values that have not been evaluated here."""
+    def linearized_costs(self) -> Floats:
+        """Each factor's cost, or NaN if a derivative is not finite."""
         shapes = shapes_of(self._problem, jacobians=True)
         self.write_to(Records(np.empty(shapes.total_size), shapes, self._problem.structure.factors))
         self.linearize()
+        return self.costs
+
+    def blame(self) -> NumericalError:
+        """`explain_failure` for values that have not been evaluated here."""
+        self.linearized_costs()
         return self.explain_failure()
 
     def explain_failure(self) -> NumericalError:
@@ -138,7 +143,7 @@ class Evaluator:
 
 
 @functools.cache
-def _step_kernel(space: Space, shift: bool) -> Compiled:
+def step_kernel(space: Space, shift: bool) -> Compiled:
     tape = Tape()
     moved = trace_step(space, tape.inputs(0, space.size), tape.inputs(1, space.dim), shift)
     return compile_program(Program(2, [moved], frozenset({1})))
@@ -154,5 +159,5 @@ def stepper(
         rows = (unknowns != NONE).nonzero()[0].astype(np.int32)
         if len(rows):
             ports = Port(family.rows_in(start)), Port(step, unknowns), Port(family.rows_in(moved))
-            launch.add(_step_kernel(family.space, family.in_world_axes), ports, rows)
+            launch.add(step_kernel(family.space, family.in_world_axes), ports, rows)
     return launch

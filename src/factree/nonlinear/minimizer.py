@@ -10,16 +10,16 @@ from factree.nonlinear.convergence import Criterion
 from factree.nonlinear.linear_solver import LinearSolver, Step
 from factree.nonlinear.strategies import Strategy
 
-_MOST_FAILURES_IN_A_ROW = 60
-_MOST_STEPS_UPHILL = 4
-_PATIENCE = 50  # iterations that may go by with no gain that matters
+MOST_FAILURES_IN_A_ROW = 60
+MOST_STEPS_UPHILL = 4
+PATIENCE = 50  # iterations that may go by with no gain that matters
 CLOSE_PREDICTION = 0.01  # a step whose decrease is predicted so well needs no other test
 # A decrease under this part of the noise's cost moves the optimum by less than its uncertainty.
-_INSIGNIFICANT = 0.01
-_SHORT_STEP = 0.01  # promises at most this part of what the undamped step did
-_COST_ROUNDING = 2e-15  # the part of a cost that is lost in adding it up
-_ZERO_COST = 1e-26  # of the first cost, or of 1: residuals of 1e-13 count as an exact fit
-_LEAST_CURVATURE = 0.01  # that the cost is taken to have, as a part of the model's
+INSIGNIFICANT = 0.01
+SHORT_STEP = 0.01  # promises at most this part of what the undamped step did
+COST_ROUNDING = 2e-15  # the part of a cost that is lost in adding it up
+ZERO_COST = 1e-26  # of the first cost, or of 1: residuals of 1e-13 count as an exact fit
+LEAST_CURVATURE = 0.01  # that the cost is taken to have, as a part of the model's
 
 
 class Iteration(NamedTuple):
@@ -41,8 +41,10 @@ CONVERGED = Outcome(True, "no step can lower the cost by more than the tolerance
 CONVERGED_BY_TRIAL = Outcome(
     True, "no step that was tried, long or short, gains more than the tolerance"
 )
-_ROUNDED = Outcome(True, "what is left to gain is rounding error")
+ROUNDED = Outcome(True, "what is left to gain is rounding error")
 STOPPED = Outcome(False, "the callback stopped it")
+INTERRUPTED = Outcome(False, "it was interrupted")
+STUCK = Outcome(False, "no step lowers the cost, however short")
 BLOCKED = Outcome(False, "every step that would lower the cost makes a residual NaN")
 
 
@@ -83,11 +85,11 @@ class _Progress:
         if gain_ratio is None:
             self.failures += 1
             self.met_nan = not was_finite
-            self.met_barrier |= self.met_nan and step.decrease <= _SHORT_STEP * self.last_promise
+            self.met_barrier |= self.met_nan and step.decrease <= SHORT_STEP * self.last_promise
             self.underestimate = 1.0
         else:
             self.failures = 0
-            self.underestimate = 1 / min(max(2 - gain_ratio, _LEAST_CURVATURE), 1.0)
+            self.underestimate = 1 / min(max(2 - gain_ratio, LEAST_CURVATURE), 1.0)
 
 
 class Descent:
@@ -155,7 +157,7 @@ class Descent:
         its floor. Turning a long trajectory is such a valley; damping would crawl along it.
         This is the watchdog technique of Chamberlain, Powell, Lemaréchal and Pedersen (1982).
         """
-        for _ in range(_MOST_STEPS_UPHILL):
+        for _ in range(MOST_STEPS_UPHILL):
             if not self.cost <= cost < math.inf or self.iterations_left(self._limit) <= 1:
                 break
             following = strategy.follow(step)
@@ -199,20 +201,20 @@ class Descent:
         return step, is_small
 
     def _has_stagnated(self, solver: LinearSolver, progress: _Progress) -> bool:
-        if len(progress.costs) <= _PATIENCE:
+        if len(progress.costs) <= PATIENCE:
             return False
-        gain = progress.costs[-_PATIENCE] - self.cost
+        gain = progress.costs[-PATIENCE] - self.cost
         count_over = solver.state.count_costs_over
         return bool(self.criterion.sufficient().is_negligible(gain, self.cost, count_over))
 
     def _is_exhausted(self, solver: LinearSolver, progress: _Progress, is_small: bool) -> bool:
         """Where the model is singular, the undamped step is never negligible. But it fails, and
         shorter and shorter ones, down to a negligible one, gain a negligible amount in all."""
-        has_tried_all = progress.steps_since_full < _PATIENCE and progress.failures == 0
+        has_tried_all = progress.steps_since_full < PATIENCE and progress.failures == 0
         if has_tried_all and self._has_stagnated(solver, progress):
             return True
         gain = progress.cost_at_full_failure - self.cost
-        return is_small and (gain <= _COST_ROUNDING * self.cost or self._is_small(solver, gain))
+        return is_small and (gain <= COST_ROUNDING * self.cost or self._is_small(solver, gain))
 
     def _is_blocked(self, solver: LinearSolver, progress: _Progress) -> bool:
         """Whether NaN ended the steps while there was still something to gain.
@@ -221,7 +223,7 @@ class Descent:
         is blind next to a pole, as of a point on a camera, where H's diagonal is huge.
         """
         if progress.met_barrier and not _is_rounding(solver, progress.last_promise, met_nan=True):
-            loose = self.criterion._replace(tolerance=_INSIGNIFICANT)
+            loose = self.criterion._replace(tolerance=INSIGNIFICANT)
             count_over = solver.state.count_costs_over
             if not loose.is_negligible(progress.last_promise, self.cost, count_over):
                 return True
@@ -235,7 +237,7 @@ class Descent:
         self, solver: LinearSolver, step: Step, cost: float, *, is_trusted: bool
     ) -> bool:
         """Returns whether the trial values were accepted."""
-        accepted = cost < self.cost or (is_trusted and cost <= self.cost * (1 + _COST_ROUNDING))
+        accepted = cost < self.cost or (is_trusted and cost <= self.cost * (1 + COST_ROUNDING))
         if accepted:
             solver.state.accept()
             self.cost = min(cost, self.cost)
@@ -264,7 +266,7 @@ class Descent:
         if not math.isfinite(self.cost):
             raise solver.explain_failure()
         self._limit = limit
-        self.zero_cost = _ZERO_COST * min(1.0, self.cost)
+        self.zero_cost = ZERO_COST * min(1.0, self.cost)
         progress = _Progress()
         confirmation: Step | None = None
         while self.iterations_left(limit) > 0:
@@ -276,7 +278,7 @@ class Descent:
             before = self.cost
             # The cost cannot show whether such a step helps. It is taken on the model's word,
             # for as long as the undamped steps keep shrinking.
-            is_unresolved = step.decrease <= _COST_ROUNDING * before
+            is_unresolved = step.decrease <= COST_ROUNDING * before
             is_trusted = is_unresolved and step.is_full and step.decrease < progress.last_promise
 
             is_converged = is_small and step.is_full
@@ -300,20 +302,20 @@ class Descent:
                     or _is_rounding(solver, step.decrease, met_nan=not math.isfinite(cost))
                 )
             ):
-                return _ROUNDED
+                return ROUNDED
             if self.was_stopped:
                 return STOPPED
 
             ratio = 1.0 if is_unresolved else (before - cost) / step.decrease
             progress.note(step, self.cost, ratio if accepted else None, math.isfinite(cost))
-            if progress.failures > _MOST_FAILURES_IN_A_ROW:
-                return Outcome(False, "no step lowers the cost, however short")
+            if progress.failures > MOST_FAILURES_IN_A_ROW:
+                return STUCK
             if accepted:
                 strategy.succeeded(step, ratio)
             else:
                 strategy.failed(step)
             confirmation = None
-            is_overdue = progress.steps_since_full >= _PATIENCE
+            is_overdue = progress.steps_since_full >= PATIENCE
             if (is_small and not step.is_full) or (
                 is_overdue and self._has_stagnated(solver, progress)
             ):

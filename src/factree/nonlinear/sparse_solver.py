@@ -169,15 +169,6 @@ class SparseSolver(LinearSolver):
         self.cholesky.factorize()
         self.pivots = self.cholesky.pivots()
 
-    def solve_shifted(self, shifts: Floats) -> Floats:
-        """The step for H + diag(shifts). An infinite shift holds its unknown."""
-        self.state.clock.start("factorize")
-        self._was_undamped = False
-        self.cholesky.pivoting.shifts[:] = np.where(self.state.held, np.inf, shifts)
-        self.cholesky.factorize()
-        self.state.clock.start("substitute")
-        return self.cholesky.solve()
-
     def owners(self) -> NDArray[np.intp]:
         """The variable of each unknown."""
         owners = np.empty(self.unknown_count, np.intp)

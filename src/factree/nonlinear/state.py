@@ -22,10 +22,11 @@ from factree.runtime.kernel import kernel
 from factree.runtime.spans import spans
 
 EPSILON = float(np.finfo(np.float64).eps)
-_TRANSLATION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
+VALUE_ROUNDING = 100 * EPSILON**2  # of H's diagonal times the square of a value
+TRANSLATION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
 # In any ordinary step a few unknowns cross zero, and H's diagonal drifts.
-_ORDINARY_SHARE = 0.1
-_STEADY_RATIO = 0.3
+ORDINARY_SHARE = 0.1
+STEADY_RATIO = 0.3
 
 
 class Costs(Protocol):
@@ -49,9 +50,9 @@ def _count_long_steps(firsts: Indices, size: int, step: Floats, numbers: Floats)
     return long_count, count
 
 
-def is_steady(before: Floats, after: Floats) -> NDArray[np.bool_]:
+def _is_steady(before: Floats, after: Floats) -> NDArray[np.bool_]:
     """Which entries of H's diagonal a step has left much as they were."""
-    return (after >= _STEADY_RATIO * before) & (before >= _STEADY_RATIO * after)
+    return (after >= STEADY_RATIO * before) & (before >= STEADY_RATIO * after)
 
 
 def _set_scale(scale: Floats, diagonal: Floats) -> None:
@@ -178,11 +179,11 @@ class State(ABC):
         for family in self.problem.families.values():
             unknowns, rows = self.unknowns_of(family)
             sizes = abs(family.rows_in(self.accepted)[rows])
-            own = 100 * EPSILON**2 * diagonal[unknowns]
+            own = VALUE_ROUNDING * diagonal[unknowns]
             if family.space.manifold is None:
                 own *= sizes * sizes
             else:  # far from the origin a position is coarse, but a rotation is as fine as ever
-                translation = slice(_TRANSLATION_SIZES.get(family.space.manifold))
+                translation = slice(TRANSLATION_SIZES.get(family.space.manifold))
                 own[:, translation] *= sizes.max(axis=1, keepdims=True).clip(1.0, None) ** 2
             costs[unknowns] = own
         return costs
@@ -197,7 +198,7 @@ class State(ABC):
         excess: defaultdict[str, float] = defaultdict(float)
         for of_process in self.processes.gather(own):
             for name, (part, whole) in of_process.items():
-                excess[name] += part - _ORDINARY_SHARE * whole
+                excess[name] += part - ORDINARY_SHARE * whole
         return max(excess.values(), default=0) > 0
 
     def risks_evaporation(self, find_diagonals: Callable[[], tuple[Floats, Floats]]) -> bool:
@@ -209,7 +210,7 @@ class State(ABC):
         """
         if not self._is_common(self._count_long_steps):
             return False
-        is_unsteady = ~is_steady(*find_diagonals())
+        is_unsteady = ~_is_steady(*find_diagonals())
 
         def count_unsteady(family: Family) -> tuple[int, int]:
             unknowns, _ = self.unknowns_of(family)

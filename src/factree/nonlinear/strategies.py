@@ -3,20 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any
 
 from factree.nonlinear.linear_solver import TIGHTEST_FORCING, LinearSolver, Step
 from factree.runtime.arrays import Floats
 
 LEAST_DAMPING = 1e-16  # that a failure adds
 LEAST_RATIO = 0.1  # of the damping after a good step to that before it
+# Bold steps throw distant points across their cameras, into other minima.
+FIRST_DAMPING_OF_POINTS = 1e-4
+LEAST_RATIO_OF_POINTS = 1 / 3
 _SLIGHT_DAMPING = 1e-9
 _LOOSEST_FORCING = 0.1
-
-
-def damping_ratio(gain_ratio: Any) -> Any:
-    """Nielsen's rule (1999), for a step that was accepted."""
-    return 1 - (2 * gain_ratio - 1) ** 3
 
 
 class Strategy(ABC):
@@ -69,9 +66,8 @@ class LevenbergMarquardt(Strategy):
         self._shortening = 2.0
         self._least_ratio = LEAST_RATIO
         if solver.state.has_many_points:
-            # Bold steps throw distant points across their cameras, into other minima.
-            self.damping = 1e-4
-            self._least_ratio = 1 / 3
+            self.damping = FIRST_DAMPING_OF_POINTS
+            self._least_ratio = LEAST_RATIO_OF_POINTS
 
     def propose(self) -> Step:
         return self._solve()
@@ -80,7 +76,8 @@ class LevenbergMarquardt(Strategy):
         return self._solve()
 
     def succeeded(self, step: Step, gain_ratio: float) -> None:
-        self.damping *= max(self._least_ratio, damping_ratio(min(gain_ratio, 1.0)))
+        """Nielsen's rule (1999)."""
+        self.damping *= max(self._least_ratio, 1 - (2 * min(gain_ratio, 1.0) - 1) ** 3)
         self._shortening = 2.0
 
     def failed(self, step: Step) -> None:

@@ -17,3 +17,8 @@ class Stopwatch:
         self.seconds[self._phase] += now - self._since
         self._phase = phase
         self._since = now
+
+    def move(self, seconds: float, phase: str) -> None:
+        """Count some of the time since the last `start` toward another phase."""
+        self.seconds[phase] += seconds
+        self._since += seconds

@@ -28,6 +28,8 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
         "guess": solution.guess,
         "history": history_rows(solution.history),
     }
+    if solution.converged_variables is not None and not solution.converged:
+        arrays["converged_variables"] = solution.converged_variables.astype(np.uint8)
     names = "cost", "converged", "reason", "times", "start", "linear_solver"
     numbers = {name: getattr(solution, name) for name in names}
     if solution.rank_count > 1:
@@ -59,6 +61,9 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
         arrays[name].astype(np.float64).reshape(problem.values.shape)
         for name in ("values", "guess")
     )
+    if "converged_variables" in arrays:
+        shape = problem.flags.shape
+        numbers["converged_variables"] = arrays["converged_variables"].reshape(shape) != 0
     part = numbers.pop("part", None)
     numbers["cost"] = float(numbers["cost"])
     if "kept" in numbers:  # of each batch, the rejected factors come last
