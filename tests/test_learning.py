@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import factree as ft
+from factree.core.problem import Problem
 from factree.learning import ArrayLayer
 
 A = np.array([0, 1, 2, 0])
@@ -96,6 +97,30 @@ def test_each_problem_of_a_batch_is_as_if_alone(monkeypatch):
         alone = [output, *layer.backward(states, slopes[index], *own)]
         for found, expected in zip(together, alone, strict=True):
             np.testing.assert_allclose(found[index], expected, atol=1e-7)
+
+
+@pytest.mark.slow
+def test_no_problem_is_led_to_another_minimum_by_the_rest_of_its_batch():
+    rng = np.random.default_rng(0)
+    simulated, truth = ft.simulate_pose_graph(60, seed=1)
+    a, b = Problem.of(simulated).batches[0].members()
+    sigmas = np.where(rng.random((32, len(a), 1)) < 0.05, 1.1, 0.1)
+    measured = (truth[a].inverse() @ truth[b]).retract(sigmas * rng.normal(size=(32, len(a), 3)))
+    x = ft.Variables("x", ft.SE2)[:60]
+
+    def build(own):
+        graph = ft.Graph()
+        graph.set(x, truth)
+        graph.fix(x[0])
+        options = {"noise": ft.Noise.sigma(0.1), "loss": ft.Cauchy(1.0)}
+        return graph, graph.add(ft.between(x[a], x[b], own, **options))
+
+    graph, edges = build(measured[0])
+    layer = ArrayLayer(graph, [(edges, "measured")], x, initialize=True)
+    layer.forward(measured.params[::-1])  # whose set-ups the next call uses
+    for found, own in zip(layer.forward(measured.params)[0], measured, strict=True):
+        expected = ft.solve(build(own)[0])[x].translation
+        np.testing.assert_allclose(found[:, :2], expected, atol=1e-2)
 
 
 @ft.factor

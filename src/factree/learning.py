@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from factree.batch.options import Options
 from factree.batch.solution import Solution, is_known_unique
-from factree.batch.solver import solve_batch
+from factree.batch.solver import SetUps, solve_batch
 from factree.core.charts import stored_slopes, tangent_slopes
 from factree.core.copies import Copies
 from factree.core.graph import Graph, require_graph
@@ -201,6 +201,7 @@ class _JointSolve:
     def __init__(
         self, problem: Problem, inputs: Sequence[Input], output: Keys, options: Options, count: int
     ) -> None:
+        self._set_ups = SetUps()
         self._copies = copies = Copies(problem, count)
         self._problem = problem = copies.problem
         self._slots = [
@@ -225,7 +226,7 @@ class _JointSolve:
 
     def forward(self, *arrays: Floats) -> list[Floats]:
         problem = self._filled(arrays)
-        solution = solve_batch(problem, self._options)
+        solution = solve_batch(problem, self._options, self._set_ups)
         if not solution.converged:
             raise NumericalError(f"The solve did not converge: {solution.reason}.")
         solution[self._output]  # raises if it has no value

@@ -67,12 +67,13 @@ def run(search: Search, setup: Setup, options: Options) -> Solution:
     return solution(outcome, descent.cost)
 
 
-_Cache: TypeAlias = setup_cache.SetupCache[SparseSearch]
-_tiny_set_ups = _Cache(most_variables=32, most_numbers=20_000)
+SetUps: TypeAlias = setup_cache.SetupCache[SparseSearch]
+_tiny_set_ups = SetUps(most_variables=32, most_numbers=20_000)
 
 
-def _solve_in_place(problem: Problem, options: Options, cache: _Cache = _tiny_set_ups) -> Solution:
+def _solve_in_place(problem: Problem, options: Options, set_ups: SetUps | None) -> Solution:
     clock = Stopwatch("initialize")
+    cache = set_ups or _tiny_set_ups
     pattern = cache.pattern_of(problem, options)
     search: Search | None = cache.take(pattern)
     if isinstance(search, SparseSearch):
@@ -84,7 +85,7 @@ def _solve_in_place(problem: Problem, options: Options, cache: _Cache = _tiny_se
         search.sparse.begin_anew(guess, clock)
         search.starts.begin_anew()
     elif is_separable(pieces := Pieces(problem), options):
-        solve = functools.partial(_solve_piece, cache=_Cache())
+        solve = functools.partial(_solve_piece, set_ups=set_ups or SetUps())
         return PiecewiseSolve(pieces, Setup.of(problem, options, clock), options, solve).run()
     elif pattern is None:
         setup = Setup.of(problem, options, clock)
@@ -101,14 +102,17 @@ def _solve_in_place(problem: Problem, options: Options, cache: _Cache = _tiny_se
     return solution
 
 
-def _solve_piece(problem: Problem, options: Options, cache: _Cache) -> Solution:
+def _solve_piece(problem: Problem, options: Options, set_ups: SetUps) -> Solution:
     """Pieces that differ only in their numbers and names share a set-up."""
     if options.method == "gauss-newton":  # whose error must name the free variables
         return solve_batch(problem, options)
-    solve = functools.partial(_solve_in_place, cache=cache)
+    solve = functools.partial(_solve_in_place, set_ups=set_ups)
     return solve_near_cameras(setup_cache.without_names(problem), options, solve)
 
 
-def solve_batch(problem: Problem, options: Options) -> Solution:
-    """Mixtures and switchable factors are solved as ordinary ones; `robust` alternates."""
-    return solve_near_cameras(problem, options, _solve_in_place)
+def solve_batch(problem: Problem, options: Options, set_ups: SetUps | None = None) -> Solution:
+    """Mixtures and switchable factors are solved as ordinary ones; `robust` alternates.
+
+    A caller with many problems that differ only in their numbers keeps their `set_ups`.
+    """
+    return solve_near_cameras(problem, options, functools.partial(_solve_in_place, set_ups=set_ups))
