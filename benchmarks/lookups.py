@@ -1,6 +1,7 @@
-"""Factors on grids beside Ceres's bicubic interpolator, and a simulator beside SciPy."""
+"""Factors on grids beside Ceres's bicubic interpolator, a simulator beside SciPy, and wide factors."""
 
 import functools
+import operator
 import statistics
 import timeit
 
@@ -114,6 +115,26 @@ def beside_scipy(repeats):
         yield name, f"{median_seconds(solve, repeats):.3f}", f"{solve().cost:.5f}"
 
 
+def first_solve(count):
+    """Seconds to trace, compile and solve a factor on so many poses."""
+    target = np.random.default_rng().normal(0, 0.1)  # a new constant, so that no cache has the code
+
+    @ft.factor
+    def loop(*poses):
+        return functools.reduce(operator.matmul, poses).log() - target
+
+    poses = ft.Variables("x", ft.SE3)[0:count]
+    guess = ft.SE3.exp(np.random.default_rng(0).normal(0, 0.1, (count, 6)))
+    noise = ft.Noise.sigma(1.0)
+    graph = ft.Graph()
+    graph.add(ft.prior(poses, guess, noise=noise))
+    ft.solve(graph)
+    began = timeit.default_timer()
+    graph.add(loop(*poses, noise=noise))
+    assert ft.solve(graph, threads=THREADS).converged
+    return timeit.default_timer() - began
+
+
 def run(repeats):
     driver = ceres.build(SCRATCH, "ceres_grid")
     print_table(
@@ -122,3 +143,8 @@ def run(repeats):
         (beside_ceres(make, driver, repeats) for make in (images, scan)),
     )
     print_table("A differential equation", ["solver", "s", "cost"], beside_scipy(repeats))
+    print_table(
+        "A factor that composes SE3 poses",
+        ["poses", "first solve, s"],
+        ((str(count), f"{first_solve(count):.1f}") for count in (10, 20, 50, 100)),
+    )

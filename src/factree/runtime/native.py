@@ -13,6 +13,10 @@ from factree.runtime.kernel import kernel, subroutine
 from factree.runtime.memory import address_of_span, stack_words, words_at
 from factree.runtime.simd import NOTHING, Code, intrinsic
 
+# Past this, scheduling and allocating registers take seconds, and grow faster than the code.
+# Without them it runs at a third of the speed, which a wide factor's Hessian far outweighs.
+_MOST_LINES_OPTIMIZED = 30_000
+
 
 def address_of(identity: str, write_module: Callable[[str], str]) -> int:
     """The address of a function, compiled unless the cache has it.
@@ -22,8 +26,9 @@ def address_of(identity: str, write_module: Callable[[str], str]) -> int:
     name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     def emit() -> bytes:
-        machine = machine_code.target_machine(opt=1)
-        module = llvm.parse_assembly(write_module(name))
+        text = write_module(name)
+        machine = machine_code.target_machine(opt=int(text.count("\n") <= _MOST_LINES_OPTIMIZED))
+        module = llvm.parse_assembly(text)
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
