@@ -159,7 +159,7 @@ class Solution:
             for_outliers = "they were trusted or kept: is their noise understated?"
         elif self.rank_count > 1:
             for_outliers += ", in one process"
-        return explain_misfit(problem, self.values, self.guess, freedom, for_outliers)
+        return explain_misfit(problem, self.values, self.guess, freedom, for_outliers, self.threads)
 
     def advice_on(self, fit: ChiSquare) -> str:
         """What explains the result of `chi_square`, if it is a failure."""

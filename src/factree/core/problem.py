@@ -98,12 +98,13 @@ class Batch:
         moving = output in ("jacobian", "hessian")
         return self.form.kernel(output, tuple(f.in_world_axes for f, _ in self.variables if moving))
 
-    def evaluate(self, values: Floats, output: Output) -> Floats:
+    def evaluate(self, values: Floats, output: Output, threads: int = 1) -> Floats:
         """A row for each factor: its cost, its loss's weight, or its (whitened) residual."""
         result = np.empty(
             (self.count, 1 if output in ("cost", "weight") else self.form.residual.size)
         )
-        Launch().add(self.kernel(output), [*self.ports(values), Port(result)], self.count).run()
+        ports = [*self.ports(values), Port(result)]
+        Launch().add(self.kernel(output), ports, self.count).run(threads)
         return result
 
     def information(self) -> Floats:

@@ -38,12 +38,12 @@ def _close_loops(batches: list[Batch]) -> bool:
     return any(poses.count(family) > 1 and count >= family.count for family in poses)
 
 
-def _kinds(problem: Problem, values: Floats) -> Iterator[_Kind]:
+def _kinds(problem: Problem, values: Floats, threads: int) -> Iterator[_Kind]:
     found: defaultdict[tuple[str, int], list[Batch]] = defaultdict(list)
     for batch in problem.batches:
         found[_name(batch), batch.form.residual.size].append(batch)
     for (name, size), batches in found.items():
-        costs = np.concatenate([batch.evaluate(values, "cost")[:, 0] for batch in batches])
+        costs = np.concatenate([batch.evaluate(values, "cost", threads)[:, 0] for batch in batches])
         yield _Kind(name, size, 2 * costs, _close_loops(batches))
 
 
@@ -80,11 +80,12 @@ def _mistakes(problem: Problem, guess: Floats) -> Iterator[str]:
 
 
 def explain_misfit(
-    problem: Problem, values: Floats, guess: Floats, freedom: float, for_outliers: str
+    problem: Problem, values: Floats, guess: Floats, freedom: float, for_outliers: str, threads: int
 ) -> str:
     """Explain residuals that are too large. `for_outliers` is the advice if only a few are."""
     redundancy = min(freedom / problem.residual_count, 1.0)
-    worst, *others = sorted(_kinds(problem, values), key=lambda kind: -kind.excess(redundancy))
+    kinds = _kinds(problem, values, threads)
+    worst, *others = sorted(kinds, key=lambda kind: -kind.excess(redundancy))
     least = _LEAST_SHARE * worst.excess(redundancy)
     named = [worst, *(kind for kind in others if kind.excess(redundancy) >= least)][:_MOST_NAMED]
     findings, are_few = zip(*(_describe(kind, redundancy) for kind in named), strict=True)
