@@ -1,4 +1,4 @@
-"""Factors on grids beside Ceres's bicubic interpolator, a simulator beside SciPy, and wide factors."""
+"""Factors on grids beside Ceres, a simulator beside SciPy, and the compilation of wide factors."""
 
 import functools
 import operator

@@ -95,6 +95,13 @@ def test_a_sensor_offset_of_one_id_may_differ_between_files(tmp_path):
     assert ft.solve(ft.read(tmp_path / "all.g2o")).initial_cost == pytest.approx(wanted)
 
 
+def test_one_file_may_be_read_at_two_offsets(tmp_path):
+    (path := tmp_path / "step.g2o").write_text("EDGE_SE2 0 1 1 0 0 1 0 0 1 0 1\n")
+    ft.save(tmp_path / "twice.ft", ft.read([path, path], offsets=[0, 10]))
+    ft.write(tmp_path / "twice.g2o", ft.load(tmp_path / "twice.ft"))
+    assert [line.split()[1] for line in edges(tmp_path / "twice.g2o")] == ["0", "10"]
+
+
 def test_closures_in_both_robots_files_count_once():
     paths = [data_file(f"dialects/two_robots_{k}.g2o") for k in range(2)]
     graph = ft.read(paths)

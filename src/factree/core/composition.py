@@ -227,7 +227,7 @@ def compose(graph: "Graph", other: "Graph", offset: int, same_frame: bool) -> li
         if not len(factors):
             added.append(handle[:0])
             continue
-        if source is None:
+        if source is None or handle.group.key in graph.groups:  # a line names only one factor
             columns = replace(factors.columns, line=None, kept=())
             factors = replace(factors, columns=columns, origin=None)
         added.append(graph.add(factors))
