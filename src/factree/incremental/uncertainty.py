@@ -1,24 +1,27 @@
 """Covariances of a smoother's variables, and how well a candidate measurement fits them."""
 
-from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.factor import Factors
-from factree.core.graph import Graph
-from factree.core.problem import Problem
 from factree.errors import UnderconstrainedError
-from factree.gaussian import blocks
+from factree.geometry.manifold import LieGroup
 from factree.incremental import layout, queries, snapshot
+from factree.incremental.linearization import Linearization
 from factree.incremental.staging import estimates
 from factree.incremental.store import AT, LiveFamily, Store
 from factree.marginals.covariance import Frame, require_joint_fits, to_frame
-from factree.runtime.arrays import Floats
+from factree.runtime.arrays import Floats, Indices
+from factree.runtime.kernel import direct
 from factree.symbolic.ranges import spans_of
 
-_CANDIDATES_AT_ONCE = 64
+CANDIDATES_AT_ONCE = 64
 _LEAST_FREE_MOTION = 1e-16  # squared, beside that of the unknown which is held
+
+_list_path = direct(queries.list_path)
+_substitute_on_path = direct(queries.solve_on_path)
 
 
 def _is_waiting(store: Store, slots: list[int]) -> NDArray[np.bool_]:
@@ -31,10 +34,10 @@ def _solve_on_path(store: Store, slots: list[int]) -> tuple[Floats, NDArray[np.b
     tree, work = store.views()
     listed = np.array(slots, np.int32)
     unknowns = snapshot.step_places(store, listed)
-    start, pivots = queries.list_path(tree, work, listed)
+    start, pivots = _list_path(tree, work, listed)
     solved = np.empty((len(unknowns), pivots))
     free_motion = np.zeros(len(unknowns))
-    queries.solve_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
+    _substitute_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
     is_free = np.zeros(len(slots), np.bool_)
     if free_motion.any():
         families = list(store.families.values())
@@ -85,44 +88,72 @@ def joint_in_frame(
     return covariance
 
 
+class Innovations(NamedTuple):
+    """What the smoother predicts of some factors of one kind that are not in it."""
+
+    residuals: Floats  # whitened, with shape (factors, size)
+    spreads: Floats  # J R^-1, so that the predictions' covariance is its product with its transpose
+    is_determined: NDArray[np.bool_]  # whether all a factor's variables are
+
+
+def needs_tree_jacobians(factors: Factors) -> bool:
+    """Whether to take their Jacobians at the tree's points of linearisation, not the estimates.
+
+    Only there does the uncertainty that a pose shares with its neighbours cancel exactly, and that
+    may be millions of times the noise.
+    """
+    spaces = [family.space for family in factors.families if family]
+    return len(spaces) > 1 and any(issubclass(s.manifold or object, LieGroup) for s in spaces)
+
+
+def innovations(store: Store, members: Indices, linearized: Floats) -> Innovations:
+    """`members` has a row of slots for each factor, and `linearized` its whitened [J r]."""
+    slots = list(dict.fromkeys(members.ravel().tolist()))
+    solved, is_free = _solve_on_path(store, slots)
+    is_free |= _is_waiting(store, slots)
+    if len(slots) < members.size:
+        place_of = {slot: place for place, slot in enumerate(slots)}
+        places = [place_of[slot] for slot in members.ravel().tolist()]
+        dims = store.variables["dim"][slots]
+        solved = solved[spans_of((dims.cumsum() - dims)[places], dims[places])]
+        is_free = is_free[places]
+    jacobians = linearized[..., :-1]
+    if not np.isfinite(jacobians).all():  # such a factor goes by its residual alone
+        jacobians = np.where(np.isfinite(jacobians).all((1, 2), keepdims=True), jacobians, 0)
+    spreads = jacobians @ solved.reshape(len(members), jacobians.shape[2], solved.shape[1])
+    is_determined = np.logical_and.reduce(~is_free.reshape(members.shape), axis=1)
+    return Innovations(linearized[..., -1], spreads, is_determined)
+
+
+def distances_of(residuals: Floats, covariances: Floats) -> tuple[Floats, Floats]:
+    """r' (I + C)^-1 r, and the logarithm of the variance I + C as a mean over its axes."""
+    variances, axes = np.linalg.eigh(covariances)
+    variances = 1 + np.maximum(variances, 0)
+    along_axes = np.einsum("ni,nij->nj", residuals, axes)
+    squares = np.einsum("nj,nj->n", along_axes / variances, along_axes)
+    return squares, np.log(variances).sum(axis=1) / residuals.shape[1]
+
+
 def squared_distances(
     store: Store, factors: Factors, members: list[tuple[LiveFamily, list[int]]]
 ) -> Floats:
-    """r' (I + J S J')^-1 r for each factor's whitened r and J at the estimates, with no loss."""
-    graph = Graph()
+    """r' (I + J S J')^-1 r for each factor's whitened r at the estimates, with no loss."""
     distances = np.empty(len(factors))
     if len(factors) == 0:
         return distances
-    for family, slots in members:
-        table = graph.table_for(family.family)
-        rows = table.include(np.ascontiguousarray(store.labels[slots, 1]))
-        table.values[rows] = estimates(store, family, slots)
-    graph.add(replace(factors, form=factors.form._replace(loss=None)))
-    problem = Problem.of(graph)
-    (run,) = blocks.linearize(problem, 1)
-    slot_of = np.empty(len(problem.flags), np.int32)
-    for (_, slots), own in zip(members, run.members.T, strict=True):
-        slot_of[own] = slots
-    families = list(store.families.values())
-    for first in range(0, len(factors), _CANDIDATES_AT_ONCE):
-        part = run.take(np.arange(first, min(first + _CANDIDATES_AT_ONCE, len(factors))))
-        distinct, places = np.unique(slot_of[part.members], return_inverse=True)
-        singles = [
-            (families[store.variables["family"][slot]], [slot]) for slot in distinct.tolist()
-        ]
-        has_axes = any(family.in_world_axes for family, _ in members)
-        covariance = (
-            joint_in_frame(store, singles, "body") if has_axes else joint(store, distinct.tolist())
-        )
-        dims = store.variables["dim"][distinct]
-        columns = spans_of((dims.cumsum() - dims)[places.ravel()], dims[places.ravel()]).reshape(
-            len(places), -1
-        )
-        jacobians = part.matrices[..., :-1]
-        residuals = part.matrices[..., -1:]
-        spread = (
-            jacobians @ covariance[columns[..., np.newaxis], columns[:, np.newaxis]] @ jacobians.mT
-        )
-        solved = np.linalg.solve(spread + np.eye(residuals.shape[1]), residuals)
-        distances[first : first + len(places)] = (residuals * solved).sum(axis=(1, 2))
+    axes = tuple(family.in_world_axes for family, _ in members)
+    linearization = Linearization(factors, axes, len(factors))
+    linearization.fill([estimates(store, *member) for member in members], factors)
+    linearized = linearization.run().copy()
+    if needs_tree_jacobians(factors):
+        points = [snapshot.block_columns(store, own, 0, f.space.size) for f, own in members]
+        linearization.fill(points, factors)
+        linearized[..., :-1] = linearization.run()[..., :-1]
+    slots = np.array([own for _, own in members], np.int32).T
+    for first in range(0, len(factors), CANDIDATES_AT_ONCE):
+        part = slice(first, first + CANDIDATES_AT_ONCE)
+        residuals, spreads, are_determined = innovations(store, slots[part], linearized[part])
+        if not are_determined.all():
+            joint(store, slots[part][are_determined.argmin()].tolist())  # names the variable
+        distances[part], _ = distances_of(residuals, spreads @ spreads.mT)
     return distances
