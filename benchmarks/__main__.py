@@ -14,6 +14,7 @@ from benchmarks import (
     learning,
     live,
     live_accuracy,
+    live_outliers,
     lookups,
     mixtures,
     mpi,
@@ -48,6 +49,8 @@ SUITES = {
     "batched-graphs": pieces.run_pose_graphs,
     "mixtures": mixtures.run,
     "outliers": lambda _: outliers.run(arguments.only),
+    "live-outliers": lambda _: live_outliers.run(arguments.only, arguments.seeds),
+    "live-outlier-draws": lambda _: live_outliers.run_draws(25 * arguments.seeds),
     "gnc": lambda _: outliers.run_beside_gtsam(),
     "sparse-map": lambda _: outliers.run_on_sparse_map(),
     "discrete": discrete.run,
@@ -77,6 +80,7 @@ parser.add_argument("--repeats", type=int, default=11, help="timed runs after th
 parser.add_argument(
     "--only", default="", help="a pattern for rows of the feature and outlier tables"
 )
+parser.add_argument("--seeds", type=int, default=1, help="of each draw in live-outliers")
 parser.add_argument("--cpu-time", action="store_true", help="time features so, on a busy machine")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 import factree
-from factree.cli.options import AsJson, Dialect, RepairInformation, SkipUnknown
+from factree.cli.options import AsJson, Dialect, RepairInformation, RobustFlag, SkipUnknown
 
 _REFINEMENTS = 3
 
@@ -19,6 +19,7 @@ def replay(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write the graph with the last estimates.")
     ] = None,
+    robust: RobustFlag = False,
     as_json: AsJson = False,
     method: Annotated[
         Literal["gauss-newton", "dog-leg"], typer.Option(help="How steps are taken.")
@@ -33,7 +34,8 @@ def replay(
     """Feed a file to the smoother pose by pose, and report the latency and the final cost."""
     import numpy as np
 
-    from factree.cli.summary import labelled
+    from factree.cli.summary import factor_entries, factor_listing, labelled
+    from factree.core.group import Handle
     from factree.incremental.replay import Replay, moments
     from factree.io.formats import check_name
 
@@ -46,7 +48,9 @@ def replay(
     )
     script = moments(graph)
     for part in (script[:3], script):  # the first round only loads the code
-        smoother = factree.Smoother(lag_steps=lag, method=method, linear_solver=linear_solver)
+        smoother = factree.Smoother(
+            lag_steps=lag, robust=robust, method=method, linear_solver=linear_solver
+        )
         player = Replay(smoother)
         seconds = []
         for moment in part:
@@ -57,7 +61,10 @@ def replay(
     cost = smoother.cost
     for _ in range(_REFINEMENTS):
         smoother.update()
+    rejected = player.rejected()
     if output is not None:
+        for batch in rejected:
+            graph.remove(Handle(batch.group, batch.rows_in_group))
         for family in smoother.variables.values():
             graph.set(smoother.keys(family), smoother[smoother.keys(family)])
         factree.write(output, graph)
@@ -81,6 +88,7 @@ def replay(
             "refined_cost": smoother.cost,
             "skipped": player.skipped,
             "deferred": player.deferred,
+            "rejected": list(factor_entries(graph, rejected)),
         }
         print(json.dumps(report))
         return
@@ -91,6 +99,9 @@ def replay(
         ("latency", ", ".join(f"{name} {1e3 * value:.3f} ms" for name, value in latency.items())),
         ("cost", f"{cost:.7g}; {smoother.cost:.7g} after {_REFINEMENTS} empty updates"),
     ]
+    if robust:
+        what = "factors" if lag is None else "factors in the last window"
+        rows.append(("rejected", factor_listing(rejected, what)))
     if player.skipped:
         rows.append(("skipped", f"{player.skipped:,} factors on poses that had left the window"))
     if player.deferred:

@@ -60,7 +60,7 @@ def progress(notes: Iterable[str] = ()) -> Iterator[Callable[[Iteration], None]]
         yield lambda iteration: status.update(_line(iteration))
 
 
-def _entries(graph: Graph, batches: Iterable[Batch]) -> Iterator[dict[str, object]]:
+def factor_entries(graph: Graph, batches: Iterable[Batch]) -> Iterator[dict[str, object]]:
     for batch in batches:
         handle = Handle(batch.group, batch.rows_in_group)
         origin = batch.group.key.origin
@@ -70,7 +70,7 @@ def _entries(graph: Graph, batches: Iterable[Batch]) -> Iterator[dict[str, objec
             yield {"factor": handle.name, "index": index, **place, "ids": own}
 
 
-def _listing(batches: Sequence[Batch], what: str) -> str:
+def factor_listing(batches: Sequence[Batch], what: str) -> str:
     count = sum(batch.count for batch in batches)
     named = (batch.describe(row) for batch in batches for row in range(batch.count))
     lines = [f"{count:,} {what}", *itertools.islice(named, _MOST_NAMED)]
@@ -116,8 +116,8 @@ def as_json(
             "linear_solver": solution.linear_solver,
             "ranks": solution.rank_count,
             "robust": solution.robust,
-            "rejected": list(_entries(graph, solution.rejected_batches)),
-            "uncorroborated": list(_entries(graph, solution.uncorroborated_batches)),
+            "rejected": list(factor_entries(graph, solution.rejected_batches)),
+            "uncorroborated": list(factor_entries(graph, solution.uncorroborated_batches)),
             "points_behind": behind,
             "seconds": solution.times,
             "output": str(output) if output and solution.converged else None,
@@ -149,10 +149,10 @@ def as_text(
         rows.append(("behind", f"{behind:,} points are behind a camera that sees them"))
     if solution.robust:
         what = f"factors, by {solution.robust}"
-        rows.append(("rejected", _listing(solution.rejected_batches, what)))
+        rows.append(("rejected", factor_listing(solution.rejected_batches, what)))
     if solution.uncorroborated_batches:
         what = "kept closures decide the map, and nothing corroborates them"
-        rows.append(("unchecked", _listing(solution.uncorroborated_batches, what)))
+        rows.append(("unchecked", factor_listing(solution.uncorroborated_batches, what)))
     rows += [
         ("cost", f"{solution.initial_cost:.7g} -> {solution.cost:.7g}"),
         ("result", f"{state} after {solution.iterations} iterations: {solution.reason}"),

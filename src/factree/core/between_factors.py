@@ -61,6 +61,11 @@ class BetweenFactors(NamedTuple):
     b: Indices
 
 
+def is_between(residual: Residual) -> bool:
+    """Whether it measures one pose relative to another."""
+    return residual.derived(_measurement_slot) is not None
+
+
 def between_factors_of(problem: Problem) -> list[BetweenFactors]:
     found = []
     for index, batch in enumerate(problem.batches):

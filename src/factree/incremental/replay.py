@@ -9,7 +9,7 @@ from factree.core.between_factors import between_factors_of
 from factree.core.factor import Factors
 from factree.core.graph import Graph
 from factree.core.hypotheses import plain_batches, with_batches
-from factree.core.problem import Problem
+from factree.core.problem import Batch, Problem
 from factree.core.rebuild import factors_from
 from factree.core.variables import Keys
 from factree.errors import InvalidValueError, UnderconstrainedError
@@ -29,10 +29,17 @@ class Arrival(NamedTuple):
     holds: list[int] | None  # the components to fix; None for all
 
 
+class Measurement(NamedTuple):
+    factor: Factors
+    variables: list[Keys]
+    batch: Batch  # of the graph's problem
+    row: int
+
+
 class Moment(NamedTuple):
     pose: Arrival
     landmarks: list[Arrival]  # those that it sees, new or not
-    factors: list[tuple[Factors, list[Keys]]]
+    factors: list[Measurement]
 
 
 def _odometry(problem: Problem, time: list[int]) -> dict[int, tuple[int, Any]]:
@@ -111,7 +118,8 @@ def moments(graph: Graph) -> list[Moment]:
         for row, own in enumerate(members.tolist()):
             if (moment := max(map(times.__getitem__, own))) == NONE:
                 moment = first_sight[own].max()
-            script[moment].factors.append((factors[row], [keys[member] for member in own]))
+            variables = [keys[member] for member in own]
+            script[moment].factors.append(Measurement(factors[row], variables, batch, row))
             for landmark in (member for member in own if times[member] == NONE):
                 pose = int(order[moment])
                 seen = values[landmark]
@@ -141,6 +149,7 @@ class Replay:
         self.deferred = 0
         self._has_lag = smoother.engine.window is not None
         self._backlog: list[Moment] = []
+        self._added: dict[Any, Measurement] = {}  # by serial
         self._error: UnderconstrainedError | None = None
 
     def _enter(self, moment: Moment) -> int:
@@ -157,11 +166,11 @@ class Replay:
             )
             if holds != []:
                 smoother.fix(keys, holds)
-        for factors, variables in moment.factors:
-            if self._has_lag and not all(keys in smoother for keys in variables):
+        for measurement in moment.factors:
+            if self._has_lag and not all(keys in smoother for keys in measurement.variables):
                 skipped += 1
             else:
-                smoother.add(factors)
+                self._added[smoother.add(measurement.factor).serials] = measurement
         return skipped
 
     def play(self, moment: Moment) -> Any:
@@ -177,6 +186,15 @@ class Replay:
         self._backlog.clear()
         self.skipped += skipped
         return self.smoother[moment.pose.keys]
+
+    def rejected(self) -> list[Batch]:
+        """The graph's factors that the smoother now leaves out."""
+        rows: dict[Batch, list[int]] = {}
+        for handle in self.smoother.rejected:
+            for serial in np.ravel(handle.serials).tolist():
+                measurement = self._added[serial]
+                rows.setdefault(measurement.batch, []).append(measurement.row)
+        return [batch.take(np.sort(own)) for batch, own in rows.items()]
 
     def finish(self) -> None:
         """Raise if poses still wait."""

@@ -62,6 +62,10 @@ class Update:
     _touched: NDArray[np.uint64]  # rows of a family's number, an id, and if it was relinearised
     _gone: list[Name]
 
+    @classmethod
+    def of_nothing(cls) -> "Update":
+        return cls(0, False, 0, 0, 0, [], np.empty((0, 3), np.uint64), [])
+
     def _keys(self, labels: NDArray[np.uint64]) -> list[Keys]:
         numbers = np.unique(labels[:, 0]).tolist()
         return [Keys(self._families[k], np.sort(labels[labels[:, 0] == k, 1])) for k in numbers]
@@ -78,6 +82,28 @@ class Update:
     def marginalized(self) -> list[Keys]:
         rows = [(family.number, label) for family, label in self._gone]
         return self._keys(np.array(rows, np.uint64).reshape(-1, 2))
+
+    @property
+    def marginalized_count(self) -> int:
+        return len(self._gone)
+
+    def followed_by(self, later: "Update") -> "Update":
+        """The report of both together."""
+        rows = np.vstack([self._touched, later._touched])
+        rows = rows[np.lexsort(rows.T[::-1])]
+        is_last = np.ones(len(rows), np.bool_)  # of a variable's rows, so relinearised if any was
+        is_last[:-1] = (rows[:-1, :2] != rows[1:, :2]).any(axis=1)
+        rows = rows[is_last]
+        return Update(
+            self.iterations + later.iterations,
+            self.reordered or later.reordered,
+            len(rows),
+            int(rows[:, 2].sum()),
+            self.discarded_count + later.discarded_count,
+            later._families,
+            rows,
+            self._gone + later._gone,
+        )
 
     def __repr__(self) -> str:
         return (

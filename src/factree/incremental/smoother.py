@@ -31,6 +31,7 @@ from factree.incremental.store import LiveFamily
 from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
+    from factree.incremental.rejection.updates import Rejection
     from factree.marginals.covariance import Frame
 
 _STAMP_RESOLUTION = 0.01  # of the lag
@@ -67,6 +68,9 @@ class Smoother:
     linearised again when a component of its step passes that instead. Back-substitution stops where
     steps change by less than `propagate_threshold` standard deviations. With both thresholds at
     zero, an update iterates to the optimum. Cholesky gives way to QR while it would lose precision.
+
+    With `robust=True`, false measurements are kept out, as in `ft.solve`, and a verdict is taken
+    back when later measurements overturn it.
     """
 
     def __init__(
@@ -74,6 +78,7 @@ class Smoother:
         *,
         lag_seconds: float | None = None,
         lag_steps: int | None = None,
+        robust: bool = False,
         method: Literal["gauss-newton", "dog-leg"] = "gauss-newton",
         linear_solver: Literal["cholesky", "qr"] = "cholesky",
         relinearize_threshold: float | None = None,
@@ -94,6 +99,13 @@ class Smoother:
             )
         )
         self.changes = Changes()
+        self.rejection: Rejection | None = None
+        if not isinstance(robust, bool | np.bool_):
+            raise InvalidValueError(f"A smoother's robust must be True or False, not {robust!r}.")
+        if robust:
+            from factree.incremental.rejection import updates
+
+            self.rejection = updates.Rejection(self.engine)
 
     def __repr__(self) -> str:
         return f"<Smoother of {self.variable_count:,} variables and {self.factor_count:,} factors>"
@@ -103,12 +115,22 @@ class Smoother:
 
         if not self.changes.is_empty():
             raise InvalidValueError("The smoother has changes that wait. Call update() first.")
-        return freeze(self.engine)
+        state = freeze(self.engine)
+        if self.rejection:
+            from factree.incremental.rejection.persistence import add_rejection
+
+            add_rejection(self.rejection, *state)
+        return state
 
     def __setstate__(self, state: tuple[Graph, dict[str, NDArray[Any]], dict[str, Any]]) -> None:
         from factree.incremental.persistence import thaw
 
-        self.engine = thaw(*state)
+        self.rejection = None
+        if "rejection" in state[2]:
+            from factree.incremental.rejection.persistence import thaw_with_rejection
+
+            self.rejection = thaw_with_rejection(*state)
+        self.engine = self.rejection.ledger.engine if self.rejection else thaw(*state)
         self.changes = Changes()
 
     def _stamps(self, keys: Keys, time: ArrayLike | None, permanent: bool) -> list[float]:
@@ -292,11 +314,12 @@ class Smoother:
         """Remove factors, whether they are in the smoother or still wait for an update."""
         wanted = self._serials(handle)
         changes = self.changes
+        rejected = self._rejected()
         additions = []
         found = {
             s
             for s in wanted.tolist()
-            if s in self.engine.slot_of_serial and s not in changes.removals
+            if (s in self.engine.slot_of_serial or s in rejected) and s not in changes.removals
         }
         removals = [serial for serial in wanted.tolist() if serial in found]
         for factors, serials in changes.additions:
@@ -359,6 +382,8 @@ class Smoother:
                 derive_values(changes, self.__getitem__)
         finally:
             self.changes = Changes()
+        if self.rejection:
+            return self.rejection.update(self, changes)
         return self.engine.update(changes)
 
     def _family(self, family: Variables) -> LiveFamily | None:
@@ -459,14 +484,39 @@ class Smoother:
         """At the estimates, with that of the marginalised factors. It visits the whole graph."""
         return snapshot.cost(self.engine.store)
 
-    def _evaluate(self, handle: LiveHandle, evaluate: Callable[[Batch, Floats], Any]) -> Any:
-        slots = [self.engine.slot_of_serial.get(k, -1) for k in self._serials(handle).tolist()]
-        if -1 in slots:
+    def _rejected(self) -> Mapping[int, SingleFactor]:
+        return self.rejection.ledger.rejected if self.rejection else {}
+
+    @property
+    def rejected(self) -> list[LiveHandle]:
+        """A handle for the factors of each kind that a robust smoother now leaves out."""
+        by_kind: dict[Any, list[int]] = {}
+        for serial, factor in sorted(self._rejected().items()):
+            by_kind.setdefault(factor.layout.key, []).append(serial)
+        return [
+            LiveHandle(form.residual.name, self.engine.lineage, np.array(serials))
+            for (form, *_), serials in by_kind.items()
+        ]
+
+    def is_rejected(self, handle: LiveHandle) -> Any:
+        """For each factor, whether a robust smoother now leaves it out. That may change."""
+        serials = self._serials(handle).tolist()
+        rejected = self._rejected()
+        if not all(k in self.engine.slot_of_serial or k in rejected for k in serials):
             raise HandleError(
                 f"Some of these {handle.name} factors are not in the smoother: they were removed "
                 "or marginalised, or have not been through an update."
             )
+        flags = np.array([k in rejected for k in serials], np.bool_)
+        return flags.reshape(np.shape(handle.serials))[()]
+
+    def _evaluate(self, handle: LiveHandle, evaluate: Callable[[Batch, Floats], Any]) -> Any:
+        is_rejected = np.ravel(self.is_rejected(handle))
+        serials = self._serials(handle)
+        slots = [self.engine.slot_of_serial[k] for k in serials[~is_rejected].tolist()]
         rows = snapshot.evaluate_at_estimates(self.engine.store, slots, evaluate)
+        if self.rejection and is_rejected.any():
+            rows = self.rejection.ledger.with_rejected_rows(rows, serials, is_rejected, evaluate)
         return rows.reshape(*np.shape(handle.serials), rows.shape[1])
 
     def residuals(self, handle: LiveHandle, *, whitened: bool = False) -> Any:
@@ -475,7 +525,7 @@ class Smoother:
         return self._evaluate(handle, lambda batch, values: batch.evaluate(values, output))
 
     def costs(self, handle: LiveHandle) -> Any:
-        """Each factor's part of `cost`."""
+        """Each factor's part of `cost`, or what a rejected one would add at the estimates."""
         return self._evaluate(handle, lambda batch, values: batch.evaluate(values, "cost"))[..., 0]
 
     def winners(self, handle: LiveHandle) -> Any:

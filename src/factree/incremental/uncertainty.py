@@ -14,14 +14,10 @@ from factree.incremental.staging import estimates
 from factree.incremental.store import AT, LiveFamily, Store
 from factree.marginals.covariance import Frame, require_joint_fits, to_frame
 from factree.runtime.arrays import Floats, Indices
-from factree.runtime.kernel import direct
 from factree.symbolic.ranges import spans_of
 
 CANDIDATES_AT_ONCE = 64
 _LEAST_FREE_MOTION = 1e-16  # squared, beside that of the unknown which is held
-
-_list_path = direct(queries.list_path)
-_substitute_on_path = direct(queries.solve_on_path)
 
 
 def _is_waiting(store: Store, slots: list[int]) -> NDArray[np.bool_]:
@@ -34,10 +30,10 @@ def _solve_on_path(store: Store, slots: list[int]) -> tuple[Floats, NDArray[np.b
     tree, work = store.views()
     listed = np.array(slots, np.int32)
     unknowns = snapshot.step_places(store, listed)
-    start, pivots = _list_path(tree, work, listed)
+    start, pivots = queries.list_path(tree, work, listed)
     solved = np.empty((len(unknowns), pivots))
     free_motion = np.zeros(len(unknowns))
-    _substitute_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
+    queries.solve_on_path(tree, work, start, unknowns, store.zeros(), solved, free_motion)
     is_free = np.zeros(len(slots), np.bool_)
     if free_motion.any():
         families = list(store.families.values())

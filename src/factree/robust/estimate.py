@@ -1,5 +1,6 @@
 """The values of a problem while a policy tries one choice of its factors after another."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
@@ -46,6 +47,8 @@ class Estimate:
             self.values, self.bridges, _ = self.reckoning.first()
         elif options.initialize:
             self.values = on_anchors(candidates, self.values)
+        self.most_exchange_fits = math.inf
+        """Of the local search among closures, for a caller that cannot wait."""
         self.cost = 0.0
         self.scale = 1.0
         """The real variance of the weighted residuals, as far as that is known."""

@@ -15,11 +15,11 @@ from factree.runtime.arrays import Floats, Indices, Mask
 # own noise, less that of the count of closures in its cluster.
 SAFE_RISK = 2.3  # ten times the noise; a false factor hardly meets so sharp a prediction
 _BLIND_RISK = 12.0  # all vaguer predictions are equally worthless, so support ranks them
-_MOST_SUPPORT = 30  # a larger cluster is no likelier to be true
+MOST_SUPPORT = 30  # a larger cluster is no likelier to be true
 
 _WEAK_CHECK = -3.0  # the logarithm of the share of a factor's error that would show in the fit
 _FEWEST_FOR_SCATTER = 5
-_CROWD = 20  # so many lone matches, with as many near misses, are there by chance
+CROWD = 20  # so many lone matches, with as many near misses, are there by chance
 _OTHER_SENSOR = 0.05  # the share of the fit at which noisier closures are a population of their own
 _SAME_ERRORS = 0.85  # the canonical correlation at which two residuals test the same thing
 
@@ -95,16 +95,16 @@ class Evidence:
         order = order[self.log_variances[order].argsort(kind="stable")]
         found: Mask = near & (self.scores < gates)
         excess = np.append(0, np.where(found[order], 1, -1).cumsum())
-        if len(falls := np.flatnonzero(np.maximum.accumulate(excess) - excess >= _CROWD / 2)):
+        if len(falls := np.flatnonzero(np.maximum.accumulate(excess) - excess >= CROWD / 2)):
             crowd = order[excess[: falls[0]].argmax() :]
-            found[crowd] &= found[crowd].sum() < _CROWD
+            found[crowd] &= found[crowd].sum() < CROWD
         return found
 
     def risks(self, waiting: Mask) -> tuple[Floats, Indices]:
         """Of admitting each factor, and its cluster if all that are waiting were admitted."""
         labels, support = self._clusters.among(self.in_fit | waiting)
         blindness = np.minimum(self.log_variances, _BLIND_RISK)
-        return blindness - np.log(np.minimum(support, _MOST_SUPPORT)), labels
+        return blindness - np.log(np.minimum(support, MOST_SUPPORT)), labels
 
     def independent(self, factors: NDArray[np.intp]) -> NDArray[np.intp]:
         """In order, those whose residual is not decided by the same errors as an earlier one's."""

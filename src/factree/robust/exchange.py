@@ -37,7 +37,7 @@ class _Search:
         self._estimate = estimate
         self._candidates = estimate.candidates
         self._limits = self._candidates.limits() * estimate.scale
-        self._fits_left = _MOST_WORK // len(self._limits)
+        self._fits_left = min(_MOST_WORK // len(self._limits), estimate.most_exchange_fits)
         # Where noise is overstated, closures were rejected by a tighter limit than this one.
         closures = self._candidates.is_closure
         ratios = estimate.leave_one_out(inliers).distances / self._limits

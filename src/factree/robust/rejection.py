@@ -47,6 +47,27 @@ def _without_stated_limit(batch: Batch) -> Batch:
     return replace(batch, columns=replace(batch.columns, arguments=[*others, offsets]))
 
 
+def candidates_of(problem: Problem, trusted: Sequence[Handle] | None = None) -> Candidates:
+    batches = [_without_stated_limit(b) if is_uncertain(b) else b for b in problem.batches]
+    return Candidates(replace(problem, batches=batches), trusted)
+
+
+def find_inliers(estimate: Estimate, asked: str | None = None) -> tuple[str, Mask]:
+    """The policy that was used, and its inliers. `asked` names one, or is None for the default."""
+    method = asked or "consensus"
+
+    def run(estimate: Estimate) -> Mask:
+        nonlocal method
+        if asked:
+            inliers = POLICIES[asked].find_inliers(estimate)
+        else:
+            method, inliers = apply_default_policy(estimate)
+        return POLICIES[method].refine(estimate, inliers | ~estimate.candidates.mask)
+
+    inliers = at_estimated_scales(estimate, run)
+    return method, inliers
+
+
 def solve_by_rejection(
     problem: Problem,
     options: Options,
@@ -55,24 +76,13 @@ def solve_by_rejection(
     solve: Solver,
 ) -> Solution:
     """`asked` names a policy, or is None for the default. `solve` fits what is kept."""
-    method = asked or "consensus"
     began = time.perf_counter()
-    batches = [_without_stated_limit(b) if is_uncertain(b) else b for b in problem.batches]
-    candidates = Candidates(replace(problem, batches=batches), trusted)
+    candidates = candidates_of(problem, trusted)
     if not candidates.mask.any():
-        return replace(solve(candidates.whole, options), robust=method)
+        return replace(solve(candidates.whole, options), robust=asked or "consensus")
     estimate = Estimate(candidates, options)
-
-    def run(estimate: Estimate) -> Mask:
-        nonlocal method
-        if asked:
-            inliers = POLICIES[asked].find_inliers(estimate)
-        else:
-            method, inliers = apply_default_policy(estimate)
-        return POLICIES[method].refine(estimate, inliers | ~candidates.mask)
-
     with np.errstate(all="ignore"):  # a factor that overflows is simply rejected
-        inliers = at_estimated_scales(estimate, run)
+        method, inliers = find_inliers(estimate, asked)
         unchecked = uncorroborated(estimate, inliers)
 
     def as_callers(solution: Solution) -> Solution:

@@ -34,11 +34,11 @@ _STANDARD_ERROR = 2.3
 _MOST_RISES = (25, 25, 25, math.inf, math.inf, math.inf)
 
 
-def _median_scale(squares: Floats, size: int) -> float:
+def median_scale(squares: Floats, size: int) -> float:
     return float(np.median(squares) / chi_square_limit(size, 0.5))
 
 
-def _understated_scale(squares: Floats, size: int, absorbed: int, needs_them: bool) -> float:
+def understated_scale(squares: Floats, size: int, absorbed: int, needs_them: bool) -> float:
     """1, unless the squares show a larger one. The `absorbed` smallest show nothing."""
     majority = (len(squares) - absorbed) // 2 + 1
     limit = float(chi_square_limit(size))
@@ -50,7 +50,7 @@ def _understated_scale(squares: Floats, size: int, absorbed: int, needs_them: bo
     if count < 3:
         return 1.0
     while True:
-        scale = _median_scale(squares[:count], size)
+        scale = median_scale(squares[:count], size)
         error = _STANDARD_ERROR / (count * size) ** 0.5
         if (within := int(squares.searchsorted(scale * math.exp(error) * limit))) <= count:
             return scale * math.exp(error) if scale > math.exp(3 * error) else 1.0
@@ -73,9 +73,9 @@ def _understated_scales(estimate: Estimate, inliers: Mask) -> Floats:
             absorbed = int((own < UNCHECKED).sum())
         # Where the map is vague, crowds of false closures come near. Those that were kept decide.
         agreed = own[(inliers & candidates.is_closure)[sensor.factors] & (own > UNCHECKED)]
-        if len(agreed) >= FEWEST_FOR_A_MEDIAN and _median_scale(agreed, sensor.size) < SAME_SCALE:
+        if len(agreed) >= FEWEST_FOR_A_MEDIAN and median_scale(agreed, sensor.size) < SAME_SCALE:
             continue
-        scale = _understated_scale(own, sensor.size, absorbed, needs_them)
+        scale = understated_scale(own, sensor.size, absorbed, needs_them)
         if scale > 1 and is_noise(estimate, sensor, inliers, own, scale):
             scales[sensor.factors] = scale
     return scales
@@ -84,7 +84,7 @@ def _understated_scales(estimate: Estimate, inliers: Mask) -> Floats:
 def _overstated_scale(squares: Floats, size: int, redundancy: float) -> float:
     if len(squares) < FEWEST_FOR_A_MEDIAN or redundancy <= 0:
         return math.inf
-    return _median_scale(squares, size) / redundancy
+    return median_scale(squares, size) / redundancy
 
 
 def _without_the_overstated(estimate: Estimate, inliers: Mask, sensor: Sensor) -> Mask:

@@ -20,7 +20,7 @@ FEWEST_FOR_A_MEDIAN = 10
 FEWEST_TO_DOUBT_NOISE = 30
 SAME_SCALE = 1.4  # a smaller ratio changes few verdicts
 
-_PLAUSIBLE_SCALE = 100  # noise is often understated by this much, so no further proof is asked
+PLAUSIBLE_SCALE = 100  # noise is often understated by this much, so no further proof is asked
 _LEAST_AGREEMENT = 0.4  # of loop closures, some of which agree by chance at any scale
 _MOST_TURN = 0.1  # radians; closures that are noisier are guesses, and no measurements
 _LEAST_CONTRAST = 4.0  # as a ratio of squares, between noise and what is none
@@ -110,8 +110,8 @@ def is_noise(
     candidates = estimate.candidates
     if estimate.is_trajectory and candidates.is_closure[sensor.factors[0]]:
         agreement = (squares < scale * chi_square_limit(sensor.size)).mean()
-        most = max(_PLAUSIBLE_SCALE, _MOST_TURN**2 * _turn_information(estimate, sensor))
+        most = max(PLAUSIBLE_SCALE, _MOST_TURN**2 * _turn_information(estimate, sensor))
         return bool(agreement > _LEAST_AGREEMENT and scale < most)
     absorbed_rows = sensor.size * absorbed_count(candidates, sensor, inliers)
     others_make_the_map = _rows_of_others(candidates, sensor, inliers) > absorbed_rows
-    return scale < _PLAUSIBLE_SCALE or not others_make_the_map or _follows_the_map(estimate, sensor)
+    return scale < PLAUSIBLE_SCALE or not others_make_the_map or _follows_the_map(estimate, sensor)

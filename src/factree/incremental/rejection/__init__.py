@@ -1,0 +1,1 @@
+"""Keeps false measurements out of a smoother, and takes back verdicts that prove wrong."""

@@ -1,0 +1,84 @@
+"""Tests candidates against what the smoother predicts, alone and together."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from factree.incremental.rejection.kinds import Candidate, by_kind, squares_of
+from factree.incremental.uncertainty import CANDIDATES_AT_ONCE, distances_of
+from factree.robust.evidence import SAFE_RISK
+from factree.runtime.arrays import Floats
+
+
+class Outcome(NamedTuple):
+    candidate: Candidate
+    score: float  # the squared Mahalanobis distance, or a bound on it that is within the gate
+    passes: bool
+    log_variance: float = 0.0  # of its prediction; infinite if its variables are not determined
+    residual: Floats = np.empty(0)
+    covariance: Floats = np.empty(0)  # of its prediction, whitened
+
+
+def judge_each(candidates: Iterable[Candidate]) -> Iterator[Outcome]:
+    for kind, own in by_kind(candidates).items():
+        sensor = kind.sensor
+        gate = max(sensor.gate, sensor.overruling_gate)
+        linearized = kind.linearize([candidate.factor for candidate in own], {})
+        far = []
+        for place, square in enumerate(squares_of(linearized)):
+            if square == math.inf:
+                yield Outcome(own[place], math.inf, False, residual=np.zeros(sensor.size))
+            elif square < max(gate, sensor.size):
+                yield Outcome(own[place], square, True)
+            else:
+                far.append(place)
+        for first in range(0, len(far), CANDIDATES_AT_ONCE):
+            places = far[first : first + CANDIDATES_AT_ONCE]
+            residuals, spreads, are_determined = kind.innovations(
+                [own[place].factor for place in places]
+            )
+            covariances = spreads @ spreads.mT
+            scores, log_variances = (a.tolist() for a in distances_of(residuals, covariances))
+            for k, place in enumerate(places):
+                if are_determined[k]:
+                    details = log_variances[k], residuals[k], covariances[k]
+                    yield Outcome(own[place], scores[k], scores[k] < gate, *details)
+                else:
+                    yield Outcome(own[place], 0.0, True, math.inf)
+
+
+def agreeing_with_last(candidates: list[Candidate]) -> list[Candidate]:
+    """Of one kind: the last, those that it predicts sharply and rightly, those that they do, ..."""
+    kind = candidates[-1].kind
+    factors = [candidate.factor for candidate in candidates]
+    residuals, spreads, _ = kind.innovations(factors)
+    count, size = residuals.shape
+    spreads = spreads.reshape(count * size, -1)
+    # The covariance of the predictions, and beside it the residuals, given the chosen factors.
+    joint = np.column_stack([spreads @ spreads.T, residuals.ravel()])
+    each = np.arange(count)
+    is_chosen = is_new = each == count - 1
+    while is_new.any() and np.isfinite(joint).all():
+        rows = is_new.repeat(size)
+        crossed = joint[rows, :-1]
+        joint -= crossed.T @ np.linalg.solve(crossed[:, rows] + np.eye(len(crossed)), joint[rows])
+        blocks = joint[:, :-1].reshape(count, size, count, size)[each, :, each]
+        scores, log_variances = distances_of(joint[:, -1].reshape(count, size), blocks)
+        is_new = ~is_chosen & (scores < kind.sensor.gate) & (log_variances <= SAFE_RISK)
+        is_chosen = is_chosen | is_new
+    return [candidates[place] for place in np.flatnonzero(is_chosen)]
+
+
+def outweighs_the_past(outcome: Outcome) -> bool:
+    """Whether it would cost less to follow a run of rejections like this one than to reject them.
+
+    The run counts as one measurement with as much information as all of its factors.
+    """
+    sensor = outcome.candidate.kind.sensor
+    if not outcome.covariance.size:
+        return False
+    covariance = sensor.repeats * outcome.covariance
+    (score,), _ = distances_of(outcome.residual[np.newaxis], covariance[np.newaxis])
+    return bool(score < sensor.gate)

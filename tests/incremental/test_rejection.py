@@ -1,0 +1,357 @@
+"""A smoother that rejects false measurements, against solves of the true ones alone."""
+
+import itertools
+import json
+import pickle
+import sys
+
+import numpy as np
+import pytest
+
+import factree as ft
+from factree.incremental.replay import Replay, moments
+from tests.differential.live_outliers import KINDS, draw
+from tests.support.false_closures import Spoiler, map_error
+from tests.support.oracles import data_file
+
+x = ft.Variables("x", ft.SE2)
+STEP = ft.SE2.from_xytheta([1.0, 0.0, 0.0])
+SIGMAS = np.array([0.05, 0.05, 0.01])
+NOISE = ft.Noise.sigma(SIGMAS)
+FIX = ft.Noise.sigma(0.5)
+
+
+def started(**options):
+    smoother = ft.Smoother(robust=True, **options)
+    smoother.set(x[0], ft.SE2.identity())
+    smoother.fix(x[0])
+    smoother.update()
+    return smoother
+
+
+def step(smoother, k, motion=STEP):
+    smoother.set(x[k], smoother[x[k - 1]] @ motion)
+    return smoother.add(ft.between(x[k - 1], x[k], motion, noise=NOISE))
+
+
+def closure(a, b, aside=0.0, **options):
+    return ft.between(x[a], x[b], ft.SE2.from_xytheta([b - a, aside, 0]), noise=NOISE, **options)
+
+
+def straight(length, **options):
+    smoother = started(**options)
+    for k in range(1, length):
+        step(smoother, k)
+        smoother.update()
+    return smoother
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_runs(kind):
+    assert draw(kind, 0).is_right
+
+
+@pytest.mark.parametrize(("kind", "misstated"), [("fixes", 5), ("planar closures", 0.03)])
+def test_misstated_noise(kind, misstated):
+    assert draw(kind, 0, misstated).is_right
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_many_random_runs(kind):
+    draws = itertools.product(range(1, 7), [1, 0.03, 5])
+    assert [each for each in draws if not draw(kind, *each).is_right] == []
+
+
+def test_a_false_closure_is_kept_out_and_causes_no_fill():
+    smoother = straight(200)
+    step(smoother, 200)
+    motions = ft.SE2.from_xytheta([[0, 0, 2], [3, 0, 0]])
+    both = smoother.add(ft.between(x[[3, 197]], x[200], motions, noise=NOISE))
+    assert smoother.update().reeliminated_count < 10
+    assert smoother.is_rejected(both).tolist() == [True, False]
+    (rejected,) = smoother.rejected
+    assert rejected.serials.tolist() == [both.serials[0]]
+    assert smoother.factor_count == smoother.graph().factor_count == 201
+    assert smoother.cost < 1e-12
+    expected = ft.between.function(smoother[x[[3, 197]]], smoother[x[200]], motions)
+    np.testing.assert_allclose(smoother.residuals(both), expected, atol=1e-9)
+    costs = np.square(expected / SIGMAS).sum(axis=1) / 2
+    np.testing.assert_allclose(smoother.costs(both), costs, atol=1e-9)
+
+
+def test_a_false_closure_that_got_in_is_thrown_out():
+    smoother = straight(61)
+    false = smoother.add(closure(0, 60, aside=5.0))
+    smoother.update()
+    assert not smoother.is_rejected(false)
+    true = []
+    for k in range(61, 66):
+        step(smoother, k)
+        true.append(smoother.add(closure(k - 60, k)))
+        smoother.update()
+    assert smoother.is_rejected(false)
+    assert not any(map(smoother.is_rejected, true))
+    np.testing.assert_allclose(smoother[x[65]].translation, [65, 0], atol=1e-3)
+
+
+def test_a_guess_from_a_false_fix_does_not_vouch_for_it():
+    smoother = straight(10)
+    step(smoother, 10)
+    smoother.set(x[10], ft.SE2.from_xytheta([10, 30, 0]))
+    false = smoother.add(ft.position(x[10], [10, 30], noise=FIX))
+    smoother.update()
+    assert smoother.is_rejected(false)
+    np.testing.assert_allclose(smoother[x[10]].translation, [10, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("lag", [None, 1, 20])
+def test_a_burst_of_false_fixes_is_kept_out(lag):
+    smoother = started(lag_steps=lag)
+    rng = np.random.default_rng(0)
+    for k in range(1, 90):
+        step(smoother, k)
+        is_false = 50 <= k < 65
+        fix = smoother.add(ft.position(x[k], rng.normal([k, 25 * is_false], 0.5), noise=FIX))
+        smoother.update()
+        assert smoother.is_rejected(fix) == is_false
+        assert abs(smoother[x[k]].translation - [k, 0]).max() < 2
+
+
+@pytest.mark.parametrize("lag", [1, 10])
+def test_a_slip_that_has_left_the_window_does_not_lock_the_fixes_out(lag):
+    smoother = started(lag_steps=lag)
+    rng = np.random.default_rng(0)
+    for k in range(1, 200):
+        step(smoother, k, ft.SE2.from_xytheta([16 if k == 40 else 1, 0, 0]))
+        fix = smoother.add(ft.position(x[k], rng.normal([k, 0], 0.5), noise=FIX))
+        smoother.update()
+    assert not smoother.is_rejected(fix)
+    np.testing.assert_allclose(smoother[x[199]].translation, [199, 0], atol=1)
+
+
+def test_a_closure_on_the_pose_that_leaves_is_judged_first():
+    smoother = straight(20, lag_steps=5)
+    oracle = smoother.graph()
+    step(smoother, 20)
+    oracle.add(ft.between(x[19], x[20], STEP, noise=NOISE))
+    for factor in (true := closure(15, 20, aside=0.4)), closure(15, 20, aside=9.0):
+        smoother.add(factor)
+    oracle.add(true)
+    assert smoother.update().marginalized == [x[[15]]]
+    assert smoother.keys(x) == x[16:21]
+    assert smoother.rejected == []
+    np.testing.assert_allclose(smoother[x[20]].params, ft.solve(oracle)[x[20]].params, atol=0.01)
+
+
+def test_rejected_factors_are_removed_and_replaced():
+    smoother = straight(10)
+    first, second, kept = (smoother.add(closure(5, 9, aside)) for aside in (9.0, -7.0, 0.0))
+    smoother.update()
+    smoother.remove(first)
+    smoother.replace(second, closure(5, 9, 0.01))
+    smoother.replace(kept, closure(5, 9, 20.0))
+    smoother.update()
+    assert (smoother.is_rejected(second), smoother.is_rejected(kept)) == (False, True)
+    assert sum(map(len, smoother.rejected)) == 1
+    for call in (smoother.is_rejected, smoother.remove, smoother.costs):
+        with pytest.raises(ft.HandleError):
+            call(first)
+
+
+def test_a_whole_graph_gets_the_verdicts_of_a_batch_solve():
+    graph = ft.simulate_pose_graph(300, seed=1).graph
+    pose = graph.variables["pose"]
+    a = np.arange(0, 140, 4)
+    graph.add(ft.between(pose[a], pose[299 - a], ft.SE2.identity(), noise=NOISE))
+    solution = ft.solve(graph, robust=True)
+    smoother = ft.Smoother(robust=True)
+    handles = smoother.add(graph)
+    smoother.update()
+    for live, handle in zip(handles, graph.factors, strict=True):
+        assert np.array_equal(smoother.is_rejected(live), solution.is_rejected(handle))
+    assert smoother.cost == pytest.approx(solution.cost, rel=1e-3)
+
+
+def test_mismatches_are_kept_out_with_no_odometry():
+    camera = ft.StereoCamera([500, 500, 320, 240, 0.5])
+    pose = ft.Variables("pose", ft.SE3)
+    point = ft.Variables("point", ft.Vec3)
+    rng = np.random.default_rng(0)
+    points = rng.uniform([-6, -4, 12], [6, 4, 20], (40, 3))
+    smoother = ft.Smoother(robust=True, lag_steps=5)
+    for k in range(12):
+        truth = ft.SE3.exp([0.2 * k, 0, 0.1 * k, 0, 0.01 * k, 0])
+        pixels = camera.project(truth.inverse() @ points) + rng.normal(0, 0.5, (40, 3))
+        is_false = (rng.random(40) < 0.1) & (k > 1)
+        pixels[is_false] += rng.choice([-1, 1], (is_false.sum(), 1)) * 60
+        smoother.set(pose[k], smoother[pose[k - 1]] if k else truth)
+        if k:
+            smoother.keep(point[0:40])
+        else:
+            smoother.fix(pose[0])
+            smoother.set(point[0:40])
+        seen = ft.stereo_projection(pose[k], camera, point[0:40], pixels, noise=FIX)
+        handle = smoother.add(seen)
+        smoother.update()
+        assert np.array_equal(smoother.is_rejected(handle), is_false)
+        assert abs(truth.local(smoother[pose[k]])).max() < 0.1
+
+
+def test_odometry_is_known_by_ids_that_do_not_count_in_ones():
+    smoother = started()
+    for k in range(1, 12):
+        smoother.set(x[100 * k], ft.SE2.identity())
+        smoother.add(ft.between(x[100 * k - 100], x[100 * k], STEP, noise=NOISE))
+        fix = smoother.add(ft.position(x[100 * k], [k, 40 * (k % 4 == 3)], noise=FIX))
+        smoother.update()
+        assert smoother.is_rejected(fix) == (k % 4 == 3)
+
+
+def test_a_loss_hides_no_false_factor():
+    smoother = straight(10)
+    false = smoother.add(closure(5, 9, aside=9.0, loss=ft.Cauchy(0.1)))
+    smoother.update()
+    assert smoother.is_rejected(false)
+
+
+def test_a_review_judges_mixtures():
+    smoother = straight(10)
+    false = smoother.add(ft.max_mixture(closure(5, 9, aside=9.0), null_weight=0.01))
+    smoother.update()
+    smoother.update()
+    restored = pickle.loads(pickle.dumps(smoother))
+    assert (restored.is_rejected(false), restored.winners(false)) == (True, 1)
+
+
+@pytest.mark.parametrize("lag", [None, 30])
+def test_a_saved_smoother_goes_on_bit_for_bit(tmp_path, lag):
+    def advance(smoother, steps):
+        for k in steps:
+            rng = np.random.default_rng(k)
+            step(smoother, k, STEP.retract(rng.normal(0, SIGMAS)))
+            smoother.add(ft.position(x[k], rng.normal([k, 30 * (k % 7 == 6)], 0.5), noise=FIX))
+            smoother.add(closure(max(k - 3, 0), k, aside=rng.normal(0, 5) * (k % 5 == 0)))
+            smoother.update()
+
+    smoother = started(lag_steps=lag)
+    advance(smoother, range(1, 45))
+    ft.save(tmp_path / "run.ft", smoother)
+    copies = ft.load(tmp_path / "run.ft"), pickle.loads(pickle.dumps(smoother))
+    for each in (smoother, *copies):
+        advance(each, range(45, 60))
+        each.update()
+    assert len(smoother.rejected) == 2
+    for each in copies:
+        assert np.array_equal(each[x[40:60]].params, smoother[x[40:60]].params)
+        for handle in smoother.rejected:
+            assert each.is_rejected(handle).all()
+            assert np.array_equal(each.costs(handle), smoother.costs(handle))
+
+
+def test_a_failed_update_changes_no_verdict():
+    smoother = straight(10)
+    false = smoother.add(closure(5, 9, aside=9.0))
+    smoother.update()
+    for spoil, error in [
+        (lambda: smoother.add(closure(5, 99)), ft.UnknownVariableError),
+        (lambda: smoother.marginalize(x[[4, 99]]), ft.UnknownVariableError),
+        (lambda: smoother.free(x[0]), ft.UnderconstrainedError),
+    ]:
+        smoother.remove(false)
+        step(smoother, 10)
+        dropped = smoother.add(closure(4, 10, aside=9.0))
+        spoil()
+        with pytest.raises(error):
+            smoother.update()
+        assert (smoother.variable_count, smoother.factor_count) == (10, 9)
+        assert smoother.is_rejected(false)
+        with pytest.raises(ft.HandleError):
+            smoother.is_rejected(dropped)
+
+
+def test_ctrl_c_leaves_all_of_the_changes_or_none():
+    def stage(smoother):
+        step(smoother, 8)
+        return smoother.add(closure(3, 8, aside=0.4)), smoother.add(closure(5, 8, aside=9.0))
+
+    def interrupt(frame, event, _):
+        is_ours = event == "call" and "incremental" in frame.f_code.co_filename
+        if is_ours and next(calls) == chosen:
+            raise KeyboardInterrupt
+
+    saved = pickle.dumps(straight(8, lag_steps=5))
+    outcomes = set()
+    for chosen in itertools.count(0, 37):
+        smoother = pickle.loads(saved)
+        _, false = stage(smoother)
+        calls = itertools.count()
+        try:
+            sys.setprofile(interrupt)
+            smoother.update()
+        except KeyboardInterrupt as error:
+            smoother.discard()
+            outcomes.add(has_taken_effect := hasattr(error, "__notes__"))
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+        assert smoother.keys(x) == (x[4:9] if has_taken_effect else x[3:8]), chosen
+        if has_taken_effect:
+            assert smoother.is_rejected(false)
+    assert outcomes == {False, True}
+
+
+def test_a_plain_smoother_rejects_nothing_and_methods_are_refused():
+    smoother = ft.Smoother()
+    smoother.set(x[0], ft.SE2.identity())
+    handle = smoother.add(ft.prior(x[0], ft.SE2.from_xytheta([[0, 0, 0], [9, 9, 0]]), noise=NOISE))
+    smoother.update()
+    assert (smoother.rejected, smoother.is_rejected(handle).tolist()) == ([], [False, False])
+    with pytest.raises(ft.InvalidValueError, match="True or False"):
+        ft.Smoother(robust="gnc-tls")
+
+
+def test_a_loose_anchor_does_not_blur_a_distance():
+    found = []
+    for anchor in (1e-3, 1e4):
+        smoother = ft.Smoother()
+        smoother.set(x[0], ft.SE2.identity())
+        smoother.add(ft.prior(x[0], ft.SE2.identity(), noise=ft.Noise.sigma([anchor, anchor, 0.1])))
+        for k in range(1, 5):
+            step(smoother, k)
+            smoother.set(x[k], smoother[x[k]].retract([0, 0, 1e-3]))
+            smoother.update()
+        found.append(smoother.mahalanobis(closure(1, 4, aside=2.0)))
+    assert found[1] == pytest.approx(found[0], rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["random", "consistent"])
+def test_intel_with_as_many_false_closures_as_true(kind):
+    spoiler = Spoiler(data_file("pose2/intel.g2o.gz"))
+    graph = ft.read(spoiler.path)
+    count = graph.factor_count
+    for factors in spoiler.false_closures(kind, 1.0, seed=0):
+        graph.add(factors)
+    player = Replay(smoother := ft.Smoother(robust=True))
+    for moment in moments(graph):
+        player.play(moment)
+    assert map_error(smoother[spoiler.keys].translation, spoiler.places) < 0.005
+    assert abs(smoother.factor_count - count) <= 0.01 * spoiler.true_count
+
+
+def test_replay_writes_the_graph_without_what_it_rejected(tmp_path, capsys):
+    from factree.cli.replay import replay
+
+    graph = ft.simulate_pose_graph(200, seed=1).graph
+    pose = graph.variables["pose"]
+    clean = ft.solve(graph).cost
+    graph.add(ft.between(pose[[10, 20]], pose[[150, 190]], ft.SE2.identity(), noise=NOISE))
+    ft.write(tmp_path / "spoiled.g2o", graph)
+    replay(tmp_path / "spoiled.g2o", output=tmp_path / "out.g2o", robust=True, as_json=True)
+    report = json.loads(capsys.readouterr().out)
+    assert [entry["ids"] for entry in report["rejected"]] == [[10, 150], [20, 190]]
+    written = ft.read(tmp_path / "out.g2o")
+    assert written.factor_count == graph.factor_count - 2
+    assert ft.solve(written, max_iterations=0, initialize=False).cost == pytest.approx(clean, 1e-3)
