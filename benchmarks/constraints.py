@@ -72,7 +72,8 @@ TASKS = {
 }
 
 
-def graph_of(task, count):
+def graphs_of(task, count):
+    """A function that builds the task's graph, with ids from a given one."""
     seconds = task.seconds / count
     state_type = ft.Vec(len(task.first))
     control_type = ft.Vec(len(task.limits))
@@ -87,16 +88,20 @@ def graph_of(task, count):
 
     s = ft.Variables("s", state_type)
     u = ft.Variables("u", control_type)
-    k = np.arange(count)
-    graph = ft.Graph()
-    graph.set(s[0 : count + 1], np.linspace(task.first, task.last, count + 1))
-    graph.fix(s[[0, count]])
-    graph.bound(u[k], np.negative(task.limits), task.limits)
-    graph.add(ft.prior(u[k], np.zeros(len(task.limits)), noise=ft.Noise.sigma(seconds**-0.5)))
-    graph.add(step(s[k], u[k], s[k + 1], constraint="=="))
-    if task.obstacles:
-        graph.add(clearance(s[1:count], constraint=">="))
-    return graph
+
+    def build(first=0, unchecked=1):
+        k = first + np.arange(count)
+        graph = ft.Graph()
+        graph.set(s[first : first + count + 1], np.linspace(task.first, task.last, count + 1))
+        graph.fix(s[[first, first + count]])
+        graph.bound(u[k], np.negative(task.limits), task.limits)
+        graph.add(ft.prior(u[k], np.zeros(len(task.limits)), noise=ft.Noise.sigma(seconds**-0.5)))
+        graph.add(step(s[k], u[k], s[k + 1], constraint="=="))
+        if task.obstacles:
+            graph.add(clearance(s[k[unchecked:]], constraint=">="))
+        return graph
+
+    return build
 
 
 def ipopt_for(task, count):
@@ -127,24 +132,64 @@ def ipopt_for(task, count):
 
 
 def timed(call, repeats):
+    """The result, and the median of the milliseconds after a first call."""
     result = call()
     times = []
     for _ in range(repeats):
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
-    return result, f"{1e3 * statistics.median(times):,.1f}"
+    return result, 1e3 * statistics.median(times)
 
 
-def row(name, count, repeats):
-    graph = graph_of(TASKS[name], count)
-    solution, ours = timed(lambda: ft.solve(graph, threads=THREADS), repeats)
-    cost, theirs = timed(ipopt_for(TASKS[name], count), repeats)
+def compare(name, count, repeats):
+    """Every solve is of a new graph, whose ids no earlier set-up has."""
+    graphs = iter(list(map(graphs_of(TASKS[name], count), range(repeats + 1))))
+    solution, ours = timed(lambda: ft.solve(next(graphs), threads=THREADS), repeats)
+    ipopt = ipopt_for(TASKS[name], count)
+    began = time.perf_counter()
+    cost = ipopt()
+    theirs = 1e3 * (time.perf_counter() - began)
+    if theirs < 5000:  # the arm at 2,000 steps takes half a minute
+        theirs = timed(ipopt, repeats)[1]
     violation = f"{solution.violation:.0e}" if solution.converged else "not converged"
-    return name, count, ours, theirs, f"{solution.cost:.7g}", f"{cost:.7g}", violation
+    times = f"{ours:,.1f}", f"{theirs:,.1f}", f"{theirs / ours:.1f}x"
+    return theirs / ours, (name, count, *times, f"{solution.cost:.7g}", f"{cost:.7g}", violation)
+
+
+def control(name, periods=40):
+    """Receding-horizon control with disturbances. A period sets the state, solves, and reads the
+    first control. The car's goal moves on at its speed, and the others must stay at theirs."""
+    task = TASKS[name]
+    seconds = task.seconds / 50
+    graph = graphs_of(task, 50)(unchecked=3)  # no control can move the next states off an obstacle
+    s = graph.variables["s"]
+    u = graph.variables["u"]
+    rng = np.random.default_rng(0)
+    state = np.array(task.first, float)
+    goal = np.array(task.last, float)
+    solution = ft.solve(graph, threads=THREADS)
+    action = np.atleast_1d(solution[u[0]])
+    times = []
+    iterations = []
+    for _ in range(periods):
+        state = task.dynamics(state, action, seconds, np) + rng.normal(0, 1e-3, len(state))
+        goal[0] += seconds * (name == "car")
+        began = time.perf_counter()
+        graph.set(s[[0, 50]], [state, goal])
+        solution = ft.solve(graph, start=solution, threads=THREADS)
+        action = np.atleast_1d(solution[u[0]])
+        times.append(1e3 * (time.perf_counter() - began))
+        iterations.append(solution.iterations if solution.converged else np.inf)
+    summary = (f"{statistic(times):.2f}" for statistic in (statistics.median, max))
+    return name, *summary, f"{statistics.median(iterations):g}", max(iterations)
 
 
 def run(repeats):
-    header = ["task", "steps", "ms", "IPOPT's ms", "cost", "IPOPT's cost", "violation"]
-    rows = (row(name, count, repeats) for name in TASKS for count in (50, 200, 2000))
+    cases = itertools.product(TASKS, (50, 200, 2000))
+    gains, rows = zip(*(compare(*case, repeats) for case in cases), strict=True)
+    header = ["task", "steps", "ms", "IPOPT's ms", "gain", "cost", "IPOPT's cost", "violation"]
     print_table("Constrained trajectories", header, rows)
+    print(f"Geometric mean: {statistics.geometric_mean(gains):.1f}x")
+    header = ["task", "median ms", "longest ms", "median iterations", "most iterations"]
+    print_table("Warm steps of predictive control", header, map(control, TASKS))

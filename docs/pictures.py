@@ -183,6 +183,37 @@ def draw_many(path, *, targets, angles, misses, joints_of, **_):
     figure.savefig(path, dpi=80)
 
 
+def draw_limits(path, *, distance_from_centre, true_lens, radii, seen, free, limited, lens, **_):
+    figure, ax = plt.subplots(figsize=(7, 3), layout="constrained")
+    fine = np.linspace(0, 1, 200)
+    for label, numbers, style in [
+        ("true", true_lens, {"color": GREY}),
+        ("free fit", free[lens], {"color": "#d95f02", "linestyle": "--"}),
+        ("fit with limits", limited[lens], {"color": BLUE}),
+    ]:
+        ax.plot(fine, distance_from_centre.function(numbers, fine, 0), label=label, **style)
+    ax.plot(radii, seen, ".", color="black", markersize=3, label="corners of the target")
+    ax.set(xlabel="radius before distortion", ylabel="pixels from the centre", ylim=(0, 480))
+    ax.legend()
+    figure.savefig(path, dpi=80)
+
+
+def draw_plan(path, *, graph, solution, s, u, k, touches, **_):
+    figure, (above, controls) = plt.subplots(
+        1, 2, figsize=(9, 2.6), layout="constrained", width_ratios=(3, 2)
+    )
+    above.add_patch(plt.Circle((5, 0.3), 1, color="#dddddd"))
+    above.plot(*graph[s[0:51]][:, :2].T, "--", color=GREY, label="guess")
+    above.plot(*solution[s[0:51]][:, :2].T, ".-", color=BLUE, label="plan")
+    above.plot(*solution[s[1:50]][touches, :2].T, "o", color="#d95f02", label="active")
+    above.set(xlabel="x, m", ylabel="y, m", aspect="equal", ylim=(-1.5, 2))
+    above.legend(loc="upper right")
+    controls.plot(0.2 * k, solution[u[k]], label=["acceleration, m/s²", "steering, rad"])
+    controls.set(xlabel="time, s")
+    controls.legend()
+    figure.savefig(path, dpi=80)
+
+
 def render_dot(path, *, text, **_):
     subprocess.run(["dot", "-Tpng", "-Gdpi=80", "-o", path], input=text, text=True, check=True)
 
@@ -201,7 +232,9 @@ DRAWERS = {
     "grids.png": draw_grids,
     "merge.png": draw_merge,
     "many.png": draw_many,
+    "limits.png": draw_limits,
     "paths.png": render_dot,
+    "plan.png": draw_plan,
     "populations.png": draw_populations,
 }
 

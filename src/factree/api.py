@@ -54,6 +54,7 @@ def solve(
     linear_solver: LinearSolver = "auto",
     ordering: "OrderingLike" = "auto",
     initialize: bool = True,
+    start: "Solution | None" = None,
     max_iterations: int | None = None,
     tolerance: float | None = None,
     callback: "Callable[[Iteration], object] | None" = None,
@@ -68,6 +69,8 @@ def solve(
     """Find the values of least cost. The graph is left as it is.
 
     `initialize=False` starts from the graph's values as they are, and tries no other start.
+    `start` is an earlier solution, whose values and multipliers the free variables and the
+    constraints then start from.
     The solve has converged when no undamped step gains more than `tolerance` times the part of the
     cost that is noise, in each connected piece. The default goes from 1e-14 for a piece of a few
     unknowns to 1e-6 for thousands, and that of `max_iterations` from 2,000 to 200.
@@ -87,6 +90,13 @@ def solve(
     )
     if robust is not False or trusted is not None:
         _check_robust(robust, trusted, is_here=device == "cpu" and comm is None)
+    given = graph
+    if start is not None:
+        from factree.batch.solution import require_solution
+        from factree.batch.warm_start import started_from
+
+        with contextlib.nullcontext() if comm is None else _together(comm):
+            graph = started_from(require_graph(graph), require_solution(start))
     if comm is not None:
         return _solve_on_ranks(
             comm, graph, options, threads, device, checkpoint, checkpoint_seconds
@@ -95,7 +105,7 @@ def solve(
         raise InvalidValueError("checkpoint needs comm. For one process, that is MPI.COMM_SELF.")
     options = options._replace(
         threads=host.thread_count(threads),
-        earlier=require_graph(graph).analysis,
+        earlier=require_graph(given).analysis,
     )
     options.check()
     if robust or device != "cpu":
@@ -103,7 +113,7 @@ def solve(
     if constraint_names(graph):
         from factree.batch.constrained import solve_constrained
 
-        solution = solve_constrained(graph, options)
+        solution = solve_constrained(graph, options, start)
     elif robust:
         from factree.robust.solver import solve_robustly
 
@@ -116,7 +126,7 @@ def solve(
         problem = Problem.of(graph)
         options = options._replace(isolates_failures=not has_hypotheses(problem))
         solution = _solve_all_hypotheses(problem, options, solve_batch)
-    graph.analysis = solution.analysis
+    given.analysis = solution.analysis
     return solution.with_verdict()
 
 
@@ -275,10 +285,6 @@ def save(path: str | os.PathLike[str], item: "Graph | Solution | Smoother") -> N
     """Write a graph, solution or smoother in factree's own format, which holds all of it."""
     from factree.io.archive import saved_file
 
-    if isinstance(item, Graph):
-        refuse_constraints(item, "ft.save")
-    if getattr(item, "constraints", None):
-        raise InvalidValueError("ft.save takes no solution of a graph with constraints or bounds.")
     saved_file.save(Path(path), item)
 
 

@@ -8,169 +8,13 @@ from scipy.linalg import null_space
 from scipy.optimize import least_squares, lsq_linear, minimize
 
 import factree as ft
+from factree.batch import constrained
+from tests.support.published_optima import PUBLISHED, least_by_ipopt
 
 INF = np.inf
 ONE = ft.Noise.sigma(1.0)
-ROOT2 = 2**0.5
 x = ft.Variables("x", ft.Vec3)
 s = ft.Variables("s", ft.Scalar)
-
-
-def rosenbrock(v):
-    return [10 * (v[1] - v[0] ** 2), 1 - v[0]]
-
-
-# By number in Hock and Schittkowski (1981): the start, the least sum of squares, and the functions.
-HOCK_SCHITTKOWSKI = {
-    1: ([-2, 1], 0, {"fit": rosenbrock, "lower": [-INF, -1.5]}),
-    6: ([-1.2, 1], 0, {"fit": lambda v: 1 - v[0], "==": lambda v: 10 * (v[1] - v[0] ** 2)}),
-    14: (
-        [2, 2],
-        9 - 2.875 * 7**0.5,
-        {
-            "fit": lambda v: [v[0] - 2, v[1] - 1],
-            "==": lambda v: v[0] - 2 * v[1] + 1,
-            ">=": lambda v: 1 - v[0] ** 2 / 4 - v[1] ** 2,
-        },
-    ),
-    15: (
-        [-2, 1],
-        306.5,
-        {
-            "fit": rosenbrock,
-            ">=": lambda v: [v[0] * v[1] - 1, v[0] + v[1] ** 2],
-            "upper": [0.5, INF],
-        },
-    ),
-    18: (
-        [2, 2],
-        5,
-        {
-            "fit": lambda v: [v[0] / 10, v[1]],
-            ">=": lambda v: [v[0] * v[1] - 25, v[0] ** 2 + v[1] ** 2 - 25],
-            "lower": [2, 0],
-            "upper": 50,
-        },
-    ),
-    22: (
-        [2, 2],
-        1,
-        {
-            "fit": lambda v: [v[0] - 2, v[1] - 1],
-            "<=": lambda v: [v[0] + v[1] - 2, v[0] ** 2 - v[1]],
-        },
-    ),
-    27: (
-        [2, 2, 2],
-        0.04,
-        {
-            "fit": lambda v: [(v[0] - 1) / 10, v[1] - v[0] ** 2],
-            "==": lambda v: v[0] + v[2] ** 2 + 1,
-        },
-    ),
-    42: (
-        [1, 1, 1, 1],
-        28 - 10 * ROOT2,
-        {
-            "fit": lambda v: v - np.arange(1, 5),
-            "==": lambda v: [v[0] - 2, v[2] ** 2 + v[3] ** 2 - 2],
-        },
-    ),
-    46: (
-        [ROOT2 / 2, 1.75, 0.5, 2, 2],
-        0,
-        {
-            "fit": lambda v: [v[0] - v[1], v[2] - 1, (v[3] - 1) ** 2, (v[4] - 1) ** 3],
-            "==": lambda v: [
-                v[0] ** 2 * v[3] + np.sin(v[3] - v[4]) - 1,
-                v[1] + v[2] ** 4 * v[3] ** 2 - 2,
-            ],
-        },
-    ),
-    60: (
-        [2, 2, 2],
-        0.03256820025,
-        {
-            "fit": lambda v: [v[0] - 1, v[0] - v[1], (v[1] - v[2]) ** 2],
-            "==": lambda v: v[0] * (1 + v[1] ** 2) + v[2] ** 4 - 4 - 3 * ROOT2,
-            "lower": -10,
-            "upper": 10,
-        },
-    ),
-    65: (
-        [-5, 5, 0],
-        0.9535288567,
-        {
-            "fit": lambda v: [v[0] - v[1], (v[0] + v[1] - 10) / 3, v[2] - 5],
-            "<=": lambda v: v @ v - 48,
-            "lower": [-4.5, -4.5, -5],
-            "upper": [4.5, 4.5, 5],
-        },
-    ),
-    77: (
-        [2] * 5,
-        0.24150513,
-        {
-            "fit": lambda v: [v[0] - 1, v[0] - v[1], v[2] - 1, (v[3] - 1) ** 2, (v[4] - 1) ** 3],
-            "==": lambda v: [
-                v[0] ** 2 * v[3] + np.sin(v[3] - v[4]) - 2 * ROOT2,
-                v[1] + v[2] ** 4 * v[3] ** 2 - 8 - ROOT2,
-            ],
-        },
-    ),
-    79: (
-        [2] * 5,
-        0.0787768209,
-        {
-            "fit": lambda v: [
-                *(v[0] - 1, v[0] - v[1], v[1] - v[2]),
-                *((v[2] - v[3]) ** 2, (v[3] - v[4]) ** 2),
-            ],
-            "==": lambda v: [
-                v[0] + v[1] ** 2 + v[2] ** 3 - 2 - 3 * ROOT2,
-                v[1] - v[2] ** 2 + v[3] + 2 - 2 * ROOT2,
-                v[0] * v[4] - 2,
-            ],
-        },
-    ),
-}
-
-
-# From Moré, Garbow and Hillstrom (1981), with Gay's bounds (1984).
-BOUNDED = {
-    "powell": (
-        [0, 1],
-        1.5125937e-10,
-        {
-            "fit": lambda v: [1e4 * v[0] * v[1] - 1, np.exp(-v[0]) + np.exp(-v[1]) - 1.0001],
-            "lower": [0, 1],
-            "upper": [1, 9],
-        },
-    ),
-    "brown": (
-        [1, 1],
-        784,
-        {
-            "fit": lambda v: [v[0] - 1e6, v[1] - 2e-6, v[0] * v[1] - 2],
-            "lower": [0, 3e-5],
-            "upper": [1e6, 100],
-        },
-    ),
-    "wood": (
-        [-3, -1, -3, -1],
-        1.5567008,
-        {
-            "fit": lambda v: [
-                *rosenbrock(v),
-                *(90**0.5 * (v[3] - v[2] ** 2), 1 - v[2]),
-                *(10**0.5 * (v[1] + v[3] - 2), (v[1] - v[3]) / 10**0.5),
-            ],
-            "lower": -100,
-            "upper": [0, 10, 100, 100],
-        },
-    ),
-}
-PUBLISHED = HOCK_SCHITTKOWSKI | BOUNDED
 
 
 def in_other_units(function):
@@ -186,21 +30,43 @@ def in_other_units(function):
     [n if n in (14, 15, 65) else pytest.param(n, marks=pytest.mark.slow) for n in PUBLISHED],
 )
 def test_published_optima_in_any_units(number):
-    start, least, parts = PUBLISHED[number]
-    v = ft.Variables("v", ft.Vec(len(start)))[0]
-    kinds = {name: in_other_units(part) for name, part in parts.items() if callable(part)}
+    problem = PUBLISHED[number]
+    v = ft.Variables("v", ft.Vec(len(problem.start)))[0]
+    fit = in_other_units(problem.fit)
+    relations = {"==": problem.zero, ">=": problem.positive}
+    kinds = {relation: in_other_units(own) for relation, own in relations.items() if own}
     for unit, origin, gain, sigma in [(1, 0, 1, 1), (1e-6, 0, 1e-7, 1e4), (1e3, 5e6, 1e6, 1e-5)]:
         graph = ft.Graph()
-        graph.set(v, origin + unit * np.array(start, float))
-        graph.add(kinds["fit"](v, unit, origin, 1.0, noise=ft.Noise.sigma(sigma)))
-        for relation in kinds.keys() - {"fit"}:
-            graph.add(kinds[relation](v, unit, origin, gain, constraint=relation))
-        lower = origin + unit * np.array(parts.get("lower", -INF))
-        graph.bound(v, lower, origin + unit * np.array(parts.get("upper", INF)))
+        graph.set(v, origin + unit * np.array(problem.start, float))
+        graph.add(fit(v, unit, origin, 1.0, noise=ft.Noise.sigma(sigma)))
+        for relation, kind in kinds.items():
+            graph.add(kind(v, unit, origin, gain, constraint=relation))
+        graph.bound(v, *(origin + unit * np.array(side) for side in (problem.lower, problem.upper)))
         solution = ft.solve(graph)
         assert solution.converged, (unit, solution.reason)
         assert solution.violation < 1e-8 * gain
-        assert 2 * solution.cost * sigma**2 == pytest.approx(least, rel=1e-7, abs=1e-12)
+        least = pytest.approx(problem.local or problem.least, rel=problem.precision, abs=1e-12)
+        assert 2 * solution.cost * sigma**2 == least
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("number", PUBLISHED)
+def test_ipopt_confirms_the_published_optima(number):
+    pytest.importorskip("casadi")
+    problem = PUBLISHED[number]
+    if number == 57:  # or IPOPT ends on a plateau
+        problem = problem._replace(upper=[INF, 2])
+    least = pytest.approx(problem.local or problem.least, rel=problem.precision, abs=1e-11)
+    assert least_by_ipopt(problem) == least
+
+
+@pytest.fixture(params=["interior point", "augmented Lagrangian"])
+def each_method(request, monkeypatch):
+    if request.param == "interior point":
+        monkeypatch.delattr(constrained, "AugmentedLagrangian")
+    else:
+        monkeypatch.setattr(constrained, "_suits_newton", lambda *_: False)
 
 
 @ft.factor
@@ -213,6 +79,7 @@ def ball(point: ft.Vec3, centre: ft.Vec3, radius: ft.Scalar):
     return (point - centre) @ (point - centre) - radius**2
 
 
+@pytest.mark.usefixtures("each_method")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_convex_problems_agree_with_slsqp_and_meet_the_optimality_conditions(seed):
     rng = np.random.default_rng(seed)
@@ -286,6 +153,7 @@ def test_many_bounds_along_a_chain():
     assert ft.solve(graph)[s[ids]] == pytest.approx(oracle.x, abs=1e-8)
 
 
+@pytest.mark.usefixtures("each_method")
 def test_an_equality_between_poses():
     pose = ft.Variables("pose", ft.SE2)
     gap = ft.SE2.exp([1.0, 0.5, 2.0])
@@ -307,6 +175,7 @@ def test_an_equality_between_poses():
     assert solution.cost == pytest.approx(least_squares(residuals, np.zeros(3), ftol=1e-14).cost)
 
 
+@pytest.mark.usefixtures("each_method")
 @pytest.mark.parametrize("is_bounded", [False, True])
 def test_covariance_and_chi_square_are_those_on_the_active_constraints(is_bounded):
     rng = np.random.default_rng(1)
@@ -325,6 +194,45 @@ def test_covariance_and_chi_square_are_those_on_the_active_constraints(is_bounde
     assert fit.degrees_of_freedom == 9 - free.shape[1]
     assert fit.statistic == pytest.approx(2 * solution.cost)
     assert pickle.loads(pickle.dumps(solution)).violation == solution.violation
+
+
+@pytest.mark.usefixtures("each_method")
+def test_a_loss_and_a_curved_constraint_on_a_pose():
+    @ft.factor
+    def on_sphere(pose: ft.SE3, radius: ft.Scalar):
+        return pose.translation @ pose.translation - radius**2
+
+    rng = np.random.default_rng(2)
+    centre = ft.SE3.exp([0.3, -0.2, 0.5, 0.4, 0.1, -0.3])
+    marks = centre @ ft.SE3.exp(rng.normal(size=(8, 6)) * np.repeat([0.1, 0.6], [6, 2])[:, None])
+    pose = ft.Variables("pose", ft.SE3)[0]
+    graph = ft.Graph()
+    graph.set(pose, centre)
+    graph.add(ft.prior(pose, marks, noise=ONE, loss=ft.Cauchy(1.0)))
+    graph.add(on_sphere(pose, 1.0, constraint="=="))
+    solution = ft.solve(graph)
+    oracle = minimize(
+        lambda t: np.log1p(((marks.inverse() @ ft.SE3.exp(t)).log() ** 2).sum(axis=1)).sum() / 2,
+        centre.log(),
+        method="SLSQP",
+        tol=1e-13,
+        constraints={"type": "eq", "fun": lambda t: np.sum(ft.SE3.exp(t).translation ** 2) - 1},
+    )
+    assert solution.converged
+    assert solution.cost == pytest.approx(oracle.fun, rel=1e-8)
+
+
+def test_a_constraint_that_starts_at_nan_is_named():
+    @ft.factor
+    def root(number: ft.Scalar):
+        return np.sqrt(number) - 1
+
+    graph = ft.Graph()
+    graph.set(s[0], -1.0)
+    graph.add(root(s[0], constraint="=="))
+    for limit in (None, 0):
+        with pytest.raises(ft.NumericalError, match=r"root factor 0 on s\[0\]"):
+            ft.solve(graph, max_iterations=limit)
 
 
 def test_an_infeasible_piece_is_named_and_fails_alone():
@@ -440,8 +348,6 @@ def test_what_takes_no_constraints_refuses_them(is_bound, tmp_path):
         lambda: ft.solve(graph, method="dog-leg"),
         lambda: ft.solve(graph, linear_solver="dense-schur"),
         lambda: ft.write(tmp_path / "graph.g2o", graph),
-        lambda: ft.save(tmp_path / "graph", graph),
-        lambda: ft.save(tmp_path / "solution", ft.solve(graph)),
         lambda: ft.marginalize(graph, s[0]),
         lambda: ft.Smoother().add(constraint),
         lambda: ft.Smoother().add(graph),

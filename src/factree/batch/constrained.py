@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from factree.batch.constraints import Constraints
+from factree.batch.newton import try_newton
 from factree.batch.options import Options
 from factree.batch.piecewise import are_all_small, solve_within_bounds
 from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
+from factree.batch.warm_start import earlier_multipliers
 from factree.core.between_factors import between_factors_of
 from factree.core.graph import Graph, refuse_constraints
 from factree.core.hypotheses import has_hypotheses
@@ -17,6 +19,8 @@ from factree.core.table import FIXED, HAS_VALUE
 from factree.errors import Interrupted, InvalidValueError
 from factree.initialize.guesses import chains_of, complete, with_values
 from factree.initialize.starts import guess_is_close, pose_chains
+from factree.nonlinear import scaling
+from factree.nonlinear.active_set_newton import may_go_on
 from factree.nonlinear.augmented_lagrangian import INFEASIBLE, OPTIMAL, AugmentedLagrangian
 from factree.nonlinear.bounded_solver import BoundedSolver
 from factree.nonlinear.components import Pieces
@@ -33,6 +37,7 @@ _LOOSEST_TOLERANCE = 1e-10  # multipliers are only as exact as its root
 _EXACT = 1e6  # a weight over a deviation; its error in a covariance is 1 / _EXACT**2
 _CONFLICTING = 1e-3  # of the largest violation
 _MOST_NAMED = 5
+_MOST_IN_TURN = 64  # pieces; setting up each takes a pass over the whole graph
 
 
 def _require_supported(graph: Graph, problem: Problem, options: Options) -> None:
@@ -71,6 +76,11 @@ def _measurements(problem: Problem) -> Problem:
     return replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
 
 
+def _suits_newton(problem: Problem, options: Options) -> bool:
+    """A fit with only bounds is better off with the safeguards of Levenberg-Marquardt."""
+    return options.linear_solver != "qr" and any(batch.form.constraint for batch in problem.batches)
+
+
 def _conflict(method: AugmentedLagrangian) -> str:
     """The constraints that stay violated, and the bounds that their variables push against."""
     solver = method.solver
@@ -101,9 +111,18 @@ def _conflict(method: AugmentedLagrangian) -> str:
 
 
 class _ConstrainedSearch:
-    """Solves all the pieces together, and then those that are not yet solved without the rest."""
+    """Newton's method is tried on a single piece, and the augmented Lagrangian where that fails.
+    Many pieces are solved together, and then those that are not yet solved without the rest."""
 
-    def __init__(self, problem: Problem, guess: Floats, options: Options, clock: Stopwatch) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        guess: Floats,
+        options: Options,
+        clock: Stopwatch,
+        earlier: Solution | None = None,
+    ) -> None:
+        self._is_warm = earlier is not None
         self._pieces = Pieces(problem)
         self._options = options
         self._clock = clock
@@ -112,7 +131,7 @@ class _ConstrainedSearch:
         self._descent = Descent(LevenbergMarquardt, 0.0, clock.began, options.callback)
         self._analysis = options.earlier
         self._multipliers = {
-            batch: np.zeros((batch.count, batch.form.residual.size))
+            batch: earlier_multipliers(batch, earlier)
             for batch in problem.batches
             if batch.form.constraint
         }
@@ -120,21 +139,39 @@ class _ConstrainedSearch:
         # The last entry is for the factors whose variables are all fixed, whose piece is NONE.
         self._is_solved = np.zeros(self._pieces.count + 1, np.bool_)
         self._failures: list[Outcome] = []
+        self._cost: float | None = None  # if one solve has found that of the whole
 
     def _tolerance(self, unknown_count: float) -> float:
         if self._options.tolerance is not None:
             return self._options.tolerance
         return min(self._options.tolerance_for(unknown_count), _LOOSEST_TOLERANCE)
 
-    def _keep(self, method: AugmentedLagrangian, parts: dict[Batch, Mask]) -> None:
-        penalty = method.penalty
-        is_active = (penalty.multipliers != 0) | penalty.is_two_sided
-        weights = is_active * _EXACT / method.deviations
-        for (batch, is_in), rows in zip(parts.items(), penalty.rows, strict=True):
+    def _keep(
+        self, parts: dict[Batch, Mask], multipliers: Floats, is_active: Mask, deviations: Floats
+    ) -> None:
+        """The arrays are by row."""
+        weights = is_active * _EXACT * scaling.reciprocals(deviations)
+        end = 0
+        for batch, is_in in parts.items():
+            size = batch.form.residual.size
+            rows = slice(end, end + size * int(np.count_nonzero(is_in)))
+            end = rows.stop
             if batch.form.constraint:
-                size = batch.form.residual.size
-                self._multipliers[batch][is_in] = penalty.multipliers[rows].reshape(-1, size)
+                self._multipliers[batch][is_in] = multipliers[rows].reshape(-1, size)
                 self._weights[batch][is_in] = weights[rows].reshape(-1, size)
+
+    def _warm_multipliers(self, parts: dict[Batch, Mask]) -> Floats | None:
+        """By row."""
+        if not self._is_warm:
+            return None
+        return np.concatenate(
+            [
+                self._multipliers[batch][is_in].ravel()
+                if batch.form.constraint
+                else np.zeros(np.count_nonzero(is_in) * batch.form.residual.size)
+                for batch, is_in in parts.items()
+            ]
+        )
 
     def _solved_pieces(self, method: AugmentedLagrangian, parts: dict[Batch, Mask]) -> Mask:
         """Those that meet the optimality conditions by their own measure."""
@@ -154,31 +191,59 @@ class _ConstrainedSearch:
         is_unmet = np.bincount(of_rows, method.is_unmet(of_rows), count) > 0
         return np.asarray(~is_unmet & (decreases <= costs * tolerances))
 
+    def _ends_by_newton(
+        self, problem: Problem, parts: dict[Batch, Mask], chosen: Mask, limit: int
+    ) -> bool:
+        """Not if it gives up, or cannot start."""
+        descent = self._descent
+        is_first = not descent.history
+        warm = self._warm_multipliers(parts)
+        attempt = try_newton(
+            problem, self._values, warm, descent, limit, self._options, self._clock
+        )
+        self._analysis = attempt.analysis if is_first else self._analysis
+        if not attempt.converged and (may_go_on(descent, limit) or not np.isfinite(attempt.cost)):
+            return False
+        self._keep(parts, attempt.multipliers, attempt.is_active, attempt.deviations)
+        self._is_solved |= chosen & attempt.converged
+        if not attempt.converged:
+            self._failures.append(STOPPED if descent.was_stopped else out_of_iterations(limit))
+        elif problem.batches == self._pieces.problem.batches:
+            self._cost = attempt.cost
+        return True
+
     def _solve(self, chosen: Mask) -> list[Mask]:
         """Returns the sets of pieces that are left to solve."""
         pieces = self._pieces
         options = self._options
         masks = zip(pieces.problem.batches, (chosen[own] for own in pieces.of_batches), strict=True)
         parts = {batch: is_in for batch, is_in in masks if is_in.any()}
-        batches = [batch.take(np.flatnonzero(is_in)) for batch, is_in in parts.items()]
+        batches = [
+            batch if is_in.all() else batch.take(np.flatnonzero(is_in))
+            for batch, is_in in parts.items()
+        ]
         problem = replace(pieces.problem, batches=batches)
+        descent = self._descent
+        unknown_count = pieces.unknown_counts[chosen[:-1]].max(initial=0)
+        descent.criterion = Criterion(self._tolerance(unknown_count))
+        limit = options.max_iterations
+        last = len(descent.history) + _ITERATIONS if limit is None else limit
+        is_suited = _suits_newton(problem, options) and np.count_nonzero(chosen[:-1]) == 1
+        if is_suited and self._ends_by_newton(problem, parts, chosen, last):
+            return []
         self._clock.start("analyze")
         analysis = analyze_problem(problem, options.threads, self._analysis, options.ordering)
-        if not self._descent.history:
+        if not descent.history:
             self._analysis = analysis
         self._clock.start("compile")
         name = options.linear_solver
         solver = BoundedSolver(problem, analysis, self._values, self._clock, None, name)
         self._values = solver.values
         method = AugmentedLagrangian(solver)
-        descent = self._descent
-        unknown_count = pieces.counts.unknowns[chosen[:-1]].max(initial=0)
-        descent.criterion = Criterion(self._tolerance(unknown_count))
-        limit = options.max_iterations
-        outcome = method.run(
-            descent, len(descent.history) + _ITERATIONS if limit is None else limit
-        )
-        self._keep(method, parts)
+        outcome = method.run(descent, last)
+        penalty = method.penalty
+        is_active = (penalty.multipliers != 0) | penalty.is_two_sided
+        self._keep(parts, penalty.multipliers, is_active, method.deviations)
         is_alone = np.count_nonzero(chosen) == 1
         solved = chosen & (outcome.converged if is_alone else self._solved_pieces(method, parts))
         self._is_solved |= solved
@@ -206,9 +271,17 @@ class _ConstrainedSearch:
             return STOPPED if self._descent.was_stopped else out_of_iterations(limit or 0)
         return outcome
 
+    def _first_sets(self) -> list[Mask]:
+        """Pieces take no turns under a limit on the iterations, which the first might use up."""
+        count = self._pieces.count
+        takes_turns = 1 < count <= _MOST_IN_TURN and self._options.max_iterations is None
+        if takes_turns and _suits_newton(self._pieces.problem, self._options):
+            return list(np.eye(count + 1, dtype=np.bool_)[~self._is_solved][::-1])
+        return [] if self._is_solved.all() else [~self._is_solved]
+
     def run(self) -> Solution:
         self._is_solved[NONE] = NONE not in self._pieces.of_factors
-        waiting = [] if self._is_solved.all() else [~self._is_solved]
+        waiting = self._first_sets()
         try:
             with np.errstate(all="ignore"):  # a step that overflows simply fails
                 while waiting and not self._descent.was_stopped:
@@ -224,12 +297,13 @@ class _ConstrainedSearch:
 
     def _solution(self, reason: str) -> Solution:
         problem = self._pieces.problem
-        measured = _measurements(with_values(problem, problem.values))
         of_variables = self._pieces.of_variables
+        flags = problem.flags | (of_variables != NONE) * np.uint8(HAS_VALUE)
+        measured = _measurements(replace(problem, values=self._guess, flags=flags))
         is_converged = self._is_solved[of_variables] | (of_variables == NONE)
         self._clock.start("")
         return Solution(
-            cost=Evaluator(measured, self._values, 1).cost(),
+            cost=Evaluator(measured, self._values, 1).cost() if self._cost is None else self._cost,
             converged=bool(self._is_solved.all()),
             reason=reason,
             history=self._descent.history,
@@ -259,18 +333,20 @@ def _relaxed_start(problem: Problem, guess: Floats, options: Options) -> Floats 
     return solve_batch(relaxed, Options(threads=options.threads)).values
 
 
-def solve_constrained(graph: Graph, options: Options) -> Solution:
+def solve_constrained(graph: Graph, options: Options, earlier: Solution | None) -> Solution:
+    """The graph already has the values of `earlier`."""
     problem = Problem.of(graph, takes_constraints=True)
     _require_supported(graph, problem, options)
     clock = Stopwatch("initialize")
     problem = replace(problem, values=_within_bounds(problem, problem.values))
     chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
-    guess = _within_bounds(problem, complete(problem, chains))
-    start = _relaxed_start(problem, guess, options) if chains else None
+    guess = complete(problem, chains)
+    guess = guess if guess is problem.values else _within_bounds(problem, guess)
+    start = _relaxed_start(problem, guess, options) if chains and earlier is None else None
     has_only_bounds = not any(batch.form.constraint for batch in problem.batches)
     if has_only_bounds and start is None and are_all_small(pieces := Pieces(problem), options):
         return solve_within_bounds(pieces, guess, options, clock)
-    solution = _ConstrainedSearch(problem, guess, options, clock).run()
+    solution = _ConstrainedSearch(problem, guess, options, clock, earlier).run()
     if start is None or options.max_iterations is not None or solution.reason == STOPPED.reason:
         return solution
     # The guess may have been chosen to pass an obstacle on one side, so both starts are tried.

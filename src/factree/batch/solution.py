@@ -238,6 +238,8 @@ class Solution:
     @cached_property
     def flags(self) -> NDArray[np.uint8]:
         """The problem's flags, now that every variable that took part has a value."""
+        if (self.problem.flags & HAS_VALUE).all():
+            return self.problem.flags
         return with_values(self.problem, self.values).flags
 
     def __getitem__(self, keys: Keys) -> Any:

@@ -45,5 +45,8 @@ def add_factors(graph: Graph, batches: Iterable[Batch]) -> None:
 def graph_from(problem: Problem) -> Graph:
     graph = Graph()
     add_variables(graph, problem, np.ones(len(problem.flags), np.bool_))
+    for name, family in problem.families.items():
+        if family.bounds is not None:
+            graph.tables[name].bound(np.arange(family.count, dtype=np.int32), family.bounds)
     add_factors(graph, problem.batches)
     return graph

@@ -15,7 +15,7 @@ from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import Floats
 
 # Of the weights that covariances use, whose squares would leave Cholesky too few digits.
-_SOFTENING = 1e-3
+_SOFTENING = 3e-4
 
 
 def with_multipliers(active: Problem, multipliers: Mapping[Batch, Floats]) -> Problem:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.nonlinear import scaling
 from factree.nonlinear.bounded_solver import BoundedSolver
 from factree.nonlinear.minimizer import (
     CONVERGED_BY_TRIAL,
@@ -22,9 +23,7 @@ OPTIMAL = Outcome(True, "the constraints hold, and no step that keeps them can l
 INFEASIBLE = Outcome(False, "no values near these meet all the constraints")
 STALLED = Outcome(False, "no step lowers the cost, though the optimality conditions do not hold")
 
-_FEASIBILITY = 1e-9
 _HIDDEN_ROUNDING = 1e3  # a constraint's own constants may round worse than its variables do
-_EXACT_FIT = 1e-12  # of the first cost
 _LEAST_STATIONARITY = 1e-10
 _FIRST_STIFFNESS = 1e3
 _MOST_STIFFNESS = 1e14  # then the measurements are lost in the rounding of the constraints
@@ -32,17 +31,6 @@ _GOOD_PROGRESS = 0.1  # the part of the violation that a descent may leave
 _NO_PROGRESS = 0.9
 _LOOSEST_TOLERANCE = 1e-4
 _ITERATIONS_PER_DESCENT = 100  # after so many, the constraints' gradients are measured again
-_SCALING_PASSES = 4
-
-
-def _typical(table: Floats, default: float) -> Floats:
-    """The median of each column's positive entries."""
-    positives = (column[column > 0] for column in table.T)
-    return np.array([np.median(own) if len(own) else default for own in positives])
-
-
-def _reciprocals(numbers: Floats) -> Floats:
-    return np.divide(1.0, numbers, out=np.zeros_like(numbers), where=numbers > 0)
 
 
 class AugmentedLagrangian:
@@ -57,33 +45,12 @@ class AugmentedLagrangian:
         self._measured = np.zeros(solver.unknown_count)  # the most that H's diagonal has been
         self._first_cost = 0.0
 
-    def _curvatures(self) -> Floats:
-        """H's diagonal. Unknowns that nothing measures inherit it through their constraints, and
-        share it in their family, since one of them alone may have a slope that is nearly zero."""
-        penalty = self.penalty
-        state = self.solver.state
-        self._measured = np.maximum(self._measured, self.solver.measured_diagonal())
-        curvatures = self._measured.copy()
-        for passes_left in reversed(range(_SCALING_PASSES)):
-            if curvatures.all():
-                break
-            variances = penalty.row_squares(_reciprocals(curvatures) * ~state.held)
-            inherited = penalty.column_squares(_reciprocals(variances) * penalty.is_constraint)
-            for family in state.problem.families.values():
-                unknowns, _ = state.unknowns_of(family)
-                own = curvatures[unknowns]
-                typical = _typical(inherited[unknowns] * (own == 0), 0.0 if passes_left else 1.0)
-                curvatures[unknowns] = np.where(own > 0, own, typical)
-        return curvatures
-
     def _reweigh(self) -> float:
         """Returns the cost with the new weights."""
         penalty = self.penalty
-        self.solver.least_scale = curvatures = self._curvatures()
-        self.deviations = np.sqrt(penalty.row_squares(~self.solver.state.held / curvatures))
-        for batch, rows in zip(self.solver.problem.batches, penalty.rows, strict=True):
-            if not (own := self.deviations[rows].reshape(batch.count, -1)).all():
-                np.copyto(own, _typical(own, 1.0), where=own == 0)
+        self._measured = np.maximum(self._measured, penalty.measured_diagonal())
+        self.solver.least_scale = scales = scaling.unknown_scales(self.solver.state, self._measured)
+        self.deviations = scaling.row_deviations(self.solver.state, scales)
         penalty.weights = np.where(penalty.is_constraint, self.stiffness**0.5 / self.deviations, 1)
         self.solver.restart(self.solver.values)
         return self.solver.linearize()
@@ -101,10 +68,8 @@ class AugmentedLagrangian:
         penalty = self.penalty
         squares = penalty.residuals**2 * ~penalty.is_constraint
         total = squares.sum() if pieces is None else np.bincount(pieces, squares)[pieces]
-        size = np.sqrt(np.maximum(total, _EXACT_FIT * self._first_cost))
-        negligible = _FEASIBILITY * np.minimum(size * self.deviations, 1.0)
-        roundings = self.solver.state.rounding_costs(np.ones(self.solver.unknown_count))
-        rounding = np.sqrt(penalty.row_squares(roundings))
+        negligible = scaling.negligible_errors(self.deviations, total, self._first_cost)
+        rounding = scaling.row_roundings(self.solver.state)
         return np.asarray(self.errors() > slack * np.maximum(negligible, rounding))
 
     def _update_multipliers(self, negligible: float) -> None:

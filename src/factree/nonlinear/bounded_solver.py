@@ -5,17 +5,14 @@ import functools
 
 import numpy as np
 
-from factree.core.bounds import Bounds
-from factree.core.problem import Problem
 from factree.linear.cholesky import Cholesky
+from factree.nonlinear.bounded_state import BoundedState
 from factree.nonlinear.curvature import Curvature
 from factree.nonlinear.linear_solver import TIGHTEST_FORCING, Step
 from factree.nonlinear.penalty import Penalty
 from factree.nonlinear.quadratic_program import ActiveSet, Minimum, minimize
 from factree.nonlinear.sparse_solver import SparseSolver, count_doubtful
-from factree.nonlinear.state import HostState
-from factree.nonlinear.timing import Stopwatch
-from factree.runtime.arrays import Floats, Indices, Mask
+from factree.runtime.arrays import Floats, Mask
 
 # While steps promise more of the cost than this, Gauss-Newton does better (Fletcher and Xu, 1987).
 _QUICK_PROGRESS = 0.2
@@ -23,47 +20,6 @@ _QUICK_PROGRESS = 0.2
 
 class _NotConvexError(Exception):
     pass
-
-
-class BoundedState(HostState):
-    evaluator: Penalty
-
-    def __init__(
-        self,
-        problem: Problem,
-        values: Floats,
-        first_unknown: Indices,
-        unknown_count: int,
-        threads: int,
-        clock: Stopwatch,
-    ) -> None:
-        super().__init__(problem, values, first_unknown, unknown_count, threads, clock)
-        self.evaluator = Penalty(problem, self.trial, first_unknown, unknown_count, threads)
-        self._places = np.zeros(unknown_count, np.intp)  # in the values, of a vector's unknowns
-        self._bounds = Bounds.none(unknown_count)
-        for family in problem.families.values():
-            if family.bounds is not None:
-                unknowns, rows = self.unknowns_of(family)
-                places = np.arange(family.numbers.start, family.numbers.stop)
-                self._places[unknowns] = places.reshape(family.count, -1)[rows]
-                self._bounds.lower[unknowns] = family.bounds.lower[rows]
-                self._bounds.upper[unknowns] = family.bounds.upper[rows]
-        self.held |= self._bounds.lower == self._bounds.upper
-        self._bounded = np.flatnonzero(self._bounds.is_finite())
-
-    def room(self) -> Bounds:
-        """The bounds on a step from the trial values."""
-        values = self.trial[self._places]
-        return Bounds(self._bounds.lower - values, self._bounds.upper - values)
-
-    def _apply_step(self) -> None:
-        """A step to a bound ends exactly on it, whatever the rounding."""
-        room = self.room()
-        super()._apply_step()
-        moved = self._bounds.clip(self.trial[self._places])
-        moved = np.where(self._step <= room.lower, self._bounds.lower, moved)
-        moved = np.where(self._step >= room.upper, self._bounds.upper, moved)
-        self.trial[self._places[self._bounded]] = moved[self._bounded]
 
 
 class BoundedSolver(SparseSolver):
@@ -82,15 +38,13 @@ class BoundedSolver(SparseSolver):
     def penalty(self) -> Penalty:
         return self.state.evaluator
 
-    def measured_diagonal(self) -> Floats:
-        """H's diagonal without the constraints, whose weights say nothing about the unknowns."""
-        return self.penalty.column_squares(np.where(self.penalty.is_constraint, 0.0, 1.0))
-
     def scale(self) -> Floats:
-        return self.state.scale(lambda: np.maximum(self.measured_diagonal(), self.least_scale))
+        return self.state.scale(
+            lambda: np.maximum(self.penalty.measured_diagonal(), self.least_scale)
+        )
 
     def diagonals(self) -> tuple[Floats, Floats]:
-        return self._measured_before, self.measured_diagonal()
+        return self._measured_before, self.penalty.measured_diagonal()
 
     def rounding_costs(self) -> Floats:
         penalty = self.penalty
@@ -111,7 +65,9 @@ class BoundedSolver(SparseSolver):
 
     @functools.cached_property
     def _curvature(self) -> Curvature:
-        return Curvature(self.problem, self.state.trial, self.penalty.rows, self._squared.records)
+        like = self._squared.records
+        records = like._replace(values=np.zeros(len(like.values)))
+        return Curvature(self.problem, self.state.trial, self.penalty.rows, records)
 
     @functools.cached_property
     def _squared(self) -> Cholesky:
@@ -168,7 +124,8 @@ class BoundedSolver(SparseSolver):
         room = self.state.room()
         guess = self._active or ActiveSet.at_start(self.penalty, room)
         if self._estimates is not None and not self._curvature.is_zero:
-            self._is_curved = self._curvature.evaluate(self._estimates, self.threads)
+            self._curvature.evaluate(self._estimates, self.threads)
+            self._is_curved = bool(np.isfinite(self._curvature.records.values.sum()))
             with contextlib.suppress(_NotConvexError):
                 if (
                     self._is_curved
@@ -180,7 +137,7 @@ class BoundedSolver(SparseSolver):
 
     def solve(self, damping: float, forcing: float = TIGHTEST_FORCING) -> Step:
         penalty = self.penalty
-        self._measured_before = self.measured_diagonal()
+        self._measured_before = self.penalty.measured_diagonal()
         self._damping = damping
         step, self._active, is_found = self._minimize()
         self._damping = 0.0

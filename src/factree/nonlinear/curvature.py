@@ -37,13 +37,15 @@ def _compile(original: Residual, shifts: tuple[bool, ...]) -> Compiled | None:
 
 
 class Curvature:
-    def __init__(self, problem: Problem, values: Floats, rows: list[slice], like: Records) -> None:
-        """`rows` are those of each batch among the multipliers."""
-        self.records = like._replace(values=np.zeros(len(like.values)))
+    def __init__(
+        self, problem: Problem, values: Floats, rows: list[slice], records: Records
+    ) -> None:
+        """`rows` are those of each batch among the multipliers. Only some `records` get written."""
+        self.records = records
         self.is_zero = True
         self._multipliers = np.zeros(rows[-1].stop)
         self._launch = Launch()
-        self._local = indices(int(like.shapes.slot_sizes.sum()))
+        self._local = indices(int(records.shapes.slot_sizes.sum()))
         for run, (batch, own) in enumerate(zip(problem.batches, rows, strict=True)):
             residual = batch.form.residual
             is_traced = residual.is_traced and not residual.calls_python
@@ -53,15 +55,13 @@ class Curvature:
                     ports = batch.ports(values)
                     multipliers = self._multipliers[own].reshape(batch.count, -1)
                     ports[len(residual.spaces)] = Port(multipliers)
-                    target = run_records(like.shapes, self.records.values, run)
+                    target = run_records(records.shapes, records.values, run)
                     self._launch.add(code, [*ports, Port(target)], batch.count)
                     self.is_zero = False
 
-    def evaluate(self, multipliers: Floats, threads: int) -> bool:
-        """Returns whether it is finite."""
+    def evaluate(self, multipliers: Floats, threads: int) -> None:
         self._multipliers[:] = multipliers
         self._launch.run(threads)
-        return bool(np.isfinite(self.records.values.sum()))
 
     def times(self, step: Floats) -> Floats:
         product = np.zeros(len(step))

@@ -236,7 +236,7 @@ class HostState(State):
     ) -> None:
         self.threads = threads
         super().__init__(problem, values, first_unknown, unknown_count, clock, processes)
-        self.evaluator = Evaluator(problem, self.trial, threads)
+        self.evaluator = self._new_evaluator()
         self._before_step = np.empty(len(values))
         self._stepper = stepper(problem, first_unknown, self._before_step, self._step, self.trial)
         self.held = np.zeros(unknown_count, np.bool_)
@@ -244,6 +244,9 @@ class HostState(State):
             if family.held is not None:
                 unknowns, rows = self.unknowns_of(family)
                 self.held[unknowns] = family.held[rows]
+
+    def _new_evaluator(self) -> Evaluator:
+        return Evaluator(self.problem, self.trial, self.threads)
 
     def to_host(self, array: Floats) -> Floats:
         return array

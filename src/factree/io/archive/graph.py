@@ -1,6 +1,6 @@
 """A graph as arrays and a description of them, and back, with every number checked on the way."""
 
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from factree.core.hypotheses import plain_batches
 from factree.core.mixture import Component, MixtureKind, mixture_kind
 from factree.core.problem import Batch, Problem
 from factree.core.rebuild import factors_from
-from factree.core.residual import Form, Residual
+from factree.core.residual import Form, Relation, Residual
 from factree.core.switch import switch_kind
 from factree.core.table import FIXED, HAS_VALUE
 from factree.core.tracing import require_one_trace_each
@@ -178,12 +178,13 @@ def _describe_factors(
         **_describe_residual(residual, grids),
         "diagonal_noise": batch.form.diagonal_noise,
         "loss": batch.form.loss and name_of(batch.form.loss),
+        "constraint": batch.form.constraint,
     }
 
 
 def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
     """Adds the graph's arrays to `arrays`."""
-    problem = Problem.of(graph, with_removed=True)
+    problem = Problem.of(graph, with_removed=True, takes_constraints=True)
     families = []
     for number, (name, family) in enumerate(problem.families.items()):
         held = (
@@ -196,6 +197,9 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
         arrays[f"family{number}.values"] = family.rows_in(problem.values)
         arrays[f"family{number}.has_value"] = flags & HAS_VALUE != 0
         arrays[f"family{number}.held"] = held | (flags & FIXED != 0)[:, np.newaxis]
+        if family.bounds is not None:
+            arrays[f"family{number}.lower"] = family.bounds.lower
+            arrays[f"family{number}.upper"] = family.bounds.upper
         families.append({"name": name, "type": space_name(family.space)})
     residuals = {batch.form.residual for batch in plain_batches(problem.batches)}
     require_one_trace_each(residuals)
@@ -244,6 +248,7 @@ def _restore_form(
         residual,
         bool(entry["diagonal_noise"]),
         None if entry["loss"] is None else catalog.find(entry["loss"]),
+        entry.get("constraint"),
     )
 
 
@@ -278,6 +283,9 @@ def _require_shapes(factors: Factors) -> None:
         fits &= (family is None or family.space == residual.spaces[slot]) and bool(
             np.isfinite(column).all()
         )
+    if (form := factors.form).constraint is not None:
+        fits &= form.constraint in get_args(Relation) and form.diagonal_noise and not form.loss
+        fits &= bool((factors.columns.noise == 1).all())
     fits &= (factors.columns.line is not None) == bool(factors.origin)
     fits &= all(column.ndim == 2 and column.size for column in factors.columns)
     if not (
@@ -303,6 +311,8 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         for component, is_held in enumerate((held & ~held.all(axis=1, keepdims=True)).T):
             if is_held.any():
                 graph.fix(keys[is_held], [component])
+        if f"family{number}.lower" in arrays or f"family{number}.upper" in arrays:
+            graph.bound(keys, arrays[f"family{number}.lower"], arrays[f"family{number}.upper"])
     grids = restore_grids(description.get("grids", []), arrays)
     for number, entry in enumerate(description["factors"]):
         prefix = f"factors{number}"
@@ -333,6 +343,6 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
     graph.source = restore_source(description["source"], graph, arrays)
     require(all(isinstance(note, str) for note in graph.notes), "a note")
     check_source(graph.source)
-    for batch in Problem.of(graph, with_removed=True).batches:
+    for batch in Problem.of(graph, with_removed=True, takes_constraints=True).batches:
         check_records(batch)
     return graph

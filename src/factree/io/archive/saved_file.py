@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from factree.batch.constraints import Constraints
 from factree.batch.solution import Solution
-from factree.core.graph import Graph
+from factree.core.graph import Graph, constraint_names
 from factree.core.problem import Batch, Problem
 from factree.core.rebuild import add_factors, graph_from
 from factree.errors import VariableTypeError
@@ -20,10 +21,11 @@ from factree.io.archive.container import SAVED_FILE, require
 from factree.io.archive.graph import Arrays, describe_graph, restore_graph
 from factree.io.archive.history import history_from, history_rows
 from factree.runtime import host
+from factree.runtime.arrays import Floats
 
 
 def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
-    arrays = {
+    arrays: Arrays = {
         "values": solution.values,
         "guess": solution.guess,
         "history": history_rows(solution.history),
@@ -39,6 +41,12 @@ def _solution_parts(solution: Solution) -> tuple[Graph, Arrays, dict[str, Any]]:
         kept = {key: group.count for key, group in graph.groups.items()}
         add_factors(graph, solution.rejected_batches)
         numbers |= {"robust": solution.robust, "kept": [kept.get(key, 0) for key in graph.groups]}
+    if constraints := solution.constraints:
+        add_factors(graph, constraints.multipliers)
+        arrays["is_converged"] = constraints.is_converged
+        for number, (batch, multipliers) in enumerate(constraints.multipliers.items()):
+            arrays[f"constraints{number}.multipliers"] = multipliers
+            arrays[f"constraints{number}.weights"] = constraints.weights[batch]
     if solution.uncorroborated_batches:
         numbers["uncorroborated"] = [
             (run, batch.rows_in_group.searchsorted(some.rows_in_group).tolist())
@@ -55,8 +63,26 @@ def _some_of(problem: Problem, run: int, rows: list[int]) -> Batch:
     return problem.batches[run].take(np.flatnonzero(is_listed))
 
 
+def _constraints_from(problem: Problem, arrays: Arrays) -> Constraints:
+    batches = [batch for batch in problem.batches if batch.form.constraint]
+
+    def by_batch(name: str) -> dict[Batch, Floats]:
+        return {
+            batch: arrays[f"constraints{number}.{name}"]
+            .astype(np.float64)
+            .reshape(batch.count, batch.form.residual.size)
+            for number, batch in enumerate(batches)
+        }
+
+    is_converged = arrays["is_converged"].astype(np.bool_).reshape(problem.flags.shape)
+    return Constraints(by_batch("multipliers"), by_batch("weights"), is_converged)
+
+
 def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Solution:
-    problem = Problem.of(graph)
+    problem = Problem.of(graph, takes_constraints=True)
+    if constraint_names(graph):
+        numbers["constraints"] = _constraints_from(problem, arrays)
+        problem = replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
     values, guess = (
         arrays[name].astype(np.float64).reshape(problem.values.shape)
         for name in ("values", "guess")

@@ -1,0 +1,106 @@
+"""The quick way to a constrained optimum, which may fail: Newton's method, from a warm start or
+after an interior point method."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import numpy as np
+
+from factree.batch import setup_cache
+from factree.batch.options import Options
+from factree.core.problem import Problem
+from factree.nonlinear.active_set_newton import may_go_on, solve_on_active_set
+from factree.nonlinear.interior_point import InteriorPoint
+from factree.nonlinear.minimizer import Descent
+from factree.nonlinear.newton_system import NewtonSystem
+from factree.nonlinear.sparse_solver import Analysis, analyze_problem
+from factree.nonlinear.timing import Stopwatch
+from factree.runtime.arrays import Floats, Mask
+
+_MOST_KEPT_NUMBERS = 5000  # in the values of a problem whose set-up is kept
+
+_cache: setup_cache.SetupCache[NewtonSystem] = setup_cache.SetupCache(most_numbers=20_000)
+
+
+class Attempt(NamedTuple):
+    """The arrays have an entry for each row of each factor."""
+
+    converged: bool
+    cost: float
+    analysis: Analysis
+    multipliers: Floats
+    is_active: Mask
+    deviations: Floats
+
+
+def _pattern_of(problem: Problem, options: Options) -> Hashable:
+    if len(problem.values) > _MOST_KEPT_NUMBERS:
+        return None
+    bounds = [family.bounds for family in problem.families.values()]
+    sides = tuple(own and (np.isfinite(own).tobytes(), np.equal(*own).tobytes()) for own in bounds)
+    pattern = _cache.pattern_of(problem, options)
+    return pattern and (pattern, sides)
+
+
+def _set_up(
+    problem: Problem, pattern: Hashable, options: Options, clock: Stopwatch
+) -> NewtonSystem:
+    if system := _cache.take(pattern):
+        setup_cache.refill(system.state.problem, problem)
+        system.state.read_bounds(problem)
+        system.state.clock = clock
+        return system
+    if pattern:
+        problem = setup_cache.detached_copy(problem)
+    analysis = analyze_problem(problem, options.threads, options.earlier, options.ordering)
+    clock.start("compile")
+    return NewtonSystem(problem, analysis, problem.values, clock)
+
+
+def _resume(system: NewtonSystem, multipliers: Floats, descent: Descent, limit: int) -> bool:
+    bounds = system.rows.residuals[system.of_bounds]
+    is_active = np.concatenate([multipliers != 0, bounds == 0])
+    system.activate(np.concatenate([multipliers, np.zeros(len(bounds))]), is_active)
+    return solve_on_active_set(system, descent, limit)
+
+
+def try_newton(
+    problem: Problem,
+    values: Floats,
+    multipliers: Floats | None,
+    descent: Descent,
+    limit: int,
+    options: Options,
+    clock: Stopwatch,
+) -> Attempt:
+    """Moves `values`, unless it gives up. `multipliers` are a warm start."""
+    clock.start("analyze")
+    pattern = _pattern_of(problem, options)
+    system = _set_up(problem, pattern, options, clock)
+    clock.start("evaluate")
+    converged = False
+    is_kept = True
+    try:
+        if system.restart(values) and multipliers is not None:
+            converged = _resume(system, multipliers, descent, limit)
+            if not converged and may_go_on(descent, limit):
+                system.restart(values)
+        if not converged and may_go_on(descent, limit) and np.isfinite(system.cost):
+            converged = InteriorPoint(system, descent, limit).run()
+            is_kept = converged or not may_go_on(descent, limit)
+    finally:  # also after Ctrl-C
+        if is_kept:
+            values[:] = system.state.accepted
+    rows = system.rows
+    own = system.of_factors
+    attempt = Attempt(
+        converged,
+        system.whole_cost(),
+        system.analysis,
+        rows.multipliers[own].copy(),
+        rows.is_active[own].copy(),
+        np.sqrt(rows.variances[own]),
+    )
+    if pattern:
+        _cache.put(pattern, system)
+    return attempt
