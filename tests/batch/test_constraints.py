@@ -222,7 +222,7 @@ def test_a_loss_and_a_curved_constraint_on_a_pose():
     assert solution.cost == pytest.approx(oracle.fun, rel=1e-8)
 
 
-def test_a_constraint_that_starts_at_nan_is_named():
+def test_a_constraint_that_starts_at_nan_is_named_and_fails_alone():
     @ft.factor
     def root(number: ft.Scalar):
         return np.sqrt(number) - 1
@@ -233,6 +233,15 @@ def test_a_constraint_that_starts_at_nan_is_named():
     for limit in (None, 0):
         with pytest.raises(ft.NumericalError, match=r"root factor 0 on s\[0\]"):
             ft.solve(graph, max_iterations=limit)
+    graph.set(s[1], 9.0)
+    graph.add(ft.prior(s[0:2], 3.0, noise=ONE))
+    graph.add(root(s[1], constraint="<="))
+    solution = ft.solve(graph)
+    assert not solution.converged
+    assert "the start is not finite, for s[0]: root factor 0 on s[0]" in solution.reason
+    assert solution.is_converged(s[0:2]).tolist() == [False, True]
+    assert solution[s[0:2]] == pytest.approx([-1, 1])
+    assert solution.cost == pytest.approx(2)
 
 
 def test_an_infeasible_piece_is_named_and_fails_alone():

@@ -1,5 +1,6 @@
 """A batch solve with constraints or bounds."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -116,14 +117,14 @@ class _ConstrainedSearch:
 
     def __init__(
         self,
-        problem: Problem,
+        pieces: Pieces,
         guess: Floats,
         options: Options,
         clock: Stopwatch,
         earlier: Solution | None = None,
     ) -> None:
         self._is_warm = earlier is not None
-        self._pieces = Pieces(problem)
+        self._pieces = pieces
         self._options = options
         self._clock = clock
         self._guess = guess
@@ -132,7 +133,7 @@ class _ConstrainedSearch:
         self._analysis = options.earlier
         self._multipliers = {
             batch: earlier_multipliers(batch, earlier)
-            for batch in problem.batches
+            for batch in pieces.problem.batches
             if batch.form.constraint
         }
         self._weights = {batch: np.zeros_like(own) for batch, own in self._multipliers.items()}
@@ -333,6 +334,33 @@ def _relaxed_start(problem: Problem, guess: Floats, options: Options) -> Floats 
     return solve_batch(relaxed, Options(threads=options.threads)).values
 
 
+def _unable_to_start(pieces: Pieces, guess: Floats) -> Mask:
+    return ~np.isfinite(pieces.sum_factors(Evaluator(pieces.problem, guess, 1).linearized_costs()))
+
+
+def _without(
+    failed: Mask, pieces: Pieces, guess: Floats, solve: Callable[[Pieces], Solution]
+) -> Solution:
+    """Pieces that cannot start keep their values, and the solution leaves their factors out."""
+    problem = pieces.problem
+    is_kept = np.append(~failed, True)
+    parts = zip(problem.batches, pieces.of_batches, strict=True)
+    kept = [batch.take(np.flatnonzero(is_kept[own])) for batch, own in parts]
+    rest = replace(with_values(problem, guess), batches=[batch for batch in kept if batch.count])
+    solution = solve(Pieces(rest))
+    assert solution.constraints is not None
+    has_started = is_kept[pieces.of_variables]
+    cause = str(Evaluator(pieces.subproblem(failed), guess, 1).blame()).rstrip(".")
+    reason = f"the start is not finite, for {problem.name_variables(~has_started)}: {cause}"
+    is_converged = solution.constraints.is_converged & has_started
+    return replace(
+        solution,
+        converged=False,
+        reason=reason if solution.converged else f"{reason}; of the rest, {solution.reason}",
+        constraints=replace(solution.constraints, is_converged=is_converged),
+    )
+
+
 def solve_constrained(graph: Graph, options: Options, earlier: Solution | None) -> Solution:
     """The graph already has the values of `earlier`."""
     problem = Problem.of(graph, takes_constraints=True)
@@ -342,15 +370,31 @@ def solve_constrained(graph: Graph, options: Options, earlier: Solution | None) 
     chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
     guess = complete(problem, chains)
     guess = guess if guess is problem.values else _within_bounds(problem, guess)
+    pieces = Pieces(problem)
     start = _relaxed_start(problem, guess, options) if chains and earlier is None else None
     has_only_bounds = not any(batch.form.constraint for batch in problem.batches)
-    if has_only_bounds and start is None and are_all_small(pieces := Pieces(problem), options):
+    if has_only_bounds and start is None and are_all_small(pieces, options):
         return solve_within_bounds(pieces, guess, options, clock)
-    solution = _ConstrainedSearch(problem, guess, options, clock, earlier).run()
+    if pieces.count > 1 and (failed := _unable_to_start(pieces, guess)).any() and not failed.all():
+        return _without(
+            failed, pieces, guess, lambda rest: _search(rest, guess, start, options, clock, earlier)
+        )
+    return _search(pieces, guess, start, options, clock, earlier)
+
+
+def _search(
+    pieces: Pieces,
+    guess: Floats,
+    start: Floats | None,
+    options: Options,
+    clock: Stopwatch,
+    earlier: Solution | None,
+) -> Solution:
+    solution = _ConstrainedSearch(pieces, guess, options, clock, earlier).run()
     if start is None or options.max_iterations is not None or solution.reason == STOPPED.reason:
         return solution
     # The guess may have been chosen to pass an obstacle on one side, so both starts are tried.
-    second = _ConstrainedSearch(problem, start, options, clock).run()
+    second = _ConstrainedSearch(pieces, start, options, clock).run()
     if second.converged and (second.cost < solution.cost or not solution.converged):
         return replace(second, start="relaxation", guess=guess)
     return solution

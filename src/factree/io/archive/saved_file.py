@@ -80,7 +80,7 @@ def _constraints_from(problem: Problem, arrays: Arrays) -> Constraints:
 
 def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Solution:
     problem = Problem.of(graph, takes_constraints=True)
-    if constraint_names(graph):
+    if "is_converged" in arrays or constraint_names(graph):
         numbers["constraints"] = _constraints_from(problem, arrays)
         problem = replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
     values, guess = (
