@@ -21,7 +21,7 @@ _MOST_TASKS = 256
 
 
 @functools.cache
-def _emitter_version() -> str:
+def emitter_version() -> str:
     sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
     return hashlib.sha256(b"".join(sources)).hexdigest()
 
@@ -46,8 +46,8 @@ class InPython(Compiled):
 def compile_program(program: Program) -> Compiled:
     lanes = 1 if program.sequential else host.LANES
     address = native.address_of(
-        f"{_emitter_version()} {lanes} {program.listing()}",
-        lambda name: llvm.module_text(program, name, lanes),
+        f"{emitter_version()} {lanes} {program.listing()}",
+        lambda name: [llvm.module_text(program, name, lanes)],
     )
     moved = sum(map(len, program.outputs)) + sum(node.op == "input" for node in program.nodes)
     return Compiled(address, 0 if program.sequential else len(program.nodes) + 8 * moved)

@@ -1,6 +1,7 @@
 """Converts users' numbers to arrays, and checks their shapes."""
 
 import itertools
+import sys
 from numbers import Real
 from typing import Any
 
@@ -13,13 +14,15 @@ from factree.autodiff.scalars import unstack
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError
 
 _SEQUENCES = list, tuple
+_DOUBLE = np.dtype(np.float64)
 
 
 def require_unmasked(value: Any, what: str, ndim: int = 0) -> None:
     """Refuse masked entries, since NumPy would drop the mask. `ndim` is the depth of a list."""
     if type(value) is np.ndarray:
         return
-    if isinstance(value, np.ndarray) and np.ma.is_masked(value):
+    # No array is masked until numpy.ma has been imported, which takes as long as a small solve.
+    if isinstance(value, np.ndarray) and "numpy.ma" in sys.modules and np.ma.is_masked(value):
         place = ", ".join(map(str, np.argwhere(np.atleast_1d(np.ma.getmask(value)))[0]))
         raise InvalidValueError(
             f"{what} has a masked entry at index {place}. Leave out what is masked, from the "
@@ -62,13 +65,14 @@ def shaped(value: Any, tail: tuple[int, ...], what: str) -> NDArray[Any]:
 
 def components(value: Any, size: int, what: str) -> tuple[Any, ...]:
     """The entries along the last axis of `value`, which must have that size."""
-    numbers = value.tolist() if type(value) is np.ndarray and value.shape == (size,) else value
-    if type(numbers) in _SEQUENCES and len(numbers) == size:
-        for number in numbers:
+    if type(value) in _SEQUENCES and len(value) == size:
+        for number in value:
             if type(number) is not float:
                 break
         else:
-            return tuple(numbers)
+            return tuple(value)
+    elif type(value) is np.ndarray and value.dtype is _DOUBLE and value.shape == (size,):
+        return tuple(value.tolist())
     return unstack(shaped(value, (size,), what))
 
 

@@ -10,10 +10,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.autodiff.bulk import Formula, bulk_shape, evaluate
 from factree.autodiff.scalars import stack, unstack
+from factree.autodiff.single import compile_single
 from factree.errors import ShapeError, VariableTypeError
 from factree.geometry import checks
 
 _new = object.__new__
+_empty = np.empty
 
 
 class Manifold:
@@ -119,8 +121,12 @@ class LieGroup(Manifold):
 
     point_size: ClassVar[int]
     _identity: ClassVar[tuple[float, ...]]
+    _single: ClassVar["_SingleOperations"]
 
     __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        cls._single = _SingleOperations(cls)
 
     @classmethod
     def identity(cls, shape: int | tuple[int, ...] = ()) -> Self:
@@ -129,18 +135,29 @@ class LieGroup(Manifold):
     @classmethod
     def exp(cls, tangent: Any) -> Self:
         """The group exponential of tangent vectors of shape (..., dim)."""
-        parts = checks.components(tangent, cls.dim, f"The tangent of {cls.__name__}")
-        if type(parts[0]) is float or bulk_shape(parts) is None:
+        parts = checks.components(tangent, cls.dim, cls._single.tangent_name)
+        if type(parts[0]) is float and (result := cls._single.exp(parts)) is not NotImplemented:
+            value = _new(cls)
+            value.components = result
+            return value
+        if bulk_shape(parts) is None:
             return cls._exp(*parts)
         return cls.of(unstack(evaluate(_formulas(cls).exp, parts)))
 
     def log(self) -> NDArray[Any]:
         """The inverse of `exp`, with the rotation angle at most pi."""
-        return evaluate(_formulas(type(self)).log, self.components)
+        parts = self.components
+        if type(parts[0]) is float and self._single.log(parts, out := _empty(self.dim)) is None:
+            return out
+        return evaluate(_formulas(type(self)).log, parts)
 
     def to_matrix(self) -> NDArray[Any]:
         """A rotation's matrix, or a pose's homogeneous one."""
-        flat = evaluate(_formulas(type(self)).matrix, self.components)
+        parts = self.components
+        single = self._single
+        if type(parts[0]) is float and single.matrix(parts, out := _empty(single.shape)) is None:
+            return out
+        flat = evaluate(_formulas(type(self)).matrix, parts)
         side = math.isqrt(flat.shape[-1])
         return flat.reshape(*flat.shape[:-1], side, side)
 
@@ -156,16 +173,25 @@ class LieGroup(Manifold):
 
     def __matmul__(self, other: Any) -> Any:
         """Compose with another element, or transform points of shape (..., 2) or (..., 3)."""
+        parts = self.components
         point = None
-        if type(other) is not type(self):
-            if isinstance(other, Manifold):
-                return other._moved_by(self)
-            point = checks.components(other, self.point_size, f"A point for {type(self).__name__}")
+        if type(other) is type(self):
+            if type(parts[0]) is float is type(other.components[0]):
+                value = _new(type(self))
+                value.components = self._single.compose(parts, other.components)
+                if value.components is not NotImplemented:
+                    return value
+        elif isinstance(other, Manifold):
+            return other._moved_by(self)
+        else:
+            point = checks.components(other, self.point_size, self._single.point_name)
+            is_single = type(parts[0]) is float is type(point[0])
+            if is_single and self._single.act(parts, point, out := _empty(len(point))) is None:
+                return out
         try:
             if point is not None:
-                return evaluate(_formulas(type(self)).act, self.components + point)
-            is_single = type(self.components[0]) is float is type(other.components[0])
-            if is_single or bulk_shape(parts := self.components + other.components) is None:
+                return evaluate(_formulas(type(self)).act, parts + point)
+            if bulk_shape(parts := parts + other.components) is None:
                 return self._compose(other)
             return self.of(unstack(evaluate(_formulas(type(self)).compose, parts)))
         except ValueError:
@@ -181,6 +207,20 @@ class LieGroup(Manifold):
 
     def normalized(self) -> Self:
         """The same element without the drift that rounding leaves after many compositions."""
+        raise NotImplementedError
+
+    @classmethod
+    def _from_single_matrix(cls, matrix: Any) -> Self | None:
+        """A fast path of `from_matrix`. None for all but one valid matrix of doubles."""
+        if type(matrix) is np.ndarray and matrix.shape == cls._single.shape:
+            parts = cls._single.from_matrix(matrix)
+            if parts is not NotImplemented and not math.isnan(parts[-1]):
+                return cls.of(parts)
+        return None
+
+    @classmethod
+    def _from_entries(cls, *entries: Any) -> Sequence[Any]:
+        """The components for a matrix's entries, by rows. The last is NaN if that is invalid."""
         raise NotImplementedError
 
     @classmethod
@@ -216,6 +256,7 @@ class _Formulas(NamedTuple):
     exp: Formula
     log: Formula
     compose: Formula
+    inverse: Formula
     act: Formula
     matrix: Formula
     adjoint: Formula
@@ -233,6 +274,7 @@ def _list_formulas(group: Any) -> _Formulas:
         lambda *tangent: group._exp(*tangent).components,
         lambda *parts: of(parts)._log(),
         lambda *parts: of(parts[:size])._compose(of(parts[size:])).components,
+        lambda *parts: of(parts).inverse().components,
         lambda *parts: of(parts[:size])._act(*parts[size:]),
         lambda *parts: [entry for row in of(parts).rows() for entry in row],
         adjoint,
@@ -240,3 +282,52 @@ def _list_formulas(group: Any) -> _Formulas:
 
 
 _formulas: Callable[[Any], _Formulas] = functools.cache(_list_formulas)
+
+
+class _SingleOperations:
+    """A group's operations on one value, each compiled at its first use."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.tangent_name = f"The tangent of {group.__name__}"
+        self.point_name = f"A point for {group.__name__}"
+
+    def _compile(self, name: str, *examples: Any, fills: Any = None) -> Callable[..., Any]:
+        formula = getattr(_formulas(self._group), name)
+        if fills is None:
+            return compile_single(formula, *examples)
+        return compile_single(formula, *examples, _empty(fills), fills_last=True)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Of its matrices."""
+        return np.shape(self._group.identity().rows())
+
+    @functools.cached_property
+    def exp(self) -> Callable[..., Any]:
+        return self._compile("exp", (0.0,) * self._group.dim)
+
+    @functools.cached_property
+    def log(self) -> Callable[..., Any]:
+        return self._compile("log", self._group._identity, fills=self._group.dim)
+
+    @functools.cached_property
+    def compose(self) -> Callable[..., Any]:
+        return self._compile("compose", self._group._identity, self._group._identity)
+
+    @functools.cached_property
+    def inverse(self) -> Callable[..., Any]:
+        return self._compile("inverse", self._group._identity)
+
+    @functools.cached_property
+    def act(self) -> Callable[..., Any]:
+        size = self._group.point_size
+        return self._compile("act", self._group._identity, (0.0,) * size, fills=size)
+
+    @functools.cached_property
+    def matrix(self) -> Callable[..., Any]:
+        return self._compile("matrix", self._group._identity, fills=self.shape)
+
+    @functools.cached_property
+    def from_matrix(self) -> Callable[..., Any]:
+        return compile_single(self._group._from_entries, _empty(self.shape))

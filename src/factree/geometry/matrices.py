@@ -53,13 +53,19 @@ def require_rotation(rows: Rows, what: str) -> None:
     checks.require(is_proper, what, "is no rotation: it is a reflection (determinant -1)")
 
 
+def is_last_row(row: Sequence[Any]) -> Any:
+    """Whether it is that of a homogeneous matrix."""
+    fits: Any = True
+    for column, entry in enumerate(row, 1):
+        fits = fits & (abs(entry - (column == len(row))) < 1e-6)
+    return fits
+
+
 def split_homogeneous(matrix: Any, size: int, what: str) -> tuple[Rows, list[Any]]:
     """The linear part and the translation of a matrix that acts on points of `size` numbers."""
     *rows, last = rows_of(matrix, size + 1, what)
-    fits: Any = True
-    for column, entry in enumerate(last):
-        fits = fits & (abs(entry - (column == size)) < 1e-6)
-    checks.require(fits, what, f"must end in the row {[0] * size + [1]}; it may be transposed")
+    complaint = f"must end in the row {[0] * size + [1]}; it may be transposed"
+    checks.require(is_last_row(last), what, complaint)
     return [row[:size] for row in rows], [row[size] for row in rows]
 
 

@@ -109,7 +109,12 @@ class SO3(LieGroup):
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike) -> Self:
-        return cls.from_rows(matrices.rows_of(matrix, 3, "The matrix"))
+        single = cls._from_single_matrix(matrix)
+        return single or cls.from_rows(matrices.rows_of(matrix, 3, "The matrix"))
+
+    @classmethod
+    def _from_entries(cls, *entries: Any) -> Sequence[Any]:
+        return _quaternion_or_nan(*entries)
 
     @classmethod
     def from_rows(cls, rows: matrices.Rows) -> Self:

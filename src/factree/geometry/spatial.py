@@ -114,8 +114,16 @@ class SE3(_SpatialPose):
 
     @classmethod
     def from_matrix(cls, matrix: ArrayLike) -> Self:
+        if (single := cls._from_single_matrix(matrix)) is not None:
+            return single
         rows, translation = matrices.split_homogeneous(matrix, 3, "The matrix")
         return cls.of((*translation, *SO3.from_rows(rows).components))
+
+    @classmethod
+    def _from_entries(cls, *entries: Any) -> Sequence[Any]:
+        *vector, w = SO3._from_entries(*entries[:3], *entries[4:7], *entries[8:11])
+        w = where(matrices.is_last_row(entries[12:]), w, math.nan)
+        return *entries[3:12:4], *vector, w
 
     @classmethod
     def from_scipy(cls, transform: "RigidTransform") -> Self:
@@ -138,9 +146,12 @@ class SE3(_SpatialPose):
         return RigidTransform.from_components(self.translation, self.rotation.to_scipy())
 
     def inverse(self) -> Self:
-        if type(self.components[0]) is float or bulk_shape(self.components) is None:
-            return self.of(_inverse_pose(*self.components))
-        return self.of(unstack(evaluate(_inverse_pose, self.components)))
+        parts = self.components
+        if type(parts[0]) is float and (own := self._single.inverse(parts)) is not NotImplemented:
+            return self.of(own)
+        if bulk_shape(parts) is None:
+            return self.of(_inverse_pose(*parts))
+        return self.of(unstack(evaluate(_inverse_pose, parts)))
 
     @classmethod
     def _exp(cls, *tangent: Any) -> Self:

@@ -12,7 +12,7 @@ from factree.runtime import host
 
 _HERE = Path(__file__).parent
 # What shapes the code of every kernel. A kernel's fingerprint covers the rest.
-_COMPILER = "compiler/*.py", "machine_code.py", "signature.py", "simd.py"
+_COMPILER = "compiler/*.py", "machine_code.py", "native.py", "signature.py", "simd.py"
 _CHECKSUM_SIZE = 32
 
 

@@ -4,7 +4,6 @@ Compiled code neither allocates nor counts references: callers pass in all stora
 imported only when the cache lacks some code.
 """
 
-import ctypes
 import functools
 import hashlib
 import logging
@@ -15,20 +14,6 @@ from factree.runtime import ahead, cache, fingerprint, machine_code, signature
 from factree.runtime.callees import Subroutine
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_METH_VARARGS = 1
-_new_builtin = ctypes.PYFUNCTYPE(
-    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
-)(("PyCFunction_NewEx", ctypes.pythonapi))
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("py_func", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("documentation", ctypes.c_char_p),
-    )
 
 
 @functools.cache
@@ -59,10 +44,7 @@ class Kernel(Subroutine):
 
     def _add_entry(self, *args: Any) -> Any:
         address = self.address(signature.Group(tuple, tuple(map(signature.kind_of, args))))
-        definition = _MethodDefinition(self.name.encode(), address, _METH_VARARGS)
-        # The builtin keeps this tuple alive, and with it the definition.
-        context = self._entry, *signature.checked_objects(args), definition
-        self._entry = entry = _new_builtin(ctypes.addressof(definition), context, None)
+        self._entry = entry = machine_code.builtin(address, args, otherwise=self._entry)
         return entry(*args)
 
     def annotated_arguments(self) -> signature.Group | None:

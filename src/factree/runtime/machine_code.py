@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from factree.runtime import cache, host
+from factree.runtime import cache, host, signature
 
 if sys.platform == "win32":
     _C_FUNCTIONS = {
@@ -40,6 +40,11 @@ PYTHON_SYMBOLS = (
     "Py_DecRef",
 )
 
+_METH_VARARGS = 1
+_new_builtin = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
 
@@ -49,6 +54,13 @@ def target_machine(opt: int) -> Any:
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=opt, jit=True)
+
+
+def set_linkage(module: Any, apart_from: str, linkage: str) -> None:
+    """Of all that a module defines. Objects share one namespace, so each may export one name."""
+    for value in (*module.functions, *module.global_variables):
+        if not value.is_declaration and value.name != apart_from:
+            value.linkage = linkage
 
 
 @functools.cache
@@ -71,3 +83,21 @@ def address_of(name: str, emit: Callable[[], bytes]) -> int:
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
         return _addresses[name]
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("documentation", ctypes.c_char_p),
+    )
+
+
+def builtin(entry: int, args: tuple[Any, ...], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    """The code of `compiler/entry.py` at an address, as a function of arguments like `args`."""
+    definition = _MethodDefinition(b"kernel", entry, _METH_VARARGS)
+    # The builtin keeps this tuple alive, and with it the definition.
+    context = otherwise, *signature.checked_objects(args), definition
+    function: Callable[..., Any] = _new_builtin(ctypes.addressof(definition), context, None)
+    return function

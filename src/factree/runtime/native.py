@@ -18,17 +18,22 @@ from factree.runtime.simd import NOTHING, Code, intrinsic
 _MOST_LINES_OPTIMIZED = 30_000
 
 
-def address_of(identity: str, write_module: Callable[[str], str]) -> int:
+def address_of(identity: str, write_modules: Callable[[str], list[str]]) -> int:
     """The address of a function, compiled unless the cache has it.
 
-    `identity` must determine the code. `write_module(name)` gives LLVM text that defines `name`.
+    `identity` must determine the code. `write_modules(name)` gives the LLVM text of modules, of
+    which one defines `name`.
     """
     name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
 
     def emit() -> bytes:
-        text = write_module(name)
-        machine = machine_code.target_machine(opt=int(text.count("\n") <= _MOST_LINES_OPTIMIZED))
-        module = llvm.parse_assembly(text)
+        texts = write_modules(name)
+        lines = sum(text.count("\n") for text in texts)
+        machine = machine_code.target_machine(opt=int(lines <= _MOST_LINES_OPTIMIZED))
+        module, *others = map(llvm.parse_assembly, texts)
+        for other in others:
+            module.link_in(other)
+        machine_code.set_linkage(module, name, "internal")
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()

@@ -99,12 +99,6 @@ def linked_module(function: Any, arguments: Group, symbol: str, is_c_function: b
     return module
 
 
-def _set_linkage(module: Any, symbol: str, linkage: str) -> None:
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != symbol:
-            value.linkage = linkage
-
-
 def object_code(function: Any, arguments: Group, symbol: str, is_c_function: bool) -> bytes:
     module = linked_module(function, arguments, symbol, is_c_function)
     machine = machine_code.target_machine(opt=2)
@@ -112,9 +106,9 @@ def object_code(function: Any, arguments: Group, symbol: str, is_c_function: boo
     tuning.loop_interleaving = False  # most loops are short
     passes = llvm.create_pass_builder(machine, tuning)
     # LLVM would inline an internal function that has one caller, and optimise it a second time.
-    _set_linkage(module, symbol, "linkonce_odr")
+    machine_code.set_linkage(module, symbol, "linkonce_odr")
     passes.getModulePassManager().run(module, passes)
-    _set_linkage(module, symbol, "internal")
+    machine_code.set_linkage(module, symbol, "internal")
     for value in (*module.functions, *module.global_variables):
         if value.is_declaration and value.name.startswith(("numba_", "NRT_")):
             raise TypeError(f"{function.__name__} needs {value.name}, of Numba's own runtime.")

@@ -36,21 +36,11 @@ declare ptr @Py_BuildValue(ptr, ...)
 declare void @Py_DecRef(ptr)
 declare i32 @body(ptr, ptr)
 
-define internal ptr @field(ptr %object, i64 %offset) alwaysinline {{
-  %address = getelementptr i8, ptr %object, i64 %offset
-  %value = load ptr, ptr %address
-  ret ptr %value
-}}
-
-define internal i1 @has_class(ptr %object, ptr %expected) alwaysinline {{
-  %class = call ptr @field(ptr %object, i64 {_CLASS})
-  %wanted = load ptr, ptr %expected
-  %same = icmp eq ptr %class, %wanted
-  ret i1 %same
-}}
-
 define internal i1 @read_array(ptr %object, ptr %expected, ptr %words) noinline optsize {{
-  %is_array = call i1 @has_class(ptr %object, ptr %expected)
+  %class_at = getelementptr i8, ptr %object, i64 {_CLASS}
+  %class = load ptr, ptr %class_at
+  %wanted_class = load ptr, ptr %expected
+  %is_array = icmp eq ptr %class, %wanted_class
   br i1 %is_array, label %layout, label %misfit
 layout:
   %flags_at = getelementptr i8, ptr %object, i64 {_FLAGS}
@@ -59,8 +49,10 @@ layout:
   %is_contiguous = icmp ne i32 %bit, 0
   br i1 %is_contiguous, label %identity, label %misfit
 identity:
-  %dtype = call ptr @field(ptr %object, i64 {_DTYPE})
-  %wanted = call ptr @field(ptr %expected, i64 8)
+  %dtype_at = getelementptr i8, ptr %object, i64 {_DTYPE}
+  %dtype = load ptr, ptr %dtype_at
+  %wanted_at = getelementptr i8, ptr %expected, i64 8
+  %wanted = load ptr, ptr %wanted_at
   %same = icmp eq ptr %dtype, %wanted
   br i1 %same, label %fit, label %equality
 equality:
@@ -68,11 +60,13 @@ equality:
   %equal = icmp eq i32 %answer, 1
   br i1 %equal, label %fit, label %misfit
 fit:
-  %data = call ptr @field(ptr %object, i64 {_DATA})
+  %data_at = getelementptr i8, ptr %object, i64 {_DATA}
+  %data = load ptr, ptr %data_at
   store ptr %data, ptr %words
   %axes_at = getelementptr i8, ptr %object, i64 {_AXIS_COUNT}
   %axes = load i32, ptr %axes_at
-  %shape = call ptr @field(ptr %object, i64 {_SHAPE})
+  %shape_at = getelementptr i8, ptr %object, i64 {_SHAPE}
+  %shape = load ptr, ptr %shape_at
   br label %count
 count:
   %axis = phi i32 [0, %fit], [%next_axis, %multiply]
@@ -116,6 +110,10 @@ class _Entry:
         self.lines.append(f"{name} = {instruction}")
         return name
 
+    def field(self, owner: str, offset: int, kind: str = "ptr") -> str:
+        address = self.value(f"getelementptr i8, ptr {owner}, i64 {offset}")
+        return self.value(f"load {kind}, ptr {address}")
+
     def require(self, condition: str, otherwise: str) -> None:
         label = next(self._names)
         self.lines += [f"br i1 {condition}, label %{label}, label %{otherwise}", f"{label}:"]
@@ -129,15 +127,14 @@ class _Entry:
             fits = self.value(f"call i1 @read_array(ptr {source}, ptr {expected}, ptr {target})")
             self.require(fits, "misfit")
             return
-        self.require(self.value(f"call i1 @has_class(ptr {source}, ptr {expected})"), "misfit")
+        classes = self.field(source, _CLASS), self.field(expected, 0)
+        self.require(self.value(f"icmp eq ptr {', '.join(classes)}"), "misfit")
         if isinstance(kind, Group):
             self.classes[kind.type] = expected
-            size_at = self.value(f"getelementptr i8, ptr {source}, i64 {_HEADER}")
-            size = self.value(f"load i64, ptr {size_at}")
+            size = self.field(source, _HEADER, "i64")
             self.require(self.value(f"icmp eq i64 {size}, {len(kind.members)}"), "misfit")
             for index, (offset, member) in enumerate(kind.offsets()):
-                item = self.value(f"call ptr @field(ptr {source}, i64 {_TUPLE_ITEMS + 8 * index})")
-                self.read(item, member, word + offset)
+                self.read(self.field(source, _TUPLE_ITEMS + 8 * index), member, word + offset)
             return
         returned, reader = _READERS[kind.dtype.kind]
         number = self.value(f"call {returned} @{reader}(ptr {source})")
@@ -150,25 +147,28 @@ class _Entry:
         """The arguments of Py_BuildValue."""
         for word, letter in enumerate(letters):
             kind = "double" if letter == "f" else "i64"
-            address = self.value(f"getelementptr i64, ptr %results, i64 {word}")
-            number = f"{kind} {self.value(f'load {kind}, ptr {address}')}"
+            number = f"{kind} {self.field('%results', 8 * word, kind)}"
             if letter == "b":
                 number = f"ptr {self.value(f'call ptr @PyBool_FromLong({number})')}"
             yield number
 
 
-def module_text(symbol: str, arguments: Group, letters: str, result_class: type | None) -> str:
+def module_text(
+    symbol: str, arguments: Group, letters: str, result_class: type | None, keeps_gil: bool = False
+) -> str:
     """`letters` are the kinds of the results' dtypes. They make a `result_class`, if one is given.
 
-    A named tuple's class must be among those of the arguments.
+    A named tuple's class must be among those of the arguments. A very short call keeps the GIL,
+    since winning it back from a busy thread takes milliseconds.
     """
     entry = _Entry()
     entry.read("%args", arguments, 0)
     error = entry.value("call ptr @PyErr_Occurred()")  # an integer was too large
     entry.require(entry.value(f"icmp eq ptr {error}, null"), "raise")
-    thread = entry.value("call ptr @PyEval_SaveThread()")
+    thread = None if keeps_gil else entry.value("call ptr @PyEval_SaveThread()")
     status = entry.value("call i32 @body(ptr %arguments, ptr %results)")
-    entry.lines.append(f"call void @PyEval_RestoreThread(ptr {thread})")
+    if thread:
+        entry.lines.append(f"call void @PyEval_RestoreThread(ptr {thread})")
     entry.require(entry.value(f"icmp eq i32 {status}, 0"), "failed")
     layout = "".join(_FORMATS[letter] for letter in letters)
     layout = layout if result_class is None else f"({layout})"
@@ -190,7 +190,8 @@ define ptr @"{symbol}"(ptr %context, ptr %args) {{
 {body}
 ret ptr {result}
 misfit:
-%previous = call ptr @field(ptr %context, i64 {_TUPLE_ITEMS})
+%previous_at = getelementptr i8, ptr %context, i64 {_TUPLE_ITEMS}
+%previous = load ptr, ptr %previous_at
 %answer = call ptr @PyObject_CallObject(ptr %previous, ptr %args)
 ret ptr %answer
 failed:
