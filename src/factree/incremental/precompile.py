@@ -1,0 +1,133 @@
+"""Compiles and loads, before a live program's loop, all the code that its updates could reach."""
+
+import contextlib
+import importlib
+import itertools
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import get_args
+
+import numpy as np
+
+from factree import incremental
+from factree.batch.options import Options
+from factree.batch.solver import solve_batch
+from factree.core import charts, dense_factor
+from factree.core.graph import Graph, refuse_constraints, require_graph
+from factree.core.problem import Problem
+from factree.core.residual import Output
+from factree.core.table import HAS_VALUE
+from factree.errors import MissingValueError, NumericalError, UnderconstrainedError
+from factree.geometry.manifold import LieGroup, Manifold
+from factree.geometry.spaces import Space, Vec
+from factree.incremental import symmetry
+from factree.incremental.smoother import Smoother
+from factree.initialize.guesses import completed
+from factree.marginals.diagnosis import diagnose
+from factree.nonlinear.evaluator import step_kernel
+from factree.runtime import ahead
+
+# The longest first. An update that cannot settle asks the batch solver, hence all the others.
+_KERNELS = [
+    "incremental.transaction.*",
+    *(f"{folder}.*" for folder in ("incremental", "symbolic", "core", "runtime", "initialize")),
+    *(f"linear.{name}.*" for name in ("cholesky", "qr", "plan", "schedule", "records", "merging")),
+    *(f"linear.{name}.*" for name in ("inverse", "paths", "columns", "reflections")),
+    "nonlinear.components.*",
+    "nonlinear.state.*",
+    "imu.*",
+]
+
+
+def _whatever_the_outcome() -> contextlib.suppress:
+    """The example need not be solvable: code is loaded before it finds that out."""
+    return contextlib.suppress(MissingValueError, NumericalError, UnderconstrainedError)
+
+
+def _without_one_value(problem: Problem) -> Iterator[Problem]:
+    """For each variable of the first factor of each kind."""
+    for batch in problem.batches:
+        for family, rows in batch.variables:
+            flags = problem.flags.copy()
+            flags[family.variables.start + rows[0]] &= ~np.uint8(HAS_VALUE)
+            yield replace(problem, flags=flags)
+
+
+def _load_factors(problem: Problem) -> None:
+    for batch in problem.batches:
+        for output in get_args(Output):
+            if output != "hessian" or not batch.form.is_wide:
+                batch.kernel(output)
+    for incomplete in _without_one_value(problem):
+        with _whatever_the_outcome():
+            completed(incomplete)
+    for linear_solver in ("cholesky", "qr"):
+        with _whatever_the_outcome():
+            solve_batch(
+                problem, Options(linear_solver=linear_solver, initialize=False, max_iterations=2)
+            )
+    with _whatever_the_outcome():
+        diagnose(problem, problem.values, 1)
+
+
+def _can_be_seen_from(space: Space, frame: Space) -> bool:
+    group = frame.manifold
+    if group is None or not issubclass(group, LieGroup):
+        return False
+    return space in (frame, Vec(group.point_size))
+
+
+def _load_marginal_priors(axes: list[tuple[Space, bool]]) -> None:
+    """Those on variables of these spaces, each with whether it steps along the world's axes."""
+    symmetry.gauge_kernel()
+    for space, shift in axes:
+        step_kernel(space, shift)
+        if space.manifold and space.manifold.local is Manifold.local:
+            continue
+        for role in symmetry.roles_of(space):
+            symmetry.chart_kernel(space, role, shift)
+        frames = [frame for frame in axes if _can_be_seen_from(space, frame[0])]
+        for frame in (None, *frames):
+            dense_factor.coordinates_kernel(space, shift, frame)
+    for output in ("cost", "weight", "residual", "jacobian"):
+        dense_factor.dense_residual((), 0, False).compile(True, None, output, ())
+
+
+def _load_single_operations(group: type[LieGroup]) -> None:
+    value = group.exp(np.zeros(group.dim))
+    (value @ value.inverse()).log()
+    value @ np.zeros(group.point_size)
+    group.from_matrix(value.to_matrix())  # type: ignore[attr-defined]
+    if hasattr(value, "rotation"):
+        _load_single_operations(type(value.rotation))
+
+
+def precompile(example: Graph) -> None:
+    """Compile and load all the code that a `Smoother` could need, so that no update waits for any.
+
+    `example` is a small graph with a factor of each kind that the program will add, with the same
+    types of variable, form of noise and loss. If the program fixes single components of a family,
+    the example should too. It is left as it is, and need not be solvable.
+    """
+    refuse_constraints(require_graph(example), "precompile")
+    problem = completed(Problem.of(example))
+    ahead.load_all(_KERNELS)
+    for module in pkgutil.iter_modules(incremental.__path__):
+        importlib.import_module(f"{incremental.__name__}.{module.name}")
+
+    families = problem.families.values()
+    _load_marginal_priors([(family.space, family.in_world_axes) for family in families])
+    _load_factors(problem)
+    spaces = itertools.chain(*(batch.form.residual.spaces for batch in problem.batches))
+    for manifold in {space.manifold for space in spaces}:
+        if manifold and issubclass(manifold, LieGroup):
+            _load_single_operations(manifold)
+
+    smoother = Smoother()
+    smoother.add(example)
+    with _whatever_the_outcome():
+        smoother.update()
+        for family in smoother.variables.values():
+            for frame in ("body", "world"):
+                smoother.covariance(smoother.keys(family)[0], frame=frame)

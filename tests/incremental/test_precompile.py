@@ -1,0 +1,82 @@
+"""After `ft.precompile`, updates neither load code nor import modules."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import factree as ft
+from factree.incremental import rescue
+from factree.runtime import machine_code
+from tests.differential.live_runs import Run
+from tests.differential.live_scenarios import SCENARIOS, World
+from tests.runtime.test_runtime import python
+
+
+def example_of(kind):
+    """The factors of a short run, at the truth."""
+    graph = ft.Graph()
+    for seed in range(3):  # some runs have no fixes
+        for step in SCENARIOS[kind](World(np.random.default_rng(seed), length=6)):
+            for new in step.new:
+                graph.set(new.key, new.truth)
+            for measurement in step.measurements:
+                graph.add(measurement.draw())
+    return graph
+
+
+def loaded():
+    return {*machine_code._addresses, *sys.modules}
+
+
+def print_what_updates_load(kind):
+    ft.precompile(example_of(kind))
+    late = set()
+    for seed in range(8):
+        world = World(np.random.default_rng(seed), length=25)
+        run = Run(world, ft.Smoother(lag_steps=[None, 4][seed % 2], method="dog-leg"))
+        for k, step in enumerate(SCENARIOS[kind](world)):
+            run.advance(step)
+            if k % 5 == 4:
+                run.edit(["set", "fix", "marginalize", "remove", "replace"][k // 5], k)
+            before = loaded()
+            run.smoother.update()
+            if k == 22:  # few runs need it
+                rescue.better_values(run.smoother.engine.store)
+            late |= loaded() - before
+    print(*sorted(late))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "ranges",
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in ("landmarks", "monocular", "IMU and fixes")
+        ),
+    ],
+)
+def test_no_update_loads_anything(kind):
+    script = f"from {__name__} import print_what_updates_load as run; run({kind!r})"
+    assert python("-c", script).stdout.split() == []
+
+
+def test_the_example_stays_as_it_is_and_need_not_be_solvable():
+    x = ft.Variables("x", ft.SE2)
+    example = ft.Graph()
+    example.add(ft.between(x[0], x[1], [1.0, 0.0, 0.0], noise=ft.Noise.sigma(1.0)))
+    ft.precompile(example)
+    assert not example.is_fixed(x[0:2]).any()
+    with pytest.raises(ft.MissingValueError):
+        example[x[1]]
+
+
+def test_what_no_smoother_takes_is_refused():
+    s = ft.Variables("s", float)
+    bounded = ft.Graph()
+    bounded.bound(s[0], lower=0.0)
+    with pytest.raises(ft.InvalidValueError, match="precompile takes no constraints"):
+        ft.precompile(bounded)
+    with pytest.raises(ft.VariableTypeError, match=r"ft\.Graph"):
+        ft.precompile([])
