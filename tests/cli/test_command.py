@@ -65,7 +65,7 @@ def test_a_refusal_has_no_traceback_and_no_output(tmp_path, arguments, code, wor
 def test_help_loads_no_compiler():
     done = run("--help", options=["-X", "importtime"])
     assert "simulate" in done.stdout
-    assert "typer" in done.stderr
+    assert "click" in done.stderr
     assert "numba" not in done.stderr
 
 

@@ -7,7 +7,7 @@ import shutil
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import factree as ft
 from factree.cli.main import app

@@ -34,7 +34,8 @@ def print_what_updates_load(kind):
     late = set()
     for seed in range(8):
         world = World(np.random.default_rng(seed), length=25)
-        run = Run(world, ft.Smoother(lag_steps=[None, 4][seed % 2], method="dog-leg"))
+        lag = 4 if seed % 2 else None
+        run = Run(world, ft.Smoother(lag_steps=lag, method="dog-leg", robust=seed > 5))
         for k, step in enumerate(SCENARIOS[kind](world)):
             run.advance(step)
             if k % 5 == 4:
@@ -70,6 +71,34 @@ def test_the_example_stays_as_it_is_and_need_not_be_solvable():
     assert not example.is_fixed(x[0:2]).any()
     with pytest.raises(ft.MissingValueError):
         example[x[1]]
+
+
+class Angle(ft.Manifold):
+    size = dim = 1
+
+    def retract(self, delta):
+        return self.of([self.components[0] + delta[0]])
+
+
+@pytest.mark.slow
+def test_every_type_of_variable_and_form_of_factor_is_taken():
+    noise = ft.Noise.sigma(1.0)
+    example = ft.Graph()
+    values = {ft.Mat(2, 2): np.eye(2), float: 1.0, ft.Unit3: ft.Unit3([0.0, 0.0, 1.0])}
+    for kind, value in (values | {ft.SO2: ft.SO2.identity(), ft.Sim3: ft.Sim3.identity()}).items():
+        key = ft.Variables(str(kind), kind)[0]
+        example.set(key, value)
+        example.add(ft.prior(key, value, noise=noise, loss=ft.Huber(1.0)))
+    angle = ft.Variables("angle", Angle)[0]
+    example.set(angle, Angle([0.5]))
+    example.add(ft.factor(lambda value: value.components[0])(angle, noise=noise))
+    x = ft.Variables("x", ft.SE2)
+    steps = [ft.between(x[0], x[1], [length, 0.0, 0.0], noise=noise) for length in (1.0, 2.0)]
+    example.add(ft.max_mixture(*steps, weights=[0.5, 0.5]))
+    example.set(x[0:2], ft.SE2.identity())
+    example.fix(x[0], [0])
+    ft.precompile(example)
+    assert example.factor_count == 7
 
 
 def test_what_no_smoother_takes_is_refused():

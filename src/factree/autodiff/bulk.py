@@ -17,7 +17,7 @@ from factree.autodiff.scalars import are_floats, stack
 Formula: TypeAlias = Callable[..., Sequence[Any]]
 
 # A formula's first use loads its code, which takes milliseconds: not worth it for a few values.
-_LEAST_COUNT = 64
+LEAST_BULK_COUNT = 64
 _DOUBLE = np.dtype(np.float64)
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -31,7 +31,7 @@ def bulk_shape(scalars: Sequence[Any]) -> tuple[int, ...] | None:
                 shape = np.broadcast_shapes(shape, scalar.shape) if shape else scalar.shape
         elif type(scalar) is not float:
             return None
-    return shape if math.prod(shape) >= _LEAST_COUNT else None
+    return shape if math.prod(shape) >= LEAST_BULK_COUNT else None
 
 
 @functools.cache

@@ -23,9 +23,9 @@ def _body_text(ports: Sequence[tuple[str, int, bool]]) -> str:
         if is_indirect:
             lines.append(f"%data{number} = load ptr, ptr %at{number}")
         words += [f"ptr %{'data' if is_indirect else 'at'}{number}", "i64 0", "ptr null"]
-    for number, word in enumerate(words):
+    for number, content in enumerate(words):
         lines.append(f"%entry{number} = getelementptr i64, ptr %table, i64 {number}")
-        lines.append(f"store {word}, ptr %entry{number}")
+        lines.append(f"store {content}, ptr %entry{number}")
     lines += ["call void @formula(ptr %table, i64 0, i64 1)", "ret i32 0"]
     header = (
         "declare void @formula(ptr, i64, i64)",

@@ -4,17 +4,16 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import factree
+from factree.cli.declare import Argument
 from factree.cli.options import Dialect, FormatOption, RepairInformation, SkipUnknown, check_output
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(help="Any file or folder that `solve` reads.")],
+    source: Annotated[Path, Argument(help="Any file or folder that `solve` reads.")],
     output: Annotated[
         Path,
-        typer.Argument(help="A .g2o, .pyfg, .bal, .out, .tum or .kitti file; a COLMAP folder."),
+        Argument(help="A .g2o, .pyfg, .bal, .out, .tum or .kitti file; a COLMAP folder."),
     ],
     format: FormatOption = None,
     dialect: Dialect = None,

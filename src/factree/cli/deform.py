@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+import click
 
 import factree
+from factree.cli.declare import Argument, Option
 from factree.cli.options import check_apart, check_place
 from factree.errors import FactreeError, FormatError
 
@@ -47,7 +48,7 @@ def _merged(files: list[Path], motions: "SE3") -> "Ply":
     names = list(map(str, files))
     by_number = sorted(names, key=lambda name: re.sub(r"\d+", lambda m: m[0].zfill(30), name))
     if sorted(names) == names != by_number:
-        raise typer.BadParameter(
+        raise click.BadParameter(
             "The files are in the order of their letters, in which 10 comes before 2. Give them "
             "in the order of the poses, or pad their numbers with zeros."
         )
@@ -62,21 +63,19 @@ def _merged(files: list[Path], motions: "SE3") -> "Ply":
 
 def deform(
     files: Annotated[
-        list[Path], typer.Argument(help="A PLY file of the map, or one for each keyframe in order.")
+        list[Path], Argument(help="A PLY file of the map, or one for each keyframe in order.")
     ],
-    after: Annotated[Path, typer.Option(help="The corrected poses: TUM, KITTI or a graph file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Write the map here, as PLY.")],
+    after: Annotated[Path, Option(help="The corrected poses: TUM, KITTI or a graph file.")],
+    output: Annotated[Path, Option("--output", "-o", help="Write the map here, as PLY.")],
     before: Annotated[
         Path | None,
-        typer.Option(
-            help="The poses that placed the points. Without it, each is in its own frame."
-        ),
+        Option(help="The poses that placed the points. Without it, each is in its own frame."),
     ] = None,
     seen_from: Annotated[
-        str | None, typer.Option(help="The vertices' property that holds the index of their pose.")
+        str | None, Option(help="The vertices' property that holds the index of their pose.")
     ] = None,
     spacing: Annotated[
-        float | None, typer.Option(help="The distance between the deformation graph's nodes.")
+        float | None, Option(help="The distance between the deformation graph's nodes.")
     ] = None,
 ) -> None:
     """Bend a cloud or mesh to follow corrected poses, or merge keyframes' clouds into a map."""
@@ -85,11 +84,11 @@ def deform(
     check_place(output)
     check_apart("--output", output, before, after)
     if output.suffix.lower() != ".ply":
-        raise typer.BadParameter("The name of the output must end in .ply.")
+        raise click.BadParameter("The name of the output must end in .ply.")
     if before and len(files) == 1:
         ply = _bent(files[0], *read_before_and_after(before, after), seen_from, spacing)
     elif seen_from or spacing is not None:
-        raise typer.BadParameter("--seen-from and --spacing need one file and --before.")
+        raise click.BadParameter("--seen-from and --spacing need one file and --before.")
     elif before:
         old, new = read_before_and_after(before, after)
         ply = _merged(files, new @ old.inverse())

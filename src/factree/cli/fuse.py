@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+import click
 
 import factree
+from factree.cli.declare import Argument, Option
 from factree.cli.options import NOT_CONVERGED, AsJson, check_apart, check_place
 
-Topic = Annotated[str | None, typer.Option(metavar="TOPIC", help="The topic to use, or none.")]
+Topic = Annotated[str | None, Option(metavar="TOPIC", help="The topic to use, or none.")]
 Triple = tuple[float, float, float]
 
 
@@ -38,23 +39,23 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, object]]:
 
 
 def fuse(
-    log: Annotated[Path, typer.Argument(help="A ROS 1 or ROS 2 bag, or a EuRoC folder.")],
+    log: Annotated[Path, Argument(help="A ROS 1 or ROS 2 bag, or a EuRoC folder.")],
     output: Annotated[
         list[Path] | None,
-        typer.Option("--output", "-o", help="A .tum, .csv or .geojson file. May be repeated."),
+        Option("--output", "-o", help="A .tum, .csv or .geojson file. May be repeated."),
     ] = None,
     origin: Annotated[
         Triple | None,
-        typer.Option(metavar="LAT LON ALT", help="Of east, north and up. Default: the first fix."),
+        Option(metavar="LAT LON ALT", help="Of east, north and up. Default: the first fix."),
     ] = None,
     as_json: AsJson = False,
     imu: Topic = None,
     gnss: Topic = None,
     odometry: Topic = None,
-    rate: Annotated[float, typer.Option(help="Poses a second.")] = 10.0,
-    kalibr: Annotated[Path | None, typer.Option(help="A YAML file with the IMU's noise.")] = None,
+    rate: Annotated[float, Option(help="Poses a second.")] = 10.0,
+    kalibr: Annotated[Path | None, Option(help="A YAML file with the IMU's noise.")] = None,
     antenna: Annotated[
-        Triple | None, typer.Option(metavar="X Y Z", help="Its place in the IMU's frame.")
+        Triple | None, Option(metavar="X Y Z", help="Its place in the IMU's frame.")
     ] = None,
 ) -> None:
     """Fuse a log's IMU, GNSS and wheel odometry into a path."""
@@ -85,4 +86,4 @@ def fuse(
     print(json.dumps(report) if as_json else labelled(_rows(report)))
     if not path.converged:
         print("The solve did not converge, so nothing was written.", file=sys.stderr)
-        raise typer.Exit(NOT_CONVERGED)
+        raise click.exceptions.Exit(NOT_CONVERGED)

@@ -5,10 +5,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import typer
+import click
 
 import factree
 from factree.choices import DiscreteFormat
+from factree.cli.declare import Argument, Option
 from factree.cli.options import NOT_CONVERGED, AsJson, Normalize, check_apart, check_place
 from factree.errors import InvalidValueError
 from factree.io.discrete.formats import TASK_NAMES, Dialect, Task, task_of
@@ -18,9 +19,9 @@ if TYPE_CHECKING:
 
 Findings = Annotated[
     list[str] | None,
-    typer.Option("--evidence", "-e", help="NAME=STATE, or likelihoods as NAME=0.9,0.2."),
+    Option("--evidence", "-e", help="NAME=STATE, or likelihoods as NAME=0.9,0.2."),
 ]
-EvidenceFile = Annotated[Path | None, typer.Option(help="A UAI .evid file.")]
+EvidenceFile = Annotated[Path | None, Option(help="A UAI .evid file.")]
 
 
 def _finding(model: "Model", names: set[str], text: str) -> tuple[str, str | list[float]]:
@@ -73,11 +74,11 @@ def _query_of(model: "Model", names: list[str] | None, file: Path | None) -> lis
 
 def _check_task(task: Task, most_probable: bool, has_query: bool, is_loopy: bool) -> None:
     if most_probable and task in ("PR", "MAR"):
-        raise typer.BadParameter(f"--most-probable gives no {task} result.")
+        raise click.BadParameter(f"--most-probable gives no {task} result.")
     if task != "PR" and has_query != (task == "MMAP"):
-        raise typer.BadParameter("MMAP needs --query or --query-file. MAR and MPE take neither.")
+        raise click.BadParameter("MMAP needs --query or --query-file. MAR and MPE take neither.")
     if is_loopy and task in ("PR", "MMAP"):
-        raise typer.BadParameter(f"{task} needs --method exact.")
+        raise click.BadParameter(f"{task} needs --method exact.")
 
 
 def _difference(ours: "Result", theirs: "Result", file: Path) -> float:
@@ -117,42 +118,40 @@ def _as_text(report: dict[str, Any]) -> str:
 
 
 def infer(
-    file: Annotated[Path, typer.Argument(help="A BIF, XMLBIF, Hugin, GeNIe, UAI or alist file.")],
+    file: Annotated[Path, Argument(help="A BIF, XMLBIF, Hugin, GeNIe, UAI or alist file.")],
     findings: Findings = None,
     evidence_file: EvidenceFile = None,
     query: Annotated[
-        list[str] | None, typer.Option("--query", "-q", help="Ask only about this variable.")
+        list[str] | None, Option("--query", "-q", help="Ask only about this variable.")
     ] = None,
     query_file: Annotated[
-        Path | None, typer.Option(help="A UAI .query file, whose variables are asked about.")
+        Path | None, Option(help="A UAI .query file, whose variables are asked about.")
     ] = None,
     most_probable: Annotated[
-        bool, typer.Option("--most-probable", help="Print the best joint states instead.")
+        bool, Option("--most-probable", help="Print the best joint states instead.")
     ] = False,
     method: Annotated[
-        Literal["exact", "loopy"], typer.Option(help="Loopy belief propagation is approximate.")
+        Literal["exact", "loopy"], Option(help="Loopy belief propagation is approximate.")
     ] = "exact",
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="A UAI result file: .PR, .MAR, .MPE or .MMAP."),
+        Option("--output", "-o", help="A UAI result file: .PR, .MAR, .MPE or .MMAP."),
     ] = None,
     compare: Annotated[
-        Path | None, typer.Option(help="A UAI result file: solve its task, and compare.")
+        Path | None, Option(help="A UAI result file: solve its task, and compare.")
     ] = None,
     as_json: AsJson = False,
     memory_limit: Annotated[
-        float | None, typer.Option(min=0, help="In GiB, for exact. Default: half the memory.")
+        float | None, Option(min=0, help="In GiB, for exact. Default: half the memory.")
     ] = None,
     schedule: Annotated[
-        Literal["auto", "sequential", "parallel"], typer.Option(help="For loopy.")
+        Literal["auto", "sequential", "parallel"], Option(help="For loopy.")
     ] = "auto",
-    damping: Annotated[float, typer.Option(help="For loopy: the old message's share.")] = 0.0,
-    max_iterations: Annotated[int, typer.Option(min=1, help="For loopy.")] = 200,
-    format: Annotated[
-        DiscreteFormat | None, typer.Option(help="Default: by the file's name.")
-    ] = None,
+    damping: Annotated[float, Option(help="For loopy: the old message's share.")] = 0.0,
+    max_iterations: Annotated[int, Option(min=1, help="For loopy.")] = 200,
+    format: Annotated[DiscreteFormat | None, Option(help="Default: by the file's name.")] = None,
     dialect: Annotated[
-        Dialect | None, typer.Option(help="Whose order a UAI or XDSL file's tables are in.")
+        Dialect | None, Option(help="Whose order a UAI or XDSL file's tables are in.")
     ] = None,
     normalize: Normalize = False,
 ) -> None:
@@ -164,7 +163,7 @@ def infer(
     tasks: list[Task] = []
     if output:
         if (task := task_of(output)) is None:
-            raise typer.BadParameter(f"End the name of --output in .{', .'.join(TASK_NAMES)}.")
+            raise click.BadParameter(f"End the name of --output in .{', .'.join(TASK_NAMES)}.")
         check_place(output)
         check_apart("--output", output, file, evidence_file, query_file, compare)
         tasks.append(task)
@@ -176,7 +175,7 @@ def infer(
     for task in tasks:
         _check_task(task, most_probable, has_query, method == "loopy")
     if most_probable and has_query and method == "loopy":
-        raise typer.BadParameter("--most-probable with --query needs --method exact.")
+        raise click.BadParameter("--most-probable with --query needs --method exact.")
     model = factree.discrete.read(file, format=format, normalize=normalize, dialect=dialect)
     evidence = evidence_of(model, file, findings or [], evidence_file)
     notes = model.notes
@@ -226,4 +225,4 @@ def infer(
             "beliefs may be far off. Try --damping 0.5 or more --max-iterations.",
             file=sys.stderr,
         )
-        raise typer.Exit(NOT_CONVERGED)
+        raise click.exceptions.Exit(NOT_CONVERGED)

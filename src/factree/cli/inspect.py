@@ -4,18 +4,17 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import factree
+from factree.cli.declare import Argument, Option
 from factree.cli.options import AsJson, Dialect, RepairInformation, SkipUnknown
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A graph or discrete model, plain or compressed.")],
+    file: Annotated[Path, Argument(help="A graph or discrete model, plain or compressed.")],
     as_json: AsJson = False,
-    worst: Annotated[int, typer.Option(min=0, help="How many of the worst factors to list.")] = 5,
+    worst: Annotated[int, Option(min=0, help="How many of the worst factors to list.")] = 5,
     solve: Annotated[
-        bool, typer.Option(help="Judge the fit at the optimum, not at the file's values.")
+        bool, Option(help="Judge the fit at the optimum, not at the file's values.")
     ] = True,
     dialect: Dialect = None,
     skip_unknown: SkipUnknown = False,

@@ -7,7 +7,7 @@ import threading
 import time
 
 _PATIENCE = 0.8  # seconds
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 def end_soon_after_interrupt() -> None:
@@ -24,6 +24,6 @@ def end_soon_after_interrupt() -> None:
         ):
             pass
         time.sleep(_PATIENCE)
-        os._exit(_INTERRUPTED)
+        os._exit(INTERRUPTED)
 
     threading.Thread(target=watch, name="factree watch", daemon=True).start()

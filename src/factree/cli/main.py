@@ -1,26 +1,32 @@
 """The entry point. The commands' modules import nothing heavy until one of them runs."""
 
 import gc
+import importlib
 import io
 import os
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 import factree
-from factree.cli.convert import convert
-from factree.cli.deform import deform
-from factree.cli.fuse import fuse
-from factree.cli.infer import infer
-from factree.cli.inspect import inspect
-from factree.cli.interrupt import end_soon_after_interrupt
-from factree.cli.replay import replay
-from factree.cli.report import report
-from factree.cli.simulate import simulate
-from factree.cli.solve import solve
+from factree.cli.declare import command
+from factree.cli.interrupt import INTERRUPTED, end_soon_after_interrupt
 from factree.errors import FactreeError, out_of_memory
 from factree.runtime import ahead
+
+_COMMANDS = [
+    "solve",
+    "inspect",
+    "report",
+    "replay",
+    "fuse",
+    "infer",
+    "convert",
+    "deform",
+    "simulate",
+    "warmup",
+]
 
 _SOLVE = [
     "linear.cholesky._factorize",
@@ -44,45 +50,33 @@ _KERNELS = {
     "infer": ["discrete.sweeps.run_cliques"],
 }
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+
+class _Commands(click.Group):
+    """Each is the function of its name in the module of its name, which is imported if needed."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _COMMANDS
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        return command(getattr(importlib.import_module(f"factree.cli.{cmd_name}"), cmd_name))
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"factree {factree.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    context: typer.Context,
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+@click.group(cls=_Commands)
+@click.version_option(factree.__version__, message="factree %(version)s", help="Show the version.")
+@click.pass_context
+def app(context: click.Context) -> None:
     """Solve factor graphs."""
     # Under MPI the ranks already have a core each.
     if "--mpi" not in sys.argv:
         ahead.expect(_KERNELS.get(context.invoked_subcommand or "", []))
-
-
-for _command in (solve, inspect, report, replay, fuse, infer, convert, deform, simulate):
-    # The first sentence, which the list of commands would otherwise cut short.
-    app.command(short_help=f"{(_command.__doc__ or '').partition('.')[0]}.")(_command)
-
-
-@app.command()
-def warmup() -> None:
-    """Compile the kernels now, so that no later solve has to wait."""
-    from factree.cli.warmup import warm_up
-
-    print(warm_up(), file=sys.stderr)
 
 
 def main() -> None:

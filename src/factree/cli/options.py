@@ -4,31 +4,32 @@ import errno
 from pathlib import Path
 from typing import Annotated
 
-import typer
+import click
 
 from factree import choices
+from factree.cli.declare import Option
 
 NOT_CONVERGED = 3
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Dialect = Annotated[
     choices.Dialect | None,
-    typer.Option(help="What the file's weights, or g2o's views, mean."),
+    Option(help="What the file's weights, or g2o's views, mean."),
 ]
 FormatOption = Annotated[
     choices.Format | None,
-    typer.Option(help="Of the output. By default its name decides."),
+    Option(help="Of the output. By default its name decides."),
 ]
-Initialize = Annotated[bool, typer.Option(help="Look for a better start than the file's guess.")]
-MaxIterations = Annotated[int | None, typer.Option(min=0, help="Give up after this many steps.")]
-Normalize = Annotated[bool, typer.Option("--normalize", help="Rescale rows that do not sum to 1.")]
+Initialize = Annotated[bool, Option(help="Look for a better start than the file's guess.")]
+MaxIterations = Annotated[int | None, Option(min=0, help="Give up after this many steps.")]
+Normalize = Annotated[bool, Option("--normalize", help="Rescale rows that do not sum to 1.")]
 RobustFlag = Annotated[
-    bool, typer.Option("--robust", help="Find false measurements, and solve without them.")
+    bool, Option("--robust", help="Find false measurements, and solve without them.")
 ]
-SkipUnknown = Annotated[bool, typer.Option("--skip-unknown", help="Leave out unknown records.")]
+SkipUnknown = Annotated[bool, Option("--skip-unknown", help="Leave out unknown records.")]
 RepairInformation = Annotated[
     bool,
-    typer.Option(
+    Option(
         "--repair-information", help="Set negative eigenvalues of information matrices to zero."
     ),
 ]
@@ -44,7 +45,7 @@ def check_place(path: Path) -> None:
 
 def check_apart(option: str, path: Path, *others: Path | None) -> None:
     if path.resolve() in [other.resolve() for other in others if other]:
-        raise typer.BadParameter(f"{option} needs a file of its own.")
+        raise click.BadParameter(f"{option} needs a file of its own.")
 
 
 def check_output(path: Path, format: str | None = None) -> None:

@@ -5,27 +5,28 @@ import time
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+import click
 
 import factree
+from factree.cli.declare import Argument, Option
 from factree.cli.options import AsJson, Dialect, RepairInformation, RobustFlag, SkipUnknown
 
 _REFINEMENTS = 3
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(help="A pose graph file, plain or compressed.")],
-    lag: Annotated[int | None, typer.Option(min=1, help="Keep only this many poses.")] = None,
+    file: Annotated[Path, Argument(help="A pose graph file, plain or compressed.")],
+    lag: Annotated[int | None, Option(min=1, help="Keep only this many poses.")] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the graph with the last estimates.")
+        Path | None, Option("--output", "-o", help="Write the graph with the last estimates.")
     ] = None,
     robust: RobustFlag = False,
     as_json: AsJson = False,
     method: Annotated[
-        Literal["gauss-newton", "dog-leg"], typer.Option(help="How steps are taken.")
+        Literal["gauss-newton", "dog-leg"], Option(help="How steps are taken.")
     ] = "gauss-newton",
     linear_solver: Annotated[
-        Literal["cholesky", "qr"], typer.Option(help="How each step is found.")
+        Literal["cholesky", "qr"], Option(help="How each step is found.")
     ] = "cholesky",
     dialect: Dialect = None,
     skip_unknown: SkipUnknown = False,
@@ -41,7 +42,7 @@ def replay(
 
     if output is not None:
         if lag is not None:
-            raise typer.BadParameter("--output needs every pose, and --lag keeps only the last.")
+            raise click.BadParameter("--output needs every pose, and --lag keeps only the last.")
         check_name(output)
     graph = factree.read(
         file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information

@@ -4,9 +4,10 @@ import sys
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+import click
 
 import factree
+from factree.cli.declare import Argument, Option
 from factree.cli.infer import EvidenceFile, Findings, evidence_of
 from factree.cli.options import (
     NOT_CONVERGED,
@@ -24,10 +25,10 @@ from factree.errors import FactreeError, ImpossibleEvidenceError, LimitError
 
 
 def report(
-    file: Annotated[Path, typer.Argument(help="A graph or discrete model, plain or compressed.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Write the HTML page here.")],
+    file: Annotated[Path, Argument(help="A graph or discrete model, plain or compressed.")],
+    output: Annotated[Path, Option("--output", "-o", help="Write the HTML page here.")],
     cloud: Annotated[
-        Path | None, typer.Option(help="Draw this PLY file's points under the solved map.")
+        Path | None, Option(help="Draw this PLY file's points under the solved map.")
     ] = None,
     robust: RobustFlag = False,
     initialize: Initialize = True,
@@ -38,9 +39,9 @@ def report(
     findings: Findings = None,
     evidence_file: EvidenceFile = None,
     loopy: Annotated[
-        bool, typer.Option("--loopy", help="Approximate the posteriors by belief propagation.")
+        bool, Option("--loopy", help="Approximate the posteriors by belief propagation.")
     ] = False,
-    damping: Annotated[float, typer.Option(help="For --loopy: the old message's share.")] = 0.0,
+    damping: Annotated[float, Option(help="For --loopy: the old message's share.")] = 0.0,
     normalize: Normalize = False,
 ) -> None:
     """Solve a file and write one page about it. The page is written even if the solve fails."""
@@ -50,7 +51,7 @@ def report(
     from factree.plot.style import require_matplotlib
 
     if output.suffix.lower() in PICTURE_SUFFIXES:
-        raise typer.BadParameter("A report is an HTML page. `factree solve --plot` draws pictures.")
+        raise click.BadParameter("A report is an HTML page. `factree solve --plot` draws pictures.")
     check_place(output)
     check_apart("--output", output, file, evidence_file, cloud)
     points = None
@@ -63,7 +64,7 @@ def report(
     evidence = None
     if format_of(file):
         if robust:
-            raise typer.BadParameter("--robust is not for discrete models.")
+            raise click.BadParameter("--robust is not for discrete models.")
         item = factree.discrete.read(file, normalize=normalize)
         evidence = evidence_of(item, file, findings or [], evidence_file)
         limit = {} if max_iterations is None else {"max_iterations": max_iterations}
@@ -79,7 +80,7 @@ def report(
             result = error
     else:
         if findings or evidence_file or loopy or normalize:
-            raise typer.BadParameter("Evidence, --loopy and --normalize are for discrete models.")
+            raise click.BadParameter("Evidence, --loopy and --normalize are for discrete models.")
         require_matplotlib()
         item = factree.read(
             file, dialect=dialect, skip_unknown=skip_unknown, repair_information=repair_information
@@ -101,4 +102,4 @@ def report(
         raise result
     if not getattr(result, "converged", True):
         print("error: It did not converge. The page shows where it stopped.", file=sys.stderr)
-        raise typer.Exit(NOT_CONVERGED)
+        raise click.exceptions.Exit(NOT_CONVERGED)

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+import click
 
 import factree
 from factree.choices import Device, LinearSolver, Method, OrderingMethod, Robust
+from factree.cli.declare import Argument, Option
 from factree.cli.options import (
     AsJson,
     Dialect,
@@ -23,75 +24,73 @@ def _integers(offsets: str | None) -> list[int] | None:
     try:
         return None if offsets is None else [int(word) for word in offsets.split(",")]
     except ValueError:
-        raise typer.BadParameter("--offsets takes integers between commas.") from None
+        raise click.BadParameter("--offsets takes integers between commas.") from None
 
 
 def solve(
     files: Annotated[
         list[Path],
-        typer.Argument(
+        Argument(
             help="A COLMAP folder, or a g2o, TORO, iSAM, .pyfg, Open3D, BAL or Bundler file. "
             "Several robots' files are solved as one graph."
         ),
     ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write the solved graph here.")
+        Path | None, Option("--output", "-o", help="Write the solved graph here.")
     ] = None,
     format: FormatOption = None,
     covariances: Annotated[
-        Path | None, typer.Option(help="Write each variable's covariance here, as CSV.")
+        Path | None, Option(help="Write each variable's covariance here, as CSV.")
     ] = None,
     frame: Annotated[
-        Literal["body", "world"], typer.Option(help="The axes of the covariances.")
+        Literal["body", "world"], Option(help="The axes of the covariances.")
     ] = "body",
     plot: Annotated[
         Path | None,
-        typer.Option(help="Draw the map before and after, and the fit, in this PNG, SVG or PDF."),
+        Option(help="Draw the map before and after, and the fit, in this PNG, SVG or PDF."),
     ] = None,
     as_json: AsJson = False,
     linear_solver: Annotated[
         LinearSolver,
-        typer.Option(help="How each step is found."),
+        Option(help="How each step is found."),
     ] = "auto",
-    ordering: Annotated[OrderingMethod, typer.Option(help="The order of elimination.")] = "auto",
+    ordering: Annotated[OrderingMethod, Option(help="The order of elimination.")] = "auto",
     method: Annotated[
         Method,
-        typer.Option(help="How a failed step is shortened."),
+        Option(help="How a failed step is shortened."),
     ] = "levenberg-marquardt",
     initialize: Initialize = True,
     max_iterations: MaxIterations = None,
     tolerance: Annotated[
         float | None,
-        typer.Option(help="Stop when a step promises less than this part of the cost."),
+        Option(help="Stop when a step promises less than this part of the cost."),
     ] = None,
     robust: RobustFlag = False,
     robust_method: Annotated[
-        Robust | None, typer.Option(help="Reject false factors by this method, not the best one.")
+        Robust | None, Option(help="Reject false factors by this method, not the best one.")
     ] = None,
     trust_odometry: Annotated[
-        bool, typer.Option(help="With --robust, never reject a step between successive poses.")
+        bool, Option(help="With --robust, never reject a step between successive poses.")
     ] = True,
     dialect: Dialect = None,
     skip_unknown: SkipUnknown = False,
     repair_information: RepairInformation = False,
     offsets: Annotated[
-        str | None, typer.Option(help="What to add to the ids of each file, as in 0,1000,0.")
+        str | None, Option(help="What to add to the ids of each file, as in 0,1000,0.")
     ] = None,
     same_frame: Annotated[
-        bool, typer.Option("--same-frame", help="Keep every file's anchor, not only the first.")
+        bool, Option("--same-frame", help="Keep every file's anchor, not only the first.")
     ] = False,
-    threads: Annotated[
-        int | None, typer.Option(min=1, help="Default: all cores, up to 16.")
-    ] = None,
-    device: Annotated[Device, typer.Option(help="Where to iterate. cuda needs CuPy.")] = "cpu",
+    threads: Annotated[int | None, Option(min=1, help="Default: all cores, up to 16.")] = None,
+    device: Annotated[Device, Option(help="Where to iterate. cuda needs CuPy.")] = "cpu",
     mpi: Annotated[
-        bool, typer.Option("--mpi", help="Split a bundle adjustment between the ranks of mpiexec.")
+        bool, Option("--mpi", help="Split a bundle adjustment between the ranks of mpiexec.")
     ] = False,
     checkpoint: Annotated[
-        Path | None, typer.Option(help="With --mpi, save progress here, and resume if it exists.")
+        Path | None, Option(help="With --mpi, save progress here, and resume if it exists.")
     ] = None,
     checkpoint_seconds: Annotated[
-        float, typer.Option(min=0, help="The least time between two checkpoints.")
+        float, Option(min=0, help="The least time between two checkpoints.")
     ] = 60.0,
 ) -> None:
     """Find the optimum of a graph file. Exits with 3, writing only --plot, if that fails."""
@@ -117,7 +116,7 @@ def solve(
         solve_on_ranks(files[0], output, format, as_json, refused, **options)
         return
     if checkpoint is not None:
-        raise typer.BadParameter("--checkpoint needs --mpi, which also runs without mpiexec.")
+        raise click.BadParameter("--checkpoint needs --mpi, which also runs without mpiexec.")
 
     from factree.cli import summary
     from factree.cli.outputs import Outputs

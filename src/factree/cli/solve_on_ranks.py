@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import typer
+import click
 
 import factree
 from factree.backends.mpi.ranks import Ranks
@@ -30,10 +30,10 @@ def _errors_on_first_rank() -> Iterator[Ranks]:
     try:
         with ranks.together():
             yield ranks
-    except (FactreeError, OSError, MemoryError, typer.BadParameter) as error:
+    except (FactreeError, OSError, MemoryError, click.BadParameter) as error:
         if ranks.rank == 0:
             raise
-        raise typer.Exit(getattr(error, "exit_code", 1)) from None
+        raise click.exceptions.Exit(getattr(error, "exit_code", 1)) from None
 
 
 def _totals(ranks: Ranks, graph: Graph, solution: Solution) -> summary.Totals:
@@ -59,7 +59,7 @@ def solve_on_ranks(
         is_first = ranks.rank == 0
         checkpoint = options["checkpoint"]
         if refused:
-            raise typer.BadParameter(
+            raise click.BadParameter(
                 f"{refused[0]} needs the whole graph, so it cannot go with --mpi."
             )
         if checkpoint:
@@ -81,4 +81,4 @@ def solve_on_ranks(
         describe = summary.as_json if as_json else summary.as_text
         summary.conclude(describe([file], graph, solution, output, totals), solution, output)
     elif not solution.converged:
-        raise typer.Exit(NOT_CONVERGED)
+        raise click.exceptions.Exit(NOT_CONVERGED)

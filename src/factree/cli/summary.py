@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import typer
+import click
 
 from factree.batch.solution import Solution
 from factree.cli.options import NOT_CONVERGED
@@ -85,7 +85,7 @@ def conclude(text: str, solution: Solution, output: Path | None) -> None:
     if not solution.converged:
         unwritten = f" {output} was not written." if output else ""
         print(f"error: The solve did not converge: {solution.reason}.{unwritten}", file=sys.stderr)
-        raise typer.Exit(NOT_CONVERGED)
+        raise click.exceptions.Exit(NOT_CONVERGED)
 
 
 def labelled(rows: Iterable[tuple[str, object]]) -> str:

@@ -301,7 +301,7 @@ class _SingleOperations:
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         """Of its matrices."""
-        return np.shape(self._group.identity().rows())
+        return tuple(np.shape(self._group.identity().rows()))
 
     @functools.cached_property
     def exp(self) -> Callable[..., Any]:

@@ -6,14 +6,15 @@ import itertools
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from factree import incremental
+from factree.autodiff.bulk import LEAST_BULK_COUNT
 from factree.batch.options import Options
 from factree.batch.solver import solve_batch
-from factree.core import charts, dense_factor
+from factree.core import dense_factor
+from factree.core.between_factors import between_factors_of
 from factree.core.graph import Graph, refuse_constraints, require_graph
 from factree.core.problem import Problem
 from factree.core.residual import Output
@@ -23,9 +24,12 @@ from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space, Vec
 from factree.incremental import symmetry
 from factree.incremental.smoother import Smoother
+from factree.initialize import chordal
 from factree.initialize.guesses import completed
+from factree.initialize.tree_integration import integration_kernel
 from factree.marginals.diagnosis import diagnose
 from factree.nonlinear.evaluator import step_kernel
+from factree.robust.clusters import rigid_motion_kernel
 from factree.runtime import ahead
 
 # The longest first. An update that cannot settle asks the batch solver, hence all the others.
@@ -36,6 +40,7 @@ _KERNELS = [
     *(f"linear.{name}.*" for name in ("inverse", "paths", "columns", "reflections")),
     "nonlinear.components.*",
     "nonlinear.state.*",
+    "robust.*",
     "imu.*",
 ]
 
@@ -59,6 +64,8 @@ def _load_factors(problem: Problem) -> None:
         for output in get_args(Output):
             if output != "hessian" or not batch.form.is_wide:
                 batch.kernel(output)
+        in_world_axes = tuple(family.in_world_axes for family, _ in batch.variables)
+        batch.form._replace(loss=None).kernel("jacobian", in_world_axes)  # for gating
     for incomplete in _without_one_value(problem):
         with _whatever_the_outcome():
             completed(incomplete)
@@ -86,21 +93,34 @@ def _load_marginal_priors(axes: list[tuple[Space, bool]]) -> None:
         if space.manifold and space.manifold.local is Manifold.local:
             continue
         for role in symmetry.roles_of(space):
-            symmetry.chart_kernel(space, role, shift)
+            if space.manifold or role != symmetry.STAYS:
+                symmetry.chart_kernel(space, role, shift)
         frames = [frame for frame in axes if _can_be_seen_from(space, frame[0])]
-        for frame in (None, *frames):
+        for frame in [None, *frames] if space.manifold else frames:
             dense_factor.coordinates_kernel(space, shift, frame)
     for output in ("cost", "weight", "residual", "jacobian"):
         dense_factor.dense_residual((), 0, False).compile(True, None, output, ())
 
 
-def _load_single_operations(group: type[LieGroup]) -> None:
-    value = group.exp(np.zeros(group.dim))
-    (value @ value.inverse()).log()
-    value @ np.zeros(group.point_size)
-    group.from_matrix(value.to_matrix())  # type: ignore[attr-defined]
+def _load_operations(group: Any) -> None:
+    """Single values and long arrays of them have their own code."""
+    for shape in ((), (LEAST_BULK_COUNT,)):
+        value = group.exp(np.zeros((*shape, group.dim)))
+        (value @ value.inverse()).log()
+        value @ np.zeros(group.point_size)
+        value.adjoint()
+        group.from_matrix(value.to_matrix())
     if hasattr(value, "rotation"):
-        _load_single_operations(type(value.rotation))
+        _load_operations(type(value.rotation))
+
+
+def _load_reviews(problem: Problem) -> None:
+    """A robust smoother reviews its verdicts by the batch method, which starts maps anew."""
+    for link in between_factors_of(problem):
+        chordal.load_kernels(link)
+        rigid_motion_kernel(link.space)
+        if link.space.manifold:
+            integration_kernel(link.space)
 
 
 def precompile(example: Graph) -> None:
@@ -113,16 +133,21 @@ def precompile(example: Graph) -> None:
     refuse_constraints(require_graph(example), "precompile")
     problem = completed(Problem.of(example))
     ahead.load_all(_KERNELS)
-    for module in pkgutil.iter_modules(incremental.__path__):
-        importlib.import_module(f"{incremental.__name__}.{module.name}")
+    for folder in ("incremental", "batch", "initialize", "marginals", "robust"):
+        package = importlib.import_module(f"factree.{folder}")
+        for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    for name in ("factree.nonlinear.null_space", "scipy.special"):
+        importlib.import_module(name)
 
     families = problem.families.values()
     _load_marginal_priors([(family.space, family.in_world_axes) for family in families])
     _load_factors(problem)
+    _load_reviews(problem)
     spaces = itertools.chain(*(batch.form.residual.spaces for batch in problem.batches))
     for manifold in {space.manifold for space in spaces}:
         if manifold and issubclass(manifold, LieGroup):
-            _load_single_operations(manifold)
+            _load_operations(manifold)
 
     smoother = Smoother()
     smoother.add(example)

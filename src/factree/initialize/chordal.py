@@ -161,6 +161,16 @@ def _angle_kernel(space: Space) -> Compiled:
     return compile_program(Program(3, [[dot(error, error)]], frozenset({0, 1})))
 
 
+def load_kernels(link: BetweenFactors) -> None:
+    """All that a chordal start over these factors could call."""
+    if link.space.manifold in TRANSLATION_SIZES:
+        form = link.batch.form
+        _angle_kernel(link.space)
+        for rotations in (True, False) if TRANSLATION_SIZES[link.space.manifold] else (True,):
+            _record_kernel(link.space, form.residual.size, form.diagonal_noise, rotations)
+            _update_kernel(link.space, rotations)
+
+
 class RotationError:
     """The angles between measured rotations and those that the array `values` gives."""
 

@@ -25,7 +25,7 @@ from factree.symbolic.forest import grow_forest
 
 
 @functools.cache
-def _integration_kernel(space: Space) -> Compiled:
+def integration_kernel(space: Space) -> Compiled:
     """Ports: the parent and child before, their steps, the parent after, the child after."""
     tape = Tape()
     dim = space.dim
@@ -55,7 +55,7 @@ def _integrate(solver: SparseSolver, step: Floats, chain: Chains, after: Floats)
     ports = [Port(before, parents), Port(before, children)]
     ports += Port(padded, unknowns[forest.parents]), Port(padded, unknowns[forest.variables])
     ports += Port(after, parents), Port(after, children)
-    Launch().add(_integration_kernel(chain.space), ports, len(children)).run()
+    Launch().add(integration_kernel(chain.space), ports, len(children)).run()
 
 
 class TreeIntegrationStart(Start):

@@ -28,7 +28,7 @@ _MOST_REACH = 10
 
 
 @functools.cache
-def _rigid_motion_kernel(space: Space) -> Compiled:
+def rigid_motion_kernel(space: Space) -> Compiled:
     """The step of a pose that moves rigidly with another, by that one's step."""
     tape = Tape()
     pose, other = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1))
@@ -122,7 +122,7 @@ class Clusters:
                 motions = np.empty((len(factors), dim * dim))
                 ports = Port(values, starts[later]), Port(values, starts[centres[target]])
                 Launch().add(
-                    _rigid_motion_kernel(space), [*ports, Port(motions)], len(factors)
+                    rigid_motion_kernel(space), [*ports, Port(motions)], len(factors)
                 ).run()
                 both = simulation.jacobians(link.batch_index, factors)
                 is_b = (later == link.b[factors])[:, np.newaxis, np.newaxis]
