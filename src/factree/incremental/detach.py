@@ -73,7 +73,10 @@ def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
     reaches_down = False
     for slot in range(len(own)):
         if kind == ADD:
-            tree.variables[own[slot]].observed = state.now
+            variable = tree.variables[own[slot]]
+            variable.observed = state.now
+            layout.remember(tree, work.journal, variable)
+            tree.numbers[variable.block + layout.DEGREE] += 1
         reaches_down |= _mark_variable(tree, work, own[slot], 0, 0)
     return reaches_down
 

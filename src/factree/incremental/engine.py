@@ -12,7 +12,7 @@ from factree.incremental import queries, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
 from factree.incremental.layout import FIXED
-from factree.incremental.marginalization import is_too_early, learn_gauge
+from factree.incremental.marginalization import is_too_early, learn_gauge, without_observers
 from factree.incremental.passes import Memory, Passes, events_for
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
@@ -145,6 +145,8 @@ class Engine:
                 learn_gauge(store, [*self.slot_of_serial.values(), *staging.added.values()])
             if expired and not self.departed and is_too_early(store, expired, staging.created):
                 expired = []
+            if expired and self.window and len(store.families) > 1:
+                expired = without_observers(store, expired, self.window.stamp_of)
             passes, relinearize, reorders = self._prepare(
                 staging, memory, bool(expired or requested)
             )

@@ -17,6 +17,7 @@ from factree.incremental.model_check import IMPROBABLE_COST, model_errors
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.native import call_on_row
 from factree.runtime.spans import spans, tail, wide, window
 
 _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly to move it alone
@@ -316,16 +317,42 @@ def _choose_start(tree: Tree, point: Any, observer: Any, start: int, scratch: _S
     if start == _NEARER:
         distance = _distance(scratch.observer, tail(tree.numbers, estimate))
         ratio = scratch.limits[1] / _FARTHEST / distance
+    carry_code = tree.families[observer.family].carry_code
+    if start == _CARRIED and carry_code:
+        before = tail(tree.numbers, observer.block)
+        after = tail(tree.numbers, place)
+        call_on_row(carry_code, before, after, tail(tree.numbers, point.block), scratch.spare)
     for k in range(point.dim):
         if tree.numbers[holds_at(point) + k] == layout.FIXED:
             continue
-        if start == _CARRIED:
-            scratch.current[k] += tree.numbers[place + k] - tree.numbers[observer.block + k]
+        if start == _CARRIED and carry_code:
+            scratch.current[k] = scratch.spare[k] - tree.numbers[point.block + k]
+        elif start == _CARRIED:
+            scratch.current[k] = tree.numbers[place + k] - tree.numbers[observer.block + k]
         else:
             ray = tree.numbers[estimate + k] - tree.numbers[place + k]
             scratch.current[k] = (
                 tree.numbers[place + k] - tree.numbers[point.block + k] + ratio * ray
             )
+
+
+@subroutine
+def _is_contradicted(tree: Tree, own: _Own) -> bool:
+    """Whether even the linear system, which lets the neighbours give way, leaves it a poor fit."""
+    squares = 0.0
+    for k in range(len(own.factors)):
+        factor = tree.factors[own.factors[k]]
+        entries = layout.jacobian_in(tree, tree.groups, factor)
+        for _ in range(layout.height_of(tree, factor)):
+            residual = 0.0
+            for slot in range(len(members(tree, factor))):
+                variable = tree.variables[members(tree, factor)[slot]]
+                step = tail(tree.numbers, layout.step_at(variable))
+                residual += small.inner(window(entries, 0, variable.dim), step)
+                entries = tail(entries, variable.dim)
+            squares += (residual + entries[0]) ** 2
+            entries = tail(entries, 1)
+    return squares / 2 > IMPROBABLE_COST
 
 
 @subroutine
@@ -338,7 +365,7 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
     observer = _observer_of(tree, factor, index)
     last = _IN_PLACE
     if observer != NONE:
-        last = _CARRIED if layout.is_waiting(tree, variable) else _MIRRORED
+        last = _MIRRORED if _is_contradicted(tree, own) else _NEARER
         small.assign(
             scratch.observer, tail(tree.numbers, layout.estimate_at(tree.variables[observer]))
         )
@@ -346,6 +373,12 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
         has_depth = layout.height_of(tree, factor) >= variable.dim
         scratch.limits[0] = 0.0 if has_depth else _NEAREST * guessed
         scratch.limits[1] = _FARTHEST * guessed
+    variable.refined = tree.state[0].now
+    if observer != NONE and layout.is_waiting(tree, variable):
+        _choose_start(tree, variable, tree.variables[observer], _CARRIED, scratch)
+        if _move_to(tree, work, own, scratch.current) == math.inf:
+            _move_to(tree, work, own, scratch.full)
+        return
     small.assign(scratch.best, scratch.full)
     least = _cost_at(tree, work, own, scratch, scratch.full) + tolerance
     for start in range(last + 1):
@@ -361,7 +394,6 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
         _move_to(tree, work, own, scratch.best)
         if least < IMPROBABLE_COST + len(own.factors):
             break
-    variable.refined = tree.state[0].now
 
 
 @kernel
@@ -437,9 +469,30 @@ def _jacobians_differ(tree: Tree, slot: int) -> bool:
 
 
 @kernel
-def rate_leaving_factors(
-    tree: Tree, work: Work, leaving: Indices, rated: Annotated[NDArray[Any], RATED]
-) -> int:
+def count_staying_points(
+    tree: Tree, work: Work, index: int, family: int, leaving: Indices
+) -> tuple[int, int]:
+    """Those of a family that share a factor with a variable, and how many are in leaves."""
+    tree, work, leaving = spans((tree, work, leaving))
+    state = tree.state[0]
+    state.marks += 1
+    for k in range(len(leaving)):
+        tree.variables[leaving[k]].mark = state.marks
+    count = in_leaves = 0
+    factors = _find_own(tree, work, index).factors
+    for k in range(len(factors)):
+        own = members(tree, tree.factors[factors[k]])
+        for slot in range(len(own)):
+            point = tree.variables[own[slot]]
+            if point.family == family and point.mark != state.marks:
+                point.mark = state.marks
+                count += 1
+                in_leaves += tree.cliques[point.clique].child_count == 0
+    return count, in_leaves
+
+
+@kernel
+def rate_leaving_factors(tree: Tree, work: Work, leaving: Indices, rated: Any) -> int:
     """List the factors of the leaving variables that view a landmark which stays, but not all of
     it, with the error that linearising each for good would risk. Returns their count."""
     tree, work, leaving, rated = spans((tree, work, leaving, rated))

@@ -43,7 +43,7 @@ CLIQUE = _record(
 # A generated kernel, its table of arguments, and the rows that wait for it.
 _CALL = "code table rows count"
 FAMILY = _record(
-    int64=f"{_CALL} chart_code role translation_size is_vector is_group is_in_world_axes"
+    int64=f"{_CALL} chart_code carry_code role translation_size is_vector is_group is_in_world_axes"
 )
 GROUP = _record(int64=f"{_CALL} members records costs")
 STATE = _record(
@@ -59,7 +59,8 @@ STATE = _record(
 OK, NOT_FINITE, STEP_NOT_FINITE, MALFORMED = range(4)
 NEEDS_CLIQUES, NEEDS_INTS, NEEDS_REALS, NEEDS_POOL, NEEDS_WORK, NEEDS_DENSE = range(4, 10)
 
-# The two flags that come before a variable's `block` in `numbers`.
+# What comes before a variable's `block` in `numbers`: the count of factors it has had, and flags.
+HEADER = DEGREE = -3
 IS_WAITING = -2
 IS_DUE = -1
 # What holds a component: the user, or the lack of a measurement.
@@ -191,7 +192,7 @@ def remember_block(tree: Tree, journal: Floats, variable: Any, shape: Any) -> No
     state = tree.state[0]
     if variable.journaled < state.first_pass:
         variable.journaled = state.now
-        start = shape.block + IS_WAITING
+        start = shape.block + HEADER
         count = guess_at(shape) - start
         entry = window(journal, state.journal, count + 2)
         numbers = window(tree.numbers, start, count)
@@ -238,8 +239,8 @@ def list_size(clique: Any) -> int:
 
 @inline
 def is_prior(clique: Any) -> bool:
-    """What marginalisation leaves is a clique with no frontal variables: just an update."""
-    return bool(clique.frontal_count == 0)
+    """What marginalisation leaves is a clique with nothing of its own: just an update."""
+    return bool(clique.frontal_count + clique.factor_count == 0)
 
 
 @inline

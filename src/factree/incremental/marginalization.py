@@ -1,14 +1,16 @@
 """Chooses which variables may leave now, and finds the gauge that their priors must respect."""
 
 import functools
-from collections.abc import Container
+import math
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 import numpy as np
 
 from factree.geometry.spatial import SE3
 from factree.incremental import snapshot, uncertainty
-from factree.incremental.landmarks import RATED, rate_leaving_factors
+from factree.incremental.landmarks import RATED, count_staying_points, rate_leaving_factors
+from factree.incremental.points import LEAST_RATIO
 from factree.incremental.store import Store
 from factree.incremental.symmetry import Gauge
 from factree.runtime.arrays import NONE
@@ -24,6 +26,8 @@ _MOST_HEADING = 0.3
 _MOST_OVERDUE_AT_START = 600
 _MOST_OVERDUE_VARIABLES = 100
 _MOST_OVERDUE_FACTORS = 500
+_MOST_POINTS_IN_PRIOR = 40
+_LEAST_POINTS_PER_OVERDUE = 4  # with fewer, the overdue variables cost more than the prior would
 
 
 class Departure(NamedTuple):
@@ -69,6 +73,34 @@ def is_too_early(store: Store, expired: list[int], created: Container[int]) -> b
             heading = gauge.axes[0] @ turns @ gauge.axes[0]
             return bool(turns.trace() - heading > _MOST_TILT**2 or heading > _MOST_HEADING**2)
     return False
+
+
+def without_observers(
+    store: Store, expired: list[int], stamp_of: Callable[[int], float]
+) -> list[int]:
+    """Leave out the variables whose prior would join many points that will themselves leave later.
+
+    Such a pose outstays the lag until its tracks have ended. That loses nothing, and lets the
+    points be eliminated first.
+    """
+    *others, points = sorted(store.families.values(), key=lambda family: len(family.slots))
+    least = max(LEAST_RATIO * len(others[-1].slots), _MOST_POINTS_IN_PRIOR) if others else math.inf
+    if len(points.slots) <= least or stamp_of(next(iter(points.slots.values()))) == math.inf:
+        return expired
+    listed = np.array(expired, np.int32)
+    variables = store.variables[listed]
+    count = functools.partial(count_staying_points, *store.views())
+    overdue: set[int] = set()
+    for family in others:
+        own = listed[(variables["family"] == family.number) & (variables["clique"] != NONE)]
+        for place, slot in enumerate(own.tolist()):
+            staying, in_leaves = count(slot, points.number, listed)
+            if staying > _MOST_POINTS_IN_PRIOR and in_leaves:
+                most = max(staying, count(own.item(-1), points.number, listed)[0])
+                if (len(own) - place) * _LEAST_POINTS_PER_OVERDUE <= most:
+                    overdue.update(own[place:].tolist())
+                break
+    return [slot for slot in expired if slot not in overdue]
 
 
 def plan_departure(store: Store, expired: list[int], requested: list[int]) -> Departure:

@@ -189,8 +189,8 @@ def _needs_refinement(tree: Tree, factor: Any, cost: float, is_misfit: bool) -> 
     for slot in range(len(members(tree, factor)) if is_improbable or is_misfit else 0):
         variable = tree.variables[members(tree, factor)[slot]]
         is_landmark = tree.families[variable.family].is_vector != 0
-        is_landmark &= variable.refined != state.now and not layout.is_waiting(tree, variable)
-        found |= is_landmark and (is_misfit or variable.observed >= state.first_pass)
+        has_news = variable.observed >= state.first_pass and not layout.is_waiting(tree, variable)
+        found |= is_landmark and variable.refined != state.now and (is_misfit or has_news)
     return found
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from factree.incremental import layout
+from factree.incremental import layout, points
 from factree.incremental.layout import Tree, Work, members, separator
 from factree.linear.merging import merge_in_place
 from factree.runtime.arrays import NONE, Indices
@@ -13,7 +13,7 @@ from factree.symbolic.graph import Lists, counts_to_ends, prepend
 from factree.symbolic.quotient import Quotient
 from factree.symbolic.tree import CliqueTree, EliminationTree, Scratch, form_cliques, grow_tree
 
-_LEAVING, _OTHER, _OBSERVED, _CREATED = range(4)
+_LEAVING_POINT, _LEAVING, _POINT, _OTHER, _OBSERVED, _CREATED = range(6)
 _HASH_BUCKETS = 1 << 10
 
 # Merged cliques are quicker to eliminate but are detached whole, so small and thin tops stay exact.
@@ -89,8 +89,10 @@ def _quotient_graph(elements: Lists, count: int, pool: _Pool) -> Lists:
 
 
 @subroutine
-def _order(tree: Tree, work: Work, elements: Lists, pool: _Pool, order: Indices) -> int:
-    """Those that leave come first and the newest last. Returns how many leave."""
+def _order(
+    tree: Tree, work: Work, elements: Lists, leaders: Indices, pool: _Pool, order: Indices
+) -> int:
+    """Those that leave come first, then points, and the newest last. Returns how many leave."""
     state = tree.state[0]
     count = len(order)
     total = leaving = 0
@@ -101,8 +103,11 @@ def _order(tree: Tree, work: Work, elements: Lists, pool: _Pool, order: Indices)
         weights[k] = variable.dim
         total += variable.dim
         leaving += variable.left == state.now
+        is_point = len(leaders) > 0 and leaders[k] != NONE
         if variable.left == state.now:
-            groups[k] = _LEAVING
+            groups[k] = _LEAVING_POINT if is_point else _LEAVING
+        elif is_point:
+            groups[k] = _POINT
         elif variable.created == state.now:
             groups[k] = _CREATED
         elif variable.observed >= state.first_pass:
@@ -124,13 +129,34 @@ def _order(tree: Tree, work: Work, elements: Lists, pool: _Pool, order: Indices)
 
 
 @inline
-def _stars(elements: Lists, order: Indices, position: Indices, pool: _Pool) -> Lists:
+def _find_points(tree: Tree, work: Work, elements: Lists, pool: _Pool) -> points.Points:
+    """With empty arrays if no family outnumbers the others."""
+    family = NONE
+    if tree.state[0].locals > points.LEAST_POINTS:
+        family = points.outnumbering_family(tree, work, _take(pool, len(tree.families), 0))
+    count = 0 if family == NONE else tree.state[0].locals
+    found = points.Points(
+        _take(pool, count, NONE),
+        _take(pool, count, NONE),
+        _take(pool, count, 0),
+        _take(pool, count, 0),
+        _take(pool, 2 * count, NONE),
+    )
+    if count:
+        points.find_points(tree, work, elements, family, found)
+    return found
+
+
+@inline
+def _stars(elements: Lists, order: Indices, ties: Indices, position: Indices, pool: _Pool) -> Lists:
     """Each variable's earlier neighbours. An edge from an element's first variable to each other
     one fills in as the whole element does."""
     start, items = elements
-    graph = Lists(_take(pool, len(order) + 1, 0), _take(pool, len(items), 0))
+    graph = Lists(_take(pool, len(order) + 1, 0), _take(pool, len(items) + len(ties), 0))
     for k in range(len(order)):
         position[order[k]] = k
+    for k in range(len(ties)):
+        graph.start[order[k]] += ties[k] != points.APART
     for at in range(start[len(start) - 1]):
         graph.start[items[at]] += 1
     counts_to_ends(graph.start)
@@ -140,6 +166,9 @@ def _stars(elements: Lists, order: Indices, position: Indices, pool: _Pool) -> L
             first = min(first, position[items[at]])
         for at in range(start[element], start[element + 1]):
             prepend(graph, items[at], order[first])
+    for k in range(len(ties)):
+        if ties[k] != points.APART:
+            prepend(graph, order[k], order[k - 1])
     return graph
 
 
@@ -156,7 +185,8 @@ def find_cliques(tree: Tree, work: Work) -> CliqueTree:
         size += len(_variables_of(tree, work, element))
     for k in range(count):
         unknowns += tree.variables[work.locals[k]].dim
-    state.needed = 8 * size + 34 * count + 5 * element_count + unknowns + 2 * _HASH_BUCKETS
+    state.needed = 9 * size + 43 * count + 6 * element_count + unknowns + 2 * _HASH_BUCKETS
+    state.needed += len(tree.families)
     empty = _take(pool, 0, 0)
     cliques = CliqueTree(
         empty, empty, empty, empty, empty, empty, Lists(empty, empty), Lists(empty, empty)
@@ -168,8 +198,16 @@ def find_cliques(tree: Tree, work: Work) -> CliqueTree:
     order = _take(pool, count, 0)
     position = _take(pool, count, 0)
     sizes = _take(pool, count, 0)
-    leaving = _order(tree, work, elements, pool, order)
-    graph = _stars(elements, order, position, pool)
+    found = _find_points(tree, work, elements, pool)
+    ties = _take(pool, len(found.leader), points.APART)
+    if len(ties):
+        fewer = Lists(_take(pool, len(elements.start), 0), _take(pool, size, 0))
+        points.without_followers(elements, found, fewer)
+        leaving = _order(tree, work, fewer, found.leader, pool, position)
+        points.gather_alike(tree, work, found, position, order, ties)
+    else:
+        leaving = _order(tree, work, elements, found.leader, pool, order)
+    graph = _stars(elements, order, ties, position, pool)
     shape = EliminationTree(
         order,
         position,
@@ -184,6 +222,9 @@ def find_cliques(tree: Tree, work: Work) -> CliqueTree:
     grow_tree(graph, shape, _take(pool, count, 0), 0, count * count)
     if count >= _MERGE_FROM_VARIABLES:
         merge_in_place(shape, _MERGE_FROM_ROWS, False, _take(pool, count, 0), _take(pool, count, 0))
+    for k in range(1, len(ties)):
+        if found.leader[order[k - 1]] != NONE:
+            shape.joins_parent[k - 1] = ties[k] == points.JOINS
     clique_count = separator_total = 0
     for k in range(count):
         shape.joins_parent[k] &= k >= leaving or shape.parent[k] < leaving

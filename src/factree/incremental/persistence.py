@@ -16,7 +16,7 @@ from factree.core.rebuild import factors_from
 from factree.errors import FormatError
 from factree.incremental import queries, snapshot, symmetry
 from factree.incremental.engine import Engine
-from factree.incremental.layout import FIXED, IS_DUE, IS_WAITING, MALFORMED, OK, UNMEASURED
+from factree.incremental.layout import DEGREE, FIXED, IS_DUE, IS_WAITING, MALFORMED, OK, UNMEASURED
 from factree.incremental.passes import Memory
 from factree.incremental.planting import plant
 from factree.incremental.settings import Settings
@@ -44,7 +44,7 @@ def _places(store: Store, slots: Indices) -> dict[str, NDArray[Any]]:
         "estimates": ("estimate", own["size"]),
         "guesses": ("guess", own["size"]),
     }
-    places = {"is_waiting": own["block"] + IS_WAITING}
+    places = {"is_waiting": own["block"] + IS_WAITING, "degrees": own["block"] + DEGREE}
     for name, (field, lengths) in parts.items():
         offsets = np.array([getattr(family, field) for family in families], np.int32)
         places[name] = spans_of(own["block"] + offsets[own["family"]], lengths)
@@ -59,7 +59,7 @@ def _tree_arrays(store: Store, cliques: Indices, places: list[Indices]) -> Array
         for parts in lists
         for place, part in zip((places[0], *places), parts, strict=True)
     ]
-    priors = cliques[store.cliques["frontal_count"][cliques] == 0]
+    priors = snapshot.priors_among(store, cliques)
     numbers = [queries.read_prior(store.views()[0], index).values() for index in priors.tolist()]
     return {
         "clique_sizes": np.array([list(map(len, parts)) for parts in lists], np.int32).reshape(
@@ -169,7 +169,7 @@ def _plant_tree(engine: Engine, arrays: Arrays, variables: Indices, factors: Ind
     lists[kinds == 1] = factors[lists[kinds == 1]]
     priors = np.ascontiguousarray(arrays["priors"], np.float64)
     has_sources = "prior_source_forms" in arrays
-    traits = np.zeros((np.count_nonzero(sizes[:, 0] == 0), 2), np.int64)
+    traits = np.zeros((np.count_nonzero(sizes[:, 0] + sizes[:, 2] == 0), 2), np.int64)
     if has_sources:
         traits[:, 0] = arrays["prior_redundancies"]
         traits[:, 1] = arrays["prior_source_forms"] != 0
@@ -245,6 +245,7 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     if numbers["gauge"]:
         _restore_gauge(store, numbers["gauge"])
     places = _places(store, variables)
+    arrays = {"degrees": np.zeros(len(variables))} | arrays  # which older files lack
     for name in ("steps", "is_waiting") if is_version_1 else places:
         _require(arrays[name].shape == places[name].shape)
         _require(

@@ -22,7 +22,7 @@ def _is_sound(tree: Tree, index: int) -> bool:
     state = tree.state[0]
     state.marks += 1
     clique = tree.cliques[index]
-    sound = not layout.is_prior(clique) or clique.factor_count + clique.child_count == 0
+    sound = not layout.is_prior(clique) or clique.child_count == 0
     own = window(tree.ints, clique.lists, clique.frontal_count + clique.separator_count)
     for k in range(len(own)):
         variable = tree.variables[own[k]]

@@ -48,6 +48,11 @@ def walk(store: Store, slots: list[int]) -> Indices:
     return listed
 
 
+def priors_among(store: Store, cliques: Indices) -> Indices:
+    own = store.cliques[cliques]
+    return cliques.compress(own["frontal_count"] + own["factor_count"] == 0)
+
+
 def lists_of(store: Store, index: int) -> list[Indices]:
     """A clique's frontal variables, separator, factors and children."""
     clique = store.cliques[index]
@@ -182,7 +187,7 @@ def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices,
     factors = [slot for index in cliques.tolist() for slot in lists_of(store, index)[2].tolist()]
     factors.sort(key=store.factors["serial"].item)
     graph, slots, _ = points_graph(store, variables, factors)
-    return graph, slots, cliques[store.cliques["frontal_count"][cliques] == 0]
+    return graph, slots, priors_among(store, cliques)
 
 
 def graph_at_estimates(store: Store) -> Graph:
@@ -206,7 +211,7 @@ def cost(store: Store) -> float:
     cliques = store.cliques[indices]
     starts = cliques["lists"] + cliques["frontal_count"] + cliques["separator_count"]
     factors = store.factors[store.ints[spans_of(starts, cliques["factor_count"])]]
-    terms = [queries.prior_costs(*store.views(), indices[cliques["frontal_count"] == 0])]
+    terms = [queries.prior_costs(*store.views(), priors_among(store, indices))]
     for group in store.groups.values():
         rows = np.ascontiguousarray(factors["row"][factors["group"] == group.number])
         costs = np.empty((len(group.data), 1))

@@ -16,9 +16,10 @@ import numpy as np
 from factree.autodiff.expr import Tape
 from factree.autodiff.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.autodiff.program import Program
+from factree.autodiff.scalars import stack
 from factree.core.columns import Columns
 from factree.core.factor import Factors
-from factree.core.residual import Form, trace_step
+from factree.core.residual import Form, flatten, trace_step
 from factree.core.table import grown
 from factree.core.variables import Variables
 from factree.errors import LimitError, VariableTypeError
@@ -62,6 +63,16 @@ def _estimate_kernel(space: Space, shift: bool) -> Compiled:
     return compile_program(Program(2, [moved]))
 
 
+@functools.cache
+def _carry_kernel(space: Space) -> Compiled:
+    """From a pose before and after a step, and a point: the point, had it moved with the pose."""
+    tape = Tape()
+    before, after = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1))
+    point = stack(tape.inputs(2, symmetry.translation_size(space)))
+    carried = flatten(after @ (before.inverse() @ point), "point")
+    return compile_program(Program(3, [carried], sequential=True))
+
+
 def _aligned(size: int) -> Floats:
     host.require_memory(8 * size, "The smoother")
     memory = np.empty(size + 8)
@@ -92,9 +103,9 @@ class LiveFamily:
         self.previous = offset(layout.previous_at)
         self.block_end = self.previous + space.dim
         self.block = _packing(
-            f"16x{space.size}d{8 * (self.estimate - self.step)}x{2 * space.size}d"
+            f"{-8 * layout.HEADER}x{space.size}d{8 * (self.estimate - self.step)}x{2 * space.size}d"
         )
-        """Packs a new block from its flags on: a value as the point, the estimate and the guess."""
+        """Packs a new block from its header on: a value as the point, the estimate and the guess."""
 
     @property
     def has_local(self) -> bool:
@@ -238,7 +249,7 @@ class Store:
             slot = family.free.pop()
         else:
             slot = len(self.blocks)
-            block = self._numbers_end - layout.IS_WAITING
+            block = self._numbers_end - layout.HEADER
             if block + family.block_end > _MOST_INDEX // 2:
                 raise LimitError("The smoother has too many variables. Give it a lag.")
             if slot == len(self.variables):
@@ -254,7 +265,7 @@ class Store:
             described[slot] = block, family.number, family.space.size, family.space.dim, NONE
             self._numbers_end = block + family.block_end
             self.blocks.append(block)
-        start = 8 * (self.blocks[slot] + layout.IS_WAITING)
+        start = 8 * (self.blocks[slot] + layout.HEADER)
         family.block.pack_into(self.numbers, start, *value, *value, *value)
         _LABELS.pack_into(self.labels, 16 * slot, family.number, label)
         return slot
@@ -371,6 +382,10 @@ class Store:
         self._owners.append((table, ports, rows))
         return code.address, table.ctypes.data, rows.ctypes.data, 0
 
+    def _has_points(self, size: int) -> bool:
+        spaces = (family.space for family in self.families.values())
+        return any(space.manifold is None and space.size == size for space in spaces)
+
     def _describe_family(self, family: LiveFamily) -> tuple[int, ...]:
         space = family.space
         role = self.gauge.roles.get(family.family.name, symmetry.STAYS) if self.gauge else 0
@@ -384,6 +399,7 @@ class Store:
         return (
             *call,
             chart_code,
+            _carry_kernel(space).address if is_group and self._has_points(lengths) else 0,
             role,
             lengths,
             space.manifold is None,

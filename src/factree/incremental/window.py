@@ -1,6 +1,7 @@
 """Which variables have fallen out of a fixed lag, and which have left."""
 
 import bisect
+import heapq
 import math
 from collections.abc import Iterable
 
@@ -13,52 +14,64 @@ class Window:
     def __init__(self, lag: float) -> None:
         self.lag = lag
         self.newest = -math.inf
-        # A stamp, a number in order of creation and a slot, sorted. Void if not in `_current`.
-        self._queue: list[tuple[float, int, int]] = []
-        self._current: dict[int, tuple[float, int, int]] = {}
+        self._stamps: dict[int, float] = {}  # by slot
+        self._births: dict[int, int] = {}  # numbers in order of creation
         self._count = 0
+        # A heap of a stamp, a birth and a slot. A later stamp is found when the entry comes up.
+        self._queue: list[tuple[float, int, int]] = []
+        self._overdue: set[int] = set()  # taken from the queue
 
     def stamp_of(self, slot: int) -> float:
-        return self._current[slot][0]
+        """A variable that is not yet stamped counts as the newest."""
+        return self._stamps.get(slot, self.newest)
 
     def expired(self, changed: dict[int, float]) -> list[int]:
-        """The slots that would leave with these new stamps, oldest first. It changes nothing."""
+        """The slots that would leave with these new stamps, oldest first."""
         newest = self.newest
-        slots = []
         for stamp in changed.values():
             if newest < stamp < math.inf:
                 newest = stamp
         limit = newest - self.lag - 4 * math.ulp(newest)  # 3 * 0.1 is more than 0.3
-        for entry in self._queue:
-            if not entry[0] < limit:
-                break
-            if (slot := entry[2]) not in changed and self._current.get(slot) is entry:
+        queue = self._queue
+        stamps = self._stamps
+        while queue and queue[0][0] < limit:
+            _, birth, slot = queue[0]
+            if self._births.get(slot) == birth:
+                if stamps[slot] < limit:
+                    self._overdue.add(slot)
+                elif stamps[slot] < math.inf:
+                    heapq.heapreplace(queue, (stamps[slot], birth, slot))
+                    continue
+            heapq.heappop(queue)
+        slots = []
+        for slot in self._overdue:
+            if slot not in changed and stamps[slot] < limit:
                 slots.append(slot)
-        for slot in changed:
-            if changed[slot] < limit:
+        if len(slots) > 1:
+            slots.sort(key=self._births.__getitem__)
+            slots.sort(key=stamps.__getitem__)
+        for slot, stamp in changed.items():
+            if stamp < limit:
                 slots.append(slot)
         return slots
 
     def advance(self, changed: dict[int, float], gone: list[int]) -> None:
-        queue = self._queue
-        current = self._current
-        void = 0
+        stamps = self._stamps
+        overdue = self._overdue
         for slot, stamp in changed.items():
-            self._count += 1
-            birth = current[slot][1] if slot in current else self._count
-            current[slot] = entry = stamp, birth, slot
+            if slot not in stamps:
+                self._births[slot] = self._count = self._count + 1
+            if stamp < stamps.get(slot, math.inf) or slot in overdue:
+                if stamp < math.inf:
+                    heapq.heappush(self._queue, (stamp, self._births[slot], slot))
+                overdue.discard(slot)
+            stamps[slot] = stamp
             if self.newest < stamp < math.inf:
                 self.newest = stamp
-                queue.append(entry)
-            elif stamp < math.inf:
-                bisect.insort(queue, entry)
         for slot in gone:
-            current.pop(slot, None)
-        for entry in queue:
-            if current.get(entry[2]) is entry:
-                break
-            void += 1
-        del queue[:void]
+            overdue.discard(slot)
+            self._births.pop(slot, None)
+            stamps.pop(slot, None)
 
 
 class IdRuns:
