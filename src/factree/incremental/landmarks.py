@@ -303,9 +303,10 @@ def _descend(tree: Tree, work: Work, own: _Own, scratch: _Scratch, tolerance: fl
     return _cost_at(tree, work, own, scratch, scratch.current)
 
 
-# Where it was before its step; moved as its observer was; on the same ray at the distance of its
-# guess, which brings it back from infinity; and on its observer's other side.
-_IN_PLACE, _CARRIED, _NEARER, _MIRRORED = range(4)
+# Moved as its observer was; where it was before its step; on the same ray at the distance of its
+# guess, which brings it back from infinity; and on its observer's other side. A later start must
+# fit clearly better, since two ranges fit on either side of the track.
+_CARRIED, _IN_PLACE, _NEARER, _MIRRORED = range(4)
 
 
 @inline
@@ -363,8 +364,9 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
     own = _find_own(tree, work, index)
     scratch = _prepare(tree, work, own)
     observer = _observer_of(tree, factor, index)
-    last = _IN_PLACE
+    first = last = _IN_PLACE
     if observer != NONE:
+        first = _CARRIED
         last = _MIRRORED if _is_contradicted(tree, own) else _NEARER
         small.assign(
             scratch.observer, tail(tree.numbers, layout.estimate_at(tree.variables[observer]))
@@ -381,12 +383,12 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
         return
     small.assign(scratch.best, scratch.full)
     least = _cost_at(tree, work, own, scratch, scratch.full) + tolerance
-    for start in range(last + 1):
+    for start in range(first, last + 1):
         small.assign(scratch.current, tail(tree.numbers, layout.previous_at(variable)))
         if start != _IN_PLACE:
             _choose_start(tree, variable, tree.variables[observer], start, scratch)
         cost = _descend(tree, work, own, scratch, tolerance)
-        if cost < least - (0.0 if start == _IN_PLACE else IMPROBABLE_COST / 2):
+        if cost < least - (0.0 if start == first else IMPROBABLE_COST / 2):
             least = cost
             small.assign(scratch.best, scratch.current)
         elif least == math.inf:

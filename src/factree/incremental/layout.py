@@ -51,7 +51,7 @@ STATE = _record(
     "free_clique clique_end int_end real_end "
     "fill held_pivots imprecise_cliques saved_fill saved_held_pivots saved_imprecise_cliques "
     "due saved_due journal retired fresh released touched linearized rank_tested "
-    "top orphans locals gathered visited visited_variables checked "
+    "top orphans locals gathered visited visited_variables checked outdated "
     "relinearized is_imprecise is_unsettled misfits wild_misfits",
     float64="least_pivot noise_scale checked_cost due_error",
 )
@@ -70,6 +70,7 @@ UNMEASURED = -1.0
 ZERO = 0
 ONE = 1
 LEAST_CAPACITY = 64  # of any list of rows
+_USUAL_DEGREE = 16
 
 
 class Tree(NamedTuple):
@@ -206,6 +207,13 @@ def remember_block(tree: Tree, journal: Floats, variable: Any, shape: Any) -> No
 @inline
 def is_waiting(tree: Tree, variable: Any) -> bool:
     return bool(tree.numbers[variable.block + IS_WAITING] != 0)
+
+
+@inline
+def sharing(tree: Tree, variable: Any) -> float:
+    """How many times more factors it has had than an ordinary variable; at least 1."""
+    degree: float = tree.numbers[variable.block + DEGREE]
+    return max(degree / _USUAL_DEGREE, 1.0)
 
 
 @inline

@@ -19,6 +19,7 @@ _ERRORS_TOGETHER = 2.5  # times what one factor may be off by
 _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
+_MOST_SHARE_OF_MOTION = 0.9
 
 # What a check marks as due.
 NOTHING, ALL_BUT_WILD, ALL = range(3)
@@ -118,14 +119,16 @@ def _motion_in(tree: Tree, factor: Any, slot: int, by_rounding: int) -> float:
 
 @subroutine
 def _mark_movers(tree: Tree, work: Work, factor: Any) -> None:
-    """Not all its variables: a shared calibration would take the whole graph with it."""
+    """Not all its variables. One that many factors share takes them all with it, so it needs a
+    larger share of the motion to be blamed."""
     own = members(tree, factor)
     largest = 0.0
     for slot in range(len(own)):
         largest = max(largest, _motion_in(tree, factor, slot, 0))
     for slot in range(len(own)):
-        moves = _motion_in(tree, factor, slot, 0) > _SHARE_OF_MOTION * largest
-        if moves or layout.is_waiting(tree, tree.variables[own[slot]]):
+        variable = tree.variables[own[slot]]
+        share = min(_SHARE_OF_MOTION * layout.sharing(tree, variable) ** 2, _MOST_SHARE_OF_MOTION)
+        if _motion_in(tree, factor, slot, 0) > share * largest or layout.is_waiting(tree, variable):
             mark_due(tree, work, own[slot])
 
 
@@ -195,7 +198,8 @@ def _needs_refinement(tree: Tree, factor: Any, cost: float, is_misfit: bool) -> 
 
 
 @inline
-def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, marks: int) -> None:
+def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, marks: int) -> bool:
+    """Returns whether its model is out of date."""
     state = tree.state[0]
     factor = tree.factors[index]
     cost = layout.cost_in(tree.trial_groups, factor)
@@ -220,22 +224,28 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
         state.wild_misfits += 1
         state.misfits += 1
     if error <= tolerances.error**2 and change <= tolerances.change**2:
-        return
+        return False
     if is_wild:
         work.gathered[state.wild_misfits] = index
         state.wild_misfits += 1
     state.misfits += error > tolerances.misfit_error**2 or is_misfit
-    if error > tolerances.error**2 and error != math.inf:
+    if error != math.inf and _has_member(tree, factor, True):
+        # The landmark has left the linear model on purpose, so only a rise in cost counts.
+        rise = cost - layout.cost_in(tree.groups, factor) - IMPROBABLE_COST
+        state.due_error += 2 * max(rise, 0.0) / state.noise_scale**2
+    elif error > tolerances.error**2 and error != math.inf:
         state.due_error += error
     if marks > is_wild and change != math.inf and tolerances.component < 0:
         _mark_movers(tree, work, factor)
+    return True
 
 
 @subroutine
 def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> None:
-    """Move the estimates by the applied steps. Afterwards `gathered` lists the wild misfits."""
+    """Move the estimates by the applied steps. Afterwards `gathered` lists the wild misfits, and
+    `checked` starts with the factors that are out of date."""
     state = tree.state[0]
-    state.misfits = state.wild_misfits = state.is_unsettled = 0
+    state.misfits = state.wild_misfits = state.is_unsettled = state.outdated = 0
     state.checked_cost = state.due_error = 0.0
     layout.update_estimates(tree, window(work.visited_variables, 0, state.visited_variables))
     layout.linearize(tree, tree.trial_groups, window(work.checked, 0, state.checked))
@@ -245,6 +255,10 @@ def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> N
         variable = tree.variables[work.visited_variables[k]]
         layout.copy(tree.numbers, applied_at(variable), layout.verified_at(variable), variable.dim)
     for k in range(state.checked):
-        _check_factor(tree, work, work.checked[k], tolerances, marks)
+        index = work.checked[k]
+        if _check_factor(tree, work, index, tolerances, marks):
+            work.checked[k] = work.checked[state.outdated]
+            work.checked[state.outdated] = index
+            state.outdated += 1
     # Errors of one sign along a chain add up, and their norm bounds the estimate's.
     state.misfits += state.due_error > (_ERRORS_TOGETHER * tolerances.misfit_error) ** 2

@@ -22,7 +22,7 @@ from factree.incremental.marginalization import Departure, plan_departure
 from factree.incremental.model_check import Tolerances
 from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging
-from factree.incremental.step_control import StepControl
+from factree.incremental.step_control import StepControl, is_step_sound
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass, undo
 from factree.nonlinear.evaluator import Evaluator
@@ -33,8 +33,6 @@ _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes
 _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
-# Model errors of this norm, in standard deviations, call for another pass but spoil no step.
-_MILD_ERROR = 5.0
 _GROSS_COST = 50.0  # for each factor: ten standard deviations
 # The floor under QR's pivots, while there are free directions, is searched for in these steps.
 _HIGHEST_LEAST_PIVOT = 1e-10
@@ -209,10 +207,10 @@ class Passes:
             raise self._cure_overflow(counters[AT.culprit])
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
-        is_mild = store.measures[AT.due_error] < _MILD_ERROR**2 and not counters[AT.wild_misfits]
-        is_first = self._count == 1 and can_repeat
-        if is_mild and is_first and self._tolerances.component < 0 and not self._is_monotone:
-            return True
+        is_early = self._count <= _SELECTIVE_PASSES and can_repeat and self._control is None
+        is_free = self._tolerances.component < 0 and not self._is_monotone
+        if is_early and is_free and is_step_sound(store, self._tolerances):
+            return bool(counters[AT.misfits])
         if self._control is None:
             self._control = StepControl(store, self._tolerances, is_monotone=self._is_monotone)
         return self._control.settle(can_repeat=can_repeat)

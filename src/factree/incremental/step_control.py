@@ -18,6 +18,8 @@ _REFINED = 0.01  # times those, in an empty update
 _REPEAT_FROM = 5  # times a given threshold: a new factor's variable moved too far for one step
 _LEAST_STEP = 1e-11
 
+# Model errors of this norm, in standard deviations, call for another pass but spoil no step.
+_MILD_ERROR = 5.0
 _LEAST_GAIN = 0.005  # the cost of a tenth of a standard deviation
 # Turning a trajectory is a curved valley: the cost rises first, and the next step repays that.
 _MOST_RISES = 3
@@ -43,6 +45,25 @@ def tolerances_for(settings: Settings, *, is_refining: bool, strictness: float =
         repeat=max(_REPEAT_FROM * (threshold or 0.0), _LEAST_STEP),
         is_thorough=int(is_refining or threshold == 0),
     )
+
+
+def _least_gain(store: Store, tolerances: Tolerances) -> float:
+    scale = store.measures[AT.noise_scale] * tolerances.misfit_error / _MISFIT_ERROR
+    return float(_LEAST_GAIN * scale**2)
+
+
+def is_step_sound(store: Store, tolerances: Tolerances) -> bool:
+    """Whether the last pass's models are only mildly off, once its wild landmarks are refined.
+
+    Such a step need not be weighed by the cost of all that it touched.
+    """
+    counters = store.counters
+    most_error = _MILD_ERROR**2 + _MISFIT_ERROR**2 * counters[AT.checked]
+    if counters[AT.wild_misfits]:
+        refine_landmarks(*store.views(), _least_gain(store, tolerances))
+        counters[AT.checked] = counters[AT.outdated]
+        shortening.assess(*store.views(), tolerances, shortening.ANEW)
+    return bool(store.measures[AT.due_error] < most_error and not counters[AT.wild_misfits])
 
 
 class StepControl:
@@ -95,8 +116,7 @@ class StepControl:
         """Returns whether another pass is needed."""
         counters = self._store.counters
         tolerances = self._tolerances
-        least_gain = _LEAST_GAIN * self._store.measures[AT.noise_scale] ** 2
-        least_gain *= (tolerances.misfit_error / _MISFIT_ERROR) ** 2
+        least_gain = _least_gain(self._store, tolerances)
         cost = self._refined_cost(self._assess(shortening.AS_LEFT), least_gain, tolerances)
         is_automatic = tolerances.component < 0
         repeats = bool(counters[AT.misfits] if is_automatic else counters[AT.is_unsettled])

@@ -19,7 +19,6 @@ _UNCHECKED_GROWTH = 0.5
 _MOST_UNCHECKED_STEP = 15.0  # standard deviations
 # A variable that many factors share moves each by a small part of its own change. Passing every such
 # change on would visit ever more cliques, so its squared threshold grows with its degree.
-_USUAL_DEGREE = 16
 _MOST_SHARING = 100.0
 
 
@@ -96,8 +95,7 @@ def _take_step(
         numbers[layout.information_at(shape) + k] = diagonal[row + k]
         change += (step - numbers[layout.propagated_at(shape) + k]) ** 2 * diagonal[row + k]
     least = tolerances.propagate * (tree.state[0].noise_scale if tolerances.is_thorough else 1.0)
-    sharing = min(max(numbers[shape.block + layout.DEGREE] / _USUAL_DEGREE, 1.0), _MOST_SHARING)
-    if change > least**2 * sharing or least == 0:
+    if change > least**2 * min(layout.sharing(tree, shape), _MOST_SHARING) or least == 0:
         variable.changed = now
         layout.copy(numbers, layout.step_at(shape), layout.propagated_at(shape), shape.dim)
     family = tree.families[variable.family]
