@@ -12,8 +12,9 @@ from factree.incremental import queries, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
 from factree.incremental.layout import FIXED
-from factree.incremental.marginalization import is_too_early, learn_gauge, without_observers
+from factree.incremental.marginalization import learn_gauge, without_observers
 from factree.incremental.passes import Memory, Passes, events_for
+from factree.incremental.readiness import is_too_early
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
 from factree.incremental.step_control import tolerances_for
@@ -102,6 +103,13 @@ class Engine:
                     most_shared = max(most_shared, self.memory.serial // len(family.slots))
         return float(min(max(most_shared // _FACTORS_PER_STRICTNESS, 1), _MOST_STRICTNESS))
 
+    def _ready_to_leave(self, expired: list[int], staging: Staging, window: Window) -> list[int]:
+        if not self.departed:
+            factors = list(self.slot_of_serial.values())
+            if is_too_early(self.store, expired, staging.created, factors, window.is_permanent):
+                return []
+        return without_observers(self.store, expired, window.is_permanent)
+
     def _prepare(
         self, staging: Staging, memory: Memory, any_leaves: bool
     ) -> tuple[Passes, int, bool]:
@@ -143,10 +151,8 @@ class Engine:
             if (expired or requested) and self._examined_groups != len(store.groups):
                 store.gauge = copy.deepcopy(gauge)
                 learn_gauge(store, [*self.slot_of_serial.values(), *staging.added.values()])
-            if expired and not self.departed and is_too_early(store, expired, staging.created):
-                expired = []
             if expired and self.window and len(store.families) > 1:
-                expired = without_observers(store, expired, self.window.stamp_of)
+                expired = self._ready_to_leave(expired, staging, self.window)
             passes, relinearize, reorders = self._prepare(
                 staging, memory, bool(expired or requested)
             )

@@ -2,13 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from factree.geometry.spatial import SE3
-from factree.incremental import snapshot, uncertainty
+from factree.incremental import snapshot
 from factree.incremental.landmarks import RATED, count_staying_points, rate_leaving_factors
 from factree.incremental.points import LEAST_RATIO
 from factree.incremental.store import Store
@@ -19,11 +18,6 @@ from factree.runtime.arrays import NONE
 # its variable outstays the lag if it may. Past the second, the factor is not used.
 _ERROR_WORTH_WAITING = 0.1
 _ERROR_TOO_LARGE = 1.0
-# An inertial run marginalises nothing while its attitude is less certain than this, in radians,
-# until so many variables are overdue.
-_MOST_TILT = 0.1
-_MOST_HEADING = 0.3
-_MOST_OVERDUE_AT_START = 600
 _MOST_OVERDUE_VARIABLES = 100
 _MOST_OVERDUE_FACTORS = 500
 _MOST_POINTS_IN_PRIOR = 40
@@ -58,25 +52,8 @@ def learn_gauge(store: Store, factors: list[int]) -> None:
         group.is_examined = len(rows) > 0
 
 
-def is_too_early(store: Store, expired: list[int], created: Container[int]) -> bool:
-    """Whether an inertial run has yet to find its attitude. A prior made now would stay wrong."""
-    gauge = store.gauge
-    if gauge is None or len(gauge.axes) != 1 or len(expired) > _MOST_OVERDUE_AT_START:
-        return False
-    families = list(store.families.values())
-    for slot in reversed(expired):
-        family = families[store.variables["family"][slot]]
-        if family.space.manifold is SE3 and slot not in created:
-            if not uncertainty.is_determined(store, [slot])[0]:
-                return True
-            turns = uncertainty.joint_in_frame(store, [(family, [slot])], "world")[3:, 3:]
-            heading = gauge.axes[0] @ turns @ gauge.axes[0]
-            return bool(turns.trace() - heading > _MOST_TILT**2 or heading > _MOST_HEADING**2)
-    return False
-
-
 def without_observers(
-    store: Store, expired: list[int], stamp_of: Callable[[int], float]
+    store: Store, expired: list[int], is_permanent: Callable[[int], bool]
 ) -> list[int]:
     """Leave out the variables whose prior would join many points that will themselves leave later.
 
@@ -85,7 +62,7 @@ def without_observers(
     """
     *others, points = sorted(store.families.values(), key=lambda family: len(family.slots))
     least = max(LEAST_RATIO * len(others[-1].slots), _MOST_POINTS_IN_PRIOR) if others else math.inf
-    if len(points.slots) <= least or stamp_of(next(iter(points.slots.values()))) == math.inf:
+    if len(points.slots) <= least or is_permanent(next(iter(points.slots.values()))):
         return expired
     listed = np.array(expired, np.int32)
     variables = store.variables[listed]

@@ -21,8 +21,8 @@ from factree.incremental.detach import (
 from factree.incremental.marginalization import Departure, plan_departure
 from factree.incremental.model_check import Tolerances
 from factree.incremental.settings import Settings
-from factree.incremental.staging import Staging
-from factree.incremental.step_control import StepControl, is_step_sound
+from factree.incremental.staging import Staging, estimates
+from factree.incremental.step_control import StepControl, is_step_sound, take_back_step
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass, undo
 from factree.nonlinear.evaluator import Evaluator
@@ -83,6 +83,7 @@ class Passes:
     has_iterated = False
     departure = NO_DEPARTURE
     _has_retested = False
+    _has_tried_relocation = False
     _has_tried_rescue = False
     _withdraw_rescue: Callable[[], None] | None = None
     _searches = 0
@@ -136,8 +137,7 @@ class Passes:
             events = []
             self.has_iterated = True
             if self._count >= _SELECTIVE_PASSES:
-                visited = self._store.views()[1].visited_variables[: counters[AT.visited_variables]]
-                events = events_for(RELINEARIZE, visited.tolist())
+                events = self._relinearizing_visited()
             relinearize = FREE_MOVES | DUE
         if self._control and self._control.net_rise:  # the watchdog of Chamberlain et al. (1982)
             self._is_monotone = self.is_settled = True
@@ -146,11 +146,38 @@ class Passes:
             is_misfit = self._store.measures[AT.checked_cost] > _GROSS_COST * counters[AT.checked]
             if is_misfit or not self.is_settled:
                 self._try_rescue()
+        if staging.placed and self._tolerances.component < 0 and self._count < most:
+            # A value that is set can be far off, and no check covers priors or thin covariances.
+            self._step(self._relinearizing_visited(), FREE_MOVES | DUE, can_repeat=False)
         iterations = self._count
         if leave_last:
             events = self._departure_events(expired, requested)
             self._step(events, FREE_MOVES | DUE if requested else 0, can_repeat=False)
         return iterations
+
+    def _relinearizing_visited(self) -> list[int]:
+        visited = self._store.views()[1].visited_variables
+        return events_for(RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist())
+
+    def _try_relocation(self) -> None:
+        """Start again with the map moved, if a pose is fixed elsewhere or landmarks lag a jump."""
+        staging = self._staging
+        store = self._store
+        if not (staging.fixed_poses or store.counters[AT.wild_misfits]):
+            return
+        from factree.incremental import relocation
+
+        jump = relocation.common_jump(store)
+        for family, slot, before in staging.fixed_poses:
+            jump = relocation.Jump(family, slot, before, estimates(store, family, [slot])[0])
+        if jump:
+            self._has_tried_relocation = True
+            take_back_step(store, self._tolerances)
+            values = relocation.relocated_values(store, jump, set(staging.placed))
+            again = self._start_again()
+            for change in values:
+                staging.place(*change)
+            raise again
 
     def _try_rescue(self) -> None:
         """Start again from the batch minimiser's values, once, if the work was about as much."""
@@ -207,6 +234,8 @@ class Passes:
             raise self._cure_overflow(counters[AT.culprit])
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
+        if self._count == 1 and not self._has_tried_relocation:
+            self._try_relocation()
         is_early = self._count <= _SELECTIVE_PASSES and can_repeat and self._control is None
         is_free = self._tolerances.component < 0 and not self._is_monotone
         if is_early and is_free and is_step_sound(store, self._tolerances):

@@ -190,11 +190,16 @@ def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices,
     return graph, slots, priors_among(store, cliques)
 
 
-def graph_at_estimates(store: Store) -> Graph:
+def graph_and_slots(store: Store) -> tuple[Graph, Indices]:
+    """At the estimates, with the slot of each of its variables."""
     graph, slots, priors = _without_priors(store, live_variables(store).tolist())
     _add_priors(graph, store, priors, slots)
     _move_to_estimates(graph, store, slots)
-    return graph
+    return graph, slots
+
+
+def graph_at_estimates(store: Store) -> Graph:
+    return graph_and_slots(store)[0]
 
 
 def graph_as_linearized(store: Store) -> Graph:

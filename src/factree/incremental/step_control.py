@@ -66,6 +66,12 @@ def is_step_sound(store: Store, tolerances: Tolerances) -> bool:
     return bool(store.measures[AT.due_error] < most_error and not counters[AT.wild_misfits])
 
 
+def take_back_step(store: Store, tolerances: Tolerances) -> None:
+    """Put the estimates where they were before the last pass."""
+    shortening.damp_steps(*store.views(), math.inf)
+    shortening.assess(*store.views(), tolerances, shortening.ANEW)
+
+
 class StepControl:
     """For one attempt at an update."""
 
@@ -130,7 +136,7 @@ class StepControl:
             # Whatever threshold was given, the factors that spoil the step must be renewed.
             tolerances = tolerances._replace(component=-1.0)
             self._assess(shortening.ANEW, tolerances)
-            if self._rises_left and can_repeat and not is_wild and -gain < _HIGHEST_RISE:
+            if self._rises_left and can_repeat and -gain < _HIGHEST_RISE:
                 self._rises_left -= 1
                 self.net_rise -= gain
                 return True

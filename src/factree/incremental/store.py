@@ -24,7 +24,9 @@ from factree.core.table import grown
 from factree.core.variables import Variables
 from factree.errors import LimitError, VariableTypeError
 from factree.geometry.manifold import LieGroup, Manifold
+from factree.geometry.planar import SE2
 from factree.geometry.spaces import Space
+from factree.geometry.spatial import SE3
 from factree.incremental import layout, symmetry
 from factree.incremental.arena import SIZE_CLASSES
 from factree.incremental.layout import (
@@ -88,6 +90,8 @@ class LiveFamily:
         self.slots: dict[int, int] = {}  # by id
         self.free: list[int] = []
         self.in_world_axes = False  # as in `Family`
+        self.translation_size = symmetry.translation_size(space)
+        self.is_pose = space.manifold in (SE2, SE3)
         shape = SimpleNamespace(block=0, size=space.size, dim=space.dim)
 
         def offset(place: Any) -> int:
@@ -395,7 +399,7 @@ class Store:
         ports = [Port(self.numbers[at:]) for at in (0, family.applied, family.estimate)]
         call = self._call(_estimate_kernel(space, family.in_world_axes), ports, len(self.variables))
         is_group = issubclass(space.manifold or object, LieGroup)
-        lengths = symmetry.translation_size(space)
+        lengths = family.translation_size
         return (
             *call,
             chart_code,

@@ -22,8 +22,10 @@ class Window:
         self._overdue: set[int] = set()  # taken from the queue
 
     def stamp_of(self, slot: int) -> float:
-        """A variable that is not yet stamped counts as the newest."""
-        return self._stamps.get(slot, self.newest)
+        return self._stamps[slot]
+
+    def is_permanent(self, slot: int) -> bool:
+        return self._stamps.get(slot) == math.inf
 
     def expired(self, changed: dict[int, float]) -> list[int]:
         """The slots that would leave with these new stamps, oldest first."""
