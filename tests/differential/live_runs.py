@@ -150,11 +150,6 @@ class Run:
                 if key.family.name == "point":
                     self.smoother.keep(key)
 
-    def is_near_truth(self, pose):
-        """A value that is set is a guess. Many steps from its neighbours', it has other minima."""
-        error = self.smoother[pose].translation - self.truth[pose].translation
-        return np.linalg.norm(error) < self.unit
-
     def edit(self, edit, k):
         smoother = self.smoother
         poses = smoother.keys("x")
@@ -169,7 +164,7 @@ class Run:
             nudge = self.rng.normal(0, 0.02, pose.family.type.dim)
             nudge[: len(smoother[pose].translation)] *= self.unit
             smoother.set(pose, smoother[pose].retract(nudge))
-        elif edit == "fix" and self.is_near_truth(pose):
+        elif edit == "fix":
             self.fixed.append(pose)
             smoother.set(pose, self.truth[pose])
             smoother.fix(pose)

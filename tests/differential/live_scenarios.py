@@ -168,7 +168,7 @@ def ranges(world):
     return _with_landmarks(world, Track(world, ft.SE2), place, sight, guess_error, 3)
 
 
-def camera(world, is_stereo):
+def camera(world, is_stereo, count=8):
     """Distant points have disparities near the noise, and a monocular guess has a wrong depth."""
     rng = world.rng
     pixel_sigma = world.decades(-1.5, 0)
@@ -193,7 +193,7 @@ def camera(world, is_stereo):
         return model.unproject(pixel(seen)) if is_stereo else seen * 30 * world.unit / seen[2]
 
     track = Track(world, ft.SE3, forward=2)
-    return _with_landmarks(world, track, place, sight, guess_error, 8)
+    return _with_landmarks(world, track, place, sight, guess_error, count)
 
 
 def inertial(world, aid):
@@ -287,4 +287,6 @@ SCENARIOS = {
     "IMU and fixes": functools.partial(inertial, aid="fixes"),
     "IMU and wheels": functools.partial(inertial, aid="wheels"),
     "IMU alone": functools.partial(inertial, aid=None),
+    "many stereo points": functools.partial(camera, is_stereo=True, count=60),
+    "many monocular points": functools.partial(camera, is_stereo=False, count=60),
 }

@@ -53,7 +53,8 @@ def _mark_variable(tree: Tree, work: Work, index: int, moves: int, is_tested: in
         variable.rank_tested = state.now
         work.rank_tested[state.rank_tested] = index
         state.rank_tested += 1
-    if variable.clique != NONE and (moves or variable.rank_tested == state.now):
+    is_placed = variable.placed == state.now
+    if is_placed or (variable.clique != NONE and (moves or variable.rank_tested == state.now)):
         variable.moved = state.now
     return bool(variable.moved == state.now)
 

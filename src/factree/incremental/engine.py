@@ -8,13 +8,12 @@ from collections import defaultdict
 import numpy as np
 
 from factree.autodiff.callbacks import raise_caught
-from factree.incremental import queries, snapshot
+from factree.incremental import queries, readiness, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
 from factree.incremental.layout import FIXED
 from factree.incremental.marginalization import learn_gauge, without_observers
 from factree.incremental.passes import Memory, Passes, events_for
-from factree.incremental.readiness import is_too_early
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
 from factree.incremental.step_control import tolerances_for
@@ -48,6 +47,7 @@ class Engine:
             lambda strictness: tolerances_for(settings, is_refining=False, strictness=strictness)
         )
         self._examined_groups = -1
+        self._calibrated_groups = -1
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
         """Returns the new stamps by slot, and the slots that the caller asked to marginalise."""
@@ -104,11 +104,15 @@ class Engine:
         return float(min(max(most_shared // _FACTORS_PER_STRICTNESS, 1), _MOST_STRICTNESS))
 
     def _ready_to_leave(self, expired: list[int], staging: Staging, window: Window) -> list[int]:
-        if not self.departed:
-            factors = list(self.slot_of_serial.values())
-            if is_too_early(self.store, expired, staging.created, factors, window.is_permanent):
+        store = self.store
+        may_wait = len(expired) <= readiness.MOST_OVERDUE
+        if may_wait and not self.departed and readiness.lacks_attitude(store, expired, staging.created):
+            return []
+        if may_wait and self._calibrated_groups != len(store.groups):
+            factors = [*self.slot_of_serial.values(), *staging.added.values()]
+            if readiness.lacks_calibration(store, factors, window.is_permanent):
                 return []
-        return without_observers(self.store, expired, window.is_permanent)
+        return without_observers(store, expired, window.is_permanent)
 
     def _prepare(
         self, staging: Staging, memory: Memory, any_leaves: bool
@@ -184,6 +188,8 @@ class Engine:
             raise
         if store.gauge is not gauge:
             self._examined_groups = len(store.groups)
+        if gone:
+            self._calibrated_groups = len(store.groups)
         if released:
             store.give_back_factors(released)
         for place, slot in enumerate(gone):

@@ -3,16 +3,17 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from factree.incremental import snapshot
-from factree.incremental.landmarks import RATED, count_staying_points, rate_leaving_factors
+from factree.incremental import snapshot, uncertainty
+from factree.incremental.views import RATED, count_staying_points, list_partial_views, rate_views
 from factree.incremental.points import LEAST_RATIO
 from factree.incremental.store import Store
 from factree.incremental.symmetry import Gauge
-from factree.runtime.arrays import NONE
+from factree.runtime.arrays import NONE, Mask
 
 # The error that linearising a factor for good would risk, in standard deviations. Past the first,
 # its variable outstays the lag if it may. Past the second, the factor is not used.
@@ -20,6 +21,8 @@ _ERROR_WORTH_WAITING = 0.1
 _ERROR_TOO_LARGE = 1.0
 _MOST_OVERDUE_VARIABLES = 100
 _MOST_OVERDUE_FACTORS = 500
+# With more views than this, the poses add little to a landmark's uncertainty.
+_MOST_VIEWS_OF_LOOSE_MAP = 12
 _MOST_POINTS_IN_PRIOR = 40
 _LEAST_POINTS_PER_OVERDUE = 4  # with fewer, the overdue variables cost more than the prior would
 
@@ -80,6 +83,11 @@ def without_observers(
     return [slot for slot in expired if slot not in overdue]
 
 
+def _is_risky(rated: NDArray[Any]) -> Mask:
+    risky: Mask = (rated["error"] > _ERROR_WORTH_WAITING) | (rated["worst_error"] > _ERROR_TOO_LARGE)
+    return risky
+
+
 def plan_departure(store: Store, expired: list[int], requested: list[int]) -> Departure:
     """`expired` has the oldest first. Those that the user asked for do not wait."""
     leaving = expired + requested
@@ -90,10 +98,15 @@ def plan_departure(store: Store, expired: list[int], requested: list[int]) -> De
     listed = np.array(leaving, np.int32)
     listed = listed[store.variables["clique"][listed] != NONE]
     rated = np.empty(len(store.factors) * min(arity, len(listed)), RATED)
-    rated = rated[: rate_leaving_factors(tree, work, listed, rated)]
-    rated = rated[
-        (rated["error"] > _ERROR_WORTH_WAITING) | (rated["worst_error"] > _ERROR_TOO_LARGE)
-    ]
+    rated = rated[: list_partial_views(tree, work, listed, rated)]
+    rate_views(tree, work, rated, np.empty(0))
+    is_risky = _is_risky(rated)
+    if 0 < len(rated) <= _MOST_VIEWS_OF_LOOSE_MAP and not is_risky.all():
+        again = rated[~is_risky]
+        axes = uncertainty.relative_axes(store, again["landmark"].tolist(), again["leaving"].tolist())
+        rate_views(tree, work, again, axes)
+        is_risky[~is_risky] = _is_risky(again)
+    rated = rated[is_risky]
     if not len(rated):
         return Departure(leaving, [], [])
     factor_counts = dict(

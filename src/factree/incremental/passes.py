@@ -21,8 +21,8 @@ from factree.incremental.detach import (
 from factree.incremental.marginalization import Departure, plan_departure
 from factree.incremental.model_check import Tolerances
 from factree.incremental.settings import Settings
-from factree.incremental.staging import Staging, estimates
-from factree.incremental.step_control import StepControl, is_step_sound, take_back_step
+from factree.incremental.staging import Staging
+from factree.incremental.step_control import StepControl, is_step_sound
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass, undo
 from factree.nonlinear.evaluator import Evaluator
@@ -102,6 +102,8 @@ class Passes:
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
         """Returns the count of iterations."""
         free_directions = self._memory.free_directions
+        if self._staging.fixed_poses:
+            self._follow_fixed_pose()
         while True:
             try:
                 iterations = self._attempt(relinearize, expired, requested)
@@ -159,24 +161,20 @@ class Passes:
         visited = self._store.views()[1].visited_variables
         return events_for(RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist())
 
-    def _try_relocation(self) -> None:
-        """Start again with the map moved, if a pose is fixed elsewhere or landmarks lag a jump."""
-        staging = self._staging
-        store = self._store
-        if not (staging.fixed_poses or store.counters[AT.wild_misfits]):
-            return
+    def _follow_fixed_pose(self) -> None:
         from factree.incremental import relocation
 
-        jump = relocation.common_jump(store)
-        for family, slot, before in staging.fixed_poses:
-            jump = relocation.Jump(family, slot, before, estimates(store, family, [slot])[0])
-        if jump:
+        if jump := relocation.fixed_jump(self._store, *self._staging.fixed_poses[0]):
             self._has_tried_relocation = True
-            take_back_step(store, self._tolerances)
-            values = relocation.relocated_values(store, jump, set(staging.placed))
+            relocation.relocate(self._staging, jump)
+
+    def _follow_common_jump(self) -> None:
+        from factree.incremental import relocation
+
+        if jump := relocation.common_jump(self._store):
+            self._has_tried_relocation = True
             again = self._start_again()
-            for change in values:
-                staging.place(*change)
+            relocation.relocate(self._staging, jump)
             raise again
 
     def _try_rescue(self) -> None:
@@ -234,8 +232,8 @@ class Passes:
             raise self._cure_overflow(counters[AT.culprit])
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
-        if self._count == 1 and not self._has_tried_relocation:
-            self._try_relocation()
+        if counters[AT.wild_misfits] and self._count == 1 and not self._has_tried_relocation:
+            self._follow_common_jump()
         is_early = self._count <= _SELECTIVE_PASSES and can_repeat and self._control is None
         is_free = self._tolerances.component < 0 and not self._is_monotone
         if is_early and is_free and is_step_sound(store, self._tolerances):

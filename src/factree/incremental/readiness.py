@@ -13,10 +13,10 @@ from factree.runtime.arrays import NONE
 _MOST_TILT = 0.1  # radians
 _MOST_HEADING = 0.3
 _MOST_JACOBIAN_CHANGE = 0.05  # over one standard deviation of a calibration
-_MOST_OVERDUE = 600
+MOST_OVERDUE = 600  # variables, after which a run waits no longer
 
 
-def _lacks_attitude(store: Store, expired: list[int], created: Container[int]) -> bool:
+def lacks_attitude(store: Store, expired: list[int], created: Container[int]) -> bool:
     gauge = store.gauge
     if gauge is None or len(gauge.axes) != 1:  # it is not an inertial run
         return False
@@ -36,7 +36,8 @@ def _is_bent_by(store: Store, group: LiveGroup, row: int, place: int) -> bool:
     """Whether a factor's Jacobian changes much within the uncertainty of one of its variables."""
     slots = group.members[row].tolist()
     space = group.families[place].space
-    if uncertainty.is_determined(store, [slots[place]])[0]:
+    is_new = store.variables["clique"][slots[place]] == NONE
+    if not is_new and uncertainty.is_determined(store, [slots[place]])[0]:
         variances, axes = np.linalg.eigh(uncertainty.joint(store, [slots[place]]))
         steps = (axes * np.sqrt(np.maximum(variances, 0))).T
     else:  # whatever its uncertainty is, it is large
@@ -57,7 +58,7 @@ def _is_bent_by(store: Store, group: LiveGroup, row: int, place: int) -> bool:
     return not changes.max() <= _MOST_JACOBIAN_CHANGE * np.linalg.norm(jacobians[0])
 
 
-def _lacks_calibration(store: Store, factors: list[int], is_permanent: Callable[[int], bool]) -> bool:
+def lacks_calibration(store: Store, factors: list[int], is_permanent: Callable[[int], bool]) -> bool:
     """By the oldest factor of each kind. A calibration is permanent, and no part of the map."""
     records = store.factors[factors]
     records = records[np.argsort(records["serial"])]
@@ -65,7 +66,7 @@ def _lacks_calibration(store: Store, factors: list[int], is_permanent: Callable[
     for group in store.groups.values():
         for row in records["row"][records["group"] == group.number][:1].tolist():
             slots = group.members[row].tolist()
-            if all(map(is_permanent, slots)) or (store.variables["clique"][slots] == NONE).any():
+            if all(map(is_permanent, slots)):
                 continue
             for place, family in enumerate(group.families):
                 is_in_map = roles.get(family.family.name) == symmetry.POINT
@@ -73,15 +74,3 @@ def _lacks_calibration(store: Store, factors: list[int], is_permanent: Callable[
                 if is_calibration and _is_bent_by(store, group, row, place):
                     return True
     return False
-
-
-def is_too_early(
-    store: Store,
-    expired: list[int],
-    created: Container[int],
-    factors: list[int],
-    is_permanent: Callable[[int], bool],
-) -> bool:
-    return len(expired) <= _MOST_OVERDUE and (
-        _lacks_attitude(store, expired, created) or _lacks_calibration(store, factors, is_permanent)
-    )

@@ -5,7 +5,7 @@ Landmarks can then settle on the wrong side of their observers.
 """
 
 import itertools
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,16 +14,18 @@ import numpy as np
 from factree.core.problem import Problem
 from factree.core.table import FIXED
 from factree.incremental import snapshot
+from factree.incremental.staging import Staging, estimates
 from factree.incremental.store import LiveFamily, Store
 from factree.initialize.alignment import Alignment
 from factree.initialize.gauge import Gauge
 from factree.initialize.similarity import Similarity
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.evaluator import Evaluator
-from factree.runtime.arrays import NONE, Floats
+from factree.runtime.arrays import NONE, Floats, Indices
 
 _NO_TURN = np.array([[0.0, 0.0, 0.0, 1.0]])
 _RECENT_POSES = 20
+_LEAST_TURN = 0.1  # radians
 
 
 class Jump(NamedTuple):
@@ -45,55 +47,73 @@ class Jump(NamedTuple):
         return [Similarity(own, np.ones(1), *places) for own in (_NO_TURN, turn[np.newaxis])]
 
 
+def _recent_poses(family: LiveFamily) -> list[int]:
+    return list(itertools.islice(reversed(family.slots.values()), _RECENT_POSES))
+
+
+def _extent(store: Store, family: LiveFamily, slots: list[int]) -> float:
+    places = snapshot.block_columns(store, slots, 0, family.translation_size)
+    return float(np.ptp(places, axis=0).max())
+
+
 def common_jump(store: Store) -> Jump | None:
     """That of the newest pose in an update's first pass, if it is longer than the recent path and
     the oldest pose went along."""
     for family in store.families.values():
         if family.is_pose and family.slots:
-            recent = list(itertools.islice(reversed(family.slots.values()), _RECENT_POSES))
-            slots = [*recent, next(iter(family.slots.values()))]
-            before = snapshot.block_columns(store, slots, 0, family.space.size)
-            after = snapshot.block_columns(store, slots, family.estimate, family.space.size)
-            shifts = (after - before)[:, : family.translation_size]
-            length = abs(shifts[0]).max()
-            extent = np.ptp(before[:-1, : family.translation_size], axis=0).max()
-            if length > max(extent, 2 * abs(shifts[-1] - shifts[0]).max()):
-                return Jump(family, slots[0], before[0], after[0])
+            recent = _recent_poses(family)
+            ends = [recent[0], next(iter(family.slots.values()))]
+            before = snapshot.block_columns(store, ends, 0, family.space.size)
+            after = estimates(store, family, ends)
+            newest, oldest = (after - before)[:, : family.translation_size]
+            if abs(newest).max() > max(_extent(store, family, recent), 2 * abs(oldest - newest).max()):
+                return Jump(family, ends[0], before[0], after[0])
     return None
 
 
-def _candidates(problem: Problem, pose: int, jump: Jump, stays: Floats) -> Iterator[Floats]:
-    flags = problem.flags.copy()
-    flags[pose] &= ~np.uint8(FIXED)
+def fixed_jump(store: Store, family: LiveFamily, slot: int) -> Jump | None:
+    """That of a pose which was set and fixed, unless it is less than a usual step."""
+    before = estimates(store, family, [slot])[0]
+    after = snapshot.block_columns(store, [slot], family.guess, family.space.size)[0]
+    step = family.space.from_rows(before).local(family.space.from_rows(after))
+    shift, turn = map(np.linalg.norm, np.split(step, [family.translation_size]))
+    recent = _recent_poses(family)
+    is_far = shift * len(recent) > _extent(store, family, recent) or turn > _LEAST_TURN
+    return Jump(family, slot, before, after) if is_far else None
+
+
+def _candidates(problem: Problem, jump: Jump, slots: Indices, staging: Staging) -> Iterator[Floats]:
+    """What the user has just set stays. New variables may have been guessed in either frame."""
+    is_jumper = slots == jump.slot
+    flags = np.where(is_jumper, problem.flags & ~np.uint8(FIXED), problem.flags)
     pieces = Pieces(replace(problem, flags=flags)).of_variables
-    moves = (pieces == pieces[pose]) & (pieces != NONE) & ~problem.pinned() & ~stays
-    gauge = Gauge(problem, problem.values)
-    for motion in jump.motions():
-        yield gauge.moved(problem.values, motion, np.where(moves, 0, NONE))
+    moves = (pieces == pieces[is_jumper]) & ~problem.pinned() & ~np.isin(slots, staging.placed)
+    choices = [moves]
+    if jump.slot in staging.placed and staging.created:
+        choices.append(moves & ~np.isin(slots, list(staging.created)))
+    unbroken = problem.values.copy()  # where the factors are finite
+    first = problem.first_numbers[is_jumper].item()
+    unbroken[first : first + len(jump.before)] = jump.before
+    gauge = Gauge(problem, unbroken if jump.slot in staging.placed else problem.values)
+    for motion, chosen in itertools.product(jump.motions(), choices):
+        yield gauge.moved(problem.values, motion, np.where(chosen & (pieces != NONE), 0, NONE))
     if (aligned := Alignment(Pieces(problem))(problem.values)) is not None:
         yield aligned
 
 
-def relocated_values(
-    store: Store, jump: Jump, placed: Container[int]
-) -> list[tuple[LiveFamily, int, Floats]]:
-    """The estimates, moved as the pose was or as fixes say; none if that costs no less.
-
-    Variables that the user has just placed stay.
-    """
-    graph, slots = snapshot.graph_and_slots(store)
+def relocate(staging: Staging, jump: Jump) -> None:
+    """Place the variables as the pose moved, or as fixes say, if that lowers the cost."""
+    store = staging.store
+    graph, slots = snapshot.graph_as_staged(staging)
     problem = Problem.of(graph)
-    stays = np.array([slot in placed for slot in slots.tolist()])
     best = problem.values
     with np.errstate(all="ignore"):
         least = np.nan_to_num(Evaluator(problem, best, 1).cost(), nan=np.inf, posinf=np.inf)
-        for values in _candidates(problem, slots.tolist().index(jump.slot), jump, stays):
+        for values in _candidates(problem, jump, slots, staging):
             if (cost := Evaluator(problem, values, 1).cost()) < least:
                 least = cost
                 best = values
-    found = []
     for name, family in problem.families.items():
         rows = family.rows_in(best)
         for row in np.flatnonzero((rows != family.rows_in(problem.values)).any(axis=1)):
-            found.append((store.families[name], int(slots[family.variables][row]), rows[row]))
-    return found
+            staging.place(store.families[name], int(slots[family.variables][row]), rows[row])

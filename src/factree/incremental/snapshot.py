@@ -23,7 +23,7 @@ from factree.gaussian.blocks import Blocks
 from factree.gaussian.marginalization import as_factors
 from factree.incremental import queries
 from factree.incremental.layout import FIXED
-from factree.incremental.staging import estimates
+from factree.incremental.staging import Staging, estimates
 from factree.incremental.store import LiveFamily, LiveGroup, Store
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
@@ -181,25 +181,42 @@ def _plain_prior(store: Store, index: int) -> Factors:
     return dense_factors([key_of(store, slot) for slot in given], np.concatenate(origins), rows)
 
 
-def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices, Indices]:
-    """The graph of these variables' trees, its variables' slots, and the priors that it lacks."""
+def _factors_and_priors(store: Store, variables: list[int]) -> tuple[list[int], Indices]:
+    """Of these variables' trees."""
     cliques = walk(store, variables)
     factors = [slot for index in cliques.tolist() for slot in lists_of(store, index)[2].tolist()]
     factors.sort(key=store.factors["serial"].item)
+    return factors, priors_among(store, cliques)
+
+
+def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices, Indices]:
+    """The graph of these variables' trees, its variables' slots, and the priors that it lacks."""
+    factors, priors = _factors_and_priors(store, variables)
     graph, slots, _ = points_graph(store, variables, factors)
-    return graph, slots, priors_among(store, cliques)
-
-
-def graph_and_slots(store: Store) -> tuple[Graph, Indices]:
-    """At the estimates, with the slot of each of its variables."""
-    graph, slots, priors = _without_priors(store, live_variables(store).tolist())
-    _add_priors(graph, store, priors, slots)
-    _move_to_estimates(graph, store, slots)
-    return graph, slots
+    return graph, slots, priors
 
 
 def graph_at_estimates(store: Store) -> Graph:
-    return graph_and_slots(store)[0]
+    graph, slots, priors = _without_priors(store, live_variables(store).tolist())
+    _add_priors(graph, store, priors, slots)
+    _move_to_estimates(graph, store, slots)
+    return graph
+
+
+def graph_as_staged(staging: Staging) -> tuple[Graph, Indices]:
+    """What an update starts from, with the slot of each of its variables."""
+    store = staging.store
+    variables = live_variables(store).tolist()
+    factors, priors = _factors_and_priors(store, variables)
+    factors = [*itertools.filterfalse(set(staging.removed).__contains__, factors), *staging.added.values()]
+    graph, slots, _ = points_graph(store, variables + list(staging.created), factors)
+    _add_priors(graph, store, priors, slots)
+    _move_to_estimates(graph, store, slots)
+    for slot in staging.placed:
+        family = store.families[(key := key_of(store, slot)).family.name]
+        guess = block_columns(store, [slot], family.guess, family.space.size)[0]
+        graph.set(key, family.space.from_rows(guess))
+    return graph, slots
 
 
 def graph_as_linearized(store: Store) -> Graph:

@@ -56,7 +56,7 @@ class Staging:
         self.removed: list[int] = []
         self.placed: list[int] = []  # variables that were there, and are set
         self.loosened: list[int] = []  # variables that lose a factor or a hold
-        self.fixed_poses: list[tuple[LiveFamily, int, Floats]] = []  # with their old estimates
+        self.fixed_poses: list[tuple[LiveFamily, int]] = []  # of those that are placed
         self._undoing: list[Callable[[], None]] = []
         self._extent = store.extent()
         self._needs_linearizing = False
@@ -149,7 +149,7 @@ class Staging:
                 self.events += RELINEARIZE if is_held else TOUCH, slot
             self.loosened += () if is_held else slots
             if is_held and family.is_pose and (moved := sorted({*slots} & {*self.placed})):
-                self.fixed_poses.append((family, moved[0], estimates(self.store, family, moved)[0]))
+                self.fixed_poses.append((family, moved[0]))
 
     def remove(self, slots: list[int]) -> None:
         groups = list(self.store.groups.values())

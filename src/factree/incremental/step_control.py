@@ -66,12 +66,6 @@ def is_step_sound(store: Store, tolerances: Tolerances) -> bool:
     return bool(store.measures[AT.due_error] < most_error and not counters[AT.wild_misfits])
 
 
-def take_back_step(store: Store, tolerances: Tolerances) -> None:
-    """Put the estimates where they were before the last pass."""
-    shortening.damp_steps(*store.views(), math.inf)
-    shortening.assess(*store.views(), tolerances, shortening.ANEW)
-
-
 class StepControl:
     """For one attempt at an update."""
 
