@@ -15,6 +15,7 @@ from benchmarks import (
     live,
     live_accuracy,
     live_cameras,
+    live_outliers,
     lookups,
     mixtures,
     mpi,

@@ -106,7 +106,11 @@ class Engine:
     def _ready_to_leave(self, expired: list[int], staging: Staging, window: Window) -> list[int]:
         store = self.store
         may_wait = len(expired) <= readiness.MOST_OVERDUE
-        if may_wait and not self.departed and readiness.lacks_attitude(store, expired, staging.created):
+        if (
+            may_wait
+            and not self.departed
+            and readiness.lacks_attitude(store, expired, staging.created)
+        ):
             return []
         if may_wait and self._calibrated_groups != len(store.groups):
             factors = [*self.slot_of_serial.values(), *staging.added.values()]

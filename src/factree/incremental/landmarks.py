@@ -5,21 +5,26 @@ its factors are linear.
 """
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from factree.incremental import layout, priors
-from factree.incremental.layout import Tree, Work, applied_at, holds_at, members
-from factree.incremental.model_check import IMPROBABLE_COST, model_errors
+from factree.incremental import layout
+from factree.incremental.layout import Tree, Work, holds_at, members
+from factree.incremental.model_check import IMPROBABLE_COST
+from factree.incremental.neighborhood import (
+    Neighborhood,
+    Scratch,
+    add_factor_models,
+    decouple_held,
+    find_neighborhood,
+    landmark_of,
+    move_to,
+    prepare,
+)
 from factree.linear import small
-from factree.runtime.arrays import NONE, Floats, Indices
+from factree.runtime.arrays import NONE, Floats
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.native import call_on_row
 from factree.runtime.spans import spans, tail, wide, window
-
-from factree.incremental.neighborhood import Neighborhood, Scratch, add_factor_models, decouple_held, find_neighborhood, landmark_of, move_to, prepare
 
 _MOST_ITERATIONS = 12
 # Times the distance of its guess. Without parallax, noise alone would draw a point into its camera,
@@ -127,7 +132,9 @@ def _observer_of(tree: Tree, factor: Any, index: int) -> int:
 
 
 @subroutine
-def _descend(tree: Tree, work: Work, own: Neighborhood, scratch: Scratch, tolerance: float) -> float:
+def _descend(
+    tree: Tree, work: Work, own: Neighborhood, scratch: Scratch, tolerance: float
+) -> float:
     """From `current`. Returns the cost where it ends."""
     is_finite = _cost_at(tree, work, own, scratch, scratch.current) < math.inf
     is_waiting = layout.is_waiting(tree, tree.variables[own.variable])
@@ -247,5 +254,3 @@ def refine_landmarks(tree: Tree, work: Work, tolerance: float) -> None:
             is_pose = tree.families[variable.family].is_group
             if not (is_pose or variable.refined == state.now):
                 _refine(tree, work, factor, index, tolerance)
-
-

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.incremental import snapshot, uncertainty
-from factree.incremental.views import RATED, count_staying_points, list_partial_views, rate_views
 from factree.incremental.points import LEAST_RATIO
 from factree.incremental.store import Store
 from factree.incremental.symmetry import Gauge
+from factree.incremental.views import RATED, count_staying_points, list_partial_views, rate_views
 from factree.runtime.arrays import NONE, Mask
 
 # The error that linearising a factor for good would risk, in standard deviations. Past the first,
@@ -31,6 +31,7 @@ class Departure(NamedTuple):
     variables: list[int]
     discarded_factors: list[int]
     weakened: list[int]  # the landmarks of those
+    is_loose: bool = False  # whether a few views hold landmarks, which news can move far
 
 
 def learn_gauge(store: Store, factors: list[int]) -> None:
@@ -84,7 +85,9 @@ def without_observers(
 
 
 def _is_risky(rated: NDArray[Any]) -> Mask:
-    risky: Mask = (rated["error"] > _ERROR_WORTH_WAITING) | (rated["worst_error"] > _ERROR_TOO_LARGE)
+    risky: Mask = (rated["error"] > _ERROR_WORTH_WAITING) | (
+        rated["worst_error"] > _ERROR_TOO_LARGE
+    )
     return risky
 
 
@@ -101,14 +104,17 @@ def plan_departure(store: Store, expired: list[int], requested: list[int]) -> De
     rated = rated[: list_partial_views(tree, work, listed, rated)]
     rate_views(tree, work, rated, np.empty(0))
     is_risky = _is_risky(rated)
-    if 0 < len(rated) <= _MOST_VIEWS_OF_LOOSE_MAP and not is_risky.all():
+    is_loose = 0 < len(rated) <= _MOST_VIEWS_OF_LOOSE_MAP
+    if is_loose and not is_risky.all():
         again = rated[~is_risky]
-        axes = uncertainty.relative_axes(store, again["landmark"].tolist(), again["leaving"].tolist())
+        axes = uncertainty.relative_axes(
+            store, again["landmark"].tolist(), again["leaving"].tolist()
+        )
         rate_views(tree, work, again, axes)
         is_risky[~is_risky] = _is_risky(again)
     rated = rated[is_risky]
     if not len(rated):
-        return Departure(leaving, [], [])
+        return Departure(leaving, [], [], is_loose)
     factor_counts = dict(
         zip(rated["leaving"].tolist(), rated["factor_count"].tolist(), strict=True)
     )
@@ -126,4 +132,5 @@ def plan_departure(store: Store, expired: list[int], requested: list[int]) -> De
         [slot for slot in leaving if slot not in overdue],
         list(dict.fromkeys(discarded["factor"].tolist())),
         list(dict.fromkeys(discarded["landmark"].tolist())),
+        is_loose,
     )

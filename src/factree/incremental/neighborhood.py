@@ -3,16 +3,12 @@
 import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from factree.incremental import layout, priors
 from factree.incremental.layout import Tree, Work, applied_at, holds_at, members
-from factree.incremental.model_check import IMPROBABLE_COST, model_errors
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
-from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.native import call_on_row
-from factree.runtime.spans import spans, tail, wide, window
+from factree.runtime.kernel import inline, subroutine
+from factree.runtime.spans import tail, wide, window
 
 _LEAST_SHARE = 1e-3  # of a variable's information; others hold it too tightly to move it alone
 
@@ -176,5 +172,3 @@ def prepare(tree: Tree, work: Work, own: Neighborhood) -> Scratch:
             tree, work, prior, own.variable, scratch.prior_hessian, scratch.prior_gradient
         )
     return scratch
-
-

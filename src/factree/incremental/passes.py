@@ -82,6 +82,7 @@ class Passes:
     is_settled = True
     has_iterated = False
     departure = NO_DEPARTURE
+    _must_settle = False  # before anything leaves
     _has_retested = False
     _has_tried_relocation = False
     _has_tried_rescue = False
@@ -122,7 +123,8 @@ class Passes:
         self._count = 0
         self._control: StepControl | None = None
         # The oldest can go in the first pass, unless this update has news of them.
-        has_news = staging.placed or staging.loosened or self._memory.free_directions
+        has_news = self._must_settle or staging.placed or staging.loosened
+        has_news = has_news or self._memory.free_directions
         leave_last = bool(requested) or (
             bool(expired) and bool(has_news or not set(expired).isdisjoint(staging.observed))
         )
@@ -133,6 +135,9 @@ class Passes:
             self._call_helpers()
         most = self._settings.max_iterations
         while self._step(events, relinearize, can_repeat=self._count + 1 < most):
+            if self.departure.is_loose and self.departure.variables:
+                self._must_settle = True
+                raise self._start_again()
             if self._count == most:
                 self.is_settled = False
                 break
@@ -159,7 +164,9 @@ class Passes:
 
     def _relinearizing_visited(self) -> list[int]:
         visited = self._store.views()[1].visited_variables
-        return events_for(RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist())
+        return events_for(
+            RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist()
+        )
 
     def _follow_fixed_pose(self) -> None:
         from factree.incremental import relocation

@@ -187,8 +187,12 @@ def _reset_frame(frame: Floats) -> None:
 
 
 @inline
-def _centre_frame(tree: Tree, prior: Any, frame: Floats) -> None:
-    """Turn about the best known place in the prior. About a far one, turns look like shifts."""
+def _centre_frame(tree: Tree, prior: Any, frame: Floats) -> int:
+    """Turn about the best known place in the prior. About a far one, turns look like shifts.
+
+    Returns that variable, or NONE.
+    """
+    central = NONE
     origins = origins_of(tree, prior)
     diagonal = tail(tree.reals, layout.diagonal_at(prior))
     most = -1.0
@@ -200,9 +204,11 @@ def _centre_frame(tree: Tree, prior: Any, frame: Floats) -> None:
             information += diagonal[component]
         if family.role == POINT and family.translation_size and information > most:
             most = information
+            central = wide(separator(tree, prior)[k])
             small.assign(window(frame, CENTRE, family.translation_size), tail(origins, 1))
         origins = tail(origins, 1 + variable.size)
         diagonal = tail(diagonal, variable.dim)
+    return central
 
 
 @subroutine
@@ -299,12 +305,18 @@ def _choose_basis(tree: Tree, prior: Any, scratch: _Restatement) -> float:
 
 
 @subroutine
-def _fit_gauge_motion(tree: Tree, prior: Any, scratch: _Restatement) -> bool:
+def _fit_gauge_motion(tree: Tree, prior: Any, scratch: _Restatement, central: int) -> bool:
     """False if the variables changed shape too much for any such motion to mean something."""
     count = len(scratch.remainder)
     _evaluate_charts(tree, prior, scratch, 1)
     small.assign(scratch.origin_motions, scratch.motions)
     _fill_metric(tree, prior, scratch)
+    if central != NONE:  # from farther off than the prior is wide, the fit would not converge
+        variable = tree.variables[central]
+        for k in range(tree.families[variable.family].translation_size):
+            shift = tree.numbers[variable.block + k] - scratch.frame[CENTRE + k]
+            scratch.frame[k] = -shift
+            scratch.frame[FRAME_SIZE + k] = shift
     _evaluate_charts(tree, prior, scratch, 0)
     _discount_strays(tree, prior, scratch)
     extent = _choose_basis(tree, prior, scratch)
@@ -421,8 +433,8 @@ def restated(tree: Tree, work: Work, old: Any) -> int:
     scratch = _carve(work.dense, size - 1, block_total)
     _load_source(tree, prior, scratch.matrix, scratch.spare)
     _reset_frame(scratch.frame)
-    _centre_frame(tree, prior, scratch.frame)
-    if not (has_gauge and _fit_gauge_motion(tree, prior, scratch)):
+    central = _centre_frame(tree, prior, scratch.frame)
+    if not (has_gauge and _fit_gauge_motion(tree, prior, scratch, central)):
         _reset_frame(scratch.frame)
         _centre_frame(tree, prior, scratch.frame)
         _evaluate_charts(tree, prior, scratch, 0)

@@ -58,7 +58,9 @@ def _is_bent_by(store: Store, group: LiveGroup, row: int, place: int) -> bool:
     return not changes.max() <= _MOST_JACOBIAN_CHANGE * np.linalg.norm(jacobians[0])
 
 
-def lacks_calibration(store: Store, factors: list[int], is_permanent: Callable[[int], bool]) -> bool:
+def lacks_calibration(
+    store: Store, factors: list[int], is_permanent: Callable[[int], bool]
+) -> bool:
     """By the oldest factor of each kind. A calibration is permanent, and no part of the map."""
     records = store.factors[factors]
     records = records[np.argsort(records["serial"])]

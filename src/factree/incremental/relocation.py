@@ -25,6 +25,7 @@ from factree.runtime.arrays import NONE, Floats, Indices
 
 _NO_TURN = np.array([[0.0, 0.0, 0.0, 1.0]])
 _RECENT_POSES = 20
+_LEAST_SIGMAS = 10.0
 _LEAST_TURN = 0.1  # radians
 
 
@@ -66,7 +67,10 @@ def common_jump(store: Store) -> Jump | None:
             before = snapshot.block_columns(store, ends, 0, family.space.size)
             after = estimates(store, family, ends)
             newest, oldest = (after - before)[:, : family.translation_size]
-            if abs(newest).max() > max(_extent(store, family, recent), 2 * abs(oldest - newest).max()):
+            information = snapshot.block_columns(store, ends, family.information, len(newest))
+            is_common = abs(newest).max() > 2 * abs(oldest - newest).max()
+            is_long = newest @ newest * information[0].min() > _LEAST_SIGMAS**2
+            if is_common and is_long and abs(newest).max() > _extent(store, family, recent):
                 return Jump(family, ends[0], before[0], after[0])
     return None
 

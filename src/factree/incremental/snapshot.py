@@ -208,7 +208,8 @@ def graph_as_staged(staging: Staging) -> tuple[Graph, Indices]:
     store = staging.store
     variables = live_variables(store).tolist()
     factors, priors = _factors_and_priors(store, variables)
-    factors = [*itertools.filterfalse(set(staging.removed).__contains__, factors), *staging.added.values()]
+    removed = set(staging.removed)
+    factors = [slot for slot in factors if slot not in removed] + list(staging.added.values())
     graph, slots, _ = points_graph(store, variables + list(staging.created), factors)
     _add_priors(graph, store, priors, slots)
     _move_to_estimates(graph, store, slots)

@@ -109,7 +109,7 @@ class LiveFamily:
         self.block = _packing(
             f"{-8 * layout.HEADER}x{space.size}d{8 * (self.estimate - self.step)}x{2 * space.size}d"
         )
-        """Packs a new block from its header on: a value as the point, the estimate and the guess."""
+        """Packs a new block, header and all: a value as the point, the estimate and the guess."""
 
     @property
     def has_local(self) -> bool:

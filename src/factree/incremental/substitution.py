@@ -17,8 +17,8 @@ _LEAST_NOISE_SCALE = 1e-6
 # A step is checked again once it changes by this share of itself.
 _UNCHECKED_GROWTH = 0.5
 _MOST_UNCHECKED_STEP = 15.0  # standard deviations
-# A variable that many factors share moves each by a small part of its own change. Passing every such
-# change on would visit ever more cliques, so its squared threshold grows with its degree.
+# A variable that many factors share moves each by a small part of its own change. Passing every
+# such change on would visit ever more cliques, so its squared threshold grows with its degree.
 _MOST_SHARING = 100.0
 
 

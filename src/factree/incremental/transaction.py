@@ -113,6 +113,9 @@ def undo(tree: Tree, work: Work) -> None:
     _relink_retired(tree, work)
     for k in range(state.fresh):
         arena.free_clique(tree, work.fresh[k])
+    for k in range(state.touched):
+        variable = tree.variables[work.touched[k]]
+        variable.clique = NONE if variable.created >= state.first_pass else variable.clique
     while state.journal:
         start = wide(work.journal[state.journal - 2])
         count = wide(work.journal[state.journal - 1])

@@ -65,6 +65,22 @@ def joint(store: Store, slots: list[int]) -> Floats:
     return covariance
 
 
+def relative_axes(store: Store, slots: list[int], given: list[int]) -> Floats:
+    """For each variable, a root of its covariance were another variable known; all flattened."""
+    distinct = list(dict.fromkeys(slots + given))
+    ends = store.variables["dim"][distinct].cumsum()
+    solved = np.nan_to_num(_solve_on_path(store, distinct)[0], posinf=0, neginf=0)
+    rows = dict(zip(distinct, np.split(solved, ends[:-1]), strict=True))
+    axes = []
+    for slot, other in zip(slots, given, strict=True):
+        dim = len(rows[slot])
+        both = np.vstack([rows[other], rows[slot]])
+        root = np.linalg.qr(np.vstack([both.T, np.zeros((len(both), len(both)))]), mode="r")
+        vectors, lengths, _ = np.linalg.svd(root[-dim:, -dim:].T)
+        axes.append((vectors * lengths).ravel())
+    return np.concatenate(axes)
+
+
 def joint_in_frame(
     store: Store, members: list[tuple[LiveFamily, list[int]]], frame: Frame
 ) -> Floats:

@@ -5,20 +5,27 @@ until that is small. Linearising it for good any sooner would invent information
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from factree.incremental import layout, priors
-from factree.incremental.layout import Tree, Work, applied_at, holds_at, members
-from factree.incremental.model_check import IMPROBABLE_COST, model_errors
+from factree.incremental import layout
+from factree.incremental.layout import Tree, Work, holds_at, members
+from factree.incremental.model_check import model_errors
+from factree.incremental.neighborhood import (
+    Neighborhood,
+    add_factor_models,
+    decouple_held,
+    find_neighborhood,
+    landmark_of,
+    move_to,
+    prepare,
+)
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.native import call_on_row
 from factree.runtime.spans import spans, tail, wide, window
-
-from factree.incremental.neighborhood import Neighborhood, Scratch, add_factor_models, decouple_held, find_neighborhood, landmark_of, move_to, prepare
 
 RATED = np.dtype(
     [("error", np.float64), ("worst_error", np.float64)]
@@ -30,8 +37,8 @@ RATED = np.dtype(
 def _rate(tree: Tree, work: Work, entry: Any, axes: Floats) -> None:
     """The linear model's error, a standard deviation along the worst axis of a variable.
 
-    `error` is on the better side, outward for a distant point, and `worst_error` on either. The axes
-    are the columns of a matrix; if it is empty, those of the variable with its neighbours held.
+    `error` is on the better side, outward for a distant point, and `worst_error` on either. The
+    axes are the columns of a matrix or, if that is empty, those with its neighbours held.
     """
     slot = wide(entry.factor)
     index = wide(entry.landmark)
@@ -108,7 +115,7 @@ def count_staying_points(
 
 
 @kernel
-def rate_views(tree: Tree, work: Work, rated: Any, axes: Floats) -> None:
+def rate_views(tree: Tree, work: Work, rated: Annotated[NDArray[Any], RATED], axes: Floats) -> None:
     """Fill in the errors that linearising each for good would risk. `axes` has a matrix for each,
     or none."""
     tree, work, rated, axes = spans((tree, work, rated, axes))
@@ -119,7 +126,9 @@ def rate_views(tree: Tree, work: Work, rated: Any, axes: Floats) -> None:
 
 
 @kernel
-def list_partial_views(tree: Tree, work: Work, leaving: Indices, rated: Any) -> int:
+def list_partial_views(
+    tree: Tree, work: Work, leaving: Indices, rated: Annotated[NDArray[Any], RATED]
+) -> int:
     """List the factors of the leaving variables that view a landmark which stays, but not all of
     it. Returns their count."""
     tree, work, leaving, rated = spans((tree, work, leaving, rated))
