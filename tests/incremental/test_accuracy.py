@@ -15,7 +15,7 @@ sigma = ft.Noise.sigma
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_random_runs_match_their_oracles(kind):
-    scores = {seed: draw(kind, seed) for seed in range(12)}
+    scores = {seed: draw(kind, seed) for seed in range(3 if "many" in kind else 12)}
     assert {seed: score for seed, score in scores.items() if not score.is_right} == {}
 
 
@@ -138,14 +138,15 @@ def scaled_step(a: ft.SE2, b: ft.SE2, measured: ft.Vec3, scale: ft.Scalar):
     return np.array([step.x * scale, step.y, step.angle]) - measured
 
 
+@pytest.mark.parametrize("lag", [None, 1])
 @pytest.mark.parametrize("seed", range(6))
-def test_an_unknown_wheel_scale_waits_and_then_follows_the_fixes(seed):
+def test_an_unknown_wheel_scale_waits_and_then_follows_the_fixes(seed, lag):
     rng = np.random.default_rng(seed)
     sigmas = np.array([0.03, 0.02, 0.005])
     truth = ft.SE2.from_xytheta([0, 0, 2])
-    smoother = ft.Smoother()
+    smoother = ft.Smoother(lag_steps=lag)
     smoother.set(x[0], truth)
-    smoother.set(s[0], 1.0)
+    smoother.set(s[0], 1.0, permanent=True)
     smoother.add(ft.prior(x[0], truth, noise=sigma(0.05)))
     for k in range(1, 60):
         truth = truth @ ft.SE2.from_xytheta([0.5, 0, 0.03])

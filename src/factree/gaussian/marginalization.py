@@ -29,12 +29,13 @@ def _can_be_relative(families: Sequence[Family]) -> bool:
 
 
 def _priors(
-    problem: Problem, families: list[Family], members: Indices, parts: list[Floats]
+    problem: Problem, families: list[Family], members: Indices, parts: list[Floats], is_map: bool
 ) -> Iterator[Factors]:
     """Dense factors that have the linear factors `parts` (a block a slot, then r) at the point.
 
     One that a rigid motion of all its variables leaves unchanged is stated relative to the first,
-    so that it stays true however far a later loop closure moves them.
+    so that it stays true however far a later loop closure moves them. If they are
+    known to be one map, so is an anchored one, whose anchor then rests on the first.
     """
     rows = [own - family.variables.start for family, own in zip(families, members.T, strict=True)]
     values = [
@@ -71,6 +72,9 @@ def _priors(
             rest = rest - (block @ slopes[..., dim:]).sum(axis=0)
             size = size + (abs(block) @ abs(slopes[..., dim:])).sum(axis=0)
         is_relative = abs(rest).max(axis=(1, 2)) <= 1e-10 * size.max(axis=(1, 2))
+        if is_map and not families[0].in_world_axes:
+            blocks[0] = rest
+            is_relative[:] = True
         if is_relative.any():
             yield factors(is_relative, origins, blocks, True)
     if not is_relative.all():
@@ -83,7 +87,7 @@ def _priors(
         yield factors(~is_relative, values, blocks, False)
 
 
-def as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
+def as_factors(problem: Problem, run: Blocks, *, is_map: bool = False) -> Iterator[Factors]:
     families = list(problem.families.values())
     owners = np.searchsorted([family.variables.stop for family in families], run.members, "right")
     bounds = list(itertools.pairwise([0, *itertools.accumulate(run.sizes), None]))
@@ -96,6 +100,7 @@ def as_factors(problem: Problem, run: Blocks) -> Iterator[Factors]:
             [families[pattern[k]] for k in order],
             own.members[:, order],
             [*(parts[k] for k in order), parts[-1]],
+            is_map,
         )
 
 

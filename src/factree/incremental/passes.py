@@ -123,10 +123,10 @@ class Passes:
         self._count = 0
         self._control: StepControl | None = None
         # The oldest can go in the first pass, unless this update has news of them.
-        has_news = self._must_settle or staging.placed or staging.loosened
-        has_news = has_news or self._memory.free_directions
+        has_news = bool(staging.placed or staging.loosened or self._memory.free_directions)
+        has_news |= self._must_settle
         leave_last = bool(requested) or (
-            bool(expired) and bool(has_news or not set(expired).isdisjoint(staging.observed))
+            bool(expired) and (has_news or not set(expired).isdisjoint(staging.observed))
         )
         events = staging.events
         if expired and not leave_last:

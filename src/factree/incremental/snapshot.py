@@ -136,7 +136,9 @@ def points_graph(
     return graph, np.array(variable_order, np.int32), np.array(factor_order, np.int32)
 
 
-def _add_priors(graph: Graph, store: Store, priors: Indices, slots: Indices) -> None:
+def _add_priors(
+    graph: Graph, store: Store, priors: Indices, slots: Indices, *, is_map: bool = False
+) -> None:
     problem = Problem.of(graph)
     families = list(store.families.values())
     number = np.empty(len(store.variables), np.int32)
@@ -152,7 +154,7 @@ def _add_priors(graph: Graph, store: Store, priors: Indices, slots: Indices) -> 
                 rows[:, first : first + dim] @= _body_to_world(store, family, slot)
             first += dim
         blocks = Blocks(number[given][np.newaxis], sizes, rows[np.newaxis])
-        for factors in as_factors(problem, blocks):
+        for factors in as_factors(problem, blocks, is_map=is_map):
             graph.add(factors)
 
 
@@ -211,7 +213,7 @@ def graph_as_staged(staging: Staging) -> tuple[Graph, Indices]:
     removed = set(staging.removed)
     factors = [slot for slot in factors if slot not in removed] + list(staging.added.values())
     graph, slots, _ = points_graph(store, variables + list(staging.created), factors)
-    _add_priors(graph, store, priors, slots)
+    _add_priors(graph, store, priors, slots, is_map=True)
     _move_to_estimates(graph, store, slots)
     for slot in staging.placed:
         family = store.families[(key := key_of(store, slot)).family.name]

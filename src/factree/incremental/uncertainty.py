@@ -1,6 +1,6 @@
 """Covariances of a smoother's variables, and how well a candidate measurement fits them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +75,7 @@ def relative_axes(store: Store, slots: list[int], given: list[int]) -> Floats:
     for slot, other in zip(slots, given, strict=True):
         dim = len(rows[slot])
         both = np.vstack([rows[other], rows[slot]])
-        root = np.linalg.qr(np.vstack([both.T, np.zeros((len(both), len(both)))]), mode="r")
+        root: Any = np.linalg.qr(np.vstack([both.T, np.zeros((len(both), len(both)))]), mode="r")
         vectors, lengths, _ = np.linalg.svd(root[-dim:, -dim:].T)
         axes.append((vectors * lengths).ravel())
     return np.concatenate(axes)
