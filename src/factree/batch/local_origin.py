@@ -84,7 +84,7 @@ class _LocalFrame:
             for family, layout in self._layouts.items()
             if layout.is_bal and family.held is not None
         ]
-        is_traced = all(batch.form.residual.is_traced for batch in self._gauge.absolute)
+        is_traced = all(batch.form.residual.has_function for batch in self._gauge.absolute)
         return is_traced and all((own == own[:, :1]).all() for own in held)
 
     def shifted(self, values: Floats, sign: int) -> Floats:

@@ -205,7 +205,7 @@ def _jacobians(table: int, begin: int, end: int) -> None:
 class DenseResidual(Residual):
     """Its arguments are the variables, their origins side by side, and the whitened [A r]."""
 
-    is_traced = False
+    has_function = False
 
     def __init__(self, spaces: tuple[Space, ...], height: int, is_relative: bool) -> None:
         self.kind = _KIND

@@ -151,7 +151,7 @@ class Handle:
     def measurements(self) -> dict[str, Any]:
         """A copy of each argument that is no variable, by its name, with one value per factor."""
         residual = self.group.key.form.residual
-        if not residual.is_traced:
+        if not residual.has_function:
             raise HandleError("Linear factors have no measurements or noise, only whitened rows.")
         arguments = zip(residual.names, residual.spaces, self.group.columns.arguments, strict=True)
         return {
@@ -165,7 +165,7 @@ class Handle:
         """With one model for each factor."""
         form = self.group.key.form
         is_mixture = hasattr(form.residual.kind, "components")  # whose noise is in its measurements
-        if form.constraint or is_mixture or not form.residual.is_traced:
+        if form.constraint or is_mixture or not form.residual.has_function:
             what = "constraints" if form.constraint else "factors"
             raise HandleError(f"These {self.name} {what} have no noise model of their own.")
         entries = self._entries(self.group.columns.noise)

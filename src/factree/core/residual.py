@@ -173,7 +173,7 @@ class Residual:
     the numbers in the trace. Those given are a sample of it.
     """
 
-    is_traced = True  # False for linear factors, which have ports of their own
+    has_function = True  # False for linear factors, which have ports of their own
     calls_python = False  # True for those declared with traced=False
     tracer: object = None  # which lasts as long as its traces are in use
 
@@ -296,7 +296,7 @@ class Form(NamedTuple):
         """Whether its records come from the Jacobian by a loop."""
         width = sum(self.residual.dims) + 1
         products = self.residual.size * width * (width + 1) // 2
-        is_generated = self.residual.is_traced and not self.residual.calls_python
+        is_generated = self.residual.has_function and not self.residual.calls_python
         return products > _MOST_UNROLLED_PRODUCTS or not is_generated
 
     def _whiten(self, rows: Sequence[Sequence[Term]], scale: Term = 1.0) -> list[list[Term]]:

@@ -80,7 +80,7 @@ class Tracer:
 
 def require_one_trace_each(residuals: set[Residual]) -> None:
     """A file names a factor's function, from which loading gets one trace."""
-    uses = Counter((own.kind, own.signature) for own in residuals if own.is_traced)
+    uses = Counter((own.kind, own.signature) for own in residuals if own.has_function)
     for (kind, _), count in uses.items():
         if count > 1:
             raise FormatError(

@@ -44,7 +44,7 @@ def require_plain(given: object, maker: str) -> Factors:
     residual = factors.form.residual
     if isinstance(residual.kind, WrappingKind):
         raise VariableTypeError(f"{maker} takes plain factors, not {residual.name}.")
-    if not residual.is_traced:
+    if not residual.has_function:
         raise VariableTypeError(f"{maker} takes no linear factors. Write them with @ft.factor.")
     return factors
 

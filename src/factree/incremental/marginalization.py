@@ -42,7 +42,7 @@ def learn_gauge(store: Store, factors: list[int]) -> None:
     groups = [group for group in store.groups.values() if not group.is_examined]
     for group in sorted(groups, key=lambda group: -len(group.families)):
         rows = records["row"][records["group"] == group.number]
-        if len(rows) and group.form.residual.is_traced:
+        if len(rows) and group.form.residual.has_function:
             row = int(rows[0])
             variables = [
                 (

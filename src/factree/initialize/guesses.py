@@ -223,7 +223,7 @@ def apply_guesses(
     for batch in problem.batches:
         _apply_guesses(batch, values, known, last_resort=last_resort)
     for batch in problem.batches:
-        if not batch.form.residual.is_traced:  # a linear factor's vectors may start anywhere
+        if not batch.form.residual.has_function:  # a linear factor's vectors may start anywhere
             for family, rows in batch.variables:
                 known[family.variables][rows] |= family.space.manifold is None
 

@@ -53,7 +53,7 @@ def tangent_shape(space: Space) -> tuple[int, ...]:
 def require_differentiable(problem: Problem) -> None:
     for batch in problem.batches:
         residual = batch.form.residual
-        if is_mixture(batch) or residual.kind.untraced or not residual.is_traced:
+        if is_mixture(batch) or residual.kind.untraced or not residual.has_function:
             kind = "a mixture" if is_mixture(batch) else "not traced"
             raise VariableTypeError(
                 f"A gradient needs second derivatives of every factor, and {batch.describe(0)} is "

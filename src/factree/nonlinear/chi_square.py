@@ -47,7 +47,7 @@ def measurement_count(batch: Batch) -> int:
     """A singular information matrix measures fewer numbers than the residual has."""
     size = batch.form.residual.size
     noise = batch.columns.noise
-    if not batch.form.residual.is_traced:
+    if not batch.form.residual.has_function:
         return batch.count * size
     if batch.form.diagonal_noise:
         ranks = np.count_nonzero(noise, axis=1)

@@ -48,7 +48,7 @@ class Curvature:
         self._local = indices(int(records.shapes.slot_sizes.sum()))
         for run, (batch, own) in enumerate(zip(problem.batches, rows, strict=True)):
             residual = batch.form.residual
-            is_traced = residual.is_traced and not residual.calls_python
+            is_traced = residual.has_function and not residual.calls_python
             if batch.form.constraint and is_traced and sum(residual.dims) <= _MOST_UNKNOWNS:
                 shifts = tuple(family.in_world_axes for family, _ in batch.variables)
                 if code := residual.derived(_compile, shifts):

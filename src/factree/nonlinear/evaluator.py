@@ -128,7 +128,7 @@ class Evaluator:
             if worst >= batch.count:
                 worst -= batch.count
                 continue
-            arguments = ports if batch.form.residual.is_traced else ports[1:]
+            arguments = ports if batch.form.residual.has_function else ports[1:]
             inputs = ", ".join(
                 f"{name} = {array[worst % len(array) if index is None else index[worst]].tolist()}"
                 for name, (array, index) in zip(batch.form.residual.names, arguments, strict=False)

@@ -42,7 +42,7 @@ def _scopes(problem: Problem, family: Family) -> list[list[Family]]:
     """The families of each kind of factor on this one. A marginal prior joins anything to anything,
     so it counts only if there is nothing else to go by."""
     own = [batch for batch in problem.batches if family in batch.families]
-    traced = [batch for batch in own if batch.form.residual.is_traced]
+    traced = [batch for batch in own if batch.form.residual.has_function]
     return [[member for member, _ in batch.variables] for batch in traced or own]
 
 

@@ -108,7 +108,7 @@ class Candidates:
             for handle in trusted or ():
                 if handle.group is original.group:
                     self.mask[own] &= ~np.isin(original.rows_in_group, handle.rows)
-            if original in priors or batch not in plain or not batch.form.residual.is_traced:
+            if original in priors or batch not in plain or not batch.form.residual.has_function:
                 self.mask[own] = False
         for factors in _stray_steps(self):
             self.odometry[factors] = False

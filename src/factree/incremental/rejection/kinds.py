@@ -28,7 +28,7 @@ class Kind:
         residual = factors.form.residual
         self.families = families = [family for family in factors.families if family]
         self.is_declared_odometry = residual.kind.is_odometry
-        self.is_gated = residual.is_traced and not isinstance(residual.kind, WrappingKind)
+        self.is_gated = residual.has_function and not isinstance(residual.kind, WrappingKind)
         """Linear factors are never rejected. Mixtures and switches doubt themselves."""
         places = (
             [k for k, own in enumerate(families) if own is f] for f in dict.fromkeys(families)

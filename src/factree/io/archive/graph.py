@@ -262,7 +262,7 @@ def _require_shapes(factors: Factors) -> None:
     size = factors.form.residual.size
     noise = (
         1
-        if not residual.is_traced
+        if not residual.has_function
         else size
         if factors.form.diagonal_noise
         else size * (size + 1) // 2
