@@ -30,7 +30,7 @@ def _rotations_of(path):
     graph = ft.Graph()
     graph.set(x[: len(poses)], poses.rotation)
     graph.fix(x[0])
-    turns = group.from_matrix(edges.transforms[:, :size, :size].mT)
+    turns = group.from_matrix(edges.transforms[:, :size, :size].swapaxes(-1, -2))
     noise = ft.Noise.sigma((size - 1) ** -0.5 / edges.roots[:, : group.dim])
     graph.add(ft.between(x[edges.a], x[edges.b], turns, noise=noise))
     return graph

@@ -146,7 +146,7 @@ def test_bad_inputs():
         (ft.ShapeError, "4 inputs", [measured[0]]),
         (ft.ShapeError, "must end in", [measured[0, :3], roots, scales, anchor]),
         (ft.InvalidValueError, "NaN", [np.nan * measured[0], roots, scales, anchor]),
-        (ft.InvalidValueError, "triangular", [measured[0], roots.mT, scales, anchor]),
+        (ft.InvalidValueError, "triangular", [measured[0], roots.swapaxes(-1, -2), scales, anchor]),
         (ft.InvalidValueError, "positive", [measured[0], roots, -scales, anchor]),
     ]:
         with pytest.raises(error, match=words):

@@ -31,7 +31,10 @@ def compiled(function, matrices):
         lambda a: np.linalg.solve(a, np.arange(1.0, len(a) + 1)),
         lambda a: np.linalg.solve(np.eye(len(a))[::-1], a),
         lambda a: np.linalg.cholesky(np.tril(a @ a.T)),
-        lambda a: np.linalg.cholesky(np.triu(a @ a.T), upper=True),
+        pytest.param(
+            lambda a: np.linalg.cholesky(np.triu(a @ a.T), upper=True),
+            marks=pytest.mark.skipif(np.__version__ < "2", reason="needs NumPy 2"),
+        ),
         lambda a: np.trace(np.linalg.matrix_power(a, -2)),
     ],
 )

@@ -260,7 +260,11 @@ def test_threads_change_no_bit_and_errors_fit_the_covariance(dimensions, linear_
     assert 2 * solutions[0].cost == pytest.approx(freedom, abs=4 * np.sqrt(2 * freedom))
     errors = solutions[0][poses].local(truth)[1:, :, None]
     covariances = solutions[0].covariance(poses)[1:]
-    assert 0.2 < (errors.mT @ np.linalg.solve(covariances, errors)).mean() / truth.dim < 3
+    assert (
+        0.2
+        < (errors.swapaxes(-1, -2) @ np.linalg.solve(covariances, errors)).mean() / truth.dim
+        < 3
+    )
 
 
 def test_the_public_names_of_linear_solvers_are_those_of_the_table():

@@ -68,11 +68,11 @@ class Case:
         """Of SE-Sync's certificate matrix, with the translations eliminated."""
         is_turn = np.arange(len(self.matrix)) % self.height < self.size
         cross = self.matrix[is_turn][:, ~is_turn]
-        inverse = np.linalg.pinv(self.matrix[~is_turn][:, ~is_turn], rtol=1e-10)
+        inverse = np.linalg.pinv(self.matrix[~is_turn][:, ~is_turn], rcond=1e-10)
         reduced = self.matrix[is_turn][:, is_turn] - cross @ inverse @ cross.T
         rotations = poses.to_matrix()[:, : self.size, : self.size]
         products = (reduced @ np.hstack(rotations).T).reshape(rotations.shape) @ rotations
-        multipliers = scipy.linalg.block_diag(*(products + products.mT) / 2)
+        multipliers = scipy.linalg.block_diag(*(products + products.swapaxes(-1, -2)) / 2)
         return np.linalg.eigvalsh(reduced - multipliers)[0]
 
 

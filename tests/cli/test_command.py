@@ -85,7 +85,7 @@ def test_solve_writes_covariances(tmp_path):
         "--linear-solver",
         "qr",
         "--ordering",
-        "metis",
+        "colamd",
     )
     assert done.returncode == 0
     fixed, pose, point = csv.DictReader((tmp_path / "c.csv").read_text().splitlines())

@@ -96,7 +96,7 @@ def test_a_handle_gives_back_its_measurements_and_noise():
     random = np.random.default_rng(0)
     measured = ft.SE2.exp(random.normal(size=(2, 3, 3)))
     roots = random.normal(size=(2, 3, 3, 3))
-    covariances = roots @ roots.mT + np.eye(3)
+    covariances = roots @ roots.swapaxes(-1, -2) + np.eye(3)
     ids = np.arange(6).reshape(2, 3)
     graph = ft.Graph()
     handle = graph.add(

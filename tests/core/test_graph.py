@@ -138,7 +138,7 @@ def test_each_way_of_giving_noise_weighs_alike():
     rng = np.random.default_rng(1)
     roots = rng.normal(size=(4, 2, 2))
     errors = rng.normal(size=(4, 2))
-    information = roots.mT @ roots
+    information = roots.swapaxes(-1, -2) @ roots
     sigmas = rng.uniform(1, 2, (4, 2))
     singular = np.array([[1.0, 2], [2, 4 - 1e-7]])
     for noise, weights in [

@@ -24,7 +24,9 @@ def sighting_slopes(pose, point, measured):
     seen = pose.inverse() @ point
     by_translation = np.broadcast_to(-np.eye(3), (len(seen), 3, 3))
     by_rotation = np.cross(np.eye(3), seen[:, np.newaxis])
-    return np.concatenate([by_translation, by_rotation], 2), pose.rotation.to_matrix().mT
+    return np.concatenate([by_translation, by_rotation], 2), pose.rotation.to_matrix().swapaxes(
+        -1, -2
+    )
 
 
 TRACED = ft.factor(sighting)
@@ -199,7 +201,7 @@ def test_a_differential_equation_fits_as_with_scipy():
 def test_the_check_names_the_wrong_block():
     def transposed(pose, point, measured):
         by_pose, by_point = sighting_slopes(pose, point, measured)
-        return by_pose, by_point.mT
+        return by_pose, by_point.swapaxes(-1, -2)
 
     with pytest.raises(
         ft.NumericalError, match=r"by `point` is wrong in 48 of 48.*x\[0\]"

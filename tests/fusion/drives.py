@@ -50,7 +50,7 @@ class Car:
     def __init__(self, seed, hills=1.0, imu_place=(0, 0, 0), antenna=(0, 0, 0)):
         self.rng = np.random.default_rng(seed)
         self.heading = Rotation.from_euler("z", self.rng.uniform(-np.pi, np.pi))
-        self.mounting = Rotation.random(rng=self.rng)
+        self.mounting = Rotation.random(random_state=self.rng)
         self.hills = hills
         self.imu_place = np.array(imu_place, float)
         self.antenna = np.array(antenna, float)
@@ -103,7 +103,7 @@ def falsify(rng, fixes, share=0.05):
     """Moves some fixes by 15 to 100 m, and returns their indices."""
     chosen = np.sort(rng.choice(len(fixes), round(share * len(fixes)), replace=False))
     moves = np.outer(rng.uniform(15, 100, len(chosen)), [1, 0, 0])
-    fixes[chosen, 1:4] += Rotation.random(len(chosen), rng=rng).apply(moves)
+    fixes[chosen, 1:4] += Rotation.random(len(chosen), random_state=rng).apply(moves)
     return chosen
 
 
@@ -112,7 +112,7 @@ def kitti(data, seed):
     rng = np.random.default_rng(seed)
     samples = np.loadtxt(data / "imu/KittiEquivBiasedImu.txt.gz", skiprows=1)
     fixes = np.loadtxt(data / "imu/KittiGps_converted.txt", skiprows=2, delimiter=",")
-    mounting = Rotation.random(rng=rng)
+    mounting = Rotation.random(random_state=rng)
     imu = [samples[:, 0], mounting.apply(samples[:, 2:5]), mounting.apply(samples[:, 5:8])]
     fixes[:, 1:] = Rotation.from_euler("z", rng.uniform(-np.pi, np.pi)).apply(fixes[:, 1:])
     used = np.column_stack([fixes, np.full(len(fixes), 0.1**2)])[::5]

@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from scipy.integrate import trapezoid
 
 import factree as ft
 from factree.cli.main import app
@@ -171,7 +172,7 @@ def test_husky_bridges_outages_better_than_dead_reckoning():
 def test_jackal_fuses_without_gnss():
     path = ft.Fusion.from_log(DATA / "logs/jackal.bag").solve()
     wheels = read_bag(DATA / "logs/jackal.bag", dict.fromkeys(["imu", "gnss", "odometry"]))
-    driven = np.trapezoid(wheels.series["odometry"].rows[:, 0], wheels.series["odometry"].times)
+    driven = trapezoid(wheels.series["odometry"].rows[:, 0], wheels.series["odometry"].times)
     length = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1).sum()
     assert path.converged
     assert length == pytest.approx(driven, rel=0.1)

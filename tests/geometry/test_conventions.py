@@ -18,7 +18,7 @@ def loop(request):
     a, b = np.transpose(EDGES)
     steps = poses[a].inverse() @ poses[b]
     roots = rng.normal(size=(3, 8, group.dim))
-    information = roots.mT @ roots
+    information = roots.swapaxes(-1, -2) @ roots
     x = ft.Variables("x", group)
     graph = ft.Graph()
     graph.set(x[0:3], poses)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from scipy.spatial.transform import RigidTransform, Rotation
+from scipy.spatial.transform import Rotation
 
 import factree as ft
 from tests.support.oracles import GROUPS, matrix_exp, tangent_with_angle
@@ -72,22 +72,23 @@ def test_a_bad_value_in_a_long_array_is_named():
 def test_rotations_convert_as_scipy_does():
     half_turns = Rotation.from_rotvec(np.pi * np.vstack([np.eye(3), [[0.6, 0, 0.8]]]))
     locked = Rotation.from_euler("xyz", [[0.3, np.pi / 2, 1], [0.3, -np.pi / 2, 1]])
-    theirs = Rotation.concatenate([Rotation.random(50, rng=3), half_turns, locked])
+    theirs = Rotation.concatenate([Rotation.random(50, random_state=3), half_turns, locked])
     ours = ft.SO3.from_scipy(theirs)
     for rotation in (
         ours,
         ft.SO3.from_matrix(theirs.as_matrix()),
-        ft.SO3.from_wxyz(theirs.as_quat(scalar_first=True)),
+        ft.SO3.from_wxyz(np.roll(theirs.as_quat(), 1, axis=1)),
         ft.SO3.from_rpy(ours.to_rpy()),
         ft.SO3.exp(ours.log()),
     ):
         close(rotation.to_scipy().as_matrix(), theirs.as_matrix())
     close(ours[:50].to_rpy(), theirs[:50].as_euler("xyz"))
-    close(ours.to_wxyz(), theirs.as_quat(scalar_first=True))
+    close(ours.to_wxyz(), np.roll(theirs.as_quat(), 1, axis=1))
 
 
 def test_poses_convert_as_scipy_does():
-    theirs = RigidTransform.from_exp_coords(np.random.default_rng(4).normal(size=(9, 6)))
+    transforms = pytest.importorskip("scipy", "1.16").spatial.transform
+    theirs = transforms.RigidTransform.from_exp_coords(np.random.default_rng(4).normal(size=(9, 6)))
     ours = ft.SE3.from_scipy(theirs)
     close(ours.to_matrix(), theirs.as_matrix())
     close(ours.to_scipy().as_matrix(), theirs.as_matrix())
@@ -95,7 +96,7 @@ def test_poses_convert_as_scipy_does():
 
 
 def test_a_rounded_matrix_gives_the_nearest_rotation():
-    rounded = Rotation.random(20, rng=5).as_matrix().round(3)
+    rounded = Rotation.random(20, random_state=5).as_matrix().round(3)
     left, _, right = np.linalg.svd(rounded)
     close(ft.SO3.from_matrix(rounded).to_matrix(), left @ right, 1e-11)
 

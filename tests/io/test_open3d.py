@@ -36,7 +36,7 @@ def scan(unit=1.0, correspondences=20_000):
     ]
     points = unit * (rng.normal(size=(50, 3)) + np.array([0, 0, 2]))
     jacobians = np.array([np.hstack([np.cross(np.eye(3), p).T, np.eye(3)]) for p in points])
-    information = (jacobians.mT @ jacobians).mean(axis=0) * correspondences
+    information = (jacobians.swapaxes(-1, -2) @ jacobians).mean(axis=0) * correspondences
     pairs = [(i, i + step) for step in (1, 2, 5) for i in range(COUNT - step)] + [(0, COUNT - 1)]
     edges = []
     for source, target in pairs + FALSE:

@@ -14,6 +14,7 @@ import pytest
 from scipy.stats import chi2
 
 import factree as ft
+from factree.symbolic.orderings import available_methods
 from tests.cli.test_command import EXAMPLE, run
 
 Figure = pytest.importorskip("matplotlib.figure").Figure
@@ -167,7 +168,7 @@ def test_the_charts_show_the_history_and_the_whitened_residuals():
     assert np.allclose(density, expected)
 
 
-@pytest.mark.parametrize("ordering", ["natural", "amd", "metis"])
+@pytest.mark.parametrize("ordering", ["natural", "amd", available_methods()[-1]])
 def test_sparsity_is_that_of_a_dense_factorisation(ordering):
     rng = np.random.default_rng(1)
     graph = ft.Graph()

@@ -54,7 +54,7 @@ def test_the_winner_and_the_cost_follow_the_densities():
     means = rng.normal(size=(3, count, 2))
     roots = rng.normal(size=(count, 2, 2))
     weights = rng.uniform(0.1, 1, (count, 4))
-    covariances = roots @ roots.mT + 0.1 * np.eye(2)
+    covariances = roots @ roots.swapaxes(-1, -2) + 0.1 * np.eye(2)
     flat = np.array([[1.0, 2], [2, 4]])
     own = P[:count]
     other = P[count : 2 * count]

@@ -321,7 +321,9 @@ def test_simulated_distances_are_what_a_factor_costs():
         rest[a].inverse() @ rest[b],
     )
     gaps = (ft.SE2(seen[0]).inverse() @ seen[1]).log()[..., np.newaxis]
-    exact = gaps.mT @ np.linalg.solve(rest.relative_covariance(a, b) + np.diag(SIGMAS**2), gaps)
+    exact = gaps.swapaxes(-1, -2) @ np.linalg.solve(
+        rest.relative_covariance(a, b) + np.diag(SIGMAS**2), gaps
+    )
     np.testing.assert_allclose(verdicts.distances[outside.rows], exact.ravel(), rtol=0.35)
 
 

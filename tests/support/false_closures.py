@@ -98,8 +98,10 @@ class Spoiler:
         )
         slopes = roots @ slopes
         error = roots @ error[..., np.newaxis]
-        spread = np.eye(group.dim) + slopes @ self.solution.relative_covariance(a, b) @ slopes.mT
-        return (error.mT @ np.linalg.solve(spread, error)).ravel()
+        spread = np.eye(group.dim) + slopes @ self.solution.relative_covariance(
+            a, b
+        ) @ slopes.swapaxes(-1, -2)
+        return (error.swapaxes(-1, -2) @ np.linalg.solve(spread, error)).ravel()
 
     def false_closures(self, kind, share, seed):
         rng = np.random.default_rng(seed)

@@ -1,13 +1,16 @@
 """Orderings and cliques against elimination carried out on sets."""
 
+import sys
+
 import numpy as np
 import pytest
 
-from factree.symbolic import exact_degree
+from factree.errors import MissingPackageError
+from factree.symbolic import exact_degree, orderings
 from factree.symbolic import minimum_degree as approximate
 from factree.symbolic.graph import Lists, adjacency
 from factree.symbolic.minimum_degree import minimum_degree
-from factree.symbolic.orderings import METHOD_NAMES, BlockGraph, cost_of, ordered_tree
+from factree.symbolic.orderings import BlockGraph, available_methods, cost_of, ordered_tree
 from factree.symbolic.tree import clique_tree, elimination_tree
 
 
@@ -99,7 +102,7 @@ def test_every_method_keeps_its_groups_and_counts_its_fill(seed):
     groups = np.random.default_rng(seed).integers(3, size=count, dtype=np.int32)
     exact = eliminate(pairs, count)
     assert ordered_tree(graph, "minimum-degree").order.tolist() == list(exact)
-    for method in METHOD_NAMES:
+    for method in available_methods():
         assert (np.diff(groups[ordered_tree(graph, method, groups).order]) >= 0).all()
         tree = ordered_tree(graph, method)
         separators = eliminate(pairs, count, tree.order.tolist())
@@ -116,7 +119,7 @@ def test_every_method_keeps_its_groups_and_counts_its_fill(seed):
             )
 
 
-@pytest.mark.parametrize("method", METHOD_NAMES)
+@pytest.mark.parametrize("method", available_methods())
 def test_pausing_for_ctrl_c_changes_no_order(method, monkeypatch):
     def order_of(seed):
         pairs, count = random_pairs(seed)
@@ -127,3 +130,17 @@ def test_pausing_for_ctrl_c_changes_no_order(method, monkeypatch):
     monkeypatch.setattr(approximate, "_WORK_PER_CALL", 0)
     monkeypatch.setattr(exact_degree, "_WORK_PER_CALL", 0)
     assert all(map(np.array_equal, map(order_of, seeds), expected))
+
+
+def test_without_pymetis_auto_does_without_it_and_metis_is_refused(monkeypatch):
+    pairs, count = random_pairs(3)
+    graph = BlockGraph(*graph_of(pairs, count), np.full(count, 5000, np.int32))  # worth dissecting
+    monkeypatch.setitem(sys.modules, "pymetis", None)
+    monkeypatch.setattr(orderings, "available_methods", available_methods.__wrapped__)
+    auto, amd, colamd = (
+        cost_of(graph, ordered_tree(graph, method)).operations
+        for method in ("auto", "amd", "colamd")
+    )
+    assert auto == min(amd, colamd)
+    with pytest.raises(MissingPackageError, match="pip install pymetis"):
+        ordered_tree(graph, "metis")

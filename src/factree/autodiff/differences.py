@@ -218,4 +218,6 @@ def differences(moved: Moved, sizes: Floats, weights: Floats) -> Differences:
             longest[sizes.ravel() == 0] = _LONGEST_STEP
             _grow(best, estimate, usual, longest, best.steps == first)
         uncertainties = ((best.bend + best.rounding) / best.steps).reshape(count, width)
-    return Differences(values, best.slopes.reshape(count, width, -1).mT, uncertainties)
+    return Differences(
+        values, best.slopes.reshape(count, width, -1).swapaxes(-1, -2), uncertainties
+    )

@@ -166,7 +166,7 @@ class Minimizer:
         """The same for the blocks of lifted poses."""
         count, height, rank = blocks.shape
         size = self._edges.dimension
-        basis = np.linalg.qr(blocks[:, :size].mT, mode="complete").Q.mT
+        basis = np.linalg.qr(blocks[:, :size].swapaxes(-1, -2), mode="complete").Q.swapaxes(-1, -2)
         start = np.concatenate([blocks, basis[:, size:]], axis=1).reshape(count, -1)
         stored, objective = self._descend(_lifted_space(size, height, rank), start, rank)
         return stored.reshape(count, -1, rank)[:, :height], objective

@@ -137,7 +137,9 @@ def edges_of(problem: Problem) -> Edges:
     (space,) = spaces
     transforms = []
     for link in links:
-        matrices = space.from_rows(link.batch.columns.arguments[link.slot]).to_matrix().mT
+        matrices = (
+            space.from_rows(link.batch.columns.arguments[link.slot]).to_matrix().swapaxes(-1, -2)
+        )
         transforms.append(np.broadcast_to(matrices, (link.batch.count, *matrices.shape[1:])))
     return Edges(
         a=np.concatenate([link.a for link in links]),

@@ -41,7 +41,7 @@ def _orthonormalized(blocks: Floats, size: int) -> Floats:
 
 
 def _blocks_of(poses: Any) -> Floats:
-    blocks: Floats = poses.to_matrix()[:, : poses.point_size].mT
+    blocks: Floats = poses.to_matrix()[:, : poses.point_size].swapaxes(-1, -2)
     return blocks
 
 
@@ -53,7 +53,7 @@ def _rounded(edges: Edges, blocks: Floats) -> Any:
     if np.sign(np.linalg.det(projected[:, :size])).sum() < 0:
         projected[..., 0] *= -1
     matrices = np.tile(np.eye(blocks.shape[1]), (len(blocks), 1, 1))
-    matrices[:, :size] = _orthonormalized(projected, size).mT
+    matrices[:, :size] = _orthonormalized(projected, size).swapaxes(-1, -2)
     group: Any = edges.space.manifold
     return group.from_matrix(matrices)
 

@@ -14,7 +14,7 @@ from factree.core.table import HAS_VALUE
 from factree.nonlinear.chi_square import worst_factors
 from factree.symbolic.forest import connected_parts
 from factree.symbolic.graph import adjacency
-from factree.symbolic.orderings import METHOD_NAMES
+from factree.symbolic.orderings import available_methods
 
 _MOST_PARTS_LISTED = 10
 _EXACT_DEGREES_UP_TO = 2e10  # operations; past that, true degrees take minutes to keep
@@ -56,7 +56,7 @@ def _structure(problem: Problem) -> dict[str, Any]:
 
 def _orderings(graph: ft.Graph) -> dict[str, dict[str, int] | None]:
     """None stands for one that is too costly even to count."""
-    costs: dict[str, dict[str, int] | None] = dict.fromkeys(METHOD_NAMES)
+    costs: dict[str, dict[str, int] | None] = dict.fromkeys(available_methods())
     is_heavy = ft.ordering_cost(graph).operations > _EXACT_DEGREES_UP_TO
     for method in costs:
         if not (is_heavy and "minimum-degree" in method):

@@ -109,7 +109,8 @@ def _log_peaks(component: Component, root: Floats) -> Floats:
         least = 1e-12 * lengths.max(axis=1, keepdims=True, initial=0)
         lengths = lengths[:, _diagonal_places(size)]
         if (singular := (lengths <= least).any(axis=1)).any():
-            found = np.linalg.svdvals(root_matrices(root[singular], size, is_diagonal=False))
+            matrices = root_matrices(root[singular], size, is_diagonal=False)
+            found = np.linalg.svd(matrices, compute_uv=False)
             lengths[singular] = np.where(found > least[singular], found, 0.0)
     peaks: Floats = np.log(np.where(lengths > 0, lengths / math.sqrt(math.tau), 1.0)).sum(axis=1)
     return peaks

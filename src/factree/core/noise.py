@@ -30,11 +30,11 @@ def _square_matrices(value: ArrayLike, what: str, *, symmetric: bool) -> Matrice
     if matrices.ndim < 2 or not 0 < matrices.shape[-1] == matrices.shape[-2]:
         raise ShapeError(f"{what} must have shape (..., m, m), not {matrices.shape}.")
     checks.require(np.isfinite(matrices).all(axis=(-2, -1)), what, "holds NaN or infinity")
-    if symmetric and not np.array_equal(matrices, matrices.mT):
+    if symmetric and not np.array_equal(matrices, matrices.swapaxes(-1, -2)):
         scale = _diagonal_scale(matrices)
-        lopsided = abs(matrices - matrices.mT) > 1e-6 * scale * scale.mT
+        lopsided = abs(matrices - matrices.swapaxes(-1, -2)) > 1e-6 * scale * scale.swapaxes(-1, -2)
         _refuse(lopsided.any(axis=(-2, -1)), what, "is not symmetric")
-        matrices = (matrices + matrices.mT) / 2
+        matrices = (matrices + matrices.swapaxes(-1, -2)) / 2
     return matrices
 
 
@@ -57,14 +57,14 @@ def information_roots(matrices: Matrices) -> tuple[Matrices, NDArray[np.bool_]]:
     Negative eigenvalues are taken as zero.
     """
     with contextlib.suppress(np.linalg.LinAlgError):
-        roots = np.linalg.cholesky(matrices, upper=True)
+        roots = np.ascontiguousarray(np.linalg.cholesky(matrices).swapaxes(-1, -2))
         pivots, diagonal = (np.diagonal(m, axis1=-2, axis2=-1) for m in (roots, matrices))
         if (pivots * pivots > _NULL * diagonal).all():
             return roots, np.zeros(matrices.shape[:-2], np.bool_)
     scale = _diagonal_scale(matrices)
-    eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.mT)
+    eigenvalues, vectors = np.linalg.eigh(matrices / scale / scale.swapaxes(-1, -2))
     lengths = np.sqrt(np.where(eigenvalues > _NULL, eigenvalues, 0))
-    roots = _triangular(lengths[..., np.newaxis] * (vectors * scale).mT)
+    roots = _triangular(lengths[..., np.newaxis] * (vectors * scale).swapaxes(-1, -2))
     return roots, eigenvalues[..., 0] < -_ROUNDING
 
 
@@ -120,7 +120,7 @@ class Noise:
             lower = np.linalg.cholesky(matrices[..., ::-1, ::-1])
         except np.linalg.LinAlgError:
             scale = _diagonal_scale(matrices)
-            least = np.linalg.eigvalsh(matrices / scale / scale.mT)[..., 0]
+            least = np.linalg.eigvalsh(matrices / scale / scale.swapaxes(-1, -2))[..., 0]
             _refuse(least <= max(least.min(), 0), "The covariance", "is not positive definite")
             raise
         return cls.from_triangle(np.triu(np.linalg.inv(lower)[..., ::-1, ::-1]))
@@ -156,7 +156,7 @@ class Noise:
 
     def to_information(self) -> Matrices:
         root = self.to_sqrt_information()
-        information: Matrices = root.mT @ root
+        information: Matrices = root.swapaxes(-1, -2) @ root
         return information
 
     def to_covariance(self) -> Matrices:
@@ -165,7 +165,7 @@ class Noise:
         is_null = pivots**2 <= _NULL * (root**2).sum(axis=-2)
         _refuse(is_null.any(axis=-1), "The information", "is singular, so it has no covariance")
         inverse = np.linalg.inv(root)
-        covariance: Matrices = inverse @ inverse.mT
+        covariance: Matrices = inverse @ inverse.swapaxes(-1, -2)
         return covariance
 
     def __repr__(self) -> str:

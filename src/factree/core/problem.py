@@ -111,7 +111,7 @@ class Batch:
         """The noise as information matrices: one for each factor, or one that they share."""
         size = self.form.residual.size
         roots = root_matrices(self.columns.noise, size, is_diagonal=self.form.diagonal_noise)
-        return roots.mT @ roots
+        return roots.swapaxes(-1, -2) @ roots
 
     def members(self) -> list[Indices]:
         """For each variable argument, each factor's variable in the problem's numbering."""

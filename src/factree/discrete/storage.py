@@ -167,7 +167,7 @@ class Product:
             shape = sizes[scope].tolist()
             entries = table_entries(shape, f"Factor {factor}")
             if offset < 0:
-                is_odd = np.bitwise_count(np.arange(entries, dtype=np.int32)) % 2
-                yield scope, (is_odd == (offset == ODD)).astype(np.float64).reshape(shape)
+                is_odd = sum(np.indices(shape, np.int8, sparse=True)) % 2
+                yield scope, np.asarray(is_odd == (offset == ODD), np.float64)
             else:
                 yield scope, values[offset : offset + entries].reshape(shape)

@@ -288,6 +288,6 @@ def _vehicle_states(
         slopes = np.zeros((len(poses), 6, 6))
         slopes[:, :3, :3] = slopes[:, 3:, 3:] = attitudes
         slopes[:, :3, 3:] = attitudes @ np.cross(np.eye(3), vehicle.translation).T
-        return slopes @ solution.covariance(keys) @ slopes.mT
+        return slopes @ solution.covariance(keys) @ slopes.swapaxes(-1, -2)
 
     return poses @ vehicle, velocities, covariances

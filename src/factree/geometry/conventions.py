@@ -62,9 +62,11 @@ def _converted(
         ) from None
     old = _from_ours(pose, source)
     new = _from_ours(pose, target)
-    change = (old @ np.linalg.inv(new)).mT if is_information else new @ np.linalg.inv(old)
-    result = change @ numbers @ change.mT
-    return np.asarray((result + result.mT) / 2)
+    change = (
+        (old @ np.linalg.inv(new)).swapaxes(-1, -2) if is_information else new @ np.linalg.inv(old)
+    )
+    result = change @ numbers @ change.swapaxes(-1, -2)
+    return np.asarray((result + result.swapaxes(-1, -2)) / 2)
 
 
 def convert_covariance(

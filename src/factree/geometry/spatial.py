@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from factree.autodiff.bulk import bulk_shape, evaluate
 from factree.autodiff.scalars import exp, expm1, log, polynomial, sqrt, stack, unstack, where
+from factree.errors import MissingPackageError
 from factree.geometry import checks, matrices, series
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import cross, dot
@@ -141,8 +142,12 @@ class SE3(_SpatialPose):
         return matrices.homogeneous(self.rotation.rows(), self.components[:3])
 
     def to_scipy(self) -> "RigidTransform":
-        from scipy.spatial.transform import RigidTransform
-
+        try:
+            from scipy.spatial.transform import RigidTransform
+        except ImportError:
+            raise MissingPackageError(
+                "SE3.to_scipy needs the RigidTransform of SciPy 1.16: pip install 'scipy>=1.16'"
+            ) from None
         return RigidTransform.from_components(self.translation, self.rotation.to_scipy())
 
     def inverse(self) -> Self:

@@ -106,7 +106,7 @@ class Preintegration:
         """Shape (..., 9, 9), of the white noise."""
         triangles = self._rows[..., MOTION_SIZE:].reshape(-1, 45)
         spread = np.linalg.inv(root_matrices(triangles, 9, is_diagonal=False))
-        covariance: Floats = (spread @ spread.mT).reshape(*self.shape, 9, 9)
+        covariance: Floats = (spread @ spread.swapaxes(-1, -2)).reshape(*self.shape, 9, 9)
         return covariance
 
     def predict(self, pose: SE3, velocity: Any, bias: Any = None) -> tuple[SE3, Floats]:

@@ -167,5 +167,5 @@ def squared_distances(
         residuals, spreads, are_determined = innovations(store, slots[part], linearized[part])
         if not are_determined.all():
             joint(store, slots[part][are_determined.argmin()].tolist())  # names the variable
-        distances[part], _ = distances_of(residuals, spreads @ spreads.mT)
+        distances[part], _ = distances_of(residuals, spreads @ spreads.swapaxes(-1, -2))
     return distances

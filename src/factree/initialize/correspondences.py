@@ -43,7 +43,10 @@ class Anchors(NamedTuple):
 def _solve(slopes: Floats, right: Floats, scale: Floats) -> Floats:
     """Least squares, with no step along a direction whose slopes are rounding beside `scale`."""
     ridge = 1e-10 * scale[:, np.newaxis, np.newaxis] * np.eye(3) + 1e-300 * np.eye(3)
-    return np.asarray(np.linalg.solve(slopes.mT @ slopes + ridge, slopes.mT @ right), np.float64)
+    return np.asarray(
+        np.linalg.solve(slopes.swapaxes(-1, -2) @ slopes + ridge, slopes.swapaxes(-1, -2) @ right),
+        np.float64,
+    )
 
 
 def _squares(matrices: Floats) -> Floats:

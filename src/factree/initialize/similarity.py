@@ -119,11 +119,17 @@ class Layout(NamedTuple):
         if self.has_position or self.rotation is None:
             vectors = self.positions(rows) - (centres if role is Role.POSITION else 0.0)
             block = np.zeros((len(rows), 3, GENERATOR_COUNT))
-            block[..., ROTATION] = np.cross(np.eye(3), vectors[:, np.newaxis]).mT * (size > 1)
+            block[..., ROTATION] = np.cross(np.eye(3), vectors[:, np.newaxis]).swapaxes(-1, -2) * (
+                size > 1
+            )
             if role is Role.POSITION:
                 block[..., TRANSLATION] = np.eye(3)
                 block[..., SCALE] = vectors
-            blocks.append(block[:, :size] if self.has_position else Unit3(rows).basis().mT @ block)
+            blocks.append(
+                block[:, :size]
+                if self.has_position
+                else Unit3(rows).basis().swapaxes(-1, -2) @ block
+            )
         own = [YAW] if size == 2 else [*range(GENERATOR_COUNT)[ROTATION]]
         own = (own if self.rotation else []) + ([SCALE] if self.scale else [])
         blocks.append(np.tile(np.eye(GENERATOR_COUNT)[own], (len(rows), 1, 1)))

@@ -75,7 +75,7 @@ class _Objective:
             weights = evaluate_at(batch, moved, "weight") if batch.form.loss else batch.weights
             columns *= np.sqrt(stride * weights[-size:])
             blocks = np.where(np.isfinite(columns).all(axis=0), columns, 0.0).transpose(1, 2, 0)
-            np.add.at(products, owners, blocks.mT @ blocks)
+            np.add.at(products, owners, blocks.swapaxes(-1, -2) @ blocks)
             np.add.at(costs, owners, stride * evaluate_at(batch, moved, "cost")[-size:, 0])
         costs[np.isnan(costs)] = np.inf
         return self._add_up(costs), self._add_up(products)

@@ -57,7 +57,7 @@ def _matrices(entries: Sequence[Any], field: str, size: int, what: str) -> Float
         for row in rows
     ]
     checks.require(np.array(are_whole, np.bool_), what, f"must be a list of {size**2} numbers")
-    matrices = np.array(rows, np.float64).reshape(-1, size, size).mT
+    matrices = np.array(rows, np.float64).reshape(-1, size, size).swapaxes(-1, -2)
     checks.require((abs(matrices) < 1e150).all(axis=(1, 2)), what, "holds NaN or a huge number")
     return matrices
 
@@ -160,7 +160,7 @@ def _entry(class_name: str, **fields: Any) -> dict[str, Any]:
 
 
 def _by_columns(matrices: Floats, count: int) -> list[list[float]]:
-    rows = matrices.mT.reshape(len(matrices), -1)
+    rows = matrices.swapaxes(-1, -2).reshape(len(matrices), -1)
     columns: list[list[float]] = np.broadcast_to(rows, (count, rows.shape[1])).tolist()
     return columns
 

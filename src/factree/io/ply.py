@@ -137,7 +137,9 @@ class Ply:
         for name in fields:
             if name in _FACE_LISTS:
                 self._file["face"].ply_property(name).val_dtype = "i4"
-                faces[name] = np.fromiter((own + np.int64(start) for own in table[name]), object)
+                faces[name] = np.fromiter(
+                    (own.astype(np.int64) + start for own in table[name]), object
+                )
             else:
                 faces[name] = table[name]
         return faces

@@ -103,7 +103,7 @@ def _alignment(reference: Floats, estimate: Floats, *, has_scale: bool) -> Sim3:
     """The least-squares fit of positions (Umeyama, 1991)."""
     targets = reference - reference.mean(axis=0)
     sources = estimate - estimate.mean(axis=0)
-    spreads = np.linalg.svdvals(targets.T @ sources)
+    spreads = np.linalg.svd(targets.T @ sources, compute_uv=False)
     if spreads[1] <= _COLLINEAR * spreads[0]:
         raise InvalidValueError(
             "The positions lie on one line, which leaves the alignment's roll open. Pass "

@@ -175,7 +175,7 @@ class Marginals:
         self._require_determined(keys)
         blocks = self._blocks(firsts, family.space.dim)
         if (changes := to_frame(family, values, frame)) is not None:
-            blocks = changes @ blocks @ changes.mT
+            blocks = changes @ blocks @ changes.swapaxes(-1, -2)
         return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
 
     def _covariance_of(self, unknowns: Indices, combinations: Floats) -> Floats:

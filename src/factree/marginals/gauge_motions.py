@@ -37,7 +37,7 @@ def _layouts(problem: Problem, values: Floats) -> Iterator[tuple[Family, Layout,
 
 
 def _add_by_piece(totals: Floats, pieces: NDArray[Any], matrices: Floats) -> None:
-    np.add.at(totals, pieces, matrices.mT @ matrices)
+    np.add.at(totals, pieces, matrices.swapaxes(-1, -2) @ matrices)
 
 
 def _free_combinations(cost: Floats, separate_cost: Floats) -> Floats:
@@ -105,14 +105,14 @@ class FreeMotions:
             for family, rows, block in blocks:
                 if family is follower:
                     effect = sum(slopes @ self.steps[other][at] for other, at, slopes in blocks)
-                    np.add.at(gradient, rows, block.mT @ effect)
+                    np.add.at(gradient, rows, block.swapaxes(-1, -2) @ effect)
                     _add_by_piece(gram, rows, block)
         sizes = np.sqrt(gram.diagonal(axis1=1, axis2=2))
         is_free = (sizes > 0) & moves[:, np.newaxis]
         if follower.held is not None:
             is_free &= ~follower.held
         scale = np.divide(1, sizes, out=np.zeros_like(sizes), where=is_free)[..., np.newaxis]
-        inverse = np.linalg.pinv(scale * gram * scale.mT, hermitian=True)
+        inverse = np.linalg.pinv(scale * gram * scale.swapaxes(-1, -2), hermitian=True)
         self.steps[follower] = -scale * (inverse @ (scale * gradient))
 
     def of(self, piece: int) -> tuple[dict[str, int], Floats]:

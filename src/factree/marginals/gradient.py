@@ -245,5 +245,7 @@ class Gradient:
             slopes *= is_fixed | held[rows]
         if family.in_world_axes:
             changes = world_to_body(family.space, family.rows_in(self._adjoint.values)[rows])
-            slopes = np.linalg.solve(changes.mT, slopes[..., np.newaxis]).astype(np.float64)
+            slopes = np.linalg.solve(changes.swapaxes(-1, -2), slopes[..., np.newaxis]).astype(
+                np.float64
+            )
         return slopes.reshape(keys.ids.shape + tangent_shape(family.space))[()]

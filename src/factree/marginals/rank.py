@@ -75,14 +75,14 @@ class RankAnalysis:
         for batch, jacobian in zip(self.problem.batches, self.jacobians, strict=True):
             for own, rows, columns in column_blocks(batch, jacobian):
                 if own is family:
-                    np.add.at(blocks, rows, columns.mT @ columns)
+                    np.add.at(blocks, rows, columns.swapaxes(-1, -2) @ columns)
         diagonal = blocks.diagonal(axis1=1, axis2=2)
         is_measured = diagonal > ROUNDED_COLUMN * diagonal.max(axis=1, keepdims=True)
         scale = 1 / np.sqrt(np.where(is_measured, diagonal, 1.0))
         held = np.zeros((family.count, dim), np.bool_) if family.held is None else family.held
         weights = (scale * (is_measured & ~held))[..., np.newaxis]
         eigenvalues, axes = np.linalg.eigh(
-            blocks * weights * weights.mT + held[..., np.newaxis] * np.eye(dim)
+            blocks * weights * weights.swapaxes(-1, -2) + held[..., np.newaxis] * np.eye(dim)
         )
         is_free = (eigenvalues < ZERO_EIGENVALUE) & self.is_estimated[family.variables, np.newaxis]
         steps = scale[..., np.newaxis] * axes

@@ -41,10 +41,18 @@ def _row_numbers(parents: Arcs, names: Sequence[str]) -> list[int]:
 
 def _packed(wishes: Floats, widths: Floats) -> Floats:
     """The centres nearest to those wished for, in the same order, at which no boxes meet."""
-    from scipy.optimize import isotonic_regression
-
     least = (widths + _GAP).cumsum() - widths / 2
-    return np.asarray(isotonic_regression(wishes - least).x + least)
+    # Isotonic regression by pooling adjacent violators, which SciPy has only from 1.12.
+    totals: list[float] = []
+    counts: list[int] = []
+    for total in wishes - least:
+        count = 1
+        while totals and totals[-1] / counts[-1] > total / count:
+            total += totals.pop()
+            count += counts.pop()
+        totals.append(total)
+        counts.append(count)
+    return np.asarray(np.repeat(np.divide(totals, counts), counts) + least)
 
 
 def arrange(parents: Arcs, names: Sequence[str], sizes: Floats) -> Arrangement:

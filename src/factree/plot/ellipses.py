@@ -70,9 +70,9 @@ def outlines(
         slopes = _slopes(family, family.rows_in(problem.values)[rows])
         slopes = np.pad(slopes, [(0, 0), (0, 3 - slopes.shape[1]), (0, 0)])[:, axes]
         blocks = estimate.covariance(Keys(family.table.family, family.table.ids[rows]))
-        variances, directions = np.linalg.eigh(slopes @ blocks @ slopes.mT)
+        variances, directions = np.linalg.eigh(slopes @ blocks @ slopes.swapaxes(-1, -2))
         radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))
-        rings = ((directions * radii[:, np.newaxis])[:, np.newaxis] @ circles).mT
+        rings = ((directions * radii[:, np.newaxis])[:, np.newaxis] @ circles).swapaxes(-1, -2)
         centres = places.xyz[family.variables][rows][:, axes]
         curves.append((rings + centres[:, np.newaxis, np.newaxis]).reshape(-1, len(_ANGLES), size))
     return np.concatenate(curves)

@@ -14,6 +14,7 @@ from factree.plot import charts, maps, style
 from factree.plot.matrices import sparsity
 from factree.plot.places import Places
 from factree.plot.subject import Subject
+from factree.symbolic.orderings import available_methods
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,12 +49,17 @@ def overview(solution: Solution, *, figure: "Figure | None" = None) -> "Figure":
 
 def orderings(
     graph: Graph,
-    orderings: Sequence[OrderingLike] | Mapping[str, OrderingLike] = ("natural", "amd", "metis"),
+    orderings: Sequence[OrderingLike] | Mapping[str, OrderingLike] | None = None,
     *,
     figure: "Figure | None" = None,
 ) -> "Figure":
-    """Draw the information matrix above R, in a column for each ordering. A mapping names them."""
+    """Draw the information matrix above R, in a column for each ordering. A mapping names them.
+
+    The default is natural, AMD and, if PyMetis is installed, METIS.
+    """
     require_graph(graph)
+    if orderings is None:
+        orderings = [name for name in ("natural", "amd", "metis") if name in available_methods()]
     if isinstance(orderings, str) or not orderings:
         raise InvalidValueError(f"orderings must be a list or mapping of them, not {orderings!r}.")
     named = (

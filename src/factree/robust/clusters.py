@@ -129,7 +129,7 @@ class Clusters:
                 slopes = np.where(is_b, both[..., dim:], both[..., :dim])
                 weights = slopes @ motions.reshape(-1, dim, dim)
                 simulation.add_residuals(link.batch_index, factors, weights, sums, target)
-                np.add.at(information, target, weights.mT @ weights)
+                np.add.at(information, target, weights.swapaxes(-1, -2) @ weights)
             distances, log_variances = simulation.judge(sums)
             log_variances -= np.linalg.slogdet(information)[1] / dim
             slips.distances[members] = distances[targets[members]]

@@ -34,7 +34,9 @@ def misses(estimate: Estimate, inliers: Mask) -> Floats:
         samples = estimate.simulation.samples(factors)
         residuals = samples[..., :1]
         noise = samples[..., 1:]
-        covariances = noise @ noise.mT / (COLUMNS - 1) + UNCHECKED * np.eye(samples.shape[1])
+        covariances = noise @ noise.swapaxes(-1, -2) / (COLUMNS - 1) + UNCHECKED * np.eye(
+            samples.shape[1]
+        )
         squares = np.square(np.linalg.solve(covariances, residuals)).sum(axis=(1, 2))
         found[factors] = squares / limits[factors]
     found[is_bridge] = np.inf

@@ -280,7 +280,8 @@ def _sweep_groups(graph: Lists, groups: Indices) -> Indices:
         roots = forest.variables[::-1].copy()
     depths = np.zeros(count, np.int64)
     depths[forest.variables] = forest.depths
-    return np.unique(groups * np.int64(count) - depths, return_inverse=True)[1].astype(np.int32)
+    ranks = groups.astype(np.int64) * count - depths
+    return np.unique(ranks, return_inverse=True)[1].astype(np.int32)
 
 
 def minimum_fill(graph: Lists, sizes: Indices, groups: Indices | None = None) -> Ordering | None:

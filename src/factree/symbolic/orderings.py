@@ -1,10 +1,13 @@
 """Every way of ordering a block graph, and what an order will cost."""
 
+import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from factree.errors import MissingPackageError
 from factree.runtime.arrays import Indices
 from factree.symbolic.graph import Lists, bipartite
 from factree.symbolic.minimum_degree import minimum_degree
@@ -61,6 +64,11 @@ def _exact(graph: BlockGraph, groups: Indices, multiple: bool) -> Indices:
 
 
 def _nested_dissection(graph: BlockGraph, groups: Indices) -> Indices:
+    if "metis" not in available_methods():
+        raise MissingPackageError(
+            'The ordering "metis" needs PyMetis, which has no wheel for ARM Linux or Windows. '
+            'Use "auto", or with a C++ compiler: pip install pymetis'
+        )
     if len(graph.neighbours.items) == 0:  # METIS cannot take a graph without edges
         return _by_group(np.arange(len(groups), dtype=np.int32), groups)
     import pymetis
@@ -85,16 +93,23 @@ _METHODS: dict[str, Callable[[BlockGraph, Indices], Indices]] = {
 METHOD_NAMES = ("auto", *_METHODS)
 
 
+@functools.cache
+def available_methods() -> tuple[str, ...]:
+    """PyMetis is installed with factree only where it has a wheel."""
+    has_metis = importlib.util.find_spec("pymetis") is not None
+    return tuple(name for name in METHOD_NAMES if has_metis or name != "metis")
+
+
 def ordered_tree(graph: BlockGraph, method: str, groups: Indices | None = None) -> EliminationTree:
     """The tree of a method's order, in which each of `groups` comes before the next.
 
-    "auto" is AMD or, where that is costly, the best of it, COLAMD and METIS.
+    "auto" is AMD or, where that is costly, the best of it, COLAMD and METIS, if that is there.
     """
     groups = np.zeros(len(graph.sizes), np.int32) if groups is None else groups
     order = _METHODS["amd" if method == "auto" else method](graph, groups)
     tree = elimination_tree(graph.neighbours, graph.sizes, order)
     edges = max(len(graph.neighbours.items) // 2, 1000)
     for candidate, operations in _WORTH_TRYING_FROM.items() if method == "auto" else ():
-        if _operations(tree) > operations * edges:
+        if _operations(tree) > operations * edges and candidate in available_methods():
             tree = min(tree, ordered_tree(graph, candidate, groups), key=_operations)
     return tree

@@ -39,7 +39,7 @@ def judge_each(candidates: Iterable[Candidate]) -> Iterator[Outcome]:
             residuals, spreads, are_determined = kind.innovations(
                 [own[place].factor for place in places]
             )
-            covariances = spreads @ spreads.mT
+            covariances = spreads @ spreads.swapaxes(-1, -2)
             scores, log_variances = (a.tolist() for a in distances_of(residuals, covariances))
             for k, place in enumerate(places):
                 if are_determined[k]:

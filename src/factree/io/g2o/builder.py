@@ -163,7 +163,7 @@ class Builder:
                     "repair_information=True (--repair-information).",
                 )
             self.graph.notes.append(f"Repaired {count:,} indefinite {table.tag} matrices.")
-            repaired = records.to_triangles(roots.mT @ roots)
+            repaired = records.to_triangles(roots.swapaxes(-1, -2) @ roots)
             triangles = np.where(indefinite[:, np.newaxis], repaired, triangles)
         if edge.encoding is records.SIM3_LOG:
             return Noise.sqrt_information(roots[..., records.SIM3_ORDER]), triangles

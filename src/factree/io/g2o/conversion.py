@@ -90,7 +90,7 @@ def _as_point_measurement(batch: Batch, problem: Problem) -> Converted:
     across = np.column_stack([-np.sin(bearing), np.cos(bearing)])
     jacobian = np.stack([across / distance[:, np.newaxis], along], axis=1)
     point = measured[:, 1:] * along - (distance * error[:, 0])[:, np.newaxis] * across
-    return Converted("EDGE_SE2_XY", point, jacobian.mT @ information @ jacobian)
+    return Converted("EDGE_SE2_XY", point, jacobian.swapaxes(-1, -2) @ information @ jacobian)
 
 
 def is_bearing_and_range(batch: Batch) -> bool:

@@ -65,7 +65,7 @@ def _information(table: Table, dialect: str) -> Floats:
     triangles = table.numbers[:, count:]
     if dialect == "isam":
         roots = from_triangles(triangles, size, symmetric=False)
-        return roots.mT @ roots
+        return roots.swapaxes(-1, -2) @ roots
     if dialect == "covariance":
         return inverse_covariances(triangles, size)[0]
     if dialect == "toro" and target == "EDGE_SE2":  # xx xy yy tt xt yt

@@ -47,7 +47,9 @@ def _with_default_extras(table: Table) -> Table:
 def _with_surface_weights(table: Table) -> Table:
     normals = table.numbers[:, 3:6, np.newaxis]
     with np.errstate(over="ignore"):  # such information is refused later, with its line
-        information = _ALONG_SURFACE * np.eye(3) + (1 - _ALONG_SURFACE) * normals * normals.mT
+        information = _ALONG_SURFACE * np.eye(3) + (
+            1 - _ALONG_SURFACE
+        ) * normals * normals.swapaxes(-1, -2)
     return table._replace(numbers=np.hstack([table.numbers, to_triangles(information)]))
 
 

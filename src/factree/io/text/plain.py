@@ -100,7 +100,7 @@ def read_numbers(path: Path, chunks: Iterable[bytes], first_line: int = 1) -> Nu
             )
             raise FormatError(f"{path}:{line + lines}: {word!r} is no finite number.{hint}")
         parts.append(values[: ends[lines - 1]].copy())
-        line_ends.append(ends[:lines] + np.int64(count))
+        line_ends.append(ends[:lines].astype(np.int64) + count)
         count = count + len(parts[-1])
         line = line + lines
         require_memory(2 * 8 * (count + line - first_line), f"{path}: reading it")

@@ -263,7 +263,7 @@ class _Reader:
             values.view(np.float64),
             scratch,
         )
-        shapes = lines["tag"] * np.int64(ONLY_IDS) + lines["value_count"]
+        shapes = lines["tag"].astype(np.int64) * ONLY_IDS + lines["value_count"]
         is_wrong = lines["malformed"] != NONE
         for shape in sorted({shapes.item(0), *shapes[1:][shapes[1:] != shapes[:-1]].tolist()}):
             index, count = divmod(shape, ONLY_IDS)

@@ -123,7 +123,7 @@ def find_tracks(
     edges = _merge_sightings(points, variables, np.empty(0, np.intp), tracks, targets)
     if edges == NONE:  # they were not in order
         tracks.start[:] = 0
-        order = np.argsort(points * np.int64(len(sizes) + 1) + variables, kind="stable")
+        order = np.argsort(points.astype(np.int64) * (len(sizes) + 1) + variables, kind="stable")
         edges = _merge_sightings(points, variables, order, tracks, targets)
     used = tracks._replace(variables=tracks.variables[:edges], columns=tracks.columns[: edges + 1])
     return used, targets

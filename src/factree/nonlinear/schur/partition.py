@@ -48,9 +48,9 @@ def distinct_rows(
     """A number for each row of some columns with entries from NONE to `bound`, and those rows."""
     numbers = np.zeros(count, np.int32)
     table = np.empty((1, 0), np.int32)
-    base = np.int64(bound + 1)
+    base = bound + 1
     for column in columns:
-        keys = column + 1 if len(table) == 1 else numbers * base + 1 + column
+        keys = column + 1 if len(table) == 1 else numbers.astype(np.int64) * base + 1 + column
         if len(table) * base <= 4 * count + 65536:
             present = np.zeros(len(table) * base, np.bool_)
             present[keys] = True
