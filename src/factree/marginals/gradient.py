@@ -98,7 +98,8 @@ def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayL
         if family.in_world_axes:
             changes = world_to_body(family.space, family.rows_in(values)[rows])
             own = np.einsum("nij,ni->nj", changes, own)
-        np.add.at(slopes[keys.family.name], rows, own)
+        for total, column in zip(slopes[keys.family.name].T, own.T, strict=True):
+            np.add.at(total, rows, column)  # many times as fast as on whole rows
     return slopes
 
 
@@ -155,15 +156,15 @@ class Gradient:
 
     def _parts(self, handle: Handle) -> Iterator[tuple[Mask | slice, Batch]]:
         """Those of a handle's factors that the loss depends on, and where they are in it."""
-        self._solution.is_rejected(handle)  # raises unless they were all in the graph
         rows = handle.rows.ravel()
-        for batch in self._problem.batches:
-            if batch.group is handle.group:
-                own = batch.rows_in_group
-                if np.array_equal(own, rows):
-                    yield slice(None), batch
-                elif (is_here := np.isin(rows, own)).any():
-                    yield is_here, batch.take(own.searchsorted(rows[is_here]))
+        batches = [batch for batch in self._problem.batches if batch.group is handle.group]
+        if len(batches) == 1 and np.array_equal(batches[0].rows_in_group, rows):
+            yield slice(None), batches[0]
+            return
+        self._solution.is_rejected(handle)  # raises unless they were all in the graph
+        for batch in batches:
+            if (is_here := np.isin(rows, own := batch.rows_in_group)).any():
+                yield is_here, batch.take(own.searchsorted(rows[is_here]))
 
     def _mixed(self, batch: Batch, port: int | None, width: int) -> Floats:
         values = self._adjoint.values
