@@ -35,7 +35,7 @@ SUITES = {
     "noisy": lambda repeats: pose_graphs.run(pose_graphs.NOISY, repeats),
     "uncertainty": uncertainty.run,
     "certificates": certificates.run,
-    "layers": learning.run,
+    "layers": lambda repeats: learning.run(repeats, arguments.cpu_time),
     "verdicts": lambda _: verdicts.run(),
     "live": lambda _: live.run_full(),
     "fixed-lag": lambda _: live.run_fixed_lag(),
@@ -83,7 +83,7 @@ parser.add_argument(
     "--only", default="", help="a pattern for rows of the feature and outlier tables"
 )
 parser.add_argument("--seeds", type=int, default=1, help="of each draw in live-outliers")
-parser.add_argument("--cpu-time", action="store_true", help="time features so, on a busy machine")
+parser.add_argument("--cpu-time", action="store_true", help="time features and layers so")
 arguments = parser.parse_args()
 if unknown := set(arguments.suites) - set(SUITES):
     parser.error(f"there is no suite {unknown.pop()}")

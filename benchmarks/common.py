@@ -17,17 +17,18 @@ def report_of(*command):
     done = subprocess.run(
         list(map(str, command)), env=ENVIRONMENT, cwd=ROOT, capture_output=True, text=True
     )
-    has_ended = done.returncode in (0, -signal.SIGALRM)
+    has_ended = done.returncode in (0, -signal.SIGALRM, -signal.SIGPROF)
     return json.loads(done.stdout.splitlines()[-1]) if has_ended else None
 
 
 @contextlib.contextmanager
-def time_limit(seconds, report):
+def time_limit(seconds, report, cpu_time=False):
     """Past the limit this process ends, even inside a library, and `report_of` gives `report`."""
     print(json.dumps(report), flush=True)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    timer = signal.ITIMER_PROF if cpu_time else signal.ITIMER_REAL
+    signal.setitimer(timer, seconds)
     yield
-    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.setitimer(timer, 0)
 
 
 def print_table(title, header, rows):

@@ -2,15 +2,16 @@
 
 import importlib.util
 import json
+import os
 import statistics
 import sys
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import factree as ft
 from benchmarks.common import THREADS, print_table, report_of, time_limit
-from benchmarks.peers.runner import timed
 from factree.core.problem import Problem
 
 POSE_COUNTS = (64, 512, 2048)
@@ -86,31 +87,37 @@ def _theseus(task, torch):
     return positions
 
 
-def _measure(library, count, batch_size, repeats, limit):
+def _measure(library, count, batch_size, repeats, cpu_time, limit):
     """Making the layer is not timed. The loss is the positions' mean squared error."""
     import torch
 
-    torch.set_num_threads(THREADS)
+    threads = 1 if cpu_time else THREADS
+    torch.set_num_threads(threads)
+    os.environ["FACTREE_THREADS"] = str(threads)
+    clock = time.thread_time if cpu_time else time.perf_counter
     task = _task(count, batch_size)
     positions = library(task, torch)
     truth = torch.tensor(task.truth.translation)
     runs = []
     while len(runs) <= repeats and (len(runs) < 2 or np.sum(runs) < LEAST_LIMIT):
         weights = torch.tensor(1 / SIGMAS, requires_grad=True)
-        with time_limit(limit, {}):
-            found, forward = timed(positions, weights)
-        loss = (found - truth).square().mean()
+        with time_limit(limit, {}, cpu_time):
+            began = clock()
+            loss = (positions(weights) - truth).square().mean()
+            forward = clock() - began
         report = {"forward": forward, "loss": loss.item()}
-        with time_limit(max(limit - forward, 1e-3), report):
-            runs.append((forward, timed(loss.backward)[1]))
+        with time_limit(max(limit - forward, 1e-3), report, cpu_time):
+            began = clock()
+            loss.backward()
+            runs.append((forward, clock() - began))
     forward, backward = map(statistics.median, zip(*runs[1:], strict=True))
     return report | {"forward": forward, "backward": backward}
 
 
-def _row(count, batch_size, repeats):
+def _row(count, batch_size, repeats, cpu_time):
     def measured(library, limit):
         command = sys.executable, "-m", "benchmarks.learning", library
-        return report_of(*command, count, batch_size, repeats, limit)
+        return report_of(*command, count, batch_size, repeats, int(cpu_time), limit)
 
     def cells(report):
         return [f"{1e3 * report[p]:,.1f}" if p in report else "stopped" for p in PASSES]
@@ -129,13 +136,14 @@ def _row(count, batch_size, repeats):
     return [*row, *cells(theirs), ratio, difference]
 
 
-def run(repeats):
+def run(repeats, cpu_time):
+    """With `cpu_time`, each library has one thread, which suits a busy machine."""
     if not importlib.util.find_spec("torch"):
         print("\nSkipped the layers: PyTorch is not installed.")
         return
     header = ["poses", "batch", *PASSES, *(f"Theseus {name}" for name in PASSES)]
     header += "speed-up", "losses differ by"
-    rows = (_row(count, size, repeats) for count in POSE_COUNTS for size in BATCH_SIZES)
+    rows = (_row(count, size, repeats, cpu_time) for count in POSE_COUNTS for size in BATCH_SIZES)
     print_table("A solve as a layer: milliseconds", header, rows)
 
 
