@@ -51,6 +51,7 @@ INTERNAL = {
     "LiveHandle": "lineage serials",
     "Noise": "from_triangle is_diagonal numbers root",
     "SO3": "log_and_cotangent nearest",
+    "Smoother": "changes has_estimate rejection",
     "Solution": "analysis applied_to as_part flags guess rejected_batches threads values "
     "with_verdict",
     "VariableIndex": "columns components members places places_of to_body vector_of",

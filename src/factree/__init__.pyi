@@ -122,9 +122,9 @@ from .geometry.spatial import Sim3 as Sim3
 from .imu.imu import Imu as Imu
 from .imu.preintegration import Preintegration as Preintegration
 from .imu.stream import ImuStream as ImuStream
+from .incremental.handle import LiveHandle as LiveHandle
 from .incremental.precompile import precompile as precompile
 from .incremental.settings import Update as Update
-from .incremental.smoother import LiveHandle as LiveHandle
 from .incremental.smoother import Smoother as Smoother
 from .initialize.camera_gauge import fix_gauge as fix_gauge
 from .initialize.cheirality import behind_camera as behind_camera

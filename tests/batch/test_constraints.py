@@ -359,7 +359,7 @@ def test_what_takes_no_constraints_refuses_them(is_bound, tmp_path):
         lambda: ft.write(tmp_path / "graph.g2o", graph),
         lambda: ft.marginalize(graph, s[0]),
         lambda: ft.Smoother().add(constraint),
-        lambda: ft.Smoother().add(graph),
+        lambda: ft.Smoother(robust=True).add(graph),
     ):
         with pytest.raises(ft.InvalidValueError, match="constraints"):
             call()

@@ -1,5 +1,9 @@
 """A smoother that takes whole graphs, derives its own guesses, and reports its residuals."""
 
+import gc
+import pickle
+import weakref
+
 import numpy as np
 import pytest
 
@@ -27,8 +31,9 @@ def test_a_variable_that_no_factor_reaches_fails_the_update():
     assert x[9] not in smoother
 
 
-@pytest.mark.parametrize("unit", [1e-2, 1, 100])
-def test_monocular_points_are_triangulated_as_views_arrive(unit):
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e4])
+@pytest.mark.parametrize("forward", [0, 1.5])
+def test_monocular_points_are_triangulated_as_views_arrive(forward, unit):
     pose = ft.Variables("pose", ft.SE3)
     point = ft.Variables("point", ft.Vec3)[0:8]
     camera = ft.PinholeCamera([500, 500, 320, 240])
@@ -36,12 +41,13 @@ def test_monocular_points_are_triangulated_as_views_arrive(unit):
     smoother = ft.Smoother()
     smoother.set(point)
     for k in range(3):
-        truth = ft.SE3.exp([0.5 * k * unit, 0, 0, 0, 0.02 * k, 0])
+        truth = ft.SE3.exp([0.5 * k * unit, 0, forward * k * unit, 0, 0.02 * k, 0])
         smoother.set(pose[k], truth)
         smoother.fix(pose[k])
         pixels = camera.project(truth.inverse() @ places)
         smoother.add(ft.projection(pose[k], camera, point, pixels, noise=ft.Noise.sigma(0.5)))
         smoother.update()
+        smoother = pickle.loads(pickle.dumps(smoother))
         assert smoother.is_determined(point).tolist() == [k > 0] * 8
     close(smoother[point] / unit, places / unit, 0.05)
 
@@ -86,3 +92,24 @@ def test_what_a_graph_has_fixed_takes_its_value():
     smoother.update()
     close(smoother[x[1]].params, [1.1, 0.1, 0.2])
     close(smoother[x[0]].params, 0, 0.2)
+
+
+@ft.factor
+def height(place: ft.Vec2, field: ft.Grid):
+    return field(place)
+
+
+def test_a_grid_is_freed_once_its_factors_have_left():
+    place = ft.Variables("place", ft.Vec2)
+    smoother = ft.Smoother(lag_steps=2)
+    grids = []
+    for k in range(12):
+        grid = ft.Grid(np.add.outer(np.arange(20.0) - k, np.zeros(4)), order=1)
+        grids.append(weakref.ref(grid))
+        smoother.set(place[k], [1, 1])
+        smoother.add(ft.prior(place[k], [1, 1], noise=ft.Noise.sigma(1e3)))
+        smoother.add(height(place[k], grid, noise=ft.Noise.sigma(0.1)))
+        smoother.update()
+        close(smoother[place[k]], [k, 1], 1e-4)
+    gc.collect()
+    assert [grid() for grid in grids[:8]] == [None] * 8

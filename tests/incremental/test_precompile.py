@@ -103,9 +103,9 @@ def test_every_type_of_variable_and_form_of_factor_is_taken():
 
 def test_what_no_smoother_takes_is_refused():
     s = ft.Variables("s", float)
-    bounded = ft.Graph()
-    bounded.bound(s[0], lower=0.0)
+    limited = ft.Graph()
+    limited.add(ft.prior(s[0], 0.0, constraint="<="))
     with pytest.raises(ft.InvalidValueError, match="precompile takes no constraints"):
-        ft.precompile(bounded)
+        ft.precompile(limited)
     with pytest.raises(ft.VariableTypeError, match=r"ft\.Graph"):
         ft.precompile([])

@@ -17,6 +17,7 @@ from factree.core.graph import Graph, refuse_constraints
 from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Batch, Problem
 from factree.core.table import FIXED, HAS_VALUE
+from factree.core.untraced import refuse_finite_differences
 from factree.errors import Interrupted, InvalidValueError
 from factree.initialize.guesses import chains_of, complete, with_values
 from factree.initialize.starts import guess_is_close, pose_chains
@@ -49,12 +50,8 @@ def _require_supported(graph: Graph, problem: Problem, options: Options) -> None
     if has_hypotheses(problem):
         refuse_constraints(graph, "A solve with mixtures or switches")
     for batch in problem.batches:
-        untraced = batch.form.residual.kind.untraced
-        if untraced and not untraced.jacobian and any(f.bounds for f, _ in batch.variables):
-            raise InvalidValueError(
-                f"Finite differences of {batch.form.residual.name} would cross the bounds of its "
-                'variables. Give it a jacobian=, or state the limits with constraint="<=".'
-            )
+        if any(family.bounds for family, _ in batch.variables):
+            refuse_finite_differences(batch.form.residual)
 
 
 def _within_bounds(problem: Problem, values: Floats) -> Floats:

@@ -27,7 +27,7 @@ from factree.core.residual import (
     trace_step,
 )
 from factree.core.tracing import Trace, require_few_unknowns
-from factree.errors import ShapeError, VariableTypeError
+from factree.errors import InvalidValueError, ShapeError, VariableTypeError
 from factree.geometry.checks import as_array
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space
@@ -297,3 +297,13 @@ class UntracedResidual(Residual):
     ) -> Compiled:
         evaluate = functools.partial(self._evaluate, diagonal_noise, loss, output, shifts)
         return InPython(evaluate, cost_port=len(self.spaces) + 3 + (output == "jacobian"))
+
+
+def refuse_finite_differences(residual: Residual) -> None:
+    """For a factor on bounded variables."""
+    untraced = residual.kind.untraced
+    if untraced and not untraced.jacobian:
+        raise InvalidValueError(
+            f"Finite differences of {residual.name} would cross the bounds of its variables. "
+            'Give it a jacobian=, or state the limits with constraint="<=".'
+        )

@@ -20,8 +20,8 @@ from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, subroutine
 from factree.runtime.spans import window
 
-# An event is one of these and a variable's slot, or for the last two a factor's.
-CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE = range(8)
+# An event is one of these and a variable's slot, or for the last three a factor's.
+CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE, RENEW = range(9)
 
 # What a pass relinearises besides, as bits. A move is free if its cliques are redone anyway.
 FREE_MOVES = 1
@@ -68,7 +68,8 @@ def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
         work.gathered[state.gathered] = index
         state.gathered += 1
     else:
-        factor.removed = state.now
+        factor.removed = state.now if kind == REMOVE else factor.removed
+        factor.renewed = state.now
         _mark_path(tree, work.top, factor.clique)
     own = members(tree, factor)
     reaches_down = False
@@ -90,7 +91,7 @@ def take_events(tree: Tree, work: Work, events: Indices) -> bool:
     for at in range(0, len(events), 2):
         kind = events[at]
         index = events[at + 1]
-        if kind in (ADD, REMOVE):
+        if kind >= ADD:
             reaches_down |= _take_factor_event(tree, work, kind, index)
         elif kind != LEAVE:
             variable = tree.variables[index]
@@ -282,7 +283,8 @@ def linearize_top(tree: Tree, work: Work) -> bool:
     count = 0
     for k in range(state.gathered):
         factor = tree.factors[work.gathered[k]]
-        if factor.clique == NONE or _any_moves(tree, members(tree, factor), False):
+        is_new = factor.clique == NONE or factor.renewed == state.now
+        if is_new or _any_moves(tree, members(tree, factor), False):
             work.checked[count] = work.gathered[k]
             count += 1
             if factor.linearized < state.first_pass:

@@ -8,7 +8,8 @@ from collections import defaultdict
 import numpy as np
 
 from factree.autodiff.callbacks import raise_caught
-from factree.incremental import queries, readiness, snapshot
+from factree.core.untraced import refuse_finite_differences
+from factree.incremental import equalities, queries, readiness, snapshot
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
 from factree.incremental.layout import FIXED
@@ -17,7 +18,7 @@ from factree.incremental.passes import Memory, Passes, events_for
 from factree.incremental.settings import Settings, Update
 from factree.incremental.staging import Changes, Name, Staging
 from factree.incremental.step_control import tolerances_for
-from factree.incremental.store import AT, Store
+from factree.incremental.store import AT, Groups, Store
 from factree.incremental.transaction import undo
 from factree.incremental.window import IdRuns, Window
 
@@ -46,18 +47,23 @@ class Engine:
         self._tolerances = functools.cache(
             lambda strictness: tolerances_for(settings, is_refining=False, strictness=strictness)
         )
-        self._examined_groups = -1
-        self._calibrated_groups = -1
+        self._examined_groups: Groups = {}
+        self._calibrated_groups: Groups = {}
 
     def _stage(self, staging: Staging, changes: Changes) -> tuple[dict[int, float], list[int]]:
         """Returns the new stamps by slot, and the slots that the caller asked to marginalise."""
         staging.set_values(changes.values)
         if changes.holds:
             staging.hold(changes.holds)
+        if changes.bounds or self.store.has_bounds:
+            staging.bound(changes)
         if changes.removals:
             staging.remove([self.slot_of_serial[serial] for serial in changes.removals])
         for factors, serials in changes.additions:
             (staging.add_single if type(serials) is int else staging.add)(factors, serials)
+        for group in self.store.groups.values() if self.store.has_bounds else ():
+            if any(family.is_bounded for family in group.families):
+                refuse_finite_differences(group.form.residual)
         stamps = {}
         for (family, label), stamp in changes.stamps.items():
             stamps[staging.slot_of(family, label)] = stamp
@@ -112,7 +118,7 @@ class Engine:
             and readiness.lacks_attitude(store, expired, staging.created)
         ):
             return []
-        if may_wait and self._calibrated_groups != len(store.groups):
+        if may_wait and self._calibrated_groups is not store.groups:
             factors = [*self.slot_of_serial.values(), *staging.added.values()]
             if readiness.lacks_calibration(store, factors, window.is_permanent):
                 return []
@@ -153,10 +159,13 @@ class Engine:
         gauge = store.gauge
         try:
             stamps, requested = self._stage(staging, changes)
+            if store.has_equalities:
+                live = self.slot_of_serial.values()
+                memory.information = equalities.weigh(staging, live, memory.information)
             expired = self.window.expired(stamps) if self.window else []
             if requested:
                 expired = [slot for slot in expired if slot not in set(requested)]
-            if (expired or requested) and self._examined_groups != len(store.groups):
+            if (expired or requested) and self._examined_groups is not store.groups:
                 store.gauge = copy.deepcopy(gauge)
                 learn_gauge(store, [*self.slot_of_serial.values(), *staging.added.values()])
             if expired and self.window and len(store.families) > 1:
@@ -180,7 +189,7 @@ class Engine:
                 undo(*store.views())
             if store.gauge is not gauge:
                 store.forget_gauge(gauge)
-                self._examined_groups = -1
+                self._examined_groups = {}
             staging.undo()
             raise_caught()  # in the place of what its NaN has led to
             raise
@@ -191,9 +200,9 @@ class Engine:
             interrupt.add_note("The update had already taken effect.")
             raise
         if store.gauge is not gauge:
-            self._examined_groups = len(store.groups)
+            self._examined_groups = store.groups
         if gone:
-            self._calibrated_groups = len(store.groups)
+            self._calibrated_groups = store.groups
         if released:
             store.give_back_factors(released)
         for place, slot in enumerate(gone):

@@ -18,13 +18,14 @@ from factree.incremental.neighborhood import (
     find_neighborhood,
     landmark_of,
     move_to,
+    predicted_residual,
     prepare,
 )
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.native import call_on_row
-from factree.runtime.spans import spans, tail, wide, window
+from factree.runtime.spans import spans, tail, wide
 
 _MOST_ITERATIONS = 12
 # Times the distance of its guess. Without parallax, noise alone would draw a point into its camera,
@@ -184,16 +185,8 @@ def _is_contradicted(tree: Tree, own: Neighborhood) -> bool:
     squares = 0.0
     for k in range(len(own.factors)):
         factor = tree.factors[own.factors[k]]
-        entries = layout.jacobian_in(tree, tree.groups, factor)
-        for _ in range(layout.height_of(tree, factor)):
-            residual = 0.0
-            for slot in range(len(members(tree, factor))):
-                variable = tree.variables[members(tree, factor)[slot]]
-                step = tail(tree.numbers, layout.step_at(variable))
-                residual += small.inner(window(entries, 0, variable.dim), step)
-                entries = tail(entries, variable.dim)
-            squares += (residual + entries[0]) ** 2
-            entries = tail(entries, 1)
+        for line in range(layout.height_of(tree, factor)):
+            squares += predicted_residual(tree, factor, line) ** 2
     return squares / 2 > IMPROBABLE_COST
 
 

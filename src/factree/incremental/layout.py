@@ -33,7 +33,7 @@ VARIABLE = _record(
     "changed journaled observed unverified",
     int32="block family size dim clique local row",
 )
-FACTOR = _record(int64="serial removed linearized", int32="group row clique")
+FACTOR = _record(int64="serial removed renewed linearized", int32="group row clique")
 CLIQUE = _record(
     int64="marked born lists rows numbers redundancy",
     float64="growth",  # of rounding errors, in the worst pivot
@@ -43,9 +43,10 @@ CLIQUE = _record(
 # A generated kernel, its table of arguments, and the rows that wait for it.
 _CALL = "code table rows count"
 FAMILY = _record(
-    int64=f"{_CALL} chart_code carry_code role translation_size is_vector is_group is_in_world_axes"
+    int64=f"{_CALL} chart_code carry_code role translation_size is_vector is_group "
+    "is_in_world_axes is_bounded"
 )
-GROUP = _record(int64=f"{_CALL} members records costs")
+GROUP = _record(int64=f"{_CALL} members records costs is_equality")
 STATE = _record(
     int64="now first_pass is_confirmed status culprit needed marks is_root_form gauge_code "
     "free_clique clique_end int_end real_end "
@@ -63,8 +64,9 @@ NEEDS_CLIQUES, NEEDS_INTS, NEEDS_REALS, NEEDS_POOL, NEEDS_WORK, NEEDS_DENSE = ra
 HEADER = DEGREE = -3
 IS_WAITING = -2
 IS_DUE = -1
-# What holds a component: the user, or the lack of a measurement.
+# What holds a component: the user, a bound, or the lack of a measurement.
 FIXED = np.inf
+AT_BOUND = 1.0
 UNMEASURED = -1.0
 # Where `numbers` has those two.
 ZERO = 0
@@ -174,6 +176,20 @@ def guess_at(variable: Any) -> int:
 def previous_at(variable: Any) -> int:
     """The applied step before this pass."""
     return wide(variable.block + 3 * variable.size + 6 * variable.dim)
+
+
+@inline
+def lower_at(variable: Any) -> int:
+    """The lower bounds and then the upper ones, if its family has any."""
+    return wide(variable.block + 3 * variable.size + 7 * variable.dim)
+
+
+@inline
+def contains(listed: Indices, index: int) -> bool:
+    found = False
+    for k in range(len(listed)):
+        found |= listed[k] == index
+    return found
 
 
 @inline
@@ -356,6 +372,18 @@ def linearize(tree: Tree, groups: NDArray[Any], listed: Indices) -> None:
     run_enlisted(groups)
 
 
+@inline
+def _step_within_bounds(tree: Tree, variable: Any) -> None:
+    for k in range(variable.dim):
+        point = tree.numbers[variable.block + k]
+        reached = point + tree.numbers[applied_at(variable) + k]
+        lower = tree.numbers[lower_at(variable) + k]
+        estimate = min(max(reached, lower), tree.numbers[lower_at(variable) + variable.dim + k])
+        tree.numbers[estimate_at(variable) + k] = estimate
+        if estimate != reached:
+            tree.numbers[applied_at(variable) + k] = estimate - point
+
+
 @subroutine
 def update_estimates(tree: Tree, listed: Indices) -> None:
     """From the applied steps. A variable with none keeps the bits of its value."""
@@ -365,7 +393,9 @@ def update_estimates(tree: Tree, listed: Indices) -> None:
         moves = applied[0] != 0
         for component in range(0 if moves else len(applied)):
             moves |= applied[component] != 0
-        if moves:
+        if tree.families[variable.family].is_bounded:
+            _step_within_bounds(tree, variable)
+        elif moves:
             enlist(tree.families[variable.family], variable.block)
         else:
             copy(tree.numbers, variable.block, estimate_at(variable), variable.size)

@@ -20,6 +20,8 @@ _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
 _MOST_SHARE_OF_MOTION = 0.9
+# The share of a constraint's cost that a step is judged by. With all, none could follow a curve.
+_EQUALITY_MERIT = 1e-6
 
 # What a check marks as due.
 NOTHING, ALL_BUT_WILD, ALL = range(3)
@@ -202,7 +204,8 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
     """Returns whether its model is out of date."""
     state = tree.state[0]
     factor = tree.factors[index]
-    cost = layout.cost_in(tree.trial_groups, factor)
+    is_equality = tree.groups[factor.group].is_equality != 0
+    cost = layout.cost_in(tree.trial_groups, factor) * (_EQUALITY_MERIT if is_equality else 1.0)
     if not math.isfinite(cost):
         state.checked_cost = math.inf
         error = change = math.inf
@@ -235,7 +238,8 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
         state.due_error += 2 * max(rise, 0.0) / state.noise_scale**2
     elif error > tolerances.error**2 and error != math.inf:
         state.due_error += error
-    if marks > is_wild and change != math.inf and tolerances.component < 0:
+    state.is_unsettled |= is_equality and error > tolerances.misfit_error**2
+    if marks > is_wild and change != math.inf and (tolerances.component < 0 or is_equality):
         _mark_movers(tree, work, factor)
     return True
 

@@ -21,14 +21,6 @@ class Neighborhood(NamedTuple):
     priors: Indices
 
 
-@inline
-def _contains(listed: Indices, index: int) -> bool:
-    found = False
-    for k in range(len(listed)):
-        found |= listed[k] == index
-    return found
-
-
 @subroutine
 def find_neighborhood(tree: Tree, work: Work, index: int) -> Neighborhood:
     """They are in its clique, and in those below that have it in their separators."""
@@ -40,12 +32,12 @@ def find_neighborhood(tree: Tree, work: Work, index: int) -> Neighborhood:
         clique = tree.cliques[work.top[depth]]
         for k in range(clique.factor_count):
             slot = layout.factors_at(tree, clique)[k]
-            if _contains(members(tree, tree.factors[slot]), index):
+            if layout.contains(members(tree, tree.factors[slot]), index):
                 work.own_factors[factor_count] = slot
                 factor_count += 1
         for k in range(clique.child_count):
             child = layout.children(tree, clique)[k]
-            if not _contains(layout.separator(tree, tree.cliques[child]), index):
+            if not layout.contains(layout.separator(tree, tree.cliques[child]), index):
                 continue
             if layout.is_prior(tree.cliques[child]):
                 work.orphans[prior_count] = child
@@ -81,6 +73,20 @@ def landmark_of(tree: Tree, factor: Any) -> int:
             best_share = share
         jacobian = tail(jacobian, variable.dim)
     return wide(best)
+
+
+@subroutine
+def predicted_residual(tree: Tree, factor: Any, line: int) -> float:
+    """One component, by the linear model at the solution of the linear system."""
+    width = layout.width_of(tree, factor)
+    entries = tail(layout.jacobian_in(tree, tree.groups, factor), line * width)
+    residual: float = entries[width - 1]
+    for slot in range(len(members(tree, factor))):
+        variable = tree.variables[members(tree, factor)[slot]]
+        step = window(tree.numbers, layout.step_at(variable), variable.dim)
+        residual += small.inner(step, entries)
+        entries = tail(entries, variable.dim)
+    return residual
 
 
 @subroutine

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from factree.core.problem import Problem
 from factree.errors import NumericalError
-from factree.incremental import layout, observability, snapshot
+from factree.incremental import equalities, layout, observability, snapshot
+from factree.incremental.active_bounds import exchange_bounds
 from factree.incremental.detach import (
     DUE,
     FREE_MOVES,
@@ -38,6 +39,8 @@ _GROSS_COST = 50.0  # for each factor: ten standard deviations
 _HIGHEST_LEAST_PIVOT = 1e-10
 _LEAST_PIVOT_RATIO = 1e4
 _MOST_SEARCHES = 6
+_FREE_EXCHANGES = 10  # of the active bounds, after which they are released one at a time
+_MOST_EXCHANGES = 200
 
 NO_DEPARTURE = Departure([], [], [])
 
@@ -56,6 +59,7 @@ class Memory:
     least_pivot: float = 0.0  # of its diagonal entry; QR holds an unknown with less
     noise_scale: float = 1.0
     strictness: float = 1.0  # see `tolerances_for`
+    information: dict[str, list[float]] = field(default_factory=dict)  # see `equalities`
 
     def copy(self) -> "Memory":
         """Several times quicker than `dataclasses.replace`."""
@@ -84,8 +88,6 @@ class Passes:
     departure = NO_DEPARTURE
     _must_settle = False  # before anything leaves
     _has_retested = False
-    _has_tried_relocation = False
-    _has_tried_rescue = False
     _withdraw_rescue: Callable[[], None] | None = None
     _searches = 0
 
@@ -97,13 +99,15 @@ class Passes:
         self._settings = settings
         self._memory = memory
         self._tolerances = tolerances
+        # Both would evaluate factors outside the bounds.
+        self._has_tried_relocation = self._has_tried_rescue = self._store.has_bounds
         self._is_monotone = settings.method == "dog-leg"
         self._free_directions: dict[int, int] = {}  # as diagnosed, by the number of the pass
 
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
         """Returns the count of iterations."""
         free_directions = self._memory.free_directions
-        if self._staging.fixed_poses:
+        if self._staging.fixed_poses and not self._has_tried_relocation:
             self._follow_fixed_pose()
         while True:
             try:
@@ -120,11 +124,11 @@ class Passes:
         counters = self._store.counters
         counters[AT.is_root_form] = self._memory.is_root_form
         self._store.measures[AT.least_pivot] = self._memory.least_pivot
-        self._count = 0
+        self._count = self._exchanges = 0
         self._control: StepControl | None = None
         # The oldest can go in the first pass, unless this update has news of them.
         has_news = bool(staging.placed or staging.loosened or self._memory.free_directions)
-        has_news |= self._must_settle
+        has_news |= self._must_settle or self._store.has_bounds or self._store.has_equalities
         leave_last = bool(requested) or (
             bool(expired) and (has_news or not set(expired).isdisjoint(staging.observed))
         )
@@ -134,11 +138,11 @@ class Passes:
         if counters[AT.fill] > _LEAST_SHARED_FILL:
             self._call_helpers()
         most = self._settings.max_iterations
-        while self._step(events, relinearize, can_repeat=self._count + 1 < most):
+        while self._step(events, relinearize, can_repeat=self._count + 1 < most, may_exchange=True):
             if self.departure.is_loose and self.departure.variables:
                 self._must_settle = True
                 raise self._start_again()
-            if self._count == most:
+            if self._count >= most:
                 self.is_settled = False
                 break
             events = []
@@ -156,6 +160,9 @@ class Passes:
         if staging.placed and self._tolerances.component < 0 and self._count < most:
             # A value that is set can be far off, and no check covers priors or thin covariances.
             self._step(self._relinearizing_visited(), FREE_MOVES | DUE, can_repeat=False)
+        if self._store.has_equalities:
+            linearized = self._store.views()[1].linearized[: counters[AT.linearized]]
+            equalities.require_met(self._store, linearized.tolist())
         iterations = self._count
         if leave_last:
             events = self._departure_events(expired, requested)
@@ -220,7 +227,9 @@ class Passes:
                 work.task_queue, helping, min(host.thread_count(), _MOST_THREADS)
             )
 
-    def _step(self, events: list[int], relinearize: int, *, can_repeat: bool) -> bool:
+    def _step(
+        self, events: list[int], relinearize: int, *, can_repeat: bool, may_exchange: bool = False
+    ) -> bool:
         """One pass. Returns whether it calls for another."""
         store = self._store
         counters = store.counters
@@ -237,6 +246,8 @@ class Passes:
             self._memory.free_directions = 0
         if status == layout.STEP_NOT_FINITE:
             raise self._cure_overflow(counters[AT.culprit])
+        if store.has_bounds and may_exchange and self._exchange_bounds():
+            return True
         if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
             return bool(counters[AT.is_unsettled])
         if counters[AT.wild_misfits] and self._count == 1 and not self._has_tried_relocation:
@@ -248,6 +259,17 @@ class Passes:
         if self._control is None:
             self._control = StepControl(store, self._tolerances, is_monotone=self._is_monotone)
         return self._control.settle(can_repeat=can_repeat)
+
+    def _exchange_bounds(self) -> bool:
+        """Such passes do not count toward the limit, since each is part of one step."""
+        if self._exchanges == _MOST_EXCHANGES:
+            return False
+        if not exchange_bounds(*self._store.views(), self._exchanges > _FREE_EXCHANGES):
+            return False
+        self._exchanges += 1
+        self._count = max(self._count - 1, 1)
+        self._control = None
+        return True
 
     def _start_again(self) -> _StartAgain:
         undo(*self._store.views())

@@ -16,7 +16,16 @@ from factree.core.rebuild import factors_from
 from factree.errors import FormatError
 from factree.incremental import queries, snapshot, symmetry
 from factree.incremental.engine import Engine
-from factree.incremental.layout import DEGREE, FIXED, IS_DUE, IS_WAITING, MALFORMED, OK, UNMEASURED
+from factree.incremental.layout import (
+    AT_BOUND,
+    DEGREE,
+    FIXED,
+    IS_DUE,
+    IS_WAITING,
+    MALFORMED,
+    OK,
+    UNMEASURED,
+)
 from factree.incremental.passes import Memory
 from factree.incremental.planting import plant
 from factree.incremental.settings import Settings
@@ -77,7 +86,7 @@ def freeze(engine: Engine) -> tuple[Graph, Arrays, dict[str, Any]]:
     store = engine.store
     order = list(engine.order)
     graph, variables, factors = snapshot.points_graph(
-        store, order, list(engine.slot_of_serial.values())
+        store, order, list(engine.slot_of_serial.values()), "weighted"
     )
     cliques = snapshot.walk(store, order)
     pools = store.variables, store.factors, store.cliques
@@ -141,6 +150,11 @@ def _stage_graph(
         store.numbers[holds] = np.where(
             is_fixed if family.held is None else is_fixed | family.held, FIXED, 0
         )
+        if family.bounds:
+            live = store.family_for(family.table.family)
+            store.has_bounds = live.is_bounded = True
+            lower = holds - live.holds + live.lower
+            store.numbers[lower], store.numbers[lower + family.space.dim] = family.bounds
     serials = arrays["serials"]
     _require(len(np.unique(serials)) == len(serials) == sum(b.count for b in problem.batches))
     first = 0
@@ -237,11 +251,14 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     engine = Engine(Settings(**numbers["settings"]))
     engine.lineage = numbers["lineage"]
     store = engine.store
+    state = {"information": {}} | numbers["state"]  # which older files lack
     engine.memory = Memory(
-        **{name: type(usual)(numbers["state"][name]) for name, usual in vars(Memory()).items()}
+        **{name: type(usual)(state[name]) for name, usual in vars(Memory()).items()}
     )
     engine.departed |= {name: IdRuns(map(int, runs)) for name, runs in numbers["departed"].items()}
-    variables, factors = _stage_graph(engine, Problem.of(graph), arrays, numbers)
+    variables, factors = _stage_graph(
+        engine, Problem.of(graph, takes_constraints=True), arrays, numbers
+    )
     if numbers["gauge"]:
         _restore_gauge(store, numbers["gauge"])
     places = _places(store, variables)
@@ -249,7 +266,7 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     for name in ("steps", "is_waiting") if is_version_1 else places:
         _require(arrays[name].shape == places[name].shape)
         _require(
-            np.isin(arrays[name], (0, FIXED, UNMEASURED))
+            np.isin(arrays[name], (0, FIXED, AT_BOUND, UNMEASURED))
             if name == "holds"
             else np.isfinite(arrays[name])
         )

@@ -15,8 +15,9 @@ from factree.batch.options import Options
 from factree.batch.solver import solve_batch
 from factree.core import dense_factor
 from factree.core.between_factors import between_factors_of
-from factree.core.graph import Graph, refuse_constraints, require_graph
+from factree.core.graph import Graph, require_graph
 from factree.core.problem import Problem
+from factree.core.rebuild import add_variables, factors_from
 from factree.core.residual import Output
 from factree.core.table import HAS_VALUE
 from factree.errors import MissingValueError, NumericalError, UnderconstrainedError
@@ -123,6 +124,16 @@ def _load_reviews(problem: Problem) -> None:
             integration_kernel(link.space)
 
 
+def _with_measurements_alone(example: Graph) -> Graph:
+    """The smoother runs a constraint by the code of an ordinary factor."""
+    problem = Problem.of(require_graph(example), takes_constraints=True)
+    graph = Graph()
+    add_variables(graph, problem, np.ones(len(problem.flags), np.bool_))
+    for factors in map(factors_from, problem.batches):
+        graph.add(replace(factors, form=factors.form._replace(constraint=None)))
+    return graph
+
+
 def precompile(example: Graph) -> None:
     """Compile and load all the code that a `Smoother` could need, so that no update waits for any.
 
@@ -130,8 +141,7 @@ def precompile(example: Graph) -> None:
     types of variable, form of noise and loss. If the program fixes single components of a family,
     the example should too. It is left as it is, and need not be solvable.
     """
-    refuse_constraints(require_graph(example), "precompile")
-    problem = completed(Problem.of(example))
+    problem = completed(Problem.of(_with_measurements_alone(example)))
     ahead.load_all(_KERNELS)
     for folder in ("incremental", "batch", "initialize", "marginals", "robust"):
         package = importlib.import_module(f"factree.{folder}")

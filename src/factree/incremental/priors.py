@@ -467,7 +467,7 @@ def _times_steps(tree: Tree, prior: Any, steps: Floats, row: int) -> float:
     total = 0.0
     for column in range(row if prior.is_root_form else 0, size):
         at = triangle_entry(prior.is_root_form, size, max(row, column), min(row, column))
-        total += tree.reals[prior.numbers + at] * steps[column]
+        total += tree.reals[front_at(prior).update + at] * steps[column]
     return total
 
 
@@ -486,7 +486,8 @@ def prior_cost(tree: Tree, work: Work, prior: Any) -> float:
 def add_own_model(
     tree: Tree, work: Work, prior: Any, index: int, hessian: Floats, gradient: Floats
 ) -> None:
-    """Add a prior's Hessian and gradient for one of its variables, at the applied steps."""
+    """Add the Hessian and gradient of a prior, or any update, for one of its variables, at the
+    applied steps."""
     size = wide(prior.row_count)
     dim = len(gradient)
     first = 0
@@ -494,7 +495,7 @@ def add_own_model(
         if separator(tree, prior)[k] == index:
             break
         first += tree.variables[separator(tree, prior)[k]].dim
-    update = tail(tree.reals, prior.numbers)
+    update = tail(tree.reals, front_at(prior).update)
     _gather_steps(tree, prior, work.front)
     for row in range(0 if prior.is_root_form else first, first + dim):
         product = _times_steps(tree, prior, work.front, row)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,9 @@ from factree.incremental.staging import Staging, estimates
 from factree.incremental.store import LiveFamily, LiveGroup, Store
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
+
+# How a graph gets the constraints. As penalties they are ordinary factors, and bounds are left out.
+Constraints = Literal["exact", "weighted", "as penalties"]
 
 _ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
 
@@ -106,16 +109,26 @@ def add_variables(
             graph.fix(keys[is_held], [component])
 
 
-def factors_of(store: Store, group: LiveGroup, slots: NDArray[Any]) -> Factors:
+def factors_of(
+    store: Store, group: LiveGroup, slots: NDArray[Any], constraints: Constraints
+) -> Factors:
     rows = store.factors["row"][slots]
     ids = (store.labels[members, 1][:, np.newaxis] for members in group.members[rows].T)
     columns: Columns[NDArray[Any]] = group.columns().map(lambda column: column[rows])
     columns = columns.with_arguments(group.form.residual.variable_slots, ids)
-    return Factors(group.form, group.arguments, (len(rows),), columns)
+    form = group.form
+    if group.is_equality and constraints != "as penalties":
+        form = form._replace(constraint="==")
+    if group.is_equality and constraints == "exact":
+        columns.noise = np.ones_like(columns.noise)
+    return Factors(form, group.arguments, (len(rows),), columns)
 
 
 def points_graph(
-    store: Store, variables: list[int], factors: list[int]
+    store: Store,
+    variables: list[int],
+    factors: list[int],
+    constraints: Constraints = "as penalties",
 ) -> tuple[Graph, Indices, Indices]:
     """The graph at the points of linearisation, without priors, and the slots in its own order."""
     graph = Graph()
@@ -128,10 +141,12 @@ def points_graph(
             add_variables(
                 graph, store, family, own, block_columns(store, own, 0, family.space.size)
             )
+            if family.is_bounded and constraints != "as penalties":
+                graph.bound(family.family[store.labels[own, 1]], *store.bounds_of(family, own))
             variable_order += own
     for group in store.groups.values():
         if own := listed[store.factors["group"][listed] == group.number].tolist():
-            graph.add(factors_of(store, group, np.array(own)))
+            graph.add(factors_of(store, group, np.array(own), constraints))
             factor_order += own
     return graph, np.array(variable_order, np.int32), np.array(factor_order, np.int32)
 
@@ -139,7 +154,7 @@ def points_graph(
 def _add_priors(
     graph: Graph, store: Store, priors: Indices, slots: Indices, *, is_map: bool = False
 ) -> None:
-    problem = Problem.of(graph)
+    problem = Problem.of(graph, takes_constraints=True)
     families = list(store.families.values())
     number = np.empty(len(store.variables), np.int32)
     number[slots] = np.arange(len(slots))
@@ -191,15 +206,16 @@ def _factors_and_priors(store: Store, variables: list[int]) -> tuple[list[int], 
     return factors, priors_among(store, cliques)
 
 
-def _without_priors(store: Store, variables: list[int]) -> tuple[Graph, Indices, Indices]:
-    """The graph of these variables' trees, its variables' slots, and the priors that it lacks."""
+def _without_priors(store: Store, constraints: Constraints) -> tuple[Graph, Indices, Indices]:
+    """The graph, its variables' slots, and the priors that it lacks."""
+    variables = live_variables(store).tolist()
     factors, priors = _factors_and_priors(store, variables)
-    graph, slots, _ = points_graph(store, variables, factors)
+    graph, slots, _ = points_graph(store, variables, factors, constraints)
     return graph, slots, priors
 
 
-def graph_at_estimates(store: Store) -> Graph:
-    graph, slots, priors = _without_priors(store, live_variables(store).tolist())
+def graph_at_estimates(store: Store, constraints: Constraints = "as penalties") -> Graph:
+    graph, slots, priors = _without_priors(store, constraints)
     _add_priors(graph, store, priors, slots)
     _move_to_estimates(graph, store, slots)
     return graph
@@ -224,10 +240,19 @@ def graph_as_staged(staging: Staging) -> tuple[Graph, Indices]:
 
 def graph_as_linearized(store: Store) -> Graph:
     """For a diagnosis."""
-    graph, _, priors = _without_priors(store, live_variables(store).tolist())
+    graph, _, priors = _without_priors(store, "as penalties")
     for index in priors.tolist():
         graph.add(_plain_prior(store, index))
     return graph
+
+
+def costs_of(store: Store, group: LiveGroup, slots: Indices) -> Floats:
+    """Of some of a group's factors, at the estimates."""
+    rows = store.factors["row"][slots]
+    costs = np.empty((len(group.data), 1))
+    ports = [*group.ports(store.numbers, at_estimates=True), Port(costs)]
+    Launch().add(group.form.kernel("cost"), ports, rows).run()
+    return costs.take(rows)
 
 
 def cost(store: Store) -> float:
@@ -235,14 +260,13 @@ def cost(store: Store) -> float:
     indices = walk(store, live_variables(store).tolist())
     cliques = store.cliques[indices]
     starts = cliques["lists"] + cliques["frontal_count"] + cliques["separator_count"]
-    factors = store.factors[store.ints[spans_of(starts, cliques["factor_count"])]]
+    slots = store.ints[spans_of(starts, cliques["factor_count"])]
     terms = [queries.prior_costs(*store.views(), priors_among(store, indices))]
     for group in store.groups.values():
-        rows = np.ascontiguousarray(factors["row"][factors["group"] == group.number])
-        costs = np.empty((len(group.data), 1))
-        ports = [*group.ports(store.numbers, at_estimates=True), Port(costs)]
-        Launch().add(group.form.kernel("cost"), ports, rows).run()
-        terms += costs[rows, 0].tolist()
+        if not group.is_equality:
+            terms += costs_of(
+                store, group, slots[store.factors["group"][slots] == group.number]
+            ).tolist()
     return max(0.0, math.fsum(terms)) if all(term < 1e290 for term in terms) else math.inf
 
 

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.bounds import Bounds
 from factree.core.factor import Factors, SingleFactor
 from factree.core.variables import Keys, Variables
-from factree.errors import UnknownVariableError
+from factree.errors import InvalidValueError, UnknownVariableError
 from factree.incremental import queries
-from factree.incremental.detach import ADD, CREATE, RELINEARIZE, REMOVE, SET, TOUCH
-from factree.incremental.layout import FIXED
-from factree.incremental.store import LiveFamily, Store
+from factree.incremental.detach import ADD, CREATE, RELINEARIZE, REMOVE, RENEW, SET, TOUCH
+from factree.incremental.layout import AT_BOUND, FIXED
+from factree.incremental.store import LiveFamily, LiveGroup, Store
 from factree.runtime.arrays import Floats
 
 Name: TypeAlias = tuple[LiveFamily, int]  # of a variable
@@ -33,6 +34,7 @@ class Changes:
         self.removals: dict[int, None] = {}  # serials, in order
         self.holds: list[Hold] = []
         self.leaving: list[Keys] = []
+        self.bounds: dict[tuple[Variables, int], Bounds] = {}
 
     def copy(self) -> "Changes":
         copied = Changes()
@@ -85,9 +87,66 @@ class Staging:
         """Move a variable that exists."""
         if self.store.gauge and not family.has_local:  # without which no prior can follow it
             family.space.from_rows(value).local(family.space.from_rows(value))
+        if family.is_bounded:
+            value = self._within_bounds(family, slot, value)
         self._overwrite(self.store.blocks[slot] + family.guess, value)
         self.placed.append(slot)
         self.events += SET, slot
+
+    def _within_bounds(self, family: LiveFamily, slot: int, value: Floats) -> Floats:
+        """Clip the value that a variable is about to take, and release its active bounds."""
+        start = self.store.blocks[slot] + family.holds
+        holds = self.store.numbers[start : start + family.space.dim]
+        self._overwrite(start, np.where(holds == AT_BOUND, 0.0, holds))
+        clipped: Floats = self.store.bounds_of(family, [slot]).clip(value)[0]
+        if (clipped != value)[holds == FIXED].any():
+            key = family.family[self.store.labels.item(slot, 1)]
+            raise InvalidValueError(f"{key} is fixed at {value.tolist()}, outside its bounds.")
+        return clipped
+
+    def _allow_bounds(self, family: LiveFamily) -> None:
+        store = self.store
+        had_bounds = store.has_bounds
+
+        def forbid() -> None:
+            store.invalidate()
+            family.is_bounded = False
+            store.has_bounds = had_bounds
+
+        for slot in family.slots.values():
+            store.lift_bounds(family, slot)
+        self._undoing.append(forbid)
+        store.invalidate()
+        store.has_bounds = family.is_bounded = True
+
+    def bound(self, changes: Changes) -> None:
+        """Enter the new bounds, and move the variables that these changes name into theirs."""
+        store = self.store
+        for (variables, label), bounds in changes.bounds.items():
+            slot = self.slot_of(variables, label)
+            family = store.family_for(variables)
+            if not family.is_bounded:
+                self._allow_bounds(family)
+            self._overwrite(store.blocks[slot] + family.lower, np.concatenate(bounds))
+        for name in changes.values | changes.bounds:
+            family = store.family_for(name[0])
+            if family.is_bounded:
+                slot = family.slots[name[1]]
+                value = np.array(changes.values.get(name) or estimates(store, family, [slot])[0])
+                is_inside = (store.bounds_of(family, [slot]).clip(value) == value).all()
+                if slot not in self.created or not is_inside:
+                    self.place(family, slot, value)
+
+    def set_noise(self, group: LiveGroup, rows: NDArray[Any], noise: Floats) -> None:
+        old = group.columns().noise[rows]
+        self._undoing.append(lambda: group.columns().noise.__setitem__(rows, old))
+        group.columns().noise[rows] = noise
+
+    def renew(self, factors: list[int]) -> None:
+        """Have factors of the tree linearised again, since their numbers have changed."""
+        self._needs_linearizing |= bool(factors)
+        for slot in factors:
+            self.events += RENEW, slot
 
     def place_tentatively(self, values: list[tuple[LiveFamily, int, Floats]]) -> Callable[[], None]:
         """Returns what takes that out of the changes again, and restores the guesses."""

@@ -17,6 +17,7 @@ from factree.autodiff.expr import Tape
 from factree.autodiff.launch import Compiled, Launch, Port, argument_table, compile_program
 from factree.autodiff.program import Program
 from factree.autodiff.scalars import stack
+from factree.core.bounds import Bounds
 from factree.core.columns import Columns
 from factree.core.factor import Factors
 from factree.core.residual import Form, flatten, trace_step
@@ -54,7 +55,7 @@ AT = SimpleNamespace(**{name: index for index, name in enumerate(STATE.names or 
 _MOST_INDEX = 2**31 - 1
 _packing: Any = struct.Struct  # whose stubs do not take arrays for buffers
 _LABELS = _packing("2Q")
-_FACTOR = _packing("q16x3i4x")  # its serial, group, row and clique
+_FACTOR = _packing("q24x3i4x")  # its serial, group, row and clique
 _UNLIMITED_SCALE = 1e100  # of a loss, which then does nothing
 
 
@@ -105,7 +106,9 @@ class LiveFamily:
         self.estimate = offset(layout.estimate_at)
         self.guess = offset(layout.guess_at)
         self.previous = offset(layout.previous_at)
-        self.block_end = self.previous + space.dim
+        self.lower = offset(layout.lower_at)
+        self.block_end = self.lower + (0 if space.manifold else 2 * space.dim)
+        self.is_bounded = False
         self.block = _packing(
             f"{-8 * layout.HEADER}x{space.size}d{8 * (self.estimate - self.step)}x{2 * space.size}d"
         )
@@ -120,7 +123,8 @@ class LiveGroup:
     """Factors that share their code. `data` has their data, noise and loss's scale side by side."""
 
     def __init__(self, factors: Factors, families: list[LiveFamily], number: int) -> None:
-        self.form = factors.form
+        self.form = factors.form._replace(constraint=None)
+        self.is_equality = factors.form.constraint is not None
         self.arguments = factors.families
         self.families = families
         self.number = number
@@ -143,6 +147,11 @@ class LiveGroup:
     @property
     def in_world_axes(self) -> tuple[bool, ...]:
         return tuple(family.in_world_axes for family in self.families)
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has no factors, and only keeps grids from being freed."""
+        return self.form.residual.signature.has_grids and len(self.free) == len(self.data)
 
     def grow(self, least: int) -> None:
         old = len(self.data)
@@ -184,10 +193,13 @@ class LiveGroup:
         return jacobians.reshape(count, self.form.residual.size, -1)[..., :-1]
 
 
+Groups = dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup]
+
+
 class Store:
     def __init__(self) -> None:
         self.families: dict[str, LiveFamily] = {}
-        self.groups: dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup] = {}
+        self.groups: Groups = {}  # which is replaced, never changed
         self.numbered_families: list[Variables] = []
         self.gauge: symmetry.Gauge | None = None  # until something is marginalised
         self.variables = np.zeros(0, VARIABLE)
@@ -214,22 +226,25 @@ class Store:
         self._dense_size = 1 << 12
         self._tallest = 64
         self.needs_qr_room = False
+        self.has_bounds = False
+        self.has_equalities = False
         self.arity_of_partial_views = 0  # the most, of factors that are shorter than a variable
         self._views: tuple[Tree, Work] | None = None
 
-    def extent(self) -> tuple[int, int, int, int]:
-        """How many families, groups, variables' slots and numbers it has made."""
-        return len(self.families), len(self.groups), len(self.blocks), self._numbers_end
+    def extent(self) -> tuple[int, Groups, int, int]:
+        """Its count of families, its groups, and how many slots and numbers it has made."""
+        return len(self.families), self.groups, len(self.blocks), self._numbers_end
 
-    def shrink_to(self, extent: tuple[int, int, int, int]) -> None:
+    def shrink_to(self, extent: tuple[int, Groups, int, int]) -> None:
         """Forget what was made since, of which nothing may be in use.
 
         A family or group whose code cannot be compiled would otherwise spoil every later call.
         """
-        family_count, group_count, slot_count, numbers_end = extent
-        if (family_count, group_count) != (len(self.families), len(self.groups)):
+        family_count, groups, slot_count, numbers_end = extent
+        if family_count != len(self.families) or groups is not self.groups:
             self.invalidate()
-            self.groups = dict(list(self.groups.items())[:group_count])
+            self.groups = groups
+            self.has_equalities = any(group.is_equality for group in groups.values())
             self.families = dict(list(self.families.items())[:family_count])
         self.blocks[slot_count:] = []
         self._numbers_end = numbers_end
@@ -271,18 +286,34 @@ class Store:
             self.blocks.append(block)
         start = 8 * (self.blocks[slot] + layout.HEADER)
         family.block.pack_into(self.numbers, start, *value, *value, *value)
+        if family.is_bounded:
+            self.lift_bounds(family, slot)
         _LABELS.pack_into(self.labels, 16 * slot, family.number, label)
         return slot
+
+    def lift_bounds(self, family: LiveFamily, slot: int) -> None:
+        start = self.blocks[slot] + family.lower
+        self.numbers[start : start + 2 * family.space.dim].reshape(2, -1).T[:] = -np.inf, np.inf
+
+    def bounds_of(self, family: LiveFamily, slots: list[int]) -> Bounds:
+        if not family.is_bounded:
+            return Bounds.none(len(slots), family.space.size)
+        starts = self.variables["block"][slots, np.newaxis] + family.lower
+        return Bounds(*np.split(self.numbers[starts + np.arange(2 * family.space.dim)], 2, axis=1))
 
     def group_for(self, factors: Factors) -> LiveGroup:
         key = factors.form, factors.families
         group = self.groups.get(key)
         if group is None:
             families = [self.family_for(family) for family in factors.families if family]
-            group = LiveGroup(factors, families, len(self.groups))
+            entries = list(self.groups.items())
+            spent = (own.number for _, own in entries if own.is_spent)
+            group = LiveGroup(factors, families, next(spent, len(entries)))
             group.grow(0)
+            entries[group.number : group.number + 1] = [(key, group)]
             self.invalidate()
-            self.groups[key] = group
+            self.groups = dict(entries)
+            self.has_equalities |= group.is_equality
         return group
 
     def _make_room_for_factors(self, group: LiveGroup, count: int) -> None:
@@ -409,6 +440,7 @@ class Store:
             space.manifold is None,
             is_group,
             family.in_world_axes,
+            family.is_bounded,
         )
 
     def _describe_group(self, group: LiveGroup, *, at_estimates: bool) -> tuple[int, ...]:
@@ -417,7 +449,8 @@ class Store:
         ports = group.ports(self.numbers, at_estimates=at_estimates)
         code = group.form.kernel("jacobian", group.in_world_axes)
         call = self._call(code, [*ports, Port(jacobians), Port(costs)], len(jacobians))
-        return *call, group.members.ctypes.data, jacobians.ctypes.data, costs.ctypes.data
+        addresses = (array.ctypes.data for array in (group.members, jacobians, costs))
+        return *call, *addresses, group.is_equality
 
     def views(self) -> tuple[Tree, Work]:
         """The arguments of the kernels. The work must not be rebuilt in the middle of an update."""
