@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp, softmax
 
 import factree as ft
-from factree.discrete import exact, junction, model
+from factree.discrete import enumeration, exact, junction, model
 from factree.symbolic.graph import Lists, adjacency
 from factree.symbolic.min_fill import minimum_fill
 from tests.support.discrete_oracles import (
@@ -27,6 +27,7 @@ def either_scale(request, monkeypatch):
     """Sends small models, which can be enumerated, down the paths of large ones too."""
     if request.param == "large":
         monkeypatch.setattr(exact, "_ENTRIES_PER_CALL", 8)
+        monkeypatch.setattr(enumeration, "MOST_VARIABLES", -1)
         monkeypatch.setattr(junction, "_NOT_WORTH_ORDERING", 0)
         monkeypatch.setattr(junction, "_WORTH_REASSIGNING", 0)
 
@@ -254,6 +255,7 @@ def test_a_query_leaves_out_what_it_does_not_need():
 
 
 def test_trees_are_reused_until_the_model_changes(monkeypatch):
+    monkeypatch.setattr(enumeration, "MOST_VARIABLES", -1)
     built = []
     build = model.junction_tree
     monkeypatch.setattr(model, "junction_tree", lambda *args: built.append(1) or build(*args))

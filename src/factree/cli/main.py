@@ -47,7 +47,7 @@ _KERNELS = {
     "report": _SOLVE,
     "fuse": _SOLVE,
     "replay": ["incremental.transaction.*", "incremental.queries.*", *_SOLVE[1:]],
-    "infer": ["discrete.sweeps.run_cliques"],
+    "infer": ["discrete.sweeps.run_cliques", "symbolic.min_fill.*"],
 }
 
 

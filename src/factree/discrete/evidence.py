@@ -30,7 +30,7 @@ def parse(domain: Domain, evidence: Evidence) -> Findings:
     states.fill(FREE)
     if evidence is None:
         return Findings(states, [])
-    if not isinstance(evidence, Mapping):
+    if type(evidence) is not dict and not isinstance(evidence, Mapping):
         raise VariableTypeError("Evidence maps variables to states, as in {'rain': 'yes'}.")
 
     def observe(variable: int, value: object) -> None:

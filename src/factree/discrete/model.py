@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.discrete import enumeration
 from factree.discrete import evidence as findings
 from factree.discrete.chains import Chains, decompose
 from factree.discrete.domain import Domain, Selection, Variable, is_integer, repeated
@@ -189,8 +190,14 @@ class Model(abc.ABC):
     ) -> Posterior:
         """The exact marginals of all variables, or only of `variables`, which can cost less."""
         asked = None if variables is None else self._domain.select(variables)
+        product, starts, _, _ = self._compile()
+        is_tiny = len(self._domain.names) <= enumeration.MOST_VARIABLES
+        if is_tiny and asked is None and memory_limit is None:
+            states, likelihoods = findings.parse(self._domain, evidence)
+            if not likelihoods and (found := enumeration.enumerated(product, states, starts)):
+                values, log_total = found
+                return Posterior(Marginals(self._domain, starts, values), log_total)
         done, _, _ = self._eliminate(evidence, asked, "marginals", memory_limit)
-        starts = self._compile().state_starts
         marginals = Marginals(self._domain, starts, done.marginals(starts, asked), asked)
         return Posterior(marginals, done.log_total)
 
