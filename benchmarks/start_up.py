@@ -57,23 +57,29 @@ def _own_factor_times():
     return results
 
 
+def _first_run(*command):
+    with tempfile.TemporaryDirectory() as cache:
+        return f"{_timed(cache, 'factree', *command)[0]:.1f} s"
+
+
 def run(repeats):
+    streets = ROOT / "examples" / "streets.g2o"
     graph = DATA / "pose3" / "parking-garage.g2o.gz"
     if not graph.exists():
-        graph = ROOT / "examples" / "streets.g2o"
-    solve = "factree", "solve", graph, "-o", SCRATCH / "solved.g2o"
+        graph = streets
+    solve = "solve", graph, "-o", SCRATCH / "solved.g2o"
+    rows = [
+        [f"`factree solve {graph.name} -o ...`, empty cache", _first_run(*solve)],
+        ["`factree replay streets.g2o`, empty cache", _first_run("replay", streets)],
+    ]
     with tempfile.TemporaryDirectory() as cache:
-        rows = [
-            [
-                f"`factree solve {graph.name} -o ...`, empty cache",
-                f"{_timed(cache, *solve)[0]:.1f} s",
-            ]
-        ]
+        rows.append(["`factree warmup`", f"{_timed(cache, 'factree', 'warmup')[0]:.1f} s"])
         for label, command in (
-            ("the same again", solve),
-            ("`factree --help`", ("factree", "--help")),
+            ("that `solve` again", solve),
+            ("that `replay` again", ("replay", streets)),
+            ("`factree --help`", ("--help",)),
         ):
-            times = [_timed(cache, *command)[0] for _ in range(repeats)]
+            times = [_timed(cache, "factree", *command)[0] for _ in range(repeats)]
             rows.append([label, f"{statistics.median(times):.2f} s"])
         own_factors = json.loads(_timed(cache, "benchmarks.start_up")[1])
     for group, (seconds, ratio) in zip(("SE2", "SE3"), own_factors, strict=True):

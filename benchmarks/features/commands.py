@@ -71,6 +71,7 @@ def _job(name, sizes, file, options=(), peer=None, script=""):
 
 JOBS = [
     _job("solve", POSES, pose_file, ["-o", OUT.with_suffix(".g2o")], "GTSAM", _SOLVE),
+    _job("solve 1,000 poses", (1000,), pose_file, ["-o", OUT.with_suffix(".g2o")], "GTSAM", _SOLVE),
     _job("replay", (100, 1000, 4000), pose_file, [], "GTSAM", _REPLAY),
     _job("inspect", POSES, pose_file),
     _job(

@@ -33,6 +33,39 @@ def add_singly(count):
     return build
 
 
+def compose_singly(count):
+    step = ft.SE2.from_xytheta([1.0, 0.0, 0.1])
+
+    def build():
+        graph = ft.Graph()
+        pose = ft.SE2.identity()
+        for k in range(1, count + 1):
+            pose = pose @ step
+            graph.set(X[k], pose)
+            last = graph.add(ft.between(X[k - 1], X[k], step, noise=NOISE))
+        graph.keys_of(last)
+
+    return build
+
+
+def gtsam_compose(count):
+    import gtsam
+
+    step = gtsam.Pose2(1.0, 0.0, 0.1)
+    noise = gtsam.noiseModel.Diagonal.Sigmas(SIGMAS)
+
+    def build():
+        graph = gtsam.NonlinearFactorGraph()
+        values = gtsam.Values()
+        pose = gtsam.Pose2()
+        for k in range(1, count + 1):
+            pose = pose.compose(step)
+            values.insert(k, pose)
+            graph.add(gtsam.BetweenFactorPose2(k - 1, k, step, noise))
+
+    return build
+
+
 def add_in_bulk(count):
     rows = _rows(count)
 
@@ -296,6 +329,7 @@ def _covariance_job(name, sizes, chosen):
 
 JOBS = [
     Job("add poses and factors singly", POSES, add_singly, "GTSAM", gtsam_add),
+    Job("compose, set and add poses singly", POSES, compose_singly, "GTSAM", gtsam_compose),
     Job("add them in bulk", POSES, add_in_bulk, "GTSAM", gtsam_add),
     Job("read all values", POSES, read_values, "GTSAM", gtsam_read_values),
     Job(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-from factree.runtime import ahead, fingerprint, signature
+from factree.runtime import ahead, cache, fingerprint, machine_code, signature
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.memory import address_of_array
@@ -77,6 +77,27 @@ def test_a_kernel_computes_what_its_python_does(seed, monkeypatch):
     assert type(found) is Limits
     np.testing.assert_equal(tuple(found), tuple(expected))
     np.testing.assert_equal(records.tolist(), copy.tolist())
+
+
+def test_a_kernel_in_several_modules_is_the_same_code_on_any_count_of_cores(monkeypatch):
+    from factree.runtime.compiler import backend
+
+    monkeypatch.setattr(backend, "_LONG_SUBROUTINE", 0)
+    monkeypatch.setattr(backend, "_MODULE_SIZE", 1)
+    monkeypatch.setattr(backend, "_size", lambda function: function.size)
+    arguments = _exercise.annotated_arguments()
+    name = "divided"
+    monkeypatch.setenv("FACTREE_THREADS", "1")
+    alone = backend.object_code(_exercise.py_func, arguments, name, False)
+    monkeypatch.setenv("FACTREE_THREADS", "3")
+    objects = backend.object_code(_exercise.py_func, arguments, name, False)
+    assert objects == alone
+    assert len(objects) > 1
+    monkeypatch.setattr(cache, "load", lambda _: objects)
+    pair = Pair(np.arange(3.0), np.array([2, 0, 1], np.int32))
+    args = Job(np.zeros(0, RECORD), pair, False), np.ones(3), Limits(1e9, 0)
+    divided = machine_code.builtin(machine_code.address_of(name, list), args, otherwise=print)
+    assert divided(*args) == Limits(4 * 4 + 2 * 1 + 9, 3)
 
 
 def test_each_call_gets_the_code_for_its_own_types():

@@ -13,7 +13,9 @@ MPIEXEC = importlib.util.find_spec("mpi4py") and shutil.which(
 )
 
 # Forcing OpenBLAS's kernel would slow the peers; Ceres is fastest with BLAS on one thread.
+# An installed package has its bytecode, so the source tree must be allowed to keep its own.
+_UNSET = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE"
 ENVIRONMENT = {
-    **{k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")},
+    **{name: value for name, value in os.environ.items() if name not in _UNSET},
     "OPENBLAS_NUM_THREADS": "1",
 }

@@ -19,7 +19,9 @@ def warm_up() -> str:
     if not cache.is_writable():
         raise ft.FactreeError("No cache folder is writable. Set FACTREE_CACHE_DIR to one that is.")
     # Helpers start with the longest kernel, and with those that the jobs below need last.
-    ahead.expect(["incremental.transaction.*", "discrete.*", "incremental.*", "*"])
+    ahead.expect(
+        ["incremental.transaction.*", "nonlinear.piecewise.*", "discrete.*", "incremental.*", "*"]
+    )
     for dimensions, edge in ((2, g2o.edge_se2), (3, g2o.edge_se3)):
         truth = ft.simulate_pose_graph(6, dimensions=dimensions).truth
         group = type(truth)

@@ -95,14 +95,15 @@ class Factors:
 class Layout:
     """What single factors that are alike share."""
 
-    __slots__ = ("data_spaces", "families", "form", "key", "widths")
+    __slots__ = ("families", "form", "key", "readers", "widths")
 
     def __init__(self, factors: Factors) -> None:
         self.form, self.families = form, families = factors.form, factors.families
         self.key: Any = form, families, None  # of their group
         self.widths = factors.columns.map(lambda column: column.shape[1])
-        pairs = zip(form.residual.spaces, families, strict=True)
-        self.data_spaces = [space for space, family in pairs if family is None]
+        # For each argument that is data: its slot, and what gives the numbers of one value.
+        spaces = enumerate(form.residual.signature.spaces)
+        self.readers = [(slot, space.single_row) for slot, space in spaces if not families[slot]]
 
 
 class SingleFactor(Factors):
@@ -212,26 +213,27 @@ class FactorKind:
             return self._general(arguments, noise, loss, named)[0]
         pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
         members = []
-        data = []
         for argument in arguments:
             if type(argument) is Keys and argument.label is not None:
                 pattern.append(argument.family)
                 members.append(argument)
             else:
                 pattern.append(type(argument))
-                data.append(argument)
         # One factor like an earlier one is several times quicker, unless anything is unusual.
         earlier = self._layouts.get(tuple(pattern))
         if earlier is not None and (loss is None or not loss.scale.ndim):
-            layout, (_, constants, captured) = earlier
-            if len(root) == 1:
-                root *= layout.widths.noise
-            numbers = constants + root + (_NO_SCALE if loss is None else (loss.scale.item(),))
-            while data and (row := layout.data_spaces[len(data) - 1].single_row(data[-1])):
-                numbers = row + numbers
-                del data[-1]
-            if not data and (captured.is_empty or captured.is_unchanged()):
-                return _single(layout, members, numbers)
+            layout, trace = earlier
+            numbers: tuple[float, ...] = ()
+            for slot, single_row in layout.readers:
+                if (row := single_row(arguments[slot])) is None:
+                    break
+                numbers += row
+            else:
+                if trace.captured.is_empty or trace.captured.is_unchanged():
+                    if len(root) == 1:
+                        root *= layout.widths.noise
+                    scale = _NO_SCALE if loss is None else (loss.scale.item(),)
+                    return _single(layout, members, numbers + trace.constants + root + scale)
         factors, trace = self._general(arguments, noise, loss, named)
         if factors.shape == () and len(arguments) == len(trace.residual.signature.spaces):
             self._layouts[tuple(pattern)] = Layout(factors), trace

@@ -50,7 +50,7 @@ def serve() -> None:
         print(line, end="", flush=True)
 
 
-def _helper_count() -> int:
+def helper_count() -> int:
     from factree.runtime import cache, host  # which the command's --help does without
 
     # In an application that embeds Python, the executable is that application.
@@ -59,6 +59,20 @@ def _helper_count() -> int:
         return 0
     return (
         min(host.thread_count(), host.memory_bytes() // _MEMORY_OF_A_PROCESS, _MOST_HELPERS + 1) - 1
+    )
+
+
+def start_helper(module: str, text: bool = False) -> Any:
+    """A process that runs the module's `serve`, with pipes for its input and output."""
+    import subprocess
+
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", f"import {module}; {module}.serve()"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+        text=text,
     )
 
 
@@ -71,25 +85,13 @@ class _Queue:
         self._helpers: list[Any] = []
 
     def start(self, apart_from: str) -> None:
-        import subprocess
-
         with self._lock:
             names = kernel_names(self.patterns) if self.patterns else []
             self.patterns = []
             self._waiting = [name for name in [*self._waiting, *names] if name != apart_from]
-        command = [sys.executable, "-P", "-c", f"import {__name__}; {__name__}.serve()"]
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-        for _ in range(min(_helper_count(), len(names))):
+        for _ in range(min(helper_count(), len(names))):
             with contextlib.suppress(OSError):
-                helper = subprocess.Popen(
-                    command,
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.DEVNULL,
-                    env=os.environ | settings,
-                    text=True,
-                )
-                self._helpers.append(helper)
+                self._helpers.append(helper := start_helper(__name__, text=True))
                 threading.Thread(target=self._feed, args=[helper], daemon=True).start()
 
     def _take(self, done: threading.Event | None = None) -> str | None:

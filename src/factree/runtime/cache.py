@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import marshal
 import os
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from factree.runtime import host
 
 _HERE = Path(__file__).parent
 # What shapes the code of every kernel. A kernel's fingerprint covers the rest.
-_COMPILER = "compiler/*.py", "machine_code.py", "native.py", "signature.py", "simd.py"
+_COMPILER = "compiler/*.py", "cache.py", "machine_code.py", "native.py", "signature.py", "simd.py"
 _CHECKSUM_SIZE = 32
 
 
@@ -38,17 +39,19 @@ def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(f"{folder().name}/{name}".encode() + content).digest()
 
 
-def load(name: str) -> bytes | None:
+def load(name: str) -> list[bytes] | None:
     """What `store` kept under this name; None if it is absent, damaged or from another folder."""
     try:
         stored = (folder() / name).read_bytes()
     except OSError:
         return None
     content = stored[_CHECKSUM_SIZE:]
-    return content if _checksum(name, content) == stored[:_CHECKSUM_SIZE] else None
+    is_sound = _checksum(name, content) == stored[:_CHECKSUM_SIZE]
+    return marshal.loads(content) if is_sound else None
 
 
-def store(name: str, content: bytes) -> None:
-    """Keep `content` if that is possible. The checksum makes a torn write read as absent."""
+def store(name: str, objects: list[bytes]) -> None:
+    """Keep them if that is possible. The checksum makes a torn write read as absent."""
+    content = marshal.dumps(objects)
     with contextlib.suppress(OSError):
         (folder() / name).write_bytes(_checksum(name, content) + content)

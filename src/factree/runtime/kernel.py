@@ -66,10 +66,10 @@ class Kernel(Subroutine):
     def address(self, arguments: signature.Group) -> int:
         symbol = self.symbol(arguments)
 
-        def emit() -> bytes:
+        def emit() -> list[bytes]:
             _explain_the_wait()
-            if ahead.wait_for(self.name) and (code := cache.load(symbol)):
-                return code
+            if ahead.wait_for(self.name) and (objects := cache.load(symbol)):
+                return objects
             from factree.runtime.compiler.backend import object_code
 
             return object_code(self.py_func, arguments, symbol, self._is_c_function)

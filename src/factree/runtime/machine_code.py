@@ -56,13 +56,6 @@ def target_machine(opt: int) -> Any:
     return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=opt, jit=True)
 
 
-def set_linkage(module: Any, apart_from: str, linkage: str) -> None:
-    """Of all that a module defines. Objects share one namespace, so each may export one name."""
-    for value in (*module.functions, *module.global_variables):
-        if not value.is_declaration and value.name != apart_from:
-            value.linkage = linkage
-
-
 @functools.cache
 def _engine() -> Any:
     symbols = _C_FUNCTIONS | {name: ctypes.pythonapi[name] for name in PYTHON_SYMBOLS}
@@ -71,15 +64,16 @@ def _engine() -> Any:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(opt=0))
 
 
-def address_of(name: str, emit: Callable[[], bytes]) -> int:
-    """Of the function `name`, which must determine the object code that `emit` would give."""
+def address_of(name: str, emit: Callable[[], list[bytes]]) -> int:
+    """Of the function `name`, which must determine the objects that `emit` would give."""
     with _lock:
         if name not in _addresses:
-            code = cache.load(name)
-            if code is None:
-                code = emit()
-                cache.store(name, code)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            objects = cache.load(name)
+            if objects is None:
+                objects = emit()
+                cache.store(name, objects)
+            for code in objects:
+                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
             _engine().finalize_object()
             _addresses[name] = _engine().get_function_address(name)
         return _addresses[name]

@@ -26,19 +26,20 @@ def address_of(identity: str, write_modules: Callable[[str], list[str]]) -> int:
     """
     name = "traced_" + hashlib.sha256(identity.encode()).hexdigest()[:32]
 
-    def emit() -> bytes:
+    def emit() -> list[bytes]:
         texts = write_modules(name)
         lines = sum(text.count("\n") for text in texts)
         machine = machine_code.target_machine(opt=int(lines <= _MOST_LINES_OPTIMIZED))
         module, *others = map(llvm.parse_assembly, texts)
         for other in others:
             module.link_in(other)
-        machine_code.set_linkage(module, name, "internal")
+        for value in (*module.functions, *module.global_variables):
+            if not value.is_declaration and value.name != name:
+                value.linkage = "internal"  # all objects share one namespace
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        code: bytes = machine.emit_object(module)
-        return code
+        return [machine.emit_object(module)]
 
     return machine_code.address_of(name, emit)
 

@@ -1,8 +1,7 @@
-"""Links a kernel with its callees and its entry, optimises it once, and emits object code.
+"""Links a kernel with its callees and its entry, into modules that need nothing of Numba to run."""
 
-The code needs nothing of Numba to run.
-"""
-
+import functools
+import math
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -10,12 +9,15 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from factree.runtime import machine_code
-from factree.runtime.compiler import entry, lowering
+from factree.runtime.compiler import entry, lowering, optimizer
 from factree.runtime.compiler.numba_types import WORD, load_argument, numba_type
 from factree.runtime.signature import Group
 
 _STATUS = ir.IntType(32)
+# In instructions. A subroutine of the first size is too long to inline, so it may lie in another
+# module. A module of the second takes a second to compile, which is worth a process.
+_LONG_SUBROUTINE = 1000
+_MODULE_SIZE = 30_000
 
 
 def _wide_type(kind: Any) -> tuple[str, Any]:
@@ -76,41 +78,62 @@ def _python_entry(kernel: lowering.Function, arguments: Group, symbol: str) -> l
     return [str(module), entry.module_text(symbol, arguments, letters, result_class)]
 
 
-def _link(module: Any, function: lowering.Function, linked: set[Any]) -> None:
-    if function not in linked:
-        linked.add(function)
+@functools.cache
+def _size(function: lowering.Function) -> int:
+    """With the callees that may be inlined."""
+    return function.size + sum(_size(callee) for callee in function.callees if not _is_long(callee))
+
+
+def _is_long(function: lowering.Function) -> bool:
+    return not function.description.inline and _size(function) > _LONG_SUBROUTINE
+
+
+def _reached(roots: list[lowering.Function], past_long: bool) -> list[lowering.Function]:
+    reached = list(roots)
+    for function in reached:
+        new = (callee for callee in function.callees if callee not in reached)
+        reached += [callee for callee in new if past_long or not _is_long(callee)]
+    return reached
+
+
+def _divide(kernel: lowering.Function) -> list[list[lowering.Function]]:
+    """The kernel, which comes first, and its long subroutines, in parts of about equal size."""
+    long = list(filter(_is_long, _reached([kernel], past_long=True)))
+    modules = math.ceil(sum(map(_size, [kernel, *long])) / _MODULE_SIZE)
+    count = min(1 << (modules - 1).bit_length(), 1 + len(long))  # as counts of cores mostly are
+    parts = [[kernel], *([] for _ in range(count - 1))]
+    for function in sorted(long, key=_size, reverse=True):
+        min(parts, key=lambda part: sum(map(_size, part))).append(function)
+    return parts
+
+
+def _module(texts: list[str], part: list[lowering.Function], exported: dict[str, str]) -> Any:
+    """`exported` has the names by which the modules of one kernel know each other's functions."""
+    module = llvm.parse_assembly(str(part[0].create_ir_module("part")))
+    for text in texts:
+        module.link_in(llvm.parse_assembly(text))
+    for function in _reached(part, past_long=False):
         module.link_in(function.module, preserve=True)
         for library in function.numba_libraries:
             module.link_in(library._get_module_for_linking(), preserve=True)
-        for callee in function.callees:
-            _link(module, callee, linked)
-
-
-def linked_module(function: Any, arguments: Group, symbol: str, is_c_function: bool) -> Any:
-    """Of a kernel and all that it calls, before optimisation."""
-    with lowering.compiling():
-        kernel = lowering.lower(function, tuple(map(numba_type, arguments.members)), True)
-        first, *others = (_c_entry if is_c_function else _python_entry)(kernel, arguments, symbol)
-        module = llvm.parse_assembly(first)
-        for text in others:
-            module.link_in(llvm.parse_assembly(text))
-        _link(module, kernel, set())
+    for value in (*module.functions, *module.global_variables):
+        if value.name in exported:
+            value.name = exported[value.name]
+        elif not value.is_declaration:
+            value.linkage = "linkonce_odr"
     module.verify()
     return module
 
 
-def object_code(function: Any, arguments: Group, symbol: str, is_c_function: bool) -> bytes:
-    module = linked_module(function, arguments, symbol, is_c_function)
-    machine = machine_code.target_machine(opt=2)
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_interleaving = False  # most loops are short
-    passes = llvm.create_pass_builder(machine, tuning)
-    # LLVM would inline an internal function that has one caller, and optimise it a second time.
-    machine_code.set_linkage(module, symbol, "linkonce_odr")
-    passes.getModulePassManager().run(module, passes)
-    machine_code.set_linkage(module, symbol, "internal")
-    for value in (*module.functions, *module.global_variables):
-        if value.is_declaration and value.name.startswith(("numba_", "NRT_")):
-            raise TypeError(f"{function.__name__} needs {value.name}, of Numba's own runtime.")
-    code: bytes = machine.emit_object(module)
-    return code
+def object_code(function: Any, arguments: Group, symbol: str, is_c_function: bool) -> list[bytes]:
+    with lowering.compiling():
+        kernel = lowering.lower(function, tuple(map(numba_type, arguments.members)), True)
+        entries = (_c_entry if is_c_function else _python_entry)(kernel, arguments, symbol)
+        parts = _divide(kernel)
+        shared = [function for part in parts for function in part][1:] if len(parts) > 1 else []
+        exported = {symbol: symbol} | {
+            function.description.mangled_name: f"{symbol}.{number}"
+            for number, function in enumerate(shared)
+        }
+        modules = [_module(entries if kernel in part else [], part, exported) for part in parts]
+    return optimizer.all_object_code(modules)

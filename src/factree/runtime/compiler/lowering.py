@@ -42,6 +42,7 @@ class Function:
         self.description = description
         self.module: Any = None
         self.can_fail = False
+        self.size = 0  # in instructions
         self.callees: dict[Function, None] = {}
         self.numba_libraries: dict[Any, None] = {}
 
@@ -113,6 +114,7 @@ def lower(function: Any, args: Any, is_inline: bool) -> Function:
         writer.lower_normal_function(lowered.description)
     fastmathpass.rewrite_module(writer.module, _FAST_MATH)
     lowered.can_fail = any(map(_is_failure, writer.function.blocks))
+    lowered.size = sum(len(block.instructions) for block in writer.function.blocks)
     lowered.module = llvm.parse_assembly(str(writer.module))
     return lowered
 
