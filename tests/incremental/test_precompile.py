@@ -105,7 +105,7 @@ def test_what_no_smoother_takes_is_refused():
     s = ft.Variables("s", float)
     limited = ft.Graph()
     limited.add(ft.prior(s[0], 0.0, constraint="<="))
-    with pytest.raises(ft.InvalidValueError, match="precompile takes no constraints"):
+    with pytest.raises(ft.InvalidValueError, match="no inequality constraints"):
         ft.precompile(limited)
     with pytest.raises(ft.VariableTypeError, match=r"ft\.Graph"):
         ft.precompile([])
