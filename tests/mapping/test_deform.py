@@ -6,45 +6,11 @@ from click.testing import CliRunner
 
 import factree as ft
 from factree.cli.main import app
+from tests.support.building import Building
 
 
 def rms(a, b):
     return np.sqrt(((a - b) ** 2).sum(axis=-1).mean())
-
-
-class Building:
-    """The outer wall of a ring corridor as a mesh, walked with drift for more than a lap."""
-
-    def __init__(self, count=200, laps=1.2):
-        rng = np.random.default_rng(0)
-        angles = np.linspace(0, laps * 2 * np.pi, count)
-        self.truth = ft.SE3.from_parts(
-            translation=np.column_stack([10 * np.cos(angles), 10 * np.sin(angles), 0 * angles]),
-            rotation=ft.SO3.exp(np.outer(angles, [0, 0, 1])),
-        )
-        steps = self.truth[:-1].inverse() @ self.truth[1:]
-        noise = rng.normal(size=(count - 1, 6)) * 0.002 + [0, 0, 0.003, 0, 0, 0.001]
-        steps = steps @ ft.SE3.exp(noise)
-        graph = ft.Graph()
-        x = ft.Variables("x", ft.SE3)[np.arange(count)]
-        poses = [self.truth[0]]
-        for step in steps:
-            poses.append(poses[-1] @ step)
-        self.before = ft.SE3.stack(poses)
-        graph.set(x, self.before)
-        graph.fix(x[0])
-        graph.add(ft.between(x[:-1], x[1:], steps, noise=ft.Noise.sigma(0.002)))
-        lap = round(count / laps)
-        closures = self.truth[:-lap].inverse() @ self.truth[lap:]
-        graph.add(ft.between(x[:-lap], x[lap:], closures, noise=ft.Noise.sigma(0.002)))
-        self.after = ft.solve(graph)[x]
-        around, up = np.meshgrid(np.linspace(0, angles[-1], 900), np.linspace(-1, 2, 12))
-        self.normals = np.stack([-np.cos(around), -np.sin(around), 0 * up], axis=-1)
-        self.wall = -12 * self.normals + up[..., np.newaxis] * [0, 0, 1]
-        self.seen_from = np.rint(around / angles[1]).astype(int)
-        drift = (self.before @ self.truth.inverse())[self.seen_from]
-        self.points = drift @ self.wall
-        self.drifted_normals = drift.rotation @ self.normals
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +59,42 @@ def test_a_smooth_mesh_gets_no_seams(knows_poses):
     assert rms(moved, rigid) < rms(wall, rigid) / 5
 
 
-def test_passes_that_cannot_be_told_apart_are_reported(building, caplog):
+@pytest.mark.parametrize(("count", "laps"), [(200, 1.2), (60, 1.1), (400, 2.5)])
+@pytest.mark.parametrize(("unit", "origin"), [(1, 0), (1e-3, [4e3, 5e3, 3])])
+def test_the_order_of_the_points_tells_passes_apart(count, laps, unit, origin):
+    b = Building(count, laps)
+    before, after = (
+        ft.SE3.from_parts(translation=unit * own.translation + origin, rotation=own.rotation)
+        for own in (b.before, b.after)
+    )
+    moved = ft.deform(unit * b.points.swapaxes(0, 1) + origin, before, after)
+    error = rms((moved.swapaxes(0, 1) - origin) / unit, b.wall)
+    assert error < 1.5 * rms(b.after.translation, b.truth.translation)
+
+
+def test_passes_that_cannot_be_told_apart_are_refused(building, caplog):
     b = building
+    in_order = b.points.swapaxes(0, 1).reshape(-1, 3)
+    shuffled = np.random.default_rng(0).permutation(in_order)
+    by_x = in_order[in_order[:, 0].argsort()]
+    for points in (b.points, shuffled, in_order[::-1], by_x):
+        with pytest.raises(ft.InvalidValueError, match=r"Poses \d+ and 1\d\d may both have seen"):
+            ft.deform(points, b.before, b.after)
     ft.deform(b.points, b.before, b.after, seen_from=b.seen_from)
     assert not caplog.text
-    ft.deform(b.points, b.before, b.after)
+    ft.deform(shuffled, b.before, b.after, seen_from="nearest")
     assert "seen_from lets them move apart" in caplog.text
+
+
+def test_a_camera_that_pivots_is_not_told_by_its_place():
+    angles = np.linspace(0, 2 * np.pi, 100)
+    ring = np.column_stack([np.cos(angles), np.sin(angles), 0 * angles])
+    before, after = (
+        ft.SE3.from_parts(translation=-0.05 * ring, rotation=ft.SO3.exp(np.outer(own, [0, 0, 1])))
+        for own in (1.03 * angles, angles)
+    )
+    with pytest.raises(ft.InvalidValueError, match="seen_from"):
+        ft.deform(before @ np.array([3.0, 0, 0]), before, after)
 
 
 @pytest.mark.parametrize("count", [1, 2, 200])
@@ -166,6 +162,21 @@ def test_the_command_bends_a_mesh_and_keeps_the_rest(building, tmp_path, options
     assert ply["vertex"]["red"].tolist() == [i % 256 for i in range(len(points))]
     assert [face.tolist() for face in ply["face"]["vertex_indices"]] == faces
     assert ply.comments == ["a wall"]
+
+
+@pytest.mark.parametrize("options", [{}, {"text": True}])
+def test_an_untidy_header_keeps_its_comments(tmp_path, options):
+    file = tmp_path / "a.ply"
+    write_ply(file, np.eye(3), np.eye(3), np.zeros(3), [[0, 1, 2]], **options)
+    comment = "comment TextureFile façade 100%25.png".encode()
+    untidy = file.read_bytes().replace(b"ply\n", b"ply \r\n", 1)
+    file.write_bytes(b"\xef\xbb\xbf" + untidy.replace(b"comment a wall", comment))
+    ft.write_trajectory(tmp_path / "a.tum", ft.SE3.exp([[1, 0, 0, 0, 0, 0]]))
+    arguments = "deform", file, "--after", tmp_path / "a.tum", "-o", file
+    CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert comment + b"\n" in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(comment, b"comment"))
+    assert pytest.importorskip("plyfile").PlyData.read(file)["vertex"]["x"].tolist() == [2, 1, 1]
 
 
 def test_the_command_merges_keyframes(tmp_path):

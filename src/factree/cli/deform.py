@@ -3,7 +3,7 @@
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import click
 
@@ -23,9 +23,11 @@ def _bent(
     from factree.io.ply import Ply
 
     ply = Ply(file)
-    indices = ply.column(seen_from) if seen_from else None
-    if indices is not None and ((indices == indices.round()) & (abs(indices) < 2**31)).all():
-        indices = indices.astype(int)  # many programs write every property as a float
+    indices: Any = seen_from
+    if seen_from not in (None, "nearest"):
+        indices = ply.column(indices)
+        if ((indices == indices.round()) & (abs(indices) < 2**31)).all():
+            indices = indices.astype(int)  # many programs write every property as a float
     normals = ply.normals
     try:
         moved = factree.deform(
@@ -72,7 +74,8 @@ def deform(
         Option(help="The poses that placed the points. Without it, each is in its own frame."),
     ] = None,
     seen_from: Annotated[
-        str | None, Option(help="The vertices' property that holds the index of their pose.")
+        str | None,
+        Option(help="The vertices' property that holds the index of their pose, or nearest."),
     ] = None,
     spacing: Annotated[
         float | None, Option(help="The distance between the deformation graph's nodes.")

@@ -1,10 +1,15 @@
 """Point clouds and meshes in PLY files, of which only positions and normals are interpreted."""
 
+import codecs
 import contextlib
 import re
-from collections.abc import Sequence
+import shutil
+import string
+import tempfile
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,17 +32,50 @@ _HEADER_BYTES = 1 << 20
 _MOST_GROWTH = 16  # of the coordinates, beyond which their type would lose too many digits
 
 
-def _read(path: Path) -> Any:
+def _copy(source: IO[bytes], target: IO[bytes], change: Callable[[bytes], bytes]) -> None:
+    """With each line of the header changed."""
+    source.seek(0)
+    for line in source:
+        target.write(change(line) + b"\n")
+        if line.strip() == b"end_header":
+            break
+    shutil.copyfileobj(source, target)
+
+
+def _escaped(line: bytes) -> bytes:
+    """plyfile takes only ASCII with tidy line ends, but comments name people's own files."""
+    plain = string.punctuation.replace("%", " \t")
+    return quote_from_bytes(line.removeprefix(codecs.BOM_UTF8).rstrip(), plain).encode()
+
+
+def _parse(path: Path) -> Any:
+    """Its tables are copies, so that no memory map keeps the file from being replaced."""
+    file = None
+    with contextlib.suppress(plyfile.PlyElementParseError):  # triangles are read much faster
+        triangles = {"face": dict.fromkeys(_FACE_LISTS, 3)}
+        file = plyfile.PlyData.read(path, known_list_len=triangles)
+    if file is None:
+        file = plyfile.PlyData.read(path)
+    for element in file:
+        element.data = np.array(element.data)
+    return file
+
+
+def _read(path: Path) -> tuple[Any, bool]:
+    """The content, and whether its header is escaped."""
     with path.open("rb") as file:
         header = file.read(_HEADER_BYTES).partition(b"end_header")[0]
     counts = re.findall(rb"element\s+\S+\s+(\d{1,100})", header)
     if sum(map(int, counts)) > path.stat().st_size:
         raise FormatError(f"{path}: it is too short for its header's counts. Is it cut short?")
     try:
-        with contextlib.suppress(plyfile.PlyElementParseError):  # triangles are read much faster
-            triangles = {"face": dict.fromkeys(_FACE_LISTS, 3)}
-            return plyfile.PlyData.read(path, known_list_len=triangles)
-        return plyfile.PlyData.read(path)
+        if header.isascii() and not re.search(rb"\s\n", header):
+            return _parse(path), False
+        with tempfile.TemporaryDirectory() as folder:
+            copy = Path(folder, "escaped.ply")
+            with path.open("rb") as source, copy.open("wb") as target:
+                _copy(source, target, _escaped)
+            return _parse(copy), True
     except (plyfile.PlyParseError, ValueError, OverflowError) as error:
         raise FormatError(f"{path}: it is no PLY file, or is damaged ({error}).") from None
 
@@ -47,11 +85,8 @@ class Ply:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._file = _read(path)
-        # Copies, so that no memory map keeps the file from being replaced.
-        self._tables = {element.name: np.array(element.data) for element in self._file}
-        for element in self._file:
-            element.data = self._tables[element.name]
+        self._file, self._is_escaped = _read(path)
+        self._tables = {element.name: element.data for element in self._file}
         if not {*_POSITION} <= {*self._vertex_properties()}:
             raise FormatError(f"{path}: it has no vertices with x, y and z.")
         properties = {*self._vertex_properties()}
@@ -148,4 +183,10 @@ class Ply:
         for element in self._file:
             element.data = self._tables[element.name]
         with replacing(path) as stream:
-            self._file.write(stream)
+            if not self._is_escaped:
+                self._file.write(stream)
+                return
+            with tempfile.TemporaryDirectory() as folder:
+                self._file.write(copy := Path(folder, "escaped.ply"))
+                with copy.open("rb") as source:
+                    _copy(source, stream, lambda line: unquote_to_bytes(line.rstrip()))

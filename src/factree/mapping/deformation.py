@@ -7,7 +7,7 @@ saw its points, as in Kintinuous (Whelan et al., 2015), and to the motions of it
 import logging
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -29,6 +29,7 @@ from factree.geometry import checks
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3, Sim3
 from factree.mapping.lattice import Lattice, blend, lattice_of
+from factree.mapping.passes import inferred_poses, progress_of
 from factree.mapping.poses import as_poses
 from factree.runtime.arrays import Floats, Indices
 
@@ -79,15 +80,6 @@ def _default_spacing(sample: Floats, positions: Floats, sensor_range: float) -> 
     while len(np.unique(np.floor(offsets / spacing), axis=0)) > _DEFAULT_CUBES:
         spacing *= _SPACING_GROWTH
     return float(spacing)
-
-
-def _time_bins(poses: SE3, sensor_range: float, spacing: float) -> Indices:
-    """A bin lasts until the view has moved on. Consecutive poses are at most one bin apart."""
-    steps = poses[:-1].inverse() @ poses[1:]
-    motions = np.linalg.norm(steps.translation, axis=1)
-    motions += sensor_range * np.linalg.norm(steps.rotation.log(), axis=1)
-    bins = np.minimum(motions / max(2 * sensor_range, spacing), 1).cumsum()
-    return np.asarray(np.r_[0, bins], np.int32)
 
 
 def _shifts(translations: Floats) -> SE3:
@@ -146,6 +138,8 @@ def _deform_in_place(
     after: SE3,
     seen_from: Indices | None,
     spacing: float | None,
+    *,
+    infers_poses: bool,
 ) -> None:
     positions = before.translation
     tree = KDTree(positions)
@@ -159,10 +153,12 @@ def _deform_in_place(
     ranges = np.linalg.norm(points[sampled] - positions[poses_of(sampled)], axis=1)
     sensor_range = float(np.median(ranges))
     spacing = spacing or _default_spacing(points[sampled], positions, sensor_range)
+    if infers_poses:
+        seen_from = inferred_poses(points, points[sampled], before, after, sensor_range, spacing)
     if seen_from is None:
         bins = np.zeros(len(points), np.int32)
-    else:
-        bins = _time_bins(before, sensor_range, spacing)[seen_from]
+    else:  # a bin lasts until the view has moved on
+        bins = progress_of(before, sensor_range, spacing).astype(np.int32)[seen_from]
     lattice = lattice_of(points, spacing, bins)
 
     # In the lattice's coordinates the result depends on neither the unit nor the world's origin.
@@ -184,7 +180,7 @@ def deform(
     before: Any,
     after: Any,
     *,
-    seen_from: ArrayLike | None = None,
+    seen_from: ArrayLike | Literal["nearest"] | None = None,
     normals: ArrayLike | None = None,
     spacing: float | None = None,
 ) -> Any:
@@ -192,7 +188,8 @@ def deform(
 
     `points` has shape (..., 3), in the world frame of `before`. The poses are in order of time.
     `seen_from` is the index of the pose that saw each point, which lets two passes over one place
-    move apart. Without it, a point follows the poses that are nearest.
+    move apart. Without it, a point follows the nearest poses. If two passes then disagree, the
+    points' order must tell them apart, or the map is refused. "nearest" moves them together.
     `spacing` is the distance between the nodes of the deformation graph.
     Returns the moved points, or with `normals` the moved points and normals.
     """
@@ -201,10 +198,20 @@ def deform(
     if normals is not None and turned.shape != moved.shape:
         raise ShapeError(f"The points have shape {moved.shape}, but the normals {turned.shape}.")
     old, new = _checked_poses(before, after)
-    indices = None if seen_from is None else _checked_indices(seen_from, moved.shape[:-1], len(old))
+    indices = None
+    if not (seen_from is None or (isinstance(seen_from, str) and seen_from == "nearest")):
+        indices = _checked_indices(seen_from, moved.shape[:-1], len(old))
     if spacing is not None and not (isinstance(spacing, Real) and 0 < spacing < math.inf):
         raise InvalidValueError(f"spacing must be a positive length, not {spacing!r}.")
     if moved.size:
         length = None if spacing is None else float(spacing)
-        _deform_in_place(moved.reshape(-1, 3), turned.reshape(-1, 3), old, new, indices, length)
+        _deform_in_place(
+            moved.reshape(-1, 3),
+            turned.reshape(-1, 3),
+            old,
+            new,
+            indices,
+            length,
+            infers_poses=seen_from is None,
+        )
     return moved if normals is None else (moved, turned)
