@@ -1,15 +1,19 @@
-"""The outlines of regions in which variables lie with some probability."""
+"""The regions in which variables lie with some probability."""
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from numbers import Real
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from factree.batch.solution import Solution
+from factree.core.graph import Graph
 from factree.core.problem import Family, Problem, Selection
 from factree.core.variables import Keys
+from factree.errors import InvalidValueError, VariableTypeError
 from factree.plot.places import Places, positions_of
+from factree.plot.subject import Drawable
 from factree.runtime.arrays import NONE, Floats
 
 if TYPE_CHECKING:
@@ -32,18 +36,33 @@ def _slopes(family: Family, rows: Floats) -> Floats:
     return np.stack([moved(step) - moved(-step) for step in steps], axis=-1) / (2 * _STEP)
 
 
-def outlines(
+class Regions(NamedTuple):
+    """Ellipses or ellipsoids, with a column of `directions` for each of their `radii`."""
+
+    centres: Floats
+    radii: Floats
+    directions: Floats
+
+    def outlines(self) -> Floats:
+        """Shape (curves, points, axes): an ellipse, or an ellipsoid's three principal ones."""
+        size = self.centres.shape[1]
+        circles = np.zeros((size * (size - 1) // 2, size, len(_ANGLES)))
+        for number, circle in enumerate(circles):
+            circle[[number, (number + 1) % size]] = np.cos(_ANGLES), np.sin(_ANGLES)
+        rings = ((self.directions * self.radii[:, np.newaxis])[:, np.newaxis] @ circles).mT
+        curves: Floats = rings + self.centres[:, np.newaxis, np.newaxis]
+        return curves.reshape(-1, len(_ANGLES), size)
+
+
+def _regions(
     problem: Problem,
     estimate: "Solution | Smoother",
     places: Places,
     variables: Selection | None,
     confidence: float,
     axes: Sequence[int],
-) -> Floats:
-    """Shape (curves, points, len(axes)): an ellipse, or an ellipsoid's three principal ones.
-
-    Without `variables`, they are spread evenly over what is determined of each family.
-    """
+) -> Regions:
+    """Without `variables`, they are spread evenly over what is determined of each family."""
     from scipy.special import chdtri
 
     wanted = places.is_placed
@@ -57,10 +76,8 @@ def outlines(
             wanted = determined if determined.any() else wanted  # then the refusal says why
     else:
         wanted &= np.bincount(problem.select(variables), minlength=len(wanted)) > 0
-    circles = np.zeros((size * (size - 1) // 2, size, len(_ANGLES)))
-    for number, circle in enumerate(circles):
-        circle[[number, (number + 1) % size]] = np.cos(_ANGLES), np.sin(_ANGLES)
-    curves = [np.empty((0, len(_ANGLES), size))]
+    centres = [np.empty((0, size))]
+    covariances = [np.empty((0, size, size))]
     for family, role in places.roles.items():
         rows = np.flatnonzero(wanted[family.variables])
         if not len(rows):
@@ -70,9 +87,30 @@ def outlines(
         slopes = _slopes(family, family.rows_in(problem.values)[rows])
         slopes = np.pad(slopes, [(0, 0), (0, 3 - slopes.shape[1]), (0, 0)])[:, axes]
         blocks = estimate.covariance(Keys(family.table.family, family.table.ids[rows]))
-        variances, directions = np.linalg.eigh(slopes @ blocks @ slopes.swapaxes(-1, -2))
-        radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))
-        rings = ((directions * radii[:, np.newaxis])[:, np.newaxis] @ circles).swapaxes(-1, -2)
-        centres = places.xyz[family.variables][rows][:, axes]
-        curves.append((rings + centres[:, np.newaxis, np.newaxis]).reshape(-1, len(_ANGLES), size))
-    return np.concatenate(curves)
+        covariances.append(slopes @ blocks @ slopes.mT)
+        centres.append(places.xyz[family.variables][rows][:, axes])
+    variances, directions = np.linalg.eigh(np.concatenate(covariances))
+    radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))
+    return Regions(np.concatenate(centres), radii, directions)
+
+
+def require_confidence(confidence: float) -> None:
+    if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
+        raise InvalidValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
+
+
+def chosen_regions(
+    problem: Problem,
+    item: Drawable,
+    places: Places,
+    covariances: bool | Selection | None,
+    confidence: float,
+    axes: Sequence[int],
+) -> Regions | None:
+    """For the option `covariances`, which is True, some variables, or false."""
+    if covariances is False or covariances is None:
+        return None
+    if isinstance(item, Graph):
+        raise VariableTypeError("Covariances belong to a solution. Pass what ft.solve gave.")
+    variables = None if covariances is True else covariances
+    return _regions(problem, item, places, variables, confidence, axes)

@@ -38,7 +38,7 @@ _SWITCH = '<input type="checkbox" autocomplete="off" data-layer="{}"{}>'
 _MOST_OPERATIONS = 3e10  # the diagnosis is a QR factorisation of the whole graph
 
 
-class _Map:
+class MapView:
     """The numbers that `assets/map.js` draws, and the marks that buttons bring into view."""
 
     def __init__(self, subject: Subject, start: Problem | None, cloud: Cloud | None) -> None:
@@ -142,7 +142,7 @@ class _Map:
         }
 
 
-def _chart(draw: Callable[..., object], solution: Solution) -> Html:
+def chart(draw: Callable[..., object], shown: object) -> Html:
     figure = style.new_figure(5.6, 3.4, shown=False)
     text = io.BytesIO()
     from matplotlib import rc_context
@@ -150,7 +150,7 @@ def _chart(draw: Callable[..., object], solution: Solution) -> Html:
     # The browser sets the text, and has glyphs that Matplotlib's font lacks.
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "factree"}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(solution, ax=figure.add_subplot())
+        draw(shown, ax=figure.add_subplot())
         figure.savefig(text, format="svg", metadata={"Date": None})
     source = base64.b64encode(text.getvalue()).decode()
     return Html(f'<img alt="{draw.__name__}" src="data:image/svg+xml;base64,{source}">')
@@ -201,7 +201,7 @@ class _Examination(NamedTuple):
             return cls([], obstacle=f"It cannot be made: {error}")
 
 
-def _diagnosis(problem: Problem, examination: _Examination, view: _Map) -> Iterator[Html]:
+def _diagnosis(problem: Problem, examination: _Examination, view: MapView) -> Iterator[Html]:
     findings, fit, advice, obstacle = examination
     if obstacle:
         yield tag("p", obstacle)
@@ -258,7 +258,7 @@ def _banner(solution: Solution, examination: _Examination) -> Html:
     return page.banner("\n".join(map(_sentence, lines)), not failures, has_caveat=is_overstated)
 
 
-def _misfits(misfits: list[Misfit], view: _Map) -> Html:
+def _misfits(misfits: list[Misfit], view: MapView) -> Html:
     rows = [
         (
             f"{square:,.5g}",
@@ -277,7 +277,7 @@ def graph_page(
     solution = result if isinstance(result, Solution) else None
     subject = Subject.of(solution or graph).decided()
     problem = subject.problem
-    view = _Map(subject, replace(problem, values=solution.guess) if solution else None, cloud)
+    view = MapView(subject, replace(problem, values=solution.guess) if solution else None, cloud)
     examination = _Examination.of(problem, solution)
     if solution is None:
         body = [page.banner(f"The solve failed: {result}", False)]
@@ -285,7 +285,7 @@ def graph_page(
         body = [_banner(solution, examination)]
     body += page.table((), _facts(graph, solution), class_="facts"), view.section()
     if solution is not None:
-        pictures = (_chart(draw, solution) for draw in (charts.convergence, charts.residuals))
+        pictures = (chart(draw, solution) for draw in (charts.convergence, charts.residuals))
         body.append(page.section("Convergence and residuals", tag("div", *pictures, id="charts")))
 
     if problem.batches:

@@ -26,6 +26,7 @@ class Layer(NamedTuple):
     label: str
     colour: str
     pairs: NDArray[Any]
+    family: str = ""  # of a layer that shows one
 
     @property
     def opacity(self) -> float:
@@ -75,16 +76,17 @@ def _layers(subject: Subject, places: Places) -> Iterator[Layer]:
     for family, role in sorted(places.roles.items(), key=lambda item: item[1] != "point"):
         own = np.zeros(len(is_placed), np.bool_)
         own[family.variables] = is_placed[family.variables]
-        label = f"{family.table.family.name} ({np.count_nonzero(own):,})"
+        name = family.table.family.name
+        label = f"{name} ({np.count_nonzero(own):,})"
         if role == "point":
-            yield Layer("points", label, GREY if observations else AMBER, _dots(own))
+            yield Layer("points", label, GREY if observations else AMBER, _dots(own), name)
             continue
         colour = _PATH_COLOURS[path_count % len(_PATH_COLOURS)]
         path = steps[own[steps[:, 0]]]
         path_count += 1
         own[path] = False
         kind: Any = "path" if len(path) else f"{role}s"
-        yield Layer(kind, label, colour, np.concatenate([path, _dots(own)]))
+        yield Layer(kind, label, colour, np.concatenate([path, _dots(own)]), name)
 
 
 def layers_of(subject: Subject, places: Places) -> list[Layer]:

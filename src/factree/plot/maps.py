@@ -1,18 +1,15 @@
 """Trajectories and landmarks on Matplotlib's axes, in the plane or in space."""
 
 from collections.abc import Sequence
-from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factree.batch.solution import Solution, require_solution
-from factree.core.graph import Graph
 from factree.core.group import Handle
 from factree.core.problem import Selection
-from factree.errors import InvalidValueError, VariableTypeError
 from factree.plot import style
-from factree.plot.ellipses import outlines
+from factree.plot.ellipses import chosen_regions, require_confidence
 from factree.plot.layers import Layer, layers_of, start_layers
 from factree.plot.places import Places
 from factree.plot.subject import Drawable, Subject
@@ -20,8 +17,6 @@ from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from factree.incremental.smoother import Smoother
 
 _LINES_AT_ONCE = 2000  # the renderer refuses a path that crosses too many pixels
 _MOST_POSES_MARKED = 100
@@ -112,9 +107,7 @@ class Scene:
         self._ax = ax
         self._variables = variables
         self._problem = subject.problem
-        self._places = places = Places.of(subject.problem, variables)
-        if not places.is_placed.any():
-            raise VariableTypeError("There is nothing to map: no pose, Vec2 or Vec3 has a value.")
+        self._places = places = Places.of(subject.problem, variables).required()
         is_spatial = places.dimensions == 3 if ax is None else hasattr(ax, "zaxis")
         axes, self._up_sign = places.axes(subject.problem.values)
         self._axes = axes = axes[: 2 + is_spatial]
@@ -128,12 +121,12 @@ class Scene:
             self._layers.insert(0, (layer, places.xyz[:, self._axes]))
             self._in_view.append(places.bounds()[:, self._axes])
 
-    def encircle(
-        self, estimate: "Solution | Smoother", variables: Selection | None, confidence: float
-    ) -> None:
-        axes = self._axes
+    def encircle(self, item: Drawable, chosen: bool | Selection | None, confidence: float) -> None:
         size = len(self._axes)
-        curves = outlines(self._problem, estimate, self._places, variables, confidence, axes)
+        regions = chosen_regions(self._problem, item, self._places, chosen, confidence, self._axes)
+        if regions is None:
+            return
+        curves = regions.outlines()
         if "camera" not in self._places.roles.values():  # whose far points have vast ellipses
             self._in_view.append(curves.reshape(-1, size))
         apart = np.pad(curves, [(0, 0), (0, 1), (0, 0)], constant_values=np.nan)
@@ -170,14 +163,10 @@ def map(
     drawn. `covariances` is True or some variables, for ellipses that hold them with the
     probability `confidence`. `rejected` factors are red, as are those that the solve rejected.
     """
-    if not (isinstance(confidence, Real) and 0 < float(confidence) < 1):
-        raise InvalidValueError(f"confidence must lie between 0 and 1, not {confidence!r}.")
+    require_confidence(confidence)
     main = item if solution is None else require_solution(solution)
     scene = Scene(Subject.of(main, rejected).decided(), variables, ax)
     if solution is not None:
         scene.underlay(Subject.of(item).decided())
-    if covariances is not False and covariances is not None:
-        if isinstance(main, Graph):
-            raise VariableTypeError("Covariances belong to a solution. Pass what ft.solve gave.")
-        scene.encircle(main, None if covariances is True else covariances, confidence)
+    scene.encircle(main, covariances, confidence)
     return scene.draw()

@@ -97,6 +97,11 @@ class Places:
         xyz[~(is_drawn & np.isfinite(xyz).all(axis=1))] = np.nan
         return cls(roles, xyz, dimensions)
 
+    def required(self) -> "Places":
+        if not self.is_placed.any():
+            raise VariableTypeError("There is nothing to map: no pose, Vec2 or Vec3 has a value.")
+        return self
+
     @property
     def is_placed(self) -> NDArray[np.bool_]:
         return ~np.isnan(self.xyz[:, 0])
