@@ -73,6 +73,7 @@ from .factors.projection import rig_projection as rig_projection
 from .factors.projection import stereo_projection as stereo_projection
 from .fusion.fusion import Fusion as Fusion
 from .fusion.trajectory import FusedPath as FusedPath
+from .fusion.trajectory import FusedState as FusedState
 from .gaussian.bayes_net import BayesNet as BayesNet
 from .gaussian.bayes_net import Conditional as Conditional
 from .gaussian.bayes_tree import BayesTree as BayesTree

@@ -9,6 +9,7 @@ from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 from scipy.spatial.transform import Rotation
 
 import factree as ft
+from factree.fusion.bags import read_bag
 
 EPOCH = 1.7e9
 ORIGIN = (-33.9, 151.2, 40.0)
@@ -27,21 +28,42 @@ class Drive:
     odometry: np.ndarray | None = None  # speed and rate of turn
     transforms: list = field(default_factory=list)
 
+    def tables(self):
+        return self.imu, self.fixes, self.odometry
+
     def geodetic(self):
         return np.column_stack(pymap3d.enu2geodetic(*self.fixes[:, 1:4].T, *ORIGIN))
 
-    def fusion(self, **settings):
-        fusion = ft.Fusion(origin=None if self.fixes is None else ORIGIN, **settings)
-        if self.imu is not None:
+    def add_to(self, fusion):
+        if self.imu is not None and len(self.imu):
             times, force, rate = np.hsplit(self.imu, [1, 4])
             fusion.add_imu(times[:, 0], accelerometer=force, gyroscope=rate)
-        if self.fixes is not None:
+        if self.fixes is not None and len(self.fixes):
             sigma = np.sqrt(self.fixes[:, [4, 4, 4]])
             fusion.add_gnss(self.fixes[:, 0], self.geodetic(), sigma=sigma)
-        if self.odometry is not None:
+        if self.odometry is not None and len(self.odometry):
             times, speed, turn = self.odometry.T
             fusion.add_odometry(times, velocity=np.outer(speed, [1, 0, 0]), yaw_rate=turn)
         return fusion
+
+    def fusion(self, **settings):
+        return self.add_to(ft.Fusion(origin=None if self.fixes is None else ORIGIN, **settings))
+
+    def arrivals(self, step, lateness=lambda role, times: 0):
+        """What comes in each `step` of time, as drives."""
+        tables = dict(zip(("imu", "fixes", "odometry"), self.tables(), strict=True))
+        slots = {
+            role: (table[:, 0] + lateness(role, table[:, 0])) // step
+            for role, table in tables.items()
+            if table is not None
+        }
+        for slot in np.unique(np.concatenate(list(slots.values()))):
+            yield Drive(**{role: tables[role][own == slot] for role, own in slots.items()})
+
+    def states(self, fusion, *timing):
+        """Those of a live fusion, after each of the `arrivals`."""
+        states = (part.add_to(fusion).state() for part in self.arrivals(*timing))
+        return list(filter(None, states))
 
 
 class Car:
@@ -118,6 +140,44 @@ def kitti(data, seed):
     used = np.column_stack([fixes, np.full(len(fixes), 0.1**2)])[::5]
     falsify(rng, used)
     return Drive(np.column_stack(imu), used), np.delete(fixes, np.s_[::5], axis=0)
+
+
+def series_of(bag):
+    return read_bag(bag, dict.fromkeys(["imu", "gnss", "odometry"])).series
+
+
+def husky_outages(data):
+    """Each 30 s stretch is withheld once, in three solves. Returns the horizontal errors at its
+    fixes, their squares in standard deviations, and the errors of wheels and gyroscope alone."""
+    bag = data / "logs/husky.bag"
+    imu, gnss, wheels = map(series_of(bag).get, ["imu", "gnss", "odometry"])
+    origin = gnss.rows[0, :3]
+    fixes = np.transpose(pymap3d.geodetic2enu(*gnss.rows[:, :3].T, *origin))[:, :2]
+    # The IMU lies on its side, with y up. Each outage starts from the last fix and fused heading.
+    heading = np.cumsum(imu.rows[:, 4]) * imu.period()
+    steps = np.interp(imu.times, wheels.times, wheels.rows[:, 0]) * np.exp(1j * heading)
+    reckoned = np.interp(gnss.times, imu.times, np.cumsum(steps) * imu.period())
+    stretches = (gnss.times - gnss.times[0] - 10) // 30
+    results = []
+    for phase in range(3):
+        is_withheld = (stretches >= 0) & (stretches % 3 == phase)
+        kept = gnss.take(~is_withheld)
+        withheld = gnss.take(is_withheld)
+        fusion = ft.Fusion.from_log(bag, gnss="none", origin=origin)
+        fusion.add_gnss(kept.times, kept.rows[:, :3], sigma=np.sqrt(kept.rows[:, 3:]))
+        path = fusion.solve()
+        places = positions_at(withheld.times, path.times, path.poses.translation)
+        errors = places[:, :2] - fixes[is_withheld]
+        spreads = path.covariances[path.times.searchsorted(withheld.times), :2, :2]
+        spreads = spreads + withheld.rows[:, 3:5, np.newaxis] * np.eye(2)
+        squares = np.einsum("ni,nij,nj->n", errors, np.linalg.inv(spreads), errors)
+        last = np.maximum.accumulate(np.where(is_withheld, 0, np.arange(len(fixes))))[is_withheld]
+        fused = path.poses.rotation.to_rpy()[path.times.searchsorted(gnss.times[last]), 2]
+        turn = np.exp(1j * (fused - np.interp(gnss.times[last], imu.times, heading)))
+        travel = turn * (reckoned[is_withheld] - reckoned[last])
+        misses = fixes[last] + np.column_stack([travel.real, travel.imag]) - fixes[is_withheld]
+        results.append((errors, squares, misses))
+    return map(np.concatenate, zip(*results, strict=True))
 
 
 def write_bag(path, drive, *, topics=("/imu",), twist=True):

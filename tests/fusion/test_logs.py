@@ -12,19 +12,21 @@ from scipy.integrate import trapezoid
 
 import factree as ft
 from factree.cli.main import app
-from factree.fusion.bags import read_bag
+from factree.fusion.euroc import read_euroc
 from tests.support.places import DATA, ROOT
 
 pytest.importorskip("rosbags")
-pymap3d = pytest.importorskip("pymap3d")
+pytest.importorskip("pymap3d")
 
-from tests.fusion.drives import (  # noqa: E402
+from tests.fusion.drives import (
     EPOCH,
     ORIGIN,
     Car,
+    husky_outages,
     kitti,
     positions_at,
     rms,
+    series_of,
     write_bag,
 )
 
@@ -55,6 +57,17 @@ def test_a_bag_with_transforms(tmp_path, name):
     assert report["sensors"]["imu"]["left_out"] == {"stray stamp": 1}
     assert "Not read: /chatter." in report["notes"]
     assert "antenna" not in report["estimated"]
+
+
+@pytest.mark.parametrize("gnss", ["/fix", "none"])
+def test_a_picture(tmp_path, gnss):
+    pytest.importorskip("matplotlib")
+    drive = Car(1).drive(6)
+    drive.fixes[4, 1] += 1e4
+    fuse(write_bag(tmp_path / "a.bag", drive), "--gnss", gnss, "-o", tmp_path / "a.svg")
+    text = (tmp_path / "a.svg").read_text()
+    assert "path (61)" in text
+    assert ["fixes (10)" in text, "rejected (1)" in text] == [gnss != "none"] * 2
 
 
 def test_topics_are_chosen_by_name(tmp_path):
@@ -101,6 +114,31 @@ def test_kalibr_overrides_the_noise(tmp_path):
     assert report["sensors"]["imu"]["noise_densities"] == [0.02, 0.003]
 
 
+def test_euroc_tables_as_spreadsheets_save_them(tmp_path):
+    names = ["#timestamp [ns]", *(f"{v}_RS_S_{axis} [unit]" for v in "wa" for axis in "xyz")]
+    rows = [names, ["2000000000", "0.1", "0.2", "0.3", "1.5", "2.5", "9.5"]]
+    (tmp_path / "imu0").mkdir()
+
+    def read(rows, delimiter=","):
+        text = "".join(delimiter.join(row) + "\r\n" for row in rows)
+        (tmp_path / "imu0/data.csv").write_text(text, "utf-8-sig")
+        series = read_euroc(tmp_path, dict.fromkeys(["imu", "gnss", "odometry"])).series["imu"]
+        return [*series.times, *series.rows.ravel()]
+
+    for saved in (
+        (rows[1:],),
+        ([row[::-1] for row in rows], "\t"),
+        ([["Flight 3", "", ""], *rows, [""] * 7],),
+        ([[cell.replace(".", ",") for cell in row] for row in rows], ";"),
+    ):
+        assert read(*saved) == [2, 1.5, 2.5, 9.5, 0.1, 0.2, 0.3]
+    for stamp, complaint in (("2,000", "needs 7 values, found 8"), ('"2,000"', "'2,000'")):
+        with pytest.raises(ft.FormatError, match=f"data.csv:2: .*{complaint}"):
+            read([names, [stamp, *rows[1][1:]]])
+    with pytest.raises(ft.FormatError, match="no measurements"):
+        read([names])
+
+
 @needs_data
 def test_euroc(tmp_path):
     source = DATA / "imu/euroc_V1_02"
@@ -139,40 +177,17 @@ def test_kitti_is_as_good_as_the_example(tmp_path, seed):
 @needs_data
 @pytest.mark.slow
 def test_husky_bridges_outages_better_than_dead_reckoning():
-    log = read_bag(DATA / "logs/husky.bag", dict.fromkeys(["imu", "gnss", "odometry"])).series
-    imu, gnss, wheels = log["imu"], log["gnss"], log["odometry"]
-    seconds = gnss.times - gnss.times[0]
-    is_withheld = (seconds % 90 > 40) & (seconds % 90 < 70)
-    fusion = ft.Fusion.from_log(DATA / "logs/husky.bag", gnss="none", origin=gnss.rows[0, :3])
-    kept = gnss.rows[~is_withheld]
-    fusion.add_gnss(gnss.times[~is_withheld], kept[:, :3], sigma=np.sqrt(kept[:, 3:]))
-    path = fusion.solve()
-    fixes = np.transpose(pymap3d.geodetic2enu(*gnss.rows[:, :3].T, *gnss.rows[0, :3]))[:, :2]
-    errors = (positions_at(gnss.times, path.times, path.poses.translation)[:, :2] - fixes)[
-        is_withheld
-    ]
-    spreads = path.covariances[path.times.searchsorted(gnss.times[is_withheld]), :2, :2]
-    spreads = spreads + gnss.rows[is_withheld, 3:5, np.newaxis] * np.eye(2)
-    squares = np.einsum("ni,nij,nj->n", errors, np.linalg.inv(spreads), errors)
-    assert np.mean(squares < 9.2) > 0.9  # inside the 99% ellipse
-
-    # The IMU lies on its side, with y up. Each outage starts from the last fix and fused heading.
-    heading = np.cumsum(imu.rows[:, 4]) * imu.period()
-    steps = np.interp(imu.times, wheels.times, wheels.rows[:, 0]) * np.exp(1j * heading)
-    reckoned = np.interp(gnss.times, imu.times, np.cumsum(steps) * imu.period())
-    last = np.maximum.accumulate(np.where(is_withheld, 0, np.arange(len(fixes))))[is_withheld]
-    fused = path.poses.rotation.to_rpy()[path.times.searchsorted(gnss.times[last]), 2]
-    turn = np.exp(1j * (fused - np.interp(gnss.times[last], imu.times, heading)))
-    places = fixes @ [1, 1j]
-    misses = places[last] + turn * (reckoned[is_withheld] - reckoned[last]) - places[is_withheld]
-    assert rms(errors) < rms(abs(misses)[:, np.newaxis])
+    errors, squares, reckoned = husky_outages(DATA)
+    assert np.mean(squares < 5.99) > 0.93  # inside the 95% ellipse
+    assert squares.mean() > 0.5  # which is not made vast
+    assert rms(errors) < rms(reckoned)
 
 
 @needs_data
 def test_jackal_fuses_without_gnss():
     path = ft.Fusion.from_log(DATA / "logs/jackal.bag").solve()
-    wheels = read_bag(DATA / "logs/jackal.bag", dict.fromkeys(["imu", "gnss", "odometry"]))
-    driven = trapezoid(wheels.series["odometry"].rows[:, 0], wheels.series["odometry"].times)
+    wheels = series_of(DATA / "logs/jackal.bag")["odometry"]
+    driven = np.trapezoid(wheels.rows[:, 0], wheels.times)
     length = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1).sum()
     assert path.converged
     assert length == pytest.approx(driven, rel=0.1)

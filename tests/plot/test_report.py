@@ -342,3 +342,18 @@ def test_a_cloud_lies_where_it_belongs_on_the_map(visit, tmp_path):
     assert pixels(page, CLOUD)[0] < shown / 2
     with pytest.raises(ft.ShapeError, match="cloud"):
         ft.plot.report(tmp_path / "report.html", graph, cloud=np.ones((3, 5)))
+
+
+def test_a_fused_drive_has_a_report(visit, tmp_path):
+    drives = pytest.importorskip("tests.fusion.drives")
+    drive = drives.Car(1).drive(10)
+    drive.fixes[7, 1] += 1e4
+    path = drive.fusion().solve()
+    assert np.flatnonzero(np.linalg.norm(path.fixes.errors, axis=1) > 2).tolist() == [7]
+    np.testing.assert_allclose(path.fixes.positions, drive.fixes[:, 1:4], atol=1e-6)
+    path.write(tmp_path / "report.html")
+    page = visit()
+    assert "gnss: used 18, false 1" in page.inner_text(".facts")
+    assert page.evaluate("[...document.images].map((i) => i.naturalWidth > 0)") == [True, True]
+    assert all(pixels(page, colour)[0] > 0 for colour in (PATH, POINT, REJECTED))
+    assert name_at(page, *pixels(page, REJECTED)[1:]).startswith("path[3")

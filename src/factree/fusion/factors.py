@@ -65,7 +65,7 @@ def wheel_turn(pose: SE3, next_pose: SE3, up: Vec3, measured: Scalar, duration: 
 
 
 @factor
-def world_prior(pose: SE3, measured: SE3) -> Any:
+def world_prior(pose: SE3, axes: SO3, measured: SE3) -> Any:
     """A prior along the world's axes, in which heading and tilt are separate components."""
-    turn = pose.rotation @ measured.rotation.inverse()
+    turn = pose.rotation @ axes @ measured.rotation.inverse()
     return pose.translation - measured.translation, turn.log()

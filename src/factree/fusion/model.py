@@ -1,7 +1,9 @@
 """The factor graph of a log, and the rounds that solve it and reject false fixes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -9,61 +11,49 @@ from factree.api import solve
 from factree.batch.solution import Solution
 from factree.core.graph import Graph
 from factree.core.group import Handle
-from factree.core.loss import Huber
 from factree.core.noise import Noise
 from factree.core.variables import Keys, Variables
 from factree.errors import InvalidValueError
-from factree.factors.motion import between, prior
-from factree.fusion import factors, noise, start
-from factree.fusion.geodesy import EARTH_RADIUS
-from factree.fusion.series import (
-    FORCE,
-    PLACE,
-    PLACE_VARIANCE,
-    RATE,
-    VELOCITY,
-    VELOCITY_VARIANCE,
-    YAW_RATE,
-    Series,
+from factree.factors.motion import prior
+from factree.fusion import factors, noise, start, terms
+from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, VELOCITY, Series
+from factree.fusion.terms import (
+    ANTENNA,
+    BIAS,
+    DRIFT,
+    FALSE_FIX,
+    FIX_DELAY,
+    POSE,
+    SPEED,
+    WHEEL_AXES,
+    WHEEL_CENTRE,
+    WHEEL_SCALE,
 )
 from factree.geometry.rotation import SO3
-from factree.geometry.spaces import Scalar, Vec, Vec3
 from factree.geometry.spatial import SE3
 from factree.imu.imu import Imu
-from factree.imu.preintegration import Preintegration
 from factree.runtime.arrays import Floats
 
-POSE = Variables("pose", SE3)
-SPEED = Variables("velocity", Vec3)
-BIAS = Variables("bias", Vec(6))
-DRIFT = Variables("fix_drift", Vec3)
-ANTENNA = Variables("antenna", Vec3)[0]
-FIX_DELAY = Variables("fix_delay", Scalar)[0]
-WHEEL_AXES = Variables("wheel_axes", SO3)[0]
-WHEEL_CENTRE = Variables("wheel_centre", Vec3)[0]
-WHEEL_SCALE = Variables("wheel_scale", Scalar)[0]
+if TYPE_CHECKING:
+    from factree.incremental.smoother import Smoother
 
 _BIAS_SECONDS = 1.0  # for which one bias serves
 _BIAS_SIGMAS = [0.2] * 3 + [0.05] * 3
-_DRIFT_SECONDS = 60.0  # the correlation time of a receiver's error
 _LEVER_SIGMA = 0.5  # m
 _DELAY_SIGMA = 0.1  # s
 _AXES_SIGMA = 0.2  # rad
 _SCALE_SIGMA = 0.1
-_SLIP = 0.05  # of the speed
-_SLIP_SECONDS = 0.1  # for which the wheels' error in speed lasts
-_STANDSTILL = 0.01  # m/s and rad/s, below which wheels do not slip
-_FALSE_FIX = 6.0  # standard deviations
 _MISSED_FIX = 2.5
 _MOST_MISSED = 0.03  # the share of fixes that may be missed in runs
 _IMU_INFLATIONS = (3.0, 10.0, 30.0)
-_WHEEL_INFLATIONS = (3.0, 10.0)
+_WHEEL_INFLATIONS = (3.0, 10.0, 20.0)
 _NOTABLE_RATIO = 1.25  # of a standard deviation to its estimate
+_MEDIAN_SPREAD = 2.3  # two standard errors of such an estimate, times the root of its count
 _COARSE_IMU_INFLATION = 10.0
 _COARSE_FIX_SIGMA = 1.5  # m
 _ROUNDS = 6
 _TOLERANCE = 1e-4
-_LOSS = Huber(3.0)  # convex, so that it adds no minimum
+_GAUGE_SIGMA = 1e-3  # m and rad
 
 
 @dataclass(frozen=True)
@@ -81,15 +71,25 @@ class Sensors:
     has_gyroscope: bool
 
 
+class Constant(NamedTuple):
+    """A calibration, which is held at `value` if it has no `sigma`."""
+
+    key: Keys
+    value: Any
+    sigma: float | None
+
+
 class Model:
-    def __init__(self, sensors: Sensors, times: Floats) -> None:
+    """`first_covariance` is that of the first pose, where there are no fixes to place it."""
+
+    def __init__(self, sensors: Sensors, times: Floats, first_covariance: Floats | None) -> None:
+        self.first_covariance = np.zeros((6, 6)) if first_covariance is None else first_covariance
         self.sensors = sensors
         self.times = times
         self.period = float(times[1] - times[0])
         self.states = np.arange(len(times))
         self.intervals = self.states[:-1]
         self.knots = self.intervals // max(1, round(_BIAS_SECONDS / self.period))
-        self.is_observed = sensors.samples.covers(times)
         self.values: dict[str, tuple[Keys, Any]] = {}
         self.imu_inflation = 1.0
         self.wheel_inflation = 1.0
@@ -98,7 +98,10 @@ class Model:
         if sensors.odometry:
             self._prepare_wheels(sensors.odometry)
         if sensors.fixes:
-            self.white_sigma, self.drift_sigma = noise.fix_noise(sensors.fixes)
+            stated = np.sqrt(sensors.fixes.rows[:, PLACE_VARIANCE])
+            white_share, drift_share = noise.fix_shares(sensors.fixes)
+            self.white_sigma = white_share * stated
+            self.drift_sigma = drift_share * stated
             self.fix_sigma = self.white_sigma
             self.noise_scale = 1.0
             self.assumed_delay = 0.0
@@ -110,17 +113,6 @@ class Model:
 
     def _get(self, keys: Keys | Variables) -> Any:
         return self.values[(keys.family if isinstance(keys, Keys) else keys).name][1]
-
-    def _preintegrate(self, bias: Floats, imu: Imu | None = None) -> Preintegration:
-        samples = self.sensors.samples
-        return (imu or self.sensors.imu).preintegrate(
-            samples.times,
-            accelerometer=samples.rows[:, FORCE],
-            gyroscope=samples.rows[:, RATE],
-            keyframes=self.times,
-            bias=bias,
-            max_gap=float(samples.times[-1]),
-        )
 
     def _prepare_wheels(self, odometry: Series) -> None:
         self.wheels = odometry.means(self.times)
@@ -135,13 +127,14 @@ class Model:
             self.axes = start.vehicle_axes(
                 felt[:, FORCE], felt[:, RATE], wheels[:, VELOCITY], self.period
             )
-        self.turn_scale, self.turn_sigma = noise.turn_fit(
-            wheels[:, YAW_RATE], felt[:, RATE] @ (self.axes @ start.UP), self.period
-        )
+        self.turning = noise.turn_fit(wheels, felt, self.axes @ start.UP, self.period)
 
     def _start(self) -> None:
         fixes = self.sensors.fixes and self.sensors.fixes.without(self.is_false, "astray")
-        attitudes, bias, motions = start.levelled_attitudes(self._preintegrate, self.period)
+        preintegrate = partial(
+            terms.preintegrated, self.sensors.imu, self.sensors.samples, self.times
+        )
+        attitudes, bias, motions = start.levelled_attitudes(preintegrate, self.period)
         path = np.zeros((len(self.times), 3))
         if self.sensors.odometry:
             velocities = self.axes @ self.wheels[:, VELOCITY]
@@ -159,77 +152,71 @@ class Model:
         self._set(POSE[self.states], SE3.from_parts(translation=path, rotation=attitudes))
         self._set(SPEED[self.states], np.gradient(path, self.period, axis=0))
         self._set(BIAS[np.unique(self.knots)], np.tile(bias, (self.knots[-1] + 1, 1)))
+        for constant in self.constants():
+            self._set(constant.key, constant.value)
 
-    def _constant(self, graph: Graph, key: Keys, value: Any, sigma: float | None) -> None:
-        """A calibration, held at `value` if it has no `sigma`."""
-        self.values.setdefault(key.family.name, (key, value))
-        if sigma is None:
-            graph.set(key, value)
-            graph.fix(key)
-        else:
-            graph.add(prior(key, value, noise=Noise.sigma(sigma)))
+    def constants(self) -> Iterator[Constant]:
+        sensors = self.sensors
+        if sensors.odometry:
+            vehicle = sensors.vehicle
+            centre = vehicle.translation if vehicle else np.zeros(3)
+            yield Constant(WHEEL_AXES, self.axes, None if vehicle else _AXES_SIGMA)
+            yield Constant(WHEEL_CENTRE, centre, None if vehicle else _LEVER_SIGMA)
+            yield Constant(WHEEL_SCALE, 1.0, _SCALE_SIGMA if sensors.fixes else None)
+        if sensors.fixes:
+            if sensors.antenna is None:
+                yield Constant(ANTENNA, np.zeros(3), _LEVER_SIGMA)
+            else:
+                yield Constant(ANTENNA, sensors.antenna, None)
+            yield Constant(FIX_DELAY, 0.0, None if self.is_coarse else _DELAY_SIGMA)
 
-    def _add_imu(self, graph: Graph) -> None:
-        biases = self._get(BIAS)[self.knots]
-        # The vertical turns as the vehicle moves over the Earth.
-        down = -self._get(POSE).translation[:-1] / EARTH_RADIUS * [1, 1, 0] - start.UP
-        for name, imu, is_chosen in (
-            ("gaps", noise.UNOBSERVED_MOTION, ~self.is_observed),
-            ("imu", noise.noisier(self.sensors.imu, self.imu_inflation), self.is_observed),
-        ):
-            if len(k := self.intervals[is_chosen]):
-                states = POSE[k], SPEED[k], POSE[k + 1], SPEED[k + 1], BIAS[self.knots[k]]
-                motions = self._preintegrate(biases, imu)[k]
-                gravity = -self.sensors.imu.gravity[2] * down[k]
-                self.handles[name] = graph.add(motions.factors(*states, gravity=gravity))
+    def add_priors(self, graph: "Graph | Smoother") -> None:
+        """On the calibrations, which must have their values, and on the first state."""
+        for key, value, sigma in self.constants():
+            if sigma is None:
+                graph.fix(key)
+            else:
+                graph.add(prior(key, value, noise=Noise.sigma(sigma)))
         scale = 1.0 if self.sensors.has_gyroscope else 0.01
         graph.add(prior(BIAS[0], np.zeros(6), noise=Noise.sigma(scale * np.array(_BIAS_SIGMAS))))
-        if len(k := np.arange(self.knots[-1])):
+        first = self._get(POSE)[0]
+        if self.sensors.fixes:  # this only bounds a heading that no motion shows
+            wide = Noise.sigma([1e4] * 3 + [np.pi] * 3)
+            graph.add(factors.world_prior(POSE[0], SO3.identity(), first, noise=wide))
+            return
+        # The vehicle's first heading chooses the frame, however its axes turn out to lie.
+        variances = self.first_covariance
+        place = np.sqrt(np.linalg.eigvalsh(variances[:2, :2])[-1])
+        sigmas = [place, place, np.sqrt(variances[2, 2]), np.pi, np.pi, np.sqrt(variances[5, 5])]
+        axes = first.rotation @ self._get(WHEEL_AXES)
+        measured = SE3.from_parts(translation=first.translation, rotation=axes)
+        gauge = Noise.sigma(np.maximum(sigmas, _GAUGE_SIGMA))
+        graph.add(factors.world_prior(POSE[0], WHEEL_AXES, measured, noise=gauge))
+
+    def _add_imu(self, graph: Graph) -> None:
+        for name, _, made in terms.inertial(
+            self.intervals,
+            imu=noise.noisier(self.sensors.imu, self.imu_inflation),
+            samples=self.sensors.samples,
+            keyframes=self.times,
+            bias_keys=BIAS[self.knots],
+            biases=self._get(BIAS)[self.knots],
+            positions=self._get(POSE).translation[:-1],
+        ):
+            self.handles[name] = graph.add(made)
+        if len(knots := np.arange(self.knots[-1])):
             seconds = self.period * np.count_nonzero(self.knots == 0)
-            walk = Noise.sigma(self.sensors.imu.random_walks * np.sqrt(seconds))
-            graph.add(between(BIAS[k], BIAS[k + 1], np.zeros(6), noise=walk))
+            graph.add(terms.bias_walk(knots, self.sensors.imu, seconds))
 
     def _add_wheels(self, graph: Graph) -> None:
-        vehicle = self.sensors.vehicle
-        centre = vehicle.translation if vehicle else np.zeros(3)
-        self._constant(graph, WHEEL_AXES, self.axes, None if vehicle else _AXES_SIGMA)
-        self._constant(graph, WHEEL_CENTRE, centre, None if vehicle else _LEVER_SIGMA)
-        self._constant(graph, WHEEL_SCALE, 1.0, _SCALE_SIGMA if self.sensors.fixes else None)
         k = self.rolling
-        wheels = self.wheels[k]
-        speed = np.linalg.norm(wheels[:, VELOCITY], axis=1, keepdims=True)
-        variance = wheels[:, VELOCITY_VARIANCE] + (_SLIP * speed) ** 2
-        variance *= self.wheel_inflation**2
-        self.handles["odometry"] = graph.add(
-            factors.wheel_velocity(
-                POSE[k],
-                POSE[k + 1],
-                WHEEL_AXES,
-                WHEEL_CENTRE,
-                WHEEL_SCALE,
-                wheels[:, VELOCITY],
-                self.period,
-                noise=Noise.sigma(np.sqrt(variance * _SLIP_SECONDS / self.period)),
-                loss=_LOSS,
-            )
-        )
+        velocities = terms.wheel_velocities(k, self.wheels[k], self.period, self.wheel_inflation)
+        self.handles["odometry"] = graph.add(velocities)
         if self.sensors.has_gyroscope:
-            is_still = np.maximum(speed[:, 0], abs(wheels[:, YAW_RATE])) < _STANDSTILL
-            sigma = np.where(is_still, _STANDSTILL / 2, self.turn_sigma)
-            graph.add(
-                factors.wheel_turn(
-                    POSE[k],
-                    POSE[k + 1],
-                    self.axes @ start.UP,
-                    self.turn_scale * wheels[:, YAW_RATE],
-                    self.period,
-                    noise=Noise.sigma(sigma[:, np.newaxis]),
-                    loss=_LOSS,
-                )
-            )
+            graph.add(terms.wheel_turns(k, self.wheels[k], self.period, self.turning))
 
     def _add_drift(self, graph: Graph, fixes: Series) -> Keys:
-        """The slow part of the error of each fix, as a first-order Gauss-Markov process."""
+        """Fixes within one period share a drift."""
         _, firsts, own = np.unique(
             fixes.times // self.period, return_index=True, return_inverse=True
         )
@@ -238,59 +225,38 @@ class Model:
         self.values.setdefault(DRIFT.name, (keys, np.zeros_like(sigma)))
         graph.add(prior(DRIFT[0], np.zeros(3), noise=Noise.sigma(sigma[0])))
         if len(firsts) > 1:
-            kept = np.exp(-np.diff(fixes.times[firsts]) / _DRIFT_SECONDS)[:, np.newaxis]
-            # A leap in the stated accuracy means a new kind of solution, with an error of its own.
-            kept = kept * (abs(np.diff(np.log2(sigma), axis=0)) < 1.5)
-            renewed = Noise.sigma(np.sqrt(1 - kept**2) * sigma[1:])
-            graph.add(factors.gauss_markov(keys[:-1], keys[1:], kept, noise=renewed))
+            graph.add(terms.drift_steps(keys, fixes.times[firsts], sigma))
         return DRIFT[own]
 
     def _add_fixes(self, graph: Graph, fixes: Series) -> None:
-        antenna = self.sensors.antenna
-        if antenna is None:
-            self._constant(graph, ANTENNA, np.zeros(3), _LEVER_SIGMA)
-        else:
-            self._constant(graph, ANTENNA, antenna, None)
-        self._constant(graph, FIX_DELAY, 0.0, None if self.is_coarse else _DELAY_SIGMA)
         taken = fixes.times - self.assumed_delay
         k = (self.times.searchsorted(taken) - 1).clip(0, self.intervals[-1])
         self.fix_states = k
         self.drifts = self._add_drift(graph, fixes)
-        # A false fix stays with no weight, so that the next round can judge it again.
-        sigma = np.where(self.is_false[:, np.newaxis], 1e30, self.fix_sigma)
         self.handles["fixes"] = graph.add(
-            factors.stamped_fix(
-                POSE[k],
-                SPEED[k],
-                POSE[k + 1],
-                SPEED[k + 1],
-                ANTENNA,
-                FIX_DELAY,
-                self.assumed_delay,
-                np.diff(self._get(POSE).translation, axis=0)[k] / self.period,
-                self.drifts,
-                fixes.rows[:, PLACE],
-                taken - self.times[k],
-                self.period,
-                noise=Noise.sigma(sigma),
-                loss=_LOSS,
+            terms.fixes(
+                k,
+                period=self.period,
+                stamps=fixes.times,
+                places=fixes.rows[:, PLACE],
+                # A false fix stays with no weight, so that the next round can judge it again.
+                sigmas=np.where(self.is_false[:, np.newaxis], 1e30, self.fix_sigma),
+                drifts=self.drifts,
+                assumed_delay=self.assumed_delay,
+                assumed_velocities=np.diff(self._get(POSE).translation, axis=0)[k] / self.period,
             )
         )
 
     def _solve_once(self) -> Solution:
-        graph = Graph()
+        self.graph = graph = Graph()
         self._add_imu(graph)
         if self.sensors.odometry:
             self._add_wheels(graph)
         if self.sensors.fixes:
             self._add_fixes(graph, self.sensors.fixes)
-        # Without fixes this chooses the frame. With them it bounds a heading that no motion shows.
-        sigmas = (
-            [1e4] * 3 + [np.pi] * 3 if self.sensors.fixes else [1e-3] * 3 + [np.pi] * 2 + [1e-3]
-        )
-        graph.add(factors.world_prior(POSE[0], self._get(POSE)[0], noise=Noise.sigma(sigmas)))
         for keys, value in self.values.values():
             graph.set(keys, value)
+        self.add_priors(graph)
         solution = solve(graph, initialize=False, tolerance=_TOLERANCE)
         for keys, _ in list(self.values.values()):
             self._set(keys, solution[keys])
@@ -315,7 +281,7 @@ class Model:
         self.is_coarse = True
         self.imu_inflation = _COARSE_IMU_INFLATION
         self.fix_sigma = self.white_sigma.clip(min=_COARSE_FIX_SIGMA)
-        self.is_false = self._distances(self._solve_once(), fixes) > _FALSE_FIX
+        self.is_false = self._distances(self._solve_once(), fixes) > FALSE_FIX
         self.is_coarse = False
         self.imu_inflation = 1.0
         self.fix_sigma = self.white_sigma
@@ -323,10 +289,12 @@ class Model:
     def _inflate_wheel_noise(self, solution: Solution, fixes: Series) -> Solution:
         """Wheels slip more on some ground. Their noise is widened while the path is farther from
         the fixes, horizontally, than those allow."""
-        for inflation in _WHEEL_INFLATIONS:
+        for inflation in (wider for wider in _WHEEL_INFLATIONS if wider > self.wheel_inflation):
             errors = solution.residuals(self.handles["fixes"]) - solution[self.drifts]
-            ratios = abs(errors / np.sqrt(fixes.rows[:, PLACE_VARIANCE]))[:, :2]
-            if noise.SIGMA_PER_MEDIAN * np.median(ratios) < _NOTABLE_RATIO:
+            errors = errors / np.sqrt(fixes.rows[:, PLACE_VARIANCE])
+            ratios = abs(errors[:, :2]) / noise.scatter(errors)
+            chance = _MEDIAN_SPREAD / np.sqrt(ratios.size)
+            if noise.SIGMA_PER_MEDIAN * np.median(ratios) < _NOTABLE_RATIO + chance:
                 break
             self.wheel_inflation = inflation
             solution = self._solve_once()
@@ -336,7 +304,7 @@ class Model:
         errors = solution.residuals(self.handles["fixes"]) / np.sqrt(fixes.rows[:, PLACE_VARIANCE])
         errors = errors[~self.is_false]
         is_missed = np.linalg.norm(errors, axis=1) > _MISSED_FIX * noise.scatter(errors)
-        return bool((is_missed[1:] & is_missed[:-1]).sum() > _MOST_MISSED * len(errors))
+        return bool((is_missed[1:] & is_missed[:-1]).sum() > max(1, _MOST_MISSED * len(errors)))
 
     def _inflate_imu_noise(self, solution: Solution, fixes: Series) -> Solution:
         """Where an IMU is worse than its model, the path misses fixes in runs. Its noise is widened
@@ -355,10 +323,8 @@ class Model:
         errors = solution.residuals(self.handles["fixes"])
         scale = noise.scatter(errors / self.white_sigma)
         self.fix_sigma = scale * self.white_sigma
-        is_false = self._distances(solution, fixes) > _FALSE_FIX
-        growth = np.sqrt(np.square(solution[self.drifts] / self.drift_sigma).mean(axis=0)).clip(
-            min=1
-        )
+        is_false = self._distances(solution, fixes) > FALSE_FIX
+        growth = noise.drift_growth(fixes.times, solution[self.drifts] / self.drift_sigma)
         change = max(growth.max(), scale / self.noise_scale, self.noise_scale / scale)
         has_changed = (is_false != self.is_false).any() or change > _NOTABLE_RATIO
         self.is_false = is_false
@@ -388,4 +354,6 @@ class Model:
             if not self._judge_fixes(solution, fixes) | self._follow_delay(solution):
                 break
             solution = self._solve_once()
+        if self.sensors.odometry:  # a wider drift has let the path stray again
+            solution = self._inflate_wheel_noise(solution, fixes)
         return solution

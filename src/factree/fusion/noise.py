@@ -1,22 +1,25 @@
 """Noise models from the measurements themselves, since logs seldom state them well."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
 
-from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, Series
+from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, YAW_RATE, Series
 from factree.imu.imu import Imu
 from factree.runtime.arrays import Floats
 
 GRAVITY = 9.81
 SIGMA_PER_MEDIAN = 1.4826  # of the magnitude of a normal variable
+LEAST_FIXES = 3  # beyond which they show their own noise
+DRIFT_SECONDS = 60.0  # the correlation time of a receiver's error
 
 # Samples show vibration, but not errors of scale and alignment, for which these floors stand.
 _LEAST_ACCELEROMETER_DENSITY = 0.01
 _LEAST_GYROSCOPE_DENSITY = 2e-4
 _LEAST_WHITE_SHARE = 0.1  # of a fix's standard deviation
+_WANDER_SECONDS = 10.0  # over which dead reckoning is steadier than a receiver
 _SLIP_SECONDS = 10.0  # for which an error in the wheels' rate of turn may last
 
 
@@ -60,29 +63,56 @@ def scatter(errors: Floats) -> float:
     return max(1.0, SIGMA_PER_MEDIAN * float(np.median(abs(np.diff(errors, axis=0)))) / 2**0.5)
 
 
-def fix_noise(fixes: Series) -> tuple[Floats, Floats]:
-    """Each fix's standard deviations, split into white noise and slow drift.
+def fix_shares(fixes: Series) -> tuple[Floats, Floats]:
+    """For each axis, the shares of the stated deviation that are white noise and slow drift.
 
     Receivers filter their output, so most of its error lasts for many fixes and does not average
     out. The white part is no more than third differences show.
     """
     stated = np.sqrt(fixes.rows[:, PLACE_VARIANCE])
-    share: Any = 1.0
-    if len(fixes) > 3:
+    share: Any = np.ones(3)
+    if len(fixes) > LEAST_FIXES:
         jitter = np.diff(fixes.rows[:, PLACE], 3, axis=0) / (np.sqrt(20) * stated[3:])
         share = (SIGMA_PER_MEDIAN * np.median(abs(jitter), axis=0)).clip(_LEAST_WHITE_SHARE, 1)
-    return share * stated, np.sqrt(1 - share**2).clip(min=0.01) * stated
+    return share, np.sqrt(1 - share**2).clip(min=0.01)
 
 
-def turn_fit(wheels: Floats, gyroscope: Floats, period: float) -> tuple[float, float]:
-    """The scale of the wheels' rate of turn, which skidding changes, and its noise in an interval.
+def drift_growth(times: Floats, drifts: Floats) -> Floats:
+    """For each axis, the factor by which whitened drifts show their noise to be understated.
+
+    Their size is one sign. The other is their variogram, which a few leaps do not sway: a receiver
+    may wander faster than its model, though hardly farther. East and north share a factor, since a
+    few minutes show too little of either.
+    """
+    growth = np.sqrt(np.square(drifts).mean(axis=0)).clip(min=1)
+    later = times.searchsorted(times + _WANDER_SECONDS)
+    if len(earlier := np.flatnonzero(later < len(times))):
+        later = later[earlier]
+        expected = np.sqrt(-2 * np.expm1((times[earlier] - times[later]) / DRIFT_SECONDS))
+        steps = (drifts[later] - drifts[earlier]) / expected[:, np.newaxis]
+        growth = np.maximum(growth, SIGMA_PER_MEDIAN * np.median(abs(steps), axis=0))
+    return np.array([growth[:2].max(), growth[:2].max(), growth[2]])
+
+
+class Turning(NamedTuple):
+    """How the wheels' rate of turn relates to the gyroscope's."""
+
+    up: Floats  # the vehicle's vertical, in the IMU's axes
+    scale: float  # which skidding changes
+    sigma: float  # in one interval
+
+
+def turn_fit(odometry: Floats, samples: Floats, up: Floats, period: float) -> Turning:
+    """From the mean rows of both sensors in some intervals.
 
     Slip is far from white, so the noise is that of white noise with the same long-term effect.
     """
+    wheels = odometry[:, YAW_RATE]
+    gyroscope = samples[:, RATE] @ up
     varying = wheels - wheels.mean()
     ridge = 1.0  # (rad/s)^2: without turns the scale stays 1
     scale = (varying @ gyroscope + ridge) / (varying @ varying + ridge)
     errors = gyroscope - scale * wheels
     count = max(1, round(_SLIP_SECONDS / period))
     lasting = uniform_filter1d(errors, count).std() * np.sqrt(count)
-    return float(scale), float(max(lasting, errors.std(), 0.01))
+    return Turning(up, float(scale), float(max(lasting, errors.std(), 0.01)))

@@ -1,15 +1,18 @@
 """What a fusion used, estimated and left out, as plain numbers and text."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factree.batch.solution import Solution
 from factree.core.variables import Keys
-from factree.fusion import model
+from factree.fusion import model, terms
 from factree.fusion.noise import noisier
-from factree.fusion.series import Series
+from factree.fusion.series import FIX_ROLES, Series
+
+if TYPE_CHECKING:
+    from factree.incremental.smoother import Smoother
 
 
 def _rms(rows: Any) -> float:
@@ -25,7 +28,7 @@ def sensor_report(
         entry: dict[str, Any] = {"name": each.name, "used": len(each)}
         entry["left_out"] = dict(each.left_out)
         entry["gaps"] = int(each.gaps().sum()) if len(each) > 1 else 0
-        is_fix = role in ("gnss", "positions")
+        is_fix = role in FIX_ROLES
         if handle := fitted.handles.get("fixes" if is_fix else role):
             residuals = solution.residuals(handle, whitened=True)
             if is_fix:
@@ -43,24 +46,56 @@ def sensor_report(
     return report
 
 
-def estimates(fitted: model.Model, solution: Solution) -> dict[str, Any]:
+def amendments(series: Mapping[str, Series]) -> list[str]:
+    return [
+        f"{each.name}: {count:,} {what}."
+        for each in series.values()
+        for what, count in each.amended.items()
+    ]
+
+
+def estimates(
+    sensors: model.Sensors, solution: "Solution | Smoother", bias: Keys
+) -> dict[str, Any]:
     """The calibration that was not given, with standard deviations."""
-    sensors = fitted.sensors
     unknowns: dict[str, Keys] = {}
     if sensors.has_gyroscope:
-        unknowns["imu_bias"] = model.BIAS[int(fitted.knots[-1])]
+        unknowns["imu_bias"] = bias
     if sensors.fixes:
-        unknowns["fix_delay"] = model.FIX_DELAY
+        unknowns["fix_delay"] = terms.FIX_DELAY
         if sensors.antenna is None:
-            unknowns["antenna"] = model.ANTENNA
+            unknowns["antenna"] = terms.ANTENNA
         if sensors.odometry:
-            unknowns["wheel_scale"] = model.WHEEL_SCALE
+            unknowns["wheel_scale"] = terms.WHEEL_SCALE
     if sensors.odometry and not sensors.vehicle:
-        unknowns["wheel_centre"] = model.WHEEL_CENTRE
-        unknowns["imu_rpy"] = model.WHEEL_AXES
+        unknowns["wheel_centre"] = terms.WHEEL_CENTRE
+        unknowns["imu_rpy"] = terms.WHEEL_AXES
     found = {}
     for name, key in unknowns.items():
         value = solution[key].inverse().to_rpy() if name == "imu_rpy" else solution[key]
         sigma = np.sqrt(np.diagonal(solution.covariance(key))).squeeze()
         found[name] = {"value": np.asarray(value).tolist(), "sigma": sigma.tolist()}
     return found
+
+
+def _numbers(value: Any, digits: int) -> str:
+    return " ".join(f"{x:.{digits}g}" for x in (value if isinstance(value, list) else [value]))
+
+
+def rows(report: dict[str, Any]) -> list[tuple[str, object]]:
+    """Labels and text, for people."""
+    lines: list[tuple[str, object]] = []
+    for role, sensor in report["sensors"].items():
+        counts = {"used": sensor["used"], "false": len(sensor.get("rejected", ()))}
+        counts |= sensor["left_out"] | {"gaps": sensor["gaps"]}
+        parts = [f"{reason} {count:,}" for reason, count in counts.items() if count]
+        if "fit" in sensor:
+            parts.append(f"residuals {sensor['fit']:.2f} sigma RMS")
+        lines.append((role, f"{sensor['name']}: {', '.join(parts)}"))
+    for name, estimate in report["estimated"].items():
+        value = _numbers(estimate["value"], 4)
+        lines.append(("estimated", f"{name} {value} (sigma {_numbers(estimate['sigma'], 2)})"))
+    if report["origin"]:
+        lines.append(("origin", _numbers(report["origin"], 12)))
+    path = f"{report['poses']:,} poses of the {report['frame']} over {report['duration']:.1f} s"
+    return [*lines, ("path", path), *(("note", note) for note in report["notes"])]

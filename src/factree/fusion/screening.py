@@ -22,7 +22,7 @@ from factree.fusion.series import (
 )
 from factree.runtime.arrays import Mask
 
-_LONGEST_GAP = 60.0  # s
+LONGEST_GAP = 60.0  # s
 _LEAST_JITTER = 1e-3  # m/s^2 between samples, in any real accelerometer
 _MOST_FORCE = 2000.0  # m/s^2
 _MOST_RATE = 100.0  # rad/s
@@ -57,11 +57,11 @@ def require_continuity(series: Series) -> None:
     """For the sensor that carries the path from one state to the next."""
     if len(series) < 3:
         raise InvalidValueError(losses(series))
-    if (steps := np.diff(series.times)).max() > _LONGEST_GAP:
+    if (steps := np.diff(series.times)).max() > LONGEST_GAP:
         raise InvalidValueError(
             f"{series.name}: there is a gap of {steps.max():.6g} s after "
             f"{series.times[steps.argmax()]:.3f} s, and the longest that is bridged is "
-            f"{_LONGEST_GAP:g} s. Split the log there, or check that the stamps are in seconds."
+            f"{LONGEST_GAP:g} s. Split the log there, or check that the stamps are in seconds."
         )
 
 
@@ -73,13 +73,16 @@ def _are_filled_in(samples: Series) -> Mask:
     return np.pad(binary_opening(is_straight, np.ones(5, np.bool_)), 1)
 
 
-def usable_samples(samples: Series) -> Series:
+def _usable_samples(samples: Series) -> Series:
     is_possible = (abs(samples.rows) < np.repeat([_MOST_FORCE, _MOST_RATE], 3)).all(axis=1)
     samples = samples.without(~is_possible, "not finite or out of range")
     samples = samples.without(~samples.rows.any(axis=1), "all zeros").in_order()
-    require_continuity(samples)
-    samples = samples.without(_are_filled_in(samples), "held or interpolated")
-    require_continuity(samples)
+    if len(samples) < 3:
+        return samples
+    return samples.without(_are_filled_in(samples), "held or interpolated")
+
+
+def require_units(samples: Series) -> None:
     felt = np.median(np.linalg.norm(samples.rows[:, FORCE], axis=1))
     if not 0.7 < felt / GRAVITY < 1.5:
         raise InvalidValueError(
@@ -92,10 +95,9 @@ def usable_samples(samples: Series) -> Series:
         raise InvalidValueError(
             f"{samples.name}: the gyroscope often reads {turning:.3g}. Readings must be in rad/s."
         )
-    return samples
 
 
-def usable_fixes(fixes: Series, notes: list[str], *, are_geodetic: bool) -> Series:
+def _usable_fixes(fixes: Series, *, are_geodetic: bool) -> Series:
     places = fixes.rows[:, PLACE]
     if are_geodetic:  # receivers without a fix write NaN or zeros
         is_place: Any = is_geodetic(places) & places[:, :2].any(axis=1)
@@ -108,20 +110,19 @@ def usable_fixes(fixes: Series, notes: list[str], *, are_geodetic: bool) -> Seri
     rows = fixes.rows.copy()
     variances = rows[:, PLACE_VARIANCE]
     is_stated = variances > 0
-    if count := np.count_nonzero(~is_stated.all(axis=1)):
-        notes.append(f"{fixes.name}: {count:,} fixes state no covariance, and were given 1 m.")
+    fixes = fixes.noting(~is_stated.all(axis=1), "fixes state no covariance, and were given 1 m")
     variances[:] = np.where(is_stated, variances.clip(_LEAST_FIX_VARIANCE), _UNSTATED_FIX_VARIANCE)
     altitudes = rows[:, 2]
     is_known = (abs(altitudes) < _MOST_ALTITUDE) & (variances[:, 2] < UNMEASURED)
-    if count := np.count_nonzero(~is_known):
-        notes.append(f"{fixes.name}: {count:,} fixes have no altitude.")
+    if not is_known.all():
+        fixes = fixes.noting(~is_known, "fixes have no altitude")
         known = (fixes.times[is_known], altitudes[is_known]) if is_known.any() else ([0], [0])
         altitudes[:] = np.interp(fixes.times, *known)
         variances[~is_known, 2] = _UNMEASURED_ALTITUDE_VARIANCE
     return replace(fixes, rows=rows)
 
 
-def usable_odometry(odometry: Series, notes: list[str]) -> Series:
+def _usable_odometry(odometry: Series) -> Series:
     is_possible = (abs(odometry.rows[:, VELOCITY]) < _MOST_SPEED).all(axis=1)
     is_possible &= abs(odometry.rows[:, YAW_RATE]) < _MOST_RATE
     odometry = odometry.without(~is_possible, "not finite or out of range")
@@ -131,13 +132,21 @@ def usable_odometry(odometry: Series, notes: list[str]) -> Series:
     rows = odometry.rows.copy()
     variances = rows[:, VELOCITY_VARIANCE]
     is_unmeasured = variances >= UNMEASURED
-    if count := np.count_nonzero(is_unmeasured.any(axis=1)):
-        notes.append(
-            f"{odometry.name}: {count:,} messages measure no sideways or vertical speed, which "
-            "was taken to be near zero."
-        )
+    odometry = odometry.noting(
+        is_unmeasured.any(axis=1),
+        "messages measure no sideways or vertical speed, which was taken to be near zero",
+    )
     rows[:, VELOCITY][is_unmeasured] = 0
     variances[:] = np.where(
         is_unmeasured, _SIDESLIP_VARIANCE, np.fmax(variances, _LEAST_WHEEL_VARIANCE)
     )
     return replace(odometry, rows=rows)
+
+
+def usable(role: str, series: Series) -> Series:
+    """In order of time. What has passed once passes again unchanged."""
+    if role == "imu":
+        return _usable_samples(series)
+    if role == "odometry":
+        return _usable_odometry(series)
+    return _usable_fixes(series, are_geodetic=role == "gnss")

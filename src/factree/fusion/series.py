@@ -1,7 +1,8 @@
 """Stamped measurements of one sensor, and leaving out those that cannot be used."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from factree.runtime.arrays import Floats, Mask
 UNMEASURED = 1e6  # the variance by which ROS drivers mark what they do not measure
 _PERIODS_IN_A_GAP = 5.5
 _MOST_DISORDER = 1.0  # seconds by which a stamp may be out of place
+
+FIX_ROLES = "gnss", "positions"
 
 # The columns of each sensor's rows.
 FORCE = slice(0, 3)
@@ -36,22 +39,53 @@ class Series:
     rows: Floats
     left_out: Counter[str] = field(default_factory=Counter)
     """How many measurements were dropped, by reason."""
+    amended: Counter[str] = field(default_factory=Counter)
+    """How many were changed, by what was done."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Series"]) -> "Series":
+        return cls(
+            parts[0].name,
+            np.concatenate([part.times for part in parts]),
+            np.concatenate([part.rows for part in parts]),
+            sum((part.left_out for part in parts if part.left_out), Counter()),
+            sum((part.amended for part in parts if part.amended), Counter()),
+        )
 
     def __len__(self) -> int:
         return len(self.times)
+
+    def take(self, index: Any) -> "Series":
+        return replace(self, times=self.times[index], rows=self.rows[index])
+
+    def between(self, begin: float, end: float) -> "Series":
+        return self.take(
+            slice(self.times.searchsorted(begin), self.times.searchsorted(end, "right"))
+        )
+
+    def since(self, time: float) -> "Series":
+        """From the last measurement that is no later than `time`."""
+        return self.take(slice(max(0, int(self.times.searchsorted(time, "right")) - 1), None))
 
     def without(self, unusable: Any, reason: str) -> "Series":
         if not unusable.any():
             return self
         counts = self.left_out + Counter({reason: int(unusable.sum())})
-        return Series(self.name, self.times[~unusable], self.rows[~unusable], counts)
+        return replace(self.take(~unusable), left_out=counts)
+
+    def noting(self, is_amended: Any, what: str) -> "Series":
+        return replace(self, amended=self.amended + Counter({what: int(is_amended.sum())}))
+
+    def reach(self) -> float:
+        """How far a stamp may be from its neighbours."""
+        return _MOST_DISORDER + _PERIODS_IN_A_GAP * self.period()
 
     def on_one_clock(self) -> "Series":
         """For a recording: drops lone stamps far from their neighbours, and refuses a reset."""
         if len(self) < 5:
             return self
         usual = median_filter(self.times, 5, mode="mirror")
-        allowed = _MOST_DISORDER + _PERIODS_IN_A_GAP * self.period()
+        allowed = self.reach()
         kept = self.without(~(abs(self.times - usual) <= allowed), "stray stamp")
         if (is_reset := np.diff(kept.times) < -allowed).any():
             at = is_reset.argmax()
@@ -62,8 +96,7 @@ class Series:
         return kept
 
     def in_order(self) -> "Series":
-        order = np.argsort(self.times, kind="stable")
-        ordered = Series(self.name, self.times[order], self.rows[order], self.left_out)
+        ordered = self.take(np.argsort(self.times, kind="stable"))
         return ordered.without(np.diff(ordered.times, prepend=-np.inf) == 0, "repeated stamp")
 
     def period(self) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -16,15 +16,62 @@ from factree.geometry.spatial import SE3
 from factree.io.streams import plain_suffix, replacing
 from factree.io.text.plain import lines_of
 from factree.io.trajectory import write_poses
-from factree.runtime.arrays import Floats
+from factree.runtime.arrays import Floats, Mask
 
+TABLES = "tum", "csv", "geojson"
 _AXES = ("x", "y", "z", "rx", "ry", "rz")
 
 
 def output_format(path: Path) -> str:
-    if (suffix := plain_suffix(path)) not in (".tum", ".csv", ".geojson"):
-        raise FormatError(f"{path}: end the name in .tum, .csv or .geojson.")
-    return suffix[1:]
+    """One of `TABLES`, or "html", or "picture"."""
+    if (name := plain_suffix(path)[1:]) in TABLES:
+        return name
+    from factree.plot.figures import PICTURE_SUFFIXES
+    from factree.plot.style import require_matplotlib
+
+    if (suffix := path.suffix.lower()) not in (".html", *PICTURE_SUFFIXES):
+        raise FormatError(
+            f"{path}: end the name in .tum, .csv, .geojson, .html, {', '.join(PICTURE_SUFFIXES)}."
+        )
+    require_matplotlib()
+    return "html" if suffix == ".html" else "picture"
+
+
+class Fixes(NamedTuple):
+    """Those that were judged, in the path's frame."""
+
+    times: Floats
+    positions: Floats
+    errors: Floats  # from where the path has the antenna
+    is_false: Mask
+
+
+def _geodetic(origin: LocalFrame | None, positions: Floats) -> Floats:
+    if origin is None:
+        raise InvalidValueError("Without GNSS fixes, the path has no place on the Earth.")
+    return origin.to_geodetic(positions)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FusedState:
+    """Where a live `Fusion` has the vehicle at its newest sample."""
+
+    time: float
+    """In seconds."""
+    pose: SE3
+    """Of the vehicle, or of the IMU if nothing tells of a vehicle."""
+    velocity: Floats
+    """In the world's axes."""
+    covariance: Floats
+    """Shape (6, 6): of position and rotation, along the world's axes."""
+    is_absolute: bool
+    """Whether the world is that of the fixes. Until they come, it is where the drive began."""
+    origin: LocalFrame | None
+    """The latitude, longitude and altitude at which x, y and z are east, north and up."""
+
+    def geodetic(self) -> Floats:
+        """Latitude and longitude in degrees, and height above the WGS 84 ellipsoid."""
+        return _geodetic(self.origin, self.pose.translation)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -39,6 +86,8 @@ class FusedPath:
     """In the world's axes."""
     origin: LocalFrame | None
     """The latitude, longitude and altitude at which x, y and z are east, north and up."""
+    fixes: Fixes | None
+    """Their `times`, `positions`, `errors` and `is_false`, if there are any."""
     converged: bool
     report: dict[str, Any]
     """What was used, estimated and left out, and how well each sensor fits."""
@@ -54,14 +103,20 @@ class FusedPath:
 
     def geodetic(self) -> Floats:
         """Latitude and longitude in degrees, and height above the WGS 84 ellipsoid."""
-        if self.origin is None:
-            raise InvalidValueError("Without GNSS fixes, the path has no place on the Earth.")
-        return self.origin.to_geodetic(self.poses.translation)
+        return _geodetic(self.origin, self.poses.translation)
 
     def write(self, path: str | os.PathLike[str]) -> None:
-        """As .tum, .csv (with covariances and geodetic coordinates) or .geojson."""
+        """As .tum, .csv (with covariances and geodetic coordinates) or .geojson.
+
+        A name such as .png gives a picture, and .html a report. Those need Matplotlib.
+        """
         path = Path(path)
         format = output_format(path)
+        if format not in TABLES:
+            from factree.fusion import pictures
+
+            (pictures.write_report if format == "html" else pictures.write_picture)(path, self)
+            return
         if format == "tum":
             write_poses(path, self.poses, self.times, format, "s")
             return
