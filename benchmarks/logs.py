@@ -23,7 +23,8 @@ from tests.support.building import Building
 from tests.support.places import DATA, ENVIRONMENT
 
 HOUR = SCRATCH / "hour.bag"
-OPEN3D_PATIENCE = 60  # s
+OPEN3D_PATIENCE = 70  # s
+OPEN3D_LIMIT = 100  # the chi-square of an edge, beyond which Open3D is to prune it
 
 
 def _median_seconds(repeats, job):
@@ -135,19 +136,23 @@ def _open3d_seconds(file, connection):
     registration = open3d.pipelines.registration
     open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
     graph = open3d.io.read_pose_graph(str(file))
+    option = registration.GlobalOptimizationOption(
+        max_correspondence_distance=np.sqrt(OPEN3D_LIMIT / graph.edges[0].information[5, 5]),
+        reference_node=0,
+    )
     connection.send("ready")
     began = time.perf_counter()
     registration.global_optimization(
         graph,
         registration.GlobalOptimizationLevenbergMarquardt(),
         registration.GlobalOptimizationConvergenceCriteria(),
-        registration.GlobalOptimizationOption(reference_node=0),
+        option,
     )
-    connection.send(time.perf_counter() - began)
+    connection.send((time.perf_counter() - began, len(graph.edges)))
 
 
 def _open3d_solve(file):
-    """Its time, or None if it takes too long."""
+    """Its time and the edges that it kept, or None if it takes too long."""
     context = multiprocessing.get_context("fork")
     ours, theirs = context.Pipe()
     child = context.Process(target=_open3d_seconds, args=[file, theirs])
@@ -161,23 +166,37 @@ def _open3d_solve(file):
         child.join()
 
 
+def _open3d_file(count, sigma):
+    """Every closure is uncertain, and one for each hundred nodes is false."""
+    file = SCRATCH / "open3d.json"
+    noise = {"translation_sigma": sigma, "rotation_sigma": sigma / 5}
+    ft.write(file, ft.simulate_pose_graph(count, dimensions=3, **noise).graph)
+    content = orjson.loads(file.read_bytes())
+    edges = content["edges"]
+    pairs = np.random.default_rng(0).choice(count, (count // 100, 2), replace=False)
+    edges += [edges[0] | {"source_node_id": a, "target_node_id": b} for a, b in pairs.tolist()]
+    for edge in edges:
+        edge["uncertain"] = abs(edge["source_node_id"] - edge["target_node_id"]) > 1
+    file.write_bytes(orjson.dumps(content))
+    return file
+
+
 def _open3d_rows(repeats):
     has_open3d = importlib.util.find_spec("open3d") is not None
-    for count in (250, 2500):
-        file = SCRATCH / "open3d.json"
-        ft.write(file, ft.simulate_pose_graph(count, dimensions=3).graph)
-        content = orjson.loads(file.read_bytes())
-        for edge in content["edges"]:
-            edge["uncertain"] = abs(edge["source_node_id"] - edge["target_node_id"]) > 1
-        file.write_bytes(orjson.dumps(content))
+    for count, sigma in ((500, 0.01), (2500, 0.01), (2500, 0.05)):
+        file = _open3d_file(count, sigma)
         graph = ft.read(file)
         solution, seconds = _median_seconds(repeats, partial(ft.solve, graph))
-        assert solution.converged
-        row = [f"{count:,} simulated nodes", f"{seconds:.3f} s"]
-        if not has_open3d:
-            yield [*row, "not installed", ""]
+        kept = graph.factor_count - sum(map(len, solution.rejected))
+        row = [
+            f"{count:,}, {graph.factor_count:,}, {100 * sigma:g} cm",
+            f"{seconds:.2f} s ({kept:,})",
+        ]
+        if not has_open3d or sigma > 0.01:  # its time goes by the count of nodes
+            yield [*row, "not run", ""]
         elif found := _open3d_solve(file):
-            yield [*row, f"{found:.1f} s", f"{found / seconds:,.0f}x"]
+            theirs, kept = found
+            yield [*row, f"{theirs:.1f} s ({kept:,})", f"{theirs / seconds:,.0f}x"]
         else:
             yield [*row, f"over {OPEN3D_PATIENCE} s", f"over {OPEN3D_PATIENCE / seconds:,.0f}x"]
 
@@ -239,7 +258,9 @@ def _deform_rows(repeats):
 
 def run_open3d(repeats):
     print_table(
-        "Open3D's pose graphs", ["graph", "factree", "Open3D", "ratio"], _open3d_rows(repeats)
+        "Open3D's pose graphs",
+        ["nodes, edges, noise", "factree (edges kept)", "Open3D", "ratio"],
+        _open3d_rows(repeats),
     )
     if (DATA / "open3d").exists():
         print_table(
