@@ -13,6 +13,7 @@ from functools import partial
 
 import numpy as np
 import orjson
+from scipy.integrate import trapezoid
 from scipy.spatial import KDTree
 
 import factree as ft
@@ -99,7 +100,7 @@ def _real_logs(drives):
     path = ft.Fusion.from_log(DATA / "logs/jackal.bag").solve()
     wheels = drives.series_of(DATA / "logs/jackal.bag")["odometry"]
     length = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1).sum()
-    driven = np.trapezoid(wheels.rows[:, 0], wheels.times)
+    driven = trapezoid(wheels.rows[:, 0], wheels.times)
     yield ["Jackal with no GNSS, m of path", f"{length:.1f}", f"the wheels: {driven:.1f}"]
 
 

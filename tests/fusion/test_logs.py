@@ -187,7 +187,7 @@ def test_husky_bridges_outages_better_than_dead_reckoning():
 def test_jackal_fuses_without_gnss():
     path = ft.Fusion.from_log(DATA / "logs/jackal.bag").solve()
     wheels = series_of(DATA / "logs/jackal.bag")["odometry"]
-    driven = np.trapezoid(wheels.rows[:, 0], wheels.times)
+    driven = trapezoid(wheels.rows[:, 0], wheels.times)
     length = np.linalg.norm(np.diff(path.poses.translation, axis=0), axis=1).sum()
     assert path.converged
     assert length == pytest.approx(driven, rel=0.1)

@@ -169,4 +169,4 @@ def in_world_axes(covariances: Any, poses: SE3, vehicle: SE3) -> Floats:
     slopes = np.zeros((*poses.shape, 6, 6))
     slopes[..., :3, :3] = slopes[..., 3:, 3:] = attitudes
     slopes[..., :3, 3:] = attitudes @ np.cross(np.eye(3), vehicle.translation).T
-    return np.asarray(slopes @ covariances @ slopes.mT)
+    return np.asarray(slopes @ covariances @ slopes.swapaxes(-1, -2))

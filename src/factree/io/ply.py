@@ -86,7 +86,7 @@ class Ply:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file, self._is_escaped = _read(path)
-        self._tables = {element.name: element.data for element in self._file}
+        self._tables: dict[str, NDArray[Any]] = {own.name: own.data for own in self._file}
         if not {*_POSITION} <= {*self._vertex_properties()}:
             raise FormatError(f"{path}: it has no vertices with x, y and z.")
         properties = {*self._vertex_properties()}

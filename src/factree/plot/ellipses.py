@@ -49,7 +49,9 @@ class Regions(NamedTuple):
         circles = np.zeros((size * (size - 1) // 2, size, len(_ANGLES)))
         for number, circle in enumerate(circles):
             circle[[number, (number + 1) % size]] = np.cos(_ANGLES), np.sin(_ANGLES)
-        rings = ((self.directions * self.radii[:, np.newaxis])[:, np.newaxis] @ circles).mT
+        rings = ((self.directions * self.radii[:, np.newaxis])[:, np.newaxis] @ circles).swapaxes(
+            -1, -2
+        )
         curves: Floats = rings + self.centres[:, np.newaxis, np.newaxis]
         return curves.reshape(-1, len(_ANGLES), size)
 
@@ -87,7 +89,7 @@ def _regions(
         slopes = _slopes(family, family.rows_in(problem.values)[rows])
         slopes = np.pad(slopes, [(0, 0), (0, 3 - slopes.shape[1]), (0, 0)])[:, axes]
         blocks = estimate.covariance(Keys(family.table.family, family.table.ids[rows]))
-        covariances.append(slopes @ blocks @ slopes.mT)
+        covariances.append(slopes @ blocks @ slopes.swapaxes(-1, -2))
         centres.append(places.xyz[family.variables][rows][:, axes])
     variances, directions = np.linalg.eigh(np.concatenate(covariances))
     radii = np.sqrt(variances.clip(0) * chdtri(size, 1 - confidence))

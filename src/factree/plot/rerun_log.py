@@ -65,7 +65,7 @@ def _frusta(problem: Problem, places: Places, xyz: Floats) -> Iterator[tuple[lis
     for family, role in places.roles.items():
         if role == "camera" and (is_placed := places.is_placed[family.variables]).any():
             turns = poses_of(family, family.rows_in(problem.values)[is_placed]).rotation.to_matrix()
-            lines = xyz[family.variables][is_placed, np.newaxis] + stroke @ turns.mT
+            lines = xyz[family.variables][is_placed, np.newaxis] + stroke @ turns.swapaxes(-1, -2)
             drawn = _sdk().LineStrips3D(lines, colors=_rgb(style.BLUE), radii=_LINE_RADIUS)
             yield ["frusta", family.table.family.name], drawn
 
