@@ -20,6 +20,19 @@ def test_every_linear_solver_reaches_the_optimum_of_the_oracle(kind, seed):
         assert verdict.grade == "right", (solver, verdict, scenario.traits)
 
 
+def test_a_parameter_that_has_no_slope_at_the_start_is_fitted_too():
+    @ft.factor
+    def falling(curve: ft.Vec3, time: ft.Scalar, seen: ft.Scalar):
+        return curve[0] * np.exp(-curve[1] * time) + curve[2] - seen
+
+    curve = ft.Variables("curve", ft.Vec3)[0]
+    times = np.linspace(0, 4, 15)
+    graph = ft.Graph()
+    graph.set(curve, np.zeros(3))
+    graph.add(falling(curve, times, 4 * np.exp(-2 * times) + 0.3, noise=sigma(0.1)))
+    assert ft.solve(graph)[curve] == pytest.approx([4, 2, 0.3])
+
+
 @pytest.mark.parametrize(
     ("shift", "turn", "scale"), [(1e3, 0, 1), (5e6, 0, 1), (30, 3.1, 0.01), (5e6, 1.5, 100)]
 )

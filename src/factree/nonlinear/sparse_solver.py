@@ -207,6 +207,8 @@ class SparseSolver(LinearSolver):
         return Step(vector, square / 2, damping == 0)
 
     def solve_again(self, most_decrease: float) -> Step | None:
+        if not self.is_determined():  # what had no slope before the step may have one now
+            return None
         self.state.clock.start("substitute")
         reduced = self.cholesky.replace_gradient(self.gradient())
         decrease = self.dot(reduced, reduced) / 2
