@@ -53,7 +53,7 @@ INTERNAL = {
     "SO3": "log_and_cotangent nearest",
     "Smoother": "changes has_estimate rejection",
     "Solution": "analysis applied_to as_part flags guess rejected_batches threads values "
-    "with_verdict",
+    "is_converged_by_variable with_verdict",
     "VariableIndex": "columns components members places places_of to_body vector_of",
     "Variables": "space",
     "Vec": "has_world_axes",

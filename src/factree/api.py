@@ -1,6 +1,7 @@
 """`solve`, `read` and `write`: they check their options and load what the job needs."""
 
 import contextlib
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -134,9 +135,11 @@ def _solve_all_hypotheses(problem: Problem, options: "Options", solve: "Solver")
     """By one call of `solve`, or with mixtures or switches by several."""
     if not has_hypotheses(problem):
         return solve(problem, options)
+    from factree.batch.isolation import solve_isolating_failures
     from factree.robust.mixtures import solve_by_alternation
 
-    return solve_by_alternation(problem, options, solve)
+    alternate = functools.partial(solve_by_alternation, solve=solve)
+    return solve_isolating_failures(problem, options, alternate)
 
 
 def _solve_on_ranks(

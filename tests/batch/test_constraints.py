@@ -234,7 +234,7 @@ def test_a_constraint_that_starts_at_nan_is_named_and_fails_alone():
         with pytest.raises(ft.NumericalError, match=r"root factor 0 on s\[0\]"):
             ft.solve(graph, max_iterations=limit)
     graph.set(s[1], 9.0)
-    graph.add(ft.prior(s[0:2], 3.0, noise=ONE))
+    priors = graph.add(ft.prior(s[0:2], 3.0, noise=ONE))
     graph.add(root(s[1], constraint="<="))
     solution = ft.solve(graph)
     assert not solution.converged
@@ -242,6 +242,58 @@ def test_a_constraint_that_starts_at_nan_is_named_and_fails_alone():
     assert solution.is_converged(s[0:2]).tolist() == [False, True]
     assert solution[s[0:2]] == pytest.approx([-1, 1])
     assert solution.cost == pytest.approx(2)
+    assert solution.costs(priors) == pytest.approx([8, 2])
+    assert solution.violation < 1e-9
+    assert solution.covariance(s[1]) == pytest.approx(0, abs=1e-10)
+    assert solution.chi_square().statistic == pytest.approx(4)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_a_start_moves_off_a_bound_that_is_the_edge_of_a_domain(count):
+    @ft.factor
+    def logarithm(number: ft.Scalar, measured: ft.Scalar):
+        return np.log(number) - measured
+
+    graph = ft.Graph()
+    graph.set(s[0:count], -1.0)
+    graph.bound(s[0:count], lower=0)
+    graph.add(logarithm(s[0:count], -3.0, noise=ONE))
+    solution = ft.solve(graph)
+    assert solution.converged
+    assert solution[s[0:count]] == pytest.approx(np.exp(-3))
+
+
+@pytest.mark.parametrize("count", [1, 3, 70])
+@pytest.mark.parametrize("start", [-1.0, 0.0])
+def test_a_symmetric_start_ends_at_a_minimum(start, count):
+    """One is the farthest point of the sphere, and at the other the constraint has no slope."""
+    target = np.array([start / -2, 0, 0])
+    graph = ft.Graph()
+    graph.set(x[0:count], [start, 0, 0])
+    graph.add(ft.prior(x[0:count], target, noise=ONE))
+    sphere = graph.add(ball(x[0:count], np.zeros(3), 1.0, constraint="=="))
+    solution = ft.solve(graph)
+    assert solution.converged
+    assert solution.cost == pytest.approx(count * (1 - target[0]) ** 2 / 2)
+    assert solution.multipliers(sphere) == pytest.approx(-(1 - target[0]) / 2, rel=1e-4)
+
+
+def test_a_covariance_on_constraints_in_mixed_units():
+    units = np.array([1e3, 1, 1e-7])
+    graph = ft.Graph()
+    graph.add(ft.prior(x[0], units, noise=ft.Noise.sigma(units)))
+    graph.add(plane(x[0], 1 / units, 1.0, constraint="=="))
+    covariance = ft.solve(graph).covariance(x[0]) / np.outer(units, units)
+    assert covariance == pytest.approx(np.eye(3) - 1 / 3)
+
+
+def test_a_conflict_names_each_kind_of_constraint():
+    graph = ft.Graph()
+    graph.set(s[0:21], 0.0)
+    graph.fix(s[0])
+    graph.add(ft.between(s[0:20], s[1:21], 1.0, constraint="=="))
+    graph.add(ft.prior(s[20], 10.0, constraint="<="))
+    assert "prior factor 0 on s[20] (<= 0)" in ft.solve(graph).reason
 
 
 def test_an_infeasible_piece_is_named_and_fails_alone():

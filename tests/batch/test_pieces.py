@@ -188,6 +188,26 @@ def test_a_piece_that_starts_at_nan_fails_alone(count, tmp_path):
         ft.solve(graph)
 
 
+@pytest.mark.parametrize("kind", ["robust", "trusted", "mixture"])
+def test_a_piece_that_starts_at_nan_fails_alone_among_outliers(kind):
+    measured = np.tile([9.0, 1.5, 2.1, 2.5, 1.7, 2.2], (3, 1))
+    graph = ft.Graph()
+    graph.set(s[0:3], [4.0, -1.0, 3.0])
+    factors = root(s[np.arange(3)[:, np.newaxis]], measured, noise=ft.Noise.sigma(0.4))
+    roots = graph.add(ft.max_mixture(factors, null_weight=0.01) if kind == "mixture" else factors)
+    trusted = roots[:, 2] if kind == "trusted" else None
+    solution = ft.solve(graph, robust=kind != "mixture", trusted=trusted)
+    assert not solution.converged
+    assert "the start is not finite, for s[1]" in solution.reason
+    assert solution.is_converged(s[0:3]).tolist() == [True, False, True]
+    assert solution[s[0:3]] == pytest.approx([4, -1, 4], abs=1e-3)
+    assert np.isfinite(solution.costs(roots)[[0, 2]]).all()
+    assert solution.covariance(s[0]) == pytest.approx(16 * 0.4**2 / 5, rel=1e-3)
+    graph.set(s[0:3], -1.0)
+    with pytest.raises(ft.NumericalError):
+        ft.solve(graph, robust=kind != "mixture", trusted=trusted)
+
+
 @pytest.mark.parametrize("count", [3, 20])
 def test_a_singular_piece_is_named(count):
     graph = graph_of(add_wave, range(count))

@@ -1,34 +1,35 @@
 """A batch solve with constraints or bounds."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
-from factree.batch.constraints import Constraints
-from factree.batch.newton import try_newton
+from factree.batch.constrained_start import off_singular_bounds, relaxed_start, within_bounds
+from factree.batch.constraints import Constraints, without_constraints
+from factree.batch.newton import perturb, try_newton
 from factree.batch.options import Options
 from factree.batch.piecewise import are_all_small, solve_within_bounds
 from factree.batch.solution import Solution
-from factree.batch.solver import solve_batch
+from factree.batch.unstarted import start_failure, unable_to_start
 from factree.batch.warm_start import earlier_multipliers
 from factree.core.between_factors import between_factors_of
 from factree.core.graph import Graph, refuse_constraints
 from factree.core.hypotheses import has_hypotheses
 from factree.core.problem import Batch, Problem
-from factree.core.table import FIXED, HAS_VALUE
+from factree.core.table import HAS_VALUE
 from factree.core.untraced import refuse_finite_differences
-from factree.errors import Interrupted, InvalidValueError
-from factree.initialize.guesses import chains_of, complete, with_values
-from factree.initialize.starts import guess_is_close, pose_chains
+from factree.errors import Interrupted
+from factree.initialize.guesses import chains_of, complete
 from factree.nonlinear import scaling
 from factree.nonlinear.active_set_newton import may_go_on
 from factree.nonlinear.augmented_lagrangian import INFEASIBLE, OPTIMAL, AugmentedLagrangian
 from factree.nonlinear.bounded_solver import BoundedSolver
 from factree.nonlinear.components import Pieces
+from factree.nonlinear.conflict import name_conflict
 from factree.nonlinear.convergence import Criterion
 from factree.nonlinear.evaluator import Evaluator
-from factree.nonlinear.minimizer import STOPPED, Descent, Outcome, out_of_iterations
+from factree.nonlinear.minimizer import INTERRUPTED, STOPPED, Descent, Outcome, out_of_iterations
 from factree.nonlinear.sparse_solver import analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
 from factree.nonlinear.timing import Stopwatch
@@ -37,8 +38,8 @@ from factree.runtime.arrays import NONE, Floats, Mask
 _ITERATIONS = 2000
 _LOOSEST_TOLERANCE = 1e-10  # multipliers are only as exact as its root
 _EXACT = 1e6  # a weight over a deviation; its error in a covariance is 1 / _EXACT**2
-_CONFLICTING = 1e-3  # of the largest violation
-_MOST_NAMED = 5
+_BETTER = 1e-8  # the part of its cost that a second start must gain
+_PERTURBATION = 0.01  # of the typical residual
 _MOST_IN_TURN = 64  # pieces; setting up each takes a pass over the whole graph
 
 
@@ -54,63 +55,22 @@ def _require_supported(graph: Graph, problem: Problem, options: Options) -> None
             refuse_finite_differences(batch.form.residual)
 
 
-def _within_bounds(problem: Problem, values: Floats) -> Floats:
-    moved = values.copy()
-    for family in problem.families.values():
-        if family.bounds is not None:
-            own = family.rows_in(moved)
-            flags = problem.flags[family.variables, np.newaxis]
-            is_held = (flags & FIXED != 0) | (False if family.held is None else family.held)
-            inside = family.bounds.clip(own)
-            if (is_stuck := (is_held & (flags & HAS_VALUE != 0) & (inside != own)).any(1)).any():
-                raise InvalidValueError(
-                    f"{family.keys(is_stuck)} is fixed outside its bounds. Free it, or move it."
-                )
-            own[:] = inside
-    return moved
-
-
-def _measurements(problem: Problem) -> Problem:
-    return replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
-
-
 def _suits_newton(problem: Problem, options: Options) -> bool:
     """A fit with only bounds is better off with the safeguards of Levenberg-Marquardt."""
     return options.linear_solver != "qr" and any(batch.form.constraint for batch in problem.batches)
 
 
-def _conflict(method: AugmentedLagrangian) -> str:
-    """The constraints that stay violated, and the bounds that their variables push against."""
-    solver = method.solver
-    problem = solver.problem
-    penalty = method.penalty
-    sizes = method.errors() / method.deviations * method.is_unmet()
-    is_conflicting = sizes > _CONFLICTING * sizes.max()
-    found = [
-        (batch, row)
-        for batch, rows in zip(problem.batches, penalty.rows, strict=True)
-        for row in np.flatnonzero(is_conflicting[rows].reshape(batch.count, -1).any(axis=1))
-    ]
-    names = [
-        f"{batch.describe(int(row))} ({batch.form.constraint} 0)"
-        for batch, row in found[:_MOST_NAMED]
-    ]
-    if len(found) > _MOST_NAMED:
-        names.append(f"{len(found) - _MOST_NAMED:,} more")
-    push = penalty.gradient(penalty.shifted * is_conflicting)
-    room = solver.state.room()
-    is_pushed = ((room.lower == 0) & (push > 0)) | ((room.upper == 0) & (push < 0))
-    if is_pushed.any():
-        variables = solver.state.sum_by_variable(is_pushed.astype(np.float64)) > 0
-        names.append(f"the bounds of {problem.name_variables(variables)}")
-    if (is_conflicting & (penalty.row_squares(np.ones(solver.unknown_count)) == 0)).any():
-        names.append("one of them has no slope here, so free its variables or start elsewhere")
-    return "; ".join(names)
+class _Failure(NamedTuple):
+    pieces: Mask
+    reason: str
 
 
 class _ConstrainedSearch:
     """Newton's method is tried on a single piece, and the augmented Lagrangian where that fails.
-    Many pieces are solved together, and then those that are not yet solved without the rest."""
+    Many pieces are solved together, and then those that are not yet solved without the rest.
+
+    Masks of pieces have a last entry for the factors whose variables are all fixed.
+    """
 
     def __init__(
         self,
@@ -134,9 +94,13 @@ class _ConstrainedSearch:
             if batch.form.constraint
         }
         self._weights = {batch: np.zeros_like(own) for batch, own in self._multipliers.items()}
-        # The last entry is for the factors whose variables are all fixed, whose piece is NONE.
-        self._is_solved = np.zeros(self._pieces.count + 1, np.bool_)
-        self._failures: list[Outcome] = []
+        self._is_solved = np.zeros(pieces.count + 1, np.bool_)
+        self._is_solved[NONE] = NONE not in pieces.of_factors
+        self._has_started = np.ones_like(self._is_solved)
+        self._may_be_saddle = np.zeros_like(self._is_solved)
+        self._is_infeasible = np.zeros_like(self._is_solved)
+        self._failures: list[_Failure] = []
+        self._start = "guess"
         self._cost: float | None = None  # if one solve has found that of the whole
 
     def _tolerance(self, unknown_count: float) -> float:
@@ -158,10 +122,7 @@ class _ConstrainedSearch:
                 self._multipliers[batch][is_in] = multipliers[rows].reshape(-1, size)
                 self._weights[batch][is_in] = weights[rows].reshape(-1, size)
 
-    def _warm_multipliers(self, parts: dict[Batch, Mask]) -> Floats | None:
-        """By row."""
-        if not self._is_warm:
-            return None
+    def _multipliers_by_row(self, parts: dict[Batch, Mask]) -> Floats:
         return np.concatenate(
             [
                 self._multipliers[batch][is_in].ravel()
@@ -195,7 +156,7 @@ class _ConstrainedSearch:
         """Not if it gives up, or cannot start."""
         descent = self._descent
         is_first = not descent.history
-        warm = self._warm_multipliers(parts)
+        warm = self._multipliers_by_row(parts) if self._is_warm else None
         attempt = try_newton(
             problem, self._values, warm, descent, limit, self._options, self._clock
         )
@@ -204,23 +165,30 @@ class _ConstrainedSearch:
             return False
         self._keep(parts, attempt.multipliers, attempt.is_active, attempt.deviations)
         self._is_solved |= chosen & attempt.converged
+        self._may_be_saddle[chosen] = not attempt.is_convex
         if not attempt.converged:
-            self._failures.append(STOPPED if descent.was_stopped else out_of_iterations(limit))
+            outcome = STOPPED if descent.was_stopped else out_of_iterations(limit)
+            self._failures.append(_Failure(chosen, outcome.reason))
         elif problem.batches == self._pieces.problem.batches:
             self._cost = attempt.cost
         return True
 
-    def _solve(self, chosen: Mask) -> list[Mask]:
-        """Returns the sets of pieces that are left to solve."""
+    def _part(self, chosen: Mask) -> tuple[Problem, dict[Batch, Mask]]:
+        """The problem of some pieces, and which factors of each batch are in it."""
         pieces = self._pieces
-        options = self._options
         masks = zip(pieces.problem.batches, (chosen[own] for own in pieces.of_batches), strict=True)
         parts = {batch: is_in for batch, is_in in masks if is_in.any()}
         batches = [
             batch if is_in.all() else batch.take(np.flatnonzero(is_in))
             for batch, is_in in parts.items()
         ]
-        problem = replace(pieces.problem, batches=batches)
+        return replace(pieces.problem, batches=batches), parts
+
+    def _solve(self, chosen: Mask, start: Floats) -> list[Mask]:
+        """Returns the sets of pieces that are left to solve."""
+        pieces = self._pieces
+        options = self._options
+        problem, parts = self._part(chosen)
         descent = self._descent
         unknown_count = pieces.unknown_counts[chosen[:-1]].max(initial=0)
         descent.criterion = Criterion(self._tolerance(unknown_count))
@@ -245,16 +213,15 @@ class _ConstrainedSearch:
         is_alone = np.count_nonzero(chosen) == 1
         solved = chosen & (outcome.converged if is_alone else self._solved_pieces(method, parts))
         self._is_solved |= solved
+        self._may_be_saddle |= solved & penalty.multipliers.any()
         if not (left := chosen & ~solved).any():
             return []
         if is_alone or descent.was_stopped or len(descent.history) == limit:
-            self._failures.append(self._explained(outcome, method, limit))
+            self._failures.append(_Failure(left, self._explained(outcome, method, limit).reason))
+            self._is_infeasible[left] = outcome == INFEASIBLE
             return []
         if not outcome.converged:  # what the others did to these pieces is no start for them
-            is_left = left[pieces.of_variables]
-            for family in problem.families.values():
-                rows = is_left[family.variables]
-                family.rows_in(self._values)[rows] = family.rows_in(self._guess)[rows]
+            self._values = pieces.where(left[:-1], start, self._values)
         if solved.any():
             return [left]
         is_early = left.cumsum() <= np.count_nonzero(left) // 2
@@ -264,49 +231,137 @@ class _ConstrainedSearch:
         self, outcome: Outcome, method: AugmentedLagrangian, limit: int | None
     ) -> Outcome:
         if outcome == INFEASIBLE:
-            return Outcome(False, f"{outcome.reason}, as these conflict: {_conflict(method)}")
+            return Outcome(False, f"{outcome.reason}, as these conflict: {name_conflict(method)}")
         if outcome.converged:  # as a whole, and nothing is left for its pieces
             return STOPPED if self._descent.was_stopped else out_of_iterations(limit or 0)
         return outcome
 
-    def _first_sets(self) -> list[Mask]:
+    def _solve_all(self, chosen: Mask) -> None:
         """Pieces take no turns under a limit on the iterations, which the first might use up."""
-        count = self._pieces.count
+        start = self._values.copy()
+        count = np.count_nonzero(chosen[:-1])
         takes_turns = 1 < count <= _MOST_IN_TURN and self._options.max_iterations is None
+        waiting = [chosen] if chosen.any() else []
         if takes_turns and _suits_newton(self._pieces.problem, self._options):
-            return list(np.eye(count + 1, dtype=np.bool_)[~self._is_solved][::-1])
-        return [] if self._is_solved.all() else [~self._is_solved]
+            waiting = [np.arange(len(chosen)) == piece for piece in np.flatnonzero(chosen)[::-1]]
+        while waiting and not self._descent.was_stopped:
+            waiting += self._solve(waiting.pop(), start)
 
-    def run(self) -> Solution:
-        self._is_solved[NONE] = NONE not in self._pieces.of_factors
-        waiting = self._first_sets()
+    def _costs(self) -> Floats:
+        """Of each piece's measurements."""
+        pieces = self._pieces
+        evaluator = Evaluator(without_constraints(pieces.problem), self._values, 1)
+        evaluator.cost()
+        parts = zip(pieces.problem.batches, pieces.of_batches, strict=True)
+        owners = [own for batch, own in parts if not batch.form.constraint]
+        of_factors = np.concatenate([np.empty(0, np.int32), *owners]) % (pieces.count + 1)
+        return np.bincount(of_factors, evaluator.costs, pieces.count + 1).astype(np.float64)
+
+    def _solve_again(self, chosen: Mask, start: Floats) -> bool:
+        """Each piece keeps the better of its two results. Returns whether any gained."""
+        pieces = self._pieces
+        chosen = chosen & np.append(~unable_to_start(pieces, start), False)
+        values = self._values
+        costs = self._costs()
+        was_solved = self._is_solved
+        earlier = [
+            {batch: rows.copy() for batch, rows in table.items()}
+            for table in (self._multipliers, self._weights)
+        ]
+        self._values = pieces.where(chosen[:-1], start, values)
+        self._is_solved = was_solved & ~chosen
+        self._is_warm = False
+        try:
+            self._solve_all(chosen)
+        finally:  # also after Ctrl-C
+            is_lower = self._costs() < (1 - _BETTER) * costs
+            is_better = chosen & self._is_solved & (is_lower | ~was_solved)
+            self._values = pieces.where(is_better[:-1], self._values, values)
+            self._is_solved = was_solved | is_better
+            self._cost = None
+            of_batches = dict(zip(pieces.problem.batches, pieces.of_batches, strict=True))
+            for table, before in zip((self._multipliers, self._weights), earlier, strict=True):
+                for batch, rows in before.items():
+                    np.copyto(table[batch], rows, where=~is_better[of_batches[batch], np.newaxis])
+        return bool(is_better.any())
+
+    def _break_symmetry(self) -> None:
+        """No step leaves a plane of symmetry, such as a line through an obstacle's centre. So a
+        start in it can end at a saddle, or find no feasible values."""
+        pieces = self._pieces
+        is_in_doubt = np.where(self._is_solved, self._may_be_saddle, self._is_infeasible)
+        is_in_doubt[NONE] = False
+        if not is_in_doubt.any():
+            return
+        problem, parts = self._part(is_in_doubt)
+        squares = 2 * self._costs()[:-1] / pieces.unknown_counts
+        deviations = _PERTURBATION * np.sqrt(np.where(squares, squares, 1.0))[pieces.of_variables]
+        multipliers = self._multipliers_by_row(parts)
+        options = self._options._replace(earlier=self._analysis)
+        if found := perturb(problem, self._values, multipliers, deviations, options, self._clock):
+            is_saddle = np.append(pieces.sum_variables(found.is_concave) > 0, False)
+            if (chosen := is_in_doubt & (is_saddle | ~self._is_solved)).any():
+                self._solve_again(chosen, found.values)
+
+    def _may_go_on(self) -> bool:
+        limit = self._options.max_iterations
+        return not self._descent.was_stopped if limit is None else may_go_on(self._descent, limit)
+
+    def _leave_out_unstarted(self) -> None:
+        """If no piece can start, the first descent raises the error."""
+        pieces = self._pieces
+        if pieces.count > 1 and not (failed := unable_to_start(pieces, self._guess)).all():
+            self._has_started[:-1] = ~failed
+            if failed.any():
+                reason = start_failure(pieces, failed, self._guess)
+                self._failures.append(_Failure(~self._has_started, reason))
+
+    def run(self, relaxation: Floats | None) -> Solution:
+        """The guess may have been chosen to pass an obstacle on one side, so `relaxation` is only
+        a second start."""
+        self._leave_out_unstarted()
         try:
             with np.errstate(all="ignore"):  # a step that overflows simply fails
-                while waiting and not self._descent.was_stopped:
-                    waiting += self._solve(waiting.pop())
+                self._solve_all(self._has_started & ~self._is_solved)
+                is_unlimited = self._options.max_iterations is None and self._may_go_on()
+                if relaxation is not None and is_unlimited:
+                    has_gained = self._solve_again(self._has_started, relaxation)
+                    self._start = "relaxation" if has_gained else "guess"
+                if self._may_go_on():
+                    self._break_symmetry()
         except KeyboardInterrupt:
-            raise Interrupted(self._solution("it was interrupted")) from None
+            raise Interrupted(self._solution(INTERRUPTED.reason)) from None
+        return self._solution(self._reason())
+
+    def _reason(self) -> str:
+        """The first failure of a piece that could not start, and of one that could."""
         if self._is_solved.all():
-            return self._solution(OPTIMAL.reason)
-        reason = (self._failures or [STOPPED])[0].reason
-        if (count := self._pieces.count) > 1 and (left := count - self._is_solved[:-1].sum()):
-            reason += f"; {left:,} of {count:,} independent pieces did not converge"
-        return self._solution(reason)
+            return OPTIMAL.reason
+        is_left = ~self._is_solved
+        reasons = [
+            next((each.reason for each in self._failures if own[each.pieces].any()), STOPPED.reason)
+            for own in (~self._has_started, is_left & self._has_started)
+            if own.any()
+        ]
+        if (count := self._pieces.count) > 1 and (left := np.count_nonzero(is_left[:-1])):
+            reasons.append(f"{left:,} of {count:,} independent pieces did not converge")
+        return "; ".join(reasons)
 
     def _solution(self, reason: str) -> Solution:
         problem = self._pieces.problem
         of_variables = self._pieces.of_variables
         flags = problem.flags | (of_variables != NONE) * np.uint8(HAS_VALUE)
-        measured = _measurements(replace(problem, values=self._guess, flags=flags))
+        measured = without_constraints(replace(problem, values=self._guess, flags=flags))
         is_converged = self._is_solved[of_variables] | (of_variables == NONE)
+        cost = float(self._costs()[self._has_started].sum()) if self._cost is None else self._cost
         self._clock.start("")
         return Solution(
-            cost=Evaluator(measured, self._values, 1).cost() if self._cost is None else self._cost,
+            cost=cost,
             converged=bool(self._is_solved.all()),
             reason=reason,
             history=self._descent.history,
             times=dict(self._clock.seconds),
-            start="guess",
+            start=self._start,
             problem=measured,
             threads=self._options.threads,
             analysis=self._analysis,
@@ -317,81 +372,23 @@ class _ConstrainedSearch:
         )
 
 
-def _relaxed_start(problem: Problem, guess: Floats, options: Options) -> Floats | None:
-    """For a pose graph whose guess is poor: the optimum of the measurements that have no bounds."""
-    batches = [
-        batch
-        for batch in _measurements(problem).batches
-        if all(family.bounds is None for family, _ in batch.variables)
-    ]
-    relaxed = replace(with_values(problem, guess), batches=batches)
-    chains = chains_of(relaxed, between_factors_of(relaxed))
-    if not pose_chains(chains) or guess_is_close(chains, guess):
-        return None
-    return solve_batch(relaxed, Options(threads=options.threads)).values
-
-
-def _unable_to_start(pieces: Pieces, guess: Floats) -> Mask:
-    return ~np.isfinite(pieces.sum_factors(Evaluator(pieces.problem, guess, 1).linearized_costs()))
-
-
-def _without(
-    failed: Mask, pieces: Pieces, guess: Floats, solve: Callable[[Pieces], Solution]
-) -> Solution:
-    """Pieces that cannot start keep their values, and the solution leaves their factors out."""
-    problem = pieces.problem
-    is_kept = np.append(~failed, True)
-    parts = zip(problem.batches, pieces.of_batches, strict=True)
-    kept = [batch.take(np.flatnonzero(is_kept[own])) for batch, own in parts]
-    rest = replace(with_values(problem, guess), batches=[batch for batch in kept if batch.count])
-    solution = solve(Pieces(rest))
-    assert solution.constraints is not None
-    has_started = is_kept[pieces.of_variables]
-    cause = str(Evaluator(pieces.subproblem(failed), guess, 1).blame()).rstrip(".")
-    reason = f"the start is not finite, for {problem.name_variables(~has_started)}: {cause}"
-    is_converged = solution.constraints.is_converged & has_started
-    return replace(
-        solution,
-        converged=False,
-        reason=reason if solution.converged else f"{reason}; of the rest, {solution.reason}",
-        constraints=replace(solution.constraints, is_converged=is_converged),
-    )
-
-
 def solve_constrained(graph: Graph, options: Options, earlier: Solution | None) -> Solution:
     """The graph already has the values of `earlier`."""
     problem = Problem.of(graph, takes_constraints=True)
     _require_supported(graph, problem, options)
     clock = Stopwatch("initialize")
-    problem = replace(problem, values=_within_bounds(problem, problem.values))
-    chains = chains_of(problem, between_factors_of(problem)) if options.initialize else None
+    given = problem.values
+    problem = replace(problem, values=within_bounds(problem, given))
+    is_complete = bool((problem.flags & HAS_VALUE).all())
+    needs_chains = options.initialize and (earlier is None or not is_complete)
+    chains = chains_of(problem, between_factors_of(problem)) if needs_chains else None
     guess = complete(problem, chains)
-    guess = guess if guess is problem.values else _within_bounds(problem, guess)
+    guess = guess if guess is problem.values else within_bounds(problem, guess)
     pieces = Pieces(problem)
-    start = _relaxed_start(problem, guess, options) if chains and earlier is None else None
+    if earlier is None or not np.array_equal(guess, given):  # a solution's values are finite
+        guess = off_singular_bounds(pieces, guess)
+    relaxation = relaxed_start(problem, guess, options) if chains and earlier is None else None
     has_only_bounds = not any(batch.form.constraint for batch in problem.batches)
-    if has_only_bounds and start is None and are_all_small(pieces, options):
+    if has_only_bounds and relaxation is None and are_all_small(pieces, options):
         return solve_within_bounds(pieces, guess, options, clock)
-    if pieces.count > 1 and (failed := _unable_to_start(pieces, guess)).any() and not failed.all():
-        return _without(
-            failed, pieces, guess, lambda rest: _search(rest, guess, start, options, clock, earlier)
-        )
-    return _search(pieces, guess, start, options, clock, earlier)
-
-
-def _search(
-    pieces: Pieces,
-    guess: Floats,
-    start: Floats | None,
-    options: Options,
-    clock: Stopwatch,
-    earlier: Solution | None,
-) -> Solution:
-    solution = _ConstrainedSearch(pieces, guess, options, clock, earlier).run()
-    if start is None or options.max_iterations is not None or solution.reason == STOPPED.reason:
-        return solution
-    # The guess may have been chosen to pass an obstacle on one side, so both starts are tried.
-    second = _ConstrainedSearch(pieces, start, options, clock).run()
-    if second.converged and (second.cost < solution.cost or not solution.converged):
-        return replace(second, start="relaxation", guess=guess)
-    return solution
+    return _ConstrainedSearch(pieces, guess, options, clock, earlier).run(relaxation)

@@ -24,8 +24,8 @@ class Constraints:
         for batch in self.multipliers:
             residuals = batch.evaluate(values, "residual")
             excess = {"==": abs(residuals), "<=": residuals, ">=": -residuals}
-            worst.append(excess[batch.form.constraint or "=="].max())
-        return float(np.max(worst))
+            worst.append(np.fmax.reduce(excess[batch.form.constraint or "=="], axis=None))
+        return abs(float(np.nanmax(worst)))  # only a piece that could not start has NaN
 
     def on_active_set(self, measured: Problem, values: Floats) -> Problem:
         """Numbers that are at a bound are held, and active constraints are added as measurements
@@ -44,17 +44,21 @@ class Constraints:
             families[family] = replace(family, held=held)
         return replace(measured, batches=measured.batches + stiff).with_families(families)
 
-    def chi_square(self, measured: Problem, values: Floats, threads: int) -> ChiSquare:
-        """Each independent active constraint gives one degree of freedom back."""
-        from factree.marginals.rank import RankAnalysis
 
-        whole = self.on_active_set(measured, values)
+def without_constraints(problem: Problem) -> Problem:
+    return replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
 
-        def rank(batches: list[Batch]) -> int:
-            if not (part := replace(whole, batches=batches)).structure.sizes.size:
-                return 0
-            free = RankAnalysis(part, values, analyze_problem(part, threads)).free_unknowns()
-            return unknown_count(part) - len(free)
 
-        fitted = rank(whole.batches) - rank([b for b in whole.batches if b.form.constraint])
-        return chi_square(measured, values, unknown_count(measured) - fitted)
+def chi_square_on_active_set(whole: Problem, values: Floats, threads: int) -> ChiSquare:
+    """Each independent active constraint gives one degree of freedom back."""
+    from factree.marginals.rank import RankAnalysis
+
+    def rank(batches: list[Batch]) -> int:
+        if not (part := replace(whole, batches=batches)).structure.sizes.size:
+            return 0
+        free = RankAnalysis(part, values, analyze_problem(part, threads)).free_unknowns()
+        return unknown_count(part) - len(free)
+
+    measured = without_constraints(whole)
+    fitted = rank(whole.batches) - rank([b for b in whole.batches if b.form.constraint])
+    return chi_square(measured, values, unknown_count(measured) - fitted)

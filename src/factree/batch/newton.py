@@ -1,5 +1,5 @@
 """The quick way to a constrained optimum, which may fail: Newton's method, from a warm start or
-after an interior point method."""
+after an interior point method. Its system also shows whether an optimum is a saddle."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -26,6 +26,7 @@ class Attempt(NamedTuple):
     """The arrays have an entry for each row of each factor."""
 
     converged: bool
+    is_convex: bool  # then what it converged to is no saddle
     cost: float
     analysis: Analysis
     multipliers: Floats
@@ -57,11 +58,10 @@ def _set_up(
     return NewtonSystem(problem, analysis, problem.values, clock)
 
 
-def _resume(system: NewtonSystem, multipliers: Floats, descent: Descent, limit: int) -> bool:
+def _activate(system: NewtonSystem, multipliers: Floats) -> None:
     bounds = system.rows.residuals[system.of_bounds]
     is_active = np.concatenate([multipliers != 0, bounds == 0])
     system.activate(np.concatenate([multipliers, np.zeros(len(bounds))]), is_active)
-    return solve_on_active_set(system, descent, limit)
 
 
 def try_newton(
@@ -82,7 +82,8 @@ def try_newton(
     is_kept = True
     try:
         if system.restart(values) and multipliers is not None:
-            converged = _resume(system, multipliers, descent, limit)
+            _activate(system, multipliers)
+            converged = solve_on_active_set(system, descent, limit)
             if not converged and may_go_on(descent, limit):
                 system.restart(values)
         if not converged and may_go_on(descent, limit) and np.isfinite(system.cost):
@@ -95,6 +96,7 @@ def try_newton(
     own = system.of_factors
     attempt = Attempt(
         converged,
+        system.damping == 0,
         system.whole_cost(),
         system.analysis,
         rows.multipliers[own].copy(),
@@ -104,3 +106,36 @@ def try_newton(
     if pattern:
         _cache.put(pattern, system)
     return attempt
+
+
+class Perturbation(NamedTuple):
+    values: Floats
+    is_concave: Mask  # for a variable of each piece that may be at a saddle
+
+
+def perturb(
+    problem: Problem,
+    values: Floats,
+    multipliers: Floats,
+    deviations: Floats,
+    options: Options,
+    clock: Stopwatch,
+) -> Perturbation | None:
+    """Move each variable at random, by so many standard deviations. None if the constraints are
+    linear, since they then cause no saddle, and conflict everywhere if they do here."""
+    clock.start("analyze")
+    pattern = _pattern_of(problem, options)
+    system = _set_up(problem, pattern, options, clock)
+    found = None
+    if system.is_curved and system.restart(values):
+        state = system.state
+        owners = state.owners()
+        _activate(system, multipliers)
+        is_concave = np.zeros(len(problem.flags), np.bool_)
+        is_concave[owners[system.concave_unknowns()]] = True
+        draws = np.random.default_rng(0).normal(size=state.unknown_count)
+        state.retract(state.moves * draws * deviations[owners] / np.sqrt(system.scales))
+        found = Perturbation(state.trial.copy(), is_concave)
+    if pattern:
+        _cache.put(pattern, system)
+    return found

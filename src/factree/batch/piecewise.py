@@ -16,11 +16,11 @@ from factree.batch.piece_history import STEP, MergedHistory
 from factree.batch.search import Setup
 from factree.batch.solution import Solution
 from factree.batch.solver_choice import WITH_PIVOTS
+from factree.batch.unstarted import NOT_FINITE, start_error, start_failure
 from factree.batch.verdict import NOT_UNIQUE
 from factree.core.problem import Problem
 from factree.core.table import FIXED, HAS_VALUE
 from factree.errors import Interrupted, NumericalError, UnderconstrainedError
-from factree.factors.advice import failure_advice
 from factree.initialize.starts import may_need_start
 from factree.nonlinear.components import Counts, Pieces
 from factree.nonlinear.convergence import Criterion
@@ -49,7 +49,6 @@ _ITERATIONS_PER_CALL = 128  # between looks at Ctrl-C
 _MOST_REASONS = 3
 _EVIDENCE = [CONVERGED, ROUNDED, CONVERGED_BY_TRIAL]  # from strong to weak
 _NOT_BEGUN = Outcome(False, "it was not begun")
-_NOT_FINITE = Outcome(False, "the start is not finite")
 
 
 def _blocks_can_serve(options: Options) -> bool:
@@ -75,11 +74,6 @@ def are_all_small(pieces: Pieces, options: Options) -> bool:
         and isinstance(options.ordering, str)
         and pieces.unknown_counts.max() <= _MOST_UNKNOWNS
     )
-
-
-def _start_error(problem: Problem, values: Floats) -> NumericalError:
-    error = Evaluator(problem, values, 1).blame()
-    return NumericalError(f"{error}{failure_advice(problem, values)}")
 
 
 class PiecewiseSolve:
@@ -122,7 +116,7 @@ class PiecewiseSolve:
         ]
         constant = replace(problem, batches=batches)
         if not np.isfinite(cost := Evaluator(constant, self._guess, 1).cost()):
-            raise _start_error(constant, self._guess)
+            raise start_error(constant, self._guess)
         return cost
 
     def _end(self, chosen: Any, outcome: Outcome) -> None:
@@ -146,7 +140,7 @@ class PiecewiseSolve:
         outcomes = OUTCOMES | {
             piecewise.RUNNING: _NOT_BEGUN,
             piecewise.OUT_OF_ITERATIONS: out_of_iterations(limit),
-            piecewise.NOT_FINITE: _NOT_FINITE,
+            piecewise.NOT_FINITE: NOT_FINITE,
         }
         endings = np.full(self._pieces.count, piecewise.RUNNING, np.uint8)
         is_live = is_last and self._options.callback is not None
@@ -223,30 +217,24 @@ class PiecewiseSolve:
                 raise
             self._errors.append(error)
             is_singular = isinstance(error, UnderconstrainedError)
-            self._end(piece, Outcome(False, str(error).rstrip(".")) if is_singular else _NOT_FINITE)
+            self._end(piece, Outcome(False, str(error).rstrip(".")) if is_singular else NOT_FINITE)
 
-    def _names(self, is_chosen: Mask) -> str:
-        chosen = np.append(is_chosen, False)[self._pieces.of_variables]
-        return self._pieces.problem.name_variables(chosen)
-
-    def _start_error(self) -> NumericalError:
-        failed = self._partition.problem_of(np.flatnonzero(self._ended_with(_NOT_FINITE)))
-        return _start_error(failed, self._guess)
+    def _failure(self, outcome: Outcome) -> str:
+        failed = self._ended_with(outcome)
+        if outcome == NOT_FINITE:
+            return start_failure(self._pieces, failed, self._guess)
+        return f"{outcome.reason}, for {self._pieces.name_variables(failed)}"
 
     def _reason(self, is_converged: Mask) -> str:
         if is_converged.all():
             reason = max(filter(_EVIDENCE.__contains__, self._outcomes), key=_EVIDENCE.index).reason
         else:
             failures = [outcome for outcome in self._outcomes if not outcome.converged]
-            reasons = [
-                f"{outcome.reason}, for {self._names(self._ended_with(outcome))}"
-                + (f": {self._start_error()}".rstrip(".") if outcome == _NOT_FINITE else "")
-                for outcome in failures[1 : 1 + _MOST_REASONS]
-            ]
+            reasons = map(self._failure, failures[1 : 1 + _MOST_REASONS])
             left = f"{np.count_nonzero(~is_converged):,} of {len(is_converged):,}"
             reason = "; ".join([*reasons, f"{left} independent pieces did not converge"])
         if (is_singular := self._is_singular & is_converged).any():
-            return f"{reason}; {NOT_UNIQUE}, for {self._names(is_singular)}"
+            return f"{reason}; {NOT_UNIQUE}, for {self._pieces.name_variables(is_singular)}"
         return f"{reason}; {NOT_UNIQUE}" if self._pieces.has_unused_variable() else reason
 
     def _solution(self, outcome: Outcome | None, cost: float) -> Solution:
@@ -289,10 +277,12 @@ class PiecewiseSolve:
             evaluator = Evaluator(self._pieces.problem, self._values, 1)
             evaluator.cost()
             raise Interrupted(self._solution(INTERRUPTED, np.nansum(evaluator.costs))) from None
-        is_unsolved = self._ended_with(_NOT_FINITE)
+        is_unsolved = self._ended_with(NOT_FINITE)
         failed_count = np.count_nonzero(is_unsolved & self._is_small) + len(self._errors)
         if failed_count == len(sizes) or (failed_count and not self._options.isolates_failures):
-            raise self._start_error() if is_unsolved.any() else self._errors[0]
+            if not is_unsolved.any():
+                raise self._errors[0]
+            raise start_error(self._pieces.subproblem(is_unsolved), self._guess)
         return self._solution(STOPPED if self._history.was_stopped else None, self._history.cost)
 
 

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from factree.batch.constraints import Constraints
+from factree.batch.constraints import Constraints, chi_square_on_active_set
 from factree.batch.measurements import measurements
 from factree.batch.solver_choice import WITH_PIVOTS
-from factree.batch.verdict import NOT_UNIQUE, converged_variables, without_unstarted_pieces
+from factree.batch.unstarted import without_unstarted_pieces
+from factree.batch.verdict import NOT_UNIQUE, converged_variables
 from factree.core.graph import Graph, read_values, require_graph
 from factree.core.group import Handle, require_handle
 from factree.core.hypotheses import decided, has_hypotheses
@@ -90,9 +91,13 @@ class Solution:
 
     @cached_property
     def _started(self) -> Problem:
+        """The pieces that could start, with any active constraints and bounds."""
+        problem = self.problem
+        if self.constraints:
+            problem = self.constraints.on_active_set(problem, self.values)
         if self.converged or self.rank_count > 1:
-            return self.problem
-        return without_unstarted_pieces(self.problem, self.values)
+            return problem
+        return without_unstarted_pieces(problem, self.values)
 
     @cached_property
     def violation(self) -> float:
@@ -112,7 +117,7 @@ class Solution:
         return found.reshape(*handle.rows.shape, form.residual.size)
 
     @cached_property
-    def _is_converged(self) -> Mask:
+    def is_converged_by_variable(self) -> Mask:
         if self.converged_variables is not None:
             return self.converged_variables
         if self.constraints:
@@ -125,7 +130,7 @@ class Solution:
     def is_converged(self, keys: Keys) -> Any:
         """For each variable, whether its connected piece of the graph has converged."""
         family, rows = self.problem.locate(keys, "solution")
-        return self._is_converged[family.variables][rows].reshape(keys.ids.shape)[()]
+        return self.is_converged_by_variable[family.variables][rows].reshape(keys.ids.shape)[()]
 
     @property
     def iterations(self) -> int:
@@ -273,8 +278,6 @@ class Solution:
 
         self._require_whole("A covariance")
         problem = decided(self._started, self.values)
-        if self.constraints:
-            problem = self.constraints.on_active_set(problem, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         use_qr = self.linear_solver == "qr" or bool(self._constraint_batches)
         return Marginals(problem, analysis, self.values, use_qr)
@@ -309,7 +312,7 @@ class Solution:
 
         self._require_whole("The chi-square check")
         if self.constraints:
-            return self.constraints.chi_square(self._started, self.values, self.threads)
+            return chi_square_on_active_set(self._started, self.values, self.threads)
         problem, _ = measurements(self._started, self.values)
         analysis = analyze_problem(problem, self.threads, self.analysis)
         free = RankAnalysis(problem, self.values, analysis).free_unknowns()

@@ -112,13 +112,6 @@ def converged_variables(problem: Problem, values: Floats, threads: int) -> NDArr
     return np.append(is_converged, True)[pieces.of_variables]
 
 
-def without_unstarted_pieces(problem: Problem, values: Floats) -> Problem:
-    """Less the pieces whose cost or derivatives are not finite, if others are left."""
-    pieces = Pieces(problem)
-    is_finite = np.isfinite(pieces.sum_factors(Evaluator(problem, values, 1).linearized_costs()))
-    return pieces.subproblem(is_finite) if is_finite.any() and not is_finite.all() else problem
-
-
 def _converge_pieces(
     search: Search, descent: Descent, outcome: Outcome, options: Options
 ) -> Outcome:

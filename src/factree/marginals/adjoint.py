@@ -97,7 +97,7 @@ class _NewtonSystem:
 
     @cached_property
     def _piece_of_unknowns(self) -> Indices:
-        return self._pieces.of_variables[self.system.owners()]
+        return self._pieces.of_variables[self.system.state.owners()]
 
     def _by_piece(self, vector: Floats) -> Floats:
         """Each piece is judged alone, or a costly one would hide the others' errors."""
@@ -121,7 +121,7 @@ class _NewtonSystem:
 
     def _name(self, is_chosen: Mask) -> str:
         problem = self.system.problem
-        owners = self.system.owners()[is_chosen]
+        owners = self.system.state.owners()[is_chosen]
         return problem.name_variables(np.bincount(owners, minlength=len(problem.flags)) > 0)
 
     def _take_chord_steps(self, last: float, negligible: float) -> None:

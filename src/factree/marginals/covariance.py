@@ -111,7 +111,7 @@ class Marginals:
         self._is_undetermined = (self._first_unknown == NONE) & (self._problem.flags & FIXED == 0)
         if len(self._free.vectors):
             is_moved = self._free.move(self._free.vectors, variances)
-            self._is_undetermined[system.owners()[is_moved]] = True
+            self._is_undetermined[system.state.owners()[is_moved]] = True
         return bool(EPSILON * (abs(variances) * diagonal).sum() < _MOST_CHOLESKY_ERROR)
 
     @cached_property

@@ -63,7 +63,7 @@ class _Diagnosis:
         self._problem = problem
         self._values = values
         self._rank = RankAnalysis(problem, values, analyze_problem(problem, threads))
-        self._owners = self._rank.system.owners()  # the variable of each unknown
+        self._owners = self._rank.system.state.owners()  # the variable of each unknown
         self._pieces = Pieces(problem).of_variables
         self._single_counts = np.zeros(len(problem.flags), np.intp)  # directions free on their own
 

@@ -9,11 +9,10 @@ import math
 import numpy as np
 
 from factree.nonlinear import primal_dual, scaling
-from factree.nonlinear.minimizer import Descent
+from factree.nonlinear.minimizer import ZERO_COST, Descent
 from factree.nonlinear.newton_system import NewtonSystem
 from factree.runtime.arrays import Floats
 
-_ZERO_COST = 1e-26  # of the first cost, or of 1
 _PATIENCE = 8  # steps that may fail to halve the decrement, or change the active set
 _MOST_GROWTH = 100.0  # of the decrement; a wrong guess asks for a far longer step
 
@@ -68,7 +67,7 @@ def solve_on_active_set(
         if changes:
             least = math.inf
             continue
-        negligible = descent.criterion.most(cost) + _ZERO_COST * min(system.expected_cost, 1.0)
+        negligible = descent.criterion.most(cost) + ZERO_COST * min(system.expected_cost, 1.0)
         if step.decrement <= negligible or not is_progress or cost < step.decrement:
             tolerances = _tolerances(system)
             if step.decrement <= negligible and _is_met(system, tolerances):

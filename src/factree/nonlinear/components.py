@@ -156,9 +156,19 @@ class Pieces:
         """Whether a variable that is not fixed is in no factor."""
         return bool(((self.of_variables == NONE) & (self.problem.flags & FIXED == 0)).any())
 
-    def subproblem(self, chosen: NDArray[np.bool_]) -> Problem:
-        """The factors of some pieces."""
-        is_chosen = np.append(chosen, False)
+    def name_variables(self, chosen: NDArray[np.bool_]) -> str:
+        """Those of some pieces."""
+        return self.problem.name_variables(np.append(chosen, False)[self.of_variables])
+
+    def where(self, chosen: NDArray[np.bool_], values: Floats, others: Floats) -> Floats:
+        """`values` for the variables of some pieces, and `others` for the rest."""
+        families = self.problem.families.values()
+        sizes = np.repeat([f.space.size for f in families], [f.count for f in families])
+        return np.where(np.append(chosen, False)[self.of_variables].repeat(sizes), values, others)
+
+    def subproblem(self, chosen: NDArray[np.bool_], *, with_constants: bool = False) -> Problem:
+        """The factors of some pieces, and perhaps those whose variables are all fixed."""
+        is_chosen = np.append(chosen, with_constants)
         parts = (
             batch.take(np.flatnonzero(is_chosen[pieces]))
             for batch, pieces in zip(self.problem.batches, self.of_batches, strict=True)

@@ -156,7 +156,7 @@ class NewtonSystem:
         self.state.clock.start("factorize")
         damping = self.damping if keeps_damping else self.damping / _DAMPING_FALL
         damping = damping if damping >= _LEAST_DAMPING else 0.0
-        is_curved = is_curved and not self._curvature.is_zero
+        is_curved = is_curved and self.is_curved
         stiffness = self._stiffness
         while not self._factorize(share := is_curved * (1 - damping), is_interior):
             if share:
@@ -168,6 +168,22 @@ class NewtonSystem:
                 return False
         self.damping = damping
         return True
+
+    @property
+    def is_curved(self) -> bool:
+        return not self._curvature.is_zero
+
+    def _has_pivots(self, curvature_share: float) -> Mask:
+        self._factorize(curvature_share, is_interior=False)
+        return np.asarray(self._cholesky.pivots().reciprocals != 0)
+
+    def concave_unknowns(self) -> Mask:
+        """One for each direction along the active constraints in which their curvature outweighs
+        the measurements'. A free direction has no pivot with either sign of the curvature."""
+        self.state.clock.start("factorize")
+        if (is_lost := ~self._has_pivots(1.0) & self.state.moves).any():
+            is_lost &= self._has_pivots(0.0) | self._has_pivots(-1.0)
+        return is_lost
 
     def solve_forces(self) -> tuple[Floats, float]:
         """The step for the rows' forces, and its square in the matrix."""

@@ -37,7 +37,7 @@ def hidden_free_unknowns(system: "SparseSolver") -> NDArray[np.intp]:
     pull = np.sqrt(diagonal) * np.random.default_rng(0).normal(size=len(diagonal))
     factor.replace_gradient(-pull)
     vector = factor.solve()
-    pieces = Pieces(system.problem).of_variables[system.owners()]
+    pieces = Pieces(system.problem).of_variables[system.state.owners()]
     sizes = diagonal * vector * vector
     is_free = np.bincount(pieces, pull * vector) < _ROUNDED_EIGENVALUE * np.bincount(pieces, sizes)
     order = np.lexsort((-sizes, pieces))
@@ -45,13 +45,28 @@ def hidden_free_unknowns(system: "SparseSolver") -> NDArray[np.intp]:
     return largest[is_free]
 
 
+def _measured_diagonal(system: "SparseSolver", diagonal: Floats) -> Floats:
+    """Without any constraints, whose great weights would make a small unit look like rounding."""
+    if not any(batch.form.constraint for batch in system.problem.batches):
+        return diagonal
+    from factree.nonlinear.jacobian import Jacobian
+
+    count = system.unknown_count
+    jacobian = Jacobian(system.problem, system.state.trial, system.first_unknown, count, 1)
+    jacobian.evaluate()
+    return jacobian.measured_diagonal()
+
+
 def factorize_carefully(system: "SparseSolver") -> None:
     """Factorise the records as they are, so that one unknown is held for each free direction."""
     diagonal = system.cholesky.diagonal()
     floors = diagonal * system.cholesky.LEAST_PIVOT
+    measured = _measured_diagonal(system, diagonal)
     for family in system.problem.families.values():
         unknowns, _ = system.state.unknowns_of(family)
-        least = ROUNDED_COLUMN * diagonal[unknowns].max(axis=1, keepdims=True)
+        least = ROUNDED_COLUMN * measured[unknowns].max(axis=1, keepdims=True)
+        least_of_all = ROUNDED_COLUMN * diagonal[unknowns].max(axis=1, keepdims=True)
+        least = np.where(measured[unknowns] > least, least, least_of_all)
         floors[unknowns] = np.maximum(floors[unknowns], least)
     system.factorize_with(floors)
     for _ in range(_MOST_SEARCHES if system.uses_qr else 0):

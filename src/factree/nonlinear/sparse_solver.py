@@ -169,14 +169,6 @@ class SparseSolver(LinearSolver):
         self.cholesky.factorize()
         self.pivots = self.cholesky.pivots()
 
-    def owners(self) -> NDArray[np.intp]:
-        """The variable of each unknown."""
-        owners = np.empty(self.unknown_count, np.intp)
-        for family in self.problem.families.values():
-            unknowns, rows = self.state.unknowns_of(family)
-            owners[unknowns] = rows[:, np.newaxis] + family.variables.start
-        return owners
-
     def free_unknowns(self) -> NDArray[np.intp]:
         """Those that the last factorisation had to hold: one for each free direction."""
         return np.flatnonzero((self.pivots.reciprocals == 0) & ~self.state.held)

@@ -150,6 +150,14 @@ class State(ABC):
         unknowns = self.xp.asarray(firsts[rows, np.newaxis]) + self.xp.arange(family.space.dim)
         return unknowns, self.xp.asarray(rows)
 
+    def owners(self) -> NDArray[np.intp]:
+        """The variable of each unknown."""
+        owners: NDArray[np.intp] = self.xp.empty(self.unknown_count, np.intp)
+        for family in self.problem.families.values():
+            unknowns, rows = self.unknowns_of(family)
+            owners[unknowns] = rows[:, np.newaxis] + family.variables.start
+        return owners
+
     def sum_by_variable(self, vector: Floats) -> Floats:
         """For each variable of the problem, the sum of its entries of a vector of unknowns."""
         sums = self.xp.zeros(len(self.problem.flags))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+from factree.batch.isolation import solve_isolating_failures
 from factree.batch.options import Options
 from factree.batch.solution import Solution
 from factree.batch.solver import solve_batch
@@ -26,4 +27,6 @@ def solve_robustly(
 ) -> Solution:
     """`asked` names a policy, or is None for the default."""
     fit = functools.partial(solve_without_rejection, solve=solve_batch)
-    return solve_by_rejection(Problem.of(graph), options, asked, _handles(graph, trusted), fit)
+    handles = _handles(graph, trusted)
+    solve = functools.partial(solve_by_rejection, asked=asked, trusted=handles, solve=fit)
+    return solve_isolating_failures(Problem.of(graph), options, solve)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from factree.batch.constraints import Constraints
+from factree.batch.constraints import Constraints, without_constraints
 from factree.batch.solution import Solution
 from factree.core.graph import Graph, constraint_names
 from factree.core.problem import Batch, Problem
@@ -82,7 +82,7 @@ def _solution_from(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Sol
     problem = Problem.of(graph, takes_constraints=True)
     if "is_converged" in arrays or constraint_names(graph):
         numbers["constraints"] = _constraints_from(problem, arrays)
-        problem = replace(problem, batches=[b for b in problem.batches if not b.form.constraint])
+        problem = without_constraints(problem)
     values, guess = (
         arrays[name].astype(np.float64).reshape(problem.values.shape)
         for name in ("values", "guess")
