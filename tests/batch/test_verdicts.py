@@ -20,11 +20,27 @@ def test_every_linear_solver_reaches_the_optimum_of_the_oracle(kind, seed):
         assert verdict.grade == "right", (solver, verdict, scenario.traits)
 
 
-def test_a_parameter_that_has_no_slope_at_the_start_is_fitted_too():
-    @ft.factor
-    def falling(curve: ft.Vec3, time: ft.Scalar, seen: ft.Scalar):
-        return curve[0] * np.exp(-curve[1] * time) + curve[2] - seen
+@ft.factor
+def falling(curve: ft.Vec3, time: ft.Scalar, seen: ft.Scalar):
+    return curve[0] * np.exp(-curve[1] * time) + curve[2] - seen
 
+
+@pytest.mark.parametrize(("count", "is_bounded"), [(1, False), (1, True), (16, False)])
+def test_the_slopes_of_a_wild_start_do_not_stall_a_fit(count, is_bounded):
+    curves = ft.Variables("curve", ft.Vec3)
+    ids = np.arange(count)
+    times = np.linspace(0, 4, 15)[np.newaxis]
+    graph = ft.Graph()
+    graph.set(curves[ids], [1, -20, 0.5])
+    if is_bounded:
+        graph.bound(curves[ids], lower=-100)
+    graph.add(falling(curves[ids[:, np.newaxis]], times, 5 - np.exp(0.3 * times), noise=sigma(0.1)))
+    solution = ft.solve(graph)
+    assert solution.converged
+    assert solution[curves[ids]] == pytest.approx(np.tile([-1, -0.3, 5], (count, 1)))
+
+
+def test_a_parameter_that_has_no_slope_at_the_start_is_fitted_too():
     curve = ft.Variables("curve", ft.Vec3)[0]
     times = np.linspace(0, 4, 15)
     graph = ft.Graph()

@@ -22,7 +22,6 @@ from factree.core.untraced import refuse_finite_differences
 from factree.errors import Interrupted
 from factree.initialize.guesses import chains_of, complete
 from factree.nonlinear import scaling
-from factree.nonlinear.active_set_newton import may_go_on
 from factree.nonlinear.augmented_lagrangian import INFEASIBLE, OPTIMAL, AugmentedLagrangian
 from factree.nonlinear.bounded_solver import BoundedSolver
 from factree.nonlinear.components import Pieces
@@ -161,7 +160,7 @@ class _ConstrainedSearch:
             problem, self._values, warm, descent, limit, self._options, self._clock
         )
         self._analysis = attempt.analysis if is_first else self._analysis
-        if not attempt.converged and (may_go_on(descent, limit) or not np.isfinite(attempt.cost)):
+        if not attempt.converged and (descent.may_go_on(limit) or not np.isfinite(attempt.cost)):
             return False
         self._keep(parts, attempt.multipliers, attempt.is_active, attempt.deviations)
         self._is_solved |= chosen & attempt.converged
@@ -305,7 +304,7 @@ class _ConstrainedSearch:
 
     def _may_go_on(self) -> bool:
         limit = self._options.max_iterations
-        return not self._descent.was_stopped if limit is None else may_go_on(self._descent, limit)
+        return not self._descent.was_stopped if limit is None else self._descent.may_go_on(limit)
 
     def _leave_out_unstarted(self) -> None:
         """If no piece can start, the first descent raises the error."""

@@ -9,7 +9,7 @@ import numpy as np
 from factree.batch import setup_cache
 from factree.batch.options import Options
 from factree.core.problem import Problem
-from factree.nonlinear.active_set_newton import may_go_on, solve_on_active_set
+from factree.nonlinear.active_set_newton import solve_on_active_set
 from factree.nonlinear.interior_point import InteriorPoint
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.newton_system import NewtonSystem
@@ -84,11 +84,11 @@ def try_newton(
         if system.restart(values) and multipliers is not None:
             _activate(system, multipliers)
             converged = solve_on_active_set(system, descent, limit)
-            if not converged and may_go_on(descent, limit):
+            if not converged and descent.may_go_on(limit):
                 system.restart(values)
-        if not converged and may_go_on(descent, limit) and np.isfinite(system.cost):
+        if not converged and descent.may_go_on(limit) and np.isfinite(system.cost):
             converged = InteriorPoint(system, descent, limit).run()
-            is_kept = converged or not may_go_on(descent, limit)
+            is_kept = converged or not descent.may_go_on(limit)
     finally:  # also after Ctrl-C
         if is_kept:
             values[:] = system.state.accepted

@@ -53,6 +53,24 @@ def _continue_with(
     return outcome
 
 
+def _retry_with_fresh_scale(
+    solver: LinearSolver, descent: Descent, outcome: Outcome, limit: int
+) -> Outcome:
+    """Damping by the slopes of a wild start can stall a descent that a new one would not."""
+    before = np.inf
+    while outcome == CONVERGED_BY_TRIAL and not solver.state.has_many_points:
+        negligible = descent.criterion.sufficient().most(descent.cost)
+        if before - descent.cost <= negligible or not descent.may_go_on(limit):
+            break
+        solver.linearize()
+        if not solver.state.is_stale(solver.scale(), solver.diagonal(), negligible):
+            break
+        before = descent.cost
+        solver.restart(solver.state.accepted)
+        outcome = descent.run(solver, limit)
+    return outcome
+
+
 def _retry_with_free_gauge(
     search: Search, descent: Descent, outcome: Outcome, limit: int
 ) -> Outcome:
@@ -197,8 +215,9 @@ def find_optimum(search: Search, descent: Descent, options: Options) -> Outcome:
     pieces = search.pieces
     limit = options.iterations_for(pieces.totals.unknowns)
     outcome = search.descend(descent, limit)
+    outcome = _retry_with_fresh_scale(search.solver, descent, outcome, limit)
     is_in_doubt = outcome == CONVERGED_BY_TRIAL or not outcome.converged
-    if is_in_doubt and descent.iterations_left(limit) > 0 and not descent.was_stopped:
+    if is_in_doubt and descent.may_go_on(limit):
         outcome = _retry_with_free_gauge(search, descent, outcome, limit)
     if pieces.count > 1 and (outcome.converged or descent.iterations_left(limit) == 0 < limit):
         outcome = _converge_pieces(search, descent, outcome, options)

@@ -17,10 +17,6 @@ _PATIENCE = 8  # steps that may fail to halve the decrement, or change the activ
 _MOST_GROWTH = 100.0  # of the decrement; a wrong guess asks for a far longer step
 
 
-def may_go_on(descent: Descent, limit: int) -> bool:
-    return descent.iterations_left(limit) > 0 and not descent.was_stopped
-
-
 def _tolerances(system: NewtonSystem) -> Floats:
     deviations = np.sqrt(system.rows.variances)
     return scaling.negligible_errors(deviations, 2 * system.cost, system.expected_cost)
@@ -51,7 +47,7 @@ def solve_on_active_set(
     most = _MOST_GROWTH * error
     least = math.inf
     patience = _PATIENCE
-    while patience and may_go_on(descent, limit) and system.factorize(is_interior=False):
+    while patience and descent.may_go_on(limit) and system.factorize(is_interior=False):
         step = system.solve(is_interior=False)
         if not step.decrement <= most:
             break

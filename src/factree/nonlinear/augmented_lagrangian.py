@@ -44,6 +44,7 @@ class AugmentedLagrangian:
         self.deviations = np.ones_like(self.penalty.weights)
         self._measured = np.zeros(solver.unknown_count)  # the most that H's diagonal has been
         self._first_cost = 0.0
+        self._cost_at_renewal = np.inf
 
     def _reweigh(self) -> float:
         """Returns the cost with the new weights."""
@@ -97,6 +98,16 @@ class AugmentedLagrangian:
         negligible = max(tolerance, _LEAST_STATIONARITY) * cost + self.solver.rounding_cost()
         return self.solver.solve(1.0).decrease <= negligible
 
+    def _renews_scale(self, cost: float, negligible: float) -> bool:
+        """Slopes from a wild start can stall a descent. They are forgotten, while that helps."""
+        measured = self.penalty.measured_diagonal()
+        has_gained = self._cost_at_renewal - cost > negligible
+        if not (has_gained and self.solver.state.is_stale(self._measured, measured, negligible)):
+            return False
+        self._measured = measured
+        self._cost_at_renewal = cost
+        return True
+
     def run(self, descent: Descent, limit: int) -> Outcome:
         """From the solver's values, which it leaves linearised."""
         solver = self.solver
@@ -118,7 +129,9 @@ class AugmentedLagrangian:
                 self._update_multipliers(descent.criterion.most(cost))
                 is_met = not self.is_unmet().any()
                 if is_met and is_stationary and tolerance <= final.tolerance:
-                    return OPTIMAL
+                    negligible = final.sufficient().most(cost)
+                    if outcome != CONVERGED_BY_TRIAL or not self._renews_scale(cost, negligible):
+                        return OPTIMAL
                 errors = self.errors()
                 violation = np.linalg.norm(errors / self.deviations)
                 if not is_met and last_errors is not None:

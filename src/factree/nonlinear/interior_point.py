@@ -10,7 +10,7 @@ import numpy as np
 
 from factree.linear.records import dot
 from factree.nonlinear import primal_dual, scaling
-from factree.nonlinear.active_set_newton import may_go_on, solve_on_active_set
+from factree.nonlinear.active_set_newton import solve_on_active_set
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.newton_system import NewtonStep, NewtonSystem
 
@@ -159,7 +159,7 @@ class InteriorPoint:
         threshold = _FIRST_HANDOVER
         primal = 1.0
         for iteration in range(1, _MOST_ITERATIONS):
-            if not (may_go_on(descent, self._limit) and math.isfinite(system.cost)):
+            if not (descent.may_go_on(self._limit) and math.isfinite(system.cost)):
                 break
             if iteration % _ITERATIONS_PER_SCALING == 0:
                 system.rescale()

@@ -132,6 +132,9 @@ class Descent:
     def iterations_left(self, limit: int) -> int:
         return limit + self._uncounted - len(self.history)
 
+    def may_go_on(self, limit: int) -> bool:
+        return self.iterations_left(limit) > 0 and not self.was_stopped
+
     def _record(self, predicted_decrease: float, *, accepted: bool) -> None:
         """Add an entry to the history, and show it to the callback."""
         seconds = time.perf_counter() - self._began

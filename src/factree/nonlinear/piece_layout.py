@@ -67,6 +67,7 @@ def _rules(limit: int, *, are_points: bool, is_bounded: bool) -> piecewise.Rules
         zero_cost=minimizer.ZERO_COST,
         ordinary_share=state.ORDINARY_SHARE,
         steady_ratio=state.STEADY_RATIO,
+        stale_ratio=state.STALE_RATIO,
         plausible_variance=convergence.PLAUSIBLE_VARIANCE,
         mean_over_median=convergence.MEAN_OVER_MEDIAN,
     )

@@ -43,7 +43,7 @@ PIECE = np.dtype(  # the names are those of `Descent`, `_Progress` and `Levenber
     [
         *((name, np.float64) for name in ("cost", "zero_cost", "trial_cost", "decrease")),
         *((name, np.float64) for name in ("damping", "shortening", "underestimate")),
-        *((name, np.float64) for name in ("last_promise", "cost_at_full_failure")),
+        *((name, np.float64) for name in ("last_promise", "cost_at_full_failure", "first_cost")),
         *((name, np.int32) for name in ("iterations", "failures", "steps_since_full", "noted")),
         *((name, np.uint8) for name in ("phase", "ending", "verdict", "steps_uphill")),
         *((name, np.bool_) for name in ("is_full", "is_small", "is_unresolved", "is_trusted")),
@@ -76,6 +76,7 @@ class Rules(NamedTuple):
     zero_cost: float
     ordinary_share: float
     steady_ratio: float
+    stale_ratio: float
     plausible_variance: float
     mean_over_median: float
 
@@ -350,7 +351,9 @@ def _begin(lane: _Lane, piece: Any, cost: float) -> None:
     if not math.isfinite(cost):
         piece.ending = NOT_FINITE
         return
-    piece.cost = cost
+    piece.cost = piece.first_cost = cost
+    piece.failures = piece.steps_since_full = piece.noted = 0
+    piece.met_nan = piece.met_barrier = piece.has_stagnated = False
     piece.zero_cost = lane.rules.zero_cost * min(1.0, cost)
     piece.damping = lane.rules.first_damping
     piece.shortening = 2.0
@@ -358,6 +361,29 @@ def _begin(lane: _Lane, piece: Any, cost: float) -> None:
     piece.last_promise = piece.cost_at_full_failure = math.inf
     for k in range(lane.systems.size):
         _own(lane, lane.block.last_diagonal)[k] = _diagonal(lane, k)
+        _own(lane, lane.block.largest_diagonal)[k] = 0.0
+
+
+@inline
+def _needs_fresh_scale(lane: _Lane, piece: Any) -> bool:
+    """As the batch solver's check of a descent that has converged by trial."""
+    negligible = lane.block.sufficient_tolerance[lane.place] * piece.cost
+    if piece.first_cost - piece.cost <= negligible or piece.iterations >= lane.rules.limit:
+        return False
+    layout = lane.layout
+    place = lane.block.first + lane.place
+    for index in range(len(layout.members)):
+        member = layout.members[index]
+        for slot in range(member.count):
+            numbers = evaluator.numbers_of(layout, member, place, slot, layout.accepted)
+            for k in range(member.dim):
+                unknown = member.first_unknown + slot * member.dim + k
+                diagonal = _own(lane, lane.block.last_diagonal)[unknown]
+                size = 1.0 if member.code else numbers[k]
+                matters = size * size * diagonal > negligible
+                if matters and lane.rules.stale_ratio * diagonal < _scale(lane, unknown):
+                    return True
+    return False
 
 
 @inline
@@ -384,7 +410,10 @@ def _judge(lane: _Lane, piece: Any) -> bool:
     else:
         is_current = phase == _REVERTED or _accept_or_revert(lane, piece, cost)
         if phase == _LAST:
-            piece.ending = piece.verdict
+            if piece.verdict == CONVERGED_BY_TRIAL and _needs_fresh_scale(lane, piece):
+                piece.phase = _GUESS
+            else:
+                piece.ending = piece.verdict
         if phase == _LAST or not is_current:
             return False
         _conclude(lane, piece, before)

@@ -27,6 +27,7 @@ TRANSLATION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
 # In any ordinary step a few unknowns cross zero, and H's diagonal drifts.
 ORDINARY_SHARE = 0.1
 STEADY_RATIO = 0.3
+STALE_RATIO = 1e6  # of a scale to the diagonal; damping then all but holds that unknown
 
 
 class Costs(Protocol):
@@ -180,6 +181,12 @@ class State(ABC):
                 self._largest_diagonal = diagonal
             self._elementwise(_set_scale, self._scale, diagonal)
         return self._scale
+
+    def is_stale(self, scale: Floats, diagonal: Floats, negligible: float) -> bool:
+        """Whether H's diagonal has fallen far below a scale, for an unknown that still matters.
+        One whose whole value is worth a negligible cost has evaporated, and is best left damped."""
+        matters = self.rounding_costs(diagonal) > VALUE_ROUNDING * negligible
+        return self.processes.total(int((matters & (STALE_RATIO * diagonal < scale)).any())) > 0
 
     def rounding_costs(self, diagonal: Floats) -> Floats:
         """For each unknown, the cost that rounding the values to doubles can cause."""
