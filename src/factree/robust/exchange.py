@@ -17,6 +17,7 @@ from factree.runtime.arrays import Floats, Mask
 _MOST_WORK = 1_000_000  # the factors in all fits together
 _MOST_RIVALS_EACH = 5  # among more, some false ones would lower the cost by chance
 _DOUBTFUL_RATIO = 0.5  # of the limit; in a vague map, linearised distances err by as much
+_HOPELESS_RATIO = 10.0  # of the limit, which no error of linearisation explains
 _LEAST_GAIN = 1.0  # fits are stopped early, so their costs differ by less for no reason
 
 
@@ -65,6 +66,10 @@ class _Search:
         if rivals.any():
             yield _Move(inliers & ~unchecked, [], bent)
             toggled |= unchecked | rivals
+        elif toggled.any():
+            # Leaving one out gains only if that admits another, which leaving all out would show.
+            freed = self._ratios(inliers & ~unchecked & ~toggled)
+            toggled &= (self._closures & ~inliers & (freed < _HOPELESS_RATIO)).any()
         ranked = np.argsort(ratios, kind="stable")
         worst_kept_first = ranked[(toggled & inliers)[ranked]][::-1]
         for closure in (*worst_kept_first, *ranked[(toggled & ~inliers)[ranked]]):
