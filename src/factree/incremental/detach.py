@@ -16,6 +16,7 @@ from factree.incremental.layout import (
     members,
     separator,
 )
+from factree.incremental.restatement import restated
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, subroutine
 from factree.runtime.spans import window
@@ -263,7 +264,7 @@ def move_points(tree: Tree, work: Work, relinearize: int) -> bool:
         if is_prior(old) and (
             old.is_root_form != state.is_root_form or _any_moves(tree, separator(tree, old), False)
         ):
-            index = priors.restated(tree, work, old)
+            index = restated(tree, work, old)
             if index == NONE:
                 return False
             arena.retire(tree, work, work.orphans[k])

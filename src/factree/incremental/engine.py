@@ -10,13 +10,15 @@ import numpy as np
 from factree.autodiff.callbacks import raise_caught
 from factree.core.untraced import refuse_finite_differences
 from factree.incremental import equalities, queries, readiness, snapshot
+from factree.incremental.changes import Changes
 from factree.incremental.detach import DUE, FREE_MOVES, LARGE_PRIORS, RELINEARIZE, TOUCH
 from factree.incremental.elimination import MOST_GROWTH
 from factree.incremental.layout import FIXED
 from factree.incremental.marginalization import learn_gauge, without_observers
-from factree.incremental.passes import Memory, Passes, events_for
+from factree.incremental.memory import Memory
+from factree.incremental.passes import Passes
 from factree.incremental.settings import Settings, Update
-from factree.incremental.staging import Changes, Name, Staging
+from factree.incremental.staging import Name, Staging, events_for
 from factree.incremental.step_control import tolerances_for
 from factree.incremental.store import AT, Groups, Store
 from factree.incremental.transaction import undo

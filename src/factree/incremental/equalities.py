@@ -10,9 +10,10 @@ import numpy as np
 
 from factree.errors import NumericalError
 from factree.incremental import queries, snapshot
+from factree.incremental.kinds import LiveGroup
 from factree.incremental.layout import IS_WAITING
 from factree.incremental.staging import Staging
-from factree.incremental.store import LiveGroup, Store
+from factree.incremental.store import Store
 from factree.runtime.arrays import Floats, Indices
 
 _STIFFNESS = 1e6

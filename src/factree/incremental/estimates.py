@@ -17,10 +17,11 @@ from factree.errors import (
     UnknownVariableError,
 )
 from factree.incremental import snapshot
+from factree.incremental.changes import Changes
 from factree.incremental.engine import Engine
 from factree.incremental.handle import LiveHandle
-from factree.incremental.staging import Changes, estimates
-from factree.incremental.store import LiveFamily
+from factree.incremental.kinds import LiveFamily
+from factree.incremental.staging import estimates
 from factree.runtime.arrays import Floats
 
 if TYPE_CHECKING:

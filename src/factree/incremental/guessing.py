@@ -16,7 +16,7 @@ from factree.core.variables import Variables
 from factree.errors import MissingValueError
 from factree.factors.projection import POINT_SLOT, projections, require_values
 from factree.geometry.triangulation import meeting_points
-from factree.incremental.staging import Changes
+from factree.incremental.changes import Changes
 from factree.initialize.guesses import completed
 from factree.initialize.triangulation import rays_of
 

@@ -16,7 +16,8 @@ from factree.symbolic.tree import CliqueTree, EliminationTree, Scratch, form_cli
 _LEAVING_POINT, _LEAVING, _POINT, _OTHER, _OBSERVED, _CREATED = range(6)
 _HASH_BUCKETS = 1 << 10
 
-# Merged cliques are quicker to eliminate but are detached whole, so small and thin tops stay exact.
+# Merged cliques are quicker to eliminate but are detached whole, so small tops stay exact. So do
+# thin ones once variables leave, since one that is alone in its leaf costs no elimination.
 _MERGE_FROM_VARIABLES = 40
 _MERGE_FROM_ROWS = 16
 
@@ -221,7 +222,8 @@ def find_cliques(tree: Tree, work: Work) -> CliqueTree:
         sizes[k] = tree.variables[work.locals[order[k]]].dim
     grow_tree(graph, shape, _take(pool, count, 0), 0, count * count)
     if count >= _MERGE_FROM_VARIABLES:
-        merge_in_place(shape, _MERGE_FROM_ROWS, False, _take(pool, count, 0), _take(pool, count, 0))
+        least_rows = _MERGE_FROM_ROWS if state.gauge_code else 0
+        merge_in_place(shape, least_rows, False, _take(pool, count, 0), _take(pool, count, 0))
     for k in range(1, len(ties)):
         if found.leader[order[k - 1]] != NONE:
             shape.joins_parent[k - 1] = ties[k] == points.JOINS

@@ -26,7 +26,7 @@ from factree.incremental.layout import (
     OK,
     UNMEASURED,
 )
-from factree.incremental.passes import Memory
+from factree.incremental.memory import Memory
 from factree.incremental.planting import plant
 from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging

@@ -7,7 +7,8 @@ import numpy as np
 
 from factree.geometry.spatial import SE3
 from factree.incremental import snapshot, symmetry, uncertainty
-from factree.incremental.store import LiveGroup, Store
+from factree.incremental.kinds import LiveGroup
+from factree.incremental.store import Store
 from factree.runtime.arrays import NONE
 
 _MOST_TILT = 0.1  # radians

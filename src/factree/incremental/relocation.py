@@ -14,8 +14,9 @@ import numpy as np
 from factree.core.problem import Problem
 from factree.core.table import FIXED
 from factree.incremental import snapshot
+from factree.incremental.kinds import LiveFamily
 from factree.incremental.staging import Staging, estimates
-from factree.incremental.store import LiveFamily, Store
+from factree.incremental.store import Store
 from factree.initialize.alignment import Alignment
 from factree.initialize.gauge import Gauge
 from factree.initialize.similarity import Similarity

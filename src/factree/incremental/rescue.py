@@ -13,7 +13,8 @@ from factree.core.problem import Problem
 from factree.core.variables import Keys
 from factree.errors import NumericalError
 from factree.incremental import layout, snapshot
-from factree.incremental.store import AT, LiveFamily, Store
+from factree.incremental.kinds import LiveFamily
+from factree.incremental.store import AT, Store
 from factree.runtime.arrays import NONE, Floats
 
 _MOST_ITERATIONS = 50

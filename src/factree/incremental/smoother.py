@@ -20,11 +20,11 @@ from factree.errors import (
     ShapeError,
     UnknownVariableError,
 )
+from factree.incremental.changes import Changes, Hold
 from factree.incremental.engine import Engine
 from factree.incremental.estimates import Estimates
 from factree.incremental.handle import LiveHandle
 from factree.incremental.settings import Settings, Update
-from factree.incremental.staging import Changes, Hold
 from factree.incremental.stamps import stamps_of
 
 if TYPE_CHECKING:

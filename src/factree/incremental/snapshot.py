@@ -22,9 +22,10 @@ from factree.errors import ShapeError
 from factree.gaussian.blocks import Blocks
 from factree.gaussian.marginalization import as_factors
 from factree.incremental import queries
+from factree.incremental.kinds import LiveFamily, LiveGroup
 from factree.incremental.layout import FIXED
 from factree.incremental.staging import Staging, estimates
-from factree.incremental.store import LiveFamily, LiveGroup, Store
+from factree.incremental.store import Store
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
 

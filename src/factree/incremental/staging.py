@@ -1,48 +1,30 @@
-"""Changes that wait for the next update, and their entry into the store."""
+"""Enters an update's changes into the store."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.core.bounds import Bounds
 from factree.core.factor import Factors, SingleFactor
 from factree.core.variables import Keys, Variables
 from factree.errors import InvalidValueError, UnknownVariableError
 from factree.incremental import queries
+from factree.incremental.changes import Changes, Hold
 from factree.incremental.detach import ADD, CREATE, RELINEARIZE, REMOVE, RENEW, SET, TOUCH
+from factree.incremental.kinds import LiveFamily, LiveGroup
 from factree.incremental.layout import AT_BOUND, FIXED
-from factree.incremental.store import LiveFamily, LiveGroup, Store
+from factree.incremental.store import Store
 from factree.runtime.arrays import Floats
 
 Name: TypeAlias = tuple[LiveFamily, int]  # of a variable
 
 
-class Hold(NamedTuple):
-    keys: Keys
-    components: NDArray[np.intp] | None
-    is_held: bool
-
-
-class Changes:
-    def __init__(self) -> None:
-        self.values: dict[tuple[Variables, int], Any] = {}
-        self.valueless: dict[tuple[Variables, int], None] = {}  # to take theirs from factors
-        self.stamps: dict[tuple[Variables, int], float] = {}
-        self.additions: list[tuple[Any, Any]] = []  # factors and serials, or a single and its own
-        self.removals: dict[int, None] = {}  # serials, in order
-        self.holds: list[Hold] = []
-        self.leaving: list[Keys] = []
-        self.bounds: dict[tuple[Variables, int], Bounds] = {}
-
-    def copy(self) -> "Changes":
-        copied = Changes()
-        vars(copied).update({name: part.copy() for name, part in vars(self).items()})
-        return copied
-
-    def is_empty(self) -> bool:
-        return not any(vars(self).values())
+def events_for(kind: int, slots: Iterable[int]) -> list[int]:
+    events: list[int] = []
+    for slot in slots:
+        events += kind, slot
+    return events
 
 
 class Staging:
@@ -75,7 +57,11 @@ class Staging:
         return slot
 
     def slots_of(self, keys: Keys) -> list[int]:
-        return [self.slot_of(keys.family, label) for label in keys.labels()]
+        slots = self.store.family_for(keys.family).slots
+        labels = keys.labels()
+        if not slots.keys() >= set(labels):
+            self.slot_of(keys.family, next(label for label in labels if label not in slots))
+        return list(map(slots.__getitem__, labels))
 
     def _overwrite(self, start: int, numbers: Any) -> None:
         place = slice(start, start + len(numbers))

@@ -9,9 +9,10 @@ from factree.core.factor import Factors
 from factree.errors import UnderconstrainedError
 from factree.geometry.manifold import LieGroup
 from factree.incremental import layout, queries, snapshot
+from factree.incremental.kinds import LiveFamily
 from factree.incremental.linearization import Linearization
 from factree.incremental.staging import estimates
-from factree.incremental.store import AT, LiveFamily, Store
+from factree.incremental.store import AT, Store
 from factree.marginals.covariance import Frame, require_joint_fits, to_frame
 from factree.runtime.arrays import Floats, Indices
 from factree.symbolic.ranges import spans_of

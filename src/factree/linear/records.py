@@ -300,6 +300,10 @@ def square_jacobian(jacobian: Floats, width: int, record: Floats) -> None:
     """The record of one factor's [J r], stored by rows."""
     if width == 7 and len(jacobian) == 21:  # between planar poses; constant sizes unroll it
         _square_entrywise(jacobian, 3, 7, record)
+    elif width == 10 and len(jacobian) == 30:  # a stereo view
+        _square_entrywise(jacobian, 3, 10, record)
+    elif width == 10 and len(jacobian) == 20:  # a monocular one
+        _square_entrywise(jacobian, 2, 10, record)
     elif width < LANES:
         _square_entrywise(jacobian, len(jacobian) // width, width, record)
     else:

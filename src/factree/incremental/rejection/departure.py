@@ -3,9 +3,9 @@
 import math
 
 from factree.core.variables import Variables
+from factree.incremental.changes import Changes
 from factree.incremental.engine import Engine
 from factree.incremental.rejection.kinds import Candidate
-from factree.incremental.staging import Changes
 
 
 def postpone_departure(

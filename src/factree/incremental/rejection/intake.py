@@ -11,9 +11,9 @@ import numpy as np
 
 from factree.core.factor import SingleFactor
 from factree.core.variables import Variables
+from factree.incremental.changes import Changes
 from factree.incremental.rejection.kinds import Candidate, with_squares
 from factree.incremental.rejection.ledger import Ledger
-from factree.incremental.staging import Changes
 
 Name = tuple[Variables, int]
 

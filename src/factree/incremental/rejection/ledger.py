@@ -10,10 +10,11 @@ from factree.core.factor import SingleFactor
 from factree.core.graph import Graph
 from factree.core.problem import Batch, Problem
 from factree.errors import NumericalError, ShapeError, UnderconstrainedError
+from factree.incremental.changes import Changes
 from factree.incremental.engine import Engine
 from factree.incremental.rejection.kinds import Candidate, Guesses, Kinds
 from factree.incremental.settings import Update
-from factree.incremental.staging import Changes, estimates
+from factree.incremental.staging import estimates
 from factree.runtime.arrays import Floats, Mask
 
 

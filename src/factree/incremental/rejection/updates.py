@@ -8,6 +8,7 @@ import contextlib
 from typing import TYPE_CHECKING
 
 from factree.errors import UnderconstrainedError, UnknownVariableError
+from factree.incremental.changes import Changes
 from factree.incremental.engine import Engine
 from factree.incremental.rejection.admission import Admission
 from factree.incremental.rejection.departure import postpone_departure
@@ -16,7 +17,6 @@ from factree.incremental.rejection.ledger import Ledger
 from factree.incremental.rejection.review import is_reviewable, review
 from factree.incremental.rejection.schedule import Doubt, Schedule
 from factree.incremental.settings import Update
-from factree.incremental.staging import Changes
 from factree.robust.sensors import FEWEST_TO_DOUBT_NOISE
 
 if TYPE_CHECKING:
