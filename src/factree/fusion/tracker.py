@@ -22,7 +22,8 @@ from factree.fusion.series import PLACE, PLACE_VARIANCE, RATE, Series, interpola
 from factree.fusion.terms import ANTENNA, BIAS, DRIFT, FIX_DELAY, POSE, SPEED, WHEEL_AXES
 from factree.fusion.trajectory import FusedState
 from factree.geometry.rotation import SO3
-from factree.incremental.smoother import LiveHandle, Smoother
+from factree.incremental.handle import LiveHandle
+from factree.incremental.smoother import Smoother
 from factree.runtime.arrays import Floats, Mask
 
 _STRIDE_SECONDS = 1.0  # between estimates of the noise, and the most that one update adds
