@@ -6,7 +6,7 @@ from factree.incremental.rejection import gate
 from factree.incremental.rejection.kinds import Candidate, with_squares
 from factree.incremental.rejection.ledger import Ledger
 from factree.incremental.rejection.schedule import Doubt, Schedule
-from factree.robust.evidence import CROWD, SAFE_RISK
+from factree.robust.evidence import CROWD
 
 _MOST_ROUNDS = 8  # of admitting and expelling; what is still open is left to a review
 _AGES_RETESTED = (4, 16, 64, 256)  # in updates, of a closure that waits for support
@@ -87,7 +87,7 @@ class Admission:
                     admitted.append(candidate)
             elif outcome.log_variance == math.inf:
                 admitted.append(candidate)
-            elif outcome.log_variance <= SAFE_RISK or not candidate.kind.sensor.is_closure:
+            elif not (candidate.kind.sensor.is_closure and outcome.may_be_chance):
                 self.record_kept(candidate, outcome.score)
                 admitted.append(candidate)
             elif candidate.serial not in waiting:

@@ -20,6 +20,12 @@ class Outcome(NamedTuple):
     residual: Floats = np.empty(0)
     covariance: Floats = np.empty(0)  # of its prediction, whitened
 
+    @property
+    def may_be_chance(self) -> bool:
+        """Whether a false one would come this near more often than it would pass a sharp gate."""
+        gate = self.candidate.kind.sensor.gate
+        return self.score * math.exp(min(self.log_variance - SAFE_RISK, 100)) > gate
+
 
 def judge_each(candidates: Iterable[Candidate]) -> Iterator[Outcome]:
     for kind, own in by_kind(candidates).items():

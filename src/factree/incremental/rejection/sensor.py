@@ -37,9 +37,9 @@ class Sensor:
     recent_scores: list[float] = field(default_factory=list)  # rejected ones too
     new_scores: int = 0
     run: int = 0  # of rejections in a row
-    longest_run: int = 0  # that a review has upheld, with a margin
+    longest_run: int = 1  # that a review has upheld, with a margin; one outweighs nothing
     excesses: int = 0  # factors that passed only a widened gate
-    most_excesses: int = 0  # likewise
+    most_excesses: int = 0  # that a review has upheld, with a margin
     last_miss: list[float] = field(default_factory=list)  # the last rejected residual
     repeats: int = 0  # how many rejections in a row had about that residual
     overruling_gate: float = 0.0  # while the estimate moves over to such a run
