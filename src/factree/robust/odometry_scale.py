@@ -69,8 +69,8 @@ def with_noisier_odometry(estimate: Estimate, inliers: Mask, run: Callable[[], M
         tried.add(odometry_scale)
         odometry_scale, surprises = _likeliest_odometry_scale(estimate, rival)
         # Loose odometry lets false closures fit too, but then they do not predict each other.
-        is_likelier = surprises.sum() < surprise
-        is_likelier = is_likelier and np.median(surprises[rival[candidates.is_closure]]) < 1
+        kept = surprises[rival[candidates.is_closure]]
+        is_likelier = surprises.sum() < surprise and len(kept) > 0 and np.median(kept) < 1
         if not is_likelier:
             break
     if is_likelier and odometry_scale is not None and rival.sum() > inliers.sum():
