@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from factree.runtime import host
+from tests.runtime.test_runtime import python
 from tests.support.places import ROOT
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,16 @@ VECTORISED = [
     "tests/autodiff/test_tracing.py::test_numpy_code_is_traced_and_differentiated",
 ]
 WITH_THREADS = ["-p", "tests.support.checked_threads", "--capture=sys"]
+CHOICES = """
+import factree as ft
+from factree.linear.schur.tracks import MOST_POINT_SIZE
+from tests.linear.test_cholesky import RandomSystem
+
+print(RandomSystem(0, 300, 4).cholesky.symbolic.layout.plan.fronts["work"].tolist())
+for cameras in range(60, 200, 10):
+    print(ft.solve(ft.simulate_bundle(cameras, 1500).graph, max_iterations=0).linear_solver)
+print(MOST_POINT_SIZE)
+"""
 OVERRUN_ON_A_WORKER = """
 import time
 import numba, numpy as np
@@ -84,3 +95,10 @@ def test_the_bounds_check_notices_an_overrun_on_a_worker_thread(tmp_path):
 @pytest.mark.parametrize("baseline", ["x86-64-v3", "x86-64"])
 def test_on_other_processors(baseline):
     rerun(VECTORISED, FACTREE_CPU=baseline)
+
+
+@pytest.mark.skipif(host.LANES == host.LEAST_LANES, reason="needs AVX-512")
+def test_the_vector_width_changes_no_clique_and_no_choice_of_solver():
+    wide = python("-c", CHOICES).stdout
+    assert {"dense-schur", "iterative-schur"} <= set(wide.split())
+    assert python("-c", CHOICES, FACTREE_CPU="x86-64-v3").stdout == wide

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from factree.backends.mpi import machines
-from factree.errors import InvalidValueError
+from factree.errors import InvalidValueError, LimitError
 from factree.runtime import cache, host
 from tests.runtime.test_runtime import python
 
@@ -56,6 +56,12 @@ def test_ranks_divide_the_machine_but_not_the_ulimit(monkeypatch, ulimit, each):
     monkeypatch.setattr(host, "_installed_memory", lambda: 8000)
     monkeypatch.setattr(resource, "getrlimit", lambda _: (ulimit, ulimit))
     assert machines.RankProcesses(alike_ranks(4)).memory_bytes() == each
+
+
+def test_the_installed_memory_is_known_and_limits_a_job():
+    assert 1 << 28 < host.memory_bytes() < 1 << 44
+    with pytest.raises(LimitError, match="needs at least 16,384"):
+        host.require_memory(1 << 44, "It")
 
 
 def test_compiling_after_pycolmap_was_imported_first(tmp_path):

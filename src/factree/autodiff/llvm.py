@@ -15,6 +15,7 @@ from factree.autodiff import trigonometry
 from factree.autodiff.exponential import exponential
 from factree.autodiff.expr import CONDITIONS, LOADS, Expr, Term, rewrite, walk
 from factree.autodiff.program import Program
+from factree.runtime import host
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _COMPARISONS = {"lt": "olt", "le": "ole", "eq": "oeq"}
@@ -249,6 +250,8 @@ class _Writer:
 def module_text(program: Program, name: str, lanes: int) -> str:
     writer = _Writer(program, lanes)
     writer.body()
+    # Windows probes large frames unasked, and would take this value for a function's name.
+    probe = "" if "windows" in host.TRIPLE else '"probe-stack"="inline-asm"'
     return "\n".join(
         [
             f"define void @{name}(ptr noalias readonly %table, i64 %begin, i64 %end) #0 {{",
@@ -270,6 +273,6 @@ def module_text(program: Program, name: str, lanes: int) -> str:
             "declare i64 @llvm.smin.i64(i64, i64)",
             *sorted(writer.declarations),
             # Tuning for a model adds a second scheduling pass, which gains nothing here.
-            'attributes #0 = { nounwind "probe-stack"="inline-asm" "tune-cpu"="generic" }',
+            f'attributes #0 = {{ nounwind {probe} "tune-cpu"="generic" }}',
         ]
     )

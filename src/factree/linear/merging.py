@@ -1,10 +1,12 @@
-"""Merges small cliques where one larger front is quicker than two."""
+"""Merges small cliques where one larger front is quicker than two.
+
+Sizes and cycles are those of the widest vectors, so that every processor gets the same cliques.
+"""
 
 import numpy as np
 
-from factree.linear.front import panel_offset, strips
 from factree.runtime.arrays import NONE, Indices
-from factree.runtime.host import LANES
+from factree.runtime.host import MOST_LANES
 from factree.runtime.kernel import inline, kernel
 from factree.symbolic.tree import EliminationTree
 
@@ -15,19 +17,26 @@ _LEAST_FRUGAL = 1 << 18  # variables: from here on it saves a sixth of the facto
 
 
 @inline
+def _strips(rows: int) -> int:
+    return (rows + MOST_LANES - 1) // MOST_LANES
+
+
+@inline
 def _panel_size(pivot_count: int, row_count: int) -> int:
-    return panel_offset(pivot_count, strips(pivot_count) + strips(row_count))
+    full = pivot_count // MOST_LANES
+    others = _strips(pivot_count) + _strips(row_count) - full
+    return MOST_LANES * (((full * (full + 1)) >> 1) * MOST_LANES + others * pivot_count)
 
 
 @inline
 def front_work(pivot_count: int, row_count: int) -> int:
     """Roughly the cycles that a front takes, from assembly to back-substitution."""
-    pivot_strips = strips(pivot_count)
-    row_strips = strips(row_count)
+    pivot_strips = _strips(pivot_count)
+    row_strips = _strips(row_count)
     update_tiles = (row_strips * (row_strips + 1)) >> 1
     panel_tiles = pivot_strips * row_strips + ((pivot_strips * (pivot_strips + 1)) >> 1)
     products = pivot_count * (update_tiles + (panel_tiles >> 1))
-    arithmetic = LANES * (products + 8 * update_tiles) + _PIVOT_LATENCY * pivot_count
+    arithmetic = MOST_LANES * (products + 8 * update_tiles) + _PIVOT_LATENCY * pivot_count
     return _FRONT_OVERHEAD + arithmetic + _PER_PANEL_ENTRY * _panel_size(pivot_count, row_count)
 
 

@@ -1,10 +1,10 @@
 """What this machine offers: instruction set, vector width, cores and memory."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
-import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,7 +29,11 @@ _BASELINES = {
     },
     "aarch64": {"armv8-a": ("generic", "")},
 }
-_TRIPLE: str = llvm.get_process_triple()
+TRIPLE: str = llvm.get_process_triple()
+
+
+def architecture(triple: str) -> str:
+    return triple.partition("-")[0].replace("arm64", "aarch64")
 
 
 def _own_features() -> str:
@@ -42,7 +46,7 @@ def _own_features() -> str:
 
 def baseline(name: str, triple: str, offered: str) -> tuple[str, str]:
     """LLVM's name and features for a baseline, which the `offered` features must cover."""
-    known = _BASELINES.get(triple.partition("-")[0].replace("arm64", "aarch64"), {})
+    known = _BASELINES.get(architecture(triple), {})
     if name not in known:
         choices = ", ".join(["native", *known])
         raise InvalidValueError(f"On this machine FACTREE_CPU is one of {choices}, not {name!r}.")
@@ -58,7 +62,7 @@ def baseline(name: str, triple: str, offered: str) -> tuple[str, str]:
 
 def _target() -> tuple[str, str]:
     if (name := os.environ.get("FACTREE_CPU") or "native") != "native":
-        return baseline(name, _TRIPLE, _own_features())
+        return baseline(name, TRIPLE, _own_features())
     # Numba's own settings steer our code too.
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     return name, os.environ.get("NUMBA_CPU_FEATURES", "" if name == "generic" else _own_features())
@@ -74,10 +78,13 @@ def has_feature(name: str) -> bool:
 # Four lanes suit NEON too: two registers a vector still leave room for a whole register tile.
 LANE_BITS = 3 if has_feature("avx512f") else 2
 LANES = 1 << LANE_BITS
+# Choices go by these and never by LANES, so that every processor makes the same ones.
+LEAST_LANES = 4
+MOST_LANES = 8
 
 CHECK_BOUNDS = os.environ.get("NUMBA_BOUNDSCHECK", "0") not in ("", "0")
 DESCRIPTION = (
-    f"{sys.platform} {platform.machine()} {CPU_NAME} {CPU_FEATURES} {llvm.llvm_version_info}"
+    f"{sys.platform} {architecture(TRIPLE)} {CPU_NAME} {CPU_FEATURES} {llvm.llvm_version_info}"
 )
 # Debug and free-threaded builds of one version of Python lay out their objects differently.
 if sys.platform == "win32":
@@ -149,10 +156,24 @@ def cpu_quota() -> float:
     return min([os.cpu_count() or 1, *container_quotas(_MEMBERSHIP, _MOUNT)])
 
 
+class _MemoryStatus(ctypes.Structure):
+    """MEMORYSTATUSEX of Windows."""
+
+    _fields_ = (
+        ("length", ctypes.c_uint32),
+        ("load", ctypes.c_uint32),
+        ("total_physical", ctypes.c_uint64),
+        ("other_amounts", ctypes.c_uint64 * 6),
+    )
+
+
 @functools.cache
 def _installed_memory() -> int:
-    if sys.platform == "win32":  # which does not overcommit, so the allocation itself refuses
-        return 1 << 46
+    if sys.platform == "win32":
+        status = _MemoryStatus(length=ctypes.sizeof(_MemoryStatus))
+        if not ctypes.windll.kernel32.GlobalMemoryStatusEx(ctypes.byref(status)):
+            raise ctypes.WinError()
+        return int(status.total_physical)
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *container_limits(_MEMBERSHIP, _MOUNT)])
 

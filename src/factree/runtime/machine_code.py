@@ -11,19 +11,13 @@ import llvmlite.binding as llvm
 
 from factree.runtime import cache, host, signature
 
-if sys.platform == "win32":
-    _C_FUNCTIONS = {
-        "factree_yield": ctypes.windll.kernel32.SwitchToThread,
-        "factree_atof": ctypes.cdll.ucrtbase.atof,
-    }
-else:
-    _C_FUNCTIONS = {
-        "factree_yield": ctypes.CDLL(None).sched_yield,
-        "factree_atof": ctypes.CDLL(None).atof,
-    }
-
+# What kernels may call in the C library, some of it where a processor lacks an instruction.
+_C_SYMBOLS = (
+    "atan2", "ceil", "cos", "cosh", "exp", "exp2", "expm1", "floor", "fma", "hypot", "log", "log10",
+    "log1p", "log2", "memcpy", "memmove", "memset", "pow", "rint", "sin", "sinh", "tanh", "trunc",
+)  # fmt: skip
 # All that the entry of a kernel calls.
-PYTHON_SYMBOLS = (
+_PYTHON_SYMBOLS = (
     "PyErr_Occurred",
     "PyErr_SetString",
     "PyEval_RestoreThread",
@@ -52,15 +46,40 @@ _addresses: dict[str, int] = {}
 def target_machine(opt: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(host.TRIPLE)
     return target.create_target_machine(host.CPU_NAME, host.CPU_FEATURES, opt=opt, jit=True)
+
+
+def imports(platform: str) -> dict[str, tuple[str | None, str]]:
+    """For each outside symbol: its library, or None for the whole process, and its name there.
+
+    LLVM would search for these itself, but it aborts if one is missing, and on Windows it could
+    find the functions of an older C library that some other package has loaded.
+    """
+    library = "ucrtbase" if platform == "win32" else None
+    found = {name: (library, name) for name in _C_SYMBOLS}
+    found |= {name: ("python", name) for name in _PYTHON_SYMBOLS}
+    found["factree_atof"] = library, "atof"
+    if platform == "win32":
+        found["factree_yield"] = "kernel32", "SwitchToThread"
+        found["__chkstk"] = "ntdll", "__chkstk"  # probes a large stack frame
+    else:
+        found["factree_yield"] = None, "sched_yield"
+    if platform == "darwin":
+        found |= dict.fromkeys(["bzero", "__bzero"], (None, "bzero"))
+        found["memset_pattern16"] = None, "memset_pattern16"
+    return found
+
+
+@functools.cache
+def _library(name: str | None) -> ctypes.CDLL:
+    return ctypes.pythonapi if name == "python" else ctypes.CDLL(name)
 
 
 @functools.cache
 def _engine() -> Any:
-    symbols = _C_FUNCTIONS | {name: ctypes.pythonapi[name] for name in PYTHON_SYMBOLS}
-    for name, symbol in symbols.items():
-        llvm.add_symbol(name, ctypes.cast(symbol, ctypes.c_void_p).value)
+    for symbol, (library, name) in imports(sys.platform).items():
+        llvm.add_symbol(symbol, ctypes.cast(_library(library)[name], ctypes.c_void_p).value)
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(opt=0))
 
 

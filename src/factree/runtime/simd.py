@@ -9,7 +9,7 @@ import numpy as np
 from llvmlite import ir
 
 from factree.runtime.callees import Intrinsic
-from factree.runtime.host import CHECK_BOUNDS, LANES, has_feature
+from factree.runtime.host import CHECK_BOUNDS, LANES, TRIPLE, architecture, has_feature
 from factree.runtime.signature import Array, Scalar
 
 DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
@@ -41,6 +41,11 @@ def struct(builder: Any, *members: Any) -> Any:
     return value
 
 
+def _lanes(numbers: Sequence[int]) -> Any:
+    """The mask of a shuffle."""
+    return ir.Constant(ir.VectorType(_INT32, len(numbers)), list(numbers))
+
+
 class Vector:
     """A vector value in the code being written, with arithmetic operators."""
 
@@ -63,7 +68,7 @@ class Vector:
 
     def shuffle(self, other: "Vector", lanes: Sequence[int]) -> "Vector":
         """The given lanes of this vector followed by `other`."""
-        mask = ir.Constant(ir.VectorType(_INT32, LANES), list(lanes))
+        mask = _lanes(lanes)
         return Vector(self._builder, self._builder.shuffle_vector(self.value, other.value, mask))
 
     def unless(self, flag: Any, other: "Vector") -> "Vector":
@@ -134,11 +139,26 @@ class Code:
                 "llvm.x86.avx2.permd", builder.bitcast(vector, halves), pairs
             )
             return builder.bitcast(moved, DOUBLES)
+        if architecture(TRIPLE) == "aarch64":  # NEON looks up bytes, in a table of two registers
+            places = builder.mul(sources, sources.type([0x0808080808080808] * LANES))
+            places = builder.add(places, sources.type([0x0706050403020100] * LANES))
+            table = self._neon_registers(vector)
+            low, high = (
+                self._call_intrinsic("llvm.aarch64.neon.tbl2.v16i8", *table, half)
+                for half in self._neon_registers(places)
+            )
+            return builder.bitcast(builder.shuffle_vector(low, high, _lanes(range(32))), DOUBLES)
         moved = DOUBLES(ir.Undefined)
         for lane in map(_INT32, range(LANES)):
             picked = builder.extract_element(vector, builder.extract_element(sources, lane))
             moved = builder.insert_element(moved, picked, lane)
         return moved
+
+    def _neon_registers(self, vector: Any) -> list[Any]:
+        """Its two halves, of sixteen bytes each."""
+        whole = self.builder.bitcast(vector, ir.VectorType(_INT8, 32))
+        halves = range(16), range(16, 32)
+        return [self.builder.shuffle_vector(whole, whole, _lanes(half)) for half in halves]
 
     def _declare(self, name: str, kind: Any) -> Any:
         module = self.builder.module

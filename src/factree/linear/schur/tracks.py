@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from factree.errors import LimitError
 from factree.runtime.arrays import NONE, Indices
-from factree.runtime.host import LANES
+from factree.runtime.host import LANES, LEAST_LANES
 from factree.runtime.kernel import kernel
 from factree.symbolic.graph import Lists, counts_to_ends, indices, prepend
 
-MOST_POINT_SIZE = LANES  # a tile has a vector for each of a point's unknowns
+MOST_POINT_SIZE = LEAST_LANES  # a tile has a vector for each of a point's unknowns
 _MOST_COLUMNS = 2**31 - 1
 
 

@@ -1,7 +1,7 @@
 """Predicts what each way of solving the reduced system costs, and analyses it for the cheapest.
 
 Costs are nanoseconds of one iteration on one core. They depend on nothing but the problem, so the
-choice is the same on any count of threads or processes.
+choice is the same on any processor, and on any count of threads or processes.
 """
 
 import numpy as np
@@ -93,7 +93,7 @@ def _cheapest(partition: Partition, threads: int) -> tuple[str, Elimination]:
     edges, columns, couplings, squares = partition.processes.add_up(np.array(counts)).tolist()
     pairs = (squares + edges) / 2
     size = max(columns / max(edges, 1), 1)
-    forming = _PER_PRODUCT * pairs * size * np.ceil(size / host.LANES) + _PER_EDGE * edges
+    forming = _PER_PRODUCT * pairs * size * np.ceil(size / host.MOST_LANES) + _PER_EDGE * edges
     forming += _PER_MISS * edges * max(1 - _CACHED_COUPLINGS / max(couplings, 1), 0)
     iterative = _PRODUCTS * (_PER_COUPLING * couplings + _PER_CALL)
     dense = forming + _PER_FLOP * float(partition.sizes.sum()) ** 3 / 3
