@@ -42,8 +42,8 @@ def _sample(batch: Batch) -> Batch:
     return batch.take(np.arange(0, batch.count, -(-batch.count // _SAMPLE)))
 
 
-def evaluate_at(batch: Batch, arguments: list[Floats], output: Output = "whitened") -> Floats:
-    """Evaluate each factor at values of its own: a row of each variable argument."""
+def with_own_variables(batch: Batch, arguments: list[Floats]) -> tuple[Batch, Floats]:
+    """A batch and values in which each factor has its own row of each variable argument."""
     own = iter(arguments)
     first = 0
     families = list(batch.families)
@@ -56,7 +56,13 @@ def evaluate_at(batch: Batch, arguments: list[Floats], output: Output = "whitene
     slots = batch.form.residual.variable_slots
     columns = batch.columns.with_arguments(slots, [own_rows] * len(slots))
     values = np.concatenate([rows.ravel() for rows in arguments])
-    return replace(batch, families=tuple(families), columns=columns).evaluate(values, output)
+    return replace(batch, families=tuple(families), columns=columns), values
+
+
+def evaluate_at(batch: Batch, arguments: list[Floats], output: Output = "whitened") -> Floats:
+    """Evaluate each factor at values of its own: a row of each variable argument."""
+    separate, values = with_own_variables(batch, arguments)
+    return separate.evaluate(values, output)
 
 
 def _name(family: Family) -> str:

@@ -10,6 +10,7 @@ from factree.errors import NumericalError, UnderconstrainedError
 from factree.linear.cholesky import Pivots
 from factree.linear.records import run_records
 from factree.marginals.active_set import ActiveSet
+from factree.marginals.far_origin import is_far
 from factree.marginals.rank import RankAnalysis
 from factree.marginals.second_derivatives import (
     require_finite,
@@ -84,7 +85,8 @@ class _NewtonSystem:
         self.free: FreeDirections | None = None
         self._pieces = pieces
         # Short of the exact minimum, a gauge shows in J' J but not in the true Hessian.
-        if is_unique:
+        # Far from the origin, rounding can hide it from the solver.
+        if is_unique and not is_far(pieces, values):
             system.linearize()
         elif any(system.conditioning()):
             rank = RankAnalysis(problem, values, analysis)

@@ -23,6 +23,7 @@ from factree.geometry.spaces import Space, Vec
 from factree.linear.inverse import SelectedInverse
 from factree.linear.paths import PathSolver
 from factree.marginals.diagnosis import Finding, findings_among_factors, refusal
+from factree.marginals.far_origin import linearize_exactly
 from factree.nonlinear.null_space import FreeDirections, factorize_carefully
 from factree.nonlinear.sparse_solver import Analysis, SparseSolver
 from factree.nonlinear.state import EPSILON
@@ -93,8 +94,7 @@ class Marginals:
         system = SparseSolver(
             self._problem, self._analysis, self._values, Stopwatch(""), None, self._solver
         )
-        if not np.isfinite(system.linearize()):
-            raise system.explain_failure()
+        linearize_exactly(system, self._values)
         factorize_carefully(system)
         return system
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from factree.core.problem import Batch, Family, Problem
 from factree.linear.records import run_records
+from factree.marginals.far_origin import linearize_exactly
 from factree.nonlinear.null_space import ROUNDED_COLUMN, factorize_carefully, free_direction
 from factree.nonlinear.sparse_solver import Analysis, SparseSolver
 from factree.nonlinear.timing import Stopwatch
@@ -31,8 +32,7 @@ class RankAnalysis:
     def __init__(self, problem: Problem, values: Floats, analysis: Analysis) -> None:
         self.problem = problem
         self.system = system = SparseSolver(problem, analysis, values, Stopwatch(""), None, "qr")
-        if not np.isfinite(system.linearize()):
-            raise system.explain_failure()
+        linearize_exactly(system, values)
         self.is_estimated = system.first_unknown != NONE
         """For each variable, whether it is free and has a factor."""
         records = system.cholesky.records
