@@ -8,7 +8,7 @@ import pytest
 
 import factree as ft
 from factree.core.problem import Problem
-from factree.learning import ArrayLayer
+from factree.learning.layer import ArrayLayer
 
 A = np.array([0, 1, 2, 0])
 B = np.array([1, 2, 3, 3])
@@ -32,13 +32,7 @@ def loop(group=ft.SE2, *, is_full=False):
     return (graph, inputs, x[1:4]), [measured.params, roots, np.full(3, 2.0), truth[0].params]
 
 
-@pytest.mark.parametrize(("group", "is_full"), [(ft.SE2, True), (ft.SO3, False)])
-def test_arrays_against_finite_differences(group, is_full):
-    rng = np.random.default_rng(1)
-    definition, arrays = loop(group, is_full=is_full)
-    arrays[0] *= 1.2  # so that the quaternions are not of unit length
-    layer = ArrayLayer(*definition, initialize=True)
-    arrays = list(map(np.broadcast_to, arrays, layer.full_shapes([a.shape for a in arrays])))
+def check_against_differences(layer, arrays, rng):
     output, states = layer.forward(*arrays)
     slopes = rng.normal(size=output.shape)
     for place, derivative in enumerate(layer.backward(states, slopes, *arrays)):
@@ -49,6 +43,15 @@ def test_arrays_against_finite_differences(group, is_full):
         )
         expected = np.sum(slopes * (after - before)) / 2
         assert np.sum(derivative * step) == pytest.approx(expected, rel=1e-6, abs=1e-14)
+
+
+@pytest.mark.parametrize(("group", "is_full"), [(ft.SE2, True), (ft.SO3, False)])
+def test_arrays_against_finite_differences(group, is_full):
+    definition, arrays = loop(group, is_full=is_full)
+    arrays[0] *= 1.2  # so that the quaternions are not of unit length
+    layer = ArrayLayer(*definition, initialize=True)
+    arrays = list(map(np.broadcast_to, arrays, layer.full_shapes([a.shape for a in arrays])))
+    check_against_differences(layer, arrays, np.random.default_rng(1))
 
 
 def test_the_output_is_the_solution_of_the_graph_with_those_numbers():
@@ -67,9 +70,10 @@ def sighting(pose: ft.SE2, point: ft.Vec2, seen: ft.Vec2):
     return pose.inverse() @ point - seen
 
 
-def test_each_problem_of_a_batch_is_as_if_alone(monkeypatch):
+@pytest.mark.parametrize("variables_at_once", [25, 4096])
+def test_each_problem_of_a_batch_is_as_if_alone(monkeypatch, variables_at_once):
     """With large ids, removed factors, a partly fixed variable, and variables with no guess."""
-    monkeypatch.setattr("factree.learning._VARIABLES_AT_ONCE", 25)
+    monkeypatch.setattr("factree.learning.layer._VARIABLES_AT_ONCE", variables_at_once)
     rng = np.random.default_rng(2)
     x = ft.Variables("x", ft.SE2)[2**62 - 7 * np.arange(4)]
     points = ft.Variables("point", ft.Vec2)[:2]
@@ -86,12 +90,12 @@ def test_each_problem_of_a_batch_is_as_if_alone(monkeypatch):
     graph.remove(sights[1])
     layer = ArrayLayer(graph, [x[0], (edges[::-1], "measured"), (sights[2], "seen")], points, True)
     arrays = [
-        m + 0.1 * rng.normal(size=(2, 5, *np.shape(m))) for m in ([0, 0, 0], steps[::-1], seen[2])
+        m + 0.1 * rng.normal(size=(2, 8, *np.shape(m))) for m in ([0, 0, 0], steps[::-1], seen[2])
     ]
-    slopes = rng.normal(size=(2, 5, 2, 2))
+    slopes = rng.normal(size=(2, 8, 2, 2))
     output, states = layer.forward(*arrays)
     together = [output, *layer.backward(states, slopes, *arrays)]
-    for index in np.ndindex(2, 5):
+    for index in np.ndindex(2, 8):
         own = [array[index] for array in arrays]
         output, states = layer.forward(*own)
         alone = [output, *layer.backward(states, slopes[index], *own)]
@@ -121,6 +125,90 @@ def test_no_problem_is_led_to_another_minimum_by_the_rest_of_its_batch():
     for found, own in zip(layer.forward(measured.params)[0], measured, strict=True):
         expected = ft.solve(build(own)[0])[x].translation
         np.testing.assert_allclose(found[:, :2], expected, atol=1e-2)
+
+
+@ft.factor
+def outside(point: ft.Vec2, radius: ft.Scalar):
+    return point @ point - radius**2
+
+
+@pytest.mark.parametrize("relation", [">=", "==", None])
+def test_constraints_and_bounds(relation):
+    """The nearest point outside a circle is on it, unless the bound is in the way."""
+    rng = np.random.default_rng(0)
+    p = ft.Variables("p", ft.Vec2)[:3]
+    targets = np.array([[0.3, 0.4], [1.5, -0.2], [0.1, 0.7]]) + 0.01 * rng.normal(size=(2, 3, 2))
+    graph = ft.Graph()
+    graph.set(p, [0.6, 0.6])
+    graph.bound(p, upper=[np.inf, 0.9 if relation else 0.5])
+    circles = [graph.add(outside(p, 5.0, constraint=relation))] if relation else []
+    priors = graph.add(ft.prior(p, [0.0, 0.0], noise=ft.Noise.sigma(0.1)))
+    inputs = [(priors, "measured"), *((handle, "radius") for handle in circles)]
+    layer = ArrayLayer(graph, inputs, p, initialize=True)
+    arrays = [targets, np.ones((2, 3))][: len(inputs)]
+    expected = np.minimum(targets, [np.inf, 0.5])
+    if relation:
+        lengths = np.linalg.norm(targets, axis=-1, keepdims=True)
+        expected = targets / (lengths if relation == "==" else np.minimum(lengths, 1))
+        expected[:, 2] = np.sqrt(1 - 0.81), 0.9
+        with pytest.raises(ft.InvalidValueError, match="no noise"):
+            ArrayLayer(graph, [(circles[0], "sqrt_information")], p, initialize=True)
+    np.testing.assert_allclose(layer.forward(*arrays)[0], expected, atol=1e-10)
+    check_against_differences(layer, arrays, rng)
+
+
+@ft.factor
+def height(place: ft.Scalar, seen: ft.Scalar, profile: ft.Grid):
+    return profile(place) - seen
+
+
+def test_a_grid_as_input():
+    rng = np.random.default_rng(0)
+    s = ft.Variables("s", ft.Scalar)[:3]
+    profiles = np.cumsum(rng.uniform(0.8, 1.2, (2, 9)), axis=1)
+
+    def build(grid):
+        graph = ft.Graph()
+        graph.set(s, [2.0, 3.0, 4.0])
+        first = graph.add(height(s, [3.3, 4.6, 6.2], grid, noise=ft.Noise.sigma(0.5)))
+        graph.add(height(s[0], 3.8, grid, noise=ft.Noise.sigma(1.0), loss=ft.Cauchy(1.0)))
+        return graph, first
+
+    grid = ft.Grid(np.arange(9.0), origin=1.0, spacing=0.5)
+    graph, first = build(grid)
+    layer = ArrayLayer(graph, [grid, (first, "seen")], s, initialize=True)
+    arrays = [profiles, np.tile([3.3, 4.6, 6.2], (2, 1))]
+    for found, own in zip(layer.forward(*arrays)[0], profiles, strict=True):
+        expected = ft.solve(build(ft.Grid(own, origin=1.0, spacing=0.5))[0])[s]
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+    check_against_differences(layer, arrays, rng)
+    coarse = ft.Grid(np.arange(9, dtype=np.uint8))
+    for error, words, own_graph, wrong in [
+        (ft.VariableTypeError, "list the ft.Grid", graph, [(first, "profile")]),
+        (ft.InvalidValueError, "second time", graph, [grid, grid]),
+        (ft.InvalidValueError, "No factor", graph, [coarse]),
+        (ft.VariableTypeError, "float64", build(coarse)[0], [coarse]),
+    ]:
+        with pytest.raises(error, match=words):
+            ArrayLayer(own_graph, wrong, s, initialize=True)
+
+
+def test_a_grid_in_a_constraint_is_that_of_each_problem():
+    s = ft.Variables("s", ft.Scalar)[0]
+    ramp = np.arange(9.0)
+    grid = ft.Grid(ramp)
+    graph = ft.Graph()
+    graph.add(ft.prior(s, 0.5, noise=ft.Noise.sigma(1.0)))
+    graph.add(height(s, 3.0, grid, constraint=">="))
+    found, _ = ArrayLayer(graph, [grid], s, initialize=True).forward([0.5 * ramp, 10 * ramp])
+    np.testing.assert_allclose(found, [6.0, 0.5])
+    assert ft.solve(graph)[s] == pytest.approx(3.0)
+
+
+def test_a_quaternion_of_length_zero_is_named():
+    definition, (measured, *others) = loop(ft.SO3)
+    with pytest.raises(ft.InvalidValueError, match="`measured` of between has a quaternion of"):
+        ArrayLayer(*definition, initialize=True).forward(0 * measured[0], *others)
 
 
 @ft.factor
@@ -182,6 +270,27 @@ def test_torch(group):
     solve(single, *arrays[1:]).sum().backward()
     (expected,) = torch.autograd.grad(solve(*tensors).sum(), tensors[0])
     np.testing.assert_allclose(single.grad, expected, atol=1e-5)
+
+
+def test_torch_transforms_and_second_derivatives():
+    torch = pytest.importorskip("torch")
+    from factree.torch import layer
+
+    definition, (measured, *others) = loop()
+    solve = layer(*definition)
+
+    def of_measured(own):
+        return solve(own, *others)
+
+    batch = torch.tensor(measured, requires_grad=True)
+    expected = [torch.autograd.functional.jacobian(of_measured, own) for own in batch]
+    found = torch.func.vmap(torch.func.jacrev(of_measured))(batch.detach())
+    np.testing.assert_allclose(found, torch.stack(expected), atol=1e-8)
+    (slopes,) = torch.autograd.grad(of_measured(batch).sum(), batch, create_graph=True)
+    with pytest.raises(ft.InvalidValueError, match="only first derivatives"):
+        (slopes.square().sum() + batch.sum()).backward()
+    with pytest.raises(ft.VariableTypeError, match="complex"):
+        of_measured(batch + 1j)
 
 
 def test_jax():

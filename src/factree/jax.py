@@ -8,7 +8,8 @@ import numpy as np
 from factree.core.graph import Graph
 from factree.core.variables import Keys
 from factree.errors import MissingPackageError
-from factree.learning import ArrayLayer, Input
+from factree.learning.inputs import Input
+from factree.learning.layer import ArrayLayer
 
 try:
     import jax

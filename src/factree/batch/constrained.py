@@ -375,6 +375,13 @@ def solve_constrained(graph: Graph, options: Options, earlier: Solution | None) 
     """The graph already has the values of `earlier`."""
     problem = Problem.of(graph, takes_constraints=True)
     _require_supported(graph, problem, options)
+    return solve_constrained_problem(problem, options, earlier)
+
+
+def solve_constrained_problem(
+    problem: Problem, options: Options, earlier: Solution | None = None
+) -> Solution:
+    """The problem and the options must be of the kinds that `solve_constrained` takes."""
     clock = Stopwatch("initialize")
     given = problem.values
     problem = replace(problem, values=within_bounds(problem, given))

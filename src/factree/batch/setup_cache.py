@@ -82,7 +82,7 @@ class SetupCache(Generic[T]):
             # How a factor that wraps others takes part in a start may depend on its numbers.
             if type(key.form.residual.kind) is not FactorKind:
                 return None
-            parts += key, batch.count, rows is not None and rows.tobytes()
+            parts += key, batch.form, batch.count, rows is not None and rows.tobytes()
             for column in batch.columns:
                 if (room := room - column.size) < 0:
                     return None

@@ -1,5 +1,6 @@
 """Copies of a problem as the independent pieces of a larger one."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,14 @@ from factree.core.problem import Batch, Family, Problem
 from factree.core.table import VariableTable
 from factree.core.variables import Keys
 from factree.runtime.arrays import Floats
+
+
+def _with_numbers_of(batch: Batch, repeated: Batch, copy: int) -> Batch:
+    rows = slice(copy * batch.count, (copy + 1) * batch.count)
+    own = repeated.columns.map(lambda column: column if len(column) == 1 else column[rows])
+    slots = batch.form.residual.variable_slots
+    members = [batch.columns.arguments[slot] for slot in slots]
+    return replace(batch, form=repeated.form, columns=own.with_arguments(slots, members))
 
 
 class Copies:
@@ -80,6 +89,16 @@ class Copies:
         """The same for factors."""
         (batch,) = (own for own in self._original.batches if own.group is handle.group)
         return Handle(handle.group, self._numbered(handle.rows, int(batch.rows_in_group[-1]) + 1))
+
+    def each(self, joint: Problem) -> Iterator[Problem]:
+        """The original with each copy's numbers. `joint` is `problem` with numbers of its own."""
+        original = self._original
+        families = joint.families.values()
+        flags = np.hstack([joint.flags[f.variables].reshape(self._count, -1) for f in families])
+        for copy, values in enumerate(self.split(joint.values)):
+            pairs = zip(original.batches, joint.batches, strict=True)
+            batches = [_with_numbers_of(batch, repeated, copy) for batch, repeated in pairs]
+            yield Problem(original.families, batches, values, flags[copy])
 
     def split(self, values: Floats) -> Floats:
         """A row of values for each copy, laid out as the original's."""

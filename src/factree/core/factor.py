@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, get_args, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.autodiff.launch import Compiled
 from factree.core.ambiguity import refuse_ambiguous_arrays
 from factree.core.annotations import Parameter, argument_spaces, read_parameters
 from factree.core.columns import Columns
@@ -188,7 +187,7 @@ class FactorKind:
         self._tracers: dict[Signature, Tracer] = {}
         # These hold their grids, which must go when their factors do.
         self._grid_tracers = weakref.WeakValueDictionary[Signature, Tracer]()
-        self.kernels: dict[tuple[Any, ...], Compiled] = {}
+        self.kernels: dict[tuple[Any, ...], Any] = {}
         self._layouts: dict[tuple[Any, ...], tuple[Layout, Trace]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:

@@ -223,6 +223,14 @@ class Residual:
         result: T = self._derived[key]
         return result
 
+    @functools.cached_property
+    def code_key(self) -> tuple[Any, ...]:
+        """Residuals of one kind that differ only in their grids share it, and so their code."""
+        spaces = tuple(
+            space.name if isinstance(space, GridSpace) else space for space in self.spaces
+        )
+        return self.listing, spaces, self.signature.is_variable
+
     def compile(
         self,
         diagonal_noise: bool,
@@ -230,18 +238,15 @@ class Residual:
         output: Output,
         shifts: tuple[bool, ...],
     ) -> Compiled:
-        # Residuals that differ only in their grids share their code.
-        spaces = tuple(
-            space.name if isinstance(space, GridSpace) else space for space in self.spaces
-        )
-        key = self.listing, spaces, self.signature.is_variable, diagonal_noise, loss, output, shifts
+        key = self.code_key, diagonal_noise, loss, output, shifts
         if key not in self.kind.kernels:
             with _without_collection():
                 outputs = Form(self.fresh(), diagonal_noise, loss).outputs(output, shifts)
                 self.kind.kernels[key] = compile_program(
                     Program(len(self.spaces) + 3, outputs, frozenset(self.variable_slots))
                 )
-        return self.kind.kernels[key]
+        code: Compiled = self.kind.kernels[key]
+        return code
 
     def input_ports(self, ports: list[Port], shifts: tuple[bool, ...]) -> list[Port]:
         """What its kernels read, given the arguments, noise, loss's scale and weight."""

@@ -4,15 +4,16 @@ The cost's gradient g(x, p) is zero at the solution x for any parameters p. With
 a = -H^-1 dL/dx, the loss's derivative is therefore dL/dp = a' dg/dp, a sum over the factors.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from factree.core.charts import world_to_body
-from factree.core.grid import Grid, GridSpace
+from factree.core.grid import GridSpace
 from factree.core.group import Handle, require_handle
 from factree.core.mixture import is_mixture
 from factree.core.noise import root_matrices
@@ -81,6 +82,19 @@ def data_slot(handle: Handle, name: str) -> int:
     return signature.names.index(name)
 
 
+def require_noise(handle: Handle) -> None:
+    if require_handle(handle).group.key.form.constraint:
+        raise InvalidValueError(f"These {handle.name} constraints have no noise.")
+
+
+def active_problem(solution: "Solution") -> Problem:
+    """The one whose cost is stationary at the solution: with active constraints and bounds."""
+    if not (constraints := solution.constraints):
+        return solution.problem
+    active = constraints.on_active_set(solution.problem, solution.values)
+    return with_multipliers(active, constraints.multipliers)
+
+
 def _solver_slopes(problem: Problem, values: Floats, given: Mapping[Keys, ArrayLike]) -> ByFamily:
     if not isinstance(given, Mapping):
         raise VariableTypeError(
@@ -134,12 +148,9 @@ class Gradient:
         self, solution: "Solution", slopes: Mapping[Keys, ArrayLike], is_unique: bool
     ) -> None:
         self._solution = solution
-        problem = solution.problem
-        self._is_pinned = problem.pinned()  # before active bounds hold more
-        self._held = {name: family.held for name, family in problem.families.items()}
-        if constraints := solution.constraints:
-            active = constraints.on_active_set(problem, solution.values)
-            problem = with_multipliers(active, constraints.multipliers)
+        self._is_pinned = solution.problem.pinned()  # before active bounds hold more
+        self._held = {name: family.held for name, family in solution.problem.families.items()}
+        problem = active_problem(solution)
         self._slopes = _solver_slopes(problem, solution.values, slopes)
         pieces = _pieces_of_loss(solution, problem, self._slopes)
         self._problem = pieces.problem
@@ -171,15 +182,16 @@ class Gradient:
         threads = self._solution.threads
         return mixed_derivatives(batch, values, self._steps(batch), port, width, threads)
 
-    def _by_grid(self, handle: Handle, grid: Grid) -> Floats:
-        samples = grid.values
-        total = np.zeros(samples.size)
+    def _by_grid(self, handle: Handle, slot: int, shape: tuple[int, ...]) -> Floats:
+        total = np.zeros(math.prod(shape))
         for _, batch in self._parts(handle):
+            # A layer puts another grid in the place of the handle's.
+            samples = cast(GridSpace, batch.form.residual.spaces[slot]).grid.values
             addresses, slopes = sample_derivatives(batch, self._adjoint.values, self._steps(batch))
             places = (addresses - samples.ctypes.data) // samples.itemsize
             is_here = (places >= 0) & (places < samples.size)  # and not in another grid
             np.add.at(total, places[is_here], slopes[is_here])
-        return total.reshape(samples.shape)
+        return total.reshape(shape)
 
     def _by_port(self, handle: Handle, port: int, width: int) -> Floats:
         """A row for each factor, flattened."""
@@ -196,15 +208,14 @@ class Gradient:
         slot = data_slot(handle, name)
         space = handle.group.key.form.residual.spaces[slot]
         if isinstance(space, GridSpace):
-            return self._by_grid(handle, space.grid)
+            return self._by_grid(handle, slot, space.grid.values.shape)
         rows = self._by_port(handle, slot, space.dim)
         return rows.reshape(handle.rows.shape + tangent_shape(space))[()]
 
     def sqrt_information(self, handle: Handle) -> Floats:
         """By 1 / sigma of each component, or for full noise by the upper triangular root."""
-        form = require_handle(handle).group.key.form
-        if form.constraint:
-            raise InvalidValueError(f"These {handle.name} constraints have no noise.")
+        require_noise(handle)
+        form = handle.group.key.form
         size = form.residual.size
         port = len(form.residual.spaces)
         if form.diagonal_noise:

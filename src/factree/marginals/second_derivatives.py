@@ -4,7 +4,8 @@ Mixed ones come from the slope of a factor's cost along a given step of its vari
 derivative by the variables is the Hessian times the step, which serves for wide factors.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,8 @@ from factree.core.problem import Batch
 from factree.core.residual import Form, Residual, dot, step_slopes
 from factree.errors import NumericalError
 from factree.runtime.arrays import Floats
+
+T = TypeVar("T")
 
 
 def _variable_seeds(residual: Residual, shifts: tuple[bool, ...]) -> dict[int, Gradient]:
@@ -113,17 +116,23 @@ def _compile_record(
     return compile_program(Program(len(residual.spaces) + 3, [[*lower, *slopes, 0.0]], indexed))
 
 
-def _form_of(batch: Batch) -> tuple[Form, tuple[bool, ...]]:
-    """What decides a batch's code."""
+def _code(make: Callable[..., T], batch: Batch, *options: Any) -> T:
+    """Kept with the factor's kind, so that a new grid in each step of training derives nothing."""
+    form = batch.form
+    residual = form.residual
     shifts = tuple(family.in_world_axes for family, _ in batch.variables)
-    return batch.form, shifts
+    key = residual.code_key, make, options, form.diagonal_noise, form.loss, form.constraint, shifts
+    if key not in residual.kind.kernels:
+        residual.kind.kernels[key] = make(residual, *options, form, shifts)
+    code: T = residual.kind.kernels[key]
+    return code
 
 
 def _launch(
     batch: Batch, values: Floats, steps: Floats, port: int | None, width: int
 ) -> tuple[Launch, Floats]:
     """With its output. By the variables, the cost's gradient follows in each row."""
-    code = batch.form.residual.derived(_compile_mixed, port, width, *_form_of(batch))
+    code = _code(_compile_mixed, batch, port, width)
     output = np.empty((batch.count, 2 * width if port is None else width))
     ports = [*batch.ports(values), Port(steps), Port(output)]
     return Launch().add(code, ports, batch.count), output
@@ -151,7 +160,7 @@ def sample_derivatives(
     batch: Batch, values: Floats, steps: Floats
 ) -> tuple[NDArray[np.int64], Floats]:
     """The address of each grid sample that each factor reads, and the same derivative by it."""
-    code, count = batch.form.residual.derived(_compile_by_samples, *_form_of(batch))
+    code, count = _code(_compile_by_samples, batch)
     output = np.empty((batch.count, 2 * count))
     Launch().add(code, [*batch.ports(values), Port(steps), Port(output)], batch.count).run()
     require_finite(batch, output)
@@ -174,9 +183,8 @@ def _write_by_products(batch: Batch, values: Floats, records: Floats, threads: i
 
 def write_gradients(batch: Batch, values: Floats, records: Floats, threads: int) -> None:
     """Only the last row of each record."""
-    residual = batch.form.residual
-    code = residual.derived(_compile_record, False, *_form_of(batch))
-    last_rows = records[:, -sum(residual.dims) - 1 :]
+    code = _code(_compile_record, batch, False)
+    last_rows = records[:, -sum(batch.form.residual.dims) - 1 :]
     Launch().add(code, [*batch.ports(values), Port(last_rows)], batch.count).run(threads)
 
 
@@ -185,9 +193,8 @@ def write_newton_records(batch: Batch, values: Floats, records: Floats, threads:
 
     On a manifold one factor's matrix is not symmetric, but at a stationary point their sum is.
     """
-    form = batch.form
-    if form.is_wide:
+    if batch.form.is_wide:
         _write_by_products(batch, values, records, threads)
     else:
-        code = form.residual.derived(_compile_record, True, *_form_of(batch))
+        code = _code(_compile_record, batch, True)
         Launch().add(code, [*batch.ports(values), Port(records)], batch.count).run(threads)
