@@ -87,6 +87,7 @@ def test_it_solves_as_its_traced_twin_does(kind, place, solver):
         (lambda x: np.sin(50 * (x - 1.7e9) + 1), lambda x: 50 * np.cos(1), 1.7e9, 0.01),
         (lambda x: 1e-9 * np.sin(1e6 * x), lambda x: 1e-3 * np.cos(1), 1e-6, 1.0),
         (lambda x: np.clip(x, 1, 2), lambda x: 0, 0.0, 1.0),  # flat, not lost in rounding
+        (lambda x: x - np.clip(x, -1, 1) + 3, lambda x: 0, 0.0, 1.0),  # and so is a dead zone
         (lambda x: 0.3 * x - 5.1e8, lambda x: 0.3, 1.7e9, 0.01),
         (lambda x: np.where(x < 0, np.nan, 3 * x), lambda x: 3, 0.0, 1.0),
     ],
@@ -135,6 +136,22 @@ def test_it_leaves_a_start_where_steps_are_lost_in_rounding(start, gain, answer)
     solution = ft.solve(graph)
     assert solution[NUMBER[0]] == pytest.approx(answer)
     assert solution.covariance(NUMBER[0]).item() == pytest.approx((answer / 100) ** 2, rel=1e-4)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_it_leaves_a_start_where_steps_are_lost_in_single_precision(start):
+    times = np.linspace(0, 1, 20)
+
+    @ft.factor(traced=False)
+    def pressure(rate: ft.Scalar, time: ft.Scalar, measured: ft.Scalar):
+        return (101_325 + rate * time).astype(np.float32) - measured
+
+    graph = ft.Graph()
+    graph.set(NUMBER[0], start)
+    graph.add(pressure(NUMBER[0], times, 101_325 + 300.1 * times, noise=UNIT))
+    solution = ft.solve(graph)
+    assert solution[NUMBER[0]] == pytest.approx(300.1, abs=0.02)
+    assert solution.covariance(NUMBER[0]).item() == pytest.approx(1 / (times @ times), rel=0.01)
 
 
 def test_a_large_batch_comes_whole():

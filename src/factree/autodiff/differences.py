@@ -4,6 +4,7 @@ The size of a number says little about its scale: 5e6 may be a pressure, or a ma
 first step is a short guess, and the second difference judges it. That grows with the step by
 curvature, and stays as the step shrinks by noise. It cannot see a step that spans whole periods, so
 a longer step must also confirm the slope of the shorter, and so must the first one at a timestamp.
+Rounding inside the function, as to float32, shows in how few bits the first difference has.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,8 @@ _LONGEST_STEP = 2.0**63  # from zero, which says nothing of its scale
 _LONGEST_SHARE = 2.0**-4  # of any other number, so that a step keeps it in its domain
 _CHECK_RATIO = 5.0  # no power of two, so that two steps do not span the same periods
 _LEAP = 2.0**20  # from a step that changes nothing
+_UNEVEN = np.pi / 3  # a step with many bits makes a change with many, unless that is rounded
+_FEW_BITS = 16
 _RATIO = 32.0  # between the steps that are tried
 _MOST_TRIES = 8
 _TOLERANCE = 1e-4  # of the second difference over the first; curvature costs only its square
@@ -48,6 +51,7 @@ class _Estimates(NamedTuple):
     change: Floats  # the weighted first difference
     bend: Floats  # the weighted second difference
     rounding: Floats  # of the weighted values, which a second difference can miss by luck
+    resolution: Floats  # the part of that which shows in the bits of the first difference
 
     @property
     def doubt(self) -> Floats:
@@ -64,6 +68,17 @@ class _Estimates(NamedTuple):
             column[places] = other
 
 
+def _resolution(changes: Floats, blur: Floats) -> Floats:
+    """The last bit of the changes that have few, as those of float32 results do. Otherwise zero.
+
+    Later arithmetic in float64, such as subtracting a measurement, may have added `blur`.
+    """
+    units = np.ldexp(1.0, np.frexp(changes)[1] - _FEW_BITS)
+    counts = np.nan_to_num(np.rint(changes / units), posinf=0, neginf=0).astype(np.int64)
+    has_few = abs(changes - counts * units) <= blur
+    return np.where(has_few, (counts & -counts) * units, 0.0)
+
+
 def _estimates(steps: Floats, centre: Floats, sides: Floats, weights: Floats) -> _Estimates:
     """At the edge of a function's domain, the difference is one-sided."""
     forward = sides[: len(steps)] - centre
@@ -73,17 +88,18 @@ def _estimates(steps: Floats, centre: Floats, sides: Floats, weights: Floats) ->
         has_backward, np.where(has_forward, (forward + backward) / 2, backward), forward
     )
     bend = np.where(has_forward & has_backward, abs(forward - backward), abs(change))
-    rounding = _EPSILON * abs(centre) * (change != 0)
-    sizes = ((weights * part).max(axis=1) for part in (abs(change), bend, rounding))
+    resolution = _resolution(change, 4 * _EPSILON * (abs(centre) + abs(change)))
+    rounding = _EPSILON * abs(centre) * (change != 0) + resolution
+    sizes = ((weights * part).max(axis=1) for part in (abs(change), bend, rounding, resolution))
     return _Estimates(steps, change / steps[:, np.newaxis], *sizes)
 
 
 def _first_steps(sizes: Floats) -> Floats:
-    """Powers of two, which add to a number without rounding."""
+    """They add to each number without rounding."""
     scales = np.where(sizes > _EPSILON**2, np.minimum(sizes, np.sqrt(sizes)), 1.0)
     scales = np.minimum(scales, _LARGEST_SCALE)
     steps = np.maximum(_RELATIVE_STEP * scales, _LEAST_RELATIVE_STEP * sizes)
-    rounded: Floats = np.exp2(np.rint(np.log2(steps)))
+    rounded: Floats = (sizes + _UNEVEN * np.exp2(np.rint(np.log2(steps)))) - sizes
     return rounded
 
 
@@ -142,7 +158,7 @@ def _confirms(longer: _Estimates, shorter: _Estimates) -> Mask:
     gap = abs(longer.change * shorter.steps / longer.steps - shorter.change)
     is_smoother = longer.bend * shorter.change < shorter.bend * longer.change
     was_noise = is_smoother & (longer.change > shorter.change) & (shorter.change > 0)
-    return (gap <= 2 * shorter.rounding) | was_noise
+    return (gap <= 2 * np.maximum(shorter.rounding, longer.resolution)) | was_noise
 
 
 def _grow(
@@ -164,11 +180,16 @@ def _grow(
             return
         old = best.take(places)
         leaps = np.where(is_faint, usual, np.minimum(best.steps * _LEAP, longest))[places]
-        trial = estimate(places, np.where(old.change > 0, old.steps * _RATIO, leaps))
+        trial = estimate(places, np.where(old.change > 0, old.steps * _RATIO, _UNEVEN * leaps))
         is_better = trial.doubt < np.maximum(old.doubt, _TOLERANCE)
         is_better &= is_faint[places] | _confirms(trial, old)
-        # A change of a few roundings is doubtful, but more than none.
-        is_better |= is_lost[places] & (trial.change + trial.bend <= _RATIO**2 * trial.rounding)
+        # A change of a few roundings is doubtful, but more than none or a single one.
+        is_single = (old.change < 1.5 * old.resolution) & (old.steps < longest[places])
+        is_blind = is_lost[places] | is_single
+        # The edge of a plateau may have few bits too, but a leap finds it on one side only.
+        is_edge = (trial.bend >= trial.change) & (is_lost & ~is_faint)[places]
+        rounding = trial.rounding - trial.resolution * is_edge
+        is_better |= is_blind & (trial.change + trial.bend <= _RATIO**2 * rounding)
         may[places] = is_better
         best.put(places[is_better], trial.take(is_better))
 
