@@ -32,8 +32,12 @@ FUNCTIONS = {
         x[0] ** x[1],
     ],
     "sums of conditions": lambda x: (
-        ((x > 0.1) + (x > 0.4)) * x,
-        ((x[0] > 0) * (x[1] > 0) + (x[2] > 0) + True) * x[0],
+        ((x > 0.1).astype(float) + (x > 0.4).astype(int)) * x,
+        (1 * ((x[0] > 0) * (x[1] > 0)) + (x[2] > 0) + True) * x[0],
+        np.array([x[0] > 0], dtype=float) + np.array([x[1] > 0], dtype=float),
+        np.array([x[0] > 0, 2.0]) + np.array([x[1] > 0, x[0]]),
+        np.where(x > 0.4, x > 0.1, x < 0.2) * x,
+        np.diff(1 * (x > 0.4)),
         ((x > 0.1) + 1 + (x > 0.4)) * x,
         np.add(x > 0.1, x > 0.4, dtype=float) * x,
         (np.sum(x > 0.1), (x > 0.4).mean(), sum(x > 0.1), np.count_nonzero(x > 0.1)),
@@ -342,3 +346,22 @@ def _into_floats(x):
 def test_what_cannot_be_traced_says_what_to_write(function, words):
     with pytest.raises(ft.TraceError, match=words):
         ft.factor(function)(v[0], noise=UNIT)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x > 0) + (x > 1),
+        lambda x: np.max(x > 0) + abs(x[0] > 1),
+        lambda x: np.where(x > 2, x > 0, x < 0) + (x > 1),
+        lambda x, array=np.array: array([x[0] > 0, x[1] > 0]).sum(),  # as if imported by name
+        lambda x: np.diff(x > 0),
+    ],
+)
+def test_arithmetic_on_conditions_that_depends_on_a_dtype_is_refused(function):
+    @ft.factor
+    def ambiguous(point: ft.Vec3):
+        return function(point)
+
+    with pytest.raises(ft.TraceError, match="conditions may mean"):
+        ambiguous(ft.Variables("point", ft.Vec3)[0], noise=ft.Noise.sigma(1.0))

@@ -52,6 +52,15 @@ class TracedArray(np.ndarray[Any, np.dtype[np.object_]]):
     def argsort(self, *args: Any, **kwargs: Any) -> Any:
         raise _refusal(np.argsort)
 
+    def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
+        if np.dtype(dtype) == np.float64:
+            return np.positive(self)
+        if np.dtype(dtype) == np.int64:
+            return np.trunc(self)
+        if np.dtype(dtype) == np.bool_:
+            return self != 0
+        return super().astype(dtype, *args, **kwargs)
+
     def round(self, *args: Any, **kwargs: Any) -> Any:
         return np.round(self, *args, **kwargs)
 
@@ -141,7 +150,11 @@ def apply_function(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             raise TraceError(
                 f"np.{function.__name__} cannot be traced with these arguments: {error}."
             ) from error
-    # NumPy's own implementation, which reaches traced values through the ufuncs above.
+    return numpy_implementation(function, args, kwargs)
+
+
+def numpy_implementation(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """NumPy's own, which reaches traced values through the ufuncs above."""
     args = [
         np.asarray(a, object).view(TracedArray) if isinstance(a, TracedScalar) else a for a in args
     ]

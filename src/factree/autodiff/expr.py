@@ -100,19 +100,11 @@ def arithmetic(simplify: Callable[[Term, Term], Term]) -> Callable[[Any, Any], T
     return operation
 
 
-def _on_conditions(op: str, otherwise: Callable[[Any, Any], Term]) -> Callable[[Any, Any], Term]:
-    """As in NumPy, the sum of two conditions is their `or`, and the product their `and`."""
-
-    def operation(*operands: Any) -> Term:
-        if all(
-            own.op in CONDITIONS if isinstance(own, Expr) else isinstance(own, bool | np.bool_)
-            for own in operands
-        ):
-            result = apply(op, *map(condition, operands))
-            return result if isinstance(result, Expr) else bool(result)
-        return otherwise(*operands)
-
-    return operation
+def are_conditions(*values: Any) -> bool:
+    return all(
+        own.op in CONDITIONS if isinstance(own, Expr) else isinstance(own, bool | np.bool_)
+        for own in values
+    )
 
 
 def _binary(build: Callable[[Term, Term], Term], *, swap: bool = False) -> Callable[..., Any]:
@@ -246,8 +238,25 @@ def build(op: str, *operands: Term) -> Term:
     return _SIMPLIFIERS[op](*operands) if op in _SIMPLIFIERS else apply(op, *operands)
 
 
-plus = _on_conditions("or", arithmetic(add))
-times = _on_conditions("and", arithmetic(mul))
+def plus(left: Any, right: Any) -> Term:
+    """Two conditions are refused: NumPy's sum depends on a dtype, which traced values lack."""
+    if are_conditions(left, right):
+        raise TraceError(
+            "The sum of two conditions may mean either of them, as NumPy's booleans do, or their "
+            "count. Write a | b for the first, and 1 * a + b or np.sum for the second."
+        )
+    return _sum(left, right)
+
+
+def times(left: Any, right: Any) -> Term:
+    if are_conditions(left, right):
+        both = apply("and", condition(left), condition(right))
+        return both if isinstance(both, Expr) else bool(both)
+    return _product(left, right)
+
+
+_sum = arithmetic(add)
+_product = arithmetic(mul)
 
 
 def _floor_divide(a: Term, b: Term) -> Term:
@@ -311,7 +320,7 @@ class Expr(TracedScalar):
         return number(self)
 
     def __abs__(self) -> Term:
-        return apply("abs", number(self))
+        return self if are_conditions(self) else apply("abs", number(self))
 
     def __bool__(self) -> NoReturn:
         raise TraceError(

@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from factree.autodiff.arrays import TracedScalar, traced
+from factree.autodiff.expr import are_conditions
 
 _MODULES = np, np.linalg
 _CONSTRUCTORS = np.array, np.asarray, np.asanyarray
@@ -48,6 +49,13 @@ def _as_traced(value: Any) -> Any:
     return list(map(_as_traced, value))
 
 
+def _promoted(array: Any, dtype: Any) -> Any:
+    """With its conditions as numbers, if NumPy would have made a numeric array."""
+    kinds = set(map(are_conditions, np.asarray(array, object).flat))
+    is_numeric = False in kinds or (dtype is not None and np.dtype(dtype).kind in "iuf")
+    return +array if is_numeric and True in kinds else array
+
+
 class _Wrapper:
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -57,7 +65,8 @@ class _Wrapper:
         if not _holds_traced(args):
             return function(*args, **kwargs)
         if function in _CONSTRUCTORS:
-            return traced(function(args[0], **{**kwargs, "dtype": object}))
+            array = traced(function(args[0], **{**kwargs, "dtype": object}))
+            return _promoted(array, args[1] if len(args) > 1 else kwargs.get("dtype"))
         if function is np.block:  # it gives the nesting of its lists a meaning
             return traced(function(*args, **kwargs))
         return traced(function(*map(_as_traced, args), **kwargs))

@@ -24,9 +24,13 @@ def _logical(name: str) -> Callable[..., Term]:
 
 
 def select(test: Any, chosen: Any, otherwise: Any) -> Term:
+    if isinstance(test, expr.Expr) and expr.are_conditions(chosen, otherwise):
+        return _or(_and(test, chosen), _and(~test, otherwise))  # which is a condition too
     return expr.where(expr.condition(test), expr.number(chosen), expr.number(otherwise))
 
 
+_and = _logical("and")
+_or = _logical("or")
 _sqrt = _op("sqrt")
 _atan2 = _op("atan2")
 _log = _op("log")
@@ -75,7 +79,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "negative": _op("neg"),
     "positive": expr.number,
     "conjugate": expr.number,
-    "absolute": _op("abs"),
+    "absolute": abs,
     "fabs": _op("abs"),
     "power": _power,
     "float_power": _power,
@@ -123,8 +127,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "greater_equal": operator.ge,
     "equal": operator.eq,
     "not_equal": operator.ne,
-    **dict.fromkeys(("logical_and", "bitwise_and"), _logical("and")),
-    **dict.fromkeys(("logical_or", "bitwise_or"), _logical("or")),
+    **dict.fromkeys(("logical_and", "bitwise_and"), _and),
+    **dict.fromkeys(("logical_or", "bitwise_or"), _or),
     **dict.fromkeys(("logical_xor", "bitwise_xor"), lambda x, y: (x != 0) != (y != 0)),
     **dict.fromkeys(("logical_not", "invert"), _logical("not")),
 }
@@ -171,8 +175,17 @@ def _sort(a: Any, axis: int | None = -1, **_: Any) -> NDArray[Any]:
 
 def _median(a: Any, axis: int | None = None) -> Any:
     rows = np.moveaxis(_sort(a, axis), axis or 0, 0)
-    middle = (rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
+    middle = (+rows[(len(rows) - 1) // 2] + rows[len(rows) // 2]) / 2
     return np.where(np.isnan(rows[-1]), math.nan, middle)
+
+
+def _diff(a: Any, *args: Any, **options: Any) -> Any:
+    if expr.are_conditions(*_array(a).flat):
+        raise TraceError(
+            "np.diff of conditions may mean where they change, or by how much. Write "
+            "a[1:] != a[:-1] for the first, and np.diff(1 * a) for the second."
+        )
+    return arrays.numpy_implementation(np.diff, (_array(a), *args), options)
 
 
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
@@ -230,6 +243,7 @@ def register() -> None:
             np.select: _select,
             np.sinc: _sinc,
             np.polyval: _polyval,
+            np.diff: _diff,
             np.sort: _sort,
             np.median: _median,
             np.nan_to_num: _nan_to_num,
