@@ -185,7 +185,7 @@ def read(
     skip_unknown: bool = False,
     repair_information: bool = False,
     offsets: Sequence[int] | None = None,
-    same_frame: bool = False,
+    same_frame: bool | None = None,
     comm: Any = None,
 ) -> Graph:
     """Read a COLMAP folder, or a g2o, TORO, iSAM, PyFactorGraph, Open3D, BAL or Bundler file.

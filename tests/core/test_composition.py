@@ -124,7 +124,7 @@ def test_a_handle_gives_back_its_measurements_and_noise():
 @pytest.mark.parametrize(("group", "far", "unit"), [(ft.SE2, 5e6, 1.0), (ft.SE3, 0.0, 1e-3)])
 def test_closures_align_maps_of_unrelated_frames(anchor, group, far, unit):
     robots = fleet(1, group, anchor=anchor, far=far, unit=unit, steps=40)
-    graph, *_ = composed(robots)
+    graph, *_ = composed(robots, same_frame=False if anchor == "prior" else None)
     solution = ft.solve(graph)
     assert_is_the_optimum(solution, robots, unit)
     assert len(graph.notes) == (2 if anchor else 0)
@@ -146,6 +146,7 @@ def test_maps_align_where_the_chordal_start_cannot_help(options):
     [
         ({"false": 20, "far": 5e6}, False),
         ({"false": 60, "anchor": "prior", "unit": 1e3}, False),
+        ({"false": 10, "anchor": "origin"}, None),
         ({"false": 4, "cluster": 6, "anchor": "fixed"}, False),
         ({"false": 10, "anchor": "prior"}, True),  # the priors are then false too
         pytest.param({"false": 20, "group": ft.SE3, "far": 5e6}, False, marks=pytest.mark.slow),
@@ -171,7 +172,9 @@ def test_an_anchor_holds_until_its_map_is_joined(tmp_path):
     ft.save(tmp_path / "apart.ft", graph)
     graph = ft.load(tmp_path / "apart.ft")
     assert graph.is_fixed(firsts).all()
-    graph.add(robots.true_closures)
+    closures = ft.Graph()
+    closures.add(robots.true_closures)
+    graph.add(closures)
     assert graph.is_fixed(firsts).tolist() == [False, False, True]
     assert composed(robots, same_frame=True)[0].is_fixed(firsts).all()
 
@@ -184,3 +187,64 @@ def test_a_georeferenced_map_gives_the_frame():
     located.add(ft.position(robots.poses[robots.ids[1]], world[30:].translation, noise=UNIT))
     solution = ft.solve(composed(robots)[0])
     np.testing.assert_allclose(solution[robots.poses[0]].translation, world[0].translation, 0, 0.5)
+
+
+@pytest.mark.parametrize("second", ["prior", "position", "positions"])
+def test_priors_away_from_the_origin_are_measurements(second):
+    robots = fleet(0, robots=2, steps=20)
+    world = ft.SE2.from_xytheta([4e5, 5e6, 2.0]) @ robots.truth
+    poses = robots.poses[robots.ids.ravel()]
+    anchors = {
+        "prior": ft.prior(poses[20], world[20], noise=ft.Noise.sigma(0.01)),
+        "position": ft.position(poses[20], world[20].translation, noise=ft.Noise.sigma(0.01)),
+        "positions": ft.position(poses[20:], world[20:].translation, noise=UNIT),
+    }
+    first = ft.prior(poses[0], world[0], noise=ft.Noise.sigma(0.01))
+    robots.whole.free(poses[0])
+    robots.whole.set(poses, world)
+    for own, anchor in zip(robots.maps, [first, anchors[second]], strict=True):
+        own.add(anchor)
+        robots.whole.add(anchor)
+    graph, *_ = composed(robots)
+    assert graph.factor_count == robots.whole.factor_count
+    assert ft.solve(graph).cost == pytest.approx(ft.solve(robots.whole).cost, rel=1e-4)
+    assert "Kept the anchor of pose[0]" in graph.notes[0]
+    assert not composed(robots, same_frame=True)[0].notes
+
+
+def test_a_fix_of_any_pose_yields_and_headings_place_no_map():
+    @ft.factor
+    def compass(pose: ft.SE2, heading: ft.Scalar):
+        return ft.wrap_angle(pose.angle - heading)
+
+    robots = fleet(0, robots=2, steps=20)
+    lasts = robots.poses[robots.ids[:, -1]]
+    for own, last in zip(robots.maps, lasts, strict=True):
+        own.fix(last)
+        own.add(compass(own.keys("pose"), 0.0, noise=ft.Noise.sigma(1e3)))
+    graph, *_ = composed(robots)
+    assert graph.is_fixed(lasts).tolist() == [True, False]
+    assert_is_the_optimum(ft.solve(graph), robots)
+
+
+def test_anchors_of_one_frame_stay_through_later_additions(tmp_path):
+    robots = fleet(0, anchor="fixed", steps=10)
+    graph = robots.maps[0]
+    graph.add(robots.maps[1], same_frame=True)
+    ft.save(tmp_path / "two.ft", graph)
+    graph = ft.load(tmp_path / "two.ft")
+    graph.add(robots.maps[2])
+    graph.add(robots.true_closures)
+    assert graph.is_fixed(robots.poses[robots.ids[:, 0]]).tolist() == [True, True, False]
+
+
+def test_two_paths_through_the_same_ids_are_refused():
+    graph = fleet(0, steps=10).maps[0]
+    other = fleet(1, steps=10).maps[0]
+    with pytest.raises(ft.InvalidValueError, match=r"path through pose\[1\].*offset="):
+        graph.add(other)
+    assert graph.factor_count == 9
+    graph.add(other, offset=0)
+    assert (graph.factor_count, graph.notes) == (18, [])
+    graph.add(other, offset=5)
+    assert "offset 5 is too small" in graph.notes[0]

@@ -34,7 +34,7 @@ def edges(*paths):
     return [line for path in paths for line in path.read_text().splitlines() if "EDGE" in line]
 
 
-@pytest.mark.parametrize("anchor", [None, "fixed", "prior"])
+@pytest.mark.parametrize("anchor", [None, "fixed", "origin"])
 @pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 2, 0, 1]])
 def test_files_of_unrelated_frames_solve_as_one(tmp_path, anchor, order):
     robots = fleet(0, anchor=anchor, steps=30, far=1e5)
@@ -52,6 +52,21 @@ def test_closures_may_come_after_the_files(tmp_path):
     graph = ft.read(maps)
     graph.add(ft.read(closures))
     assert ft.solve(graph).cost == optimum(tmp_path, robots)
+
+
+@pytest.mark.parametrize("anchor", [None, "origin"])
+def test_maps_that_were_written_together_still_have_their_own_frames(tmp_path, anchor):
+    robots = fleet(0, steps=30, anchor=anchor)
+    *maps, closures = written(tmp_path, robots)
+    ft.write(together := tmp_path / "together.g2o", ft.read(maps))
+    for paths in ([together, closures], [closures, together]):
+        assert ft.solve(ft.read(paths)).cost == optimum(tmp_path, robots)
+
+
+def test_the_command_can_be_told_that_priors_only_choose_frames(tmp_path):
+    robots = fleet(0, steps=30, anchor="prior")
+    report = json.loads(run("solve", *written(tmp_path, robots), "--own-frames", "--json").stdout)
+    assert report["cost"] == optimum(tmp_path, robots)
 
 
 @pytest.mark.parametrize("suffix", [".g2o", ".pyfg"])

@@ -33,7 +33,10 @@ def fleet(
     unit=1.0,
     loss=None,
 ):
-    """Robot 0's frame is the world's. `cluster` false closures agree with each other."""
+    """Robot 0's frame is the world's, unless each map has a prior at its own "origin".
+
+    `cluster` false closures agree with each other.
+    """
     random = np.random.default_rng(seed)
     size = group.point_size
     scales = np.where(np.arange(group.dim) < size, unit, 1.0)
@@ -77,13 +80,15 @@ def fleet(
         own = robot * steps + np.arange(steps)
         odometry, measured = between(own[:-1], own[1:])
         start = frame @ truth[own[0]] if robot else truth[0]
+        if anchor == "origin":
+            start = group.identity()
         graph = ft.Graph()
         graph.set(x[flat[own]], group(path(start, measured)))
         graph.add(odometry)
         whole.add(odometry)
         if anchor == "fixed":
             graph.fix(x[flat[own[0]]])
-        elif anchor == "prior":
+        elif anchor in ("prior", "origin"):
             graph.add(ft.prior(x[flat[own[0]]], start, noise=noise))
         maps.append(graph)
 

@@ -79,8 +79,12 @@ def solve(
         str | None, Option(help="What to add to the ids of each file, as in 0,1000,0.")
     ] = None,
     same_frame: Annotated[
-        bool, Option("--same-frame", help="Keep every file's anchor, not only the first.")
-    ] = False,
+        bool | None,
+        Option(
+            "--same-frame/--own-frames",
+            help="Keep every file's anchor, or let a file's only prior yield wherever it is.",
+        ),
+    ] = None,
     threads: Annotated[int | None, Option(min=1, help="Default: all cores, up to 16.")] = None,
     device: Annotated[Device, Option(help="Where to iterate. cuda needs CuPy.")] = "cpu",
     mpi: Annotated[

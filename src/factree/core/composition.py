@@ -7,16 +7,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from factree.core.anchors import Anchors
-from factree.core.bounds import Bounds, changed_bounds
+from factree.core.anchors import Anchors, warn
 from factree.core.factor import Factors
 from factree.core.file_source import JoinableSource
 from factree.core.group import Handle
 from factree.core.noise import root_matrices
+from factree.core.overlap import (
+    Overlap,
+    colliding_pose,
+    common_bounds,
+    fixed_components,
+    overlaps_of,
+)
 from factree.core.table import FIXED, HAS_VALUE, VariableTable
 from factree.core.variables import Keys
 from factree.errors import InvalidValueError, VariableTypeError
-from factree.runtime.arrays import NONE, Floats, Indices, Mask
+from factree.runtime.arrays import NONE, Floats, Mask
 
 if TYPE_CHECKING:
     from factree.core.graph import Graph
@@ -34,12 +40,6 @@ def _factors_of(graph: "Graph", handle: Handle, offset: int = 0) -> Factors:
     return Factors(form, families, (len(handle),), columns, origin)
 
 
-def _held(table: VariableTable, rows: Any) -> Mask:
-    """Which components of some variables are fixed."""
-    whole = np.repeat(table.flags[rows, np.newaxis] & FIXED != 0, table.family.space.dim, axis=1)
-    return whole if table.held is None else whole | table.held[rows]
-
-
 def _add_variables(graph: "Graph", source: VariableTable, offset: int, wins: Mask) -> None:
     """The source's value is taken where it `wins`, or where there is none yet."""
     table = graph.table_for(source.family)
@@ -52,16 +52,7 @@ def _add_variables(graph: "Graph", source: VariableTable, offset: int, wins: Mas
     for component, is_held in enumerate(() if source.held is None else source.held[own].T):
         table.hold(rows[is_held], np.array([component]), True)
     if source.bounds:
-        table.bound(rows, _common_bounds(table, rows, source, own))
-
-
-def _common_bounds(table: VariableTable, rows: Indices, source: VariableTable, own: Any) -> Bounds:
-    """Those of both. An error names a variable for which they leave no room."""
-    assert source.bounds is not None
-    ours = table.bounds or Bounds.none(*table.values.shape)
-    lower = np.maximum(ours.lower[rows], source.bounds.lower[own])
-    upper = np.minimum(ours.upper[rows], source.bounds.upper[own])
-    return changed_bounds(Keys(table.family, table.ids[rows]), Bounds(lower, upper), lower, upper)
+        table.bound(rows, common_bounds(table, rows, source, own))
 
 
 def _shifted(other: "Graph", offset: Any) -> "Graph":
@@ -79,63 +70,51 @@ def _shifted(other: "Graph", offset: Any) -> "Graph":
         _add_variables(copy, table, offset, np.ones(table.count, np.bool_))
     for handle in other.factors:
         copy.add(_factors_of(other, handle, offset))
-    copy.provisional_anchors = [
-        pose.family[pose.ids + np.uint64(offset)] for pose in other.provisional_anchors
-    ]
+    copy.provisional_anchors, copy.declared_anchors = (
+        [pose.family[pose.ids + np.uint64(offset)] for pose in poses]
+        for poses in (other.provisional_anchors, other.declared_anchors)
+    )
     return copy
-
-
-class Overlap:
-    """The variables that two tables share, by their rows in each."""
-
-    def __init__(self, ours: VariableTable, theirs: VariableTable) -> None:
-        self.ours = ours
-        self.theirs = theirs
-        rows = ours.find(theirs.ids[: theirs.count])
-        self.their_rows = np.flatnonzero(rows != NONE)
-        self.our_rows = rows[self.their_rows]
-        self.keys = Keys(ours.family, ours.ids[self.our_rows])
-        has_values = ours.flags[self.our_rows] & theirs.flags[self.their_rows] & HAS_VALUE != 0
-        are_equal = np.isclose(
-            ours.values[self.our_rows], theirs.values[self.their_rows], rtol=1e-12, atol=0
-        ).all(axis=1)
-        self.agree = has_values & are_equal
-        self.differ = has_values & ~are_equal
-
-    def check(self) -> None:
-        pinned = _held(self.ours, self.our_rows).any(1) & _held(self.theirs, self.their_rows).any(1)
-        if (pinned & self.differ).any():
-            raise InvalidValueError(
-                f"{self.keys[pinned & self.differ]} is fixed in both graphs, at different values. "
-                "Free it in one, or if they mean different variables, pass offset=."
-            )
-        if self.ours.bounds and self.theirs.bounds:
-            _common_bounds(self.ours, self.our_rows, self.theirs, self.their_rows)
 
 
 def _has_values(graph: "Graph") -> bool:
     return any((table.flags[: table.count] & HAS_VALUE).any() for table in graph.tables.values())
 
 
-def _provisional_anchors(graph: "Graph", other: "Graph", overlaps: list[Overlap]) -> list[Keys]:
-    """Those of the two together, in the order in which they prevail.
-
-    Parts of one map keep their priors. But a reader fixes a pose in every part, so that yields.
-    """
-    ours = Anchors(graph)
-    theirs = Anchors(other)
-    added = [pose for pose in theirs.lone() if not ours.holds(pose)]
-    is_one_map = any(overlap.agree.any() for overlap in overlaps) or (
+def _are_one_map(graph: "Graph", other: "Graph", overlaps: list[Overlap]) -> bool:
+    return any(overlap.agree.any() for overlap in overlaps) or (
         any(len(overlap.keys) for overlap in overlaps)
         and not (_has_values(graph) and _has_values(other))
     )
-    if is_one_map:
-        added = [pose for pose in added if not theirs.priors_on(pose)]
-    own = ours.lone() if theirs.places_a_map() else []
-    if is_one_map:
-        own = [] if ours.places_a_map() else [pose for pose in own if not ours.priors_on(pose)]
-    own = [pose for pose in own if not theirs.holds(pose)]
-    return own + added if ours.places_a_map() else added + own
+
+
+def _provisional_anchors(
+    ours: Anchors, theirs: Anchors, *, is_one_map: bool, trusts_priors: bool
+) -> list[Keys]:
+    """Those of the two together, in the order in which they prevail."""
+    own = [pose for pose in ours.gauges(trusts_priors) if not theirs.holds(pose)]
+    added = [pose for pose in theirs.gauges(trusts_priors) if not ours.holds(pose)]
+    if len(own) == 1 and (not theirs.places_a_map() or (is_one_map and ours.places_a_map())):
+        own = []
+    # Parts of one map keep their prior. But a reader fixes a pose in every part, so that yields.
+    priors = [pose for pose in own if ours.priors_on(pose)]
+    priors += [pose for pose in added if theirs.priors_on(pose)]
+    ordered = own + added if ours.places_a_map() else added + own
+    if is_one_map and len(priors) == 1:
+        return [pose for pose in ordered if pose is not priors[0]]
+    return ordered
+
+
+def _kept_by_assumption(ours: Anchors, theirs: Anchors, provisional: set[Keys]) -> Keys | None:
+    """The first anchor that stays beside the other graph's, but might only choose a frame."""
+    kept = (
+        pose
+        for own, other in ((ours, theirs), (theirs, ours))
+        if other.has_anchors_besides(provisional)
+        for pose in own.sole_poses()
+        if pose not in provisional and not other.holds(pose)
+    )
+    return next(kept, None)
 
 
 class _Record(NamedTuple):
@@ -191,20 +170,43 @@ def _remove_repeats(graph: "Graph", other: "Graph") -> list[str]:
     return notes
 
 
-def compose(graph: "Graph", other: "Graph", offset: int, same_frame: bool) -> list[Handle]:
+def compose(
+    graph: "Graph", other: "Graph", offset: int | None, same_frame: bool | None
+) -> list[Handle]:
     """The graphs' families must agree in type. Whatever can be refused is, before any change."""
-    copy = _shifted(other, offset)
-    overlaps = [
-        Overlap(graph.tables[name], table)
-        for name, table in copy.tables.items()
-        if name in graph.tables
-    ]
+    copy = _shifted(other, 0 if offset is None else offset)
+    overlaps = overlaps_of(graph, copy)
     for overlap in overlaps:
         overlap.check()
+    warnings = []
+    if offset != 0 and (collision := colliding_pose(graph, copy)) is not None:
+        fault = f"Both graphs have a path through {collision}, and the two differ."
+        if offset is None:
+            raise InvalidValueError(
+                f"{fault} If they are different robots, move their ids apart with offset=. "
+                "If the poses are the same, pass offset=0."
+            )
+        warnings.append(f"{fault} If they are different robots, the offset {offset} is too small.")
+    offset = offset or 0
     handles = copy.factors
     provisional = [*graph.provisional_anchors]
-    if not same_frame and graph.variable_count:
-        provisional += _provisional_anchors(graph, copy, overlaps)
+    declared = [*graph.declared_anchors, *copy.declared_anchors]
+    if graph.variable_count and same_frame:
+        declared += [*Anchors(graph).sole_poses(), *Anchors(copy).sole_poses()]
+    elif graph.variable_count:
+        ours = Anchors(graph)
+        theirs = Anchors(copy)
+        is_one_map = same_frame is None and _are_one_map(graph, copy, overlaps)
+        provisional += _provisional_anchors(
+            ours, theirs, is_one_map=is_one_map, trusts_priors=same_frame is None
+        )
+        kept = _kept_by_assumption(ours, theirs, {*provisional, *copy.provisional_anchors})
+        if kept is not None and same_frame is None and not is_one_map:
+            warnings.append(
+                f"Kept the anchor of {kept}, taking the maps to be in one frame. If so, say "
+                "same_frame=True (--same-frame). If each has its own, pass same_frame=False "
+                "(--own-frames)."
+            )
     provisional += copy.provisional_anchors
     notes = [*other.notes, *_remove_repeats(graph, copy)]
     source = None
@@ -216,7 +218,7 @@ def compose(graph: "Graph", other: "Graph", offset: int, same_frame: bool) -> li
         notes += other.source.extras()
 
     for table in copy.tables.values():
-        wins = np.asarray(_held(table, slice(table.count)).any(axis=1))
+        wins = np.asarray(fixed_components(table, slice(table.count)).any(axis=1))
         for pose in provisional:
             if pose.family is table.family and pose in copy:
                 wins[table.find(pose.ids.ravel())] = False
@@ -233,6 +235,10 @@ def compose(graph: "Graph", other: "Graph", offset: int, same_frame: bool) -> li
         added.append(graph.add(factors))
     graph.source = source or graph.source
     graph.notes += [note for note in notes if note not in graph.notes]
+    for note in warnings:
+        warn(graph, note)
     graph.provisional_anchors = list(dict.fromkeys(provisional))
+    pending = set(provisional)
+    graph.declared_anchors = [pose for pose in dict.fromkeys(declared) if pose not in pending]
     graph.settle_anchors()
     return added

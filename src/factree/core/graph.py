@@ -42,6 +42,7 @@ class Graph:
     """Variables with their starting values, and factors on them. A failed call changes nothing."""
 
     provisional_anchors: Sequence[Keys] = ()  # see `core/anchors.py`
+    declared_anchors: Sequence[Keys] = ()  # which the user has said are true
 
     def __init__(self) -> None:
         self.tables: dict[str, VariableTable] = {}
@@ -138,11 +139,10 @@ class Graph:
         table = self.table_for(keys.family)
         table.hold(table.include(keys.ids.ravel()), chosen, True)
         if self.provisional_anchors:
-            self.provisional_anchors = [
-                pose
-                for pose in self.provisional_anchors
-                if pose.family is not keys.family or pose.ids not in keys.ids
-            ]
+            pending = self.provisional_anchors
+            meant = [p for p in pending if p.family is keys.family and p.ids in keys.ids]
+            self.declared_anchors = [*self.declared_anchors, *meant]
+            self.provisional_anchors = [pose for pose in pending if pose not in meant]
 
     def free(self, keys: Keys, components: Iterable[int] | None = None) -> None:
         """Undo `fix`."""
@@ -173,15 +173,22 @@ class Graph:
 
     @overload
     def add(
-        self, factors: "Graph", *, offset: int = 0, same_frame: bool = False
+        self, factors: "Graph", *, offset: int | None = None, same_frame: bool | None = None
     ) -> list[Handle]: ...
 
-    def add(self, factors: "Factors | Graph", *, offset: int = 0, same_frame: bool = False) -> Any:
+    def add(
+        self,
+        factors: "Factors | Graph",
+        *,
+        offset: int | None = None,
+        same_frame: bool | None = None,
+    ) -> Any:
         """Add factors. Their variables need not have values yet.
 
         A whole graph brings its variables too, with `offset` added to their ids, and gives a handle
-        for each of its `factors`. Unless `same_frame`, a map that is anchored only at its first
-        pose loses that anchor once factors join it to another anchored map.
+        for each of its `factors`. A map whose only anchor is a fixed pose, or a prior at the
+        origin, loses it once factors join the map to another anchored one. `same_frame=True` keeps
+        every anchor, and `False` lets a map's only prior go wherever it is.
         """
         if type(factors) is SingleFactor and not (offset or same_frame):
             group = self.groups.get(factors.layout.key)

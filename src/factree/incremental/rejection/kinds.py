@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from factree.core.between_factors import is_between
 from factree.core.factor import Factors, SingleFactor
+from factree.core.relative_pose import is_between
 from factree.core.variables import Variables
 from factree.core.wrapping import WrappingKind
 from factree.incremental import uncertainty

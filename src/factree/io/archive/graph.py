@@ -218,6 +218,7 @@ def describe_graph(graph: Graph, arrays: Arrays) -> dict[str, Any]:
         ],
         "notes": graph.notes,
         "provisional_anchors": [[k.family.name, k.label] for k in graph.provisional_anchors],
+        "declared_anchors": [[k.family.name, k.label] for k in graph.declared_anchors],
         "source": describe_source(graph.source, graph, arrays),
     }
 
@@ -336,8 +337,10 @@ def restore_graph(description: dict[str, Any], arrays: Arrays, catalog: Catalog)
         handle = graph.add(factors)
         if len(removed := arrays[f"{prefix}.removed"]):
             graph.remove(handle[removed])
-    anchors = description.get("provisional_anchors", [])
-    graph.provisional_anchors = [graph.variables[name][int(label)] for name, label in anchors]
+    graph.provisional_anchors, graph.declared_anchors = (
+        [graph.variables[name][int(label)] for name, label in description.get(entry, [])]
+        for entry in ("provisional_anchors", "declared_anchors")
+    )
     require(all(is_pose(pose.family) for pose in graph.provisional_anchors), "an anchor")
     graph.notes = list(description["notes"])
     graph.source = restore_source(description["source"], graph, arrays)
