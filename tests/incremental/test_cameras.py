@@ -10,6 +10,8 @@ from examples.visual_inertial import point, x
 from tests.support import tracks
 from tests.support.driving import close
 
+RIG = ft.Variables("rig", ft.SE3)[0]
+
 
 def most_points_in_a_prior(smoother):
     graph = smoother.graph()
@@ -76,3 +78,51 @@ def test_a_failed_frame_and_a_saved_copy_change_no_bit():
         keys = straight.keys(family)
         assert troubled.keys(family) == keys
     assert np.array_equal(troubled[keys], straight[keys])
+
+
+def creep(smoother, graph, seed, *, has_rig):
+    """A slow camera, whose scale comes from poor odometry or a rig's vague mounting."""
+    rng = np.random.default_rng(seed)
+    camera = ft.PinholeCamera([450.0, 450.0, 376.0, 240.0])
+    places = np.c_[rng.uniform(-0.6, 0.6, (30, 2)), np.ones(30)] * rng.uniform(3, 12, (30, 1))
+    step = ft.SE3.exp([0.03, 0, 0.01, 0.005, 0.01, 0])
+    mounting = ft.SE3.exp([0.3, 0, 0, 0, 0, 0])
+    sigmas = np.repeat([0.02, 0.005], 3)
+    noise = ft.Noise.sigma(0.5)
+    truth = ft.SE3.identity()
+    for k in range(20):
+        pixels = rng.normal(camera.project(truth.inverse() @ places), 0.5)
+        factors = [ft.projection(x[k], camera, point[0:30], pixels, noise=noise)]
+        if has_rig:
+            pixels = rng.normal(camera.project((truth @ mounting).inverse() @ places), 0.5)
+            factors.append(ft.rig_projection(x[k], RIG, camera, point[0:30], pixels, noise=noise))
+        elif k:
+            measured = step.retract(rng.normal(0, sigmas))
+            factors.append(ft.between(x[k - 1], x[k], measured, noise=ft.Noise.sigma(sigmas)))
+        if k == 0:
+            smoother.set(point[0:30], places)
+            graph.set(point[0:30], places)
+            factors.append(ft.prior(x[0], truth, noise=ft.Noise.sigma(1e-3)))
+            if has_rig:
+                smoother.set(RIG, mounting, permanent=True)
+                factors.append(ft.prior(RIG, mounting, noise=ft.Noise.sigma(0.02)))
+        smoother.set(x[k], smoother[x[k - 1]] @ step if k else truth)
+        smoother.keep(point[0:30])
+        graph.set(x[k], truth)
+        for each in factors:
+            smoother.add(each)
+            graph.add(each)
+        smoother.update()
+        truth = truth @ step
+
+
+@pytest.mark.parametrize("has_rig", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_priors_invent_no_scale(seed, has_rig):
+    smoother = ft.Smoother(lag_steps=5)
+    graph = ft.Graph()
+    creep(smoother, graph, seed, has_rig=has_rig)
+    solution = ft.solve(graph)
+    sigmas = np.sqrt(solution.covariance(x[19]).diagonal())
+    close(solution[x[19]].local(smoother[x[19]]) / sigmas, 0, 1)
+    assert (np.sqrt(smoother.covariance(x[19]).diagonal()) / sigmas).min() > 0.85

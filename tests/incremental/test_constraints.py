@@ -192,3 +192,49 @@ def test_what_a_smoother_cannot_take_is_refused_by_name():
         smoother.add(ft.prior(s[0], 0.0, constraint="<="))
     with pytest.raises(ft.InvalidValueError, match="robust smoother takes no constraints"):
         ft.Smoother(robust=True).add(ft.prior(s[0], 0.0, constraint="=="))
+
+
+@ft.factor
+def unit_length(place: ft.Vec2):
+    return place @ place - 1
+
+
+@pytest.mark.parametrize("measured", [[0, 1], [0.5, 0.5], [0, 5]])
+def test_a_guess_far_round_a_curved_constraint_is_followed_to_the_optimum(measured, tmp_path):
+    smoother = ft.Smoother()
+    smoother.set(point[0], [1, 0])
+    smoother.add(ft.prior(point[0], measured, noise=sigma(0.01)))
+    smoother.add(unit_length(point[0], constraint="=="))
+    smoother.update()
+    ft.save(tmp_path / "run.ft", smoother)
+    loaded = ft.load(tmp_path / "run.ft", factors=[unit_length])
+    for each in (smoother, loaded):
+        each.update()
+    close(smoother[point[0]], measured / np.linalg.norm(measured), 1e-3)
+    assert np.array_equal(loaded[point[0]], smoother[point[0]])
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1e6])
+def test_variables_that_only_constraints_reach_take_their_scale_from_those(unit):
+    hidden = ft.Variables("hidden", ft.Scalar)
+    smoother = ft.Smoother()
+    for family in (s, hidden):
+        smoother.set(family[0:2], [0.0, 0.0])
+    smoother.add(ft.prior(s[0:2], [0, 5 * unit], noise=sigma(0.01 * unit)))
+    smoother.add(ft.between(hidden[0:2], s[0:2], 0.0, constraint="=="))
+    smoother.add(ft.between(hidden[0], hidden[1], unit, constraint="=="))
+    smoother.update()
+    close(smoother[s[0:2]] / unit, [2, 3], 1e-7)
+
+
+def test_a_stiff_chain_comes_off_its_bound():
+    measured = np.r_[np.full(30, 1.5), np.full(30, -1.0)]
+    smoother = ft.Smoother()
+    for k, value in enumerate(measured):
+        smoother.set(s[k], value)
+        smoother.bound(s[k], 0, 0.6)
+        smoother.add(ft.prior(s[k], value, noise=sigma(1.0)))
+        if k:
+            smoother.add(ft.between(s[k - 1], s[k], 0.0, noise=sigma(1e-3)))
+        smoother.update()
+    close(smoother[s[0:60]], measured.mean(), 1e-3)

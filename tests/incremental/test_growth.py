@@ -23,7 +23,8 @@ def test_factors_that_pile_up_on_one_variable_can_each_be_removed(lag, solver):
         smoother.add(ft.prior(s[k], 1.0, noise=sigma(1.0)))
         handles.append(smoother.add(ft.prior(point[0], row, noise=sigma(1.0))))
         smoother.update()
-    assert max(smoother.engine.store.cliques["factor_count"]) < 100
+    cliques = smoother.engine.store.cliques
+    assert max(cliques["factor_count"][cliques["frontal_count"] > 0]) < 100
     smoother = pickle.loads(pickle.dumps(smoother))
     close(smoother[point[0]], measured.mean(axis=0))
     for handle in handles[:100]:

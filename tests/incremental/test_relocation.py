@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import factree as ft
-from tests.support.driving import close, point, x
+from tests.support.driving import close, point, s, x
 
 sigma = ft.Noise.sigma
 STEP = ft.SE2.from_xytheta([1, 0, 0.02])
@@ -14,6 +14,8 @@ BEACONS = np.array([[2.0, 8.0], [4.0, -7.0], [6.0, 10.0]])
 def mapped(lag):
     """Poses and beacons in a frame of their own, which only a vague prior ties to the world."""
     smoother = ft.Smoother(lag_steps=lag)
+    smoother.set(s[0], 0.0, permanent=True)  # a bound elsewhere changes nothing
+    smoother.bound(s[0], lower=0)
     poses = [ft.SE2.identity()]
     smoother.set(x[0], poses[0])
     smoother.add(ft.prior(x[0], poses[0], noise=sigma([1e7, 1e7, 10])))
@@ -31,13 +33,16 @@ def mapped(lag):
 
 @pytest.mark.parametrize("lag", [None, 6])
 @pytest.mark.parametrize("turn", [0, 1, 3])
-@pytest.mark.parametrize("news", ["fix", "positions"])
+@pytest.mark.parametrize("news", ["fix", "beacons", "positions"])
 def test_beacons_stay_on_their_side_of_the_track(news, turn, lag):
     smoother, poses = mapped(lag)
     world = ft.SE2.from_xytheta([4e5, -6e6, turn])
     if news == "fix":
         smoother.set(x[10], world @ poses[10])
         smoother.fix(x[10])
+    elif news == "beacons":
+        smoother.set(point[0:2], world @ BEACONS[:2])
+        smoother.fix(point[0:2])
     else:
         for k in (7, 11):
             smoother.add(ft.position(x[k], (world @ poses[k]).translation, noise=sigma(0.01)))

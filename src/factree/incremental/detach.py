@@ -19,7 +19,7 @@ from factree.incremental.layout import (
 from factree.incremental.restatement import restated
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.kernel import inline, subroutine
-from factree.runtime.spans import window
+from factree.runtime.spans import wide, window
 
 # An event is one of these and a variable's slot, or for the last three a factor's.
 CREATE, RELINEARIZE, SET, TOUCH, TEST_RANK, LEAVE, ADD, REMOVE, RENEW = range(9)
@@ -31,6 +31,8 @@ DUE = 4
 
 # A larger prior costs about as much to restate as to eliminate, so it is not moved for free.
 _MOST_ROWS_OF_SMALL_PRIOR = 48
+_LEAST_PILE = 64
+_MOVES_PER_DOUBLING = 8
 
 
 @subroutine
@@ -61,6 +63,16 @@ def _mark_variable(tree: Tree, work: Work, index: int, moves: int, is_tested: in
 
 
 @inline
+def _has_piled_higher(count: int) -> bool:
+    """Summed factors hold their variables' points still, so these move each time that the pile
+    has grown by an eighth or so."""
+    is_pile = count >= _LEAST_PILE
+    while count & 1 == 0:
+        count >>= 1
+    return is_pile and count < 2 * _MOVES_PER_DOUBLING
+
+
+@inline
 def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
     state = tree.state[0]
     factor = tree.factors[index]
@@ -73,14 +85,17 @@ def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
         factor.renewed = state.now
         _mark_path(tree, work.top, factor.clique)
     own = members(tree, factor)
+    least_degree = math.inf
+    for slot in range(len(own) if kind == ADD else 0):
+        variable = tree.variables[own[slot]]
+        variable.observed = state.now
+        layout.remember(tree, work.journal, variable)
+        tree.numbers[variable.block + layout.DEGREE] += 1
+        least_degree = min(least_degree, tree.numbers[variable.block + layout.DEGREE])
+    moves = 1 if kind == ADD and _has_piled_higher(wide(least_degree)) else 0
     reaches_down = False
     for slot in range(len(own)):
-        if kind == ADD:
-            variable = tree.variables[own[slot]]
-            variable.observed = state.now
-            layout.remember(tree, work.journal, variable)
-            tree.numbers[variable.block + layout.DEGREE] += 1
-        reaches_down |= _mark_variable(tree, work, own[slot], 0, 0)
+        reaches_down |= _mark_variable(tree, work, own[slot], moves, 0)
     return reaches_down
 
 

@@ -134,8 +134,9 @@ class Engine:
         is_empty = not staging.events and not any_leaves
         most_fill = memory.fill_per_factor * _FILL_GROWTH * len(self.slot_of_serial)
         reorders = 0 < most_fill < self.store.counters[AT.fill]
-        may_return = memory.is_root_form and settings.linear_solver != "qr"
-        if may_return and self._can_return_to_cholesky(memory):
+        if settings.linear_solver == "qr" or self.store.has_equalities:
+            memory.is_root_form = True
+        elif memory.is_root_form and self._can_return_to_cholesky(memory):
             memory.is_root_form = False
         if reorders or memory.is_root_form != self.memory.is_root_form:
             staging.events += events_for(TOUCH, self.order)

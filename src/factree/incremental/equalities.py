@@ -1,7 +1,7 @@
 """Equality constraints, by the method of weighting (Van Loan, 1985).
 
-Each is a factor a million times as stiff as the measurements of its variables. The smoother goes
-over to QR for that by itself, so what is left of a violation is a millionth squared.
+Each is a factor a million times as stiff as the measurements of its variables. QR keeps the
+digits of both, and what is left of a violation is a millionth squared.
 """
 
 from collections.abc import Collection
@@ -16,11 +16,11 @@ from factree.incremental.staging import Staging
 from factree.incremental.store import Store
 from factree.runtime.arrays import Floats, Indices
 
-_STIFFNESS = 1e6
+STIFFNESS = 1e6
 _LEAST_SHARE = 0.1  # of its loosest variable's effect, which a constraint's tightest counts for
 _ROUNDING = 1e-15  # of a coordinate; no constraint is weighted so that this would count
 _GROWTH_TO_REWEIGH = 100.0  # of a family's information
-_MOST_VIOLATION = 100.0  # weighted
+_MOST_VIOLATION = 5.0  # weighted
 
 Information = dict[str, list[float]]
 """By family: the most that one measurement has said of each component."""
@@ -38,6 +38,10 @@ def _by_group(store: Store, slots: list[int]) -> list[tuple[LiveGroup, Indices]]
     numbers = store.factors["group"][listed]
     found = ((group, listed[numbers == group.number]) for group in store.groups.values())
     return [(group, own) for group, own in found if len(own)]
+
+
+def _equalities(store: Store, slots: list[int]) -> list[tuple[LiveGroup, Indices]]:
+    return [(group, own) for group, own in _by_group(store, slots) if group.is_equality]
 
 
 def _with_measurements(store: Store, slots: list[int], known: Information) -> Information:
@@ -70,8 +74,23 @@ def _weights(store: Store, group: LiveGroup, slots: Indices, known: Information)
     loosest = np.max(effects, axis=0)
     tightest = np.min(effects, axis=0, where=np.array(effects) > 0, initial=np.inf)
     scales = np.where(loosest > 0, np.maximum(tightest, _LEAST_SHARE * loosest), 1.0)
-    weights: Floats = 1 / np.maximum(scales / _STIFFNESS, rounding)
+    weights: Floats = 1 / np.maximum(scales / STIFFNESS, rounding)
     return weights
+
+
+def _with_implied(store: Store, slots: list[int], known: Information) -> Information:
+    """A family that nothing measures takes its scale from those that constraints tie it to."""
+    found = dict(known)
+    equalities = _equalities(store, slots)
+    for group, own in equalities * len(equalities):  # enough rounds for any chain of kinds
+        names = [family.family.name for family in group.families]
+        if found.keys() >= set(names) or found.keys().isdisjoint(names):
+            continue
+        noise = group.columns().noise[store.factors["row"][own]]
+        ratios = (_weights(store, group, own, found) / noise / STIFFNESS)[..., np.newaxis]
+        for name, block in zip(names, _blocks(store, group, own), strict=True):
+            found.setdefault(name, ((ratios * block) ** 2).sum(axis=1).max(axis=0).tolist())
+    return found
 
 
 def weigh(staging: Staging, live: Collection[int], known: Information) -> Information:
@@ -83,18 +102,17 @@ def weigh(staging: Staging, live: Collection[int], known: Information) -> Inform
     added = list(staging.added.values())
     queries.linearize(store.views()[0], np.array(added, np.int32))
     found = _with_measurements(store, added if known else [*live, *added], known)
-    for group, own in _by_group(store, added if found == known else [*live, *added]):
-        if group.is_equality:
-            staging.set_noise(group, store.factors["row"][own], _weights(store, group, own, found))
-            staging.renew(sorted({*own.tolist()} - {*added}))
+    found = _with_implied(store, added if found == known else [*live, *added], found)
+    new = set(added)
+    for group, own in _equalities(store, added if found == known else [*live, *added]):
+        staging.set_noise(group, store.factors["row"][own], _weights(store, group, own, found))
+        staging.renew([slot for slot in own.tolist() if slot not in new])
     return found
 
 
 def require_met(store: Store, slots: list[int]) -> None:
     """Raise unless the constraints among these factors hold, or have a variable that waits."""
-    for group, own in _by_group(store, slots):
-        if not group.is_equality:
-            continue
+    for group, own in _equalities(store, slots):
         members = group.members[store.factors["row"][own]]
         waits = store.numbers[store.variables["block"][members] + IS_WAITING].any(axis=1)
         costs = np.where(waits, 0, snapshot.costs_of(store, group, own))

@@ -194,7 +194,7 @@ class Estimates:
 
     def graph(self) -> Graph:
         """The variables at their estimates, the factors, and priors for what was marginalised."""
-        return snapshot.graph_at_estimates(self.engine.store, "exact")
+        return snapshot.graph_at_estimates(self.engine.store, has_constraints=True)
 
     def joint_covariance(self, *variables: Keys, frame: "Frame" = "body") -> Floats:
         """One matrix, with a block for each of the variables in the order given."""

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from factree.incremental.estimates import Estimates
 
 FirstRays = dict[tuple[Variables, int], list[float]]
-"""The origin and direction of the first view of each point that is not yet triangulated."""
+"""The origin and direction of the first view of each point that is not yet triangulated,
+and then 1 if its depth is a mere convention."""
 
 _LEAST_PARALLAX = 0.03  # radians: more than the error of a guessed attitude
 _WORTH_MOVING = 0.3  # of a point's distance
@@ -64,8 +65,10 @@ def _triangulate(
     seen = seen[is_usable]
     for row, ray in zip(rows.tolist(), seen.tolist(), strict=True):
         if names[row] in changes.valueless:
-            rays.setdefault(names[row], ray)
-    first = np.array([rays.get(name, [np.nan] * 6) for name in names])
+            rays.setdefault(names[row], [*ray, 1.0])
+    first = np.array([rays.get(name, [np.nan] * 7) for name in names])
+    is_arbitrary = first[:, 6] == 1
+    first = first[:, :6]
     origins, directions = np.split(first, 2, axis=1)
     parallax, baseline = np.zeros((2, points.count))
     np.fmax.at(parallax, rows, np.linalg.norm(seen[:, 3:] - directions[rows], axis=1))
@@ -74,23 +77,24 @@ def _triangulate(
     met = meeting_points(np.r_[0 : points.count, rows], points.count, both[:, :3], both[:, 3:])
     has_parallax = (parallax > _LEAST_PARALLAX) & np.isfinite(met[:, 0])
 
-    is_new = np.array([name in changes.valueless for name in names])
-    current = np.where(is_new[:, np.newaxis], np.nan, points.rows_in(problem.values))
+    current = np.where(is_arbitrary[:, np.newaxis], np.nan, points.rows_in(problem.values))
     depths = np.linalg.norm(current - origins, axis=1)
     others = np.linalg.norm(
         np.where(has_parallax[:, np.newaxis], met, current)[rows] - seen[:, :3], axis=1
     )
-    typical = np.nanmedian(others) if np.isfinite(others).any() else 1.0
+    typical = np.nanmedian(others) if np.isfinite(others).any() else 0.0
     # With so little parallax, it is at least this far off.
     least = baseline / _LEAST_PARALLAX
-    on_ray = origins + np.maximum(2 * least, typical)[:, np.newaxis] * directions
+    guessed = np.maximum(2 * least, typical)
+    on_ray = origins + np.where(guessed > 0, guessed, 1.0)[:, np.newaxis] * directions
     places = np.where(has_parallax[:, np.newaxis], met, on_ray)
     is_off = np.linalg.norm(met - current, axis=1) > _WORTH_MOVING * np.linalg.norm(
         met - origins, axis=1
     )
-    moves = is_new | np.where(has_parallax, is_off, depths < least / 2)
+    moves = is_arbitrary | np.where(has_parallax, is_off, depths < least / 2)
     for row in np.flatnonzero(moves & np.isfinite(places[:, 0])).tolist():
         changes.values[names[row]] = places[row].tolist()
+        rays[names[row]] = [*first[row].tolist(), float(guessed[row] == 0)]
     for row in np.flatnonzero(has_parallax).tolist():
         del rays[names[row]]
 

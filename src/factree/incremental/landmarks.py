@@ -196,6 +196,10 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
     system stands if it is better. A variable that waits only keeps up with its observer."""
     variable = tree.variables[index]
     own = find_neighborhood(tree, work, index)
+    for k in range(len(own.factors)):  # alone, it could only crawl along a constraint
+        if tree.groups[tree.factors[own.factors[k]].group].is_equality:
+            variable.refined = tree.state[0].now
+            return
     scratch = prepare(tree, work, own)
     observer = _observer_of(tree, factor, index)
     first = last = _IN_PLACE

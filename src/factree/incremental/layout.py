@@ -54,7 +54,7 @@ STATE = _record(
     "due saved_due journal retired fresh released touched linearized rank_tested "
     "top orphans locals gathered visited visited_variables checked outdated "
     "relinearized is_imprecise is_unsettled misfits wild_misfits",
-    float64="least_pivot noise_scale checked_cost due_error",
+    float64="least_pivot noise_scale checked_cost checked_violation due_error",
 )
 
 OK, NOT_FINITE, STEP_NOT_FINITE, MALFORMED = range(4)

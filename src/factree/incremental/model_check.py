@@ -20,8 +20,6 @@ _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
 _SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
 _MOST_SHARE_OF_MOTION = 0.9
-# The share of a constraint's cost that a step is judged by. With all, none could follow a curve.
-_EQUALITY_MERIT = 1e-6
 
 # What a check marks as due.
 NOTHING, ALL_BUT_WILD, ALL = range(3)
@@ -205,23 +203,25 @@ def _check_factor(tree: Tree, work: Work, index: int, tolerances: Tolerances, ma
     state = tree.state[0]
     factor = tree.factors[index]
     is_equality = tree.groups[factor.group].is_equality != 0
-    cost = layout.cost_in(tree.trial_groups, factor) * (_EQUALITY_MERIT if is_equality else 1.0)
+    cost = layout.cost_in(tree.trial_groups, factor)
     if not math.isfinite(cost):
         state.checked_cost = math.inf
         error = change = math.inf
     else:
         # A variable that waits will absorb its factors' residuals, so theirs is no real cost.
-        state.checked_cost += 0.0 if _has_member(tree, factor, False) else cost
+        if not _has_member(tree, factor, False):
+            state.checked_cost += 0.0 if is_equality else cost
+            state.checked_violation += math.sqrt(2 * cost) if is_equality else 0.0
         error, change = model_errors(tree, work, factor)
         if error > (tolerances.error * state.noise_scale) ** 2:
             for slot in range(len(members(tree, factor))):
                 error -= _motion_in(tree, factor, slot, 1)
         error /= state.noise_scale**2
     is_wild = change == math.inf or (
-        change > WILD_CHANGE**2 and not _has_member(tree, factor, True)
+        change > WILD_CHANGE**2 and not (is_equality or _has_member(tree, factor, True))
     )
     is_misfit = change > tolerances.misfit_change**2
-    is_first_look = marks == ALL_BUT_WILD and not is_wild and change > 0
+    is_first_look = marks == ALL_BUT_WILD and not (is_wild or is_equality) and change > 0
     if is_first_look and _needs_refinement(tree, factor, cost, is_misfit):
         work.gathered[state.wild_misfits] = index
         state.wild_misfits += 1
@@ -250,7 +250,7 @@ def check_steps(tree: Tree, work: Work, tolerances: Tolerances, marks: int) -> N
     `checked` starts with the factors that are out of date."""
     state = tree.state[0]
     state.misfits = state.wild_misfits = state.is_unsettled = state.outdated = 0
-    state.checked_cost = state.due_error = 0.0
+    state.checked_cost = state.checked_violation = state.due_error = 0.0
     layout.update_estimates(tree, window(work.visited_variables, 0, state.visited_variables))
     layout.linearize(tree, tree.trial_groups, window(work.checked, 0, state.checked))
     for k in range(state.visited_variables if marks else 0):

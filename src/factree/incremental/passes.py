@@ -37,9 +37,11 @@ _DEMAND_FOR_HELP = 2_000_000  # cycles of large fronts, in the last few passes
 _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
+_CRAWLING_PASSES = 10
 _GROSS_COST = 50.0  # for each factor: ten standard deviations
+_BOUNDED_PROPAGATE = 1e-8
 _FREE_EXCHANGES = 10  # of the active bounds, after which they are released one at a time
-_MOST_EXCHANGES = 200
+_MOST_EXCHANGES_EACH = 20  # for each variable, against cycling by rounding
 
 NO_DEPARTURE = Departure([], [], [])
 
@@ -52,6 +54,8 @@ class Passes:
     departure = NO_DEPARTURE
     _must_settle = False  # before anything leaves
     _withdraw_rescue: Callable[[], None] | None = None
+    _has_tried_relocation = False
+    _has_tried_rescue = False
     _pivots: PivotReview | None = None
 
     def __init__(
@@ -61,17 +65,19 @@ class Passes:
         self._store = staging.store
         self._settings = settings
         self._memory = memory
+        if self._store.has_bounds:  # the least change can decide whether a bound is active
+            tolerances = tolerances._replace(
+                propagate=min(tolerances.propagate, _BOUNDED_PROPAGATE)
+            )
         self._tolerances = tolerances
-        # Both would evaluate factors outside the bounds.
-        self._has_tried_relocation = self._has_tried_rescue = self._store.has_bounds
         self._is_monotone = settings.method == "dog-leg"
         self._kept_current: list[int] = []  # variables that move to their estimates in every pass
 
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
         """Returns the count of iterations."""
         free_directions = self._memory.free_directions
-        if self._staging.fixed_poses and not self._has_tried_relocation:
-            self._follow_fixed_pose()
+        if self._staging.fixed_elsewhere:
+            self._follow_fixed()
         while True:
             try:
                 iterations = self._attempt(relinearize, expired, requested)
@@ -114,12 +120,15 @@ class Passes:
             if self._count >= _SELECTIVE_PASSES:
                 events = self._relinearizing_visited()
             relinearize = FREE_MOVES | DUE
+        is_stuck = not self.is_settled or (self._control and self._control.has_shortened)
+        if is_stuck and self._store.has_equalities:  # the batch solver knows their curvature
+            self._try_rescue()
         if self._control and self._control.net_rise:  # the watchdog of Chamberlain et al. (1982)
             self._is_monotone = self.is_settled = True
             raise start_again(self._store)
         if self._control and self._control.has_shortened:
             is_misfit = self._store.measures[AT.checked_cost] > _GROSS_COST * counters[AT.checked]
-            if is_misfit or not self.is_settled:
+            if is_misfit or not self.is_settled or self._count >= _CRAWLING_PASSES:
                 self._try_rescue()
         if staging.placed and self._tolerances.component < 0 and self._count < most:
             # A value that is set can be far off, and no check covers priors or thin covariances.
@@ -139,10 +148,10 @@ class Passes:
             RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist()
         )
 
-    def _follow_fixed_pose(self) -> None:
+    def _follow_fixed(self) -> None:
         from factree.incremental import relocation
 
-        if jump := relocation.fixed_jump(self._store, *self._staging.fixed_poses[0]):
+        if jump := relocation.fixed_jump(self._store, self._staging.fixed_elsewhere):
             self._has_tried_relocation = True
             relocation.relocate(self._staging, jump)
 
@@ -226,7 +235,7 @@ class Passes:
 
     def _exchange_bounds(self) -> bool:
         """Such passes do not count toward the limit, since each is part of one step."""
-        if self._exchanges == _MOST_EXCHANGES:
+        if self._exchanges > _MOST_EXCHANGES_EACH * len(self._store.blocks):
             return False
         if not exchange_bounds(*self._store.views(), self._exchanges > _FREE_EXCHANGES):
             return False

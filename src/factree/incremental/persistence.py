@@ -16,6 +16,7 @@ from factree.core.rebuild import factors_from
 from factree.errors import FormatError
 from factree.incremental import queries, snapshot, symmetry
 from factree.incremental.engine import Engine
+from factree.incremental.kinds import LiveGroup
 from factree.incremental.layout import (
     AT_BOUND,
     DEGREE,
@@ -32,7 +33,7 @@ from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging
 from factree.incremental.store import AT, Store
 from factree.incremental.window import IdRuns
-from factree.runtime.arrays import NONE, Indices
+from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
 
 Arrays = dict[str, NDArray[Any]]
@@ -81,12 +82,26 @@ def _tree_arrays(store: Store, cliques: Indices, places: list[Indices]) -> Array
     }
 
 
+def _equalities(store: Store, factors: Indices) -> list[tuple[LiveGroup, Indices]]:
+    """The rows of those among these factors."""
+    records = store.factors[factors]
+    groups = (group for group in store.groups.values() if group.is_equality)
+    return [(group, records["row"][records["group"] == group.number]) for group in groups]
+
+
+def _restore_weights(store: Store, factors: Indices, weights: Floats) -> None:
+    _require(np.isfinite(weights) & (weights > 0))
+    for group, rows in _equalities(store, factors):
+        own, weights = np.split(weights, [len(rows) * group.form.residual.size])
+        group.columns().noise[rows] = own.reshape(len(rows), group.form.residual.size)
+
+
 def freeze(engine: Engine) -> tuple[Graph, Arrays, dict[str, Any]]:
     """Variables are named by their place in the graph's families, and factors in its kinds."""
     store = engine.store
     order = list(engine.order)
     graph, variables, factors = snapshot.points_graph(
-        store, order, list(engine.slot_of_serial.values()), "weighted"
+        store, order, list(engine.slot_of_serial.values()), has_constraints=True
     )
     cliques = snapshot.walk(store, order)
     pools = store.variables, store.factors, store.cliques
@@ -98,6 +113,12 @@ def freeze(engine: Engine) -> tuple[Graph, Arrays, dict[str, Any]]:
         "creation_order": places[0][order],
         "due": places[0][store.due[: store.counters[AT.due]]],
         "stamps": np.array(stamps, np.float64),
+        "weights": np.concatenate(
+            [
+                np.empty(0),
+                *(g.columns().noise[rows].ravel() for g, rows in _equalities(store, factors)),
+            ]
+        ),
         "serials": store.factors["serial"][factors],
         **{name: store.numbers[at] for name, at in _places(store, variables).items()},
         **_tree_arrays(store, cliques, places),
@@ -224,7 +245,7 @@ def _from_version_1(numbers: dict[str, Any]) -> dict[str, Any]:
         fill_per_factor=memory["fill_per_factor"],
         is_root_form=settings["linear_solver"] == "qr",
     )
-    unknown = {"roles": {}, "axes": np.eye(3), "has_scale": True}
+    unknown = {"roles": {}, "axes": np.eye(3), "has_scale": False}
     return numbers | {
         "settings": settings,
         "state": dataclasses.asdict(state),
@@ -259,6 +280,7 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
     variables, factors = _stage_graph(
         engine, Problem.of(graph, takes_constraints=True), arrays, numbers
     )
+    _restore_weights(store, factors, arrays.get("weights", np.empty(0)))
     if numbers["gauge"]:
         _restore_gauge(store, numbers["gauge"])
     places = _places(store, variables)

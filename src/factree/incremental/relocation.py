@@ -13,6 +13,7 @@ import numpy as np
 
 from factree.core.problem import Problem
 from factree.core.table import FIXED
+from factree.geometry.rotation import SO3
 from factree.incremental import snapshot
 from factree.incremental.kinds import LiveFamily
 from factree.incremental.staging import Staging, estimates
@@ -20,6 +21,7 @@ from factree.incremental.store import Store
 from factree.initialize.alignment import Alignment
 from factree.initialize.gauge import Gauge
 from factree.initialize.similarity import Similarity
+from factree.initialize.similarity_fit import best_rotation
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.evaluator import Evaluator
 from factree.runtime.arrays import NONE, Floats, Indices
@@ -31,22 +33,31 @@ _LEAST_TURN = 0.1  # radians
 
 
 class Jump(NamedTuple):
-    """Of one pose."""
+    """Of one pose, or of some points. Values have a row for each."""
 
     family: LiveFamily
-    slot: int
+    slots: list[int]
     before: Floats
     after: Floats
 
     def motions(self) -> list[Similarity]:
-        """Its shift alone, and with its turn."""
-        before, after = map(self.family.space.from_rows, (self.before, self.after))
-        turn = (after.rotation @ before.rotation.inverse()).params
-        if len(turn) == 1:
-            turn = np.array([0, 0, np.sin(turn[0] / 2), np.cos(turn[0] / 2)])
-        places = np.zeros((2, 1, 3))
-        places[:, 0, : before.point_size] = before.translation, after.translation
-        return [Similarity(own, np.ones(1), *places) for own in (_NO_TURN, turn[np.newaxis])]
+        """The shift alone, and with the turn."""
+        size = self.family.translation_size
+        places = np.zeros((2, len(self.slots), 3))
+        places[..., :size] = self.before[:, :size], self.after[:, :size]
+        centres = places.mean(axis=1, keepdims=True)
+        if self.family.is_pose:
+            before, after = (
+                self.family.space.from_rows(own[0]) for own in (self.before, self.after)
+            )
+            turn = (after.rotation @ before.rotation.inverse()).log()
+        else:
+            arms, targets = places - centres
+            turn = best_rotation(
+                (targets.T @ arms)[np.newaxis], "yaw" if size == 2 else "any"
+            ).log()[0]
+        turn = SO3.exp(np.r_[0, 0, turn][-3:]).params[np.newaxis]
+        return [Similarity(own, np.ones(1), *centres) for own in (_NO_TURN, turn)]
 
 
 def _recent_poses(family: LiveFamily) -> list[int]:
@@ -72,34 +83,50 @@ def common_jump(store: Store) -> Jump | None:
             is_common = abs(newest).max() > 2 * abs(oldest - newest).max()
             is_long = newest @ newest * information[0].min() > _LEAST_SIGMAS**2
             if is_common and is_long and abs(newest).max() > _extent(store, family, recent):
-                return Jump(family, ends[0], before[0], after[0])
+                return Jump(family, ends[:1], before[:1], after[:1])
     return None
 
 
-def fixed_jump(store: Store, family: LiveFamily, slot: int) -> Jump | None:
-    """That of a pose which was set and fixed, unless it is less than a usual step."""
-    before = estimates(store, family, [slot])[0]
-    after = snapshot.block_columns(store, [slot], family.guess, family.space.size)[0]
-    step = family.space.from_rows(before).local(family.space.from_rows(after))
-    shift, turn = map(np.linalg.norm, np.split(step, [family.translation_size]))
-    recent = _recent_poses(family)
-    is_far = shift * len(recent) > _extent(store, family, recent) or turn > _LEAST_TURN
-    return Jump(family, slot, before, after) if is_far else None
+def fixed_jump(store: Store, fixed: dict[LiveFamily, list[int]]) -> Jump | None:
+    """That of a pose, or else of points, which were set and fixed over a usual step away."""
+    poses = next(
+        (family for family in store.families.values() if family.is_pose and family.slots), None
+    )
+    if poses is None:
+        return None
+    recent = _recent_poses(poses)
+    usual_step = _extent(store, poses, recent) / len(recent)
+    for family in sorted(fixed, key=lambda family: not family.is_pose):
+        size = family.translation_size
+        if size != poses.translation_size or (family.space.manifold and not family.is_pose):
+            continue
+        slots = fixed[family][:1] if family.is_pose else fixed[family]
+        before = estimates(store, family, slots)
+        after = snapshot.block_columns(store, slots, family.guess, family.space.size)
+        jump = Jump(family, slots, before, after)
+        turn = np.linalg.norm(SO3(jump.motions()[1].rotation).log())
+        if abs(after - before)[:, :size].max() > usual_step or (
+            family.is_pose and turn > _LEAST_TURN
+        ):
+            return jump
+    return None
 
 
 def _candidates(problem: Problem, jump: Jump, slots: Indices, staging: Staging) -> Iterator[Floats]:
     """What the user has just set stays. New variables may have been guessed in either frame."""
-    is_jumper = slots == jump.slot
+    is_jumper = np.isin(slots, jump.slots)
+    is_placed = jump.slots[0] in staging.placed
     flags = np.where(is_jumper, problem.flags & ~np.uint8(FIXED), problem.flags)
     pieces = Pieces(replace(problem, flags=flags)).of_variables
-    moves = (pieces == pieces[is_jumper]) & ~problem.pinned() & ~np.isin(slots, staging.placed)
+    moves = np.isin(pieces, pieces[is_jumper]) & ~problem.pinned() & ~np.isin(slots, staging.placed)
     choices = [moves]
-    if jump.slot in staging.placed and staging.created:
+    if is_placed and staging.created:
         choices.append(moves & ~np.isin(slots, list(staging.created)))
     unbroken = problem.values.copy()  # where the factors are finite
-    first = problem.first_numbers[is_jumper].item()
-    unbroken[first : first + len(jump.before)] = jump.before
-    gauge = Gauge(problem, unbroken if jump.slot in staging.placed else problem.values)
+    for slot, before in zip(jump.slots, jump.before, strict=True):
+        first = problem.first_numbers[slots == slot].item()
+        unbroken[first : first + len(before)] = before
+    gauge = Gauge(problem, unbroken if is_placed else problem.values)
     for motion, chosen in itertools.product(jump.motions(), choices):
         yield gauge.moved(problem.values, motion, np.where(chosen & (pieces != NONE), 0, NONE))
     if (aligned := Alignment(Pieces(problem))(problem.values)) is not None:

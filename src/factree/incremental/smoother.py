@@ -111,7 +111,7 @@ class Smoother(Estimates):
             self.rejection = thaw_with_rejection(*state)
         self.engine = self.rejection.ledger.engine if self.rejection else thaw(*state)
         self._first_rays = {
-            (self.variables[name], int(label)): np.reshape(ray, 6).astype(float).tolist()
+            (self.variables[name], int(label)): np.reshape(ray, 7).astype(float).tolist()
             for name, label, *ray in state[2].get("first_rays", ())
         }
         self.changes = Changes()

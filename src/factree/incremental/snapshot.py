@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,9 +28,6 @@ from factree.incremental.staging import Staging, estimates
 from factree.incremental.store import Store
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
-
-# How a graph gets the constraints. As penalties they are ordinary factors, and bounds are left out.
-Constraints = Literal["exact", "weighted", "as penalties"]
 
 _ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
 
@@ -111,16 +108,15 @@ def add_variables(
 
 
 def factors_of(
-    store: Store, group: LiveGroup, slots: NDArray[Any], constraints: Constraints
+    store: Store, group: LiveGroup, slots: NDArray[Any], has_constraints: bool
 ) -> Factors:
     rows = store.factors["row"][slots]
     ids = (store.labels[members, 1][:, np.newaxis] for members in group.members[rows].T)
     columns: Columns[NDArray[Any]] = group.columns().map(lambda column: column[rows])
     columns = columns.with_arguments(group.form.residual.variable_slots, ids)
     form = group.form
-    if group.is_equality and constraints != "as penalties":
+    if group.is_equality and has_constraints:
         form = form._replace(constraint="==")
-    if group.is_equality and constraints == "exact":
         columns.noise = np.ones_like(columns.noise)
     return Factors(form, group.arguments, (len(rows),), columns)
 
@@ -129,9 +125,13 @@ def points_graph(
     store: Store,
     variables: list[int],
     factors: list[int],
-    constraints: Constraints = "as penalties",
+    *,
+    has_constraints: bool = False,
 ) -> tuple[Graph, Indices, Indices]:
-    """The graph at the points of linearisation, without priors, and the slots in its own order."""
+    """The graph at the points of linearisation, without priors, and the slots in its own order.
+
+    Unless it `has_constraints`, equalities are ordinary stiff factors, and bounds are left out.
+    """
     graph = Graph()
     variable_order = []
     factor_order = []
@@ -142,12 +142,12 @@ def points_graph(
             add_variables(
                 graph, store, family, own, block_columns(store, own, 0, family.space.size)
             )
-            if family.is_bounded and constraints != "as penalties":
+            if family.is_bounded and has_constraints:
                 graph.bound(family.family[store.labels[own, 1]], *store.bounds_of(family, own))
             variable_order += own
     for group in store.groups.values():
         if own := listed[store.factors["group"][listed] == group.number].tolist():
-            graph.add(factors_of(store, group, np.array(own), constraints))
+            graph.add(factors_of(store, group, np.array(own), has_constraints))
             factor_order += own
     return graph, np.array(variable_order, np.int32), np.array(factor_order, np.int32)
 
@@ -207,16 +207,16 @@ def _factors_and_priors(store: Store, variables: list[int]) -> tuple[list[int], 
     return factors, priors_among(store, cliques)
 
 
-def _without_priors(store: Store, constraints: Constraints) -> tuple[Graph, Indices, Indices]:
+def _without_priors(store: Store, has_constraints: bool) -> tuple[Graph, Indices, Indices]:
     """The graph, its variables' slots, and the priors that it lacks."""
     variables = live_variables(store).tolist()
     factors, priors = _factors_and_priors(store, variables)
-    graph, slots, _ = points_graph(store, variables, factors, constraints)
+    graph, slots, _ = points_graph(store, variables, factors, has_constraints=has_constraints)
     return graph, slots, priors
 
 
-def graph_at_estimates(store: Store, constraints: Constraints = "as penalties") -> Graph:
-    graph, slots, priors = _without_priors(store, constraints)
+def graph_at_estimates(store: Store, *, has_constraints: bool = False) -> Graph:
+    graph, slots, priors = _without_priors(store, has_constraints)
     _add_priors(graph, store, priors, slots)
     _move_to_estimates(graph, store, slots)
     return graph
@@ -241,7 +241,7 @@ def graph_as_staged(staging: Staging) -> tuple[Graph, Indices]:
 
 def graph_as_linearized(store: Store) -> Graph:
     """For a diagnosis."""
-    graph, _, priors = _without_priors(store, "as penalties")
+    graph, _, priors = _without_priors(store, False)
     for index in priors.tolist():
         graph.add(_plain_prior(store, index))
     return graph

@@ -40,7 +40,7 @@ class Staging:
         self.removed: list[int] = []
         self.placed: list[int] = []  # variables that were there, and are set
         self.loosened: list[int] = []  # variables that lose a factor or a hold
-        self.fixed_poses: list[tuple[LiveFamily, int]] = []  # of those that are placed
+        self.fixed_elsewhere: dict[LiveFamily, list[int]] = {}  # those both placed and fixed
         self._undoing: list[Callable[[], None]] = []
         self._extent = store.extent()
         self._needs_linearizing = False
@@ -193,8 +193,8 @@ class Staging:
                 self._overwrite(start, numbers)
                 self.events += RELINEARIZE if is_held else TOUCH, slot
             self.loosened += () if is_held else slots
-            if is_held and family.is_pose and (moved := sorted({*slots} & {*self.placed})):
-                self.fixed_poses.append((family, moved[0]))
+            if is_held and (moved := set(self.placed).intersection(slots)):
+                self.fixed_elsewhere.setdefault(family, []).extend(s for s in slots if s in moved)
 
     def remove(self, slots: list[int]) -> None:
         groups = list(self.store.groups.values())

@@ -3,6 +3,7 @@
 import math
 
 from factree.incremental import shortening
+from factree.incremental.equalities import STIFFNESS
 from factree.incremental.landmarks import refine_landmarks
 from factree.incremental.model_check import Tolerances
 from factree.incremental.settings import Settings
@@ -28,6 +29,8 @@ _MOST_IDLE_PASSES = 2
 _DAMPING_RATIO = 16.0
 _LEAST_DAMPING = 1e-24
 _MOST_DAMPING = 1e12
+_LEAST_PENALTY = 10.0
+_PENALTY_MARGIN = 3.0
 
 
 def tolerances_for(settings: Settings, *, is_refining: bool, strictness: float = 1.0) -> Tolerances:
@@ -70,6 +73,7 @@ class StepControl:
     """For one attempt at an update."""
 
     has_shortened = False
+    _penalty = 0.0  # for a standard deviation of violation
     net_rise = 0.0  # of the cost, by steps uphill that later ones have not yet repaid
 
     def __init__(self, store: Store, tolerances: Tolerances, *, is_monotone: bool) -> None:
@@ -79,7 +83,14 @@ class StepControl:
         self._idle_passes_left = _MOST_IDLE_PASSES
 
     def _assess(self, check: int, tolerances: Tolerances | None = None) -> float:
-        return shortening.assess(*self._store.views(), tolerances or self._tolerances, check)
+        """The cost, with an exact penalty on the constraints. Their own would forbid a curve."""
+        cost = shortening.assess(*self._store.views(), tolerances or self._tolerances, check)
+        measures = self._store.measures
+        if not self._penalty and math.isfinite(cost):  # which must exceed the multipliers
+            self._penalty = _LEAST_PENALTY + _PENALTY_MARGIN * math.sqrt(
+                2 * measures[AT.checked_cost]
+            )
+        return float(cost + self._penalty * measures[AT.checked_violation] / STIFFNESS)
 
     def _refined_cost(self, cost: float, least_gain: float, tolerances: Tolerances) -> float:
         if not self._store.counters[AT.wild_misfits]:

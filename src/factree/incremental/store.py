@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -82,6 +82,15 @@ def _aligned(size: int) -> Floats:
 Groups = dict[tuple[Form, tuple[Variables | None, ...]], LiveGroup]
 
 
+class _Binding(NamedTuple):
+    """A group's two entries for the kernels, and the arrays that they point into."""
+
+    key: tuple[Any, ...]
+    at_points: tuple[int, ...]
+    at_estimates: tuple[int, ...]
+    owners: list[Any]
+
+
 class Store:
     def __init__(self) -> None:
         self.families: dict[str, LiveFamily] = {}
@@ -115,6 +124,8 @@ class Store:
         self.has_bounds = False
         self.has_equalities = False
         self.arity_of_partial_views = 0  # the most, of factors that are shorter than a variable
+        self._bound: dict[LiveGroup, _Binding] = {}
+        self._owners: list[Any] = []
         self._views: tuple[Tree, Work] | None = None
 
     def extent(self) -> tuple[int, Groups, int, int]:
@@ -338,11 +349,22 @@ class Store:
         addresses = (array.ctypes.data for array in (group.members, jacobians, costs))
         return *call, *addresses, group.is_equality
 
+    def _bind(self, group: LiveGroup) -> _Binding:
+        """Anew only if its arrays have moved, since each grid makes a group."""
+        old = self._bound.get(group)
+        key = id(self.numbers), id(group.data), group.in_world_axes
+        if old and old.key == key:
+            return old
+        self._owners = [self.numbers, group.data]
+        calls = [self._describe_group(group, at_estimates=own) for own in (False, True)]
+        return _Binding(key, calls[0], calls[1], self._owners)
+
     def views(self) -> tuple[Tree, Work]:
         """The arguments of the kernels. The work must not be rebuilt in the middle of an update."""
         if self._views is None:
-            self._owners: list[Any] = []
             groups = self.groups.values()
+            self._bound = {group: self._bind(group) for group in groups}
+            self._owners = []
             residuals = [group.form.residual for group in groups]
             partial = [len(r.dims) for r in residuals if len(r.dims) > 1 and r.size < max(r.dims)]
             self.arity_of_partial_views = max(partial, default=0)
@@ -359,12 +381,8 @@ class Store:
                 free_blocks=self.free_blocks,
                 due=self.due,
                 families=np.array(list(map(self._describe_family, self.families.values())), FAMILY),
-                groups=np.array(
-                    [self._describe_group(g, at_estimates=False) for g in groups], GROUP
-                ),
-                trial_groups=np.array(
-                    [self._describe_group(group, at_estimates=True) for group in groups], GROUP
-                ),
+                groups=np.array([self._bound[group].at_points for group in groups], GROUP),
+                trial_groups=np.array([self._bound[group].at_estimates for group in groups], GROUP),
                 shapes=record_shapes(
                     [(0, r.dims) for r in residuals], 1, [r.size for r in residuals]
                 ),

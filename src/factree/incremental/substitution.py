@@ -16,6 +16,7 @@ _OVERSTATED = 10.0
 _LEAST_NOISE_SCALE = 1e-6
 # A step is checked again once it changes by this share of itself.
 _UNCHECKED_GROWTH = 0.5
+_LEAST_CHECKED_STEP = 1e-4  # standard deviations
 _MOST_UNCHECKED_STEP = 15.0  # standard deviations
 # A variable that many factors share moves each by a small part of its own change. Passing every
 # such change on would visit ever more cliques, so its squared threshold grows with its degree.
@@ -68,7 +69,7 @@ def _has_outgrown_its_check(tree: Tree, shape: _Shape, family: Any, tolerances: 
         return turn > least_turn or total > max(tolerances.unchecked_step**2, as_much)
     if family.translation_size == shape.dim > 1:
         return longest * strongest > tolerances.unchecked_step**2
-    return worst > tolerances.propagate**2
+    return worst > max(tolerances.propagate, _LEAST_CHECKED_STEP) ** 2
 
 
 @inline

@@ -27,8 +27,9 @@ from factree.geometry.spaces import Space, Vec
 from factree.geometry.spatial import SE3, Sim3
 from factree.runtime.arrays import Floats
 
-# How the world's motion acts on a variable. Poses, and rotations too, move as points do.
-STAYS, POINT, DIRECTION = range(3)
+# How the world's motion acts on a variable. Poses, and rotations too, move as points do. A
+# mounting on a body only grows with the world.
+STAYS, POINT, DIRECTION, MOUNTING = range(4)
 GENERATORS = Sim3.dim  # three translations, three rotations and the scale
 # A frame is a similarity, then its centre.
 CENTRE = Sim3.size
@@ -43,9 +44,11 @@ _MOST_FAMILIES = 5  # without a role, in one kind of factor
 
 def roles_of(space: Space) -> tuple[int, ...]:
     """Those that it could have, the likeliest first."""
+    if space.manifold in (SE2, SE3):
+        return POINT, STAYS, MOUNTING
     if space.manifold in _TRANSLATION_SIZES:
         return POINT, STAYS
-    return (STAYS, POINT, DIRECTION) if space in (Vec(2), Vec(3)) else (STAYS,)
+    return (STAYS, POINT, DIRECTION, MOUNTING) if space in (Vec(2), Vec(3)) else (STAYS,)
 
 
 def translation_size(space: Space) -> int:
@@ -60,6 +63,8 @@ def _moved(space: Space, role: int, motion: Sim3, parts: Sequence[Term]) -> list
     if space.manifold is Sim3:
         return list(motion._compose(Sim3.of(parts)).components)
     size = translation_size(space)
+    if role == MOUNTING:
+        return [*(motion.components[-1] * part for part in parts[:size]), *parts[size:]]
     if role == DIRECTION:
         motion = Sim3.of((0.0, 0.0, 0.0, *motion.components[3:]))
     place = motion._act(*parts[:size], *[0.0] * (3 - size))[:size]
@@ -122,6 +127,8 @@ def _generators(space: Space, role: int, shift: bool, values: Floats) -> Floats:
     steps: Any = np.linalg.solve(rows[..., : space.dim], rows[..., space.dim : -1])
     if role == DIRECTION:
         steps[..., :3] = 0
+    if role == MOUNTING:
+        steps[..., :6] = 0
     return np.asarray(steps)
 
 
@@ -157,7 +164,9 @@ class Gauge:
     def __init__(self) -> None:
         self.roles: dict[str, int] = {}  # by family
         self.axes = np.eye(3)  # of the free turns, as rows
-        self.has_scale = True
+        # Whether any kind is blind to it. Others may see it, as odometry does beside a camera, but
+        # so weakly that a prior's disagreement about it would count for more.
+        self.has_scale = False
 
     def generators(self) -> Floats:
         """As rows, of which those that are not free are zero."""
@@ -206,8 +215,10 @@ class Gauge:
             if blind := _blind_axes([effect(*pair) for pair in enumerate(roles)], self.axes):
                 found.append((choice, roles.count(POINT), *blind))
         if found:
-            choice, point_count, axes, has_scale = max(found, key=lambda each: len(each[2]))
+            choice, point_count, axes, has_scale = max(
+                found, key=lambda each: (len(each[2]), each[3])
+            )
             self.roles |= {f.name: role for f, role in zip(families, choice, strict=True)}
             if point_count > 1:  # a velocity in the world's axes says nothing of the others
                 self.axes = axes
-                self.has_scale &= has_scale
+                self.has_scale |= has_scale

@@ -38,7 +38,7 @@ class Correspondences(NamedTuple):
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _best_rotation(products: Floats, turning: Turning) -> SO3:
+def best_rotation(products: Floats, turning: Turning) -> SO3:
     """The R that has the largest trace of R' products, and of several such the smallest."""
     if turning == "any":
         size = abs(products).max(axis=(1, 2), keepdims=True)
@@ -96,7 +96,7 @@ class SimilarityFit:
         products = self._sum((weights * target_arms)[..., np.newaxis] * arms[:, np.newaxis])
         rotation_weights = self._robust_weights * pairs.rotation_weights / 2
         rotations = self._sum(rotation_weights[:, np.newaxis, np.newaxis] * pairs.rotations)
-        rotation = _best_rotation(products + rotations, turning)
+        rotation = best_rotation(products + rotations, turning)
         scale = np.ones(len(centre))
         if with_scale:
             spread = self._sum(weights * arms * arms).sum(axis=1)
