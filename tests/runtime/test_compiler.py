@@ -96,6 +96,11 @@ def test_a_kernel_in_several_modules_is_the_same_code_on_any_count_of_cores(monk
     monkeypatch.setattr(cache, "load", lambda _: objects)
     pair = Pair(np.arange(3.0), np.array([2, 0, 1], np.int32))
     args = Job(np.zeros(0, RECORD), pair, False), np.ones(3), Limits(1e9, 0)
+    with monkeypatch.context() as interrupted:
+        interrupted.setattr(cache, "load", lambda _: [objects[-1], None])
+        with pytest.raises(TypeError):
+            machine_code.address_of(name, list)
+    assert machine_code._abandoned_engines
     divided = machine_code.builtin(machine_code.address_of(name, list), args, otherwise=print)
     assert divided(*args) == Limits(4 * 4 + 2 * 1 + 9, 3)
 

@@ -41,6 +41,7 @@ _new_builtin = ctypes.PYFUNCTYPE(
 
 _lock = threading.RLock()
 _addresses: dict[str, int] = {}
+_abandoned_engines: list[Any] = []  # which still own code
 
 
 def target_machine(opt: int) -> Any:
@@ -91,10 +92,17 @@ def address_of(name: str, emit: Callable[[], list[bytes]]) -> int:
             if objects is None:
                 objects = emit()
                 cache.store(name, objects)
-            for code in objects:
-                _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses[name] = _engine().get_function_address(name)
+            engine = _engine()
+            try:
+                for code in objects:
+                    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+                engine.finalize_object()
+            except BaseException:
+                # After Ctrl-C it may have half of a kernel, and would abort at its next link.
+                _abandoned_engines.append(engine)
+                _engine.cache_clear()
+                raise
+            _addresses[name] = engine.get_function_address(name)
         return _addresses[name]
 
 
