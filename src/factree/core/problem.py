@@ -21,7 +21,6 @@ from factree.errors import UnknownVariableError
 from factree.geometry.spaces import Space
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import Lists, indices
 
 Selection: TypeAlias = Keys | Variables | Sequence["Selection"]
@@ -162,7 +161,6 @@ class Structure(NamedTuple):
 
 @kernel
 def _number_variables(items: Indices, flags: NDArray[np.uint8], index: Indices) -> None:
-    items, flags, index = spans((items, flags, index))
     for at in range(len(items)):
         index[items[at]] = 0
     count = 0

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 from factree.symbolic.graph import indices
 
 
@@ -34,7 +33,6 @@ class Triangle(NamedTuple):
 def _copy_rows(
     source: Triangle, rows: NDArray[np.intp], names: NDArray[np.intp], target: Triangle
 ) -> None:
-    source, rows, names, target = spans((source, rows, names, target))
     for row in range(len(rows)):
         shift = source.starts[rows[row]] - target.starts[row]
         for at in range(target.starts[row], target.starts[row + 1]):
@@ -45,7 +43,6 @@ def _copy_rows(
 @kernel
 def substitute_back(root: Triangle, vectors: Floats, width: int) -> None:
     """In place, on vectors that have each row's right-hand side and then the given unknowns."""
-    root, vectors = spans((root, vectors))
     for first in range(0, len(vectors), width):
         for row in range(len(root.starts) - 2, -1, -1):
             rest = vectors[first + row]

@@ -12,7 +12,6 @@ from factree.imu.recursion import BIAS_START, STEP_LENGTH
 from factree.runtime.arrays import Floats
 from factree.runtime.kernel import inline, kernel
 from factree.runtime.native import call_rows
-from factree.runtime.spans import spans
 
 RESULT_SIZE = MOTION_SIZE + 45  # with the triangle of its noise
 NO_GAP = -1
@@ -99,9 +98,7 @@ def _integrate(
     results: Floats,
 ) -> int:
     """It takes bare arrays, since Numba needs longer to type a tuple than an interval takes."""
-    calls, reading, result = spans((calls, reading, result))
-    keyframes, biases, results = spans((keyframes, biases, results))
-    samples = spans(Samples(seconds, accelerometer, gyroscope))
+    samples = Samples(seconds, accelerometer, gyroscope)
     times = samples.seconds
     for interval in range(len(keyframes) - 1):
         start = keyframes[interval]

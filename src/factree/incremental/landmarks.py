@@ -25,7 +25,7 @@ from factree.linear import small
 from factree.runtime.arrays import NONE, Floats
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.native import call_on_row
-from factree.runtime.spans import spans, tail, wide
+from factree.runtime.spans import tail, wide
 
 _MOST_ITERATIONS = 12
 # Times the distance of its guess. Without parallax, noise alone would draw a point into its camera,
@@ -239,7 +239,6 @@ def _refine(tree: Tree, work: Work, factor: Any, index: int, tolerance: float) -
 @kernel
 def refine_landmarks(tree: Tree, work: Work, tolerance: float) -> None:
     """Those of the wild misfits. A gain under the tolerance is not worth a long step."""
-    tree, work = spans((tree, work))
     state = tree.state[0]
     for k in range(state.visited_variables):
         tree.variables[work.visited_variables[k]].refined = 0

@@ -13,7 +13,7 @@ from factree.incremental.layout import MALFORMED, OK, Tree, Work
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, tail, wide, window
+from factree.runtime.spans import tail, wide, window
 
 
 @inline
@@ -71,9 +71,8 @@ def plant(
     The shape is four sizes for each clique, their lists, and all the factors. The priors are their
     numbers, and for each its redundancy and its source's form.
     """
-    tree, work, (sizes, lists, factors), (numbers, traits) = spans(
-        (tree, work, shape, saved_priors)
-    )
+    sizes, lists, factors = shape
+    numbers, traits = saved_priors
     state = tree.state[0]
     state.now += 1
     state.status = OK

@@ -12,11 +12,10 @@ from factree.linear import front as dense
 from factree.linear.front import Front
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
-from factree.runtime.kernel import direct, inline, kernel
-from factree.runtime.spans import spans, tail, wide
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import tail, wide
 
 
-@direct
 @kernel
 def name_touched(
     variables: Annotated[NDArray[Any], layout.VARIABLE],
@@ -26,7 +25,6 @@ def name_touched(
     rows: NDArray[np.uint64],
 ) -> None:
     """A row for each: its two labels, and whether it was relinearised since a pass."""
-    variables, labels, touched, rows = spans((variables, labels, touched, rows))
     for k in range(len(rows) // 3):
         rows[3 * k] = labels[2 * touched[k]]
         rows[3 * k + 1] = labels[2 * touched[k] + 1]
@@ -35,14 +33,12 @@ def name_touched(
 
 @kernel
 def linearize(tree: Tree, factors: Indices) -> None:
-    tree, factors = spans((tree, factors))
     layout.linearize(tree, tree.groups, factors)
 
 
 @kernel
 def complete_variables(tree: Tree, listed: Indices) -> None:
     """Fill in their estimates and their diagonals of H."""
-    tree, listed = spans((tree, listed))
     layout.update_estimates(tree, listed)
     for k in range(len(listed)):
         clique = tree.cliques[tree.variables[listed[k]].clique]
@@ -58,7 +54,6 @@ def complete_variables(tree: Tree, listed: Indices) -> None:
 @kernel
 def list_trees(tree: Tree, stack: Indices, count: int, found: Indices) -> int:
     """Put the trees of the roots on a stack at the end of `found`. Returns where they start."""
-    tree, stack, found = spans((tree, stack, found))
     start = len(found)
     while count:
         count -= 1
@@ -77,7 +72,6 @@ def list_path(tree: Tree, work: Work, listed: Indices) -> tuple[int, int]:
 
     Returns where they start, and the count of their pivots.
     """
-    tree, work, listed = spans((tree, work, listed))
     state = tree.state[0]
     state.now += 1
     start = len(work.top)
@@ -126,7 +120,6 @@ def solve_on_path(
 
     Unknowns are places in `numbers`. `y` is zero, and has room for the tallest front after those.
     """
-    tree, work, unknowns, y, out, free = spans((tree, work, unknowns, y, out, free))
     first_pivot = len(tree.numbers)
     pivots = tail(y, first_pivot)
     sides = tail(work.front, LANES)
@@ -154,7 +147,6 @@ def solve_on_path(
 
 @kernel
 def prior_costs(tree: Tree, work: Work, listed: Indices) -> float:
-    tree, work, listed = spans((tree, work, listed))
     total = 0.0
     for k in range(len(listed)):
         total += priors.prior_cost(tree, work, tree.cliques[listed[k]])
@@ -173,7 +165,6 @@ def _transfer(tree: Tree, place: int, numbers: Floats, at: int, into_tree: bool)
 @kernel
 def copy_prior(tree: Tree, index: int, numbers: Floats, into_tree: bool) -> None:
     """To or from the parts that `prior_parts` lists, as far as `numbers` reaches."""
-    tree, numbers = spans((tree, numbers))
     prior = tree.cliques[index]
     size = wide(prior.row_count)
     at = 0

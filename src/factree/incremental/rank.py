@@ -12,7 +12,7 @@ from factree.incremental.layout import IS_WAITING, UNMEASURED, Tree, Work, holds
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, window
+from factree.runtime.spans import tail, window
 
 _LEAST_PIVOT = 1e-10  # rays that meet at under 1e-5 radians are parallel
 _ROUNDED_COLUMN = 1e-30  # of the variable's largest squared column
@@ -162,5 +162,4 @@ def hold_unmeasured(tree: Tree, work: Work, tested: Indices) -> bool:
 @kernel
 def count_unmeasured(tree: Tree, work: Work, variables: Indices, factors: Indices) -> int:
     """Of the directions in which these variables can move together; NONE if there is no room."""
-    tree, work, variables, factors = spans((tree, work, variables, factors))
     return _count_unmeasured(tree, work, variables, factors, 0)

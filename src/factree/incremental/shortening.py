@@ -10,8 +10,8 @@ from factree.linear import small
 from factree.linear.front import row_start, strips
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
-from factree.runtime.kernel import direct, inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, window
+from factree.runtime.kernel import inline, kernel, subroutine
+from factree.runtime.spans import tail, window
 
 # Which steps are assessed. Each is also what the check then marks as due.
 BEFORE = model_check.NOTHING
@@ -77,7 +77,6 @@ def _damp_clique(tree: Tree, work: Work, clique: Any, damping: float) -> None:
 def damp_steps(tree: Tree, work: Work, damping: float) -> None:
     """Substitute back again, with each pivot's own part of the step shrunk as Levenberg and
     Marquardt's damping would. Weak directions go first, and the rest still follow their parents."""
-    tree, work = spans((tree, work))
     for k in range(tree.state[0].visited):
         _damp_clique(tree, work, tree.cliques[work.visited[k]], damping)
 
@@ -85,7 +84,6 @@ def damp_steps(tree: Tree, work: Work, damping: float) -> None:
 @kernel
 def greatest_weakness(tree: Tree, work: Work) -> float:
     """The largest ratio of a diagonal entry to its pivot: damping far under its inverse is idle."""
-    tree, work = spans((tree, work))
     greatest = 1.0
     for k in range(tree.state[0].visited):
         clique = tree.cliques[work.visited[k]]
@@ -116,11 +114,9 @@ def _list_visited_factors(tree: Tree, work: Work) -> None:
         state.checked += len(factors)
 
 
-@direct
 @kernel
 def assess(tree: Tree, work: Work, tolerances: Tolerances, check: int) -> float:
     """The cost of what the last pass touched: as it left it, before its steps, or checked anew."""
-    tree, work = spans((tree, work))
     if check == BEFORE:
         _swap_with_previous(tree, work)
     if check == AS_LEFT:

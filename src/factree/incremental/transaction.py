@@ -8,8 +8,8 @@ from factree.incremental.ordering import find_cliques
 from factree.incremental.substitution import substitute_back
 from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Indices
-from factree.runtime.kernel import direct, inline, kernel
-from factree.runtime.spans import spans, wide, window
+from factree.runtime.kernel import inline, kernel
+from factree.runtime.spans import wide, window
 
 AS_HELPER = -1  # in the place of what to relinearise; a helper thread then needs no code of its own
 
@@ -72,13 +72,11 @@ def _run_pass(
         model_check.check_steps(tree, work, tolerances, model_check.ALL_BUT_WILD)
 
 
-@direct
 @kernel
 def run_pass(
     tree: Tree, work: Work, events: Indices, relinearize: int, tolerances: Tolerances
 ) -> int:
     """Returns a status. After any but OK the caller must undo the update."""
-    tree, work, events = spans((tree, work, events))
     if relinearize == AS_HELPER:
         take_pieces(tree, work)
         return OK
@@ -106,7 +104,6 @@ def _relink_retired(tree: Tree, work: Work) -> None:
 @kernel
 def undo(tree: Tree, work: Work) -> None:
     """Take back the passes since the last confirmation."""
-    tree, work = spans((tree, work))
     state = tree.state[0]
     if state.is_confirmed or state.first_pass == 0:
         return

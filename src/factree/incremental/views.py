@@ -25,7 +25,7 @@ from factree.incremental.neighborhood import (
 from factree.linear import small
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, tail, wide, window
+from factree.runtime.spans import tail, wide, window
 
 RATED = np.dtype(
     [("error", np.float64), ("worst_error", np.float64)]
@@ -96,7 +96,6 @@ def count_staying_points(
     tree: Tree, work: Work, index: int, family: int, leaving: Indices
 ) -> tuple[int, int]:
     """Those of a family that share a factor with a variable, and how many are in leaves."""
-    tree, work, leaving = spans((tree, work, leaving))
     state = tree.state[0]
     state.marks += 1
     for k in range(len(leaving)):
@@ -118,7 +117,6 @@ def count_staying_points(
 def rate_views(tree: Tree, work: Work, rated: Annotated[NDArray[Any], RATED], axes: Floats) -> None:
     """Fill in the errors that linearising each for good would risk. `axes` has a matrix for each,
     or none."""
-    tree, work, rated, axes = spans((tree, work, rated, axes))
     for k in range(len(rated)):
         size = min(tree.variables[rated[k].landmark].dim ** 2, len(axes))
         _rate(tree, work, rated[k], window(axes, 0, size))
@@ -131,7 +129,6 @@ def list_partial_views(
 ) -> int:
     """List the factors of the leaving variables that view a landmark which stays, but not all of
     it. Returns their count."""
-    tree, work, leaving, rated = spans((tree, work, leaving, rated))
     state = tree.state[0]
     state.marks += 1
     for k in range(len(leaving)):

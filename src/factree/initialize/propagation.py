@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from factree.runtime.arrays import Indices
 from factree.runtime.kernel import kernel
 from factree.runtime.native import call_rows
-from factree.runtime.spans import spans
 
 # The columns of a rule. From _NEEDS on, one for each of a factor's variables says if it is read.
 _CODE, _TABLE, _ARGUMENT, _NEEDS = range(4)
@@ -20,7 +19,6 @@ def sweep(
 
     `rules` has a row for each rule, and `members` a row of variables for each factor.
     """
-    rules, members, order, known = spans((rules, members, order, known))
     arity = len(members) // len(order)
     for position in range(len(order)):
         row = order[position]

@@ -19,7 +19,6 @@ from factree.nonlinear.point_detection import has_many_points
 from factree.nonlinear.timing import Stopwatch
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 
 EPSILON = float(np.finfo(np.float64).eps)
 VALUE_ROUNDING = 100 * EPSILON**2  # of H's diagonal times the square of a value
@@ -42,7 +41,6 @@ class Costs(Protocol):
 
 @kernel
 def _count_long_steps(firsts: Indices, size: int, step: Floats, numbers: Floats) -> tuple[int, int]:
-    firsts, step, numbers = spans((firsts, step, numbers))
     long_count = count = 0
     for row in range(len(firsts)):
         for k in range(size if firsts[row] != NONE else 0):

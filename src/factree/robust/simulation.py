@@ -25,7 +25,7 @@ from factree.nonlinear.sparse_solver import SparseSolver
 from factree.robust.candidates import Candidates
 from factree.runtime.arrays import NONE, Floats, Indices, Mask
 from factree.runtime.kernel import inline, kernel, subroutine
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 
 # What the fit leaves free gets a prior this much weaker than a factor: just above rounding error.
 _WEAK_PRIOR = 1e-13
@@ -70,7 +70,6 @@ def _slope(rows: _Rows, factor: int, row: int, k: int) -> float:
 
 @kernel
 def _add_gradients(rows: _Rows, x: Floats, work: Floats) -> None:
-    rows, x, work = spans((rows, x, work))
     for factor in range(len(rows.in_fit)):
         if rows.in_fit[factor]:
             _draw(rows, factor, work)
@@ -124,7 +123,6 @@ def _judge(samples: Floats, at: int, size: int, floor: float, root: Floats) -> t
 def _judge_each(
     rows: _Rows, wanted: Mask, x: Floats, work: Floats, root: Floats, out: Statistics
 ) -> None:
-    rows, wanted, x, work, root, out = spans((rows, wanted, x, work, root, out))
     for factor in range(len(wanted)):
         if wanted[factor]:
             _residuals(rows, factor, x, work)
@@ -136,7 +134,6 @@ def _judge_each(
 
 @kernel
 def _judge_sums(sums: Floats, size: int, root: Floats, out: Statistics) -> None:
-    sums, root, out = spans((sums, root, out))
     for index in range(len(out.distances)):
         verdict = _judge(sums, index * size * COLUMNS, size, _LEAST_VARIANCE, root)
         out.distances[index], out.log_variances[index] = verdict
@@ -146,7 +143,7 @@ def _judge_sums(sums: Floats, size: int, root: Floats, out: Statistics) -> None:
 def _add_residuals(
     rows: _Rows, terms: tuple[Indices, Indices, Floats], x: Floats, work: Floats, sums: Floats
 ) -> None:
-    rows, (factors, targets, weights), x, work, sums = spans((rows, terms, x, work, sums))
+    factors, targets, weights = terms
     height = len(weights) // (len(factors) * rows.size)
     for index in range(len(factors)):
         _residuals(rows, wide(factors[index]), x, work)

@@ -85,11 +85,6 @@ def kernel(function: F) -> F:
     return cast(F, Kernel(function))
 
 
-def direct(compiled: F) -> F:
-    """Does nothing: every kernel checks its arguments in machine code."""
-    return compiled
-
-
 def addressable(function: Callable[[int, int, int], None]) -> Callable[[], int]:
     """Compile a function of three integers with C's convention. Call the result for its address."""
     return functools.cache(Kernel(function, is_c_function=True).load)

@@ -15,14 +15,6 @@ from factree.runtime.simd import LIKE_FIRST, Code, intrinsic
 T = TypeVar("T")
 
 
-class _Converter(Protocol):
-    def __call__(self, arrays: T, /) -> T: ...
-
-
-spans = cast(_Converter, intrinsic(LIKE_FIRST)(lambda _code, arrays: arrays))
-"""Does nothing: a kernel's arrays arrive as spans."""
-
-
 @intrinsic(LIKE_FIRST)
 def tail(code: Code, span: Any, start: Any) -> Any:
     """`span[start:]`"""

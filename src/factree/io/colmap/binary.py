@@ -25,7 +25,6 @@ from factree.io.colmap.model import (
 )
 from factree.io.text.numbers import Bytes
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 
 T = TypeVar("T")
 
@@ -110,7 +109,6 @@ def _point(cursor: _Cursor) -> tuple[bytes, bytes]:
 @kernel
 def _split_points(block: Bytes, most: int, points: Bytes, tracks: Bytes) -> tuple[int, int]:
     """Copy out the whole points in a block. Returns their count, and their tracks' bytes."""
-    block, points, tracks = spans((block, points, tracks))
     count = used = at = 0
     while count < most and at + _POINT_SIZE <= len(block):
         length = 0

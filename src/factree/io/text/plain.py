@@ -15,7 +15,6 @@ from factree.io.text.numbers import COMMENT, NEWLINE, SPACE, Bytes, read_number
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import require_memory
 from factree.runtime.kernel import kernel
-from factree.runtime.spans import spans
 
 _LINES_AT_ONCE = 1 << 15
 
@@ -23,7 +22,6 @@ _LINES_AT_ONCE = 1 << 15
 @kernel
 def _scan(text: Bytes, values: Floats, ends: Indices, scratch: Bytes) -> tuple[int, int]:
     """Returns the count of whole lines, and the place of a word that is no number or else NONE."""
-    text, values, ends, scratch = spans((text, values, ends, scratch))
     at = count = line = 0
     while at < len(text):
         if text[at] == COMMENT:

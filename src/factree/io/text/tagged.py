@@ -24,7 +24,7 @@ from factree.io.text.numbers import (
 from factree.runtime.arrays import NONE, Indices
 from factree.runtime.host import require_memory
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 
 ONLY_IDS = 1 << 30
 
@@ -140,7 +140,6 @@ def _scan(
     scratch: Bytes,
 ) -> None:
     """`text` ends in a newline. `ids` and `reals` are two views of the memory for the values."""
-    text, tags, lines, ids, reals, scratch = spans((text, tags, lines, ids, reals, scratch))
     at = value = likely = 0
     for index in range(len(lines)):
         line = lines[index]

@@ -25,7 +25,7 @@ from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
 from factree.runtime.native import call_rows
-from factree.runtime.spans import spans, wide
+from factree.runtime.spans import wide
 
 _ROWS_AT_ONCE = 16
 _LEAST_SPAN = 700  # observations
@@ -142,7 +142,6 @@ def _add_row(job: _Job, part: Any, row: int, at: int, points: Points, blocks: Po
 
 @kernel
 def _accumulate(worker: thread_pool.Worker, job: _Job, points: Points, blocks: PointBlocks) -> None:
-    worker, job, points, blocks = spans((worker, job, points, blocks))
     count = len(job.costs)
     size = len(points.tracks.axes)
     thread = thread_pool.thread_index(worker)
