@@ -243,8 +243,8 @@ def test_matrices_are_data_for_one_factor_or_for_each(annotation, tmp_path):
     for design, row in zip(designs, measured, strict=True):
         graph.add(linear(p[2], design, row, noise=UNIT))
     ft.save(tmp_path / "graph.ft", graph)
-    together = np.linalg.lstsq(designs.reshape(-1, 2), measured.ravel())[0]
-    expected = together, np.linalg.lstsq(designs[0], measured[0])[0], together
+    together = np.linalg.lstsq(designs.reshape(-1, 2), measured.ravel(), rcond=None)[0]
+    expected = together, np.linalg.lstsq(designs[0], measured[0], rcond=None)[0], together
     found = ft.solve(ft.load(tmp_path / "graph.ft", factors=[linear]))[p[0:3]]
     np.testing.assert_allclose(found, expected)
     with pytest.raises(ft.ShapeError, match="design"):

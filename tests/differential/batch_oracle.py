@@ -111,10 +111,10 @@ def minimize(terms, values):
     for _ in range(200):
         jacobian, errors = _linearize(terms, values, unknowns)
         blocks = [
-            [sparse.eye_array(len(errors)), jacobian],
-            [jacobian.T, -damping * sparse.eye_array(size)],
+            [sparse.identity(len(errors)), jacobian],
+            [jacobian.T, -damping * sparse.identity(size)],
         ]
-        factor = splu(sparse.block_array(blocks, format="csc"))
+        factor = splu(sparse.bmat(blocks, format="csc"))
         step = factor.solve(np.append(-errors, np.zeros(size)))[len(errors) :]
         trial = {name: stepped(rows, step[unknowns[name]]) for name, rows in values.items()}
         gain = (current - costs(terms, trial)).sum()

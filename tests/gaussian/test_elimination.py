@@ -76,7 +76,7 @@ def test_matrices_conditionals_and_the_mean(seed, solver):
     firsts = [linear.index[key][0] for key in linear.index]
     joined = (abs(a).T @ abs(a))[np.ix_(firsts, firsts)] > 0
     assert np.array_equal(linear.adjacency().toarray(), joined & ~np.eye(25, dtype=bool))
-    expected = np.linalg.lstsq(a, b)[0]
+    expected = np.linalg.lstsq(a, b, rcond=None)[0]
     close(linear.solve(linear_solver=solver).vector, expected)
     solution = ft.solve(system.graph, linear_solver=solver)
     close(np.concatenate([solution[key] for key in linear.index]), expected)
@@ -106,7 +106,7 @@ def test_partial_elimination_marginals_and_conditioning(seed, solver):
     kept = list(net.remaining.index)
     (a, b) = system.dense(gone + kept)
     size = system.starts[len(gone)]
-    mean = np.linalg.lstsq(a, b)[0]
+    mean = np.linalg.lstsq(a, b, rcond=None)[0]
     covariance = np.linalg.inv(a.T @ a)
     for marginal in (net.remaining, linear.marginalize(gone)):
         close(np.linalg.inv(marginal.information()[0].toarray()), covariance[size:, size:])
@@ -121,7 +121,7 @@ def test_partial_elimination_marginals_and_conditioning(seed, solver):
     assert {variable for clique in net.bayes_tree() for variable in clique.frontals} == set(gone)
 
     known = {key: np.ones(key.family.space.dim) for key in gone}
-    expected = np.linalg.lstsq(a[:, size:], b - a[:, :size].sum(axis=1))[0]
+    expected = np.linalg.lstsq(a[:, size:], b - a[:, :size].sum(axis=1), rcond=None)[0]
     close(linear.condition(known).solve().vector, expected)
     conditioned = ft.solve(ft.condition(system.graph, known))
     close(np.concatenate([conditioned[key] for key in kept]), expected)
@@ -133,7 +133,7 @@ def test_samples_have_the_mean_and_covariance():
     draws = ft.linearize(system.graph).eliminate().sample(40_000, rng=1)
     a, b = system.dense(system.keys)
     whitened = (
-        np.hstack([draws[key] for key in system.keys]) - np.linalg.lstsq(a, b)[0]
+        np.hstack([draws[key] for key in system.keys]) - np.linalg.lstsq(a, b, rcond=None)[0]
     ) @ np.linalg.cholesky(a.T @ a)
     close(whitened.mean(axis=0), 0, 0.03)
     close(np.cov(whitened.T), np.eye(a.shape[1]), 0.04)
@@ -157,11 +157,11 @@ def test_updates_give_the_r_of_all_rows_and_say_which_changed(seed):
         if step % 3 == 0:
             a, b = system.dense(net.index)
             close(net.square_root()[0].toarray(), np.linalg.cholesky(a.T @ a).T)
-            close(net.solve().vector, np.linalg.lstsq(a, b)[0])
+            close(net.solve().vector, np.linalg.lstsq(a, b, rcond=None)[0])
     with pytest.raises(ft.UnderconstrainedError, match=r"l\[0\]"):
         net.update(ft.linear_factor({x[0]: 1, mark[0]: 1}, 0, noise=UNIT))
     assert len(net) == len(system.keys)
-    close(net.solve().vector, np.linalg.lstsq(*system.dense(net.index))[0])
+    close(net.solve().vector, np.linalg.lstsq(*system.dense(net.index), rcond=None)[0])
 
 
 def test_an_update_of_poses_is_linearised_where_the_net_was():

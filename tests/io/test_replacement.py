@@ -11,8 +11,6 @@ import factree as ft
 from factree.io.streams import replacing
 from tests.support.colmap_cost import colmap_cost
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="It kills forks of itself.")
-
 STEPS = "replace", "rename", "link", "symlink", "unlink", "mkdir", "rmdir", "fsync"
 FILES = ["cameras.bin", "images.bin", "notes.txt", "points3D.bin"]
 
@@ -23,6 +21,8 @@ def cost(graph):
 
 def dies_after(count, job):
     """Whether the job takes that many steps in the file system, after the last of which it dies."""
+    if not hasattr(os, "fork"):
+        pytest.skip("It kills forks of itself.")
     left = [count]
 
     def counted(step):
@@ -109,6 +109,7 @@ def test_a_model_that_was_put_there_after_a_kill_stays(tmp_path, scenes):
     assert cost(ft.read(folder)) == pytest.approx(cost(third))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no modes")
 def test_a_model_keeps_its_permissions(tmp_path, scenes):
     (file := tmp_path / "old" / "images.bin").chmod(0o600)
     ft.write(tmp_path / "old", scenes[1])

@@ -80,6 +80,8 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "positive": expr.number,
     "conjugate": expr.number,
     "absolute": abs,
+    "real": expr.number,  # these two are ufuncs from NumPy 2.5 on
+    "imag": lambda _: 0.0,
     "fabs": _op("abs"),
     "power": _power,
     "float_power": _power,

@@ -22,23 +22,40 @@ _DRAFT = re.compile(r"\.factree-[0-9a-f]{12,}")
 _IDLE_SECONDS = 3600
 
 
+if sys.platform == "win32":
+    import ctypes
+
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _kernel32.CreateMutexW.restype = ctypes.c_void_p
+    _FOREVER = -1
+    _OWNED = 0, 0x80  # the second if its last owner died
+
+    def _lock(path: Path, wait: bool, stack: ExitStack) -> bool:
+        """Windows cannot lock a folder, so a mutex is named after the path."""
+        name = hashlib.sha256(os.fsencode(os.path.normcase(path.resolve()))).hexdigest()
+        mutex = ctypes.c_void_p(_kernel32.CreateMutexW(None, False, f"factree-{name}"))
+        stack.callback(_kernel32.CloseHandle, mutex)
+        if is_held := _kernel32.WaitForSingleObject(mutex, _FOREVER if wait else 0) in _OWNED:
+            stack.callback(_kernel32.ReleaseMutex, mutex)
+        return is_held
+
+else:
+    import fcntl
+
+    def _lock(path: Path, wait: bool, stack: ExitStack) -> bool:
+        with suppress(OSError):
+            access = os.O_RDONLY if path.is_dir() else os.O_RDWR  # NFS locks only for writers
+            stack.callback(os.close, descriptor := os.open(path, access))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            return True
+        return False
+
+
 @contextmanager
 def locked(path: Path, *, wait: bool) -> Iterator[bool]:
-    """Holds a file's or folder's lock, and gives whether it could.
-
-    Windows needs none, since it refuses to remove a file that is open.
-    """
+    """Holds a file's or folder's lock, and gives whether it could."""
     with ExitStack() as stack:
-        is_held = sys.platform == "win32"
-        if sys.platform != "win32":
-            import fcntl
-
-            with suppress(OSError):
-                access = os.O_RDONLY if path.is_dir() else os.O_RDWR  # NFS locks only for writers
-                stack.callback(os.close, descriptor := os.open(path, access))
-                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-                is_held = True
-        yield is_held
+        yield _lock(path, wait, stack)
 
 
 def _prefix(target: Path) -> str:
