@@ -162,7 +162,7 @@ def test_an_unknown_wheel_scale_waits_and_then_follows_the_fixes(seed, lag):
     assert abs(smoother[s[0]] - 1.1) < 4 * smoother.covariance(s[0]).item() ** 0.5 < 0.5
 
 
-@pytest.mark.parametrize("seed", [0, 5, 13])
+@pytest.mark.parametrize("seed", [0, 5, 8, 13])
 def test_bearings_alone_survive_a_short_lag(seed):
     rng = np.random.default_rng(seed)
     mark = ft.Variables("mark", ft.Vec2)[0:4]

@@ -27,7 +27,7 @@ from factree.incremental.recovery import (
 )
 from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging, events_for
-from factree.incremental.step_control import StepControl, is_step_sound
+from factree.incremental.step_control import GROSS_COST, StepControl, is_step_sound
 from factree.incremental.store import AT
 from factree.incremental.transaction import AS_HELPER, run_pass
 from factree.runtime import host, thread_pool
@@ -38,7 +38,6 @@ _LEAST_SHARED_FILL = 400_000  # a smaller tree is quicker in one core's cache
 # After this many passes all that moves is relinearised, lest misfits spread a neighbour at a time.
 _SELECTIVE_PASSES = 3
 _CRAWLING_PASSES = 10
-_GROSS_COST = 50.0  # for each factor: ten standard deviations
 _BOUNDED_PROPAGATE = 1e-8
 _FREE_EXCHANGES = 10  # of the active bounds, after which they are released one at a time
 _MOST_EXCHANGES_EACH = 20  # for each variable, against cycling by rounding
@@ -63,7 +62,7 @@ class Passes:
     ) -> None:
         self._staging = staging
         self._store = staging.store
-        self._settings = settings
+        self._most_passes = settings.max_iterations
         self._memory = memory
         if self._store.has_bounds:  # the least change can decide whether a bound is active
             tolerances = tolerances._replace(
@@ -107,7 +106,7 @@ class Passes:
             events = events + self._departure_events(expired, [])
         if counters[AT.fill] > _LEAST_SHARED_FILL:
             self._call_helpers()
-        most = self._settings.max_iterations
+        most = self._most_passes
         while self._step(events, relinearize, can_repeat=self._count + 1 < most, may_exchange=True):
             if self.departure.is_loose and self.departure.variables:
                 self._must_settle = True
@@ -123,11 +122,12 @@ class Passes:
         is_stuck = not self.is_settled or (self._control and self._control.has_shortened)
         if is_stuck and self._store.has_equalities:  # the batch solver knows their curvature
             self._try_rescue()
-        if self._control and self._control.net_rise:  # the watchdog of Chamberlain et al. (1982)
+        if self._control and self._control.is_uphill:  # the watchdog of Chamberlain et al. (1982)
+            self._most_passes = 1 if self._is_monotone else most
             self._is_monotone = self.is_settled = True
             raise start_again(self._store)
         if self._control and self._control.has_shortened:
-            is_misfit = self._store.measures[AT.checked_cost] > _GROSS_COST * counters[AT.checked]
+            is_misfit = self._store.measures[AT.checked_cost] > GROSS_COST * counters[AT.checked]
             if is_misfit or not self.is_settled or self._count >= _CRAWLING_PASSES:
                 self._try_rescue()
         if staging.placed and self._tolerances.component < 0 and self._count < most:
@@ -221,7 +221,7 @@ class Passes:
             raise cure_overflow(self._staging, counters[AT.culprit])
         if store.has_bounds and may_exchange and self._exchange_bounds():
             return True
-        if not (counters[AT.misfits] or (self._control and self._control.net_rise)):
+        if not (counters[AT.misfits] or (self._control and self._control.is_uphill)):
             return bool(counters[AT.is_unsettled])
         if counters[AT.wild_misfits] and self._count == 1 and not self._has_tried_relocation:
             self._follow_common_jump()

@@ -25,6 +25,7 @@ _LEAST_GAIN = 0.005  # the cost of a tenth of a standard deviation
 # Turning a trajectory is a curved valley: the cost rises first, and the next step repays that.
 _MOST_RISES = 3
 _HIGHEST_RISE = 1e12  # past it, rounding would hide whether it was repaid
+GROSS_COST = 50.0  # for each factor: ten standard deviations
 _MOST_IDLE_PASSES = 2
 _DAMPING_RATIO = 16.0
 _LEAST_DAMPING = 1e-24
@@ -73,14 +74,21 @@ class StepControl:
     """For one attempt at an update."""
 
     has_shortened = False
+    _has_diverged = False  # as steps that each seem to gain can, if priors are restated far away
+    _first_cost: float | None = None
     _penalty = 0.0  # for a standard deviation of violation
-    net_rise = 0.0  # of the cost, by steps uphill that later ones have not yet repaid
+    _net_rise = 0.0  # of the cost, by steps uphill that later ones have not yet repaid
 
     def __init__(self, store: Store, tolerances: Tolerances, *, is_monotone: bool) -> None:
         self._store = store
         self._tolerances = tolerances
         self._rises_left = 0 if is_monotone else _MOST_RISES
         self._idle_passes_left = _MOST_IDLE_PASSES
+
+    @property
+    def is_uphill(self) -> bool:
+        """Whether the passes so far have left the cost higher than they found it."""
+        return bool(self._net_rise or self._has_diverged)
 
     def _assess(self, check: int, tolerances: Tolerances | None = None) -> float:
         """The cost, with an exact penalty on the constraints. Their own would forbid a curve."""
@@ -131,10 +139,11 @@ class StepControl:
         cost = self._refined_cost(self._assess(shortening.AS_LEFT), least_gain, tolerances)
         is_automatic = tolerances.component < 0
         repeats = bool(counters[AT.misfits] if is_automatic else counters[AT.is_unsettled])
-        if not (counters[AT.misfits] or self.net_rise):
+        if not (counters[AT.misfits] or self.is_uphill):
             return repeats
         is_wild = counters[AT.wild_misfits] > 0
         before = self._assess(shortening.BEFORE)
+        self._first_cost = before if self._first_cost is None else self._first_cost
         was_misfit = counters[AT.misfits] > 0
         gain = before - cost if cost < math.inf else -math.inf
         if gain <= -least_gain or (gain < least_gain and is_wild and not was_misfit):
@@ -143,12 +152,14 @@ class StepControl:
             self._assess(shortening.ANEW, tolerances)
             if self._rises_left and can_repeat and -gain < _HIGHEST_RISE:
                 self._rises_left -= 1
-                self.net_rise -= gain
+                self._net_rise -= gain
                 return True
             gain = self._shorten(before, least_gain, tolerances)
+            cost = before  # or less
             repeats = True
-        if self.net_rise:
-            self.net_rise = self.net_rise - gain if self.net_rise > gain + least_gain else 0.0
+        if self._net_rise:
+            self._net_rise = self._net_rise - gain if self._net_rise > gain + least_gain else 0.0
+        self._has_diverged = cost > self._first_cost + GROSS_COST * counters[AT.checked]
         if gain < least_gain and tolerances.component < 0:
             self._idle_passes_left -= 1
         return repeats and self._idle_passes_left >= 0

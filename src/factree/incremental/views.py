@@ -27,6 +27,8 @@ from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.spans import tail, wide, window
 
+_MOST_CHANGE = 0.25  # of a Jacobian
+
 RATED = np.dtype(
     [("error", np.float64), ("worst_error", np.float64)]
     + [(name, np.int32) for name in ("factor", "landmark", "leaving", "factor_count")]
@@ -71,6 +73,8 @@ def _rate(tree: Tree, work: Work, entry: Any, axes: Floats) -> None:
             if move_to(tree, work, alone, scratch.trial) < math.inf:
                 error, change = model_errors(tree, work, tree.factors[slot])
                 is_unbounded = hold == layout.UNMEASURED and _jacobians_differ(tree, slot)
+                # A step along the ray spoils no residual, but a vague depth misweighs the view.
+                is_unbounded |= len(axes) > 0 and change > _MOST_CHANGE**2
                 found = math.inf if is_unbounded else math.sqrt(error) * (change > 0)
             least = min(least, found)
             entry.worst_error = max(entry.worst_error, found)
