@@ -148,8 +148,8 @@ def test_a_free_landmark_is_diagnosed_and_shown(visit, tmp_path):
     graph = ft.Graph()
     graph.add(ft.between(x[0:5], x[1:6], [1, 0, 0.3], noise=UNIT))
     graph.fix(x[0])
-    graph.set(tree[2**64 - 1], [0, 3])
-    graph.add(ft.range(x[0], tree[2**64 - 1], 3.0, noise=UNIT))
+    graph.set(tree[2**64 - 1], [1, 3])
+    graph.add(ft.range(x[1], tree[2**64 - 1], 3.0, noise=UNIT))
     with pytest.raises(ft.UnderconstrainedError) as failure:
         ft.solve(graph, method="gauss-newton")
     ft.plot.report(tmp_path / "report.html", graph, failure.value)
