@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import factree as ft
+from factree.core.problem import Problem
+from factree.core.rebuild import factors_from
 from factree.robust.candidates import chi_square_limit
 from factree.robust.policies import POLICIES
 from tests.cli.test_command import run
@@ -110,6 +112,20 @@ def test_a_false_closure_that_costs_less_than_the_truth_is_named(count, seed):
     assert any(own.group is false.group and kept in own.rows for own in solution.uncorroborated)
     graph.remove(false)
     assert 2 * solution.cost < 2 * ft.solve(graph).cost + chi_square_limit(3)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_order_of_factors_does_not_decide_a_closure_near_its_limit(seed):
+    clean = ft.simulate_pose_graph(200, seed=1).graph
+    pose = clean.variables["pose"]
+    noise = ft.Noise.sigma([0.05, 0.05, 0.01])
+    # The first raises twice the cost by 32, where the limit is 21.
+    false = ft.between(pose[[10, 20]], pose[[150, 190]], ft.SE2.identity(), noise=noise)
+    factors = [*factors_from(Problem.of(clean).batches[0]).singles(), *false.singles()]
+    graph = ft.Graph()
+    for place in np.random.default_rng(seed).permutation(len(factors)):
+        graph.add(factors[place])
+    assert ft.solve(graph, robust=True).cost == pytest.approx(ft.solve(clean).cost, rel=1e-6)
 
 
 def ring_with_a_tail():

@@ -67,9 +67,10 @@ class _Search:
             yield _Move(inliers & ~unchecked, [], bent)
             toggled |= unchecked | rivals
         elif toggled.any():
-            # Leaving one out gains only if that admits another, which leaving all out would show.
+            # An unchecked one may itself cost more than its limit, since its distance was sampled.
+            # Leaving out another gains only if that admits one, which leaving all out would show.
             freed = self._ratios(inliers & ~unchecked & ~toggled)
-            toggled &= (self._closures & ~inliers & (freed < _HOPELESS_RATIO)).any()
+            toggled &= unchecked | (self._closures & ~inliers & (freed < _HOPELESS_RATIO)).any()
         ranked = np.argsort(ratios, kind="stable")
         worst_kept_first = ranked[(toggled & inliers)[ranked]][::-1]
         for closure in (*worst_kept_first, *ranked[(toggled & ~inliers)[ranked]]):
