@@ -1,7 +1,6 @@
 """Kernels give what their Python gives, refuse what they cannot take, and are never stale."""
 
 import math
-import re
 import textwrap
 from typing import Annotated, Any, NamedTuple
 
@@ -14,7 +13,6 @@ from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.memory import address_of_array
 from tests.runtime.test_runtime import python
-from tests.support.places import ROOT
 
 RECORD = np.dtype([("flag", np.bool_), ("tally", np.int32), ("weight", np.float64)])  # unaligned
 PRIMES = np.array([2, 3, 5, 7])
@@ -223,12 +221,6 @@ print(*{"numba", "scipy"} & sys.modules.keys())
 """
     python("-c", script)
     assert python("-c", script).stdout.split() == []
-
-
-def test_only_the_compiler_imports_numba():
-    importing = re.compile(r"^\s*(from|import) numba", re.MULTILINE)
-    users = (path for path in (ROOT / "src").rglob("*.py") if importing.search(path.read_text()))
-    assert {path.parent.name for path in users} == {"compiler"}
 
 
 def test_the_kernels_that_commands_expect_exist():

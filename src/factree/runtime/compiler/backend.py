@@ -7,9 +7,9 @@ from typing import Any
 import llvmlite.binding as llvm
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from factree.runtime.compiler import entry, lowering, optimizer
+from factree.runtime.compiler import entry, lowering, numba_internals, optimizer
+from factree.runtime.compiler.numba_internals import cgutils, empty_module, target_context
 from factree.runtime.compiler.numba_types import WORD, load_argument, numba_type
 from factree.runtime.signature import Group
 
@@ -33,7 +33,7 @@ def _wide_type(kind: Any) -> tuple[str, Any]:
 
 def _call(builder: Any, kernel: lowering.Function, args: list[Any]) -> tuple[Any, Any]:
     """Its status and its result."""
-    context = lowering.target_context()
+    context = target_context()
     description = kernel.description
     function = context.declare_function(builder.module, description)
     status, result = context.call_conv.call_function(
@@ -43,7 +43,7 @@ def _call(builder: Any, kernel: lowering.Function, args: list[Any]) -> tuple[Any
 
 
 def _c_entry(kernel: lowering.Function, arguments: Group, symbol: str) -> list[str]:
-    module = kernel.create_ir_module("entry")
+    module = empty_module("entry")
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [WORD] * arguments.words), symbol)
     builder = ir.IRBuilder(function.append_basic_block())
     _call(builder, kernel, list(function.args))
@@ -52,8 +52,8 @@ def _c_entry(kernel: lowering.Function, arguments: Group, symbol: str) -> list[s
 
 
 def _python_entry(kernel: lowering.Function, arguments: Group, symbol: str) -> list[str]:
-    context = lowering.target_context()
-    module = kernel.create_ir_module("body")
+    context = target_context()
+    module = empty_module("body")
     body = ir.Function(module, ir.FunctionType(_STATUS, [WORD.as_pointer()] * 2), "body")
     body.attributes.add("noinline")  # the entry writes the words that are constant in here
     words, results = body.args
@@ -109,13 +109,13 @@ def _divide(kernel: lowering.Function) -> list[list[lowering.Function]]:
 
 def _module(texts: list[str], part: list[lowering.Function], exported: dict[str, str]) -> Any:
     """`exported` has the names by which the modules of one kernel know each other's functions."""
-    module = llvm.parse_assembly(str(part[0].create_ir_module("part")))
+    module = llvm.parse_assembly(str(empty_module("part")))
     for text in texts:
         module.link_in(llvm.parse_assembly(text))
     for function in _reached(part, past_long=False):
         module.link_in(function.module, preserve=True)
         for library in function.numba_libraries:
-            module.link_in(library._get_module_for_linking(), preserve=True)
+            module.link_in(numba_internals.module_of(library), preserve=True)
     for value in (*module.functions, *module.global_variables):
         if value.name in exported:
             value.name = exported[value.name]
@@ -126,7 +126,7 @@ def _module(texts: list[str], part: list[lowering.Function], exported: dict[str,
 
 
 def object_code(function: Any, arguments: Group, symbol: str, is_c_function: bool) -> list[bytes]:
-    with lowering.compiling():
+    with numba_internals.compiling():
         kernel = lowering.lower(function, tuple(map(numba_type, arguments.members)), True)
         entries = (_c_entry if is_c_function else _python_entry)(kernel, arguments, symbol)
         parts = _divide(kernel)

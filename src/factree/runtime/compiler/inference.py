@@ -1,31 +1,23 @@
 """From a function's bytecode to Numba's typed form, by only the passes that kernels need."""
 
-import contextlib
 import inspect
 import operator
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numba import types
-from numba.core import bytecode, errors, interpreter, ir, ssa, typed_passes, typeinfer, typing
+from numba import TypingError, types
 
 from factree.runtime import fingerprint, simd
 from factree.runtime.callees import Intrinsic, Subroutine
+from factree.runtime.compiler import numba_internals
+from factree.runtime.compiler.numba_internals import TypedFunction, ir
 from factree.runtime.compiler.numba_types import RANGE, TILE, VECTOR, Callee, Span, numba_type
 from factree.runtime.signature import kind_of
 
 # Numba compiles a function of its own for each of these and each signature, or writes long code.
 _BUILTINS = range, len, min, max, bool
 _RETURNS = {simd.VECTOR: VECTOR, simd.TILE: TILE, simd.NOTHING: types.none}
-
-
-class TypedFunction(NamedTuple):
-    ir: Any
-    variable_types: Any
-    return_type: Any
-    call_types: Any
 
 
 def _widened(kind: Any) -> Any:
@@ -57,9 +49,7 @@ class Typing:
         if isinstance(value, Subroutine | Intrinsic) or any(value is own for own in _BUILTINS):
             return Callee(value)
         if fingerprint.constant_text(value) is None:
-            raise errors.TypingError(
-                f"Kernels cannot use {value!r}: the cache would miss a change."
-            )
+            raise TypingError(f"Kernels cannot use {value!r}: the cache would miss a change.")
         if isinstance(value, np.ndarray):
             return numba_type(kind_of(value))
         if inspect.isbuiltin(value):
@@ -124,7 +114,7 @@ class Typing:
         if isinstance(callee, Intrinsic):
             args = tuple(map(_widened, args))
             if callee.returns is simd.LIKE_FIRST:
-                return typing.signature(args[0], *args)
+                return args[0](*args)
             known = callee.returns in _RETURNS
             return (_RETURNS[callee.returns] if known else numba_type(callee.returns))(*args)
         return self._builtin_signature(callee, [types.unliteral(arg) for arg in args])
@@ -150,7 +140,7 @@ def _mark_constant_indices(func_ir: Any) -> None:
     """A constant index of a tuple decides a type."""
 
     def constant(variable: Any) -> int | None:
-        match func_ir._definitions[variable.name]:
+        match numba_internals.definitions(func_ir, variable):
             case [ir.Const(value=int(value)) | ir.Global(value=int(value))]:
                 return value
         return None
@@ -163,27 +153,14 @@ def _mark_constant_indices(func_ir: Any) -> None:
                 statement.value = ir.Expr.static_getitem(value.value, index, value.index, value.loc)
 
 
-def _untyped(function: Any) -> Any:
-    identity = bytecode.FunctionIdentity.from_function(function)
-    func_ir = interpreter.Interpreter(identity).interpret(bytecode.ByteCode(identity))
-    _mark_constant_indices(func_ir)
-    return ssa.reconstruct_ssa(func_ir)
-
-
 def infer_types(context: Typing, function: Any, args: Any) -> TypedFunction:
-    func_ir = _untyped(function)
+    func_ir = numba_internals.read_bytecode(function)
     if len(args) != func_ir.arg_count:
         raise TypeError(
             f"{function.__name__} takes {func_ir.arg_count} arguments, not {len(args)}."
         )
-    warnings = SimpleNamespace(catch_warnings=lambda **_: contextlib.nullcontext())
-    inferer = typeinfer.TypeInferer(context, func_ir, warnings)
-    for index, (name, kind) in enumerate(zip(func_ir.arg_names, args, strict=True)):
-        inferer.seed_argument(name, index, kind)
-    inferer.build_constraint()
-    inferer.propagate()
-    variable_types, return_type, call_types = inferer.unify()
-    if isinstance(return_type, types.Optional):
-        raise errors.TypingError(f"{function.__name__} returns a value only on some paths.")
-    func_ir = typed_passes.PreLowerStripPhis()._strip_phi_nodes(func_ir)
-    return TypedFunction(func_ir, variable_types, return_type, call_types)
+    _mark_constant_indices(func_ir)
+    typed = numba_internals.with_types(context, func_ir, args)
+    if isinstance(typed.return_type, types.Optional):
+        raise TypingError(f"{function.__name__} returns a value only on some paths.")
+    return typed

@@ -1,24 +1,20 @@
 """From Numba's typed form to LLVM: a module for each function, which kernels link together."""
 
-import contextlib
 import functools
-import hashlib
 import itertools
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import llvmlite.binding as llvm
 from llvmlite import ir
-from numba import config, types
-from numba.core import callconv, cgutils, compiler, cpu, fastmathpass, funcdesc, lowering, registry
-from numba.core import ir as numba_ir
-from numba.core.compiler_lock import global_compiler_lock
-from numba.core.targetconfig import ConfigStack
+from numba import types
 
 from factree.runtime import simd
 from factree.runtime.callees import Intrinsic, Subroutine
+from factree.runtime.compiler import numba_internals
 from factree.runtime.compiler.inference import Typing, infer_types
+from factree.runtime.compiler.numba_internals import cgutils, target_context
+from factree.runtime.compiler.numba_internals import ir as numba_ir
 from factree.runtime.compiler.numba_types import (
     RANGE,
     TILE,
@@ -31,7 +27,6 @@ from factree.runtime.compiler.numba_types import (
     load_argument,
 )
 
-_FAST_MATH = cpu.FastMathOptions({"contract"})  # fused multiply-add, with NaN checks kept
 _serial_numbers = itertools.count()
 
 
@@ -47,52 +42,15 @@ class Function:
         self.numba_libraries: dict[Any, None] = {}
 
     def create_ir_module(self, name: str) -> Any:
-        return target_context().codegen()._create_empty_module(name)
+        return numba_internals.empty_module(name)
 
     def add_linking_library(self, library: Any) -> None:
         self.numba_libraries[library] = None
 
 
 @functools.cache
-def target_context() -> Any:
-    shared = registry.cpu_target.target_context
-    shared.refresh()
-    return shared.subtarget(
-        fastmath=_FAST_MATH,
-        error_model=callconv.create_error_model("numpy", shared),
-    )
-
-
-@functools.cache
 def _typing() -> Typing:
     return Typing(target_context().typing_context, _return_type)
-
-
-@contextlib.contextmanager
-def compiling() -> Iterator[None]:
-    """Changes two of Numba's globals, under its lock, for the builtins that it compiles itself.
-
-    NUMBA_DISABLE_JIT is for debugging the user's own functions: kernels cannot run as Python.
-    Numba puts its flags in each symbol, compressed by zlib. That aborts the process if a library
-    with its own copy of zlib, such as pycolmap, was loaded first, so the flags are hashed instead.
-    """
-    flags = compiler.Flags()
-    flags.nrt = False
-    flags.error_model = "numpy"
-    with global_compiler_lock, ConfigStack().enter(flags):
-        was_disabled = config.DISABLE_JIT
-        compressed_flags = compiler.Flags.get_mangle_string
-        config.DISABLE_JIT = 0
-        compiler.Flags.get_mangle_string = _hashed_flags
-        try:
-            yield
-        finally:
-            config.DISABLE_JIT = was_disabled
-            compiler.Flags.get_mangle_string = compressed_flags
-
-
-def _hashed_flags(flags: Any) -> str:
-    return hashlib.sha256(flags.summary().encode()).hexdigest()[:16]
 
 
 def _return_type(callee: Subroutine, args: Any) -> Any:
@@ -104,25 +62,14 @@ def lower(function: Any, args: Any, is_inline: bool) -> Function:
     context = target_context()
     typed = infer_types(_typing(), function, args)
     symbol = f"{function.__name__}.{next(_serial_numbers)}"
-    lowered = Function(
-        funcdesc.PythonFunctionDescriptor.from_specialized_function(
-            *typed, mangler=lambda *_, **__: symbol, inline=is_inline, noalias=False, abi_tags=()
-        )
-    )
+    lowered = Function(numba_internals.describe(typed, symbol, is_inline))
     with context.push_code_library(lowered):
         writer = _Writer(context, lowered, lowered.description, typed.ir, metadata={})
-        writer.lower_normal_function(lowered.description)
-    fastmathpass.rewrite_module(writer.module, _FAST_MATH)
-    lowered.can_fail = any(map(_is_failure, writer.function.blocks))
+        writer.write_function()
+    lowered.can_fail = any(map(numba_internals.is_failure, writer.function.blocks))
     lowered.size = sum(len(block.instructions) for block in writer.function.blocks)
     lowered.module = llvm.parse_assembly(str(writer.module))
     return lowered
-
-
-def _is_failure(block: Any) -> bool:
-    """Numba's functions return a status, and their result through a pointer."""
-    last = block.terminator
-    return isinstance(last, ir.Ret) and last.return_value is not callconv.RETCODE_OK
 
 
 def call(context: Any, builder: Any, callee: Function, args: Any) -> Any:
@@ -138,7 +85,7 @@ def call(context: Any, builder: Any, callee: Function, args: Any) -> Any:
     return context.get_returned_value(builder, description.restype, builder.load(result))
 
 
-class _Writer(lowering.Lower):
+class _Writer(numba_internals.Lower):
     """Numba's lowering, with direct code for spans, records, arguments, ranges and callees."""
 
     def _code(self) -> simd.Code:
@@ -156,12 +103,8 @@ class _Writer(lowering.Lower):
             source = source.by_value
         return self.context.cast(self.builder, value, source, target)
 
-    def _load(self, variable: Any, kind: Any) -> Any:
+    def load(self, variable: Any, kind: Any) -> Any:
         return self._cast(self.loadvar(variable.name), self.typeof(variable.name), kind)
-
-    def _cast_var(self, variable: Any, kind: Any) -> Any:
-        is_starred = not isinstance(variable, numba_ir.Var)
-        return super()._cast_var(variable, kind) if is_starred else self._load(variable, kind)
 
     def lower_block(self, block: Any) -> None:
         for statement in block.body:
@@ -173,20 +116,14 @@ class _Writer(lowering.Lower):
                 kind = self.typeof(statement.target.name).typeof(statement.attr)
                 field = self._field(statement.target, statement.attr)
                 self.context.pack_value(
-                    self.builder, kind, self._load(statement.value, kind), *field
+                    self.builder, kind, self.load(statement.value, kind), *field
                 )
             else:
                 self.lower_inst(statement)
 
-    def storevar(self, value: Any, name: str, argidx: Any = None) -> None:
-        if name in self._singly_assigned_vars:
-            self._blk_local_varmap[name] = value
-        else:
-            self.builder.store(value, self.getvar(name))
-
     def lower_assign(self, kind: Any, statement: Any) -> Any:
         if isinstance(statement.value, numba_ir.Var):
-            return self._load(statement.value, kind)
+            return self.load(statement.value, kind)
         if isinstance(statement.value, numba_ir.Global) and isinstance(kind, Span):
             return self._constant_span(kind, statement.value.value)
         return super().lower_assign(kind, statement)
@@ -198,7 +135,7 @@ class _Writer(lowering.Lower):
         return simd.struct(self.builder, table.bitcast(element.as_pointer()), WORD(array.size))
 
     def lower_expr(self, kind: Any, expression: Any) -> Any:
-        operand = expression._kws.get("value")
+        operand = numba_internals.operand_of(expression)
         if not isinstance(operand, numba_ir.Var):
             return super().lower_expr(kind, expression)
         owner = self.typeof(operand.name)
@@ -228,7 +165,7 @@ class _Writer(lowering.Lower):
                 is_second = expression.op == "pair_second"
                 return builder.extract_value(self.loadvar(operand.name), int(is_second))
             case "cast", _:
-                return self._load(operand, kind)
+                return self.load(operand, kind)
             case _:
                 return super().lower_expr(kind, expression)
         return self._cast(value, result, kind)
@@ -246,12 +183,12 @@ class _Writer(lowering.Lower):
         return self.builder.bitcast(address, stored.as_pointer()), None if owner.aligned else 1
 
     def _element(self, span: Any, index: Any) -> Any:
-        return self._code().pointer(self.loadvar(span.name), self._load(index, types.int64))
+        return self._code().pointer(self.loadvar(span.name), self.load(index, types.int64))
 
     def lower_setitem(self, target: Any, index: Any, value: Any, signature: Any) -> None:
         kind = signature.args[0].dtype
         self.context.pack_value(
-            self.builder, kind, self._load(value, kind), self._element(target, index)
+            self.builder, kind, self.load(value, kind), self._element(target, index)
         )
 
     def _iterator(self, bounds: Any) -> Any:
@@ -284,7 +221,7 @@ class _Writer(lowering.Lower):
             operation = operator.mul  # Numba would compile a loop, and leave LLVM to fold it
             variables = expression.lhs, expression.lhs
             kinds = signature.return_type, signature.return_type
-        result = self._operate(operation, kinds, list(map(self._load, variables, kinds)))
+        result = self._operate(operation, kinds, list(map(self.load, variables, kinds)))
         return self._cast(result, signature.return_type, kind)
 
     def lower_call(self, kind: Any, expression: Any) -> Any:
