@@ -19,6 +19,11 @@ def test_random_runs_match_their_oracles(kind):
     assert {seed: score for seed, score in scores.items() if not score.is_right} == {}
 
 
+def test_thin_covariances_follow_a_pose_that_is_fixed_elsewhere():
+    score = draw("planar odometry", 260)
+    assert 0.999 < score.least_ratio <= score.greatest_ratio < 1.001
+
+
 def test_a_weak_prior_beside_a_tight_factor_is_kept():
     smoother = ft.Smoother()
     smoother.set(s[0:2], [0.0, 1.0])

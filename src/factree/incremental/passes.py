@@ -70,6 +70,7 @@ class Passes:
             )
         self._tolerances = tolerances
         self._is_monotone = settings.method == "dog-leg"
+        self._shifted: set[int] = set()  # variables that any pass has visited, if some were set
         self._kept_current: list[int] = []  # variables that move to their estimates in every pass
 
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
@@ -83,6 +84,7 @@ class Passes:
             except StartAgain:
                 self._memory.free_directions = free_directions
                 self.departure = NO_DEPARTURE
+                self._shifted.clear()
             else:
                 if self._withdraw_rescue:
                     self._withdraw_rescue()
@@ -117,7 +119,7 @@ class Passes:
             events = []
             self.has_iterated = True
             if self._count >= _SELECTIVE_PASSES:
-                events = self._relinearizing_visited()
+                events = events_for(RELINEARIZE, self._visited())
             relinearize = FREE_MOVES | DUE
         is_stuck = not self.is_settled or (self._control and self._control.has_shortened)
         if is_stuck and self._store.has_equalities:  # the batch solver knows their curvature
@@ -132,7 +134,8 @@ class Passes:
                 self._try_rescue()
         if staging.placed and self._tolerances.component < 0 and self._count < most:
             # A value that is set can be far off, and no check covers priors or thin covariances.
-            self._step(self._relinearizing_visited(), FREE_MOVES | DUE, can_repeat=False)
+            events = events_for(RELINEARIZE, sorted(self._shifted))
+            self._step(events, FREE_MOVES | DUE, can_repeat=False)
         if self._store.has_equalities:
             linearized = self._store.views()[1].linearized[: counters[AT.linearized]]
             equalities.require_met(self._store, linearized.tolist())
@@ -142,11 +145,11 @@ class Passes:
             self._step(events, FREE_MOVES | DUE if requested else 0, can_repeat=False)
         return iterations
 
-    def _relinearizing_visited(self) -> list[int]:
+    def _visited(self) -> list[int]:
+        """The variables whose steps the last pass computed."""
         visited = self._store.views()[1].visited_variables
-        return events_for(
-            RELINEARIZE, visited[: self._store.counters[AT.visited_variables]].tolist()
-        )
+        slots: list[int] = visited[: self._store.counters[AT.visited_variables]].tolist()
+        return slots
 
     def _follow_fixed(self) -> None:
         from factree.incremental import relocation
@@ -212,6 +215,8 @@ class Passes:
         self._count += 1
         if status != layout.OK and status != layout.STEP_NOT_FINITE:
             self._recover(status)
+        if self._staging.placed:
+            self._shifted.update(self._visited())
         if counters[AT.is_imprecise] or counters[AT.imprecise_cliques]:
             self._pivots = self._pivots or PivotReview(self._staging, self._memory)
             self._pivots.review(self._count)
