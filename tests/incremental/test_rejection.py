@@ -1,9 +1,12 @@
 """A smoother that rejects false measurements, against solves of the true ones alone."""
 
+import gc
+import inspect
 import itertools
 import json
 import pickle
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -118,6 +121,60 @@ def test_a_burst_of_false_fixes_is_kept_out(lag):
         assert abs(smoother[x[k]].translation - [k, 0]).max() < 2
 
 
+@pytest.mark.parametrize("lag", [1, 20])
+def test_scattered_fixes_stay_out_while_the_prediction_grows_vague(lag):
+    smoother = started(lag_steps=lag)
+    rng = np.random.default_rng(0)
+    for k in range(1, 180):
+        step(smoother, k, STEP.retract(rng.normal(0, SIGMAS)))
+        is_false = 50 <= k < 150
+        turn = rng.uniform(0, 2 * np.pi)
+        error = is_false * rng.uniform(8, 30) * np.array([np.cos(turn), np.sin(turn)])
+        fix = smoother.add(ft.position(x[k], rng.normal([k, 0], 0.5) + error, noise=FIX))
+        smoother.update()
+        assert smoother.is_rejected(fix) == is_false or 150 <= k < 160
+    np.testing.assert_allclose(smoother[x[179]].translation, [179, 0], atol=1)
+
+
+@pytest.mark.parametrize("lag", [None, 5])
+def test_false_first_sightings_are_outvoted(lag):
+    tree = ft.Variables("tree", ft.Vec2)
+    smoother = started(lag_steps=lag)
+    noise = ft.Noise.sigma([0.01, 0.1])
+    seen = {}
+    for k in range(1, 150):
+        step(smoother, k)
+        smoother.set(tree[k])
+        for j in range(max(k - 3, 1), k + 1):
+            ahead, aside = j + 4 - k, -5 if j == k and k % 3 == 0 else 5
+            reading = np.arctan2(aside, ahead), np.hypot(ahead, aside)
+            smoother.keep(tree[j])
+            seen[k, j] = smoother.add(ft.bearing_range(x[k], tree[j], *reading, noise=noise))
+        smoother.update()
+        if k % 40 == 1:  # between a false sighting and those that outvote it
+            smoother = pickle.loads(pickle.dumps(smoother))
+        if (j := k - 3) > 0:
+            verdicts = [smoother.is_rejected(seen[own, j]) for own in range(j, k + 1)]
+            assert verdicts == [j % 3 == 0, False, False, False]
+            np.testing.assert_allclose(smoother[tree[j]], [j + 4, 5], atol=0.01)
+
+
+def test_understated_noise_is_found_among_false_closures():
+    smoother = straight(40)
+    rng = np.random.default_rng(0)
+    true = []
+    for k in range(40, 400):
+        step(smoother, k)
+        smoother.add(closure(k - 6, k, aside=rng.uniform(20, 90)))
+        if k > 150:
+            motion = ft.SE2.from_xytheta([2, 0, 0]).retract(rng.normal(0, 4 * SIGMAS))
+            true += [smoother.add(ft.between(x[k - 2], x[k], motion, noise=NOISE))]
+            true += [smoother.add(ft.between(x[k - 3], x[k], motion @ STEP, noise=NOISE))]
+        smoother.update()
+    assert sum(map(smoother.is_rejected, true)) < 0.02 * len(true)
+    assert smoother.factor_count <= 399 + len(true)
+
+
 @pytest.mark.parametrize("lag", [1, 10])
 def test_a_slip_that_has_left_the_window_does_not_lock_the_fixes_out(lag):
     smoother = started(lag_steps=lag)
@@ -215,6 +272,24 @@ def test_a_loss_hides_no_false_factor():
     assert smoother.is_rejected(false)
 
 
+@ft.factor
+def ground(pose: ft.SE2, level: ft.Scalar, heights: ft.Grid):
+    return heights(pose.translation) - level
+
+
+def test_grids_are_freed_when_their_factors_leave():
+    smoother = started(lag_steps=3)
+    grids = weakref.WeakSet()
+    for k in range(1, 30):
+        step(smoother, k)
+        grids.add(grid := ft.Grid(np.add.outer(np.arange(40.0), np.zeros(4)), order=1))
+        handle = smoother.add(ground(x[k], k + 20.0 * (k % 5 == 0), grid, noise=FIX))
+        smoother.update()
+        assert smoother.is_rejected(handle) == (k % 5 == 0)
+    gc.collect()
+    assert len(grids) < 10
+
+
 def test_a_review_judges_mixtures():
     smoother = straight(10)
     false = smoother.add(ft.max_mixture(closure(5, 9, aside=9.0), null_weight=0.01))
@@ -277,6 +352,8 @@ def test_ctrl_c_leaves_all_of_the_changes_or_none():
 
     def interrupt(frame, event, _):
         is_ours = event == "call" and "incremental" in frame.f_code.co_filename
+        # Python swallows what is raised in a generator that it is closing.
+        is_ours &= not frame.f_code.co_flags & inspect.CO_GENERATOR
         if is_ours and next(calls) == chosen:
             raise KeyboardInterrupt
 

@@ -1,9 +1,10 @@
 """Admits the candidates that the smoother predicts, and notes what casts doubt on its verdicts."""
 
+import itertools
 import math
 
 from factree.incremental.rejection import gate
-from factree.incremental.rejection.kinds import Candidate, with_squares
+from factree.incremental.rejection.kinds import Candidate, Name, names_in, with_squares
 from factree.incremental.rejection.ledger import Ledger
 from factree.incremental.rejection.schedule import Doubt, Schedule
 from factree.robust.evidence import CROWD
@@ -26,23 +27,22 @@ class Admission:
         if score > sensor.scale * sensor.limit:
             is_news = sensor.excesses > sensor.most_excesses
             self._schedule.raise_doubt(Doubt.CONTRADICTED if is_news else Doubt.POSSIBLE)
-        if misses := self._ledger.misses:
-            for keys in candidate.factor.members:
-                misses.pop((keys.family.name, keys.label), None)
+        self._ledger.note_sighting(candidate.factor)
 
     def _record_rejected(self, outcome: gate.Outcome) -> None:
         ledger = self._ledger
         _, factor, kind = outcome.candidate
         sensor = kind.sensor
-        sensor.record_rejected(outcome.score, outcome.residual)
+        sensor.record_rejected(outcome.score, outcome.residual, outcome.variance)
         sensor.follow_scatter(has_lag=self._has_lag)
         is_news = sensor.run > sensor.longest_run
+        is_news |= sensor.is_near_miss(outcome.score) and sensor.excesses > sensor.most_excesses
         if sensor.is_closure:  # only a review finds out how many false ones come together
             is_news |= sensor.support == 1 and len(ledger.rejected) == 2 * CROWD
         else:
-            for keys in factor.members:
-                name = keys.family.name, keys.label
-                if keys.label != ledger.newest[keys.family.name]:
+            for name in names_in(factor):
+                family, label = name
+                if label != ledger.newest[family] or name in ledger.sole_sightings:
                     ledger.misses[name] = ledger.misses.get(name, 0) + 1
                     is_news |= ledger.misses[name] == _MOST_MISSES
         self._schedule.raise_doubt(Doubt.CONTRADICTED if is_news else Doubt.POSSIBLE)
@@ -73,14 +73,28 @@ class Admission:
         agreeing = gate.agreeing_with_last(peers[-2 * support :]) if len(peers) >= support else []
         return agreeing if len(agreeing) >= support else []
 
+    def _confirmed_by(self, fix: Candidate) -> list[Candidate]:
+        """The fixes before it that passed the gate, but waited for confirmation."""
+        ledger = self._ledger
+        sensor = fix.kind.sensor
+        if not (sensor.repeats and sensor.began_within_gate):
+            return []
+        earlier = (
+            serial
+            for serial, factor in reversed(ledger.rejected.items())
+            if serial < fix.serial and ledger.kinds.of(factor).sensor is sensor
+        )
+        return ledger.candidates(itertools.islice(earlier, sensor.repeats))
+
     def _test(self, held: list[Candidate]) -> tuple[list[Candidate], list[Candidate]]:
         """Those to admit, and those to test again after that. The others stay rejected."""
         waiting = self._ledger.waiting
         admitted = []
         vague = []
+        confirmed = []
         for outcome in gate.judge_each(held):
             candidate = outcome.candidate
-            if not outcome.passes:
+            if not outcome.passes or gate.needs_confirmation(outcome):
                 if waiting.pop(candidate.serial, None) is None:
                     self._record_rejected(outcome)
                 if self._overrules_the_past(outcome):
@@ -88,6 +102,7 @@ class Admission:
             elif outcome.log_variance == math.inf:
                 admitted.append(candidate)
             elif not (candidate.kind.sensor.is_closure and outcome.may_be_chance):
+                confirmed += self._confirmed_by(candidate)
                 self.record_kept(candidate, outcome.score)
                 admitted.append(candidate)
             elif candidate.serial not in waiting:
@@ -98,7 +113,7 @@ class Admission:
         while vague and not admitted:
             if admitted := self._with_support(vague.pop(0)):
                 again = self._ledger.candidates(waiting)
-        return admitted, [outcome.candidate for outcome in vague] + again
+        return admitted, [outcome.candidate for outcome in vague] + again + confirmed
 
     def _misfits(self, entered: list[Candidate]) -> list[Candidate]:
         """Only the worst, since those make their true neighbours look bad too."""
@@ -109,6 +124,31 @@ class Admission:
             excesses.append((square / widest, candidate))
         least = max(1, max(excesses)[0] / 3)
         return [candidate for excess, candidate in excesses if excess >= least]
+
+    def _exchange_sole_sighting(self, name: Name, rival: Candidate) -> None:
+        """A sole sighting only places its landmark. Put the rival there, and test the rest."""
+        ledger = self._ledger
+        serial = ledger.sole_sightings[name]
+        sole = ledger.kept_factor(serial)
+        if sole is None or name not in names_in(sole):  # it has left, or was replaced
+            return
+        if ledger.kinds.of(sole).sensor is not rival.kind.sensor:
+            return
+        if ledger.change_verdicts([rival.serial], {serial: sole}):
+            ledger.sole_sightings[name] = rival.serial
+            ledger.misses[name] = 1
+            outcomes = gate.judge_each(ledger.rejected_on(name))
+            if agreeing := [outcome.candidate.serial for outcome in outcomes if outcome.passes]:
+                ledger.change_verdicts(agreeing, {})
+
+    def doubt_sole_sightings(self, tested: list[Candidate]) -> None:
+        """A false first sighting would lock out all the true ones. Two of those outvote it."""
+        ledger = self._ledger
+        for candidate in tested if ledger.sole_sightings else ():
+            for name in names_in(candidate.factor):
+                is_outvoted = name in ledger.sole_sightings and ledger.misses.get(name, 0) > 1
+                if is_outvoted and candidate.serial in ledger.rejected:
+                    self._exchange_sole_sighting(name, candidate)
 
     def due_for_retest(self) -> list[Candidate]:
         """The map may have sharpened since they began to wait. Call it once in an update."""

@@ -26,6 +26,16 @@ class Outcome(NamedTuple):
         gate = self.candidate.kind.sensor.gate
         return self.score * math.exp(min(self.log_variance - SAFE_RISK, 100)) > gate
 
+    @property
+    def variance(self) -> float:
+        """Of its prediction, as a mean over the axes."""
+        return float(self.covariance.diagonal().mean()) if self.covariance.size else 0.0
+
+    def score_with(self, scale: float) -> float:
+        """If the prediction's covariance were so many times as large."""
+        (score,), _ = distances_of(self.residual[np.newaxis], scale * self.covariance[np.newaxis])
+        return float(score)
+
 
 def judge_each(candidates: Iterable[Candidate]) -> Iterator[Outcome]:
     for kind, own in by_kind(candidates).items():
@@ -77,14 +87,27 @@ def agreeing_with_last(candidates: list[Candidate]) -> list[Candidate]:
     return [candidates[place] for place in np.flatnonzero(is_chosen)]
 
 
+def needs_confirmation(outcome: Outcome) -> bool:
+    """Whether it is a fix amid rejected ones, which passes only because the prediction is vague.
+
+    During a burst of false fixes the prediction grows vague, and would soon let one in.
+    """
+    kind = outcome.candidate.kind
+    sensor = kind.sensor
+    is_in_burst = sensor.run > 1 and len(kind.families) == 1 and not sensor.overruling_gate
+    if not (is_in_burst and outcome.covariance.size):
+        return False
+    if not sensor.is_confirmed(outcome.residual, outcome.variance):
+        return True
+    # A gate that was widened for a noisy sensor overstates how fast the prediction grows vague.
+    widening = max(sensor.gate / sensor.limit, 1)
+    return not sensor.began_within_gate and outcome.score_with(1 / widening) >= sensor.gate
+
+
 def outweighs_the_past(outcome: Outcome) -> bool:
     """Whether it would cost less to follow a run of rejections like this one than to reject them.
 
     The run counts as one measurement with as much information as all of its factors.
     """
     sensor = outcome.candidate.kind.sensor
-    if not outcome.covariance.size:
-        return False
-    covariance = sensor.repeats * outcome.covariance
-    (score,), _ = distances_of(outcome.residual[np.newaxis], covariance[np.newaxis])
-    return bool(score < sensor.gate)
+    return outcome.covariance.size > 0 and outcome.score_with(sensor.repeats) < sensor.gate

@@ -12,30 +12,33 @@ import numpy as np
 from factree.core.factor import SingleFactor
 from factree.core.variables import Variables
 from factree.incremental.changes import Changes
-from factree.incremental.rejection.kinds import Candidate, with_squares
-from factree.incremental.rejection.ledger import Ledger
+from factree.incremental.rejection.kinds import Candidate, Kinds, Name, with_squares
+from factree.incremental.store import Store
 
-Name = tuple[Variables, int]
+Variable = tuple[Variables, int]
 
 
 class Intake:
     """It changes nothing. A candidate on an unknown variable is a KeyError."""
 
-    def __init__(self, ledger: Ledger, changes: Changes) -> None:
-        self._engine = ledger.engine
+    def __init__(
+        self, changes: Changes, store: Store, kinds: Kinds, newest: dict[str, int]
+    ) -> None:
+        self._store = store
         self._changes = changes
-        self._newest = ledger.newest
-        self._predecessors: dict[Name, int] | None = None
+        self._newest = newest
+        self._predecessors: dict[Variable, int] | None = None
         self.trusted: list[Candidate] = []
         """Odometry, the kinds that are not gated, and the only factor on a new variable."""
         self.passed: list[tuple[Candidate, float]] = []  # each with its score
         self.unchecked: list[Candidate] = []
         """They enter because nothing else would determine their new variables."""
         self.held: list[Candidate] = []
+        self.sole_sightings: dict[Name, int] = {}
         steps: dict[tuple[Any, ...], Candidate] = {}
         candidates = []
         for factors, serials in changes.additions:
-            kind = ledger.kinds.of(factors)
+            kind = kinds.of(factors)
             pairs = (
                 [(factors, serials)]
                 if type(serials) is int and type(factors) is SingleFactor
@@ -55,7 +58,7 @@ class Intake:
             self._screen(candidates, list(steps.values()))
 
     def _is_new(self, family: Variables, label: int) -> bool:
-        live = self._engine.store.families.get(family.name)
+        live = self._store.families.get(family.name)
         return live is None or label not in live.slots
 
     def _follows(self, family: Variables, earlier: int, later: int) -> bool:
@@ -101,7 +104,7 @@ class Intake:
         squares = list(with_squares([*steps, *candidates], guesses))
         step_serials = {step.serial for step in steps}
         slack = sum([square for arrival, square in squares if arrival.serial in step_serials])
-        groups: dict[tuple[Name, ...], list[tuple[float, Candidate]]] = {}
+        groups: dict[tuple[Variable, ...], list[tuple[float, Candidate]]] = {}
         for candidate, square in squares:
             if candidate.serial in step_serials:
                 continue
@@ -114,12 +117,15 @@ class Intake:
                 self.passed.append((candidate, square))
             else:
                 self.held.append(candidate)
-        for group in groups.values():
+        for loose, group in groups.items():
             # The half that the guess meets best places the variable, and the rest are tested.
             ranked = [candidate for _, candidate in sorted(group)]
             half = (len(ranked) + 1) // 2
             (self.unchecked if len(ranked) > 1 else self.trusted).extend(ranked[:half])
             self.held += ranked[half:]
+            if half == 1 and len(loose) == 1 < len(ranked[0].factor.members):
+                ((family, label),) = loose
+                self.sole_sightings[family.name, label] = ranked[0].serial
 
     def entering(self) -> list[tuple[SingleFactor, int]]:
         passed = [candidate for candidate, _ in self.passed]

@@ -17,6 +17,7 @@ from factree.incremental.store import Store
 from factree.runtime.arrays import Floats
 
 Guesses: TypeAlias = Mapping[tuple[Variables, int], Any]
+Name: TypeAlias = tuple[str, int]  # of a variable: its family's name, and its id
 
 _MOST_BOUND = 16  # a linearisation of up to so many factors is kept for the next time
 
@@ -93,12 +94,22 @@ class Kinds:
         self.sensors: dict[str, Sensor] = {}
         self._store = store
         self._kinds: dict[Any, Kind] = {}
+        self._with_grids: dict[Any, Kind] = {}
 
     def of(self, factors: Factors) -> Kind:
         key = factors.form, factors.families
-        if (kind := self._kinds.get(key)) is None:
-            kind = self._kinds[key] = Kind(factors, self._store, self.sensors)
+        kinds = self._with_grids if factors.form.residual.signature.has_grids else self._kinds
+        if (kind := kinds.get(key)) is None:
+            kind = kinds[key] = Kind(factors, self._store, self.sensors)
         return kind
+
+    def release_grids(self) -> None:
+        """A kind keeps its grids alive, and each frame may bring new ones."""
+        self._with_grids.clear()
+
+
+def names_in(factor: SingleFactor) -> list[Name]:
+    return [(keys.family.name, keys.label) for keys in factor.members]
 
 
 def by_kind(candidates: Iterable[Candidate]) -> dict[Kind, list[Candidate]]:

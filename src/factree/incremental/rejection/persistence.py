@@ -32,6 +32,7 @@ def add_rejection(
         "waiting": list(ledger.waiting.items()),
         "newest": dict(ledger.newest),
         "misses": [(*name, count) for name, count in ledger.misses.items()],
+        "sole_sightings": [(*name, serial) for name, serial in ledger.sole_sightings.items()],
     }
 
 
@@ -43,6 +44,8 @@ def _require(holds: Any) -> None:
 def _restored(kind: type[T], saved: dict[str, Any]) -> T:
     values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
+        if field.name not in saved:  # which is newer than the file
+            continue
         entry = saved[field.name]
         convert: Any = field.type
         values[field.name] = list(map(float, entry)) if convert == list[float] else convert(entry)
@@ -69,6 +72,9 @@ def thaw_with_rejection(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -
     ledger.waiting = {int(serial): int(age) for serial, age in saved["waiting"]}
     ledger.newest = {name: int(label) for name, label in saved["newest"].items()}
     ledger.misses = {(name, int(label)): int(count) for name, label, count in saved["misses"]}
+    ledger.sole_sightings = {
+        (name, int(label)): int(serial) for name, label, serial in saved.get("sole_sightings", ())
+    }
     for name, sensor in saved["sensors"].items():
         ledger.kinds.sensors[name] = _restored(Sensor, sensor)
     ledger.reconcile()

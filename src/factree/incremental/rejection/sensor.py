@@ -15,6 +15,7 @@ _SCORES_PER_ESTIMATE = 16
 _MARGIN = 4.0  # of a gate that is tighter than the stated noise, for tails that are not Gaussian
 _LEAST_SCALE = 1e-3  # exact data has no scatter
 _NEWS = 2.5  # times what a review has upheld
+_NEAR = 4.0  # times the gate
 _SAME_ERROR = 0.1  # of a residual's square: so small a change leaves it the same error
 
 
@@ -38,10 +39,12 @@ class Sensor:
     new_scores: int = 0
     run: int = 0  # of rejections in a row
     longest_run: int = 1  # that a review has upheld, with a margin; one outweighs nothing
-    excesses: int = 0  # factors that passed only a widened gate
+    excesses: int = 0  # factors that passed only a widened gate, or nearly passed
     most_excesses: int = 0  # that a review has upheld, with a margin
     last_miss: list[float] = field(default_factory=list)  # the last rejected residual
+    last_variance: float = 0.0  # of its prediction, whitened
     repeats: int = 0  # how many rejections in a row had about that residual
+    began_within_gate: bool = False  # the first of those, which waited for confirmation
     overruling_gate: float = 0.0  # while the estimate moves over to such a run
 
     def __post_init__(self) -> None:
@@ -57,17 +60,35 @@ class Sensor:
             self.recent_scores.append(score)
             self.new_scores += 1
 
-    def record_rejected(self, score: float, residual: Floats) -> None:
+    def _is_repeat(self, miss: list[float], variance: float) -> bool:
+        """Two errors differ by their noise, and by what the prediction has drifted between them."""
+        if not self.repeats:
+            return False
+        drift = max(variance - self.last_variance, 0)
+        by_noise = self.scale * (2 + drift) * self.limit
+        change = math.dist(miss, self.last_miss)
+        return change * change < max(by_noise, _SAME_ERROR * sum(now * now for now in miss))
+
+    def is_near_miss(self, score: float) -> bool:
+        """False factors mostly miss by far, so many of these mean that the gate is too tight."""
+        return self.scale * self.limit < score < _NEAR * self.gate
+
+    def is_confirmed(self, residual: Floats, variance: float) -> bool:
+        """Whether enough in a row had this error. In a longer run, more agree by chance."""
+        return self.repeats >= math.log2(self.run) and self._is_repeat(residual.tolist(), variance)
+
+    def record_rejected(self, score: float, residual: Floats, variance: float) -> None:
         """An error that repeats is one error, and says nothing of the noise."""
         self.run += 1
         miss = residual.tolist()
-        is_repeat = self.repeats > 0 and (
-            sum((now - last) ** 2 for now, last in zip(miss, self.last_miss, strict=True))
-            < max(2 * self.limit, _SAME_ERROR * sum(now * now for now in miss))
-        )
+        is_repeat = self._is_repeat(miss, variance)
         self.repeats = self.repeats + 1 if is_repeat else 1
         self.last_miss = miss
+        self.last_variance = variance
+        if not is_repeat:
+            self.began_within_gate = score < self.gate
         if not is_repeat and score < math.inf:
+            self.excesses += self.is_near_miss(score)
             self.recent_scores.append(score)
             self.new_scores += 1
 

@@ -61,6 +61,7 @@ class Rejection:
             schedule.raise_doubt(Doubt.CONTRADICTED)
         elif held or intake.unchecked:
             self._admission.settle(held, intake.unchecked)
+            self._admission.doubt_sole_sightings(held)
 
     def _review_if_due(self, smoother: "Smoother", *, is_refining: bool) -> None:
         count = self.ledger.factor_count
@@ -73,12 +74,13 @@ class Rejection:
     def update(self, smoother: "Smoother", changes: Changes) -> Update:
         ledger = self.ledger
         engine = ledger.engine
+        ledger.kinds.release_grids()
         first = Changes()
         vars(first).update(vars(changes))
         if changes.removals:
             first.removals = {k: None for k in changes.removals if k not in ledger.rejected}
         try:
-            intake = Intake(ledger, changes)
+            intake = Intake(changes, engine.store, ledger.kinds, ledger.newest)
         except KeyError:
             engine.update(first)  # which names the variable that it does not have
             raise
@@ -90,10 +92,9 @@ class Rejection:
         try:
             ledger.report = self._enter(first, intake, is_refining=is_refining)
             has_entered = True
-            ledger.book(changes, intake.held)
+            ledger.book(changes, intake)
             is_booked = True
-            if ledger.report.marginalized_count and (ledger.rejected or ledger.misses):
-                ledger.reconcile()
+            ledger.forget_marginalized(ledger.report)
             self._judge(changes, intake)
             if self.schedule.doubt >= Doubt.POSSIBLE or is_refining:
                 self._review_if_due(smoother, is_refining=is_refining)
@@ -104,7 +105,7 @@ class Rejection:
                 if _HAS_TAKEN_EFFECT not in getattr(error, "__notes__", ()):
                     error.add_note(_HAS_TAKEN_EFFECT)
                 if not is_booked:
-                    ledger.book(changes, intake.held)
+                    ledger.book(changes, intake)
                 if departure and isinstance(error, KeyboardInterrupt):
                     with contextlib.suppress(UnknownVariableError):  # they had left already
                         engine.update(departure)
