@@ -243,6 +243,8 @@ class _Writer:
                 group = terms[start + first : start + min(first + self.lanes, len(output))]
                 for node in walk(group, seen):
                     self.values[node.index] = self.compute(node)
+                if program.in_place and first < self.widths.get(0, 0):
+                    self.read(0, first)  # before it is overwritten, since later groups may need it
                 self.write(port, first, group)
             start += len(output)
 

@@ -12,13 +12,14 @@ class Program:
 
     A port in `indexed` is reached through an index array: row i of the job uses its row index[i].
     A `sequential` program finishes each row before it reads the next, so that a row may use the
-    results of earlier ones.
+    results of earlier ones. One that runs `in_place` may be given its first input as its output.
     """
 
     input_count: int
     outputs: list[list[Term]]
     indexed: frozenset[int] = frozenset()
     sequential: bool = False
+    in_place: bool = False
 
     @cached_property
     def nodes(self) -> list[Expr]:
@@ -32,6 +33,8 @@ class Program:
             return " ".join(places[t.index] if isinstance(t, Expr) else repr(t) for t in terms)
 
         lines = [f"{self.input_count} {sorted(self.indexed)} {self.sequential}"]
+        if self.in_place:  # other listings are in saved files, and stay as they are
+            lines[0] += " in place"
         lines += [f"{node.op} {names(node.operands)}" for node in self.nodes]
         lines += [names(output) for output in self.outputs]
         return "\n".join(lines)

@@ -92,12 +92,12 @@ class SparseSearch(Search):
         super().__init__(solver, pieces, options._replace(callback=None, earlier=None))
         self.sparse = solver
         self.analysis = solver.analysis
-        self._first_factor = solver.cholesky
+        self._began_with_qr = solver.uses_qr
         self.starts = Starts(solver, chains, Alignment(pieces) if options.initialize else None)
 
     @property
     def is_as_set_up(self) -> bool:
-        return self.sparse.cholesky is self._first_factor
+        return self.sparse.uses_qr == self._began_with_qr
 
     def descend(self, descent: Descent, limit: int) -> Outcome:
         try:

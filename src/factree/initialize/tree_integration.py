@@ -42,13 +42,15 @@ def integration_kernel(space: Space) -> Compiled:
     )
 
 
-def _integrate(solver: SparseSolver, step: Floats, chain: Chains, after: Floats) -> None:
-    """Set the chain's poses in `after`, a copy of the solver's values. Its anchors stay."""
+def _integrate(solver: SparseSolver, padded: Floats, chain: Chains, after: Floats) -> None:
+    """Set the chain's poses in `after`, a copy of the solver's values. Its anchors stay.
+
+    `padded` is the step, and then zeros for the poses that have no unknowns.
+    """
     before = solver.values
     first_unknown = solver.first_unknown
     forest = grow_forest(chain.a, chain.b, chain.anchors(), NO_ROOTS)
-    padded = np.concatenate([step, np.zeros(chain.space.dim)])
-    unknowns = np.where(first_unknown == NONE, np.int32(len(step)), first_unknown)
+    unknowns = np.where(first_unknown == NONE, np.int32(solver.unknown_count), first_unknown)
     parents, children = (
         chain.problem.first_numbers[ends] for ends in (forest.parents, forest.variables)
     )
@@ -63,9 +65,10 @@ class TreeIntegrationStart(Start):
         solver = self.context.solver
         if self.context.guess_is_close or not math.isfinite(solver.linearize()):
             return None
-        step = solver.solve(0.0).vector
+        widest = max(chain.space.dim for chain in self.context.chains)
+        padded = np.append(solver.solve(0.0).vector, np.zeros(widest))
         solver.state.clock.start("initialize")
         values = solver.values.copy()
         for chain in self.context.chains:
-            _integrate(solver, step, chain, values)
+            _integrate(solver, padded, chain, values)
         return self.context.with_landmarks(values)

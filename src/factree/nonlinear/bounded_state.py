@@ -92,5 +92,6 @@ class BoundedState(HostState):
         return Bounds(self._bounds.lower - values, self._bounds.upper - values)
 
     def _apply_step(self) -> None:
+        before = self.trial.copy()
         super()._apply_step()
-        _stop_at_bounds(self.sides, self._before_step, self._step, self.trial)
+        _stop_at_bounds(self.sides, before, self._step, self.trial)

@@ -146,18 +146,17 @@ class Evaluator:
 def step_kernel(space: Space, shift: bool) -> Compiled:
     tape = Tape()
     moved = trace_step(space, tape.inputs(0, space.size), tape.inputs(1, space.dim), shift)
-    return compile_program(Program(2, [moved], frozenset({1})))
+    return compile_program(Program(2, [moved], frozenset({1}), in_place=True))
 
 
-def stepper(
-    problem: Problem, first_unknown: Indices, start: Floats, step: Floats, moved: Floats
-) -> Launch:
-    """What sets `moved` to `start` after `step`, for the variables that have unknowns."""
+def stepper(problem: Problem, first_unknown: Indices, values: Floats, step: Floats) -> Launch:
+    """What moves `values` by `step`, for the variables that have unknowns."""
     launch = Launch()
     for family in problem.families.values():
         unknowns = first_unknown[family.variables]
         rows = (unknowns != NONE).nonzero()[0].astype(np.int32)
         if len(rows):
-            ports = Port(family.rows_in(start)), Port(step, unknowns), Port(family.rows_in(moved))
+            own = Port(family.rows_in(values))
+            ports = own, Port(step, unknowns), own
             launch.add(step_kernel(family.space, family.in_world_axes), ports, rows)
     return launch

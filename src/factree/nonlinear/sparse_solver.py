@@ -152,9 +152,13 @@ class SparseSolver(LinearSolver):
         if len(self._diagonal) == 0:
             self.diagonal()
         shifts = self.cholesky.pivoting.shifts
-        shifts[...] = damping * self.scale() if damping else 0.0
+        if damping:
+            np.multiply(damping, self.scale(), out=shifts)
+        elif np.count_nonzero(shifts):  # zeros that were never written take no memory
+            shifts[...] = 0.0
         if len(self._held):
             shifts[self._held] = np.inf
+        self.pivots = _NO_PIVOTS  # to free their memory
         self.cholesky.factorize()
         self.pivots = self.cholesky.pivots()
         if not self.is_determined() and not self._diagonal_is_current:
@@ -204,6 +208,7 @@ class SparseSolver(LinearSolver):
         self.state.clock.start("substitute")
         reduced = self.cholesky.replace_gradient(self.gradient())
         decrease = self.dot(reduced, reduced) / 2
+        del reduced
         if not decrease <= most_decrease or self._should_switch():
             return None
         return Step(self.cholesky.solve(), decrease, True)

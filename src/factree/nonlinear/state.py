@@ -90,8 +90,13 @@ class State(ABC):
         self.accepted: Floats = self.xp.empty(len(values))
         self.trial: Floats = self.xp.empty(len(values))
         self._step: Floats = self.xp.zeros(unknown_count)
-        self._scale: Floats = self.xp.ones(unknown_count)
         self.restart(values)
+
+    @functools.cached_property
+    def _scale(self) -> Floats:
+        """Most solves never damp a step, and so need none."""
+        scale: Floats = self.xp.ones(self.unknown_count)
+        return scale
 
     @abstractmethod
     def to_host(self, array: Floats) -> Floats: ...
@@ -250,8 +255,7 @@ class HostState(State):
         self.threads = threads
         super().__init__(problem, values, first_unknown, unknown_count, clock, processes)
         self.evaluator = self._new_evaluator()
-        self._before_step = np.empty(len(values))
-        self._stepper = stepper(problem, first_unknown, self._before_step, self._step, self.trial)
+        self._stepper = stepper(problem, first_unknown, self.trial, self._step)
         self.held = np.zeros(unknown_count, np.bool_)
         for family in problem.families.values():
             if family.held is not None:
@@ -271,7 +275,6 @@ class HostState(State):
         vectors.in_slices(function, *arrays, threads=self.threads)
 
     def _apply_step(self) -> None:
-        self._copy(self._before_step, self.trial)
         self._stepper.run(self.threads)
 
     def _count_long_steps(self, family: Family) -> tuple[int, int]:
