@@ -21,8 +21,9 @@ from factree.core.residual import whiten
 from factree.errors import InvalidValueError, NoiseError, VariableTypeError
 from factree.factors.g2o import edge_se3
 from factree.geometry.matrices import cross, dot
+from factree.geometry.poses import RIGID_GROUPS, translation_size
 from factree.geometry.spaces import Space
-from factree.initialize.chordal import TRANSLATION_SIZES, dimension, slope_at_identity
+from factree.initialize.chordal import dimension, slope_at_identity
 from factree.runtime.arrays import Floats, Indices
 
 
@@ -79,7 +80,7 @@ def _roots_kernel(space: Space, size: int, diagonal_noise: bool) -> Compiled:
     slope = tape.inputs(1, size * space.dim)
     by_rows = [slope[first : first + space.dim] for first in range(0, len(slope), space.dim)]
     columns = list(zip(*whiten(tape, 0, diagonal_noise, by_rows, 1.0), strict=True))
-    split = TRANSLATION_SIZES[space.manifold]
+    split = translation_size(space.manifold)
     weights = [_isotropic_weight(columns[split:]) / (dimension(space) - 1)] * dimension(space)
     if split:
         weights.append(_isotropic_weight(columns[:split]))
@@ -105,15 +106,12 @@ def _roots(link: BetweenFactors, height: int) -> Floats:
 
 def edges_of(problem: Problem) -> Edges:
     """In the problem's numbering of variables. Factors on one variable are left out."""
-    links = [
-        link for link in between_factors_of(problem) if link.space.manifold in TRANSLATION_SIZES
-    ]
+    links = [link for link in between_factors_of(problem) if link.space.manifold in RIGID_GROUPS]
     linked = {link.batch_index for link in links}
     for index, batch in enumerate(problem.batches):
         is_unary = len(batch.variables) == 1
         if not (
-            index in linked
-            or (is_unary and batch.variables[0][0].space.manifold in TRANSLATION_SIZES)
+            index in linked or (is_unary and batch.variables[0][0].space.manifold in RIGID_GROUPS)
         ):
             raise VariableTypeError(
                 "A certificate is for relative poses or rotations (SE2, SE3, SO2 or SO3), and "

@@ -15,7 +15,7 @@ from factree.core.variables import Variables
 from factree.geometry.manifold import Manifold
 from factree.geometry.planar import SE2
 from factree.geometry.spatial import SE3
-from factree.incremental import layout, symmetry
+from factree.incremental import layout, world_motion
 from factree.incremental.layout import (
     LEAST_CAPACITY,
 )
@@ -33,7 +33,7 @@ class LiveFamily:
         self.slots: dict[int, int] = {}  # by id
         self.free: list[int] = []
         self.in_world_axes = False  # as in `Family`
-        self.translation_size = symmetry.translation_size(space)
+        self.translation_size = world_motion.position_size(space)
         self.is_pose = space.manifold in (SE2, SE3)
         shape = SimpleNamespace(block=0, size=space.size, dim=space.dim)
 

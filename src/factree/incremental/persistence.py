@@ -14,7 +14,7 @@ from factree.core.graph import Graph
 from factree.core.problem import Problem
 from factree.core.rebuild import factors_from
 from factree.errors import FormatError
-from factree.incremental import queries, snapshot, symmetry
+from factree.incremental import queries, snapshot, symmetry, world_motion
 from factree.incremental.engine import Engine
 from factree.incremental.kinds import LiveGroup
 from factree.incremental.layout import (
@@ -229,7 +229,7 @@ def _restore_gauge(store: Store, described: dict[str, Any]) -> None:
     gauge.has_scale = bool(described["has_scale"])
     _require(len(gauge.axes) <= 3 and np.isfinite(gauge.axes).all())
     for name, live in store.families.items():
-        _require(gauge.roles.get(name, symmetry.STAYS) in symmetry.roles_of(live.space))
+        _require(gauge.roles.get(name, world_motion.STAYS) in world_motion.roles_of(live.space))
 
 
 def _from_version_1(numbers: dict[str, Any]) -> dict[str, Any]:

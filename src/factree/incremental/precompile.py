@@ -23,7 +23,7 @@ from factree.core.table import HAS_VALUE
 from factree.errors import MissingValueError, NumericalError, UnderconstrainedError
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.spaces import Space, Vec
-from factree.incremental import symmetry
+from factree.incremental import world_motion
 from factree.incremental.smoother import Smoother
 from factree.initialize import chordal
 from factree.initialize.guesses import completed
@@ -88,14 +88,14 @@ def _can_be_seen_from(space: Space, frame: Space) -> bool:
 
 def _load_marginal_priors(axes: list[tuple[Space, bool]]) -> None:
     """Those on variables of these spaces, each with whether it steps along the world's axes."""
-    symmetry.gauge_kernel()
+    world_motion.gauge_kernel()
     for space, shift in axes:
         step_kernel(space, shift)
         if space.manifold and space.manifold.local is Manifold.local:
             continue
-        for role in symmetry.roles_of(space):
-            if space.manifold or role != symmetry.STAYS:
-                symmetry.chart_kernel(space, role, shift)
+        for role in world_motion.roles_of(space):
+            if space.manifold or role != world_motion.STAYS:
+                world_motion.chart_kernel(space, role, shift)
         frames = [frame for frame in axes if _can_be_seen_from(space, frame[0])]
         for frame in [None, *frames] if space.manifold else frames:
             dense_factor.coordinates_kernel(space, shift, frame)

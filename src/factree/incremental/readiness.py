@@ -6,7 +6,7 @@ from collections.abc import Callable, Container
 import numpy as np
 
 from factree.geometry.spatial import SE3
-from factree.incremental import snapshot, symmetry, uncertainty
+from factree.incremental import snapshot, uncertainty, world_motion
 from factree.incremental.kinds import LiveGroup
 from factree.incremental.store import Store
 from factree.runtime.arrays import NONE
@@ -72,7 +72,7 @@ def lacks_calibration(
             if all(map(is_permanent, slots)):
                 continue
             for place, family in enumerate(group.families):
-                is_in_map = roles.get(family.family.name) == symmetry.POINT
+                is_in_map = roles.get(family.family.name) == world_motion.POINT
                 is_calibration = is_permanent(slots[place]) and not is_in_map
                 if is_calibration and _is_bent_by(store, group, row, place):
                     return True

@@ -14,7 +14,8 @@ from factree.incremental import layout
 from factree.incremental.elimination import LEAST_CHOLESKY_PIVOT
 from factree.incremental.layout import Tree, Work, front_at, separator, triangle_entry
 from factree.incremental.priors import copy_of, origins_of, sums_steps
-from factree.incremental.symmetry import CENTRE, FRAME_SIZE, GENERATORS, POINT, STAYS
+from factree.incremental.world_motion import CENTRE, FRAME_SIZE, POINT, STAYS
+from factree.initialize.similarity import GENERATOR_COUNT as GENERATORS
 from factree.linear import qr, small
 from factree.linear.front import Pivoting
 from factree.runtime.arrays import NONE, Floats

@@ -24,7 +24,7 @@ from factree.core.variables import Variables
 from factree.errors import LimitError, VariableTypeError
 from factree.geometry.manifold import LieGroup
 from factree.geometry.spaces import Space
-from factree.incremental import layout, symmetry
+from factree.incremental import layout, symmetry, world_motion
 from factree.incremental.arena import SIZE_CLASSES
 from factree.incremental.kinds import LiveFamily, LiveGroup
 from factree.incremental.layout import (
@@ -67,7 +67,7 @@ def _carry_kernel(space: Space) -> Compiled:
     """From a pose before and after a step, and a point: the point, had it moved with the pose."""
     tape = Tape()
     before, after = (space.wrap(tape.inputs(port, space.size)) for port in (0, 1))
-    point = stack(tape.inputs(2, symmetry.translation_size(space)))
+    point = stack(tape.inputs(2, world_motion.position_size(space)))
     carried = flatten(after @ (before.inverse() @ point), "point")
     return compile_program(Program(3, [carried], sequential=True))
 
@@ -320,10 +320,10 @@ class Store:
 
     def _describe_family(self, family: LiveFamily) -> tuple[int, ...]:
         space = family.space
-        role = self.gauge.roles.get(family.family.name, symmetry.STAYS) if self.gauge else 0
+        role = self.gauge.roles.get(family.family.name, world_motion.STAYS) if self.gauge else 0
         chart_code = 0
-        if self.gauge and family.has_local and (space.manifold or role != symmetry.STAYS):
-            chart_code = symmetry.chart_kernel(space, role, family.in_world_axes).address
+        if self.gauge and family.has_local and (space.manifold or role != world_motion.STAYS):
+            chart_code = world_motion.chart_kernel(space, role, family.in_world_axes).address
         ports = [Port(self.numbers[at:]) for at in (0, family.applied, family.estimate)]
         call = self._call(_estimate_kernel(space, family.in_world_axes), ports, len(self.variables))
         is_group = issubclass(space.manifold or object, LieGroup)
@@ -369,7 +369,7 @@ class Store:
             partial = [len(r.dims) for r in residuals if len(r.dims) > 1 and r.size < max(r.dims)]
             self.arity_of_partial_views = max(partial, default=0)
             if self.gauge:
-                self.counters[AT.gauge_code] = symmetry.gauge_kernel().address
+                self.counters[AT.gauge_code] = world_motion.gauge_kernel().address
             tree = Tree(
                 variables=self.variables,
                 factors=self.factors,

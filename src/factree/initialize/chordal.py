@@ -21,9 +21,9 @@ from factree.core.residual import Residual, square_rows, whiten
 from factree.geometry.manifold import LieGroup
 from factree.geometry.matrices import dot
 from factree.geometry.planar import SE2, SO2
+from factree.geometry.poses import RIGID_GROUPS, translation_size
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Space
-from factree.geometry.spatial import SE3
 from factree.initialize.guesses import Chains
 from factree.initialize.start import Start, StartContext
 from factree.linear.cholesky import Cholesky, analyze
@@ -32,9 +32,6 @@ from factree.nonlinear.chi_square import redundancy
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_solver import SparseSolver
 from factree.runtime.arrays import NONE, Floats
-
-# The size of the translation, for each group that can be relaxed.
-TRANSLATION_SIZES: dict[Any, int] = {SO2: 0, SE2: 2, SO3: 0, SE3: 3}
 
 
 def dimension(space: Space) -> int:
@@ -80,7 +77,7 @@ def _record_kernel(space: Space, size: int, diagonal_noise: bool, rotations: boo
     slope = tape.inputs(6, size * space.dim)
     by_rows = [slope[first : first + space.dim] for first in range(0, len(slope), space.dim)]
     weights: Any = whiten(tape, 5, diagonal_noise, by_rows, sqrt(tape.input(7, 0)))
-    split = TRANSLATION_SIZES[space.manifold]
+    split = translation_size(space.manifold)
     sides = len(_relaxed(a)[0])
     rows: list[list[Any]] = []
     if rotations:  # R_b' = Z' R_a', about zero for all but the anchors
@@ -141,7 +138,7 @@ def _update_kernel(space: Space, rotations: bool) -> Compiled:
     """Ports: the values, the solution for each right-hand side, the values again."""
     group: Any = space.manifold
     tape = Tape()
-    split = TRANSLATION_SIZES[group]
+    split = translation_size(group)
     value: list[Any] = list(tape.inputs(0, space.size))
     sides = len(_relaxed(group.identity())[0]) if rotations else 1
     solutions: list[list[Any]] = [list(tape.inputs(1 + k, group.point_size)) for k in range(sides)]
@@ -163,10 +160,10 @@ def _angle_kernel(space: Space) -> Compiled:
 
 def load_kernels(link: BetweenFactors) -> None:
     """All that a chordal start over these factors could call."""
-    if link.space.manifold in TRANSLATION_SIZES:
+    if link.space.manifold in RIGID_GROUPS:
         form = link.batch.form
         _angle_kernel(link.space)
-        for rotations in (True, False) if TRANSLATION_SIZES[link.space.manifold] else (True,):
+        for rotations in (True, False) if translation_size(link.space.manifold) else (True,):
             _record_kernel(link.space, form.residual.size, form.diagonal_noise, rotations)
             _update_kernel(link.space, rotations)
 
@@ -225,7 +222,7 @@ class _ChordalProblem:
         room = list(np.empty((sides, symbolic.layout.unknown_count)))
 
         self._stages: list[tuple[Launch, list[Floats], Launch]] = []
-        for rotations in (True, False)[: 2 if TRANSLATION_SIZES[group] else 1]:
+        for rotations in (True, False)[: 2 if translation_size(group) else 1]:
             recording = Launch()
             solutions = room if rotations else room[:1]
             updating = Launch()

@@ -12,7 +12,7 @@ from factree.geometry.cameras import bal_motion, bal_pose
 from factree.geometry.direction import Unit3
 from factree.geometry.planar import SE2, SO2, wrap_angle
 from factree.geometry.rotation import SO3
-from factree.geometry.spaces import Vec
+from factree.geometry.spaces import Space, Vec
 from factree.geometry.spatial import SE3, Sim3
 from factree.runtime.arrays import Floats, Mask
 
@@ -149,12 +149,17 @@ _LAYOUTS: dict[Any, Layout] = {
 _BAL_CAMERA = Layout(3, has_position=True, rotation=range(3), is_bal=True)
 
 
+def layout_of(space: Space) -> Layout | None:
+    """None for a type that no change of frame moves."""
+    return _LAYOUTS.get(space.manifold or space)
+
+
 def layouts_of(problem: Problem) -> dict[Family, Layout]:
     """The layouts of the families that a change of frame could move."""
     found = {
         family: layout
         for family in problem.families.values()
-        if (layout := _LAYOUTS.get(family.space.manifold or family.space))
+        if (layout := layout_of(family.space))
     }
     for batch in problem.batches:
         if batch.form.residual.kind is bal_projection and batch.families[0]:

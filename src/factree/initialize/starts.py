@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from factree.geometry.poses import RIGID_GROUPS
 from factree.initialize.alignment import Alignment
-from factree.initialize.chordal import TRANSLATION_SIZES, ChordalStart, RotationError, dimension
+from factree.initialize.chordal import ChordalStart, RotationError, dimension
 from factree.initialize.guesses import Chains, reckoned_family
 from factree.initialize.incremental import IncrementalStart
 from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start, StartContext
@@ -30,7 +31,7 @@ _SAME_MINIMUM = 1e-4  # costs that differ by a smaller part belong to one minimu
 
 
 def pose_chains(chains: Sequence[Chains]) -> list[Chains]:
-    return [chain for chain in chains if chain.space.manifold in TRANSLATION_SIZES]
+    return [chain for chain in chains if chain.space.manifold in RIGID_GROUPS]
 
 
 def _rotation_errors(chains: Sequence[Chains], values: Floats) -> list[RotationError]:
@@ -55,7 +56,7 @@ def _relaxation_joins_maps(chains: Sequence[Chains]) -> bool:
     return all(
         chain.space.manifold is None
         or (
-            chain.space.manifold in TRANSLATION_SIZES
+            chain.space.manifold in RIGID_GROUPS
             and not any(link.batch.form.loss for link in chain.links)
         )
         for chain in chains

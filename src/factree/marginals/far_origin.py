@@ -8,12 +8,13 @@ import numpy as np
 
 from factree.autodiff.launch import Launch, Port
 from factree.core.problem import Batch
+from factree.geometry.poses import translation_size
 from factree.initialize.gauge import Gauge, with_own_variables
 from factree.initialize.similarity import Role
 from factree.linear.records import run_records
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.sparse_solver import SparseSolver
-from factree.nonlinear.state import EPSILON, TRANSLATION_SIZES
+from factree.nonlinear.state import EPSILON
 from factree.runtime.arrays import NONE, Floats, Indices
 
 _FAR = 100.0  # of a piece's extent
@@ -31,7 +32,7 @@ def _has_distant_piece(pieces: Pieces, of_poses: Indices, positions: Floats) -> 
 def is_far(pieces: Pieces, values: Floats) -> bool:
     """Whether the poses of some piece lie far from the origin, for their extent."""
     for family in pieces.problem.families.values():
-        if size := TRANSLATION_SIZES.get(family.space.manifold or object):
+        if size := translation_size(family.space.manifold):
             of_poses = pieces.of_variables[family.variables]
             rows = np.flatnonzero(of_poses != NONE)
             if _has_distant_piece(pieces, of_poses[rows], family.rows_in(values)[rows, :size]):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from factree.autodiff import callbacks
 from factree.autodiff.launch import Port, argument_table
 from factree.core.problem import Family
+from factree.geometry.poses import translation_size
 from factree.linear.lanes import Systems
 from factree.linear.qr import QR
 from factree.nonlinear import convergence, minimizer, piecewise, state, strategies
@@ -185,7 +186,7 @@ class Shape:
                 after = Port(family.rows_in(self._trial))
                 table = self._add_table([before, Port(np.empty(0), in_steps), after])
                 code = step_kernel(space, family.in_world_axes).address
-            sizes = space.dim, space.size, state.TRANSLATION_SIZES.get(space.manifold, space.dim)  # type: ignore[arg-type]
+            sizes = space.dim, space.size, translation_size(space.manifold) or space.dim
             members.append((code, table, slot, count, unknown, family.numbers.start, *sizes))
             slot += count
             unknown += count * space.dim

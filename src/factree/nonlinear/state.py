@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.problem import Family, Problem
-from factree.geometry.planar import SE2
-from factree.geometry.spatial import SE3, Sim3
+from factree.geometry.poses import translation_size
 from factree.linear import vectors
 from factree.linear.schur.processes import ALONE, Processes
 from factree.nonlinear.evaluator import Evaluator, stepper
@@ -22,7 +21,6 @@ from factree.runtime.kernel import kernel
 
 EPSILON = float(np.finfo(np.float64).eps)
 VALUE_ROUNDING = 100 * EPSILON**2  # of H's diagonal times the square of a value
-TRANSLATION_SIZES: dict[type, int] = {SE2: 2, SE3: 3, Sim3: 3}
 # In any ordinary step a few unknowns cross zero, and H's diagonal drifts.
 ORDINARY_SHARE = 0.1
 STEADY_RATIO = 0.3
@@ -201,7 +199,7 @@ class State(ABC):
             if family.space.manifold is None:
                 own *= sizes * sizes
             else:  # far from the origin a position is coarse, but a rotation is as fine as ever
-                translation = slice(TRANSLATION_SIZES.get(family.space.manifold))
+                translation = slice(translation_size(family.space.manifold) or None)
                 own[:, translation] *= sizes.max(axis=1, keepdims=True).clip(1.0, None) ** 2
             costs[unknowns] = own
         return costs

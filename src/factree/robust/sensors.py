@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from factree.core.between_factors import between_factors_of
 from factree.core.problem import Batch
-from factree.initialize.chordal import TRANSLATION_SIZES
+from factree.geometry.poses import RIGID_GROUPS, translation_size
 from factree.robust.candidates import Candidates, chi_square_limit
 from factree.robust.estimate import Estimate
 from factree.runtime.arrays import Floats, Mask
@@ -66,9 +66,9 @@ def _turn_information(estimate: Estimate, sensor: Sensor) -> float:
     squares = []
     for link in between_factors_of(estimate.candidates.problem):
         own = estimate.candidates.slices[link.batch_index]
-        first_turn = TRANSLATION_SIZES.get(link.space.manifold)
+        first_turn = translation_size(link.space.manifold)
         factors = sensor.factors[(own.start <= sensor.factors) & (sensor.factors < own.stop)]
-        if first_turn is not None and len(factors):
+        if link.space.manifold in RIGID_GROUPS and len(factors):
             slopes = estimate.simulation.jacobians(
                 link.batch_index, (factors - own.start).astype(np.int32)
             )
