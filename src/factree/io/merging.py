@@ -13,7 +13,7 @@ from factree.errors import FactreeError, FormatError, InvalidValueError
 from factree.factors.projection import DEPTHS
 from factree.io.formats import read_graph
 from factree.io.g2o.anchors import anchor
-from factree.io.g2o.records import Source
+from factree.io.g2o.source import Source
 from factree.io.options import ReadOptions
 
 

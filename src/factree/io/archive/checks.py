@@ -14,6 +14,8 @@ from factree.core.problem import Batch
 from factree.factors.projection import DEPTHS
 from factree.io.archive.container import require
 from factree.io.g2o import records
+from factree.io.g2o import source as g2o
+from factree.io.g2o.information import triangle_count
 from factree.io.streams import MOST_CHARACTERS
 from factree.io.text.tagged import Syntax, Table
 
@@ -50,14 +52,14 @@ def check_records(batch: Batch) -> None:
     widths = [column.shape[1] for column in kept]
     if origin.tag in records.MIXTURES:
         edge = records.EDGES[records.MIXTURES[origin.tag]]
-        each = [edge.encoding.width, records.triangle_count(edge.size)]
+        each = [edge.encoding.width, triangle_count(edge.size)]
         require(is_mixture(batch) and widths == each * len(Mixtures(batch)), what)
     elif batch.form.residual.kind not in DEPTHS:  # those are written from their values
         width = syntax.id_count + syntax.number_counts[0]
         require(len(batch.variables) + sum(widths) == width, what)
 
 
-def _check_g2o(source: records.Source) -> None:
+def _check_g2o(source: g2o.Source) -> None:
     offsets = source.offsets
     extras = source.vertex_extras
     require(source.dialect in ("g2o", "gtsam"), "its dialect")
@@ -68,7 +70,7 @@ def _check_g2o(source: records.Source) -> None:
         require(_are_ids([label]) and _are_numbers([baseline]), "a stereo baseline")
     require(all(isinstance(tag, str) for tag in source.sensor_tags), "a sensor's tag")
     widths = {tag: len(vertex.extra) for tag, vertex in records.VERTICES.items()}
-    widths |= records.PARAMETER_WIDTHS | {records.POSE_TIMES: 1, records.EDGE_TIMES: 1}
+    widths |= records.PARAMETER_WIDTHS | {g2o.POSE_TIMES: 1, g2o.EDGE_TIMES: 1}
     for table in (*source.tables, *([] if extras is None else [extras])):
         require(isinstance(table, Table) and _is_array(table.ids, np.uint64, None, 1), "a record")
         require(_is_array(table.numbers, np.float64, len(table.ids), widths[table.tag]), "a record")
@@ -140,7 +142,7 @@ def _check_colmap(source: Any) -> None:
 
 
 def check_source(source: Any) -> None:
-    if isinstance(source, records.Source):
+    if isinstance(source, g2o.Source):
         require(source.format in ("g2o", "pyfg"), "its source")
         _check_g2o(source)
     elif hasattr(source, "format"):  # the writers ignore any other

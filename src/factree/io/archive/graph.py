@@ -5,8 +5,6 @@ from typing import Any, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from factree.autodiff.derivatives import substitute
-from factree.autodiff.launch import Launch, Port
 from factree.core.anchors import is_pose
 from factree.core.columns import Columns
 from factree.core.dense_factor import DenseResidual, dense_residual
@@ -24,7 +22,6 @@ from factree.core.tracing import require_one_trace_each
 from factree.core.variables import Variables
 from factree.core.wrapping import WrappingKind
 from factree.errors import FormatError
-from factree.geometry.manifold import LieGroup
 from factree.io.archive.catalog import Catalog, name_of, space_name
 from factree.io.archive.checks import check_records, check_source
 from factree.io.archive.container import require
@@ -34,66 +31,10 @@ from factree.io.archive.grids import (
     require_compiled_constants,
     restore_grids,
 )
+from factree.io.archive.samples import sample_inputs, sample_residuals
 from factree.io.archive.source import describe_source, restore_source
-from factree.runtime.arrays import Floats
 
 Arrays = dict[str, NDArray[Any]]
-
-_SAMPLES = 4
-
-
-def _sample_inputs(problem: Problem, batch: Batch) -> Floats:
-    """Some factors' arguments side by side, moved off the optimum, where many functions agree."""
-    rows = np.linspace(0, batch.count - 1, _SAMPLES).astype(np.intp)
-    parts = []
-    for slot, (space, family, column) in enumerate(
-        zip(batch.form.residual.spaces, batch.families, batch.columns.arguments, strict=True)
-    ):
-        numbers = column[rows % len(column)]
-        if family is not None:
-            group = space.manifold
-            own = numbers[:, 0]
-            neutral = (
-                group.identity().params
-                if group and issubclass(group, LieGroup)
-                else np.ones(space.size)
-            )
-            has_value = problem.flags[family.variables][own, np.newaxis] & HAS_VALUE != 0
-            values = np.where(has_value, family.rows_in(problem.values)[own], neutral)
-            steps = 0.05 * np.sin(1 + slot + np.arange(_SAMPLES * space.dim).reshape(_SAMPLES, -1))
-            numbers = np.array(
-                [
-                    space.step(value.tolist(), step.tolist(), shift=False)
-                    for value, step in zip(values, steps, strict=True)
-                ]
-            )
-        parts.append(numbers)
-    return np.hstack(parts)
-
-
-def _compiled_residuals(residual: Residual, inputs: Floats) -> Floats:
-    ends = np.cumsum([space.size for space in residual.spaces])
-    require(inputs.dtype == np.float64 and inputs.shape == (_SAMPLES, ends[-1]), "a sample")
-    rows = np.arange(_SAMPLES, dtype=np.int32)
-    arguments = [Port(part.copy(), rows) for part in np.hsplit(inputs, ends[:-1])]
-    unread = [Port(np.ones((1, 1)))] * 3  # the noise, the loss's scale and the weight
-    found = np.empty((_SAMPLES, residual.size))
-    ports = [*residual.input_ports(arguments + unread, ()), Port(found)]
-    Launch().add(Form(residual, True, None).kernel("residual"), ports, _SAMPLES).run()
-    return found
-
-
-def _sample_residuals(residual: Residual, inputs: Floats) -> Floats:
-    if residual.signature.has_grids:  # which only compiled code reads
-        return _compiled_residuals(residual, inputs)
-    indices = [node.index for port in residual.inputs for node in port]
-    return np.array(
-        [
-            substitute(residual.terms, dict(zip(indices, row, strict=True)))
-            for row in inputs.tolist()
-        ],
-        np.float64,
-    )
 
 
 def _describe_residual(residual: Residual, grids: dict[Grid, int]) -> dict[str, Any]:
@@ -172,8 +113,8 @@ def _describe_factors(
     if isinstance(residual, DenseResidual):
         return entry | {"kind": None, "is_relative": residual.is_relative}
     with np.errstate(all="ignore"):
-        inputs = arrays[f"{prefix}.sample_inputs"] = _sample_inputs(problem, batch)
-    arrays[f"{prefix}.sample_residuals"] = _sample_residuals(residual, inputs)
+        inputs = arrays[f"{prefix}.sample_inputs"] = sample_inputs(problem, batch)
+    arrays[f"{prefix}.sample_residuals"] = sample_residuals(residual, inputs)
     return entry | {
         **_describe_residual(residual, grids),
         "diagonal_noise": batch.form.diagonal_noise,
@@ -238,7 +179,7 @@ def _restore_form(
         )
     residual = _restore_residual(entry, [k for k, f in enumerate(families) if f], catalog, grids)
     saved = arrays[f"{prefix}.sample_residuals"]
-    found = _sample_residuals(residual, arrays[f"{prefix}.sample_inputs"])
+    found = sample_residuals(residual, arrays[f"{prefix}.sample_inputs"])
     if found.shape != saved.shape or not np.allclose(
         found, saved, 1e-9, 1e-12 * abs(np.nan_to_num(saved)).max(), True
     ):

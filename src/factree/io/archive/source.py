@@ -17,11 +17,11 @@ from factree.errors import FormatError
 from factree.io import bundler
 from factree.io.colmap import model as colmap
 from factree.io.colmap import reader as colmap_reader
-from factree.io.g2o import records
+from factree.io.g2o import source as g2o
 from factree.io.text import tagged
 
 _RECORDS: dict[str, Any] = {
-    "g2o.Source": records.Source,
+    "g2o.Source": g2o.Source,
     "g2o.Table": tagged.Table,
     "g2o.Part": tagged.Part,
     "bundler.Source": bundler.Source,

@@ -19,7 +19,9 @@ from factree.errors import FactreeError, FormatError
 from factree.factors import g2o, landmarks, motion
 from factree.geometry.spaces import SCALAR, Space
 from factree.io.g2o import records
-from factree.io.g2o.records import EDGES, OFFSET, POSE, SWITCH, VERTICES, Edge, Lookup, Source
+from factree.io.g2o.information import from_triangles, to_triangles
+from factree.io.g2o.records import EDGES, OFFSET, POSE, SWITCH, VERTICES, Edge, Lookup
+from factree.io.g2o.source import Source
 from factree.io.text.tagged import Table
 from factree.runtime.arrays import NONE, Floats
 
@@ -147,7 +149,7 @@ class Builder:
 
     def noise(self, table: Table, edge: Edge, triangles: Floats) -> tuple[Noise, Floats]:
         """Also returns the triangles to write back, which differ only if they were repaired."""
-        matrices = records.from_triangles(triangles, edge.size)
+        matrices = from_triangles(triangles, edge.size)
         if abs(triangles).max() > 1e150:
             row = abs(triangles).max(axis=1).argmax()
             raise self.error(table, row, f"the information of {table.tag} is too large to square.")
@@ -163,7 +165,7 @@ class Builder:
                     "repair_information=True (--repair-information).",
                 )
             self.graph.notes.append(f"Repaired {count:,} indefinite {table.tag} matrices.")
-            repaired = records.to_triangles(roots.swapaxes(-1, -2) @ roots)
+            repaired = to_triangles(roots.swapaxes(-1, -2) @ roots)
             triangles = np.where(indefinite[:, np.newaxis], repaired, triangles)
         if edge.encoding is records.SIM3_LOG:
             return Noise.sqrt_information(roots[..., records.SIM3_ORDER]), triangles
@@ -199,7 +201,7 @@ class Builder:
     def weights(self, table: Table, edge: Edge) -> tuple[Noise, Floats]:
         triangles = table.numbers[:, edge.encoding.width :]
         if triangles.size == 0:
-            triangles = records.to_triangles(np.eye(edge.size)[np.newaxis])
+            triangles = to_triangles(np.eye(edge.size)[np.newaxis])
         return self.noise(table, edge, _distinct(triangles))
 
     def edges(self, table: Table, tag: str) -> tuple[Factors, list[NDArray[Any]]]:

@@ -20,6 +20,7 @@ from factree.geometry.spatial import SE3
 from factree.initialize.cheirality import behind_camera
 from factree.io.g2o import records
 from factree.io.g2o.builder import Builder
+from factree.io.g2o.information import to_triangles
 from factree.io.g2o.limits import foreign_records, ids_past_int
 from factree.io.g2o.records import (
     CAMERA_EDGE_TAG,
@@ -29,8 +30,8 @@ from factree.io.g2o.records import (
     LENS_TAG,
     OLD_POINT_TAG,
     VIEW_TAG,
-    Source,
 )
+from factree.io.g2o.source import Source
 from factree.io.scene import lenses_of, scene_of
 from factree.io.streams import replacing
 from factree.io.text.plain import lines_of
@@ -180,10 +181,7 @@ def write_cameras(path: Path, problem: Problem, source: Source | None, notes: li
         ]
         ends.append(scene.camera_ids[scene.camera_rows[scene.image_rows]])
     information = np.concatenate(
-        [
-            np.broadcast_to(records.to_triangles(b.information()), (b.count, 3))
-            for b in problem.batches
-        ]
+        [np.broadcast_to(to_triangles(b.information()), (b.count, 3)) for b in problem.batches]
     )
     fixed = np.append(pose_ids[scene.fixed_images], point_ids[scene.fixed_points])
     parts += [

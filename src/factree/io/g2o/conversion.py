@@ -10,6 +10,7 @@ from factree.errors import FormatError
 from factree.factors import g2o, hdl_graph_slam, landmarks, motion, uncertain
 from factree.geometry.planar import SE2, wrap_angle
 from factree.io.g2o import records
+from factree.io.g2o.information import for_quaternion_error
 from factree.io.g2o.records import EDGES, Edge
 from factree.runtime.arrays import Floats
 
@@ -116,7 +117,7 @@ def converted(batch: Batch, problem: Problem, dialect: str = "g2o") -> Converted
         information = information[:, records.SIM3_ORDER][..., records.SIM3_ORDER]
     means_logarithm = dialect == "gtsam" and kind is motion.between
     if edge.encoding is records.XYZ_XYZW and kind is not edge.kind and not means_logarithm:
-        information = records.for_quaternion_error(information)
+        information = for_quaternion_error(information)
     offsets = data[1] if len(data) > 1 else np.array([records.IDENTITY_OFFSET])
     return Converted(
         tag, edge.encoding.write(data[0]), information, offsets if edge.lookups else None

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from factree.core.mixture import MOST_HYPOTHESES, NULL_SCALE, NULL_WEIGHT
 from factree.errors import FormatError
-from factree.io.g2o.records import to_triangles
+from factree.io.g2o.information import to_triangles
 from factree.io.text.tagged import Syntax, Table
 
 TAG = "EDGE2"

@@ -7,16 +7,15 @@ import numpy as np
 
 from factree.errors import FormatError
 from factree.geometry.rotation import SO3
-from factree.io.g2o.records import (
-    VERTICES,
+from factree.io.g2o.information import (
     for_quaternion_error,
     from_triangles,
     inverse_covariances,
     is_not_definite,
     to_triangles,
     triangle_count,
-    with_no_offset,
 )
+from factree.io.g2o.records import VERTICES, with_no_offset
 from factree.io.text.tagged import SIGNED, Syntax, Table
 from factree.runtime.arrays import Floats
 

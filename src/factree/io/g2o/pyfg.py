@@ -16,7 +16,9 @@ from factree.factors import landmarks
 from factree.io.g2o import records
 from factree.io.g2o.anchors import anchor
 from factree.io.g2o.builder import Builder
-from factree.io.g2o.records import EDGE_TIMES, EDGES, POINT, POSE, POSE_TIMES, RANGE_TAG, VERTICES
+from factree.io.g2o.information import for_quaternion_error, inverse_covariances, to_triangles
+from factree.io.g2o.records import EDGES, POINT, POSE, RANGE_TAG, VERTICES
+from factree.io.g2o.source import EDGE_TIMES, POSE_TIMES, edge_labels
 from factree.io.options import ReadOptions
 from factree.io.text.tagged import NAME_SHIFT, NAMED, Grammar, Syntax, Table, merged, read_tables
 
@@ -81,16 +83,16 @@ def _with_ids(path: Path, table: Table, roles: list[str] | None) -> tuple[Table,
 def _as_g2o_edges(path: Path, table: Table) -> Table:
     edge = EDGES[EDGE_TAGS[table.tag]]
     _, measured, triangles = np.hsplit(table.numbers, [1, 1 + edge.encoding.width])
-    information, unusable = records.inverse_covariances(triangles, edge.size)
+    information, unusable = inverse_covariances(triangles, edge.size)
     if unusable.any():
         raise FormatError(
             f"{path}:{table.lines[unusable][0]}: the covariance of {table.tag} is not positive "
             "definite. Was it written with too few digits?"
         )
     if edge.encoding is records.XYZ_XYZW:
-        information = records.for_quaternion_error(information)
+        information = for_quaternion_error(information)
     table, _ = _with_ids(path, table, [role for role, _ in edge.variables])
-    numbers = np.hstack([measured, records.to_triangles(information)])
+    numbers = np.hstack([measured, to_triangles(information)])
     return table._replace(tag=EDGE_TAGS[table.tag], numbers=numbers)
 
 
@@ -127,7 +129,7 @@ def read_pyfg(path: Path, chunks: Iterable[bytes], options: ReadOptions) -> Grap
             if role == POSE:
                 times.append(table._replace(tag=POSE_TIMES, numbers=table.numbers[:, :1]))
             continue
-        labels = records.edge_labels(str(path), table.lines)[:, np.newaxis]
+        labels = edge_labels(str(path), table.lines)[:, np.newaxis]
         times.append(Table(EDGE_TIMES, table.lines, labels, table.numbers[:, :1]))
         if table.tag in EDGE_TAGS:
             edges = _as_g2o_edges(path, table)

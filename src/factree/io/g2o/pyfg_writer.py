@@ -12,17 +12,10 @@ from factree.core.table import HAS_VALUE
 from factree.errors import FormatError
 from factree.factors import landmarks
 from factree.io.g2o import conversion, records
+from factree.io.g2o.information import for_quaternion_error, inverse_covariances, to_triangles
 from factree.io.g2o.pyfg import EDGE_TAGS, LANDMARK, ROBOT_STRIDE, VERTEX_TAGS
-from factree.io.g2o.records import (
-    EDGE_TIMES,
-    EDGES,
-    POINT,
-    POSE,
-    POSE_TIMES,
-    RANGE_TAG,
-    VERTICES,
-    Source,
-)
+from factree.io.g2o.records import EDGES, POINT, POSE, RANGE_TAG, VERTICES
+from factree.io.g2o.source import EDGE_TIMES, POSE_TIMES, Source, edge_labels
 from factree.io.g2o.writer import with_every_value
 from factree.io.scene import fixes_lost
 from factree.io.streams import replacing
@@ -52,17 +45,15 @@ class _Writer(NamedTuple):
     def edges(self, batch: Batch) -> Iterator[bytes]:
         tag, measured, information = self.record(batch)
         size = information.shape[-1]
-        covariances, is_singular = records.inverse_covariances(
-            records.to_triangles(information), size
-        )
+        covariances, is_singular = inverse_covariances(to_triangles(information), size)
         if is_singular.any():
             singular = batch.describe(int(is_singular.argmax()))
             raise FormatError(f"PyFactorGraph holds covariances, and the {singular} has none.")
         origin = batch.group.key.origin
-        labels = records.edge_labels(origin.path if origin else "", batch.lines)
+        labels = edge_labels(origin.path if origin else "", batch.lines)
         numbers = (
             np.broadcast_to(part, (batch.count, part.shape[1]))
-            for part in (measured, _rounded(records.to_triangles(covariances)))
+            for part in (measured, _rounded(to_triangles(covariances)))
         )
         names = (_names(family, rows) for family, rows in batch.variables)
         times = rows_as_text(self.times(EDGE_TIMES, labels))
@@ -86,7 +77,7 @@ class _Writer(NamedTuple):
             raise FormatError(f"PyFactorGraph has no record for the {batch.describe(0)}.")
         information = edges.information
         if EDGES[edges.tag].encoding is records.XYZ_XYZW:
-            information = information / records.for_quaternion_error(np.ones((6, 6)))
+            information = information / for_quaternion_error(np.ones((6, 6)))
         return tags[edges.tag], edges.measured, information
 
 

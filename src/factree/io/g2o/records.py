@@ -1,16 +1,12 @@
 """The records of g2o files: one table that both the reader and the writer follow."""
 
-import os
-import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from factree.core.factor import FactorKind
 from factree.core.mixture import MOST_HYPOTHESES
-from factree.core.noise import information_roots, upper_triangle
 from factree.factors import g2o, g2o_cameras, landmarks, motion
 from factree.factors import hdl_graph_slam as hdl
 from factree.geometry.cameras import PinholeCamera, StereoCamera
@@ -20,6 +16,7 @@ from factree.geometry.plane import Plane
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import SCALAR, Space, Vec, space_of
 from factree.geometry.spatial import SE3, Sim3
+from factree.io.g2o.information import triangle_count
 from factree.io.text.tagged import ONLY_IDS, Part, Syntax, Table
 from factree.runtime.arrays import Floats
 
@@ -40,10 +37,6 @@ OLD_POINT_TAG = "VERTEX_XYZ"
 VIEW_EDGE_TAG = "EDGE_SE3:EXPMAP"
 SIMILARITY_TAG = "VERTEX_SIM3:EXPMAP"
 RANGE_TAG = "EDGE_RANGE"  # PyFactorGraph's, and no record of g2o files
-
-# The tables of a source that hold times: those of poses by id, and those of edges by line.
-POSE_TIMES = "POSE_TIMES"
-EDGE_TIMES = "EDGE_TIMES"
 
 IDENTITY_OFFSET = (0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 1.0)
 
@@ -282,48 +275,6 @@ MAXMIXES = {"EDGE_SE2_MAXMIX": "EDGE_SE2", "EDGE_SE3_MAXMIX": "EDGE_SE3:QUAT"}
 BEARING_RANGE_VARIABLES = _SIGHTING_2D
 
 
-def triangle_count(size: int) -> int:
-    return size * (size + 1) // 2
-
-
-def from_triangles(triangles: Floats, size: int, *, symmetric: bool = True) -> Floats:
-    """Matrices from their upper triangles by rows."""
-    rows, columns = upper_triangle(size)
-    matrices = np.zeros((len(triangles), size, size))
-    matrices[:, rows, columns] = triangles
-    if symmetric:
-        matrices[:, columns, rows] = triangles
-    return matrices
-
-
-def to_triangles(matrices: Floats) -> Floats:
-    rows, columns = upper_triangle(matrices.shape[-1])
-    return matrices[:, rows, columns]
-
-
-def for_quaternion_error(information: Floats) -> Floats:
-    """Information on translation and angles, as that on g2o's error, which has half-angles."""
-    scale = np.array([1.0, 1.0, 1.0, 2.0, 2.0, 2.0])
-    scaled: Floats = information * np.outer(scale, scale)
-    return scaled
-
-
-def inverse_covariances(triangles: Floats, size: int) -> tuple[Floats, NDArray[np.bool_]]:
-    """Information matrices, and which of the covariances are not positive definite."""
-    covariances = from_triangles(triangles, size)
-    unusable = is_not_definite(covariances)
-    covariances[unusable] = np.eye(size)
-    return np.asarray(np.linalg.inv(covariances), np.float64), unusable
-
-
-def is_not_definite(matrices: Floats) -> NDArray[np.bool_]:
-    fails = np.asarray((np.diagonal(matrices, axis1=1, axis2=2) <= 0).any(axis=1))
-    with np.errstate(all="ignore"):  # only the others need factorising
-        roots, is_indefinite = information_roots(matrices[~fails].clip(-1e150, 1e150))
-    fails[~fails] = is_indefinite | (np.diagonal(roots, axis1=1, axis2=2) == 0).any(axis=1)
-    return fails
-
-
 def with_no_offset(edges: Table, others: list[Table]) -> list[Table]:
     """Give edges that name no sensor offset a new identity one. Returns them and its record."""
     taken = {int(i) for table in others if table.tag in PARAMETER_WIDTHS for i in table.ids[:, 0]}
@@ -355,74 +306,3 @@ SYNTAXES = {
     **{tag: Syntax(3, (EDGES[plain].number_count,)) for tag, plain in SWITCHABLES.items()},
     **{tag: Syntax(2, (1 + EDGES[plain].number_count,)) for tag, plain in MAXMIXES.items()},
 }
-
-
-def edge_labels(path: str, lines: NDArray[np.int64]) -> NDArray[np.uint64]:
-    """The ids in a table of `EDGE_TIMES`, which may be of several files."""
-    return lines.astype(np.uint64) + np.uint64(zlib.crc32(os.fsencode(path)) << 31)
-
-
-class Source(NamedTuple):
-    """What a graph keeps of its file besides its variables and factors."""
-
-    dialect: str  # "g2o" or "gtsam": what its g2o records mean
-    offsets: dict[int, tuple[float, ...]]
-    vertex_extras: Table | None  # in archives of 0.2.0, which have no `tables`
-    baselines: tuple[tuple[int, float], ...] = ()  # with the id of each one's camera
-    point_tag: str = "VERTEX_TRACKXYZ"  # beside cameras; g2o once called it VERTEX_XYZ
-    inverts_views: bool = True  # whether VIEW_TAG holds the inverse of a pose, as g2opy has it
-    format: str = "g2o"  # or "pyfg"
-    tables: tuple[Table, ...] = ()  # other parameters; the tags and extras of vertices; times
-    sensor_tags: tuple[str, ...] = ()  # of the records that were passed over
-
-    def carried(self, tags: Container[str]) -> Iterator[Table]:
-        tables = (*self.tables, self.vertex_extras)
-        return (table for table in tables if table is not None and table.tag in tags)
-
-    def joined_to(self, earlier: object, offset: int) -> "Source | None":
-        tables = [
-            table._replace(ids=table.ids + np.uint64(offset))
-            if table.tag in (*VERTICES, POSE_TIMES)
-            else table
-            for table in (*self.tables, self.vertex_extras)
-            if table is not None
-        ]
-        own = self._replace(tables=tuple(tables), vertex_extras=None)
-        if earlier is None:
-            return None if offset and self.baselines else own
-        if not isinstance(earlier, Source) or earlier.dialect != self.dialect:
-            return None
-        if VIEW_TAG in {table.tag for table in tables} or self.baselines:
-            return None  # whose meaning each file chooses
-        known = earlier._parameters()
-        if any(known.get(label, entry) != entry for label, entry in self._parameters().items()):
-            return None
-        fresh = (
-            table.take(~np.isin(table.ids[:, 0], [*known]))
-            if table.tag in PARAMETER_WIDTHS
-            else table
-            for table in tables
-        )
-        return earlier._replace(
-            offsets=earlier.offsets | self.offsets,
-            format="pyfg" if "pyfg" in (earlier.format, self.format) else "g2o",
-            tables=(*earlier.tables, *fresh),
-            sensor_tags=tuple(dict.fromkeys(earlier.sensor_tags + self.sensor_tags)),
-        )
-
-    def _parameters(self) -> dict[int, tuple[Any, ...]]:
-        """The tag and numbers of each. All tags share one set of ids."""
-        found = {label: (OFFSET_TAG, *numbers) for label, numbers in self.offsets.items()}
-        for table in self.carried(PARAMETER_WIDTHS):
-            for (label,), numbers in zip(table.ids.tolist(), table.numbers.tolist(), strict=True):
-                found[label] = table.tag, *numbers
-        return found
-
-    def lost_records(self) -> list[str]:
-        """Notes on what is lost even if the graph is written as g2o."""
-        lost = [f"The {tag} records are not carried." for tag in self.sensor_tags]
-        return lost + ["The times are not carried."] * (self.format == "pyfg")
-
-    def extras(self) -> list[str]:
-        has_baselines = any(baseline for _, baseline in self.baselines)
-        return ["The stereo baselines are not carried."] * has_baselines + self.lost_records()

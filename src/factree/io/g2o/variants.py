@@ -9,7 +9,8 @@ from factree.core.variables import Ids
 from factree.errors import FormatError
 from factree.io.g2o import legacy, records
 from factree.io.g2o.builder import ids_in_role
-from factree.io.g2o.records import POINT, POSE, VERTICES, to_triangles, triangle_count
+from factree.io.g2o.information import from_triangles, to_triangles, triangle_count
+from factree.io.g2o.records import POINT, POSE, VERTICES
 from factree.io.text.plain import read_numbers
 from factree.io.text.tagged import IrregularRecord, Syntax, Table
 from factree.runtime.arrays import Floats
@@ -95,7 +96,7 @@ def _point_list(path: Path, record: IrregularRecord) -> tuple[Ids, Floats]:
             f"{path}:{line}: the counts in {tag} do not match its values. Is the file cut short?"
         )
     pose, *points = numbers.integers(slice(first_id, start - 1), 2**53, "an id")
-    (information,) = records.from_triangles(numbers.values[np.newaxis, end:], width)
+    (information,) = from_triangles(numbers.values[np.newaxis, end:], width)
     own = np.arange(count)
     blocks = information.reshape(count, size, count, size)[own, :, own]
     if np.count_nonzero(blocks) < np.count_nonzero(information):

@@ -21,8 +21,10 @@ from factree.factors.projection import DEPTHS
 from factree.geometry.spaces import SCALAR
 from factree.initialize.guesses import completed
 from factree.io.g2o import conversion, records
+from factree.io.g2o.information import from_triangles, to_triangles
 from factree.io.g2o.limits import ID_LIMIT, foreign_records, ids_past_int
-from factree.io.g2o.records import EDGES, ROLES, SWITCH, VERTICES, Source
+from factree.io.g2o.records import EDGES, ROLES, SWITCH, VERTICES
+from factree.io.g2o.source import Source
 from factree.io.streams import replacing
 from factree.io.text.plain import rows_as_text
 from factree.runtime.arrays import NONE
@@ -193,7 +195,7 @@ class _Writer:
 
     def columns_of(self, edges: conversion.Converted) -> list[NDArray[Any]]:
         """Those after the ids of the vertices."""
-        columns = [edges.measured, records.to_triangles(edges.information)]
+        columns = [edges.measured, to_triangles(edges.information)]
         if edges.offsets is None:
             return columns
         distinct, inverse = np.unique(edges.offsets, axis=0, return_inverse=True)
@@ -234,7 +236,7 @@ class _Writer:
     def as_read(self, batch: Batch, tag: str, kept: list[Any]) -> tuple[str, list[NDArray[Any]]]:
         """With g2o's own record in the place of another's, where it has one."""
         if tag in _HDL_POSITIONS:
-            information = records.from_triangles(kept[1], EDGES[tag].size)
+            information = from_triangles(kept[1], EDGES[tag].size)
             edges = conversion.position_3d(kept[0], information)
             return edges.tag, self.columns_of(edges)
         is_for_gtsam = tag == records.BEARING_RANGE_TAG and self.source.dialect == "gtsam"
