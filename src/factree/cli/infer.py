@@ -220,9 +220,10 @@ def infer(
         factree.discrete.write_result(output, model, answer)
     print(orjson.dumps(report).decode() if as_json else _as_text(report))
     if not report["converged"]:
+        cure = "more --damping" if damping else "--damping 0.5"
         print(
             f"error: The messages did not converge in {max_iterations} iterations, so these "
-            "beliefs may be far off. Try --damping 0.5 or more --max-iterations.",
+            f"beliefs may be far off. Try {cure} or more --max-iterations.",
             file=sys.stderr,
         )
         raise click.exceptions.Exit(NOT_CONVERGED)

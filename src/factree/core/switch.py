@@ -55,10 +55,6 @@ def switchable(factors: Factors, switches: Keys) -> Factors:
     )
 
 
-def is_switched(batch: Batch) -> bool:
-    return isinstance(batch.form.residual.kind, SwitchKind)
-
-
 def without_switches(batch: Batch) -> Batch | None:
     """The plain factors of a switchable batch, row for row; None for any other batch."""
     kind = batch.form.residual.kind

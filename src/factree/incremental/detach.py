@@ -31,7 +31,7 @@ DUE = 4
 
 # A larger prior costs about as much to restate as to eliminate, so it is not moved for free.
 _MOST_ROWS_OF_SMALL_PRIOR = 48
-_LEAST_PILE = 64
+_LEAST_SUMMED = 64
 _MOVES_PER_DOUBLING = 8
 
 
@@ -63,13 +63,13 @@ def _mark_variable(tree: Tree, work: Work, index: int, moves: int, is_tested: in
 
 
 @inline
-def _has_piled_higher(count: int) -> bool:
-    """Summed factors hold their variables' points still, so these move each time that the pile
+def _is_due_to_move(count: int) -> bool:
+    """Summed factors hold their variables' points still, so these move each time that their count
     has grown by an eighth or so."""
-    is_pile = count >= _LEAST_PILE
+    are_many = count >= _LEAST_SUMMED
     while count & 1 == 0:
         count >>= 1
-    return is_pile and count < 2 * _MOVES_PER_DOUBLING
+    return are_many and count < 2 * _MOVES_PER_DOUBLING
 
 
 @inline
@@ -92,7 +92,7 @@ def _take_factor_event(tree: Tree, work: Work, kind: int, index: int) -> bool:
         layout.remember(tree, work.journal, variable)
         tree.numbers[variable.block + layout.DEGREE] += 1
         least_degree = min(least_degree, tree.numbers[variable.block + layout.DEGREE])
-    moves = 1 if kind == ADD and _has_piled_higher(wide(least_degree)) else 0
+    moves = 1 if kind == ADD and _is_due_to_move(wide(least_degree)) else 0
     reaches_down = False
     for slot in range(len(own)):
         reaches_down |= _mark_variable(tree, work, own[slot], moves, 0)

@@ -260,21 +260,25 @@ def _share_cholesky(tree: Tree, work: Work, index: int) -> None:
 @subroutine
 def _by_qr(tree: Tree, work: Work, clique: Any) -> None:
     front = front_at(clique)
-    pile = qr.empty_pile(tail(work.front, 2 * front.pivot_count), front, work.pile)
+    accumulator = qr.empty_accumulator(
+        tail(work.front, 2 * front.pivot_count), front, work.qr_state
+    )
     for k in range(clique.child_count):
         child = tree.cliques[children(tree, clique)[k]]
         ascends = _list_child_rows(tree, clique, child, work.targets)
-        qr.add_child(pile, tree.reals, front_at(child), work.targets, 0, ascends)
+        qr.add_child(accumulator, tree.reals, front_at(child), work.targets, 0, ascends)
         _add_child_diagonal(tree, clique, child, work.targets)
     for k in range(clique.factor_count):
         factor = tree.factors[factors_at(tree, clique)[k]]
         jacobian = layout.jacobian_in(tree, tree.groups, factor)
         _list_factor_rows(tree, factor, work.targets)
-        qr.add_rows(pile, jacobian, 0, tree.shapes, tree.shapes.runs[factor.group], work.targets, 0)
+        qr.add_rows(
+            accumulator, jacobian, 0, tree.shapes, tree.shapes.runs[factor.group], work.targets, 0
+        )
         _add_factor_diagonal(tree, clique, factor, layout.width_of(tree, factor))
     pivoting = Pivoting(work.front, tail(work.front, clique.pivot_count))
     _fill_pivoting(tree, clique, pivoting, tree.state[0].least_pivot)
-    qr.finish(pile, pivoting, tree.reals, front)
+    qr.finish(accumulator, pivoting, tree.reals, front)
 
 
 @inline

@@ -121,7 +121,7 @@ class Work(NamedTuple):
     square: Floats
     misses: Floats
     dense: Floats
-    pile: NDArray[np.int64]
+    qr_state: NDArray[np.int64]
     task_queue: TaskQueue
 
 

@@ -21,6 +21,6 @@ class Memory:
 
     def copy(self) -> "Memory":
         """Several times quicker than `dataclasses.replace`."""
-        twin = object.__new__(Memory)
-        twin.__dict__ = self.__dict__.copy()
-        return twin
+        copied = object.__new__(Memory)
+        copied.__dict__ = self.__dict__.copy()
+        return copied

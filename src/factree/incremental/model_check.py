@@ -18,7 +18,7 @@ _CHART_ANGLE = 0.1  # radians
 _ERRORS_TOGETHER = 2.5  # times what one factor may be off by
 _ERROR_PER_TRAVEL = 0.003
 _ROUNDING = 1e-15  # of a coordinate
-_SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is innocent
+_SHARE_OF_MOTION = 0.01  # of a factor's largest squared motion: a variable with less is not marked
 _MOST_SHARE_OF_MOTION = 0.9
 
 # What a check marks as due.

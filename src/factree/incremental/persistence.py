@@ -28,10 +28,10 @@ from factree.incremental.layout import (
     UNMEASURED,
 )
 from factree.incremental.memory import Memory
-from factree.incremental.planting import plant
 from factree.incremental.settings import Settings
 from factree.incremental.staging import Staging
 from factree.incremental.store import AT, Store
+from factree.incremental.tree_restoration import restore_tree
 from factree.incremental.window import IdRuns
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
@@ -190,7 +190,7 @@ def _stage_graph(
     return slots, np.array(list(staging.added.values()), np.int32)
 
 
-def _plant_tree(engine: Engine, arrays: Arrays, variables: Indices, factors: Indices) -> None:
+def _load_tree(engine: Engine, arrays: Arrays, variables: Indices, factors: Indices) -> None:
     store = engine.store
     memory = engine.memory
     sizes = arrays["clique_sizes"].astype(np.int32)
@@ -212,7 +212,9 @@ def _plant_tree(engine: Engine, arrays: Arrays, variables: Indices, factors: Ind
         store.clear_tree()
         store.counters[AT.is_root_form] = memory.is_root_form
         store.measures[AT.least_pivot] = memory.least_pivot
-        status = plant(*store.views(), (sizes, lists, factors), (priors, traits), has_sources)
+        status = restore_tree(
+            *store.views(), (sizes, lists, factors), (priors, traits), has_sources
+        )
         if status == OK:
             break
         _require(status != MALFORMED)
@@ -293,7 +295,7 @@ def thaw(graph: Graph, arrays: Arrays, numbers: dict[str, Any]) -> Engine:
             else np.isfinite(arrays[name])
         )
         store.numbers[places[name]] = arrays[name]
-    _plant_tree(engine, arrays, variables, factors)
+    _load_tree(engine, arrays, variables, factors)
     due = variables[arrays["due"]]
     _require(len(np.unique(due)) == len(due))
     if is_version_1:

@@ -324,10 +324,10 @@ def _prepare_gauge_terms(scratch: _Restatement) -> None:
 def _store(tree: Tree, work: Work, prior: Any, matrix: Floats) -> None:
     size = wide(prior.row_count)
     if prior.is_root_form:
-        pile = qr.empty_pile(work.front, front_at(prior), work.pile)
+        accumulator = qr.empty_accumulator(work.front, front_at(prior), work.qr_state)
         for column in range(size):
-            qr.add_dense_row(pile, tail(matrix, column), size)
-        qr.finish(pile, Pivoting(matrix, matrix), tree.reals, front_at(prior))
+            qr.add_dense_row(accumulator, tail(matrix, column), size)
+        qr.finish(accumulator, Pivoting(matrix, matrix), tree.reals, front_at(prior))
         return
     update = window(tree.reals, prior.numbers, layout.update_size(prior))
     small.fill(update, 0.0)

@@ -425,6 +425,6 @@ class Store:
             square=np.empty(record_size(widest)),
             misses=np.empty(max((g.form.residual.size for g in self.groups.values()), default=0)),
             dense=np.empty(max(self._dense_size, largest_dim * (3 * largest_dim + 11))),
-            pile=np.zeros(2, np.int64),
+            qr_state=np.zeros(2, np.int64),
             task_queue=new_task_queue(),
         )

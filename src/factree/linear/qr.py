@@ -23,7 +23,7 @@ from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.spans import tail, wide
 
 
-class Pile(NamedTuple):
+class Accumulator(NamedTuple):
     """A front's triangle, whose columns are its pivots and then its other rows, with no padding."""
 
     triangle: Triangle
@@ -33,63 +33,76 @@ class Pile(NamedTuple):
 
 
 @inline
-def _column(pile: Pile, front_row: int) -> int:
-    padding = strips(pile.pivot_count) * LANES - pile.pivot_count
-    return front_row if front_row < pile.pivot_count else front_row - padding
+def _column(accumulator: Accumulator, front_row: int) -> int:
+    padding = strips(accumulator.pivot_count) * LANES - accumulator.pivot_count
+    return front_row if front_row < accumulator.pivot_count else front_row - padding
 
 
 @subroutine
-def _flush(pile: Pile) -> None:
-    if pile.state[0]:
-        fold(pile.triangle, pile.state[0], pile.state[1], pile.size)
-    pile.state[0], pile.state[1] = 0, pile.size
+def _flush(accumulator: Accumulator) -> None:
+    if accumulator.state[0]:
+        fold(accumulator.triangle, accumulator.state[0], accumulator.state[1], accumulator.size)
+    accumulator.state[0], accumulator.state[1] = 0, accumulator.size
 
 
 @inline
-def _put(pile: Pile, column: int, value: float) -> None:
+def _put(accumulator: Accumulator, column: int, value: float) -> None:
     """Add to an entry of the row that is being written."""
-    pile.triangle.work[waiting_entry(pile.triangle, pile.state[0], column)] += value
-    pile.state[1] = min(pile.state[1], column)
+    accumulator.triangle.work[
+        waiting_entry(accumulator.triangle, accumulator.state[0], column)
+    ] += value
+    accumulator.state[1] = min(accumulator.state[1], column)
 
 
 @inline
-def _end_row(pile: Pile) -> None:
-    pile.state[0] += 1
-    if pile.state[0] == LANES:
-        _flush(pile)
+def _end_row(accumulator: Accumulator) -> None:
+    accumulator.state[0] += 1
+    if accumulator.state[0] == LANES:
+        _flush(accumulator)
 
 
 @inline
-def empty_pile(work: Floats, front: Front, state: NDArray[np.int64]) -> Pile:
+def empty_accumulator(work: Floats, front: Front, state: NDArray[np.int64]) -> Accumulator:
     size = front.pivot_count + front.row_count
     state[0] = 0
     state[1] = size
-    return Pile(empty_triangle(work, strips(size) * LANES), front.pivot_count, size, state)
+    return Accumulator(empty_triangle(work, strips(size) * LANES), front.pivot_count, size, state)
 
 
 @inline
 def add_child(
-    pile: Pile, storage: Floats, child: Front, targets: Indices, start: int, ascends: bool
+    accumulator: Accumulator,
+    storage: Floats,
+    child: Front,
+    targets: Indices,
+    start: int,
+    ascends: bool,
 ) -> None:
     """If the targets ascend, a row whose place is still empty goes there with no arithmetic."""
-    work = pile.triangle.work
+    work = accumulator.triangle.work
     at = child.update
     for row in range(child.row_count):
-        lead = _column(pile, targets[start + row])
-        place = lead * pile.triangle.width
+        lead = _column(accumulator, targets[start + row])
+        place = lead * accumulator.triangle.width
         if storage[at] != 0 and ascends and work[place + lead] == 0:
             for k in range(row, child.row_count):
-                work[place + _column(pile, targets[start + k])] = storage[at + k - row]
+                work[place + _column(accumulator, targets[start + k])] = storage[at + k - row]
         elif storage[at] != 0:
             for k in range(row, child.row_count):
-                _put(pile, _column(pile, targets[start + k]), storage[at + k - row])
-            _end_row(pile)
+                _put(accumulator, _column(accumulator, targets[start + k]), storage[at + k - row])
+            _end_row(accumulator)
         at += child.row_count - row
 
 
 @inline
 def add_rows(
-    pile: Pile, records: Floats, record: int, shapes: RecordShapes, run: Any, rows: Indices, at: int
+    accumulator: Accumulator,
+    records: Floats,
+    record: int,
+    shapes: RecordShapes,
+    run: Any,
+    rows: Indices,
+    at: int,
 ) -> None:
     """`records.add_record` for a record that is [J r]."""
     for _ in range(run.height):
@@ -97,50 +110,50 @@ def add_rows(
             size = shapes.slot_sizes[run.first_slot + slot]
             row = rows[at + slot]
             for k in range(size if row != NONE else 0):
-                _put(pile, _column(pile, row) + k, records[record + k])
+                _put(accumulator, _column(accumulator, row) + k, records[record + k])
             record += size
-        _put(pile, pile.size - 1, records[record])
+        _put(accumulator, accumulator.size - 1, records[record])
         record += 1
-        _end_row(pile)
+        _end_row(accumulator)
 
 
 @inline
-def add_dense_row(pile: Pile, entries: Floats, stride: int) -> None:
-    for column in range(pile.size):
-        _put(pile, column, entries[column * stride])
-    _end_row(pile)
+def add_dense_row(accumulator: Accumulator, entries: Floats, stride: int) -> None:
+    for column in range(accumulator.size):
+        _put(accumulator, column, entries[column * stride])
+    _end_row(accumulator)
 
 
 @inline
-def _settle_pivots(pile: Pile, pivoting: Pivoting, first_pivot: int) -> None:
+def _settle_pivots(accumulator: Accumulator, pivoting: Pivoting, first_pivot: int) -> None:
     """Add the damping, and fold the row of a held or tiny pivot into the rest (Heath, 1982)."""
-    work = pile.triangle.work
-    width = pile.triangle.width
-    for pivot in range(pile.pivot_count):
+    work = accumulator.triangle.work
+    width = accumulator.triangle.width
+    for pivot in range(accumulator.pivot_count):
         if 0 < pivoting.shifts[first_pivot + pivot] < np.inf:
-            _put(pile, pivot, np.sqrt(pivoting.shifts[first_pivot + pivot]))
-            _end_row(pile)
-    _flush(pile)
-    for pivot in range(pile.pivot_count):
+            _put(accumulator, pivot, np.sqrt(pivoting.shifts[first_pivot + pivot]))
+            _end_row(accumulator)
+    _flush(accumulator)
+    for pivot in range(accumulator.pivot_count):
         row = pivot * width
         unknown = first_pivot + pivot
         if pivoting.shifts[unknown] == np.inf or work[row + pivot] ** 2 <= pivoting.floors[unknown]:
             work[row + pivot] = 0.0
-            for column in range(pivot + 1, pile.size):
-                _put(pile, column, work[row + column])
+            for column in range(pivot + 1, accumulator.size):
+                _put(accumulator, column, work[row + column])
                 work[row + column] = 0.0
-            _end_row(pile)
-            _flush(pile)
+            _end_row(accumulator)
+            _flush(accumulator)
 
 
 @inline
-def _store(pile: Pile, storage: Floats, front: Front) -> None:
-    work = pile.triangle.work
-    width = pile.triangle.width
+def _store(accumulator: Accumulator, storage: Floats, front: Front) -> None:
+    work = accumulator.triangle.work
+    width = accumulator.triangle.width
     pivot_strips = strips(front.pivot_count)
     for at in range(front.panel, dense.panel_strip(front, pivot_strips + strips(front.row_count))):
         storage[at] = 0.0
-    for column in range(pile.size):
+    for column in range(accumulator.size):
         row = (
             column
             if column < front.pivot_count
@@ -152,30 +165,32 @@ def _store(pile: Pile, storage: Floats, front: Front) -> None:
             value = -value if work[pivot * width + pivot] < 0 else value
             storage[start + pivot * LANES] = 1 / value if pivot == column and value else value
     at = front.update
-    for row in range(front.pivot_count, pile.size):
-        for column in range(row, pile.size):
+    for row in range(front.pivot_count, accumulator.size):
+        for column in range(row, accumulator.size):
             storage[at] = work[row * width + column]
             at += 1
 
 
 @inline
-def finish(pile: Pile, pivoting: Pivoting, storage: Floats, front: Front) -> None:
-    _settle_pivots(pile, pivoting, front.first_pivot)
-    _store(pile, storage, front)
+def finish(accumulator: Accumulator, pivoting: Pivoting, storage: Floats, front: Front) -> None:
+    _settle_pivots(accumulator, pivoting, front.first_pivot)
+    _store(accumulator, storage, front)
 
 
 @inline
-def _assemble(pile: Pile, plan: Plan, entry: Any, records: Records, storage: Floats) -> None:
+def _assemble(
+    accumulator: Accumulator, plan: Plan, entry: Any, records: Records, storage: Floats
+) -> None:
     child = entry.first_child
     load = wide(entry.first_load)
     while child != NONE:
         below = plan.fronts[child]
-        add_child(pile, storage, front_of(below), plan.row_targets, below.first_row, True)
+        add_child(accumulator, storage, front_of(below), plan.row_targets, below.first_row, True)
         child = below.next_sibling
     while load < entry.end_load:
         run = records.shapes.runs[plan.loads[load]]
         record = run.first_record + plan.loads[load + 1] * run.record_size
-        add_rows(pile, records.values, record, records.shapes, run, plan.loads, load + 2)
+        add_rows(accumulator, records.values, record, records.shapes, run, plan.loads, load + 2)
         load += 2 + run.arity
 
 
@@ -199,9 +214,11 @@ def _factorize(
             atomics.wait_until(done, task.run, task.waits_for)
             for current in range(task.first_front, task.end_front):
                 front = front_of(plan.fronts[current])
-                pile = empty_pile(tail(work, thread * room), front, tail(states, 16 * thread))
-                _assemble(pile, plan, plan.fronts[current], records, storage)
-                finish(pile, pivoting, storage, front)
+                accumulator = empty_accumulator(
+                    tail(work, thread * room), front, tail(states, 16 * thread)
+                )
+                _assemble(accumulator, plan, plan.fronts[current], records, storage)
+                finish(accumulator, pivoting, storage, front)
         if task.next_run != NONE:
             atomics.fetch_add(done, task.next_run, 1)
         index = thread_pool.next_task(worker)

@@ -163,16 +163,16 @@ class Part:
     def _refuse_repeated_factors(self) -> None:
         """A program that runs alike on all ranks easily adds a prior, or everything, on each."""
         problem = self.problem
-        suspects = []
+        candidates = []
         is_common = (self.users == self.ranks.size) | (problem.flags & FIXED != 0)
         for batch in problem.batches:
             marks = [is_common[family.variables].take(rows) for family, rows in batch.variables]
             if len(chosen := np.flatnonzero(np.logical_and.reduce(marks))):
-                suspects.append(batch.take(chosen))
-        hashes = [factor_hashes(batch) for batch in suspects]
+                candidates.append(batch.take(chosen))
+        hashes = [factor_hashes(batch) for batch in candidates]
         distinct = np.unique(np.concatenate([np.empty(0, np.uint64), *hashes]))
         counts = Namesakes(self.ranks, distinct).reduce(np.add, np.ones(len(distinct), int))
-        for batch, own in zip(suspects, hashes, strict=True):
+        for batch, own in zip(candidates, hashes, strict=True):
             if (repeated := np.isin(own, distinct[counts == self.ranks.size])).any():
                 raise InvalidValueError(
                     f"The {batch.describe(int(repeated.argmax()))} is on every rank, and would "

@@ -59,7 +59,7 @@ def _fill_prior(tree: Tree, index: int, numbers: Floats, traits: Any, has_source
 
 
 @kernel
-def plant(
+def restore_tree(
     tree: Tree,
     work: Work,
     shape: tuple[Indices, Indices, Indices],
