@@ -22,6 +22,7 @@ from factree.core.residual import Output
 from factree.core.table import HAS_VALUE
 from factree.errors import MissingValueError, NumericalError, UnderconstrainedError
 from factree.geometry.manifold import LieGroup, Manifold
+from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Space, Vec
 from factree.incremental import world_motion
 from factree.incremental.smoother import Smoother
@@ -155,7 +156,8 @@ def precompile(example: Graph) -> None:
     _load_factors(problem)
     _load_reviews(problem)
     spaces = itertools.chain(*(batch.form.residual.spaces for batch in problem.batches))
-    for manifold in {space.manifold for space in spaces}:
+    # A map that jumps is turned by an SO3, even if it is planar.
+    for manifold in {SO3, *(space.manifold for space in spaces)}:
         if manifold and issubclass(manifold, LieGroup):
             _load_operations(manifold)
 
