@@ -19,7 +19,7 @@ from factree.core.hypotheses import decided, has_hypotheses
 from factree.core.matching import without
 from factree.core.mixture import Mixtures
 from factree.core.problem import Batch, Problem
-from factree.core.residual import Output
+from factree.core.residual import Evaluation
 from factree.core.table import HAS_VALUE
 from factree.core.variables import Keys, require_keys
 from factree.errors import (
@@ -338,7 +338,7 @@ class Solution:
             found[each.is_here] = measure(each.batch.take(each.rows))
         return found.reshape((*handle.rows.shape, *shape))[()]
 
-    def _evaluate(self, handle: Handle, output: Output) -> Floats:
+    def _evaluate(self, handle: Handle, output: Evaluation) -> Floats:
         size = 1 if output == "cost" else require_handle(handle).group.key.form.residual.size
         found: Floats = self._for_each(
             handle, lambda batch: batch.evaluate(self.values, output), np.float64, size

@@ -14,7 +14,7 @@ from factree.core.columns import Columns
 from factree.core.graph import Graph, refuse_constraints
 from factree.core.group import FactorGroup
 from factree.core.noise import root_matrices
-from factree.core.residual import Form, Output
+from factree.core.residual import Evaluation, Form, Output
 from factree.core.table import FIXED, VariableTable
 from factree.core.variables import Keys, Variables, require_keys
 from factree.errors import UnknownVariableError
@@ -97,7 +97,7 @@ class Batch:
         moving = output in ("jacobian", "hessian")
         return self.form.kernel(output, tuple(f.in_world_axes for f, _ in self.variables if moving))
 
-    def evaluate(self, values: Floats, output: Output, threads: int = 1) -> Floats:
+    def evaluate(self, values: Floats, output: Evaluation, threads: int = 1) -> Floats:
         """A row for each factor: its cost, its loss's weight, or its (whitened) residual."""
         result = np.empty(
             (self.count, 1 if output in ("cost", "weight") else self.form.residual.size)

@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from factree.core.loss import Loss
 
 T = TypeVar("T")
-Output: TypeAlias = Literal["cost", "weight", "residual", "whitened", "jacobian", "hessian"]
+Evaluation: TypeAlias = Literal["cost", "weight", "residual", "whitened"]  # with no derivatives
+Output: TypeAlias = Literal[Evaluation, "jacobian", "hessian"]
 Relation: TypeAlias = Literal["==", "<=", ">="]
 
 CONSTANTS = "the constants"  # the name of an argument, which no parameter can have

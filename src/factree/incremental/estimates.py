@@ -10,7 +10,7 @@ from factree.core.factor import Factors, SingleFactor, require_factors
 from factree.core.graph import Graph
 from factree.core.mixture import Mixtures
 from factree.core.problem import Batch
-from factree.core.residual import Output
+from factree.core.residual import Evaluation
 from factree.core.variables import Keys, Variables, require_keys
 from factree.errors import (
     HandleError,
@@ -178,7 +178,7 @@ class Estimates:
 
     def residuals(self, handle: LiveHandle, *, whitened: bool = False) -> Any:
         """A row for each factor: what its function returns, or that in standard deviations."""
-        output: Output = "whitened" if whitened else "residual"
+        output: Evaluation = "whitened" if whitened else "residual"
         return self._evaluate(handle, lambda batch, values: batch.evaluate(values, output))
 
     def costs(self, handle: LiveHandle) -> Any:

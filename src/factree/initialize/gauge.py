@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.problem import Batch, Family, Problem
-from factree.core.residual import Output
+from factree.core.residual import Evaluation
 from factree.initialize.similarity import (
     GENERATOR_COUNT,
     OUT_OF_PLANE,
@@ -59,7 +59,7 @@ def with_own_variables(batch: Batch, arguments: list[Floats]) -> tuple[Batch, Fl
     return replace(batch, families=tuple(families), columns=columns), values
 
 
-def evaluate_at(batch: Batch, arguments: list[Floats], output: Output = "whitened") -> Floats:
+def evaluate_at(batch: Batch, arguments: list[Floats], output: Evaluation = "whitened") -> Floats:
     """Evaluate each factor at values of its own: a row of each variable argument."""
     separate, values = with_own_variables(batch, arguments)
     return separate.evaluate(values, output)
