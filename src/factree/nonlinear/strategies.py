@@ -25,7 +25,7 @@ class Strategy(ABC):
 
     def _solve(self) -> Step:
         """The less a step is damped, the more exactly it is solved for, and each undamped one more
-        exactly than the last. Eisenstat and Walker's terms took up to a quarter longer."""
+        exactly than the last. Eisenstat and Walker's terms are slower on bundles."""
         if self.damping > self._solver.regularization:
             forcing = _LOOSEST_FORCING if self.damping > _SLIGHT_DAMPING else _LOOSEST_FORCING / 8
         else:
