@@ -70,7 +70,7 @@ class Passes:
             )
         self._tolerances = tolerances
         self._is_monotone = settings.method == "dog-leg"
-        self._shifted: set[int] = set()  # variables that any pass has visited, if some were set
+        self._shifted: dict[int, None] = {}  # variables that any pass has visited, if some were set
         self._kept_current: list[int] = []  # variables that move to their estimates in every pass
 
     def run(self, relinearize: int, expired: list[int], requested: list[int]) -> int:
@@ -134,7 +134,7 @@ class Passes:
                 self._try_rescue()
         if staging.placed and self._tolerances.component < 0 and self._count < most:
             # A value that is set can be far off, and no check covers priors or thin covariances.
-            events = events_for(RELINEARIZE, sorted(self._shifted))
+            events = events_for(RELINEARIZE, list(self._shifted))
             self._step(events, FREE_MOVES | DUE, can_repeat=False)
         if self._store.has_equalities:
             linearized = self._store.views()[1].linearized[: counters[AT.linearized]]
@@ -216,7 +216,7 @@ class Passes:
         if status != layout.OK and status != layout.STEP_NOT_FINITE:
             self._recover(status)
         if self._staging.placed:
-            self._shifted.update(self._visited())
+            self._shifted.update(dict.fromkeys(self._visited()))
         if counters[AT.is_imprecise] or counters[AT.imprecise_cliques]:
             self._pivots = self._pivots or PivotReview(self._staging, self._memory)
             self._pivots.review(self._count)
