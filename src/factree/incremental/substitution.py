@@ -9,6 +9,7 @@ from factree.incremental.model_check import Tolerances
 from factree.linear import front as dense
 from factree.runtime.arrays import Floats
 from factree.runtime.kernel import inline, subroutine
+from factree.runtime.memory import prefetch
 from factree.runtime.spans import tail, wide, window
 
 # Tolerances shrink once the residuals show the noise to be overstated this many times.
@@ -21,6 +22,8 @@ _MOST_UNCHECKED_STEP = 15.0  # standard deviations
 # A variable that many factors share moves each by a small part of its own change. Passing every
 # such change on would visit ever more cliques, so its squared threshold grows with its degree.
 _MOST_SHARING = 100.0
+_CACHE_LINE = 8  # numbers
+_MOST_PREFETCHED = 24 * _CACHE_LINE
 
 
 class _Shape(NamedTuple):
@@ -164,18 +167,40 @@ def _must_visit(tree: Tree, child: Any) -> bool:
     return False
 
 
+@inline
+def _enqueue(tree: Tree, work: Work, index: int) -> None:
+    """A visit waits mostly for memory, so that is asked for while others have their turn."""
+    state = tree.state[0]
+    work.visited[state.visited] = index
+    state.visited += 1
+    clique = tree.cliques[index]
+    front = layout.front_at(clique)
+    for at in range(front.panel, min(front.update, front.panel + _MOST_PREFETCHED), _CACHE_LINE):
+        prefetch(tree.reals, at)
+    prefetch(tree.reals, layout.diagonal_at(clique))
+    prefetch(tree.ints, clique.rows)
+    own = frontals(tree, clique)
+    for k in range(len(own)):
+        block = tree.variables[own[k]].block
+        for at in range(block + layout.HEADER, block + 4 * _CACHE_LINE, _CACHE_LINE):
+            prefetch(tree.numbers, at)
+    below = children(tree, clique)
+    for k in range(len(below)):
+        prefetch(tree.cliques, below[k])
+
+
 @subroutine
 def substitute_back(tree: Tree, work: Work, tolerances: Tolerances) -> None:
-    """From the roots in `top`."""
+    """From the roots in `top`, breadth first."""
     state = tree.state[0]
     state.noise_scale = 1.0
     for k in range(state.top):
         state.noise_scale = min(state.noise_scale, _noise_scale(tree, tree.cliques[work.top[k]]))
-    while state.top:
-        state.top -= 1
-        work.visited[state.visited] = work.top[state.top]
-        state.visited += 1
-        clique = tree.cliques[work.top[state.top]]
+        _enqueue(tree, work, work.top[k])
+    done = 0
+    while done < state.visited:
+        clique = tree.cliques[work.visited[done]]
+        done += 1
         front = layout.front_at(clique)
         dense.substitute_back(tree.reals, front, tree.ints, clique.rows, tree.numbers, work.front)
         _take_steps(tree, work, clique, tolerances)
@@ -183,5 +208,5 @@ def substitute_back(tree: Tree, work: Work, tolerances: Tolerances) -> None:
         below = children(tree, clique)
         for k in range(len(below)):
             if _must_visit(tree, tree.cliques[below[k]]):
-                work.top[state.top] = below[k]
-                state.top += 1
+                _enqueue(tree, work, below[k])
+    state.top = 0

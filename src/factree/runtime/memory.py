@@ -9,7 +9,7 @@ from llvmlite import ir
 from numpy.typing import NDArray
 
 from factree.runtime.signature import Array
-from factree.runtime.simd import INTEGER, Code, intrinsic
+from factree.runtime.simd import INTEGER, NOTHING, Code, intrinsic
 
 _word_at = ctypes.c_size_t.from_address
 _DATA = object.__basicsize__  # the first field of an array
@@ -45,3 +45,13 @@ def address_of_span(code: Code, span: Any) -> Any:
 def stack_words(code: Code, count: Any) -> Any:
     """The address of room for `count` 64-bit words, which lasts until the function returns."""
     return code.builder.ptrtoint(code.builder.alloca(ir.IntType(64), count), count.type)
+
+
+@intrinsic(NOTHING)
+def prefetch(code: Code, span: Any, at: Any) -> None:
+    """Ask for a cache line, which need not be inside the span."""
+    builder = code.builder
+    flag = ir.IntType(32)
+    pointer = builder.gep(builder.extract_value(span, 0), [at])
+    address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    code.call("llvm.prefetch.p0", address, flag(0), flag(3), flag(1))

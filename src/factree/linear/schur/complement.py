@@ -19,6 +19,7 @@ from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
+from factree.runtime.memory import prefetch
 from factree.runtime.spans import wide
 
 NO_NUMBERS = np.empty(0)
@@ -97,8 +98,8 @@ def _sweep(
                 rows.store_column(axes, steps, point * len(axes), step)
             for edge in range(tracks.start[point], tracks.start[point + 1] if length else 0):
                 ahead = couplings_of(tracks, edge)[0] + _STREAM_AHEAD
-                rows.prefetch(points.couplings, ahead)
-                rows.prefetch(points.couplings, ahead + 16)
+                prefetch(points.couplings, ahead)
+                prefetch(points.couplings, ahead + 16)
                 first = task * length + tracks.first_padded[tracks.variables[edge]]
                 add_weighted_rows(points, edge, step, sums, first)
         task = thread_pool.next_task(worker)

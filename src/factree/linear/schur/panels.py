@@ -31,6 +31,7 @@ from factree.runtime import thread_pool
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
+from factree.runtime.memory import prefetch
 
 _LOOK_AHEAD = 6  # sightings
 
@@ -55,9 +56,9 @@ def _fetch_ahead(points: Points, sightings: Sightings, sighting: int, end: int) 
     ahead = min(sighting + _LOOK_AHEAD, end - 1)
     coming = couplings_of(tracks, sightings.edges.items[ahead])[0]
     for line in range(8):
-        rows.prefetch(points.couplings, coming + 8 * line)
-    rows.prefetch(points.inverses, sightings.points[ahead] * len(tracks.axes) ** 2)
-    rows.prefetch(tracks.columns, sightings.edges.items[min(ahead + _LOOK_AHEAD, end - 1)])
+        prefetch(points.couplings, coming + 8 * line)
+    prefetch(points.inverses, sightings.points[ahead] * len(tracks.axes) ** 2)
+    prefetch(tracks.columns, sightings.edges.items[min(ahead + _LOOK_AHEAD, end - 1)])
 
 
 @inline

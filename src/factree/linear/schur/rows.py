@@ -121,13 +121,3 @@ def move_vector(code: Code, target: Any, at: Any, source: Any, start: Any, addin
     vector = vector.unless(adding, vector + _load(code, target, at))
     pointer = _vector_pointer(code, target, at)
     code.builder.store(code.builder.fptrunc(vector.value, pointer.type.pointee), pointer, align=4)
-
-
-@intrinsic(NOTHING)
-def prefetch(code: Code, span: Any, at: Any) -> None:
-    """Ask for a cache line, which need not be inside the span."""
-    builder = code.builder
-    flag = ir.IntType(32)
-    pointer = builder.gep(builder.extract_value(span, 0), [at])
-    address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    code.call("llvm.prefetch.p0", address, flag(0), flag(3), flag(1))
