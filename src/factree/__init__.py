@@ -1,7 +1,7 @@
 """Factor graphs: write a residual as a plain function, get a fast solver.
 
 The public names are listed in `__init__.pyi`. Each is imported on first use, so that the command
-starts without loading Numba.
+starts without loading the solver.
 """
 
 import lazy_loader

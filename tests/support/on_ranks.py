@@ -1,4 +1,4 @@
-"""Tests that four ranks run together, started by test_solve_mpi.py. One process is their oracle."""
+"""Tests that four ranks run together, started by test_mpi.py. One process is their oracle."""
 
 import json
 import os

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from factree.discrete.noisy_messages import NoisyFactors, through_noisy_max
 from factree.discrete.semiring import TINY, one, plus, times, zero
-from factree.discrete.storage import Tables
+from factree.discrete.storage import NOISY_MAX, ODD, Tables
 from factree.runtime.arrays import Floats, Indices
 from factree.runtime.kernel import inline, kernel, subroutine
 from factree.runtime.spans import tail, window
@@ -21,9 +21,6 @@ from factree.runtime.spans import tail, window
 IMPOSSIBLE = -1.0
 TOO_MANY_TRADE_OFFS = -2.0
 
-# As in storage.py, whose constants the kernel cache does not watch.
-_ODD = -2
-_NOISY_MAX = -3
 _LOG_TINY = math.log(TINY)
 _LOWEST_LOG = -1e8  # on a loop a logarithm can double each iteration, and swamp the sums
 
@@ -216,21 +213,21 @@ def update_factors(
         least = _gather(net, first, end)
         if math.isnan(least):
             return IMPOSSIBLE
-        in_logs = least + net.least_log < _LOG_TINY or offset == _NOISY_MAX
+        in_logs = least + net.least_log < _LOG_TINY or offset == NOISY_MAX
         for at in range(net.slot_starts[end] - origin):
             net.outgoing[at] = zero(in_logs)
             if not in_logs and net.incoming[at] != 0:
                 net.incoming[at] = math.exp(net.incoming[at])
             elif not in_logs:
                 net.incoming[at] = 1
-        if offset == _NOISY_MAX:
+        if offset == NOISY_MAX:
             slots = window(net.slot_starts, first, end - first + 1)
             if not through_noisy_max(
                 net.noisy, factors[step], slots, net.incoming, net.outgoing, maximize
             ):
                 return TOO_MANY_TRADE_OFFS
         elif offset < 0:
-            _through_parity(net, end - first, offset == _ODD, in_logs, maximize)
+            _through_parity(net, end - first, offset == ODD, in_logs, maximize)
         else:
             table = tail(net.log_values if in_logs else net.tables.values, offset)
             _through_table(net, first, end, table, in_logs, maximize)

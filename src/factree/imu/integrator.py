@@ -97,7 +97,6 @@ def _integrate(
     max_gap: float,
     results: Floats,
 ) -> int:
-    """It takes bare arrays, since Numba needs longer to type a tuple than an interval takes."""
     samples = Samples(seconds, accelerometer, gyroscope)
     times = samples.seconds
     for interval in range(len(keyframes) - 1):

@@ -101,12 +101,6 @@ def make_room(tree: Tree, work: Work, clique: Any) -> bool:
 
 
 @inline
-def _unpadded(clique: Any, row: int) -> int:
-    padding = strips(clique.pivot_count) * LANES - clique.pivot_count
-    return row if row < clique.pivot_count else row - padding
-
-
-@inline
 def _list_child_rows(tree: Tree, clique: Any, child: Any, targets: Indices) -> bool:
     """List the rows of the front that a child's go to, and return whether they ascend."""
     given = separator(tree, child)
@@ -130,7 +124,7 @@ def _add_child_diagonal(tree: Tree, clique: Any, child: Any, targets: Indices) -
     child_diagonal = diagonal_at(child) + child.pivot_count
     child_probe = probe_at(child) + child.pivot_count
     for row in range(child.row_count - 1):
-        target = _unpadded(clique, targets[row])
+        target = dense.unpadded(clique.pivot_count, targets[row])
         tree.reals[diagonal + target] += tree.reals[child_diagonal + row]
         tree.reals[probe + target] += tree.reals[child_probe + row]
     clique.redundancy += child.redundancy
@@ -151,7 +145,7 @@ def _add_factor_diagonal(tree: Tree, clique: Any, factor: Any, width: int) -> No
     column = 0
     for slot in range(len(own)):
         variable = tree.variables[own[slot]]
-        at = diagonal_at(clique) + _unpadded(clique, variable.row)
+        at = diagonal_at(clique) + dense.unpadded(clique.pivot_count, variable.row)
         for component in range(variable.dim):
             square = 0.0
             for line in range(layout.height_of(tree, factor)):

@@ -16,7 +16,7 @@ from factree.runtime.spans import tail, window
 
 _LEAST_PIVOT = 1e-10  # rays that meet at under 1e-5 radians are parallel
 _ROUNDED_COLUMN = 1e-30  # of the variable's largest squared column
-_ROUNDED_ROW = 1e-28
+ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
 
 
 @inline
@@ -61,7 +61,7 @@ def _fill_gram(tree: Tree, variables: Indices, factors: Indices, size: int, dens
                     else:
                         scales[column] += row[column] ** 2
                 square = small.inner(row, row)
-                for column in range(size if is_scaled and square > _ROUNDED_ROW else 0):
+                for column in range(size if is_scaled and square > ROUNDED_ROW else 0):
                     small.add_multiple(window(gram, column * size, size), row[column] / square, row)
         for k in range(0 if is_scaled else len(variables)):
             variable = tree.variables[variables[k]]

@@ -24,12 +24,11 @@ from factree.gaussian.marginalization import as_factors
 from factree.incremental import queries
 from factree.incremental.kinds import LiveFamily, LiveGroup
 from factree.incremental.layout import FIXED
+from factree.incremental.rank import ROUNDED_ROW
 from factree.incremental.staging import Staging, estimates
 from factree.incremental.store import Store
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.symbolic.ranges import spans_of
-
-_ROUNDED_ROW = 1e-28  # its squares, over the diagonal of H
 
 
 def live_variables(store: Store) -> Indices:
@@ -186,7 +185,7 @@ def _plain_prior(store: Store, index: int) -> Factors:
     families = list(store.families.values())
     rows = prior_rows(store, index)
     diagonal = queries.read_prior(store.views()[0], index)["diagonal"][:-1]
-    rows[(rows[:, :-1] ** 2 <= _ROUNDED_ROW * diagonal).all(axis=1)] = 0
+    rows[(rows[:, :-1] ** 2 <= ROUNDED_ROW * diagonal).all(axis=1)] = 0
     given = lists_of(store, index)[1].tolist()
     origins = []
     first = 0

@@ -18,11 +18,9 @@ from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3, Sim3
 from factree.imu.stamps import rising_stamps, ticks_per_second
 from factree.io.streams import plain_suffix, replacing
-from factree.io.text.plain import lines_of, rows_as_text
+from factree.io.text.plain import LINES_AT_ONCE, lines_of, rows_as_text
 
 LATEST_SECOND = 1e11  # Unix time passes that in the year 5138
-
-_LINES_AT_ONCE = 1 << 15
 
 
 class Trajectory(NamedTuple):
@@ -61,8 +59,8 @@ def _as_seconds(stamps: NDArray[Any], per_second: int) -> list[bytes]:
 
 def _tum_lines(poses: SE3, stamps: NDArray[Any], per_second: int) -> Iterator[bytes]:
     table = poses.to_xyz_xyzw()
-    for first in range(0, len(table), _LINES_AT_ONCE):
-        rows = slice(first, first + _LINES_AT_ONCE)
+    for first in range(0, len(table), LINES_AT_ONCE):
+        rows = slice(first, first + LINES_AT_ONCE)
         columns = zip(_as_seconds(stamps[rows], per_second), rows_as_text(table[rows]), strict=True)
         yield b"\n".join(map(b" ".join, columns)) + b"\n"
 

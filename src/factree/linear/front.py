@@ -38,6 +38,13 @@ def strips(rows: int) -> int:
 
 
 @inline
+def unpadded(pivot_count: int, row: int) -> int:
+    """A row's number if the pivots were not padded to whole strips."""
+    padding = strips(pivot_count) * LANES - pivot_count
+    return row if row < pivot_count else row - padding
+
+
+@inline
 def triangle_size(strip_count: int) -> int:
     return ((strip_count * (strip_count + 1)) >> 1) * TILE_SIZE
 

@@ -34,8 +34,7 @@ class Accumulator(NamedTuple):
 
 @inline
 def _column(accumulator: Accumulator, front_row: int) -> int:
-    padding = strips(accumulator.pivot_count) * LANES - accumulator.pivot_count
-    return front_row if front_row < accumulator.pivot_count else front_row - padding
+    return dense.unpadded(accumulator.pivot_count, front_row)
 
 
 @subroutine

@@ -28,7 +28,7 @@ from factree.runtime.kernel import kernel
 
 T = TypeVar("T")
 
-# Bytes; a kernel takes constants only from files like this.
+# In bytes.
 _POINT_SIZE = 51
 _TRACK_ENTRY = 8
 _POINTS_AT_ONCE = 1 << 14

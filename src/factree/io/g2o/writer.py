@@ -26,10 +26,9 @@ from factree.io.g2o.limits import ID_LIMIT, foreign_records, ids_past_int
 from factree.io.g2o.records import EDGES, ROLES, SWITCH, VERTICES
 from factree.io.g2o.source import Source
 from factree.io.streams import replacing
-from factree.io.text.plain import rows_as_text
+from factree.io.text.plain import LINES_AT_ONCE, rows_as_text
 from factree.runtime.arrays import NONE
 
-_LINES_AT_ONCE = 1 << 15
 _HDL_POSITIONS = "EDGE_SE3_PRIORXY", "EDGE_SE3_PRIORXYZ"
 
 
@@ -267,8 +266,8 @@ def _in_file_order(parts: list[_Records]) -> Iterator[list[bytes]]:
     places = [part.lines for part in parts if part.lines is not None]
     if any((np.diff(lines) < 0).any() for lines in places):
         places = [np.maximum.accumulate(lines) for lines in places]
-    for start in range(0, max((int(lines[-1]) + 1 for lines in places), default=0), _LINES_AT_ONCE):
-        bounds = [slice(*lines.searchsorted([start, start + _LINES_AT_ONCE])) for lines in places]
+    for start in range(0, max((int(lines[-1]) + 1 for lines in places), default=0), LINES_AT_ONCE):
+        bounds = [slice(*lines.searchsorted([start, start + LINES_AT_ONCE])) for lines in places]
         texts = [
             t
             for part, rows in zip(parts, bounds, strict=True)
@@ -284,8 +283,8 @@ def _in_file_order(parts: list[_Records]) -> Iterator[list[bytes]]:
 
 def _in_turn(parts: list[_Records]) -> Iterator[list[bytes]]:
     for part in parts:
-        for start in range(0, part.record_count, _LINES_AT_ONCE):
-            yield part.text(slice(start, start + _LINES_AT_ONCE))
+        for start in range(0, part.record_count, LINES_AT_ONCE):
+            yield part.text(slice(start, start + LINES_AT_ONCE))
 
 
 def write_g2o(path: Path, problem: Problem, source: FileSource | None) -> list[str]:

@@ -16,7 +16,7 @@ from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import require_memory
 from factree.runtime.kernel import kernel
 
-_LINES_AT_ONCE = 1 << 15
+LINES_AT_ONCE = 1 << 15
 
 
 @kernel
@@ -119,8 +119,8 @@ def joined_rows(*tables: NDArray[Any]) -> list[bytes]:
 def lines_of(*tables: NDArray[Any], tag: str = "") -> Iterator[bytes]:
     """`joined_rows` as lines that start with `tag`, some thousands at a time."""
     start = f"{tag} ".encode().lstrip()
-    for first in range(0, len(tables[0]), _LINES_AT_ONCE):
-        rows = joined_rows(*(table[first : first + _LINES_AT_ONCE] for table in tables))
+    for first in range(0, len(tables[0]), LINES_AT_ONCE):
+        rows = joined_rows(*(table[first : first + LINES_AT_ONCE] for table in tables))
         yield start + (b"\n" + start).join(rows) + b"\n"
 
 

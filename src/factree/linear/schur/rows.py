@@ -10,10 +10,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from factree.linear.tiles import Tile
 from factree.runtime.host import LANES
 from factree.runtime.simd import NOTHING, TILE, Code, Vector, intrinsic
-
-Tile = list[Vector]
 
 
 def _tile(vectors: Tile) -> Tile:
