@@ -121,6 +121,66 @@ def test_a_burst_of_false_fixes_is_kept_out(lag):
         assert abs(smoother[x[k]].translation - [k, 0]).max() < 2
 
 
+@pytest.mark.parametrize(("lag", "every"), [(1, 1), (1, 4), (10, 4)])
+@pytest.mark.parametrize("false_count", [1, 3])
+def test_false_first_fixes_are_taken_back_under_a_lag(lag, every, false_count):
+    smoother = ft.Smoother(robust=True, lag_steps=lag)
+    smoother.set(x[0], ft.SE2.identity())
+    smoother.add(ft.prior(x[0], ft.SE2.identity(), noise=ft.Noise.sigma([1e3, 1e3, 0.3])))
+    rng = np.random.default_rng(0)
+    for k in range(25 * every):
+        if k:
+            step(smoother, k, STEP.retract(rng.normal(0, SIGMAS)))
+        if k % every == 0:
+            measured = rng.normal([k, 40 * (k < false_count * every)], 0.5)
+            smoother.add(ft.position(x[k], measured, noise=FIX))
+        smoother.update()
+        if k == 2 * every:
+            smoother = pickle.loads(pickle.dumps(smoother))
+        assert abs(smoother[x[k]].translation - [k, 0]).max() < 2 or k < 12 * every
+    assert smoother.variable_count == lag
+
+
+def test_a_filter_takes_back_its_first_prior_of_many():
+    place = ft.Variables("place", ft.Vec2)
+    smoother = ft.Smoother(robust=True, lag_steps=1)
+    for k in range(20):
+        measured = [k, 40 * (k == 0)]
+        smoother.set(place[k], measured)
+        smoother.add(ft.prior(place[k], measured, noise=FIX))
+        if k:
+            smoother.add(ft.between(place[k - 1], place[k], [1, 0], noise=ft.Noise.sigma(0.05)))
+        smoother.update()
+    assert smoother.variable_count == 1
+    np.testing.assert_allclose(smoother[place[19]], [19, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("lag", [1, 10])
+def test_a_false_fix_that_ends_an_outage_is_taken_back_under_a_lag(lag):
+    smoother = started(lag_steps=lag)
+    rng = np.random.default_rng(0)
+    for k in range(1, 300):
+        step(smoother, k)
+        if k < 50 or (k >= 200 and k % 5 == 0):
+            smoother.add(ft.position(x[k], rng.normal([k, 25 * (k == 200)], 0.5), noise=FIX))
+        smoother.update()
+        assert abs(smoother[x[k]].translation[1]) < 2 or 50 <= k < 220
+    assert smoother.variable_count == lag
+
+
+def test_a_lag_waits_for_no_anchor_and_not_for_ever_for_a_silent_sensor():
+    smoother = ft.Smoother(robust=True, lag_steps=3)
+    smoother.set(x[0], ft.SE2.identity())
+    smoother.add(ft.prior(x[0], ft.SE2.identity(), noise=NOISE))
+    smoother.update()
+    for k in range(1, 700):
+        step(smoother, k)
+        if k == 20:
+            smoother.add(ft.position(x[k], [k, 0], noise=FIX))
+        smoother.update()
+        assert smoother.variable_count <= 3 or 20 <= k < 630
+
+
 @pytest.mark.parametrize("lag", [1, 20])
 def test_scattered_fixes_stay_out_while_the_prediction_grows_vague(lag):
     smoother = started(lag_steps=lag)
@@ -280,14 +340,14 @@ def ground(pose: ft.SE2, level: ft.Scalar, heights: ft.Grid):
 def test_grids_are_freed_when_their_factors_leave():
     smoother = started(lag_steps=3)
     grids = weakref.WeakSet()
-    for k in range(1, 30):
+    for k in range(1, 90):
         step(smoother, k)
-        grids.add(grid := ft.Grid(np.add.outer(np.arange(40.0), np.zeros(4)), order=1))
+        grids.add(grid := ft.Grid(np.add.outer(np.arange(99.0), np.zeros(4)), order=1))
         handle = smoother.add(ground(x[k], k + 20.0 * (k % 5 == 0), grid, noise=FIX))
         smoother.update()
         assert smoother.is_rejected(handle) == (k % 5 == 0)
     gc.collect()
-    assert len(grids) < 10
+    assert len(grids) < 20
 
 
 def test_a_review_judges_mixtures():

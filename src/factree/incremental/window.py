@@ -14,6 +14,7 @@ class Window:
     def __init__(self, lag: float) -> None:
         self.lag = lag
         self.newest = -math.inf
+        self.is_delayed = False  # while it is, nothing leaves
         self._stamps: dict[int, float] = {}  # by slot
         self._births: dict[int, int] = {}  # numbers in order of creation
         self._count = 0
@@ -29,6 +30,8 @@ class Window:
 
     def expired(self, changed: dict[int, float]) -> list[int]:
         """The slots that would leave with these new stamps, oldest first."""
+        if self.is_delayed:
+            return []
         newest = self.newest
         for stamp in changed.values():
             if newest < stamp < math.inf:

@@ -7,7 +7,7 @@ from factree.incremental.rejection import gate
 from factree.incremental.rejection.kinds import Candidate, Name, names_in, with_squares
 from factree.incremental.rejection.ledger import Ledger
 from factree.incremental.rejection.schedule import Doubt, Schedule
-from factree.robust.evidence import CROWD
+from factree.robust.evidence import CROWD, SAFE_RISK
 
 _MOST_ROUNDS = 8  # of admitting and expelling; what is still open is left to a review
 _AGES_RETESTED = (4, 16, 64, 256)  # in updates, of a closure that waits for support
@@ -105,6 +105,8 @@ class Admission:
                 confirmed += self._confirmed_by(candidate)
                 self.record_kept(candidate, outcome.score)
                 admitted.append(candidate)
+                if candidate.kind.is_fix and outcome.log_variance > SAFE_RISK:
+                    candidate.kind.sensor.begin_probation()
             elif candidate.serial not in waiting:
                 vague.append(outcome)
         # The likeliest goes first, and alone, since it sharpens the predictions of the others.

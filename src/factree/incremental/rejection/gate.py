@@ -94,7 +94,7 @@ def needs_confirmation(outcome: Outcome) -> bool:
     """
     kind = outcome.candidate.kind
     sensor = kind.sensor
-    is_in_burst = sensor.run > 1 and len(kind.families) == 1 and not sensor.overruling_gate
+    is_in_burst = sensor.run > 1 and kind.is_fix and not sensor.overruling_gate
     if not (is_in_burst and outcome.covariance.size):
         return False
     if not sensor.is_confirmed(outcome.residual, outcome.variance):

@@ -40,6 +40,9 @@ class Kind:
         names = ", ".join(family.name for family in families)
         name = f"{'closure' if is_closure else residual.name}({names}) of {residual.size}"
         self.sensor = sensors.setdefault(name, Sensor(residual.size, is_closure))
+        self.is_fix = self.is_gated and len(families) == 1
+        self.fewest_fixes = self.is_fix * (1 if residual.size < sum(residual.dims) else 2)
+        """How many show it to be a source of fixes. A lone prior on a whole variable is none."""
         self._needs_tree_jacobians = uncertainty.needs_tree_jacobians(factors)
         self._store = store
         self._bound: dict[tuple[Any, ...], Linearization] = {}

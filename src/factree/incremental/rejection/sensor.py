@@ -45,13 +45,19 @@ class Sensor:
     last_variance: float = 0.0  # of its prediction, whitened
     repeats: int = 0  # how many rejections in a row had about that residual
     began_within_gate: bool = False  # the first of those, which waited for confirmation
+    fix_count: int = 0  # counted only until it is known to be a source of fixes
+    probation: int = 0  # how many more must be kept before those that nothing tested are final
     overruling_gate: float = 0.0  # while the estimate moves over to such a run
 
     def __post_init__(self) -> None:
         self.limit = float(chi_square_limit(self.size))
         self.gate = self.gate or self.limit
 
+    def begin_probation(self) -> None:
+        self.probation = self.probation or FEWEST_FOR_A_MEDIAN
+
     def record_kept(self, score: float) -> None:
+        self.probation = max(self.probation - 1, 0)
         self.run = self.repeats = 0
         if score < self.gate:
             self.overruling_gate = 0.0

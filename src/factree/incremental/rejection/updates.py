@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from factree.errors import UnderconstrainedError, UnknownVariableError
 from factree.incremental.changes import Changes
 from factree.incremental.engine import Engine
+from factree.incremental.rejection import probation
 from factree.incremental.rejection.admission import Admission
 from factree.incremental.rejection.departure import postpone_departure
 from factree.incremental.rejection.intake import Intake
@@ -85,6 +86,11 @@ class Rejection:
             engine.update(first)  # which names the variable that it does not have
             raise
         is_refining = not changes.additions and changes.is_empty()
+        fixes = []
+        if window := engine.window:
+            fixes = probation.first_fixes(intake)
+            probation.delay_window(window, ledger.kinds.sensors.values())
+            window.is_delayed |= probation.begins_probation(fixes)
         undecided = intake.held + intake.unchecked
         departure = postpone_departure(engine, first, undecided) if undecided else None
         memory = engine.memory  # which the engine replaces as an update takes effect
@@ -95,10 +101,13 @@ class Rejection:
             ledger.book(changes, intake)
             is_booked = True
             ledger.forget_marginalized(ledger.report)
+            probation.count_fixes(fixes)
             self._judge(changes, intake)
             if self.schedule.doubt >= Doubt.POSSIBLE or is_refining:
                 self._review_if_due(smoother, is_refining=is_refining)
             if departure:
+                if window:
+                    probation.delay_window(window, ledger.kinds.sensors.values())
                 ledger.apply(departure)
         except BaseException as error:
             if has_entered or engine.memory is not memory:
