@@ -202,7 +202,9 @@ class Run:
         for key in self.last_estimates if from_estimate else ():
             if key.ids in graph.keys(key.family).ids:
                 graph.set(key, self.last_estimates[key])
-        solution = ft.solve(graph, linear_solver="qr", initialize=False, tolerance=1e-12)
+        solution = ft.solve(
+            graph, linear_solver="qr", initialize=False, tolerance=1e-12, max_iterations=5000
+        )
         parts = []
         for name in smoother.variables.keys() - {"point"}:
             keys = smoother.keys(name)
