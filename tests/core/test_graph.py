@@ -77,6 +77,29 @@ def test_factors_added_singly_give_the_bits_of_those_added_in_bulk():
     assert np.array_equal(ours.residuals(singly.factors[0]), theirs.residuals(everything))
 
 
+def test_single_calls_between_bulk_ones_and_copies_keep_every_number():
+    rng = np.random.default_rng(0)
+    graph = ft.Graph()
+    values = {}
+    measured = []
+    for step in range(3000):
+        label = int(rng.integers(1500))
+        values[label] = rng.normal(size=2).tolist()
+        measured.append([1.0, 2.0] if step < 2000 else values[label])
+        if step % 1700 == 1699:
+            earlier = graph
+            graph = copy.deepcopy(graph)
+            earlier.set(p[label], [9.0, 9.0])
+            graph.set(p[[label]], [values[label]])
+            graph.add(ft.prior(p[[label]], [measured[-1]], noise=UNIT))
+        else:
+            graph.set(p[label], values[label])
+            assert graph.add(ft.prior(p[label], measured[-1], noise=UNIT)).rows == step
+    np.testing.assert_array_equal(graph[p[list(values)]], list(values.values()))
+    (handle,) = graph.factors
+    np.testing.assert_array_equal(*handle.measurements.values(), measured)
+
+
 def test_random_edits_match_weighted_means():
     """Priors on scalars, added singly and in bulk, removed, replaced and fixed."""
     rng = np.random.default_rng(0)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.autodiff.captured import Captured
 from factree.core.ambiguity import refuse_ambiguous_arrays
 from factree.core.annotations import Parameter, argument_spaces, read_parameters
 from factree.core.columns import Columns
@@ -41,6 +42,14 @@ class Origin(NamedTuple):
 
     path: str
     tag: str
+
+
+class GroupKey(NamedTuple):
+    """What the factors that a graph stores together have in common."""
+
+    form: Form
+    families: tuple[Variables | None, ...]
+    origin: Origin | None
 
 
 @dataclass
@@ -79,7 +88,7 @@ class Factors:
         variable_slots = self.form.residual.variable_slots
         data = [column for slot, column in enumerate(columns.inputs) if slot not in variable_slots]
         rows = zip(zip(*members, strict=True), np.hstack(data).tolist(), strict=True)
-        return [_single(layout, own, tuple(numbers)) for own, numbers in rows]
+        return [layout.factor(own, tuple(numbers)) for own, numbers in rows]
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Factors":
         if shape == self.shape:
@@ -98,11 +107,20 @@ class Layout:
 
     def __init__(self, factors: Factors) -> None:
         self.form, self.families = form, families = factors.form, factors.families
-        self.key: Any = form, families, None  # of their group
+        self.key = GroupKey(form, families, None)
         self.widths = factors.columns.map(lambda column: column.shape[1])
         # For each argument that is data: its slot, and what gives the numbers of one value.
         spaces = enumerate(form.residual.signature.spaces)
         self.readers = [(slot, space.single_row) for slot, space in spaces if not families[slot]]
+
+    def factor(self, members: Sequence[Keys], numbers: tuple[float, ...]) -> "SingleFactor":
+        single = _new(SingleFactor)
+        single.form = self.form
+        single.families = self.families
+        single.layout = self
+        single.members = members
+        single.numbers = numbers
+        return single
 
 
 class SingleFactor(Factors):
@@ -131,16 +149,6 @@ class SingleFactor(Factors):
             for family, width in zip(self.families, widths.arguments, strict=True)
         ]
         return Columns(arguments, data(widths.noise), data(widths.loss_scale))
-
-
-def _single(layout: Layout, members: Sequence[Keys], numbers: tuple[float, ...]) -> SingleFactor:
-    single = _new(SingleFactor)
-    single.form = layout.form
-    single.families = layout.families
-    single.layout = layout
-    single.members = members
-    single.numbers = numbers
-    return single
 
 
 def require_factors(factors: object, taker: str, *, takes_constraints: bool = False) -> Factors:
@@ -188,7 +196,7 @@ class FactorKind:
         # These hold their grids, which must go when their factors do.
         self._grid_tracers = weakref.WeakValueDictionary[Signature, Tracer]()
         self.kernels: dict[tuple[Any, ...], Any] = {}
-        self._layouts: dict[tuple[Any, ...], tuple[Layout, Trace]] = {}
+        self._layouts: dict[tuple[Any, ...], tuple[Layout, tuple[float, ...], Captured]] = {}
         for name in (relative_pose, *guesses):
             if name is not None and name not in self._signature.parameters:
                 raise VariableTypeError(f"{self.name} has no parameter `{name}`.")
@@ -202,40 +210,40 @@ class FactorKind:
     def __call__(
         self, *arguments: Any, noise: Noise | None = None, loss: Loss | None = None, **named: Any
     ) -> Factors:
-        if (
-            "constraint" in named
-            and "constraint" not in self._signature.parameters
-            and (relation := named.pop("constraint")) is not None
-        ):
-            return self._constraints(arguments, noise, loss, named, relation)
         if named or type(noise) is not Noise or not (root := noise.numbers):
+            if (
+                "constraint" in named
+                and "constraint" not in self._signature.parameters
+                and (relation := named.pop("constraint")) is not None
+            ):
+                return self._constraints(arguments, noise, loss, named, relation)
             return self._general(arguments, noise, loss, named)[0]
         pattern: list[Any] = [noise.is_diagonal, len(root), type(loss)]
         members = []
         for argument in arguments:
-            if type(argument) is Keys and argument.label is not None:
+            if (kind := type(argument)) is Keys and argument.label is not None:
                 pattern.append(argument.family)
                 members.append(argument)
             else:
-                pattern.append(type(argument))
+                pattern.append(kind)
         # One factor like an earlier one is several times quicker, unless anything is unusual.
         earlier = self._layouts.get(tuple(pattern))
         if earlier is not None and (loss is None or not loss.scale.ndim):
-            layout, trace = earlier
+            layout, constants, captured = earlier
             numbers: tuple[float, ...] = ()
             for slot, single_row in layout.readers:
                 if (row := single_row(arguments[slot])) is None:
                     break
                 numbers += row
             else:
-                if trace.captured.is_empty or trace.captured.is_unchanged():
+                if captured.is_empty or captured.is_unchanged():
                     if len(root) == 1:
                         root *= layout.widths.noise
                     scale = _NO_SCALE if loss is None else (loss.scale.item(),)
-                    return _single(layout, members, numbers + trace.constants + root + scale)
+                    return layout.factor(members, numbers + constants + root + scale)
         factors, trace = self._general(arguments, noise, loss, named)
         if factors.shape == () and len(arguments) == len(trace.residual.signature.spaces):
-            self._layouts[tuple(pattern)] = Layout(factors), trace
+            self._layouts[tuple(pattern)] = Layout(factors), trace.constants, trace.captured
         return factors
 
     def _constraints(

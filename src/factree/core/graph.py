@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from factree.core.bounds import Bounds, changed_bounds
 from factree.core.columns import Columns
-from factree.core.factor import Factors, SingleFactor, require_factors
+from factree.core.factor import Factors, GroupKey, SingleFactor, require_factors
 from factree.core.file_source import FileSource
-from factree.core.group import FactorGroup, GroupKey, Handle, require_handle
+from factree.core.group import FactorGroup, Handle, require_handle
 from factree.core.table import FIXED, HAS_VALUE, VariableTable
 from factree.core.variables import Keys, Variables, require_keys
 from factree.errors import (
@@ -118,10 +118,15 @@ class Graph:
 
     def set(self, keys: Keys, values: Any) -> None:
         """Give variables their starting values: one for each, or one for all."""
+        if type(keys) is Keys and keys.label is not None:
+            family = keys.family
+            if single := family.space.single_row(values):
+                table = self.tables.get(family.name)
+                if table is None or table.family is not family:
+                    table = self.table_for(family)
+                table.set_one(keys.label, single)
+                return
         family = require_keys(keys).family
-        if keys.label is not None and (single := family.space.single_row(values)):
-            self.table_for(family).set_one(keys.label, single)
-            return
         self._check_families([family])
         numbers = checked_values(keys, values)
         table = self.table_for(family)
@@ -191,13 +196,15 @@ class Graph:
         every anchor, and `False` lets a map's only prior go wherever it is.
         """
         if type(factors) is SingleFactor and not (offset or same_frame):
-            group = self.groups.get(factors.layout.key)
-            if group is not None and (count := group.count):
-                rows: tuple[int, ...] = ()
-                for keys in factors.members:
-                    rows += (self.tables[keys.family.name].include_one(keys.label),)
-                group.append(rows + factors.numbers)
-                return Handle(group, count)
+            if (group := self.groups.get(factors.layout.key)) is None or not group.count:
+                return self._start_group(factors)
+            numbers: list[float] = []
+            for keys in factors.members:
+                table = self.tables[keys.family.name]
+                label = keys.label
+                numbers.append(table.recent.get(label) or table.include_one(label))
+            numbers += factors.numbers
+            return group.append(numbers)
         if isinstance(factors, Graph):
             from factree.core.composition import compose
 
@@ -243,6 +250,13 @@ class Graph:
 
             with _settling:
                 self.provisional_anchors = Anchors(self).release_needless(self.provisional_anchors)
+
+    def _start_group(self, factor: SingleFactor) -> Handle:
+        self._check_families(factor.families)
+        rows = [self.table_for(keys.family).include_one(keys.label) for keys in factor.members]
+        group = FactorGroup.of_single(factor.layout, [*rows, *factor.numbers])
+        self.groups[group.key] = group
+        return Handle(group, 0)
 
     def _resolve(self, factors: Factors) -> Columns[NDArray[Any]]:
         rows = [

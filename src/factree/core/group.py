@@ -1,30 +1,25 @@
 """The factors of a graph that share their code, stored as growing columns."""
 
-import itertools
+import operator
+import struct
 import threading
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from factree.core.columns import Columns
-from factree.core.factor import Origin
+from factree.core.factor import GroupKey, Layout
 from factree.core.noise import Noise
-from factree.core.residual import CONSTANTS, Form
+from factree.core.residual import CONSTANTS
 from factree.core.table import grown
-from factree.core.variables import Variables
 from factree.errors import HandleError
 from factree.geometry.checks import require_unmasked
 
-_MOST_WAITING = 256
+_MOST_WAITING = 1 << 13  # numbers
+_new = object.__new__
 _settling = threading.Lock()  # several threads may solve one graph
-
-
-class GroupKey(NamedTuple):
-    form: Form
-    families: tuple[Variables | None, ...]
-    origin: Origin | None
 
 
 class Column:
@@ -37,6 +32,13 @@ class Column:
         self._rows = rows
         self._is_shared = len(rows) == 1
         self.width = rows.shape[1]
+
+    @classmethod
+    def sharing(cls, rows: NDArray[Any]) -> "Column":
+        """With a copy of the rows, or of one if they are all alike."""
+        first = rows[:1]
+        is_shared = len(rows) == 1 or rows.tobytes() == first.tobytes() * len(rows)
+        return cls((first if is_shared else rows).copy())
 
     def view(self, count: int) -> NDArray[Any]:
         return self._rows[:count]
@@ -60,12 +62,24 @@ class Column:
 class FactorGroup:
     """Its columns are those of `Factors`, with each id replaced by its variable's row."""
 
+    removed: NDArray[np.bool_] | None = None
+
     def __init__(self, key: GroupKey, columns: Columns[NDArray[Any]], count: int) -> None:
         self.key = key
         self.count = count
-        self.removed: NDArray[np.bool_] | None = None
         self._columns = columns.map(Column)
-        self._waiting: list[tuple[float, ...]] = []  # NumPy is slow to write single rows
+        self._widths = [column.width for column in self._columns]
+        self._waiting: list[float] = []  # NumPy is slow to write single rows
+
+    @classmethod
+    def of_single(cls, layout: Layout, numbers: list[float]) -> "FactorGroup":
+        """With one factor, as `append` takes it. Its columns are made when they are first read."""
+        group = cls.__new__(cls)
+        group.key = layout.key
+        group.count = 1
+        group._widths = layout.widths.inputs
+        group._waiting = numbers
+        return group
 
     @property
     def columns(self) -> Columns[Column]:
@@ -76,24 +90,29 @@ class FactorGroup:
 
     def arrays(self) -> Columns[NDArray[Any]]:
         """Views of the rows so far, which later changes leave alone."""
-        return self.columns.map(lambda column: column.view(self.count))
+        return self.columns.map(operator.methodcaller("view", self.count))
 
     def _settle(self) -> None:
         """Move the waiting factors into the columns. If it is interrupted, it can start again."""
-        if not (added := len(self._waiting)):
+        if not (waiting := self._waiting):
             return
-        numbers = np.fromiter(itertools.chain.from_iterable(self._waiting), np.float64)
-        numbers = numbers.reshape(added, -1)
+        packed = struct.pack(f"{len(waiting)}d", *waiting)  # several times quicker than np.array
+        numbers = np.frombuffer(packed).reshape(-1, sum(self._widths))
         variable_slots = self.key.form.residual.variable_slots
-        members = iter(numbers.T[:, :, np.newaxis])
+        parts: list[NDArray[Any]] = []
         start = len(variable_slots)
-        for slot, column in enumerate(self._columns):
+        for slot, width in enumerate(self._widths):
             if slot in variable_slots:
-                rows = next(members).astype(np.int32)
+                place = variable_slots.index(slot)
+                parts.append(numbers[:, place : place + 1].astype(np.int32))
             else:
-                rows = numbers[:, start : start + column.width]
-                start = start + column.width
-            column.extend(self.count - added, rows, added)
+                parts.append(numbers[:, start : start + width])
+                start += width
+        if settled := self.count - len(numbers):
+            for column, rows in zip(self._columns, parts, strict=True):
+                column.extend(settled, rows, len(numbers))
+        else:
+            self._columns = Columns.from_stored(map(Column.sharing, parts), len(self.key.families))
         self._waiting = []
 
     def extend(self, columns: Columns[NDArray[Any]], added: int) -> None:
@@ -101,12 +120,16 @@ class FactorGroup:
             column.extend(self.count, rows, added)
         self.count += added
 
-    def append(self, numbers: tuple[float, ...]) -> None:
+    def append(self, numbers: list[float]) -> "Handle":
         """One factor: its variables' rows, then the numbers of its other columns."""
-        if len(self._waiting) == _MOST_WAITING:
+        if len(self._waiting) >= _MOST_WAITING:
             self._settle()
-        self._waiting += (numbers,)
+        handle = _new(Handle)
+        handle.group = self
+        handle._rows = self.count
+        self._waiting += numbers
         self.count += 1
+        return handle
 
     def replace(self, where: NDArray[np.intp], columns: Columns[NDArray[Any]]) -> None:
         pairs = zip(self.columns, columns, strict=True)

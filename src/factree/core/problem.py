@@ -229,6 +229,11 @@ class Problem:
         """The length of all the residuals together."""
         return sum(batch.count * batch.form.residual.size for batch in self.batches)
 
+    @cached_property
+    def unknown_count(self) -> int:
+        """Of the variables that are free and have a factor, with any components that are held."""
+        return int(self.structure.sizes.sum())
+
     def incidence(self) -> Lists:
         """The variables of each factor, fixed ones too, in the numbering of `flags`."""
         start = indices(sum(batch.count for batch in self.batches) + 1)

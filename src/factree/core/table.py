@@ -1,5 +1,6 @@
 """The variables of one family in a graph: a row for each id, in order of first mention."""
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from factree.symbolic.graph import indices
 HAS_VALUE = 1
 FIXED = 2
 
+_FIRST_CAPACITY = 128
 _MOST_RECENT = 1024
 _MOST_RESERVED = 1 << 20
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)  # 2^64 over the golden ratio
@@ -56,18 +58,26 @@ def grown(array: NDArray[Any], capacity: int) -> NDArray[Any]:
     return larger
 
 
+def _empty_slots(capacity: int) -> Indices:
+    return np.full(2 << capacity.bit_length(), NONE, np.int32)
+
+
 class VariableTable:
     bounds: Bounds | None = None  # once any was given
+    held: NDArray[np.bool_] | None = None  # by component, once any is held singly
 
     def __init__(self, family: Variables) -> None:
         self.family = family
         self.count = 0
-        self.ids: Ids = np.empty(0, np.uint64)
-        self.values = np.empty((0, family.space.size))
-        self.flags = np.empty(0, np.uint8)
-        self.held: NDArray[np.bool_] | None = None  # by component, once any is held singly
-        self._slots = np.full(1, NONE, np.int32)
-        self._recent: dict[int, int] = {}  # rows by id, which spare single look-ups a kernel's call
+        self.ids: Ids = np.zeros(_FIRST_CAPACITY, np.uint64)
+        self.values = np.zeros((_FIRST_CAPACITY, family.space.size))
+        self.flags = np.zeros(_FIRST_CAPACITY, np.uint8)
+        self._slots = _empty_slots(_FIRST_CAPACITY)
+        self._views: tuple[Any, ...] | None = None  # for `set_one`
+        self.recent: dict[int, int] = {}  # rows by id, which spare single look-ups a kernel's call
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_views": None}
 
     def find(self, ids: Ids) -> Indices:
         """The rows of a flat array of ids; NONE for those that are absent."""
@@ -86,36 +96,45 @@ class VariableTable:
     def include(self, ids: Ids) -> Indices:
         """The rows of a flat array of ids, with new rows for new ids."""
         rows = indices(len(ids))
-        if not len(self.ids):
-            self._reserve(max(min(len(ids) + 1, _MOST_RESERVED), 16))
+        if not self.count and len(ids) >= len(self.ids):
+            self._reserve(max(min(len(ids) + 1, _MOST_RESERVED), len(self.ids)))
         while True:
             self.count = _find_rows(self._slots, self.ids, self.count, ids, rows)
             if self.count < len(self.ids) or not (left := np.count_nonzero(rows == NONE)):
                 return rows
-            self._reserve(self.count + max(self.count, min(int(left), _MOST_RESERVED), 16))
+            self._reserve(self.count + max(self.count, min(int(left), _MOST_RESERVED)))
 
     def include_one(self, label: int) -> int:
-        if (row := self._recent.get(label)) is not None:
-            return row
-        if (count := self.count) == len(self.ids):
-            return int(self.include(np.array([label], np.uint64))[0])
-        if len(self._recent) == _MOST_RECENT:
-            self._recent = {}
+        recent = self.recent
+        if label in recent:
+            return recent[label]
+        count = self.count
         row = _find_row(self._slots, self.ids, count, label if label < 2**63 else label - 2**64)
-        self.count += row == count
-        self._recent[label] = row
+        if row == count:
+            self.count = count + 1
+        elif row == NONE:
+            row = int(self.include(np.array([label], np.uint64))[0])
+        if len(recent) == _MOST_RECENT:
+            self.recent = recent = {}
+        recent[label] = row
         return row
 
     def set_one(self, label: int, numbers: tuple[float, ...]) -> None:
         row = self.include_one(label)
-        self.values[row], self.flags[row] = numbers, self.flags.item(row) | HAS_VALUE
+        if self._views is None:  # which take one row in half of NumPy's time
+            form = struct.Struct(f"{len(numbers)}d")
+            self._views = form.pack_into, form.size, self.values.data, self.flags.data
+        pack_into, stride, values, flags = self._views
+        pack_into(values, row * stride, *numbers)
+        flags[row] |= HAS_VALUE
 
     def _reserve(self, capacity: int) -> None:
         if self.count >= MOST_VARIABLES:
             raise LimitError(f"A family holds at most {MOST_VARIABLES:,} variables.")
         ids = grown(self.ids, capacity)
-        slots = np.full(2 << capacity.bit_length(), NONE, np.int32)
+        slots = _empty_slots(capacity)
         _find_rows(slots, ids, 0, self.ids[: self.count], indices(self.count))
+        self._views = None
         self.values, self.flags = grown(self.values, capacity), grown(self.flags, capacity)
         self.held = None if self.held is None else grown(self.held, capacity)
         self.bounds = self.bounds and self.bounds.resized(capacity)

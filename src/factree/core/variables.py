@@ -60,7 +60,7 @@ class Variables:
         )
 
     def __getitem__(self, ids: Any) -> "Keys":
-        if type(ids) is int and 0 <= ids <= _LARGEST_ID:
+        if type(ids) is int and not ids >> 64:  # from 0 to _LARGEST_ID
             keys = _new(Keys)
             keys.family = self
             keys.label = ids

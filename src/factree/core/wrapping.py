@@ -6,8 +6,8 @@ from typing import Any
 
 from factree.core.annotations import Parameter
 from factree.core.columns import Columns
-from factree.core.factor import FactorKind, Factors, require_factors
-from factree.core.group import FactorGroup, GroupKey
+from factree.core.factor import FactorKind, Factors, GroupKey, require_factors
+from factree.core.group import FactorGroup
 from factree.core.problem import Batch
 from factree.core.residual import Form, Residual
 from factree.errors import VariableTypeError

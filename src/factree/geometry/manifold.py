@@ -175,11 +175,11 @@ class LieGroup(Manifold):
         """Compose with another element, or transform points of shape (..., 2) or (..., 3)."""
         parts = self.components
         point = None
-        if type(other) is type(self):
+        if type(other) is (group := type(self)):
             if type(parts[0]) is float is type(other.components[0]):
-                value = _new(type(self))
-                value.components = self._single.compose(parts, other.components)
-                if value.components is not NotImplemented:
+                value = _new(group)
+                value.components = result = group._single.compose(parts, other.components)
+                if result is not NotImplemented:
                     return value
         elif isinstance(other, Manifold):
             return other._moved_by(self)

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -29,6 +29,11 @@ class Space:
     size: int
     dim: int
     manifold: type[Manifold] | None = None
+    _has_check: bool = field(init=False, compare=False)  # a call of an empty one takes its time
+
+    def __post_init__(self) -> None:
+        has_check = (self.manifold or Manifold).check is not Manifold.check
+        object.__setattr__(self, "_has_check", has_check)
 
     def __repr__(self) -> str:
         return self.name
@@ -51,14 +56,15 @@ class Space:
         """A fast path of `to_rows`: the numbers of one valid value, or None for anything else."""
         if type(value) is self.manifold:
             numbers: Any = value.components
-            total = sum(numbers) if isinstance(numbers[0], float) else None
+            total = sum(numbers, 0.0) if isinstance(numbers[0], float) else None
             # If any component is an array, so is their sum.
             if not isinstance(total, float) or total - total or len(numbers) != self.size:
                 return None
-            try:
-                value.check("")
-            except FactreeError:
-                return None
+            if self._has_check:
+                try:
+                    value.check("")
+                except FactreeError:
+                    return None
             return numbers  # type: ignore[no-any-return]
         if self.manifold is not None:
             return None

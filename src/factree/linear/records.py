@@ -207,6 +207,16 @@ class Records(NamedTuple):
     unknowns: Lists
 
 
+@inline
+def _add_entries(
+    total: Floats, at: int, records: Floats, record: int, column: int, row: int, count: int
+) -> None:
+    """Add a record's entries from `column` on: those of `row`, or with NONE of the diagonal."""
+    for k in range(count):
+        own_row = column + k if row == NONE else row
+        total[at + k] += records[record + record_entry(own_row, column + k)]
+
+
 @kernel
 def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> None:
     """Sum the records' diagonals, or else their last right-hand sides, into `total`.
@@ -214,6 +224,7 @@ def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> Non
     That holds as many unknowns as it has room for, from `first` on.
     """
     shapes = records.shapes
+    values = records.values
     for unknown in range(len(total)):
         total[unknown] = 0.0
     for index in range(len(shapes.runs)):
@@ -222,6 +233,7 @@ def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> Non
         columns = shapes.side_count
         for slot in range(run.arity):
             columns += shapes.slot_sizes[run.first_slot + slot]
+        row = NONE if diagonal else columns - 1
         for factor in range(run.count if run.arity else 0):
             record = run.first_record + factor * run.record_size
             column = 0
@@ -229,9 +241,12 @@ def sum_rows(records: Records, diagonal: bool, total: Floats, first: int) -> Non
                 unknown = records.unknowns.items[first_slot + factor * run.arity + slot]
                 size = shapes.slot_sizes[run.first_slot + slot]
                 at = unknown - first
-                for k in range(max(-at, 0), min(size, len(total) - at) if unknown != NONE else 0):
-                    row = column + k if diagonal else columns - 1
-                    total[at + k] += records.values[record + record_entry(row, column + k)]
+                skipped = max(-at, 0)
+                count = min(size, len(total) - at) - skipped if unknown != NONE else 0
+                if count == 3:  # a constant count unrolls it
+                    _add_entries(total, at + skipped, values, record, column + skipped, row, 3)
+                else:
+                    _add_entries(total, at + skipped, values, record, column + skipped, row, count)
                 column += size
 
 

@@ -58,7 +58,7 @@ def measurement_count(batch: Batch) -> int:
 
 def redundancy(problem: Problem) -> int:
     """The degrees of freedom, if no noise is singular and no direction is free."""
-    return problem.residual_count - int(problem.structure.sizes.sum())
+    return problem.residual_count - problem.unknown_count
 
 
 def upper_quantile(freedom: float, deviations: float) -> float:
@@ -78,7 +78,7 @@ def exceeds_noise(problem: Problem, cost: float, freedom: int | None = None) -> 
 
 def unknown_count(problem: Problem) -> int:
     """Without the components that are held."""
-    count = int(problem.structure.sizes.sum())
+    count = problem.unknown_count
     for family in problem.families.values():
         if family.held is not None:
             count -= int(family.held[problem.structure.numbers[family.variables] != NONE].sum())

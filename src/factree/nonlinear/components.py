@@ -154,7 +154,8 @@ class Pieces:
 
     def has_unused_variable(self) -> bool:
         """Whether a variable that is not fixed is in no factor."""
-        return bool(((self.of_variables == NONE) & (self.problem.flags & FIXED == 0)).any())
+        fixed_count = np.count_nonzero(self.problem.flags & FIXED)
+        return bool(np.count_nonzero(self.of_variables == NONE) > fixed_count)
 
     def name_variables(self, chosen: NDArray[np.bool_]) -> str:
         """Those of some pieces."""

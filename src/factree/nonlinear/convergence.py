@@ -37,7 +37,8 @@ class Criterion(NamedTuple):
     @classmethod
     def of(cls, tolerance: Any, counts: Counts, asked: float | None) -> "Criterion":
         """`asked` is the caller's tolerance, in whose place no looser one will do."""
-        larger, smaller = (np.maximum, np.minimum) if np.ndim(tolerance) else (max, min)
+        is_by_piece = isinstance(tolerance, np.ndarray)
+        larger, smaller = (np.maximum, np.minimum) if is_by_piece else (max, min)
         freedom = larger(counts.residuals - counts.unknowns, 1)
         # More measurements of the same unknowns raise the cost, and must not loosen the test.
         share = smaller(_MOST_REDUNDANCY * counts.unknowns / freedom, 1.0)

@@ -84,7 +84,7 @@ class SparseSolver(LinearSolver):
         self.problem = problem
         self.threads = analysis.threads
         self.first_unknown = analysis.symbolic.layout.first_unknown.take(analysis.structure.numbers)
-        count = int(problem.structure.sizes.sum())
+        count = problem.unknown_count
         self.state = self.state_type(
             problem, values, self.first_unknown, count, self.threads, clock
         )

@@ -7,6 +7,7 @@ imported only when the cache lacks some code.
 import functools
 import hashlib
 import logging
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -39,8 +40,8 @@ class Kernel(Subroutine):
         self._is_c_function = is_c_function
         self._entry: Callable[..., Any] = self._add_entry
 
-    def __call__(self, *args: Any) -> Any:
-        return self._entry(*args)
+    # A call goes straight to the entry, with no Python in between.
+    __call__: Callable[..., Any] = property(operator.attrgetter("_entry"))  # type: ignore[assignment]
 
     def _add_entry(self, *args: Any) -> Any:
         address = self.address(signature.Group(tuple, tuple(map(signature.kind_of, args))))

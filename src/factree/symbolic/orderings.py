@@ -14,7 +14,7 @@ from factree.symbolic.minimum_degree import minimum_degree
 from factree.symbolic.tree import EliminationTree, elimination_tree
 
 # Operations for each edge, from which the time that a method takes is likely to be won back over
-# the few factorisations of a solve.
+# the few factorisations of a solve. They ascend.
 _WORTH_TRYING_FROM = {"colamd": 100_000, "metis": 200_000}
 
 
@@ -110,6 +110,8 @@ def ordered_tree(graph: BlockGraph, method: str, groups: Indices | None = None) 
     tree = elimination_tree(graph.neighbours, graph.sizes, order)
     edges = max(len(graph.neighbours.items) // 2, 1000)
     for candidate, operations in _WORTH_TRYING_FROM.items() if method == "auto" else ():
-        if _operations(tree) > operations * edges and candidate in available_methods():
+        if _operations(tree) <= operations * edges:
+            break
+        if candidate in available_methods():
             tree = min(tree, ordered_tree(graph, candidate, groups), key=_operations)
     return tree

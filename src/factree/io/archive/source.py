@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.factor import GroupKey
 from factree.core.graph import Graph
-from factree.core.group import GroupKey
 from factree.core.variables import Variables
 from factree.errors import FormatError
 from factree.io import bundler

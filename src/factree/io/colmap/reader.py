@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from factree.core.factor import GroupKey
 from factree.core.graph import Graph
-from factree.core.group import GroupKey
 from factree.core.noise import Noise
 from factree.core.problem import Problem
 from factree.core.table import VariableTable
