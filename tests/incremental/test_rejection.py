@@ -196,6 +196,33 @@ def test_scattered_fixes_stay_out_while_the_prediction_grows_vague(lag):
     np.testing.assert_allclose(smoother[x[179]].translation, [179, 0], atol=1)
 
 
+@pytest.mark.parametrize("lag", [1, 20])
+def test_a_stuck_receiver_is_not_followed(lag):
+    smoother = started(lag_steps=lag)
+    rng = np.random.default_rng(0)
+    truth = ft.SE2.identity()
+    turn = ft.SE2.from_xytheta([1, 0, 0.04])
+    for k in range(1, 200):
+        truth = truth @ turn
+        step(smoother, k, turn.retract(rng.normal(0, SIGMAS)))
+        if not 50 < k < 170:
+            measured = rng.normal(truth.translation, 0.5)
+        fix = smoother.add(ft.position(x[k], measured, noise=FIX))
+        smoother.update()
+        assert abs(smoother[x[k]].translation - truth.translation).max() < 8
+    assert not smoother.is_rejected(fix)
+
+
+def test_equal_readings_of_what_stands_still_outvote_a_false_one():
+    place = ft.Variables("place", ft.Vec2)
+    smoother = ft.Smoother(robust=True)
+    smoother.set(place[0], [40, 0])
+    for k in range(8):
+        smoother.add(ft.prior(place[0], [40 * (k == 0), 0], noise=FIX))
+        smoother.update()
+    np.testing.assert_allclose(smoother[place[0]], [0, 0], atol=1e-6)
+
+
 @pytest.mark.parametrize("lag", [None, 5])
 def test_false_first_sightings_are_outvoted(lag):
     tree = ft.Variables("tree", ft.Vec2)

@@ -22,6 +22,8 @@ class Admission:
 
     def record_kept(self, candidate: Candidate, score: float) -> None:
         sensor = candidate.kind.sensor
+        if candidate.kind.is_fix:
+            sensor.note_reading(list(candidate.factor.numbers))
         sensor.record_kept(score)
         sensor.follow_scatter(has_lag=self._has_lag)
         if score > sensor.scale * sensor.limit:
@@ -33,6 +35,8 @@ class Admission:
         ledger = self._ledger
         _, factor, kind = outcome.candidate
         sensor = kind.sensor
+        if kind.is_fix:
+            sensor.note_reading(list(factor.numbers))
         sensor.record_rejected(outcome.score, outcome.residual, outcome.variance)
         sensor.follow_scatter(has_lag=self._has_lag)
         is_news = sensor.run > sensor.longest_run

@@ -76,6 +76,12 @@ def _widen_gates(ledger: Ledger, admitted: list[int], expelled: dict[int, Single
         sensor.overturned_gate = max(sensor.overturned_gate, gate)
 
 
+def _without_stuck_readings(ledger: Ledger) -> list[int]:
+    """Of the rejected factors. A window that held only copies of one fix would follow them."""
+    stuck = {tuple(own.last_reading) for own in ledger.kinds.sensors.values() if own.is_stuck}
+    return sorted(k for k, factor in ledger.rejected.items() if factor.numbers not in stuck)
+
+
 def _guesses(problem: Problem, values: Floats) -> Guesses:
     return {
         (family.table.family, label): row
@@ -98,7 +104,8 @@ def review(smoother: "Smoother", ledger: Ledger, *, keeps_waiting: bool) -> None
         for handle, live in zip(graph.factors, smoother.factors, strict=False)
         for row, serial in enumerate(np.ravel(live.serials).tolist())
     }
-    serial_at |= ledger.add_rejected(graph, sorted(ledger.rejected))
+    reviewed = _without_stuck_readings(ledger)
+    serial_at |= ledger.add_rejected(graph, reviewed)
     problem = Problem.of(graph)
     candidates = candidates_of(problem)
     inliers = ~candidates.mask
@@ -113,7 +120,7 @@ def review(smoother: "Smoother", ledger: Ledger, *, keeps_waiting: bool) -> None
                 _calibrate(estimate, inliers, ledger.kinds)
         except (NumericalError, UnderconstrainedError):
             return  # the verdicts of the gates stand
-    accepted = set(ledger.rejected)
+    accepted = set(reviewed)
     expelled: dict[int, SingleFactor] = {}
     for batch, own in zip(problem.batches, candidates.slices, strict=True):
         for row in np.flatnonzero(~inliers[own]).tolist():

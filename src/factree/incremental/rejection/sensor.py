@@ -45,6 +45,9 @@ class Sensor:
     last_variance: float = 0.0  # of its prediction, whitened
     repeats: int = 0  # how many rejections in a row had about that residual
     began_within_gate: bool = False  # the first of those, which waited for confirmation
+    last_reading: list[float] = field(default_factory=list)  # the numbers of its last fix
+    varies: bool = False  # whether those have ever changed, as a constant prior's do not
+    is_copy: bool = False  # whether it varies, and yet the last two readings were the same
     fix_count: int = 0  # counted only until it is known to be a source of fixes
     probation: int = 0  # how many more must be kept before those that nothing tested are final
     overruling_gate: float = 0.0  # while the estimate moves over to such a run
@@ -55,6 +58,17 @@ class Sensor:
 
     def begin_probation(self) -> None:
         self.probation = self.probation or FEWEST_FOR_A_MEDIAN
+
+    def note_reading(self, reading: list[float]) -> None:
+        is_same = reading == self.last_reading
+        self.varies |= bool(self.last_reading) and not is_same
+        self.is_copy = is_same and self.varies
+        self.last_reading = reading
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the prediction has moved on and the reading has not, as in a tunnel."""
+        return self.is_copy and self.run > 0 and not self.repeats
 
     def record_kept(self, score: float) -> None:
         self.probation = max(self.probation - 1, 0)
@@ -88,6 +102,9 @@ class Sensor:
         self.run += 1
         miss = residual.tolist()
         is_repeat = self._is_repeat(miss, variance)
+        if self.is_copy:  # it is compared with the original, so that a slow drift shows
+            self.repeats = self.repeats + 1 if is_repeat else 0
+            return
         self.repeats = self.repeats + 1 if is_repeat else 1
         self.last_miss = miss
         self.last_variance = variance
