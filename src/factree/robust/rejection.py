@@ -62,9 +62,9 @@ def find_inliers(estimate: Estimate, asked: str | None = None) -> tuple[str, Mas
             inliers = POLICIES[asked].find_inliers(estimate)
         else:
             method, inliers = apply_default_policy(estimate)
-        return POLICIES[method].refine(estimate, inliers | ~estimate.candidates.mask)
+        return inliers
 
-    inliers = at_estimated_scales(estimate, run)
+    inliers = at_estimated_scales(estimate, run, lambda own: POLICIES[method].refine(estimate, own))
     return method, inliers
 
 

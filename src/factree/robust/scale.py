@@ -117,8 +117,15 @@ def _without_the_overstated(estimate: Estimate, inliers: Mask, sensor: Sensor) -
     return inliers
 
 
-def at_estimated_scales(estimate: Estimate, policy: Callable[[Estimate], Mask]) -> Mask:
-    """The inliers. The policy runs again for as long as its result changes the scales."""
+def at_estimated_scales(
+    estimate: Estimate,
+    policy: Callable[[Estimate], Mask],
+    refine: Callable[[Mask], Mask] = lambda inliers: inliers,
+) -> Mask:
+    """The inliers. The policy runs again for as long as its result changes the scales.
+
+    `refine` waits until they have settled: at too tight a limit it has many true factors to try.
+    """
     start = estimate.values
     trusted = ~estimate.candidates.mask
     inliers = policy(estimate) | trusted
@@ -134,9 +141,9 @@ def at_estimated_scales(estimate: Estimate, policy: Callable[[Estimate], Mask]) 
 
     def run_from_start() -> Mask:
         estimate.values = start
-        return policy(estimate) | trusted
+        return refine(policy(estimate) | trusted)
 
-    inliers = with_noisier_odometry(estimate, inliers, run_from_start)
+    inliers = with_noisier_odometry(estimate, refine(inliers), run_from_start)
     for sensor in sensors_of(estimate.candidates):
         if not estimate.is_trajectory:
             inliers = past_chance_gaps(estimate, inliers, sensor)
