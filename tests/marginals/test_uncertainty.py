@@ -40,6 +40,8 @@ def test_joint_and_relative_covariances_are_the_dense_ones(group, solver):
 
     close(solution.joint_covariance(loop.x[[17, 0, 3]], loop.x[17]), block(17, 0, 3, 17))
     close(solution.covariance(loop.x[5]), block(5))
+    expected = [block(k, 11)[:dim, dim:] for k in (0, 3, 11)]
+    close(solution.cross_covariance(loop.x[[0, 3, 11]], loop.x[11]), np.array(expected))
     for a, found in zip(
         (0, 3), solution.relative_covariance(loop.x[[0, 3]], loop.x[11]), strict=True
     ):
@@ -61,6 +63,11 @@ def test_the_world_frame_and_a_point_seen_from_a_pose():
     world = turn @ solution.covariance(pose) @ turn.T
     close(solution.covariance(pose, frame="world"), world)
     close(solution.joint_covariance(landmark[0], pose, frame="world")[3:, 3:], world)
+    joint = solution.joint_covariance(landmark[0], pose, frame="world")
+    close(solution.cross_covariance(landmark[0], pose, frame="world"), joint[:3, 3:])
+    close(solution.cross_covariance(pose, landmark[0], frame="world"), joint[3:, :3])
+    with pytest.raises(ft.ShapeError, match="one variable"):
+        solution.cross_covariance(pose, loop.all)
     close(solution.relative_covariance(pose, landmark[0]), np.diag([1, 4, 9]))
     turn = np.kron(np.eye(2), solution[loop.x[0]].rotation.to_matrix())
     close(solution.relative_covariance(loop.x[0], pose, frame="world"), turn.T @ world @ turn)

@@ -301,6 +301,11 @@ class Solution:
         return self._marginals.joint(list(map(require_keys, variables)), frame)
 
     @within_memory("Finding the covariances")
+    def cross_covariance(self, keys: Keys, other: Keys, *, frame: "Frame" = "body") -> Floats:
+        """Of each of many variables with one other, with shape (..., dim, the other's dim)."""
+        return self._marginals.cross(require_keys(keys), require_keys(other), frame)
+
+    @within_memory("Finding the covariances")
     def relative_covariance(self, a: Keys, b: Keys, *, frame: "Frame" = "body") -> Floats:
         """Of `a.inverse() @ b`, or of `b - a`: along its own axes, or with "world" along a's."""
         return self._marginals.relative(require_keys(a), require_keys(b), frame)

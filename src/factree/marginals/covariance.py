@@ -199,6 +199,29 @@ class Marginals:
                 combinations[rows[..., np.newaxis], rows[:, np.newaxis]] = changes
         return self._covariance_of(unknowns, combinations)
 
+    def cross(self, keys: Keys, other: Keys, frame: Frame) -> Floats:
+        """From the other's columns of the inverse, which take one substitution each."""
+        if other.ids.ndim:
+            raise ShapeError(f"other must be one variable, not {other}.")
+        many = self._locate(keys)
+        one = self._locate(other)
+        self._require_determined(keys)
+        self._require_determined(other)
+        rows = many.unknowns
+        blocks = np.zeros((*rows.shape, one.family.space.dim))
+        system = self._factorized()
+        for column, unknown in enumerate(one.unknowns[0]):
+            if unknown != NONE:
+                gradient = np.zeros(system.cholesky.symbolic.layout.unknown_count)
+                gradient[unknown] = -1
+                system.cholesky.replace_gradient(gradient)
+                blocks[..., column] = np.where(rows == NONE, 0, system.cholesky.solve()[rows])
+        if (changes := to_frame(many.family, many.values, frame)) is not None:
+            blocks = changes @ blocks
+        if (changes := to_frame(one.family, one.values, frame)) is not None:
+            blocks = blocks @ changes.swapaxes(-1, -2)
+        return blocks.reshape(*keys.ids.shape, *blocks.shape[1:])
+
     def relative(self, a: Keys, b: Keys, frame: Frame) -> Floats:
         try:
             a, b = map(Keys, (a.family, b.family), np.broadcast_arrays(a.ids, b.ids))
