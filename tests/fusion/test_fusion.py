@@ -103,6 +103,74 @@ def test_an_imu_worse_than_it_looks_does_not_cost_true_fixes():
     assert car.error(path) < 0.5
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("offset", "absent"), [(18, None), (-3, "odometry"), (2, "imu")])
+def test_fixes_on_a_clock_that_is_seconds_off(offset, absent):
+    car = Car(1)
+    drive = car.drive(100, imu_rate=25, delay=offset)
+    drive.fixes[100, 1] += 40
+    if absent:
+        setattr(drive, absent, None)
+    path = drive.fusion(antenna=[0, 0, 0], rate=5).solve()
+    assert_near(path, "fix_delay", offset)
+    assert path.report["sensors"]["gnss"]["rejected"] == pytest.approx(
+        drive.fixes[[100], 0], abs=1e-5, rel=0
+    )
+    assert car.error(path) < 0.4
+
+
+def test_the_noise_of_fixes_is_not_taken_for_a_delay():
+    """At a steady speed nothing shows one, and each 0.1 s of it would move the path by 3 m."""
+    rng = np.random.default_rng(0)
+    times = np.arange(0, 600, 0.1)
+    stamps = np.arange(0.31, 599)
+    fusion = ft.Fusion()
+    fusion.add_odometry(times, velocity=np.tile([30, 0, 0], (len(times), 1)), yaw_rate=0 * times)
+    fusion.add_positions(stamps, rng.normal(np.outer(stamps, [30, 0, 0]), 1), sigma=1)
+    path = fusion.solve()
+    assert abs(path.report["estimated"]["fix_delay"]["value"]) < 0.04
+    assert rms(path.poses.translation - np.outer(path.times, [30, 0, 0])) < 1.6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("speed", [0, 25])
+def test_wheels_that_fall_silent_or_spin_do_not_outvote_the_fixes(speed):
+    car = Car(2)
+    drive = car.drive(imu_rate=25)
+    drive.odometry[500:700, 1] = speed
+    path = drive.fusion(antenna=[0, 0, 0]).solve()
+    sensors = path.report["sensors"]
+    assert sensors["gnss"]["rejected"] == []
+    assert 200 <= sensors["odometry"]["left_out"]["contradicted by the IMU and the fixes"] < 260
+    assert car.error(path) < 0.25
+
+
+def test_wheels_that_read_far_too_fast_do_not_turn_the_vehicle_around():
+    car = Car(3)
+    path = car.drive(30, scale=1 / 3.6).fusion().solve()
+    assert_near(path, "wheel_scale", 1 / 3.6)
+    truth = car.attitude(path.times - EPOCH)
+    assert rms((path.poses.rotation.to_scipy() * truth.inv()).as_rotvec()) < 0.2
+
+
+def test_the_heading_is_known_on_a_straight_road_whatever_the_imus_is():
+    """The errors of the IMU's heading and of its estimated mounting cancel in the vehicle's."""
+    rng = np.random.default_rng(0)
+    times = np.arange(0, 30, 0.04)
+    fusion = ft.Fusion()
+    fusion.add_imu(
+        times,
+        accelerometer=rng.normal([0, 0, 9.81], 0.02, (750, 3)),
+        gyroscope=rng.normal(0, 0.002, (750, 3)),
+    )
+    fusion.add_odometry(times, velocity=np.tile([10, 0, 0], (750, 1)), yaw_rate=0 * times)
+    fusion.add_positions(times[::25], rng.normal(np.outer(times[::25], [0, 10, 0]), 0.3), sigma=0.3)
+    path = fusion.solve()
+    sigmas = np.sqrt(path.covariances[:, 5, 5])
+    assert (abs(path.poses.rotation.to_rpy()[:, 2] - np.pi / 2) < 4 * sigmas).all()
+    assert sigmas.max() < 0.02
+
+
 def test_untidy_measurements_are_counted():
     car = Car(7)
     drive = car.drive()
@@ -171,12 +239,46 @@ def test_the_files_agree_whatever_the_origin(tmp_path):
         path.write(tmp_path / "a.kml")
 
 
+def test_geojson_is_cut_at_the_antimeridian(tmp_path):
+    car = Car(8)
+    drive = car.drive(40)
+    places = np.transpose(pymap3d.enu2geodetic(*drive.fixes[:, 1:4].T, -17, 180, 0))
+    times = drive.fixes[:, 0]
+    drive.fixes = None
+    fusion = drive.fusion()
+    fusion.add_gnss(times, places, sigma=0.3)
+    path = fusion.solve()
+    assert (
+        rms(
+            np.transpose(pymap3d.geodetic2enu(*path.geodetic().T, -17, 180, 0))
+            - car.position(path.times - EPOCH)
+        )
+        < 0.6
+    )
+    path.write(tmp_path / "a.geojson")
+    features = json.loads((tmp_path / "a.geojson").read_text())["features"]
+    lines = [np.array(feature["geometry"]["coordinates"]) for feature in features]
+    assert len(lines) > 1
+    assert sum(map(len, lines)) == len(path.times) + 2 * (len(lines) - 1)
+    assert max(np.ptp(line[:, 0]) for line in lines) < 0.01
+    assert [len(feature["properties"]["times"]) for feature in features] == list(map(len, lines))
+    np.testing.assert_array_equal(lines[0][-1] * [-1, 1, 1], lines[1][0])
+
+
 def in_g(drive):
     drive.imu[:, 1:4] /= 9.81
 
 
 def in_degrees(drive):
     drive.imu[:, 4:] = np.degrees(drive.imu[:, 4:])
+
+
+def in_degrees_and_gentle(drive):
+    drive.imu[:, 4:] *= 20
+
+
+def with_north_before_east(drive):
+    drive.fixes[:, 1:3] = drive.fixes[:, [2, 1]]
 
 
 def with_a_long_gap(drive):
@@ -200,6 +302,8 @@ def fixes_alone(drive):
     [
         (in_g, "must be in m/s"),
         (in_degrees, "rad/s"),
+        (in_degrees_and_gentle, "times the rate of turn of odometry"),
+        pytest.param(with_north_before_east, "fixes disagree", marks=pytest.mark.slow),
         (with_a_long_gap, "imu: there is a gap of 1000.02 s after 1700000005.980 s"),
         (on_two_clocks, "one clock"),
         (imu_alone, "determines no path"),
@@ -207,7 +311,7 @@ def fixes_alone(drive):
     ],
 )
 def test_refusals(spoil, complaint):
-    drive = Car(9).drive(20)
+    drive = Car(9).drive(40)
     spoil(drive)
     with pytest.raises(ft.InvalidValueError, match=complaint):
         drive.fusion().solve()

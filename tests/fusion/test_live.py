@@ -136,6 +136,56 @@ def test_fixes_that_begin_late_stop_and_leap():
     assert fusion._live.tracker.smoother.variable_count < 200
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("seed", "seconds"), [(0, 3), (1, 6), (2, 6)])
+def test_a_false_fix_after_a_dropout_is_taken_back(seed, seconds):
+    car = Car(seed)
+    drive = car.drive(40 + seconds, imu_rate=25)
+    kept = [abs(own[:, 0] - EPOCH - 30 - seconds / 2) > seconds / 2 for own in drive.tables()]
+    drive = Drive(drive.imu[kept[0]], drive.fixes[kept[1]])
+    drive.fixes[60, 1:3] += 2 * seconds
+    fusion = live()
+    errors, squares = errors_of(drive.states(fusion, 0.5), car.position, 32 + seconds)
+    assert np.linalg.norm(errors, axis=1).max() < 2
+    assert squares.mean() < 5
+    assert fusion.status()["sensors"]["gnss"]["false"] == 1
+
+
+@pytest.mark.slow
+def test_a_fix_as_late_as_the_lag_counts_when_states_are_seldom_asked_for():
+    car = Car(4)
+    drive = car.drive(30, imu_rate=25)
+    drive.odometry = None
+    fusion = live()
+    states = drive.states(fusion, 1.0, lambda role, _: 2 * (role == "fixes"))
+    assert fusion.status()["sensors"]["gnss"]["left_out"] == {}
+    assert errors_of(states, car.position, 15)[1].mean() < 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("speed", [0, 25])
+def test_wheels_that_lock_or_spin_are_not_followed(speed):
+    car = Car(2)
+    drive = car.drive(40, imu_rate=25)
+    drive.odometry[500:600, 1] = speed
+    fusion = live()
+    errors, squares = errors_of(drive.states(fusion, 1.0), car.position, 20)
+    assert rms(errors) < 0.7
+    assert squares.mean() < 5
+    assert fusion.status()["sensors"]["gnss"]["false"] == 0
+
+
+@pytest.mark.slow
+def test_a_gyroscope_whose_scale_is_off_does_not_cost_true_fixes():
+    car = Car(3)
+    drive = car.drive(120, imu_rate=25)
+    drive.imu[:, 4:] *= 1.04
+    fusion = live(antenna=[0, 0, 0])
+    errors, _ = errors_of(drive.states(fusion, 1.0), car.position, 20)
+    assert rms(errors) < 1
+    assert fusion.status()["sensors"]["gnss"]["false"] <= 2
+
+
 def test_untidy_measurements_are_counted_and_long_gaps_start_anew():
     car = Car(7)
     drive = car.drive(90, imu_rate=25)
@@ -165,6 +215,18 @@ def test_untidy_measurements_are_counted_and_long_gaps_start_anew():
     Drive(drive.imu[:10]).add_to(fusion)
     with pytest.raises(ft.InvalidValueError, match="imu: the stamps go back from 1700000089"):
         fusion.state()
+
+
+@pytest.mark.slow
+def test_fixes_that_keep_disagreeing_are_refused_and_counted_once():
+    drive = Car(9).drive(45, imu_rate=20)
+    drive.fixes = drive.fixes[::2]
+    drive.fixes[:, 1:3] = drive.fixes[:, [2, 1]]
+    fusion = live(rate=2)
+    with pytest.raises(ft.InvalidValueError, match="fixes disagree with the other sensors"):
+        drive.states(fusion, 2.0)
+    fixes = fusion.status()["sensors"]["gnss"]
+    assert 0 < fixes["false"] <= fixes["received"]
 
 
 def test_refusals():

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from factree.core.factor import factor
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Scalar, Vec3
@@ -48,14 +50,17 @@ def wheel_velocity(
     next_pose: SE3,
     axes: SO3,
     centre: Vec3,
-    scale: Scalar,
+    log_scale: Scalar,
     measured: Vec3,
     duration: Scalar,
 ) -> Any:
-    """The mean velocity of the vehicle's frame, which has `axes` and `centre` in the IMU's."""
+    """The mean velocity of the vehicle's frame, which has `axes` and `centre` in the IMU's.
+
+    The scale cannot pass zero, beyond which a vehicle that faces backward would fit as well.
+    """
     halfway = pose.rotation.retract(pose.rotation.local(next_pose.rotation) / 2)
     travel = (halfway @ axes).inverse() @ (next_pose @ centre - pose @ centre)
-    return travel / (duration * scale) - measured
+    return travel * np.exp(-log_scale) / duration - measured
 
 
 @factor

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from factree.batch.solution import Solution
+from factree.core.variables import Keys
 from factree.errors import InvalidValueError, LimitError
 from factree.fusion import noise, screening
 from factree.fusion.geodesy import LocalFrame
@@ -79,12 +80,22 @@ def _upright(pose: SE3) -> SE3:
 
 
 class Fit:
-    """Without fixes, the path begins with the state `first`, or else at the origin along x."""
+    """Without fixes, the path begins with the state `first`, or else at the origin along x.
+
+    `clock_offset` is taken from the fixes' stamps, and the model estimates the delay that remains.
+    """
 
     def __init__(
-        self, series: Mapping[str, Series], settings: Settings, first: FusedState | None = None
+        self,
+        series: Mapping[str, Series],
+        settings: Settings,
+        first: FusedState | None = None,
+        clock_offset: float = 0.0,
     ) -> None:
         self.series = dict(series)
+        self.clock_offset = clock_offset
+        for role in series.keys() & FIX_ROLES:
+            self.series[role] = replace(series[role], times=series[role].times - clock_offset)
         self.settings = settings
         self.has_imu = "imu" in series
         if not self.has_imu and "odometry" not in series:
@@ -153,6 +164,12 @@ class Fit:
                 self.origin = first.origin
                 self.is_absolute = first.is_absolute
 
+    @property
+    def free_axes(self) -> list[Keys]:
+        """The vehicle's axes if they are estimated, for then their error is part of each pose's."""
+        sensors = self.model.sensors
+        return [WHEEL_AXES] if sensors.odometry and not sensors.vehicle else []
+
     def vehicle(self, estimate: "Solution | Smoother") -> SE3:
         """The frame of the result's poses, in the IMU's.
 
@@ -164,9 +181,14 @@ class Fit:
 
 
 def in_world_axes(covariances: Any, poses: SE3, vehicle: SE3) -> Floats:
-    """Those of the vehicle's position and rotation, from those of the IMU's `poses`."""
+    """Those of the vehicle's position and rotation.
+
+    `covariances` are of the IMU's `poses`, followed by any `Fit.free_axes`.
+    """
     attitudes = poses.rotation.to_matrix()
-    slopes = np.zeros((*poses.shape, 6, 6))
-    slopes[..., :3, :3] = slopes[..., 3:, 3:] = attitudes
-    slopes[..., :3, 3:] = attitudes @ np.cross(np.eye(3), vehicle.translation).T
+    slopes = np.zeros((*poses.shape, 6, 9))
+    slopes[..., :3, :3] = slopes[..., 3:, 3:6] = attitudes
+    slopes[..., :3, 3:6] = attitudes @ np.cross(np.eye(3), vehicle.translation).T
+    slopes[..., 3:, 6:] = attitudes @ vehicle.rotation.to_matrix()
+    slopes = slopes[..., : covariances.shape[-1]]
     return np.asarray(slopes @ covariances @ slopes.swapaxes(-1, -2))

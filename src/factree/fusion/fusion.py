@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from factree.errors import InvalidValueError, ShapeError, VariableTypeError, within_memory
 from factree.fusion import report, screening
 from factree.fusion.bags import read_bag
+from factree.fusion.conflicts import fit_log
 from factree.fusion.euroc import read_euroc, read_kalibr
 from factree.fusion.fit import Fit, Settings, in_world_axes
 from factree.fusion.geodesy import LocalFrame, is_geodetic
@@ -193,7 +194,7 @@ class Fusion:
             role: screening.usable(role, Series.joined(parts))
             for role, parts in self._parts.items()
         }
-        return _path(Fit(series, self._settings), self._notes)
+        return _path(fit_log(series, self._settings), self._notes)
 
 
 def _fixes(fit: Fit) -> Fixes | None:
@@ -202,11 +203,21 @@ def _fixes(fit: Fit) -> Fixes | None:
         return None
     errors = fit.solution[model.drifts] - fit.solution.residuals(model.handles["fixes"])
     return Fixes(
-        times=fit.series[fit.fix_role].times,
+        times=fit.series[fit.fix_role].times + fit.clock_offset,
         positions=fit.world @ fixes.rows[:, PLACE],
         errors=fit.world.rotation @ errors,
         is_false=model.is_false,
     )
+
+
+def _covariances(fit: Fit) -> Floats:
+    keys = POSE[fit.model.states]
+    blocks = fit.solution.covariance(keys)
+    for axes in fit.free_axes:
+        cross = fit.solution.cross_covariance(keys, axes)
+        own = np.broadcast_to(fit.solution.covariance(axes), (len(blocks), 3, 3))
+        blocks = np.block([[blocks, cross], [cross.swapaxes(1, 2), own]])
+    return blocks
 
 
 def _path(fit: Fit, notes: list[str]) -> FusedPath:
@@ -222,7 +233,7 @@ def _path(fit: Fit, notes: list[str]) -> FusedPath:
         times=fit.begin + model.times,
         poses=poses @ vehicle,
         velocities=velocities,
-        _find_covariances=lambda: in_world_axes(solution.covariance(keys), poses, vehicle),
+        _find_covariances=lambda: in_world_axes(_covariances(fit), poses, vehicle),
         origin=fit.origin,
         fixes=_fixes(fit),
         converged=solution.converged,
@@ -232,8 +243,8 @@ def _path(fit: Fit, notes: list[str]) -> FusedPath:
             "duration": float(model.times[-1]),
             "frame": "vehicle" if sensors.vehicle or sensors.odometry else "imu",
             "origin": fit.origin and list(fit.origin),
-            "sensors": report.sensor_report(model, solution, fit.series),
-            "estimated": report.estimates(sensors, solution, BIAS[int(model.knots[-1])]),
+            "sensors": report.sensor_report(fit),
+            "estimated": report.estimates(fit, solution, BIAS[int(model.knots[-1])]),
             "notes": notes + report.amendments(fit.series),
         },
     )

@@ -17,6 +17,20 @@ def is_geodetic(places: Floats) -> Mask:
     return valid
 
 
+def cut_at_antimeridian(line: Floats) -> list[Floats]:
+    """Rows begin with a longitude. Uncut, a map would draw each crossing right around the Earth."""
+    pieces = np.split(line, np.flatnonzero(abs(np.diff(line[:, 0])) > 180) + 1)
+    for k in range(len(pieces) - 1):
+        last = pieces[k][-1]
+        edge = np.copysign(180, last[0])
+        step = pieces[k + 1][0] - last
+        step[0] += 2 * edge
+        crossing = last + step * ((edge - last[0]) / step[0] if step[0] else 0)
+        pieces[k] = np.vstack([pieces[k], [edge, *crossing[1:]]])
+        pieces[k + 1] = np.vstack([[-edge, *crossing[1:]], pieces[k + 1]])
+    return pieces
+
+
 class LocalFrame(NamedTuple):
     """East, north and up at a place."""
 

@@ -15,28 +15,30 @@ import numpy as np
 from factree.errors import NumericalError, UnderconstrainedError
 from factree.fusion import report, screening
 from factree.fusion.fit import LEAST_MEASUREMENTS, Fit, Settings
+from factree.fusion.hypotheses import Hypotheses
 from factree.fusion.inbox import Inbox
 from factree.fusion.series import FIX_ROLES, Series
 from factree.fusion.terms import BIAS
 from factree.fusion.tracker import Tracker
 from factree.fusion.trajectory import FusedState
+from factree.fusion.verdicts import Verdicts
 
 WINDOW_SECONDS = 60.0  # for which measurements are kept
 _START_SECONDS = 20.0  # which a start looks back, or more to find so many fixes
 _START_FIXES = 12
 _LEAST_SECONDS = 2.0  # that a sensor must span to be used
 _REVIEW_SECONDS = 0.5  # between the tests for a new start
-_RETRY_SECONDS = 1.0  # between starts, while a vehicle moves with an unknown heading
+_RETRY_SECONDS = 1.0  # between starts of the usual length, while moving with an unknown heading
 _KNOWN_HEADING = 0.1  # rad, within which a smoother's linearisations hold
 _HEADING_GAIN = 0.7  # the fall of a heading's standard deviation that is worth a new start
 _LOST_SECONDS = 10.0
-_LOST_SHARE = 0.9  # of the fixes in that time, which were rejected
+_LOST_SHARE = 0.9  # of the fixes in that time, which were rejected or far off
 
 
 class Live:
     def __init__(self, settings: Settings, lag: float) -> None:
         self.inbox = Inbox(lag)
-        self.tracker: Tracker | None = None
+        self._hypotheses: Hypotheses | None = None
         self._settings = settings
         self._lag = lag
         self._trail: deque[FusedState] = deque()  # from which a start with no fixes can go on
@@ -45,8 +47,11 @@ class Live:
         self._heading_sigmas = np.zeros(2)
         self._started = -np.inf
         self._start_count = 0
-        self._false_count = 0  # of fixes that no start or late measurement will judge again
-        self._false_times: set[float] = set()
+        self._verdicts = Verdicts(WINDOW_SECONDS)
+
+    @property
+    def tracker(self) -> Tracker | None:
+        return self._hypotheses.best if self._hypotheses else None
 
     def _window(self, series: dict[str, Series], begin: float) -> dict[str, Series]:
         """The sensors that can be used for a start, from `begin` or the last long gap on."""
@@ -64,7 +69,8 @@ class Live:
         verdicts = sorted(tracker.verdicts.items())
         since = self.inbox.now - tracker.fit.begin - _LOST_SECONDS
         count = max(LEAST_MEASUREMENTS, sum(time >= since for time, _ in verdicts))
-        return sum(is_false for _, is_false in verdicts[-count:]) >= _LOST_SHARE * count
+        missed = (is_false or time in tracker.far_stamps for time, is_false in verdicts[-count:])
+        return sum(missed) >= _LOST_SHARE * count
 
     def _is_outdated(self, tracker: Tracker, window: dict[str, Series]) -> bool:
         fit = tracker.fit
@@ -77,10 +83,10 @@ class Live:
             return True
         if not tracker.is_moving():  # so nothing new is learnt of a heading
             return False
+        seconds = float(fit.model.times[-1])
         if tracker.is_heading_held:
-            return age >= _RETRY_SECONDS
+            return age >= _RETRY_SECONDS * max(1, seconds / _START_SECONDS)
         fixes = fit.model.sensors.fixes
-        seconds = fit.model.times[-1]
         is_brief = seconds < _START_SECONDS / 2 or (fixes and len(fixes) < _START_FIXES / 2)
         if is_brief and np.ptp(window[self.inbox.carrier or ""].times) >= 2 * seconds:
             return True
@@ -91,11 +97,12 @@ class Live:
     def _start(self, window: dict[str, Series], first: FusedState | None) -> None:
         origin = self._settings.origin if window.keys() & {*FIX_ROLES} else None
         fit = Fit(window, replace(self._settings, origin=origin), first)
-        self.tracker = Tracker(fit, self._lag)
+        tracker = Tracker(fit, self._lag)
+        self._hypotheses = Hypotheses(tracker)
         self._settings = replace(self._settings, origin=self._settings.origin or fit.origin)
         self._beginning = min(self._beginning, fit.begin)
         self._roles = set(window)
-        self._heading_sigmas = self.tracker.heading_sigmas()
+        self._heading_sigmas = tracker.heading_sigmas()
         self._started = self.inbox.now
         self._start_count += 1
 
@@ -104,7 +111,9 @@ class Live:
         for role in FIX_ROLES:
             if fixes := series.get(role):
                 begin = min(begin, fixes.times[-_START_FIXES:][0])
-        window = self._window(series, begin if self._start_count else -np.inf)
+        # An unknown heading needs all the motion that there has been.
+        is_settled = self._start_count and self._heading_sigmas[0] <= _KNOWN_HEADING
+        window = self._window(series, begin if is_settled else -np.inf)
         first = None
         if window and not window.keys() & {*FIX_ROLES} and self._trail:
             begin = window[self.inbox.carrier or ""].times[0]
@@ -116,10 +125,11 @@ class Live:
 
     def _advance(self, series: dict[str, Series], changed: float) -> None:
         """An update that fails or is interrupted costs the tracker, and a new one starts."""
-        tracker = self.tracker
-        self.tracker = None
-        if tracker is None:
+        hypotheses = self._hypotheses
+        self._hypotheses = None
+        if hypotheses is None:
             return
+        tracker = hypotheses.best
         reached = tracker.fit.begin + tracker.newest * tracker.period
         times = series[self.inbox.carrier or ""].since(reached).times
         if np.diff(times, prepend=reached).max() > screening.LONGEST_GAP:
@@ -127,20 +137,13 @@ class Live:
             self._beginning = np.inf
             return
         try:
-            tracker.advance(series, self.inbox.now, changed)
+            hypotheses.advance(series, self.inbox.now, changed)
         except (NumericalError, UnderconstrainedError) as error:
             logging.getLogger("factree").warning("The fusion starts again, since: %s", error)
         else:
-            self.tracker = tracker
+            self._hypotheses = hypotheses
 
-    def _count_false_fixes(self, tracker: Tracker) -> None:
-        begin = tracker.fit.begin
-        judged = {begin + time: is_false for time, is_false in tracker.verdicts.items()}
-        first = min(judged, default=np.inf) - 1e-3
-        self._false_count += sum(time < first for time in self._false_times)
-        self._false_times = {time for time, is_false in judged.items() if is_false}
-
-    def state(self) -> FusedState | None:
+    def _catch_up(self) -> FusedState | None:
         inbox = self.inbox
         changed = inbox.take_in()
         state = None
@@ -150,17 +153,23 @@ class Live:
             is_due = not self._trail or inbox.now - self._trail[-1].time >= _REVIEW_SECONDS
             if is_due or self.tracker is None:
                 self._review(series)
-            if self.tracker:
-                state = self.tracker.state(series, inbox.now)
-                self._count_false_fixes(self.tracker)
+            if self._hypotheses:
+                state = self._hypotheses.state(series, inbox.now)
+                self._verdicts.update(self._hypotheses.best)
                 self._trail.extend([state] * is_due)
             while self._trail and self._trail[0].time < inbox.now - WINDOW_SECONDS:
                 self._trail.popleft()
         inbox.trim(WINDOW_SECONDS)
         return state
 
+    def state(self) -> FusedState | None:
+        state = self._catch_up()
+        if state and self.tracker and (role := self.tracker.fit.fix_role):
+            self._verdicts.require_agreement(role, state.time)
+        return state
+
     def status(self) -> dict[str, Any]:
-        self.state()
+        self._catch_up()
         sensors: dict[str, Any] = {}
         for role, series in self.inbox.series.items():
             sensors[role] = {
@@ -168,11 +177,10 @@ class Live:
                 "left_out": dict(series.left_out),
             }
             if role in FIX_ROLES:
-                sensors[role]["false"] = self._false_count + len(self._false_times)
+                sensors[role]["false"] = self._verdicts.false_count
         estimated = {}
         if tracker := self.tracker:
-            sensor_set = tracker.fit.model.sensors
-            estimated = report.estimates(sensor_set, tracker.smoother, BIAS[tracker.newest])
+            estimated = report.estimates(tracker.fit, tracker.smoother, BIAS[tracker.newest])
         return {
             "starts": self._start_count,
             "sensors": sensors,

@@ -16,18 +16,18 @@ from factree.core.variables import Keys, Variables
 from factree.errors import InvalidValueError
 from factree.factors.motion import prior
 from factree.fusion import factors, noise, start, terms
-from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, VELOCITY, Series
+from factree.fusion.series import FORCE, PLACE, PLACE_VARIANCE, RATE, VELOCITY, Series, interpolated
 from factree.fusion.terms import (
     ANTENNA,
     BIAS,
     DRIFT,
     FALSE_FIX,
     FIX_DELAY,
+    LOG_WHEEL_SCALE,
     POSE,
     SPEED,
     WHEEL_AXES,
     WHEEL_CENTRE,
-    WHEEL_SCALE,
 )
 from factree.geometry.rotation import SO3
 from factree.geometry.spatial import SE3
@@ -43,14 +43,15 @@ _LEVER_SIGMA = 0.5  # m
 _DELAY_SIGMA = 0.1  # s
 _AXES_SIGMA = 0.2  # rad
 _SCALE_SIGMA = 0.1
+_MOST_TURN_RATIO = 10.0  # of the gyroscope to the wheels
 _MISSED_FIX = 2.5
 _MOST_MISSED = 0.03  # the share of fixes that may be missed in runs
-_IMU_INFLATIONS = (3.0, 10.0, 30.0)
-_WHEEL_INFLATIONS = (3.0, 10.0, 20.0)
+IMU_INFLATIONS = (3.0, 10.0, 30.0)
+WHEEL_INFLATIONS = (3.0, 10.0, 20.0)
 _NOTABLE_RATIO = 1.25  # of a standard deviation to its estimate
 _MEDIAN_SPREAD = 2.3  # two standard errors of such an estimate, times the root of its count
 _COARSE_IMU_INFLATION = 10.0
-_COARSE_FIX_SIGMA = 1.5  # m
+COARSE_FIX_SIGMA = 1.5  # m
 _ROUNDS = 6
 _TOLERANCE = 1e-4
 _GAUGE_SIGMA = 1e-3  # m and rad
@@ -128,6 +129,11 @@ class Model:
                 felt[:, FORCE], felt[:, RATE], wheels[:, VELOCITY], self.period
             )
         self.turning = noise.turn_fit(wheels, felt, self.axes @ start.UP, self.period)
+        if abs(self.turning.scale) > _MOST_TURN_RATIO:
+            raise InvalidValueError(
+                f"{self.sensors.samples.name}: the gyroscope reads {self.turning.scale:.0f} times "
+                f"the rate of turn of {odometry.name}. Readings must be in rad/s."
+            )
 
     def _start(self) -> None:
         fixes = self.sensors.fixes and self.sensors.fixes.without(self.is_false, "astray")
@@ -138,13 +144,15 @@ class Model:
         path = np.zeros((len(self.times), 3))
         if self.sensors.odometry:
             velocities = self.axes @ self.wheels[:, VELOCITY]
-            if fixes:
-                path = start.wheel_path(attitudes, velocities, self.period)
-                attitudes = start.heading_corrections(self.times, path, fixes, 1) @ attitudes
-            path = start.wheel_path(attitudes, velocities, self.period)
-        elif fixes:
+            reckoned = start.wheel_path(attitudes, velocities, self.period)
+        else:
             reckoned = start.inertial_path(attitudes, motions, self.period)
-            attitudes = start.heading_corrections(self.times, reckoned, fixes, 2) @ attitudes
+        if fixes:
+            order = 1 if self.sensors.odometry else 2
+            self.reckoning = start.Reckoning(self.times, reckoned, fixes, order)
+            attitudes = start.heading_corrections(*self.reckoning) @ attitudes
+        if self.sensors.odometry:
+            path = start.wheel_path(attitudes, velocities, self.period)
         if fixes:
             path = start.path_through(self.times, fixes, path)
         turns = attitudes[:-1].local(attitudes[1:])
@@ -162,13 +170,14 @@ class Model:
             centre = vehicle.translation if vehicle else np.zeros(3)
             yield Constant(WHEEL_AXES, self.axes, None if vehicle else _AXES_SIGMA)
             yield Constant(WHEEL_CENTRE, centre, None if vehicle else _LEVER_SIGMA)
-            yield Constant(WHEEL_SCALE, 1.0, _SCALE_SIGMA if sensors.fixes else None)
+            yield Constant(LOG_WHEEL_SCALE, 0.0, _SCALE_SIGMA if sensors.fixes else None)
         if sensors.fixes:
             if sensors.antenna is None:
                 yield Constant(ANTENNA, np.zeros(3), _LEVER_SIGMA)
             else:
                 yield Constant(ANTENNA, sensors.antenna, None)
-            yield Constant(FIX_DELAY, 0.0, None if self.is_coarse else _DELAY_SIGMA)
+            # The prior follows a delay that is clearly there, so as not to hold it back.
+            yield Constant(FIX_DELAY, self.assumed_delay, None if self.is_coarse else _DELAY_SIGMA)
 
     def add_priors(self, graph: "Graph | Smoother") -> None:
         """On the calibrations, which must have their values, and on the first state."""
@@ -233,6 +242,9 @@ class Model:
         k = (self.times.searchsorted(taken) - 1).clip(0, self.intervals[-1])
         self.fix_states = k
         self.drifts = self._add_drift(graph, fixes)
+        # Centred on each fix, whose noise bends the path toward it before, and away after. A slope
+        # that went with the noise would pass it for a delay.
+        velocities = np.gradient(self._get(POSE).translation, self.period, axis=0)
         self.handles["fixes"] = graph.add(
             terms.fixes(
                 k,
@@ -243,7 +255,7 @@ class Model:
                 sigmas=np.where(self.is_false[:, np.newaxis], 1e30, self.fix_sigma),
                 drifts=self.drifts,
                 assumed_delay=self.assumed_delay,
-                assumed_velocities=np.diff(self._get(POSE).translation, axis=0)[k] / self.period,
+                assumed_velocities=interpolated(taken, self.times, velocities),
             )
         )
 
@@ -280,18 +292,22 @@ class Model:
         """With wide noise, since a tight fix that is false can bend the path all the way to it."""
         self.is_coarse = True
         self.imu_inflation = _COARSE_IMU_INFLATION
-        self.fix_sigma = self.white_sigma.clip(min=_COARSE_FIX_SIGMA)
+        self.fix_sigma = self.white_sigma.clip(min=COARSE_FIX_SIGMA)
         self.is_false = self._distances(self._solve_once(), fixes) > FALSE_FIX
         self.is_coarse = False
         self.imu_inflation = 1.0
         self.fix_sigma = self.white_sigma
 
+    def stated_errors(self, solution: Solution, fixes: Series) -> Floats:
+        """The fixes' noise and drift together, in their stated standard deviations."""
+        errors = solution.residuals(self.handles["fixes"]) - solution[self.drifts]
+        return np.asarray(errors / np.sqrt(fixes.rows[:, PLACE_VARIANCE]))
+
     def _inflate_wheel_noise(self, solution: Solution, fixes: Series) -> Solution:
         """Wheels slip more on some ground. Their noise is widened while the path is farther from
         the fixes, horizontally, than those allow."""
-        for inflation in (wider for wider in _WHEEL_INFLATIONS if wider > self.wheel_inflation):
-            errors = solution.residuals(self.handles["fixes"]) - solution[self.drifts]
-            errors = errors / np.sqrt(fixes.rows[:, PLACE_VARIANCE])
+        for inflation in (wider for wider in WHEEL_INFLATIONS if wider > self.wheel_inflation):
+            errors = self.stated_errors(solution, fixes)
             ratios = abs(errors[:, :2]) / noise.scatter(errors)
             chance = _MEDIAN_SPREAD / np.sqrt(ratios.size)
             if noise.SIGMA_PER_MEDIAN * np.median(ratios) < _NOTABLE_RATIO + chance:
@@ -311,7 +327,7 @@ class Model:
         until that ends, or not at all if no widening ends it."""
         if not self._misses_in_runs(solution, fixes):
             return solution
-        for inflation in _IMU_INFLATIONS:
+        for inflation in IMU_INFLATIONS:
             self.imu_inflation = inflation
             if not self._misses_in_runs(solution := self._solve_once(), fixes):
                 return solution

@@ -1,7 +1,7 @@
 """Noise models from the measurements themselves, since logs seldom state them well."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy.ndimage import uniform_filter1d
@@ -63,17 +63,26 @@ def scatter(errors: Floats) -> float:
     return max(1.0, SIGMA_PER_MEDIAN * float(np.median(abs(np.diff(errors, axis=0)))) / 2**0.5)
 
 
+def jitter(fixes: Series) -> Floats:
+    """For each axis, the white noise that third differences show, in stated deviations.
+
+    East and north share it, as they do `drift_growth`, which would magnify any difference.
+    """
+    if len(fixes) <= LEAST_FIXES:
+        return np.ones(3)
+    stated = np.sqrt(fixes.rows[3:, PLACE_VARIANCE])
+    differences = np.diff(fixes.rows[:, PLACE], 3, axis=0) / (np.sqrt(20) * stated)
+    horizontal, vertical = (np.median(abs(own)) for own in np.hsplit(differences, [2]))
+    return SIGMA_PER_MEDIAN * np.array([horizontal, horizontal, vertical])
+
+
 def fix_shares(fixes: Series) -> tuple[Floats, Floats]:
     """For each axis, the shares of the stated deviation that are white noise and slow drift.
 
     Receivers filter their output, so most of its error lasts for many fixes and does not average
     out. The white part is no more than third differences show.
     """
-    stated = np.sqrt(fixes.rows[:, PLACE_VARIANCE])
-    share: Any = np.ones(3)
-    if len(fixes) > LEAST_FIXES:
-        jitter = np.diff(fixes.rows[:, PLACE], 3, axis=0) / (np.sqrt(20) * stated[3:])
-        share = (SIGMA_PER_MEDIAN * np.median(abs(jitter), axis=0)).clip(_LEAST_WHITE_SHARE, 1)
+    share = jitter(fixes).clip(_LEAST_WHITE_SHARE, 1)
     return share, np.sqrt(1 - share**2).clip(min=0.01)
 
 

@@ -11,7 +11,7 @@ from factree.fusion.noise import GRAVITY
 from factree.fusion.series import Series
 from factree.incremental.precompile import precompile
 
-_STOPS = 0, 7, 9  # s; the start is long enough for the code that serves arrays
+_STOPS = 0, 7, 9, 11, 13  # s; the start is long enough for the code that serves arrays
 
 
 def _circling() -> dict[str, Series]:
@@ -44,4 +44,5 @@ def rehearse() -> None:
                 live.inbox.add(role, drive[role].between(begin, end))
             live.status()
         assert live.tracker
+        live.tracker.without(0.0).advance(live.inbox.usable(), live.inbox.now, 0.0)
         precompile(live.tracker.fit.model.graph)

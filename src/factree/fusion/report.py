@@ -1,5 +1,6 @@
 """What a fusion used, estimated and left out, as plain numbers and text."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -7,11 +8,12 @@ import numpy as np
 
 from factree.batch.solution import Solution
 from factree.core.variables import Keys
-from factree.fusion import model, terms
+from factree.fusion import terms
 from factree.fusion.noise import noisier
 from factree.fusion.series import FIX_ROLES, Series
 
 if TYPE_CHECKING:
+    from factree.fusion.fit import Fit
     from factree.incremental.smoother import Smoother
 
 
@@ -19,22 +21,21 @@ def _rms(rows: Any) -> float:
     return float(np.sqrt(np.square(rows).mean()))
 
 
-def sensor_report(
-    fitted: model.Model, solution: Solution, series: Mapping[str, Series]
-) -> dict[str, Any]:
-    """`fit` is the RMS of the residuals in standard deviations."""
+def sensor_report(fit: "Fit") -> dict[str, Any]:
+    """The entry "fit" is the RMS of the residuals in standard deviations."""
+    fitted = fit.model
     report = {}
-    for role, each in series.items():
+    for role, each in fit.series.items():
         entry: dict[str, Any] = {"name": each.name, "used": len(each)}
         entry["left_out"] = dict(each.left_out)
         entry["gaps"] = int(each.gaps().sum()) if len(each) > 1 else 0
         is_fix = role in FIX_ROLES
         if handle := fitted.handles.get("fixes" if is_fix else role):
-            residuals = solution.residuals(handle, whitened=True)
+            residuals = fit.solution.residuals(handle, whitened=True)
             if is_fix:
                 residuals = residuals[~fitted.is_false]
                 entry["used"] = len(residuals)
-                entry["rejected"] = each.times[fitted.is_false].tolist()
+                entry["rejected"] = (each.times[fitted.is_false] + fit.clock_offset).tolist()
             entry["fit"] = _rms(residuals)
         if role == "imu":
             imu = noisier(fitted.sensors.imu, fitted.imu_inflation)
@@ -54,10 +55,9 @@ def amendments(series: Mapping[str, Series]) -> list[str]:
     ]
 
 
-def estimates(
-    sensors: model.Sensors, solution: "Solution | Smoother", bias: Keys
-) -> dict[str, Any]:
+def estimates(fit: "Fit", solution: "Solution | Smoother", bias: Keys) -> dict[str, Any]:
     """The calibration that was not given, with standard deviations."""
+    sensors = fit.model.sensors
     unknowns: dict[str, Keys] = {}
     if sensors.has_gyroscope:
         unknowns["imu_bias"] = bias
@@ -66,8 +66,8 @@ def estimates(
         if sensors.antenna is None:
             unknowns["antenna"] = terms.ANTENNA
         if sensors.odometry:
-            unknowns["wheel_scale"] = terms.WHEEL_SCALE
-    if sensors.odometry and not sensors.vehicle:
+            unknowns["wheel_scale"] = terms.LOG_WHEEL_SCALE
+    if fit.free_axes:
         unknowns["wheel_centre"] = terms.WHEEL_CENTRE
         unknowns["imu_rpy"] = terms.WHEEL_AXES
     found = {}
@@ -75,6 +75,11 @@ def estimates(
         value = solution[key].inverse().to_rpy() if name == "imu_rpy" else solution[key]
         sigma = np.sqrt(np.diagonal(solution.covariance(key))).squeeze()
         found[name] = {"value": np.asarray(value).tolist(), "sigma": sigma.tolist()}
+    if sensors.fixes:
+        found["fix_delay"]["value"] += fit.clock_offset
+    if logarithm := found.get("wheel_scale"):
+        scale = math.exp(logarithm["value"])
+        found["wheel_scale"] = {"value": scale, "sigma": scale * logarithm["sigma"]}
     return found
 
 

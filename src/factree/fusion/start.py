@@ -4,7 +4,7 @@ Horizontal vectors are complex numbers here, so that a heading is a phase.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.ndimage import gaussian_filter1d, median_filter
@@ -22,6 +22,20 @@ _BASELINE_SECONDS = 2.0  # between fixes that are differenced, so that motion ou
 _NEIGHBOURS = 41  # fixes, of which most must be true
 _NEAR = 100.0  # m, within which the solve itself copes with false fixes
 _GYROSCOPE_BIAS = 0.05  # rad/s
+_MOST_OFFSET = 40.0  # s between two clocks; GPS time is 18 s ahead of UTC, and TAI 37 s
+_LEAST_OFFSET = 1.0  # s, below which the solve itself finds it
+_OFFSET_STEP = 0.25  # s
+_LEAST_OFFSET_FIXES = 12
+_COHERENT_FIXES = 100  # over which a gyroscope's heading error grows steadily
+
+
+class Reckoning(NamedTuple):
+    """A dead-reckoned path, of which the derivative of some `order` compares with the fixes'."""
+
+    times: Floats
+    path: Floats
+    fixes: Series
+    order: int
 
 
 def _horizontal(vectors: Floats) -> Any:
@@ -96,6 +110,48 @@ def inertial_path(attitudes: SO3, motions: Preintegration, period: float) -> Flo
     return _summed(velocities[:-1] * period + attitudes[:-1] @ motions.position)
 
 
+def _derivatives(stamps: Floats, places: Any, stride: int, order: int) -> tuple[Floats, Any]:
+    """Differences along the last axis over `stride` stamps, and the times at which they hold."""
+    for _ in range(order):
+        spans = stamps[stride:] - stamps[:-stride]
+        places = (places[..., stride:] - places[..., :-stride]) / spans
+        stamps = stamps[:-stride] + spans / 2
+    return stamps, places
+
+
+def _matches(measured: Any, reckoned: Any) -> Any:
+    """The angles between them, with the lesser magnitude as a weight, which bounds a false fix."""
+    weights = np.minimum(abs(measured), abs(reckoned)) ** 2
+    return weights * np.exp(1j * np.angle(measured * reckoned.conj()))
+
+
+def clock_offset(times: Floats, path: Floats, fixes: Series, order: int) -> float:
+    """A guess of the seconds by which the fixes' stamps are late, or 0 if a descent can do.
+
+    It is the peak of the cross-ambiguity function of the two paths' derivatives, over the offset
+    and the steady turn that a gyroscope's bias causes.
+    """
+    reach = min(_MOST_OFFSET, times[-1] / 4)
+    fixes = fixes.between(reach, times[-1] - reach)
+    _, chosen = np.unique(fixes.times // _BASELINE_SECONDS, return_index=True)
+    if len(chosen) < _LEAST_OFFSET_FIXES:
+        return 0.0
+    count = int(reach / _OFFSET_STEP)
+    offsets = _OFFSET_STEP * np.arange(-count, count + 1)
+    peaks = np.zeros(len(offsets))
+    energies = np.full(len(offsets), np.finfo(float).tiny)
+    for own in map(fixes.take, np.array_split(chosen, 1 + len(chosen) // _COHERENT_FIXES)):
+        shifted = np.interp(own.times - offsets[:, np.newaxis], times, _horizontal(path))
+        _, reckoned = _derivatives(own.times, shifted, 1, order)
+        stamps, measured = _derivatives(own.times, _horizontal(own.rows), 1, order)
+        rates = np.linspace(-3 * _GYROSCOPE_BIAS, 3 * _GYROSCOPE_BIAS, 4 * _COHERENT_FIXES)
+        turns = np.exp(-1j * np.outer(stamps, rates))
+        peaks += abs(_matches(measured, reckoned) @ turns).max(axis=1)
+        energies += np.square(abs(reckoned)).sum(axis=1)
+    best = float(offsets[(peaks / np.sqrt(energies)).argmax()])
+    return best if abs(best) >= _LEAST_OFFSET else 0.0
+
+
 def heading_corrections(times: Floats, path: Floats, fixes: Series, order: int) -> SO3:
     """The turns about z that best match a derivative of a dead-reckoned path to that of the fixes.
 
@@ -103,19 +159,11 @@ def heading_corrections(times: Floats, path: Floats, fixes: Series, order: int) 
     """
     stride = round(_BASELINE_SECONDS / fixes.period())
     stride = max(1, min(stride, len(fixes) // (2 * order)))
-    stamps = fixes.times
-    measured = _horizontal(fixes.rows)
-    reckoned = _horizontal(interpolated(stamps, times, path))
-    for _ in range(order):
-        spans = stamps[stride:] - stamps[:-stride]
-        measured = (measured[stride:] - measured[:-stride]) / spans
-        reckoned = (reckoned[stride:] - reckoned[:-stride]) / spans
-        stamps = stamps[:-stride] + spans / 2
-    # The lesser magnitude bounds the weight of a false fix.
-    weights = np.minimum(abs(measured), abs(reckoned)) ** 2
+    both = [_horizontal(fixes.rows), _horizontal(interpolated(fixes.times, times, path))]
+    stamps, (measured, reckoned) = _derivatives(fixes.times, np.array(both), stride, order)
     matches = np.zeros(len(times), complex)
     places = times.searchsorted(stamps).clip(max=len(times) - 1)
-    np.add.at(matches, places, weights * np.exp(1j * np.angle(measured * reckoned.conj())))
+    np.add.at(matches, places, _matches(measured, reckoned))
 
     period = times[1] - times[0]
     rates = 2 * np.pi * np.fft.fftfreq(8 * len(times), period)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from factree.core.factor import Factors
-from factree.core.loss import Huber
+from factree.core.loss import Huber, Loss
 from factree.core.noise import Noise
 from factree.core.variables import Keys, Variables
 from factree.factors.motion import between
@@ -32,14 +32,14 @@ ANTENNA = Variables("antenna", Vec3)[0]
 FIX_DELAY = Variables("fix_delay", Scalar)[0]
 WHEEL_AXES = Variables("wheel_axes", SO3)[0]
 WHEEL_CENTRE = Variables("wheel_centre", Vec3)[0]
-WHEEL_SCALE = Variables("wheel_scale", Scalar)[0]
+LOG_WHEEL_SCALE = Variables("log_wheel_scale", Scalar)[0]
 
 FALSE_FIX = 6.0  # standard deviations
+SLIP = 0.05  # of the speed
 
-_SLIP = 0.05  # of the speed
 _SLIP_SECONDS = 0.1  # for which the wheels' error in speed lasts
 _STANDSTILL = 0.01  # m/s and rad/s, below which wheels do not slip
-_LOSS = Huber(3.0)  # convex, so that it adds no minimum
+LOSS = Huber(3.0)  # convex, so that it adds no minimum
 
 
 def preintegrated(imu: Imu, samples: Series, keyframes: Floats, bias: Floats) -> Preintegration:
@@ -82,24 +82,28 @@ def bias_walk(ids: Any, imu: Imu, seconds: float) -> Factors:
     return between(BIAS[ids], BIAS[ids + 1], np.zeros(6), noise=walk)
 
 
-def wheel_velocities(k: Any, wheels: Floats, period: float, inflation: float) -> Factors:
+def wheel_velocities(
+    k: Any, wheels: Floats, period: float, inflation: float, loss: Loss = LOSS
+) -> Factors:
     """`wheels` has the odometry's mean row in each interval."""
     speed = np.linalg.norm(wheels[:, VELOCITY], axis=1, keepdims=True)
-    variance = wheels[:, VELOCITY_VARIANCE] + (_SLIP * speed) ** 2
+    variance = wheels[:, VELOCITY_VARIANCE] + (SLIP * speed) ** 2
     return factors.wheel_velocity(
         POSE[k],
         POSE[k + 1],
         WHEEL_AXES,
         WHEEL_CENTRE,
-        WHEEL_SCALE,
+        LOG_WHEEL_SCALE,
         wheels[:, VELOCITY],
         period,
         noise=Noise.sigma(inflation * np.sqrt(variance * _SLIP_SECONDS / period)),
-        loss=_LOSS,
+        loss=loss,
     )
 
 
-def wheel_turns(k: Any, wheels: Floats, period: float, turning: noise.Turning) -> Factors:
+def wheel_turns(
+    k: Any, wheels: Floats, period: float, turning: noise.Turning, loss: Loss = LOSS
+) -> Factors:
     speed = np.linalg.norm(wheels[:, VELOCITY], axis=1)
     is_still = np.maximum(speed, abs(wheels[:, YAW_RATE])) < _STANDSTILL
     sigma = np.where(is_still, _STANDSTILL / 2, turning.sigma)
@@ -110,7 +114,7 @@ def wheel_turns(k: Any, wheels: Floats, period: float, turning: noise.Turning) -
         turning.scale * wheels[:, YAW_RATE],
         period,
         noise=Noise.sigma(sigma[:, np.newaxis]),
-        loss=_LOSS,
+        loss=loss,
     )
 
 
@@ -149,5 +153,5 @@ def fixes(
         stamps - assumed_delay - k * period,
         period,
         noise=Noise.sigma(sigmas),
-        loss=_LOSS,
+        loss=LOSS,
     )

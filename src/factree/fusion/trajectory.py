@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from factree.errors import FormatError, InvalidValueError
-from factree.fusion.geodesy import LocalFrame
+from factree.fusion.geodesy import LocalFrame, cut_at_antimeridian
 from factree.geometry.spatial import SE3
 from factree.io.streams import plain_suffix, replacing
 from factree.io.text.plain import lines_of
@@ -138,10 +138,12 @@ class FusedPath:
         return [",".join(tables).encode() + b"\n", *(text.replace(b" ", b",") for text in lines)]
 
     def _geojson(self) -> bytes:
-        line = {"type": "LineString", "coordinates": self.geodetic()[:, [1, 0, 2]].tolist()}
-        feature = {
-            "type": "Feature",
-            "geometry": line,
-            "properties": {"times": self.times.tolist()},
-        }
-        return orjson.dumps({"type": "FeatureCollection", "features": [feature]}) + b"\n"
+        features = [
+            {
+                "type": "Feature",
+                "geometry": {"type": "LineString", "coordinates": line[:, :3].tolist()},
+                "properties": {"times": line[:, 3].tolist()},
+            }
+            for line in cut_at_antimeridian(np.c_[self.geodetic()[:, [1, 0, 2]], self.times])
+        ]
+        return orjson.dumps({"type": "FeatureCollection", "features": features}) + b"\n"
