@@ -155,17 +155,38 @@ def test_a_filter_takes_back_its_first_prior_of_many():
     np.testing.assert_allclose(smoother[place[19]], [19, 0], atol=1e-6)
 
 
-@pytest.mark.parametrize("lag", [1, 10])
-def test_a_false_fix_that_ends_an_outage_is_taken_back_under_a_lag(lag):
+@pytest.mark.parametrize(("lag", "stated"), [(1, 0.5), (10, 0.5), (10, 0.2)])
+def test_a_false_fix_that_ends_an_outage_is_taken_back_under_a_lag(lag, stated):
     smoother = started(lag_steps=lag)
     rng = np.random.default_rng(0)
     for k in range(1, 300):
         step(smoother, k)
         if k < 50 or (k >= 200 and k % 5 == 0):
-            smoother.add(ft.position(x[k], rng.normal([k, 25 * (k == 200)], 0.5), noise=FIX))
+            measured = rng.normal([k, 25 * (k == 200)], 0.5)
+            smoother.add(ft.position(x[k], measured, noise=ft.Noise.sigma(stated)))
         smoother.update()
         assert abs(smoother[x[k]].translation[1]) < 2 or 50 <= k < 220
     assert smoother.variable_count == lag
+
+
+def test_vague_predictions_do_not_pass_for_understated_noise():
+    place = ft.Variables("place", ft.Vec2)
+    smoother = ft.Smoother(robust=True, lag_steps=5)
+    rng = np.random.default_rng(0)
+    smoother.set(place[0], [0, 0])
+    smoother.fix(place[0])
+    fixes = []
+    for k in range(1, 300):
+        motion = rng.normal([1, 0], 0.7)
+        smoother.set(place[k], smoother[place[k - 1]] + motion)
+        smoother.add(ft.between(place[k - 1], place[k], motion, noise=ft.Noise.sigma(0.7)))
+        is_false = k > 100 and k % 20 == 0
+        # The innovation's sigma is 0.96, so this is seven of them.
+        measured = smoother[place[k]] + [0, 6.7] if is_false else rng.normal([k, 0], 0.5)
+        fixes.append((smoother.add(ft.prior(place[k], measured, noise=FIX)), is_false))
+        smoother.update()
+        for fix, was_false in fixes[-4:-3]:  # shortly before it leaves
+            assert smoother.is_rejected(fix) == was_false
 
 
 def test_a_lag_waits_for_no_anchor_and_not_for_ever_for_a_silent_sensor():
@@ -409,6 +430,41 @@ def test_a_saved_smoother_goes_on_bit_for_bit(tmp_path, lag):
         for handle in smoother.rejected:
             assert each.is_rejected(handle).all()
             assert np.array_equal(each.costs(handle), smoother.costs(handle))
+
+
+@pytest.mark.parametrize("lag", [1, 15, None])
+def test_loading_and_failed_updates_change_no_later_bit(lag):
+    tree = ft.Variables("tree", ft.Vec2)
+    rng = np.random.default_rng(0)
+
+    def gross():
+        return (rng.random() < 0.3) * rng.normal(0, 20, 2)
+
+    def stage(smoother):
+        step(smoother, k, motion)
+        smoother.set(tree[max(k - 3, 1) : k + 1])
+        smoother.keep(tree[max(k - 3, 1) : k + 1])
+        for factor in factors:
+            smoother.add(factor)
+
+    calm, troubled = started(lag_steps=lag), started(lag_steps=lag)
+    for k in range(1, 30):
+        motion = STEP.retract(rng.normal(0, SIGMAS))
+        factors = [ft.position(x[k], rng.normal([k, 0], 0.5) + gross(), noise=FIX)] * (k > 2)
+        for j in range(max(k - 3, 1), k + 1):
+            seen = rng.normal([j + 4 - k, 5], 0.05) + gross()
+            reading = np.arctan2(seen[1], seen[0]), np.hypot(*seen)
+            noise = ft.Noise.sigma([0.01, 0.05])
+            factors.append(ft.bearing_range(x[k], tree[j], *reading, noise=noise))
+        stage(troubled)
+        troubled.add(closure(k, k + 7))
+        with pytest.raises(ft.UnknownVariableError):
+            troubled.update()
+        for each in (calm, troubled):
+            stage(each)
+            each.update()
+        troubled = pickle.loads(pickle.dumps(troubled))
+        assert np.array_equal(troubled[troubled.keys(x)].params, calm[calm.keys(x)].params)
 
 
 def test_a_failed_update_changes_no_verdict():

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     @property
     def variance(self) -> float:
         """Of its prediction, as a mean over the axes."""
-        return float(self.covariance.diagonal().mean()) if self.covariance.size else 0.0
+        return float(self.covariance.trace()) / len(self.residual) if self.covariance.size else 0.0
 
     def score_with(self, scale: float) -> float:
         """If the prediction's covariance were so many times as large."""
@@ -41,35 +41,39 @@ def judge_each(candidates: Iterable[Candidate]) -> Iterator[Outcome]:
     for kind, own in by_kind(candidates).items():
         sensor = kind.sensor
         gate = max(sensor.gate, sensor.overruling_gate)
-        linearized = kind.linearize([candidate.factor for candidate in own], {})
-        far = []
-        for place, square in enumerate(squares_of(linearized)):
+        linearized = kind.linearize([candidate.factor for candidate in own], {}).copy()
+        squares = squares_of(linearized)
+        near = max(gate, sensor.size)
+        tested = []
+        for place, square in enumerate(squares):
             if square == math.inf:
                 yield Outcome(own[place], math.inf, False, residual=np.zeros(sensor.size))
-            elif square < max(gate, sensor.size):
+            elif square < near and not sensor.needs_distances:
                 yield Outcome(own[place], square, True)
             else:
-                far.append(place)
-        for first in range(0, len(far), CANDIDATES_AT_ONCE):
-            places = far[first : first + CANDIDATES_AT_ONCE]
+                tested.append(place)
+        for first in range(0, len(tested), CANDIDATES_AT_ONCE):
+            places = tested[first : first + CANDIDATES_AT_ONCE]
             residuals, spreads, are_determined = kind.innovations(
-                [own[place].factor for place in places]
+                [own[place].factor for place in places], linearized[places]
             )
             covariances = spreads @ spreads.swapaxes(-1, -2)
             scores, log_variances = (a.tolist() for a in distances_of(residuals, covariances))
             for k, place in enumerate(places):
-                if are_determined[k]:
+                if not are_determined[k]:
+                    yield Outcome(own[place], 0.0, True, math.inf)
+                elif squares[place] < near:
+                    yield Outcome(own[place], scores[k], True)
+                else:
                     details = log_variances[k], residuals[k], covariances[k]
                     yield Outcome(own[place], scores[k], scores[k] < gate, *details)
-                else:
-                    yield Outcome(own[place], 0.0, True, math.inf)
 
 
 def agreeing_with_last(candidates: list[Candidate]) -> list[Candidate]:
     """Of one kind: the last, those that it predicts sharply and rightly, those that they do, ..."""
     kind = candidates[-1].kind
     factors = [candidate.factor for candidate in candidates]
-    residuals, spreads, _ = kind.innovations(factors)
+    residuals, spreads, _ = kind.innovations(factors, kind.linearize(factors, {}).copy())
     count, size = residuals.shape
     spreads = spreads.reshape(count * size, -1)
     # The covariance of the predictions, and beside it the residuals, given the chosen factors.

@@ -110,10 +110,11 @@ class Intake:
                 continue
             names = [(keys.family, keys.label) for keys in candidate.factor.members]
             sensor = candidate.kind.sensor
+            is_near = square + slack < max(sensor.gate, sensor.size)
             if not unreached.isdisjoint(names):
                 loose = tuple(name for name in names if name in unreached)
                 groups.setdefault(loose, []).append((square, candidate))
-            elif square + slack < max(sensor.gate, sensor.size) and moved.isdisjoint(names):
+            elif is_near and not sensor.needs_distances and moved.isdisjoint(names):
                 self.passed.append((candidate, square))
             else:
                 self.held.append(candidate)

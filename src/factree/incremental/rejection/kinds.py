@@ -77,8 +77,10 @@ class Kind:
         linearization.inputs[:] = rows
         return linearization.run()
 
-    def innovations(self, factors: list[SingleFactor]) -> uncertainty.Innovations:
-        linearized = self.linearize(factors, {}).copy()
+    def innovations(
+        self, factors: list[SingleFactor], linearized: Floats
+    ) -> uncertainty.Innovations:
+        """`linearized` is a copy of their [J r] at the estimates, which it may overwrite."""
         if self._needs_tree_jacobians:
             linearized[..., :-1] = self.linearize(factors, {}, at_points=True)[..., :-1]
         families = self._store.families

@@ -1,13 +1,15 @@
 """Hands all that a smoother has, kept or rejected, to the batch method for a new verdict."""
 
+import math
 import statistics
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from factree.batch.options import Options
 from factree.core.factor import SingleFactor
-from factree.core.problem import Problem
+from factree.core.problem import Batch, Problem
 from factree.core.rebuild import factors_from
 from factree.errors import NumericalError, UnderconstrainedError
 from factree.incremental.rejection.gate import judge_each
@@ -30,9 +32,31 @@ _USUAL_CLUSTER = 0.75  # a quantile; the largest are several that touch by chanc
 
 
 def is_reviewable(ledger: Ledger) -> bool:
-    """Not while a sensor goes by what it learnt from factors that have left the window."""
+    """Not while a sensor goes by what it learnt from factors that have left the window.
+
+    Only a review can take back a false fix, though, so a probation allows one.
+    """
     sensors = ledger.kinds.sensors.values()
-    return not (ledger.engine.departed and any(s.overruling_gate or s.scale > 1 for s in sensors))
+    is_misstated = any(s.scale > 1 for s in sensors) and not any(s.probation for s in sensors)
+    is_overruling = any(s.overruling_gate for s in sensors)
+    return not (ledger.engine.departed and (is_misstated or is_overruling))
+
+
+def _sensor_of(batch: Batch, kinds: Kinds) -> Sensor:
+    return kinds.of(factors_from(batch.take(np.arange(1)))).sensor
+
+
+def _with_real_noise(problem: Problem, ledger: Ledger) -> Problem:
+    """A window may have too few fixes to show what their sensors have learnt."""
+    sensors = ledger.kinds.sensors.values()
+    if not (ledger.engine.departed and any(sensor.scale > 1 for sensor in sensors)):
+        return problem
+    batches = []
+    for batch in problem.batches:
+        sensor = _sensor_of(batch, ledger.kinds)
+        noise = batch.columns.noise / (sensor.scale**0.5 if sensor.fix_count else 1)
+        batches.append(replace(batch, columns=replace(batch.columns, noise=noise)))
+    return replace(problem, batches=batches)
 
 
 def _calibrate(estimate: Estimate, inliers: Mask, kinds: Kinds) -> None:
@@ -51,7 +75,7 @@ def _calibrate(estimate: Estimate, inliers: Mask, kinds: Kinds) -> None:
     members: dict[int, tuple[Sensor, Mask]] = {}
     for batch, own in zip(candidates.whole.batches, candidates.slices, strict=True):
         if candidates.mask[own].any():
-            sensor = kinds.of(factors_from(batch.take(np.arange(1)))).sensor
+            sensor = _sensor_of(batch, kinds)
             members.setdefault(id(sensor), (sensor, np.zeros_like(inliers)))[1][own] = True
     for sensor, is_own in members.values():
         sensor.reviewed_gate = float(gates.max(where=is_own & candidates.mask, initial=0))
@@ -107,7 +131,10 @@ def review(smoother: "Smoother", ledger: Ledger, *, keeps_waiting: bool) -> None
     reviewed = _without_stuck_readings(ledger)
     serial_at |= ledger.add_rejected(graph, reviewed)
     problem = Problem.of(graph)
-    candidates = candidates_of(problem)
+    # Loading may change the order of the kinds, on which the sampled covariances depend.
+    batches = sorted(problem.batches, key=lambda batch: serial_at.get((batch.group, 0), math.inf))
+    problem = replace(problem, batches=batches)
+    candidates = candidates_of(_with_real_noise(problem, ledger))
     inliers = ~candidates.mask
     values = None
     if candidates.mask.any():

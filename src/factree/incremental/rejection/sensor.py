@@ -31,6 +31,9 @@ class Sensor:
     limit: float = 0.0  # on a score, by the stated noise
     gate: float = 0.0
     scale: float = 1.0  # the real variance over the stated one, if that is understated
+    needs_distances: bool = False
+    """Whether it has ever seemed to be. No square at the estimates then stands in for a score,
+    since under vague predictions those would themselves look like understated noise."""
     reviewed_gate: float = 0.0  # the least that would have let in what the last review kept
     overturned_gate: float = 0.0  # what would have let in those that it rejected for no reason
     support: int = 1  # how many vaguely predicted closures must agree before they are admitted
@@ -137,6 +140,7 @@ class Sensor:
         if has_lag and not (self.is_closure and kept_scale < SAME_SCALE):
             scale = understated_scale(np.array(self.recent_scores), self.size, 0, False)
             self.scale = float(min(scale, PLAUSIBLE_SCALE))
+            self.needs_distances |= self.scale > 1
         gate = self.scale * self.limit
         tight = _MARGIN * (1 + FEWEST_FOR_A_MEDIAN / max(count, 1)) * kept_scale
         tight = max(tight, _LEAST_SCALE) * self.limit
