@@ -1,5 +1,6 @@
 """Kernels that read a smoother's tree and change nothing that an update depends on."""
 
+import math
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,11 +10,12 @@ from factree.incremental import layout, priors
 from factree.incremental.elimination import inverse_pivot
 from factree.incremental.layout import Tree, Work, children, frontals
 from factree.linear import front as dense
+from factree.linear import small
 from factree.linear.front import Front
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
 from factree.runtime.kernel import inline, kernel
-from factree.runtime.spans import tail, wide
+from factree.runtime.spans import tail, wide, window
 
 
 @kernel
@@ -91,6 +93,15 @@ def list_path(tree: Tree, work: Work, listed: Indices) -> tuple[int, int]:
     return start, pivots
 
 
+@kernel
+def list_unknowns(tree: Tree, listed: Indices, unknowns: Indices) -> None:
+    for k in range(len(listed)):
+        variable = tree.variables[listed[k]]
+        for component in range(variable.dim):
+            unknowns[component] = layout.step_at(variable) + component
+        unknowns = tail(unknowns, variable.dim)
+
+
 @inline
 def _free_motion(tree: Tree, clique: Any, sides: Floats, solved: Floats) -> float:
     """What forward substitution left on pivots that nothing measures, squared and scaled."""
@@ -143,6 +154,27 @@ def solve_on_path(
             for k in range(row):
                 out[k] = pivots[k]
             out = tail(out, row)
+
+
+@kernel
+def distances(
+    residuals: Floats, covariances: Floats, squares: Floats, log_variances: Floats
+) -> None:
+    """r' (I + C)^-1 r, and log det(I + C) over the size. It overwrites each r and C."""
+    size = len(residuals) // len(squares)
+    for k in range(len(squares)):
+        whitened = window(residuals, k * size, size)
+        root = window(covariances, k * size * size, size * size)
+        for row in range(size):
+            root[row * size + row] += 1.0
+        small.cholesky(root, size, 0.0)
+        log_variances[k] = 0.0
+        for row in range(size):
+            pivot = max(root[row * size + row], 1.0)  # as it is, but for rounding
+            known = small.inner(window(root, row * size, row), window(whitened, 0, row))
+            whitened[row] = (whitened[row] - known) / pivot
+            log_variances[k] += 2 * math.log(pivot) / size
+        squares[k] = small.inner(whitened, whitened)
 
 
 @kernel

@@ -81,8 +81,9 @@ def key_of(store: Store, slot: int) -> Keys:
 
 def step_places(store: Store, slots: Indices) -> Indices:
     """Where the variables' unknowns are in `numbers`."""
-    variables = store.variables[slots]
-    return spans_of(variables["block"] + variables["size"], variables["dim"]).astype(np.int32)
+    places = np.empty(store.variables["dim"][slots].sum(), np.int32)
+    queries.list_unknowns(store.views()[0], slots, places)
+    return places
 
 
 def block_columns(store: Store, slots: list[int], start: int, count: int) -> Floats:

@@ -22,8 +22,8 @@ _LEAST_FREE_MOTION = 1e-16  # squared, beside that of the unknown which is held
 
 
 def _is_waiting(store: Store, slots: list[int]) -> NDArray[np.bool_]:
-    flags: NDArray[np.bool_] = snapshot.block_columns(store, slots, layout.IS_WAITING, 1)[:, 0] != 0
-    return flags
+    flags = [store.numbers.item(store.blocks[slot] + layout.IS_WAITING) for slot in slots]
+    return np.array(flags, np.bool_)
 
 
 def _solve_on_path(store: Store, slots: list[int]) -> tuple[Floats, NDArray[np.bool_]]:
@@ -140,11 +140,10 @@ def innovations(store: Store, members: Indices, linearized: Floats) -> Innovatio
 
 def distances_of(residuals: Floats, covariances: Floats) -> tuple[Floats, Floats]:
     """r' (I + C)^-1 r, and the logarithm of the variance I + C as a mean over its axes."""
-    variances, axes = np.linalg.eigh(covariances)
-    variances = 1 + np.maximum(variances, 0)
-    along_axes = np.einsum("ni,nij->nj", residuals, axes)
-    squares = np.einsum("nj,nj->n", along_axes / variances, along_axes)
-    return squares, np.log(variances).sum(axis=1) / residuals.shape[1]
+    squares = np.empty(len(residuals))
+    log_variances = np.empty(len(residuals))
+    queries.distances(residuals.copy(), covariances.copy(), squares, log_variances)
+    return squares, log_variances
 
 
 def squared_distances(

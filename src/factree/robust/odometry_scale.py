@@ -51,7 +51,8 @@ def with_noisier_odometry(estimate: Estimate, inliers: Mask, run: Callable[[], M
     """
     candidates = estimate.candidates
     has_trusted_odometry = estimate.is_trajectory and (candidates.odometry & ~candidates.mask).any()
-    if not has_trusted_odometry or inliers[candidates.is_closure].all():
+    is_kept = inliers[candidates.is_closure]
+    if not has_trusted_odometry or is_kept.all() or len(is_kept) < FEWEST_FOR_A_MEDIAN:
         return inliers
     if (is_understated := _seem_understated(estimate, inliers)) is False:
         return inliers
