@@ -70,7 +70,9 @@ def pairs_of(content):
     return {(e["source_node_id"], e["target_node_id"], e["uncertain"]) for e in content["edges"]}
 
 
-@pytest.mark.parametrize(("unit", "correspondences"), [(1, 20_000), (1, 1), (1000, 20_000)])
+@pytest.mark.parametrize(
+    ("unit", "correspondences"), [(1, 20_000), (1, 1), (1000, 20_000), (0.002, 20_000)]
+)
 def test_false_uncertain_edges_are_pruned_by_default(tmp_path, unit, correspondences):
     content, truth = scan(unit, correspondences)
     graph = ft.read(saved(tmp_path, content))

@@ -25,6 +25,7 @@ from factree.runtime.arrays import Floats, Mask
 SIGNIFICANCE = 1e-4
 """The chance that a true factor, with the noise that it states, is rejected."""
 _PRUNING_DISTANCE = 0.075  # in metres: the default of Open3D's C++ solver
+_PRUNING_SHARE = 0.075  # of the points' distance, for scans of small objects
 _STRAY_SHARE = 0.1  # of the steps; a second odometer, even one with gaps, measures more
 
 
@@ -53,8 +54,9 @@ def _judged_batches(whole: Problem) -> list[Batch]:
     edges = [own for own, batch in zip(plain, whole.batches, strict=True) if is_uncertain(batch)]
     if not edges:
         return plain
-    count = np.concatenate([own.information()[:, 0, 0] for own in edges]).mean()
-    square = count * _PRUNING_DISTANCE**2
+    weights = np.concatenate([own.information().diagonal(0, 1, 2) for own in edges]).mean(axis=0)
+    # A point weighs 1 in translation, and in rotation as the square of its distance.
+    square = min(weights[0] * _PRUNING_DISTANCE**2, weights[3:].mean() * _PRUNING_SHARE**2)
     if not 0 < square < (size := edges[0].form.residual.size):
         return plain
     gain = np.sqrt(size / square)
