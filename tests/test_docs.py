@@ -33,6 +33,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     for block in BLOCK.findall(page.read_text(encoding="utf-8")):
         if '"data/' in block and not DATA.exists():
             pytest.skip(f"the rest of the page needs {DATA}; set FACTREE_DATA")
+        if "import rerun" in block:
+            pytest.importorskip("rerun")
         exec(compile(block, str(page), "exec"), names)
     assert "ft" in names
 

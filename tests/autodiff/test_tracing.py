@@ -1,5 +1,6 @@
 """Users' own factors and types."""
 
+import decimal
 import functools
 import math
 from concurrent.futures import ThreadPoolExecutor
@@ -191,8 +192,8 @@ def test_vector_trigonometry_is_accurate_to_rounding():
 def test_the_vector_exponential_is_accurate_to_rounding():
     edges = [0, 1e-300, 709.78, 709.79, -708.4, -745.1, -745.2, 1e308, np.inf, -np.inf, np.nan]
     x = np.concatenate([np.random.default_rng(0).uniform(-750, 712, 5000), edges])
-    with np.errstate(over="ignore"):
-        expected = np.exp(x)
+    # NumPy's own can be off by as much, with AVX-512.
+    expected = [float(decimal.Decimal(min(value, 1e3)).exp()) for value in x.tolist()]
     found = bulk.evaluate(lambda x: [np.exp(x)], [x])[:, 0]
     np.testing.assert_allclose(found, expected, rtol=2.3e-16, atol=5e-324)
 

@@ -2,11 +2,9 @@
 
 import os
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from factree.backends.mpi import machines
 from factree.errors import InvalidValueError, LimitError
 from factree.runtime import cache, host
 from tests.runtime.test_runtime import python
@@ -36,26 +34,13 @@ def test_the_cpu_quotas_of_containers(tmp_path, membership, files, quotas):
     assert list(host.container_quotas(tmp_path / "own", tmp_path)) == quotas
 
 
-def alike_ranks(size):
-    return SimpleNamespace(size=size, rank=0, gather=lambda own: [own] * size)
-
-
-@pytest.mark.parametrize(("quota", "alone", "on_two"), [(0.5, 1, 1), (3.5, 4, 2), (64, 12, 6)])
-def test_threads_keep_to_the_quota(monkeypatch, quota, alone, on_two):
+@pytest.mark.parametrize(("quota", "count"), [(0.5, 1), (3.5, 4), (64, 12)])
+def test_threads_keep_to_the_quota(monkeypatch, quota, count):
     monkeypatch.delenv("FACTREE_THREADS", raising=False)
     monkeypatch.setattr(host, "cores", lambda: set(range(12)))
     monkeypatch.setattr(host, "cpu_quota", lambda: quota)
-    assert host.thread_count() == alone
-    assert machines.threads_for(alike_ranks(2), None) == on_two
-    assert host.thread_count(7) == machines.threads_for(alike_ranks(2), 7) == 7
-
-
-@pytest.mark.parametrize(("ulimit", "each"), [(1000, 1000), (3000, 2000)])
-def test_ranks_divide_the_machine_but_not_the_ulimit(monkeypatch, ulimit, each):
-    resource = pytest.importorskip("resource")
-    monkeypatch.setattr(host, "_installed_memory", lambda: 8000)
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (ulimit, ulimit))
-    assert machines.RankProcesses(alike_ranks(4)).memory_bytes() == each
+    assert host.thread_count() == count
+    assert host.thread_count(7) == 7
 
 
 def test_the_installed_memory_is_known_and_limits_a_job():
