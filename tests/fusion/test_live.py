@@ -186,6 +186,20 @@ def test_a_gyroscope_whose_scale_is_off_does_not_cost_true_fixes():
     assert fusion.status()["sensors"]["gnss"]["false"] <= 2
 
 
+@pytest.mark.slow
+def test_without_an_imu_the_noise_of_fixes_is_not_taken_for_a_delay():
+    """At a steady speed nothing shows one, and each 0.1 s of it would move the state by 3 m."""
+    rng = np.random.default_rng(0)
+    fusion = ft.Fusion(lag_seconds=2)
+    for second in range(300):
+        times = second + np.arange(10) / 10
+        fusion.add_odometry(times, velocity=np.tile([30, 0, 0], (10, 1)), yaw_rate=0 * times)
+        fusion.add_positions(second + 0.31, rng.normal([30 * (second + 0.31), 0, 0], 1), sigma=1)
+        state = fusion.state()
+    assert abs(fusion.status()["estimated"]["fix_delay"]["value"]) < 0.08
+    assert np.linalg.norm(state.pose.translation - [30 * state.time, 0, 0]) < 4
+
+
 def test_untidy_measurements_are_counted_and_long_gaps_start_anew():
     car = Car(7)
     drive = car.drive(90, imu_rate=25)

@@ -18,7 +18,7 @@ from factree.runtime.arrays import Floats, Mask
 
 _NOTABLE_MISFIT = 1.5
 _UPPER_QUARTILE = 1.67  # of the length of two standard normal numbers
-_LONG_RUN = 5  # of rejected fixes, which chance seldom gives
+_LONG_RUN = 5  # of missed measurements, which chance seldom gives
 _LEVER_ARM = 0.5  # m, by which turning sets the IMU's speed apart from the wheels'
 _MARGIN_SECONDS = 1.0  # around false wheel speeds, in which the fault may have begun
 _WITNESS_SECONDS = 5.0  # around them, in which the IMU and the fixes must agree
@@ -55,11 +55,9 @@ def _are_wheels_in_doubt(fit: Fit) -> bool:
     if not (fit.has_imu and fit.model.sensors.odometry):
         return False
     residuals = fit.solution.residuals(fit.model.handles["odometry"], whitened=True)
-    return bool(
-        _misfit(fit) > _NOTABLE_MISFIT
-        or abs(residuals).max() > FALSE_FIX
-        or binary_opening(fit.model.is_false, np.ones(_LONG_RUN, np.bool_)).any()
-    )
+    misses = fit.model.is_false, abs(residuals).max(axis=1) > FALSE_FIX
+    has_run = any(binary_opening(own, np.ones(_LONG_RUN, np.bool_)).any() for own in misses)
+    return has_run or _misfit(fit) > _NOTABLE_MISFIT
 
 
 def _are_false_speeds(odometry: Series, witness: Fit) -> Mask:

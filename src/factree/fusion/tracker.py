@@ -19,6 +19,7 @@ from factree.core.noise import Noise
 from factree.core.variables import Keys
 from factree.factors.motion import prior
 from factree.fusion import conflicts, factors, noise, terms
+from factree.fusion.course import Course
 from factree.fusion.fit import Fit, in_world_axes
 from factree.fusion.model import IMU_INFLATIONS, WHEEL_INFLATIONS, Sensors
 from factree.fusion.series import PLACE, PLACE_VARIANCE, RATE, Series, interpolated
@@ -88,6 +89,7 @@ class Tracker:
         self._turning = model.turning if model.sensors.odometry else None
         self._inflation = 1.0  # of the noise of dead reckoning, beyond the fit's
         self._are_missed: list[bool] = []  # the true fixes since the noise was last estimated
+        self._course = Course(self.period) if fit.fix_role and not fit.has_imu else None
         self._tuned = self.newest
         self.is_heading_held = False
         self._held_covariance = np.zeros((6, 6))
@@ -208,6 +210,9 @@ class Tracker:
             self._add(own, terms.wheel_velocities(own, wheels, self.period, inflation, loss))
             if sensors.has_gyroscope and self._turning:
                 self._add(own, terms.wheel_turns(own, wheels, self.period, self._turning, loss))
+        if self._course and odometry:
+            self._course.forget_before(int(k[0]) - 2 * self._open_count)
+            self._course.reckon(k, odometry.means(keyframes), self.smoother[SPEED[k]])
         if fixes := sensors.fixes:
             states = np.r_[k, k[-1] + 1]
             latest = (self._interval_of(fixes.times).searchsorted(states) - 1).clip(min=0)
@@ -217,6 +222,9 @@ class Tracker:
     def _fix_factors(self, fixes: Series, share: Floats, slack: Floats | float = 0.0) -> Factors:
         delay = float(np.clip(self.smoother[FIX_DELAY], -_MOST_DELAY, _MOST_DELAY))
         k = self._interval_of(fixes.times - delay).clip(max=self.newest - 1)
+        velocities = self.smoother[SPEED[k]]
+        if self._course:
+            velocities = math.exp(self.smoother[terms.LOG_WHEEL_SCALE]) * self._course.velocities(k)
         return terms.fixes(
             k,
             period=self.period,
@@ -225,7 +233,7 @@ class Tracker:
             sigmas=np.sqrt(share**2 * fixes.rows[:, PLACE_VARIANCE] + slack),
             drifts=DRIFT[self._interval_of(fixes.times) + 1],
             assumed_delay=delay,
-            assumed_velocities=self.smoother[SPEED[k]],
+            assumed_velocities=velocities,
         )
 
     def _add_fixes(self, fixes: Series, is_false: Mask) -> None:
