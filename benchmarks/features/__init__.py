@@ -11,6 +11,7 @@ TABLES = {
     "geometry": "Geometry",
     "graphs": "Building, solving and querying graphs",
     "files": "Files",
+    "maps": "Trajectories, maps and logs",
     "pictures": "Pictures and the report",
     "commands": "Commands, each in a new process",
 }
