@@ -279,3 +279,21 @@ def test_a_solve_leaves_the_last_node_despite_rounding(origin, spacing, order):
         graph.set(place, node)
         graph.add(level(place, table, noise=UNIT))
         assert ft.solve(graph)[place] - origin == pytest.approx(1.5 * spacing, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order", "dtype"),
+    [
+        ((9, 2), 3, np.float32),
+        ((7, 9, 3), 1, np.uint8),
+        ((7, 9, 2), 3, float),
+        ((4, 5, 6, 1), 1, float),
+    ],
+)
+def test_many_points_get_the_values_that_each_would_alone(shape, order, dtype):
+    rng = np.random.default_rng(0)
+    grid = ft.Grid(rng.uniform(0, 255, shape).astype(dtype), -1.0, 0.7, order=order, channels=True)
+    points = rng.uniform(-3, 7, (2, 40, len(shape) - 1)).squeeze()
+    points.flat[:4] = np.inf, -1e300, -1.0, np.nan
+    expected = [[grid(point) for point in row] for row in points]
+    np.testing.assert_allclose(grid(points), expected, rtol=0, atol=1e-11)

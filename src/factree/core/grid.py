@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from factree.autodiff import expr
+from factree.autodiff import bulk, expr
 from factree.autodiff.arrays import traced
 from factree.autodiff.scalars import stack
 from factree.errors import InvalidValueError, LimitError, ShapeError, TraceError, VariableTypeError
@@ -45,15 +45,17 @@ class _Interpolant:
             components[first::4] for first in range(1, 5)
         )
 
-    def _coordinates(self, point: Any) -> list[Any]:
-        """In cells, along each axis."""
+    def _parts(self, point: Any) -> list[Any]:
         count = len(self._origins)
         if count > 1 and point.shape[-1:] != (count,):
             raise ShapeError(
                 f"A point in this grid has {count} coordinates, not shape {point.shape}."
             )
-        parts = [point[..., axis] for axis in range(count)] if count > 1 else [point[()]]
-        axes = zip(parts, self._origins, self._spacings, strict=True)
+        return [point[..., axis] for axis in range(count)] if count > 1 else [point[()]]
+
+    def _coordinates(self, point: Any) -> list[Any]:
+        """In cells, along each axis."""
+        axes = zip(self._parts(point), self._origins, self._spacings, strict=True)
         return [(part - origin) / spacing for part, origin, spacing in axes]
 
     def _margins(self) -> list[Any]:
@@ -216,11 +218,19 @@ class Grid(_Interpolant):
     def __call__(self, points: ArrayLike) -> Any:
         """The values at points of shape (..., axes), or of any shape if there is one axis."""
         flat = self._values.ravel()
+        points = self._points(points)
+        parts = self._parts(points)
 
         def load(place: Any, channel: int) -> Any:
             return flat[place.astype(np.intp) // flat.itemsize + channel].astype(np.float64)
 
-        values = self._interpolate(self._points(points), load)
+        if bulk.bulk_shape(parts) is None:
+            values = self._interpolate(points, load)
+        else:
+            formula = _channel_formula(len(parts), self._order, flat.dtype)
+            address, *axes = self.description[0].tolist()
+            starts = (address + k * flat.itemsize for k in range(self._channels or 1))
+            values = [bulk.evaluate(formula, [*parts, start, *axes])[..., 0] for start in starts]
         return values[0] if self._channels is None else np.stack(values, axis=-1)
 
     def contains(self, points: ArrayLike) -> Any:
@@ -231,9 +241,11 @@ class Grid(_Interpolant):
 class TracedGrid(_Interpolant):
     """What a factor's function gets for a grid. Only the type of its samples is in the code."""
 
-    def __init__(self, components: Sequence[Any], grid: Grid) -> None:
-        super().__init__(components, grid._order, grid._channels)
-        self._dtype = grid.values.dtype
+    def __init__(
+        self, components: Sequence[Any], order: int, channels: int | None, dtype: np.dtype[Any]
+    ) -> None:
+        super().__init__(components, order, channels)
+        self._dtype = dtype
 
     @property
     def origin(self) -> NDArray[Any]:
@@ -263,6 +275,17 @@ class TracedGrid(_Interpolant):
         return self._each(points, self._contains)
 
 
+@functools.cache
+def _channel_formula(axis_count: int, order: int, dtype: np.dtype[Any]) -> bulk.Formula:
+    """From a point's coordinates and a grid's description, the value of one channel."""
+
+    def look_up(*scalars: Any) -> list[Any]:
+        grid = TracedGrid(scalars[axis_count:], order, None, dtype)
+        return [grid(stack(scalars[:axis_count]) if axis_count > 1 else scalars[0])]
+
+    return look_up
+
+
 class GridSpace(Space):
     """The type of an argument that is one particular grid.
 
@@ -287,7 +310,8 @@ class GridSpace(Space):
         return GridSpace, (self.grid,)
 
     def wrap(self, components: Sequence[Any]) -> TracedGrid:
-        return TracedGrid(components, self.grid)
+        grid = self.grid
+        return TracedGrid(components, grid._order, grid._channels, grid.values.dtype)
 
     def from_rows(self, rows: NDArray[np.float64]) -> Grid:
         return self.grid
