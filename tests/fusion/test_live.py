@@ -152,6 +152,17 @@ def test_a_false_fix_after_a_dropout_is_taken_back(seed, seconds):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_heading_that_was_lost_in_a_long_gap_is_found_again(seed):
+    car = Car(seed)
+    drive = car.drive(70, imu_rate=25)
+    drive = Drive(*(own[abs(own[:, 0] - EPOCH - 42) > 14] for own in (drive.imu, drive.fixes)))
+    errors, squares = errors_of(drive.states(live(), 1.0), car.position, 59)
+    assert rms(errors) < 1.2
+    assert squares.mean() < 5
+
+
+@pytest.mark.slow
 def test_a_fix_as_late_as_the_lag_counts_when_states_are_seldom_asked_for():
     car = Car(4)
     drive = car.drive(30, imu_rate=25)

@@ -31,6 +31,8 @@ _REVIEW_SECONDS = 0.5  # between the tests for a new start
 _RETRY_SECONDS = 1.0  # between starts of the usual length, while moving with an unknown heading
 _KNOWN_HEADING = 0.1  # rad, within which a smoother's linearisations hold
 _HEADING_GAIN = 0.7  # the fall of a heading's standard deviation that is worth a new start
+_BLIND_SECONDS = 4.0  # of a gap, across which a heading may be lost
+_BLIND_FIXES = 4  # after such a gap, among which a start can tell a false one
 _LOST_SECONDS = 10.0
 _LOST_SHARE = 0.9  # of the fixes in that time, which were rejected or far off
 
@@ -46,6 +48,7 @@ class Live:
         self._roles: set[str] = set()  # these three are of the last start
         self._heading_sigmas = np.zeros(2)
         self._started = -np.inf
+        self._resumed = np.inf  # after a gap that no start has yet solved
         self._start_count = 0
         self._verdicts = Verdicts(WINDOW_SECONDS)
 
@@ -72,11 +75,15 @@ class Live:
         missed = (is_false or time in tracker.far_stamps for time, is_false in verdicts[-count:])
         return sum(missed) >= _LOST_SHARE * count
 
+    def _has_fixes_since_gap(self, series: dict[str, Series]) -> bool:
+        fixes = (series[role] for role in FIX_ROLES if role in series)
+        return any(len(own.between(self._resumed, self.inbox.now)) >= _BLIND_FIXES for own in fixes)
+
     def _is_outdated(self, tracker: Tracker, window: dict[str, Series]) -> bool:
         fit = tracker.fit
         if fit.fix_role and fit.fix_role not in window:
             return False
-        if window.keys() - self._roles:
+        if window.keys() - self._roles or self._has_fixes_since_gap(window):
             return True
         age = self.inbox.now - self._started
         if age > _LOST_SECONDS / 2 and self._is_lost(tracker):
@@ -105,6 +112,8 @@ class Live:
         self._heading_sigmas = tracker.heading_sigmas()
         self._started = self.inbox.now
         self._start_count += 1
+        if self._has_fixes_since_gap(window):
+            self._resumed = np.inf
 
     def _review(self, series: dict[str, Series]) -> None:
         begin = self.inbox.now - _START_SECONDS
@@ -113,6 +122,7 @@ class Live:
                 begin = min(begin, fixes.times[-_START_FIXES:][0])
         # An unknown heading needs all the motion that there has been.
         is_settled = self._start_count and self._heading_sigmas[0] <= _KNOWN_HEADING
+        is_settled = is_settled and not self._has_fixes_since_gap(series)
         window = self._window(series, begin if is_settled else -np.inf)
         first = None
         if window and not window.keys() & {*FIX_ROLES} and self._trail:
@@ -132,7 +142,10 @@ class Live:
         tracker = hypotheses.best
         reached = tracker.fit.begin + tracker.newest * tracker.period
         times = series[self.inbox.carrier or ""].since(reached).times
-        if np.diff(times, prepend=reached).max() > screening.LONGEST_GAP:
+        steps = np.diff(times, prepend=reached)
+        if steps.max() > _BLIND_SECONDS:
+            self._resumed = times[steps > _BLIND_SECONDS][-1]
+        if steps.max() > screening.LONGEST_GAP:
             self._trail.clear()
             self._beginning = np.inf
             return

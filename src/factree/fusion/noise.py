@@ -33,9 +33,15 @@ def _imu(accelerometer_density: float, gyroscope_density: float) -> Imu:
     )
 
 
-UNOBSERVED_MOTION = _imu(1.0, 0.1)
-"""How far a vehicle's motion may be from what is interpolated across a gap."""
 WHEELS_AS_IMU = _imu(1.0, 0.02)
+
+
+def unobserved_motion(seconds: float) -> Imu:
+    """How far a vehicle's motion may be from what is interpolated across a gap of that length.
+
+    A turn may last for all of it, so the heading's error grows as the length, not as its root.
+    """
+    return _imu(1.0, 0.1 * seconds**0.5)
 
 
 def imu_noise(samples: Series) -> Imu:

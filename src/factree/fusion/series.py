@@ -113,6 +113,11 @@ class Series:
         covered: Mask = is_inside & (np.diff(np.interp(keyframes, self.times, missing)) == 0)
         return covered
 
+    def spacings(self, keyframes: Floats) -> Floats:
+        """For each interval, the longer of the steps between measurements in which its ends lie."""
+        steps = np.diff(self.times)[self.times[1:-1].searchsorted(keyframes)]
+        return np.asarray(np.maximum(steps[:-1], steps[1:]))
+
     def means(self, keyframes: Floats) -> Floats:
         """The mean row over each interval."""
         times = np.union1d(self.times, keyframes)

@@ -67,10 +67,13 @@ def inertial(
     # The vertical turns as the vehicle moves over the Earth.
     gravity = imu.gravity[2] * (positions / EARTH_RADIUS * [1, 1, 0] + UP)
     is_observed = samples.covers(keyframes)
-    for name, sensor, is_chosen in (
-        ("gaps", noise.UNOBSERVED_MOTION, ~is_observed),
-        ("imu", imu, is_observed),
-    ):
+    # Gaps whose lengths are within a factor of four share a noise model.
+    lengths = 4 ** (np.log2(samples.spacings(keyframes).clip(min=1)) // 2)
+    gaps = [
+        ("gaps", noise.unobserved_motion(length), ~is_observed & (lengths == length))
+        for length in np.unique(lengths[~is_observed])
+    ]
+    for name, sensor, is_chosen in (*gaps, ("imu", imu, is_observed)):
         if len(own := k[is_chosen]):
             states = POSE[own], SPEED[own], POSE[own + 1], SPEED[own + 1], bias_keys[is_chosen]
             motions = preintegrated(sensor, samples, keyframes, biases)[is_chosen]
