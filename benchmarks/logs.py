@@ -24,7 +24,7 @@ from tests.support.building import Building
 from tests.support.places import DATA, ENVIRONMENT
 
 HOUR = SCRATCH / "hour.bag"
-OPEN3D_PATIENCE = 70  # s
+OPEN3D_PATIENCE = 200  # s
 OPEN3D_LIMIT = 100  # the chi-square of an edge, beyond which Open3D is to prune it
 
 
@@ -193,7 +193,7 @@ def _open3d_rows(repeats):
             f"{count:,}, {graph.factor_count:,}, {100 * sigma:g} cm",
             f"{seconds:.2f} s ({kept:,})",
         ]
-        if not has_open3d or sigma > 0.01:  # its time goes by the count of nodes
+        if not has_open3d or (count, sigma) == (2500, 0.01):  # once at this size takes minutes
             yield [*row, "not run", ""]
         elif found := _open3d_solve(file):
             theirs, kept = found
