@@ -43,10 +43,12 @@ class Hypotheses:
         best.advance(series, now, changed)
         oldest = best.newest - _RIVAL_SECONDS / best.period
         self._rivals = [own for own in self._rivals_within(_HOPELESS_COST) if own.newest >= oldest]
+        for rival in self._rivals:
+            rival.postpone(changed)
         self._branch()
         active = self._rivals_within(_UNLIKELY_COST if best.surprise < _SURPRISE else np.inf)
         for rival in active:
-            rival.advance(series, now, best.fit.begin)
+            rival.advance(series, now, np.inf)
         self.best = min([best, *active], key=self._excess_cost)
         if self.best is not best:
             self._rivals = [best, *(own for own in self._rivals if own is not self.best)]

@@ -82,6 +82,7 @@ class Tracker:
         self.untested_stamp: float | None = None
         """The last of those that passed the gate only because the prediction was vague."""
         self._barred: list[float] = []  # the stamps of fixes that count as false in any case
+        self._changed = math.inf
         self._open_count = math.ceil(lag / self.period) + 1  # of intervals that may still change
         self._handles: list[tuple[Any, LiveHandle]] = []
         self._drifts: dict[float, Floats] = {}  # by the fixes' stamps, in stated deviations
@@ -278,7 +279,12 @@ class Tracker:
         """A copy that leaves a recent fix out, once it has advanced again from there."""
         other = copy.deepcopy(self, {id(self.fit): self.fit})
         other._barred.append(stamp)
+        other.postpone(self.fit.begin + stamp)
         return other
+
+    def postpone(self, changed: float) -> None:
+        """Notes that the series is new from that time on, for the next `advance`."""
+        self._changed = min(self._changed, changed)
 
     def _adapt_inflation(self) -> None:
         """Dead reckoning that is worse than its model misses fixes in runs, and would soon reject
@@ -318,6 +324,8 @@ class Tracker:
 
     def advance(self, series: Mapping[str, Series], now: float, changed: float) -> None:
         """Takes in `series` up to `now`. It is new from the time `changed` on."""
+        changed = min(changed, self._changed)
+        self._changed = math.inf
         self.surprise = 0.0
         self.untested_stamp = None
         last = int((now - self.fit.begin) / self.period + _ROUNDING)
