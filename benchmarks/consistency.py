@@ -12,7 +12,6 @@ def run(runs=100, seconds=600.0):
     rows = [
         [name, f"{np.mean([job(seconds, seed) for seed in range(runs)]):.2f}"]
         for name, job in JOBS.items()
-        if "lag" in name
     ]
     title = f"Mean normalised squared error after {seconds:g} s, of {runs} runs"
     print_table(f"{title}: 95% lie in {low:.2f} to {high:.2f}", ["job", "15 states"], rows)

@@ -193,3 +193,13 @@ def test_the_visual_inertial_example():
     drift, mean_square = visual_inertial.main(5)
     assert drift < 0.05
     assert 5 < mean_square < 30
+
+
+@pytest.mark.parametrize("seed", [0, 13])
+def test_a_batch_solve_from_no_guess_bridges_long_outages(seed):
+    """A quick descent from dead reckoning ends at ten times the least cost."""
+    flight = consistency.Flight(600.0, seed, "outages")
+    graph = flight.graph()
+    found = ft.solve(graph)
+    flight.set_truth(graph)
+    assert found.cost == pytest.approx(ft.solve(graph, initialize=False).cost, rel=1e-4)

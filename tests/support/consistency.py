@@ -25,6 +25,7 @@ class Flight:
         error = random.normal(0, START_SIGMAS)
         run = ft.simulate_imu(IMU, seconds, bias=error[9:], seed=seed)
         self.truth = run.poses[-1], run.velocities[-1], run.biases[-1]
+        self._states = run.poses[::STEP], run.velocities[::STEP], run.biases[::STEP]
         self.guess = run.poses[0].retract(error[:6]), run.velocities[0] + error[6:9], np.zeros(6)
         sigmas = np.split(START_SIGMAS, [6, 9])
         self.priors = [
@@ -49,18 +50,29 @@ class Flight:
         if self.aid == "wheels":
             noise = ft.Noise.sigma(WHEEL_SIGMA)
             yield ft.body_velocity(x[i + 1], v[i + 1], self.speeds[i], noise=noise)
-        elif self.aid == "fixes" or not 0.1 <= i / len(self.motions) % 0.5 < 0.1 + OUTAGE:
+            return
+        phase = i / len(self.motions) % 0.5
+        has_fix = (self.aid == "fixes") | (phase < 0.1) | (phase >= 0.1 + OUTAGE)
+        if np.any(has_fix):
+            i = i[has_fix] if np.ndim(i) else i
             yield ft.position_fix(
                 x[i + 1], self.fixes[i], ANTENNA, noise=ft.Noise.sigma(self.fix_sigma)
             )
 
+    def graph(self):
+        graph = ft.Graph()
+        for factors in (*self.priors, *self.measurements(np.arange(len(self.motions)))):
+            graph.add(factors)
+        return graph
 
-def gnss_batch(seconds, seed):
-    flight = Flight(seconds, seed, "fixes")
-    graph = ft.Graph()
-    for factors in (*flight.priors, *flight.measurements(np.arange(len(flight.motions)))):
-        graph.add(factors)
-    return state_error(ft.solve(graph), len(flight.motions), flight.truth)[1]
+    def set_truth(self, graph):
+        for family, values in zip((x, v, b), self._states, strict=True):
+            graph.set(family[: len(values)], values)
+
+
+def batch(seconds, seed, aid):
+    flight = Flight(seconds, seed, aid)
+    return state_error(ft.solve(flight.graph()), len(flight.motions), flight.truth)[1]
 
 
 def fixed_lag(seconds, seed, aid):
@@ -90,7 +102,8 @@ def visual_fixed_lag(seconds, seed):
 
 
 JOBS = {
-    "IMU and GNSS, batch": gnss_batch,
+    "IMU and GNSS, batch": functools.partial(batch, aid="fixes"),
+    "IMU and GNSS with two outages, batch": functools.partial(batch, aid="outages"),
     "IMU and GNSS with two outages, lag of 2 s": functools.partial(fixed_lag, aid="outages"),
     "IMU and wheels, lag of 2 s": functools.partial(fixed_lag, aid="wheels"),
     "IMU and stereo camera at 2 Hz, lag of 2 s": visual_fixed_lag,

@@ -16,6 +16,7 @@ from factree.core.odometry import trajectory_ranks
 from factree.core.problem import Family, Problem
 from factree.core.table import FIXED, HAS_VALUE
 from factree.errors import MissingValueError, NumericalError
+from factree.geometry.poses import RIGID_GROUPS, translation_size
 from factree.initialize.guesses import (
     NO_ROOTS,
     Chains,
@@ -24,7 +25,13 @@ from factree.initialize.guesses import (
     complete,
     reckoned_family,
 )
-from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start
+from factree.initialize.start import (
+    EASY_ITERATIONS,
+    SAME_MINIMUM,
+    SMALL_ERROR,
+    TRIAL_ITERATIONS,
+    Start,
+)
 from factree.nonlinear.minimizer import Descent
 from factree.nonlinear.sparse_solver import SparseSolver, analyze_problem
 from factree.nonlinear.strategies import LevenbergMarquardt
@@ -42,6 +49,7 @@ _REPORTS = 8  # for all the stages, so that they leave most of a caller's max_it
 # Dead reckoning drifts fast until biases are known, so its stretches begin short and grow slowly.
 _FIRST_STRETCH = 4
 _STRETCH_GROWTH = 1.15
+_QUICK_GROWTH = 2.0  # to check a descent that had no trouble
 _STRETCH_ITERATIONS = 100
 
 
@@ -113,7 +121,9 @@ def _by_layers(
     return values
 
 
-def _by_stretches(whole: SparseSolver, leader: Family, report: Callable[[], bool]) -> Floats:
+def _by_stretches(
+    whole: SparseSolver, leader: Family, growth: float, report: Callable[[], bool]
+) -> Floats:
     """Values for a graph that follows from dead reckoning, by ever longer stretches of a family.
 
     What a stretch teaches of biases and the like keeps the reckoning of the next one close.
@@ -121,7 +131,7 @@ def _by_stretches(whole: SparseSolver, leader: Family, report: Callable[[], bool
     problem = whole.problem
     ranks = trajectory_ranks(problem)[leader.variables]
     ranks -= ranks.min()
-    stretches = np.log(np.maximum(ranks / _FIRST_STRETCH, 1)) / np.log(_STRETCH_GROWTH)
+    stretches = np.log(np.maximum(ranks / _FIRST_STRETCH, 1)) / np.log(growth)
     variable_stages = np.full(len(problem.flags), -1, np.int32)
     variable_stages[leader.variables] = np.ceil(stretches)
     stages = _factor_stages(problem, variable_stages)
@@ -141,19 +151,41 @@ class IncrementalStart(Start):
     """Its values are descended from before they compete, since they are no minimum yet."""
 
     name = "growth"
+    _reckoned: Floats | None = None  # the guess's poses, if they come from dead reckoning
+
+    def instead_of_guess(self) -> None:
+        solver = self.context.solver
+        leader = None if self.context.chains else reckoned_family(solver.problem)
+        self._reckoned = None
+        if leader and leader.space.manifold in RIGID_GROUPS:
+            self._reckoned = leader.rows_in(solver.values).copy()
+
+    def _has_turned_far(self, leader: Family) -> bool:
+        """From such a guess, a descent can end with a wrong bias that hides a whole turn."""
+        if self._reckoned is None:
+            return False
+        space = leader.space
+        now = leader.rows_in(self.context.solver.values)
+        steps = space.from_rows(self._reckoned).local(space.from_rows(now))
+        turns = steps.reshape(len(now), -1)[:, translation_size(space.manifold) :]
+        return bool(np.square(turns).sum(axis=1).max() > SMALL_ERROR**2)
 
     def instead_of_result(self, descent: Descent, report: Callable[[], bool]) -> Floats | None:
         context = self.context
         whole = context.solver
-        is_hard = len(descent.history) > EASY_ITERATIONS
-        if not is_hard and (context.guess_is_close or not context.has_large_rotation_error()):
-            return None
         leader = None if context.chains else reckoned_family(whole.problem)
-        if not context.chains and not leader:
+        is_hard = len(descent.history) > EASY_ITERATIONS
+        if leader:
+            is_in_doubt = is_hard or self._has_turned_far(leader)
+        else:
+            is_twisted = not context.guess_is_close and context.has_large_rotation_error()
+            is_in_doubt = bool(context.chains) and (is_hard or is_twisted)
+        if not is_in_doubt:
             return None
+        growth = _STRETCH_GROWTH if is_hard else _QUICK_GROWTH
         whole.forget_factor()
         try:
-            values = _by_stretches(whole, leader, report) if leader else whole.values
+            values = _by_stretches(whole, leader, growth, report) if leader else whole.values
             for chain in context.chains:
                 values = _by_layers(whole, chain, values, report)
             memory = whole.cholesky.memory
@@ -162,4 +194,5 @@ class IncrementalStart(Start):
             trial.run(rival, TRIAL_ITERATIONS)
         except (NumericalError, MissingValueError, _Stopped):  # such a start simply loses
             return None
-        return rival.values
+        is_same = abs(trial.cost - descent.cost) <= SAME_MINIMUM * descent.cost
+        return None if is_same else rival.values

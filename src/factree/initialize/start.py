@@ -11,6 +11,8 @@ from factree.runtime.arrays import Floats, Mask
 
 EASY_ITERATIONS = 15  # a descent that takes more has probably crawled toward a wrong minimum
 TRIAL_ITERATIONS = 50  # by when the cost shows which minimum a descent is heading for
+SMALL_ERROR = 0.2  # radians; a guess whose rotations are all within it needs no help
+SAME_MINIMUM = 1e-4  # costs that differ by a smaller part belong to one minimum
 
 
 @dataclass

@@ -14,7 +14,14 @@ from factree.initialize.alignment import Alignment
 from factree.initialize.chordal import ChordalStart, RotationError, dimension
 from factree.initialize.guesses import Chains, reckoned_family
 from factree.initialize.incremental import IncrementalStart
-from factree.initialize.start import EASY_ITERATIONS, TRIAL_ITERATIONS, Start, StartContext
+from factree.initialize.start import (
+    EASY_ITERATIONS,
+    SAME_MINIMUM,
+    SMALL_ERROR,
+    TRIAL_ITERATIONS,
+    Start,
+    StartContext,
+)
 from factree.initialize.tree_integration import TreeIntegrationStart
 from factree.nonlinear.components import Pieces
 from factree.nonlinear.minimizer import STOPPED, Descent, Outcome
@@ -23,11 +30,9 @@ from factree.runtime.arrays import Floats, Mask
 
 STARTS: list[type[Start]] = [ChordalStart, TreeIntegrationStart, IncrementalStart]
 
-# Wrong minima come from loops that wind the wrong number of times. In radians: a guess whose
-# rotations are all within the first needs no help; a result with one past the second is in doubt.
-_SMALL_ERROR = 0.2
+# Wrong minima come from loops that wind the wrong number of times, so a result with a rotation
+# that is off by more radians than this is in doubt.
 _LARGE_ERRORS = {2: 0.5, 3: 1.5}  # by dimension: in space, noise adds up over three axes
-_SAME_MINIMUM = 1e-4  # costs that differ by a smaller part belong to one minimum
 
 
 def pose_chains(chains: Sequence[Chains]) -> list[Chains]:
@@ -39,7 +44,7 @@ def _rotation_errors(chains: Sequence[Chains], values: Floats) -> list[RotationE
 
 
 def _are_small(errors: list[RotationError]) -> bool:
-    return not any(error.largest() >= _SMALL_ERROR for error in errors)
+    return not any(error.largest() >= SMALL_ERROR for error in errors)
 
 
 def _has_large(errors: list[RotationError]) -> bool:
@@ -79,7 +84,7 @@ def may_need_start(pieces: Pieces, chains: Sequence[Chains], values: Floats) -> 
         owners = pieces.of_batches[error.link.batch_index]
         angles = error.angles()
         could_wind = np.bincount(owners + 1, angles)[owners + 1] > np.pi
-        may_need[owners[(angles >= _SMALL_ERROR) | could_wind]] = True
+        may_need[owners[(angles >= SMALL_ERROR) | could_wind]] = True
     if family := reckoned_family(pieces.problem):
         may_need[pieces.of_variables[family.variables]] = True
     return may_need[:-1]
@@ -152,7 +157,7 @@ class Starts:
             return None if descent.was_stopped else values
 
         self._solver.state.clock.start("initialize")
-        if not self._take_first(propose, lambda: descent.cost * (1 - _SAME_MINIMUM)):
+        if not self._take_first(propose, lambda: descent.cost * (1 - SAME_MINIMUM)):
             return False
         descent.cost = self._solver.state.cost()
         descent.record_start(accepted=True)
