@@ -216,6 +216,28 @@ def test_files_of_format_2_keep_opening(tmp_path):
     assert ft.solve(model, max_iterations=1).initial_cost == pytest.approx(1313.24337)
 
 
+def closures_and_a_false_one(smoother, first, end):
+    noise = ft.Noise.sigma(0.01)
+    for k in range(first, end):
+        smoother.set(x[k], [k, 0, 0])
+        if k == 0:
+            smoother.fix(x[0])
+        for back in (1, 3):
+            if k >= back:
+                sideways = 5.0 * (back == 3 and k % 10 == 5)
+                smoother.add(ft.between(x[k - back], x[k], [back, sideways, 0], noise=noise))
+        smoother.update()
+    return smoother
+
+
+def test_a_robust_smoother_of_format_2_keeps_its_verdicts():
+    smoother = ft.load(KEPT / "robust-smoother-2.ft")
+    assert sum(map(len, smoother.rejected)) == 2
+    closures_and_a_false_one(smoother, 20, 30)
+    assert sum(map(len, smoother.rejected)) == 3
+    np.testing.assert_allclose(smoother[x[29]].to_xytheta(), [29, 0, 0], atol=1e-9)
+
+
 def test_files_of_every_format_version_keep_opening():
     """They were written by the release that brought each version, and are never written again."""
     expected = ft.solve(varied_graph())
