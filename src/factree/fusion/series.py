@@ -10,10 +10,10 @@ from scipy.integrate import cumulative_trapezoid
 from scipy.ndimage import median_filter
 
 from factree.errors import InvalidValueError
+from factree.imu.stamps import PERIODS_IN_A_GAP
 from factree.runtime.arrays import Floats, Mask
 
 UNMEASURED = 1e6  # the variance by which ROS drivers mark what they do not measure
-_PERIODS_IN_A_GAP = 5.5
 _MOST_DISORDER = 1.0  # seconds by which a stamp may be out of place
 
 FIX_ROLES = "gnss", "positions"
@@ -78,7 +78,7 @@ class Series:
 
     def reach(self) -> float:
         """How far a stamp may be from its neighbours."""
-        return _MOST_DISORDER + _PERIODS_IN_A_GAP * self.period()
+        return _MOST_DISORDER + PERIODS_IN_A_GAP * self.period()
 
     def on_one_clock(self) -> "Series":
         """For a recording: drops lone stamps far from their neighbours, and refuses a reset."""
@@ -104,7 +104,7 @@ class Series:
 
     def gaps(self) -> Mask:
         """For each step between measurements, whether it is far longer than usual."""
-        return np.diff(self.times) > _PERIODS_IN_A_GAP * self.period()
+        return np.diff(self.times) > PERIODS_IN_A_GAP * self.period()
 
     def covers(self, keyframes: Floats) -> Mask:
         """For each interval, whether measurements span it without a gap."""

@@ -15,7 +15,7 @@ SLACK = 1e-6  # seconds by which a keyframe may miss the samples: doubles round 
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _SHORTEST_PERIOD = 1e-6
 _LONGEST_PERIOD = 1.0
-_PERIODS_IN_A_GAP = 5.5
+PERIODS_IN_A_GAP = 5.5
 _STEPS_FOR_A_MEDIAN = 500
 
 
@@ -117,7 +117,7 @@ class Clock:
                 f"Sample {sample} comes {period:.6g} s after sample {sample - 1}, which is the "
                 f"usual step here and no IMU's.{cure * (likely != self.unit)}"
             )
-        return _PERIODS_IN_A_GAP * period if self.max_gap is None else float(self.max_gap)
+        return PERIODS_IN_A_GAP * period if self.max_gap is None else float(self.max_gap)
 
     def gap(self, seconds: Floats, before: int, limit: float, first_index: int = 0) -> Exception:
         length = seconds[before + 1] - seconds[before]

@@ -1,12 +1,9 @@
 """What a smoother's `add` returns."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-if TYPE_CHECKING:
-    pass
 
 
 class LiveHandle:

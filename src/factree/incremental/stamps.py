@@ -1,7 +1,6 @@
 """Checks the times that variables are given, and turns them into a window's stamps."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,10 +12,6 @@ from factree.errors import (
 )
 from factree.geometry import checks
 from factree.incremental.engine import Engine
-
-if TYPE_CHECKING:
-    pass
-
 
 _STAMP_RESOLUTION = 0.01  # of the lag
 _FINE_STAMP = 1e-3  # seconds; fine enough for any lag
