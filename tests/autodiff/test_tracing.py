@@ -264,6 +264,20 @@ def test_an_attribute_of_a_helper_function_is_read_anew(wrap):
         assert evaluate(pull, [0.0]).item() == -target
 
 
+@pytest.mark.parametrize("part", ["__code__", "__defaults__", "__kwdefaults__"])
+def test_a_helper_that_is_reloaded_in_place_is_read_anew(part):
+    def helper(first=1.0, *, second=1.0):
+        return first * second
+
+    def edited(first=2.0, *, second=2.0):
+        return first + second
+
+    pull = ft.factor(lambda x: x - helper())
+    assert evaluate(pull, [0.0]).item() == -1
+    setattr(helper, part, getattr(edited, part))
+    assert evaluate(pull, [0.0]).item() == -2
+
+
 class Positive(ft.Manifold):
     size = dim = 1
 

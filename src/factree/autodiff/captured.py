@@ -200,7 +200,10 @@ class Captured:
         if _REFLECTION & (global_names | attributes):
             raise _UnwatchableError
         self._attributes |= attributes
-        self._waiting += function.__defaults__, function.__kwdefaults__
+        # IPython's autoreload replaces these in a function that stays the same object.
+        self._bindings.append((functools.partial(getattr, function, "__code__"), function.__code__))
+        for name in ("__defaults__", "__kwdefaults__"):
+            self._bind(getattr, function, name)
         for cell in function.__closure__ or ():
             self._bind(_cell_contents, cell)
         for name in global_names:
