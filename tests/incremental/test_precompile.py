@@ -63,6 +63,45 @@ def test_no_update_loads_anything(kind):
     assert python("-c", script).stdout.split() == []
 
 
+def print_what_reviews_load():
+    """Landmarks outnumber poses, their factors have a loss, and fixes move the map."""
+    x = ft.Variables("x", ft.SE2)
+    tree = ft.Variables("tree", ft.Vec2)
+    noise = ft.Noise.sigma(0.1)
+    trees = np.random.default_rng(0).uniform([0, 2], [8, 6], (40, 2))
+
+    def add_step(target, k):
+        seen = trees - [k, 0]
+        measured = np.arctan2(seen[:, 1], seen[:, 0]), np.hypot(*seen.T) + 5 * (np.arange(40) == k)
+        target.add(ft.between(x[k - 1], x[k], [1.0, 0.0, 0.0], noise=noise))
+        target.add(ft.bearing_range(x[k], tree[0:40], *measured, noise=noise, loss=ft.Huber(1.3)))
+        target.add(ft.position(x[k], [k, 3.0 * (k == 4)], noise=noise))
+
+    example = ft.Graph()
+    add_step(example, 1)
+    ft.precompile(example)
+    smoother = ft.Smoother(robust=True)
+    smoother.set(x[0], ft.SE2.identity())
+    smoother.fix(x[0])
+    smoother.set(tree[0:40], trees)
+    late = set()
+    for k in range(1, 8):
+        smoother.set(x[k], [k, 0.0, 0.0])
+        add_step(smoother, k)
+        before = loaded()
+        smoother.update()
+        smoother.update()  # with no changes, it reviews
+        late |= loaded() - before
+    assert smoother.rejected
+    print(*sorted(late))
+
+
+@pytest.mark.slow
+def test_no_review_of_many_landmarks_loads_anything():
+    script = f"from {__name__} import print_what_reviews_load as run; run()"
+    assert python("-c", script).stdout.split() == []
+
+
 def test_the_example_stays_as_it_is_and_need_not_be_solvable():
     x = ft.Variables("x", ft.SE2)
     example = ft.Graph()

@@ -16,11 +16,15 @@ from factree.batch.solver import solve_batch
 from factree.core import dense_factor
 from factree.core.between_factors import between_factors_of
 from factree.core.graph import Graph, require_graph
-from factree.core.problem import Problem
+from factree.core.loss import Cauchy
+from factree.core.noise import Noise
+from factree.core.problem import Batch, Problem
 from factree.core.rebuild import add_variables, factors_from
 from factree.core.residual import Output
-from factree.core.table import HAS_VALUE
+from factree.core.table import FIXED, HAS_VALUE
+from factree.core.variables import Variables
 from factree.errors import MissingValueError, NumericalError, UnderconstrainedError
+from factree.factors.motion import between
 from factree.geometry.manifold import LieGroup, Manifold
 from factree.geometry.rotation import SO3
 from factree.geometry.spaces import Space, Vec
@@ -31,6 +35,9 @@ from factree.initialize.guesses import completed
 from factree.initialize.tree_integration import integration_kernel
 from factree.marginals.diagnosis import diagnose
 from factree.nonlinear.evaluator import step_kernel
+from factree.nonlinear.point_detection import LARGEST_POINT
+from factree.nonlinear.schur.accumulation import observation_kernel
+from factree.robust.candidates import Candidates
 from factree.robust.clusters import rigid_motion_kernel
 from factree.runtime import ahead
 
@@ -61,11 +68,15 @@ def _without_one_value(problem: Problem) -> Iterator[Problem]:
             yield replace(problem, flags=flags)
 
 
+def _load_outputs(batch: Batch) -> None:
+    for output in get_args(Output):
+        if output != "hessian" or not batch.form.is_wide:
+            batch.kernel(output)
+
+
 def _load_factors(problem: Problem) -> None:
     for batch in problem.batches:
-        for output in get_args(Output):
-            if output != "hessian" or not batch.form.is_wide:
-                batch.kernel(output)
+        _load_outputs(batch)
         in_world_axes = tuple(family.in_world_axes for family, _ in batch.variables)
         batch.form._replace(loss=None).kernel("jacobian", in_world_axes)  # for gating
     for incomplete in _without_one_value(problem):
@@ -116,8 +127,54 @@ def _load_operations(group: Any) -> None:
         _load_operations(type(value.rotation))
 
 
+def _point_sizes(problem: Problem) -> set[int]:
+    """Of the families that could be points: small ones, of which no factor joins two."""
+    families = set(problem.families.values())
+    for batch in problem.batches:
+        own = [family for family, _ in batch.variables]
+        families -= {family for family in own if own.count(family) > 1}
+    return {family.space.dim for family in families if family.space.dim <= LARGEST_POINT}
+
+
+def _eliminate_points(size: int) -> None:
+    """The kernels are compiled for one size of point. The example might not reach them all."""
+    v = Variables("v", Vec(size))
+    star = Graph()
+    star.set(v[0:4], np.zeros(size))
+    star.fix(v[1])
+    star.add(between(v[0], v[1:4], np.ones(size), noise=Noise.sigma(1.0)))
+    for linear_solver in ("dense-schur", "sparse-schur", "iterative-schur"):
+        solve_batch(Problem.of(star), Options(linear_solver=linear_solver, initialize=False))
+
+
+def _load_schur_solvers(problem: Problem) -> None:
+    """Their code leaves out a variable that is fixed in all factors of a kind."""
+    if len(problem.families) == 1 or not (sizes := _point_sizes(problem)):
+        return
+    for size in sizes:
+        _eliminate_points(size)
+    for batch in problem.batches:
+        is_fixed = [(problem.flags[members] & FIXED).all() for members in batch.members()]
+        dims = batch.form.residual.dims
+        for slot, size in enumerate(dims):
+            if size in sizes and not batch.form.is_wide:
+                others = tuple(other for other in range(len(dims)) if other != slot)
+                moving = tuple(other for other in others if not is_fixed[other])
+                for kept in (others, moving, ()):  # at first, the only pose may be a fixed one
+                    observation_kernel(batch, slot, kept)
+
+
 def _load_reviews(problem: Problem) -> None:
-    """A robust smoother reviews its verdicts by the batch method, which starts maps anew."""
+    """A robust smoother reviews its verdicts by the batch method.
+
+    That judges factors without their losses, aligns maps under a Cauchy loss or starts them anew,
+    and eliminates points first where they are many.
+    """
+    plain = Candidates(problem, None).problem
+    for batch in plain.batches:
+        _load_outputs(batch)
+        replace(batch, form=batch.form._replace(loss=Cauchy)).kernel("cost")
+    _load_schur_solvers(plain)
     for link in between_factors_of(problem):
         chordal.load_kernels(link)
         rigid_motion_kernel(link.space)

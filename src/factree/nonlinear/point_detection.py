@@ -5,7 +5,7 @@ import numpy as np
 from factree.core.problem import Family, Problem
 from factree.runtime.arrays import NONE
 
-_LARGEST_POINT = 4
+LARGEST_POINT = 4
 
 
 def _moving_counts(problem: Problem) -> dict[Family, int]:
@@ -23,7 +23,7 @@ def point_families(problem: Problem) -> list[Family]:
     """
     counts = _moving_counts(problem)
     families = sorted(counts, key=lambda family: -counts[family])
-    if not families or (size := families[0].space.dim) > _LARGEST_POINT:
+    if not families or (size := families[0].space.dim) > LARGEST_POINT:
         return []
     least = counts[families[0]] / 8
     points = [family for family in families if family.space.dim == size and counts[family] > least]

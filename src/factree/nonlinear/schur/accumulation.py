@@ -19,7 +19,7 @@ from factree.core.residual import Form, Residual, dot, square_rows
 from factree.linear.schur.complement import Points, clear
 from factree.linear.schur.rows import move_vector
 from factree.linear.vectors import aligned_zeros, sum_of_rows
-from factree.nonlinear.schur.partition import Observations, Partition, joined
+from factree.nonlinear.schur.partition import Partition, joined
 from factree.runtime import thread_pool
 from factree.runtime.arrays import NONE, Floats, Indices
 from factree.runtime.host import LANES
@@ -69,11 +69,11 @@ def _compile(
     return compile_program(Program(ports, [output], frozenset(residual.variable_slots)))
 
 
-def _code(part: Observations) -> Compiled:
-    form = part.batch.form
-    shifts = tuple(f.in_world_axes for f, _ in part.batch.variables)
+def observation_kernel(batch: Batch, point_slot: int, kept_slots: tuple[int, ...]) -> Compiled:
+    form = batch.form
+    shifts = tuple(f.in_world_axes for f, _ in batch.variables)
     return form.residual.derived(
-        _compile, form.diagonal_noise, form.loss, shifts, part.point_slot, part.kept_slots
+        _compile, form.diagonal_noise, form.loss, shifts, point_slot, kept_slots
     )
 
 
@@ -236,7 +236,8 @@ class Accumulator:
             own = argument_table(ports)
             view = view_starts[index], padded[index]
             place = len(arguments), len(own) - 3, row, target, run["arity"], run["first_slot"]
-            table[index] = _code(part).address, *place, *view
+            code = observation_kernel(part.batch, part.point_slot, part.kept_slots)
+            table[index] = code.address, *place, *view
             arguments += own
             row = row + part.batch.count
             target = target + part.batch.count * run["arity"]
