@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import factree as ft
+from factree.autodiff.bulk import LEAST_BULK_COUNT
 
 
 @pytest.mark.parametrize("group", [ft.SO2, ft.SE2, ft.SO3, ft.SE3, ft.Sim3])
@@ -39,3 +40,21 @@ def test_what_the_compiled_code_does_not_take_goes_the_general_way():
         ft.SE3.from_matrix(matrix.T.copy())
     with pytest.raises(ft.InvalidValueError, match="reflection"):
         ft.SE3.from_matrix(np.diag([1.0, 1.0, -1.0, 1.0]))
+
+
+@pytest.mark.parametrize("group", [ft.SO3, ft.SE3, ft.Sim3])
+@pytest.mark.parametrize("shape", [(), (3,), (LEAST_BULK_COUNT,)])
+def test_predicting_at_constant_velocity_does_not_blow_up(group, shape):
+    tangent = 0.02 * np.random.default_rng(0).normal(size=(*shape, group.dim))
+    before = group.identity(shape)
+    now = step = group.exp(tangent)
+    for _ in range(99):
+        before, now = now, now @ (before.inverse() @ now)
+    expected = np.linalg.matrix_power(step.to_matrix(), 100)
+    np.testing.assert_allclose(now.to_matrix(), expected, rtol=1e-8, atol=1e-8)
+
+
+def test_composing_does_not_hide_a_quaternion_that_is_no_rotation():
+    product = ft.SO3([0.0, 0.0, 0.0, 1.001]) @ ft.SO3.identity()
+    with pytest.raises(ft.InvalidValueError, match="length is not 1"):
+        ft.Graph().set(ft.Variables("r", ft.SO3)[0], product)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from factree.autodiff.bulk import Formula, bulk_shape, evaluate
+from factree.autodiff.expr import Expr
 from factree.autodiff.scalars import stack, unstack
 from factree.autodiff.single import compile_single
 from factree.errors import ShapeError, VariableTypeError
@@ -192,7 +193,8 @@ class LieGroup(Manifold):
             if point is not None:
                 return evaluate(_formulas(type(self)).act, parts + point)
             if bulk_shape(parts := parts + other.components) is None:
-                return self._compose(other)
+                product = self._compose(other)
+                return product if Expr in map(type, parts) else product._without_drift()
             return self.of(unstack(evaluate(_formulas(type(self)).compose, parts)))
         except ValueError:
             theirs = other.shape if point is None else np.shape(point[0])
@@ -208,6 +210,13 @@ class LieGroup(Manifold):
     def normalized(self) -> Self:
         """The same element without the drift that rounding leaves after many compositions."""
         raise NotImplementedError
+
+    def _without_drift(self) -> Self:
+        """`normalized`, if rounding has begun to add up. Otherwise the same bits.
+
+        A recurrence such as `b @ a.inverse() @ b` would more than double the drift at each step.
+        """
+        return self
 
     @classmethod
     def _from_single_matrix(cls, matrix: Any) -> Self | None:
@@ -273,7 +282,7 @@ def _list_formulas(group: Any) -> _Formulas:
     return _Formulas(
         lambda *tangent: group._exp(*tangent).components,
         lambda *parts: of(parts)._log(),
-        lambda *parts: of(parts[:size])._compose(of(parts[size:])).components,
+        lambda *parts: of(parts[:size])._compose(of(parts[size:]))._without_drift().components,
         lambda *parts: of(parts).inverse().components,
         lambda *parts: of(parts[:size])._act(*parts[size:]),
         lambda *parts: [entry for row in of(parts).rows() for entry in row],

@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 # Wide enough for a quaternion printed to two decimals.
 QUATERNION_TOLERANCE = 0.02
+# Errors of a quaternion's squared length: what is left alone, and what is no longer rounding.
+_LEAST_DRIFT = 1e-13
+_MOST_DRIFT = 1e-9
 
 
 def quaternion_product(a: Sequence[Any], b: Sequence[Any]) -> tuple[Any, Any, Any, Any]:
@@ -56,7 +59,7 @@ def unit(vector: Sequence[Any]) -> list[Any]:
 
 def require_unit_quaternion(quaternion: Sequence[Any], what: str) -> None:
     x, y, z, w = quaternion
-    is_unit = abs(x * x + y * y + z * z + w * w - 1) < 1e-9
+    is_unit = abs(x * x + y * y + z * z + w * w - 1) < _MOST_DRIFT
     checks.require(is_unit, what, "has a quaternion whose length is not 1")
 
 
@@ -194,6 +197,15 @@ class SO3(LieGroup):
 
     def normalized(self) -> Self:
         return self.of(unit(self.components))
+
+    def _without_drift(self) -> Self:
+        excess = dot(self.components, self.components) - 1
+        size = abs(excess)
+        has_drifted = (size > _LEAST_DRIFT) & (size < _MOST_DRIFT)
+        if not isinstance(excess, Expr) and not np.count_nonzero(has_drifted):
+            return self
+        scale = where(has_drifted, 1 - 0.5 * excess, 1.0)
+        return self.of([scale * part for part in self.components])
 
     def shift(self, delta: Any) -> Self:
         return self.exp(delta)._compose(self).normalized()

@@ -75,6 +75,10 @@ class _SpatialPose(LieGroup):
         parts = self.components
         return self.of((*parts[:3], *self.rotation.normalized().components, *parts[7:]))
 
+    def _without_drift(self) -> Self:
+        parts = self.components
+        return self.of((*parts[:3], *self.rotation._without_drift().components, *parts[7:]))
+
     def shift(self, delta: Any) -> Self:
         parts = self.components
         step = checks.components(delta, self.dim, "The step")
