@@ -97,7 +97,7 @@ def spoiled_mit(count, seed):
 
 
 @pytest.mark.parametrize(
-    ("count", "seed"), [(2, 14), (5, 0), (5, 199), (5, 236), (20, 26), (20, 97)]
+    ("count", "seed"), [(2, 14), (5, 0), (5, 199), (5, 236), (20, 26), (20, 97), (20, 1006)]
 )
 def test_false_closures_that_fit_a_sparse_map_yield_to_the_true_ones(count, seed):
     graph, false = spoiled_mit(count, seed)

@@ -32,6 +32,7 @@ _STANDARD_ERROR = 2.3
 # A run at too small a scale may have fitted false factors, and then asks for a scale that takes in
 # all of them. So the scale first rises in steps, at which a run can find the true ones.
 _MOST_RISES = (25, 25, 25, math.inf, math.inf, math.inf)
+_FEW_CLOSURES = 100
 
 
 def median_scale(squares: Floats, size: int) -> float:
@@ -125,10 +126,18 @@ def at_estimated_scales(
     """The inliers. The policy runs again for as long as its result changes the scales.
 
     `refine` waits until they have settled: at too tight a limit it has many true factors to try.
+    But among few closures, one false one can bend the map so that all seem noisy.
     """
     start = estimate.values
     trusted = ~estimate.candidates.mask
-    inliers = policy(estimate) | trusted
+
+    def run() -> tuple[Mask, bool]:
+        """The inliers, and whether they are refined."""
+        inliers = policy(estimate) | trusted
+        are_few = np.count_nonzero(inliers & estimate.candidates.is_closure) < _FEW_CLOSURES
+        return (refine(inliers), True) if are_few else (inliers, False)
+
+    inliers, is_refined = run()
     for most_rise in _MOST_RISES:
         scales = np.minimum(_understated_scales(estimate, inliers), most_rise * estimate.scales())
         changes = np.log(scales / estimate.scales())[~trusted]
@@ -137,13 +146,15 @@ def at_estimated_scales(
         if (changes > math.log(SAME_SCALE)).any():  # the last run may have gone astray
             estimate.values = start
         estimate.rescale(scales)
-        inliers = policy(estimate) | trusted
+        inliers, is_refined = run()
+    if not is_refined:
+        inliers = refine(inliers)
 
     def run_from_start() -> Mask:
         estimate.values = start
         return refine(policy(estimate) | trusted)
 
-    inliers = with_noisier_odometry(estimate, refine(inliers), run_from_start)
+    inliers = with_noisier_odometry(estimate, inliers, run_from_start)
     for sensor in sensors_of(estimate.candidates):
         if not estimate.is_trajectory:
             inliers = past_chance_gaps(estimate, inliers, sensor)
