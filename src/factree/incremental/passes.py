@@ -125,7 +125,8 @@ class Passes:
         if is_stuck and self._store.has_equalities:  # the batch solver knows their curvature
             self._try_rescue()
         if self._control and self._control.is_uphill:  # the watchdog of Chamberlain et al. (1982)
-            self._most_passes = 1 if self._is_monotone else most
+            if self._is_monotone:  # even those passes diverged, and one alone cannot
+                self._most_passes = 1
             self._is_monotone = self.is_settled = True
             raise start_again(self._store)
         if self._control and self._control.has_shortened:

@@ -151,11 +151,12 @@ class IncrementalStart(Start):
     """Its values are descended from before they compete, since they are no minimum yet."""
 
     name = "growth"
-    _reckoned: Floats | None = None  # the guess's poses, if they come from dead reckoning
+    _leader: Family | None = None  # that dead reckoning guesses, if there are no relative poses
+    _reckoned: Floats | None = None  # its guess, if it is of poses
 
     def instead_of_guess(self) -> None:
         solver = self.context.solver
-        leader = None if self.context.chains else reckoned_family(solver.problem)
+        self._leader = leader = None if self.context.chains else reckoned_family(solver.problem)
         self._reckoned = None
         if leader and leader.space.manifold in RIGID_GROUPS:
             self._reckoned = leader.rows_in(solver.values).copy()
@@ -173,7 +174,7 @@ class IncrementalStart(Start):
     def instead_of_result(self, descent: Descent, report: Callable[[], bool]) -> Floats | None:
         context = self.context
         whole = context.solver
-        leader = None if context.chains else reckoned_family(whole.problem)
+        leader = self._leader
         is_hard = len(descent.history) > EASY_ITERATIONS
         if leader:
             is_in_doubt = is_hard or self._has_turned_far(leader)
